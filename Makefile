@@ -24,7 +24,7 @@ MICROMAMBA := $(shell command -v micromamba)
 MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
 DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
 
-.PHONY: help demo test lint soak bench setup clean java jdk
+.PHONY: help demo test lint soak fuzz bench setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
 .NOTPARALLEL:
 
@@ -33,6 +33,7 @@ help:
 	@echo "make test    run the tests; ARGS goes to pytest"
 	@echo "make lint    check style, types and imports"
 	@echo "make soak    run the simulation with many seeds"
+	@echo "make fuzz    fuzz each parser for a minute; ARGS chooses which and how long"
 	@echo "make bench   run the benchmarks; ARGS chooses which"
 	@echo "make setup   install what all of these need, and run nothing"
 	@echo "make clean   remove what was installed"
@@ -51,6 +52,9 @@ lint: $(DEV)
 
 soak: $(DEV)
 	$(BIN)/python -m tests.simulation.soak $(ARGS)
+
+fuzz: $(DEV)
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 bench: $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO)
 	@$(BIN)/python -m benchmarks $(ARGS)

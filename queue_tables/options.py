@@ -177,7 +177,7 @@ class TableOptions:
                 try:
                     values[option.name] = option.metadata["parse"](stored[key])
                 except ValueError as error:
-                    problem = f"Option {key!r} is {stored[key]!r}, but must be {error}."
+                    problem = f"Option {key!r} is {stored[key]!r:.80}, but must be {error}."
                     raise InvalidArgumentError(problem) from None
         options = cls(**values)
         if options.format_version > FORMAT_VERSION:
@@ -249,7 +249,9 @@ def with_options(
     for key, value in given.items():
         _check_settable(key, has_primary_key)
         stored.pop(key, None)
-        if (text := _defaults(has_primary_key).get(key) if value is None else _as_text(value)) is not None:
+        if (
+            text := _defaults(has_primary_key).get(key) if value is None else _as_text(key, value)
+        ) is not None:
             stored[key] = text
     options = TableOptions.parse(stored)
     if options.min_snapshots > options.max_snapshots:
@@ -269,23 +271,30 @@ def field_options(stored: Mapping[str, str]) -> dict[tuple[str, str], str]:
 
 
 def _check_settable(key: str, has_primary_key: bool) -> None:
-    is_for_field = isinstance(key, str) and _FIELD_OPTION.fullmatch(key) is not None
+    if not isinstance(key, str):
+        raise InvalidArgumentError(f"An option's name must be text, not of type {type(key).__name__}.")
+    is_for_field = _FIELD_OPTION.fullmatch(key) is not None
     if not is_for_field and (key not in _OPTIONS or key in _SET_BY_US):
         settable = [known for known in _OPTIONS if known not in _SET_BY_US]
-        if (column := re.fullmatch(r"fields\.(.+)\.[^.]+", str(key))) is not None:
+        if (column := re.fullmatch(r"fields\.(.+)\.[^.]+", key[:200])) is not None:
             settable += [f"fields.{column[1]}.{setting}" for setting in _FIELD_SETTINGS]
-        nearest = difflib.get_close_matches(str(key), settable, n=1, cutoff=0)[0]
-        raise InvalidArgumentError(f"Unknown option {key!r}. Did you mean {nearest!r}?")
+        nearest = difflib.get_close_matches(key[:200], settable, n=1, cutoff=0)[0]
+        raise InvalidArgumentError(f"Unknown option {key!r:.200}. Did you mean {nearest!r}?")
     if not has_primary_key and (is_for_field or _OPTIONS[key].metadata.get("needs_primary_key")):
         raise InvalidArgumentError(f"Option {key!r} applies only to a table with a `primary_key`.")
     if has_primary_key and key in _APPEND_ONLY:
         raise InvalidArgumentError(f"Option {key!r} does not apply to a table with a `primary_key`.")
 
 
-def _as_text(value: object) -> str:
+def _as_text(key: str, value: object) -> str:
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)} ms"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    try:
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        (key + text).encode()
+    except ValueError as error:  # half of a surrogate pair, or an integer of thousands of digits
+        raise InvalidArgumentError(f"Option {key!r:.200} cannot be stored as text: {error}.") from None
+    return text
 
 
 def same_option(key: str, one: Mapping[str, str], other: Mapping[str, str]) -> bool:

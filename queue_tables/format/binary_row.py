@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from queue_tables.errors import CorruptFileError
 from queue_tables.format.raw_values import UNITS_PER_SECOND, from_raw, to_raw
 
 EMPTY_ROW = bytes(12)
@@ -34,6 +35,13 @@ _NUMBER_FORMATS = {
     pa.date32(): "i",
     pa.time32("ms"): "i",
 }
+
+
+class BadRowError(CorruptFileError, ValueError):
+    """Bytes that are no row of the given types. A row does not know which file it came from."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__("A stored partition or key", problem)
 
 
 class Kind(Enum):
@@ -79,9 +87,18 @@ def encode_row(values: Sequence[Any], types: Sequence[pa.DataType]) -> bytes:
 
 
 def decode_row(data: bytes, types: Sequence[pa.DataType]) -> tuple[Any, ...]:
-    """The Python values of a serialised row. Raises `ValueError` if it is not a row of these types."""
+    """The Python values of a serialised row. Raises `BadRowError` if it is not a row of these types."""
     raw = decode_raw(data, [slot_of(arrow) for arrow in types])
-    return tuple(from_raw(value, arrow) for value, arrow in zip(raw, types, strict=True))
+    try:
+        return tuple(_value(value, arrow) for value, arrow in zip(raw, types, strict=True))
+    except ValueError as error:
+        raise BadRowError(str(error)) from error
+
+
+def _value(raw: Any, arrow: pa.DataType) -> Any:
+    if raw is not None and pa.types.is_decimal128(arrow) and abs(raw) >= 10**arrow.precision:
+        raise ValueError(f"a number has more digits than {arrow}")
+    return from_raw(raw, arrow)
 
 
 def encode_raw(values: Sequence[Any], slots: Sequence[Slot]) -> bytes:
@@ -106,9 +123,9 @@ def decode_raw(data: bytes, slots: Sequence[Slot]) -> list[Any]:
     """The raw values of a serialised row. Fields of a nested type read as None."""
     header, row = header_size(len(slots)), data[4:]
     if len(data) < 4 or int.from_bytes(data[:4], "big") != len(slots):
-        raise ValueError(f"the row does not have {len(slots)} field(s)")
+        raise BadRowError(f"the row does not have {len(slots)} field(s)")
     if slots and len(row) < header + 8 * len(slots):
-        raise ValueError("the row is cut short")
+        raise BadRowError("the row is cut short")
     return [
         None if row[1 + index // 8] >> index % 8 & 1 else _read(row, header + 8 * index, slot)
         for index, slot in enumerate(slots)
@@ -151,18 +168,18 @@ def _read(row: bytes, at: int, slot: Slot) -> Any:
     size, offset = _POINTER.unpack_from(row, at)
     if kind is Kind.FINE_TIMESTAMP:
         if size >= NANOS_PER_MILLI:
-            raise ValueError("a timestamp has more nanoseconds than a millisecond")
+            raise BadRowError("a timestamp has more nanoseconds than a millisecond")
         millis = _INT64.unpack(_variable_part(row, at, offset, 8))[0]
         return (millis * NANOS_PER_MILLI + size) * slot.units_per_milli // NANOS_PER_MILLI
     content = _variable_part(row, at, offset, size)
     if kind is Kind.BYTES:
         return content
     if not 1 <= size <= 16:
-        raise ValueError(f"a decimal cannot have {size} bytes")
+        raise BadRowError(f"a decimal cannot have {size} bytes")
     return int.from_bytes(content, "big", signed=True)
 
 
 def _variable_part(row: bytes, slot_at: int, offset: int, size: int) -> bytes:
     if offset < slot_at + 8 or offset + size > len(row):
-        raise ValueError("a field points outside the row's variable area")
+        raise BadRowError("a field points outside the row's variable area")
     return row[offset : offset + size]

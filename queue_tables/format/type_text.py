@@ -117,4 +117,4 @@ def type_text(field: pa.Field) -> str:
 
 
 def _quoted(name: str) -> str:
-    return name if name.isidentifier() else f"`{name.replace('`', '``')}`"
+    return name if name.isidentifier() and re.fullmatch(r"\w+", name) else f"`{name.replace('`', '``')}`"

@@ -99,6 +99,7 @@ def columns_from_json(fields: Any, depth: int = 0) -> tuple[Column, ...]:
         field_id, name = entry.get("id"), entry.get("name")
         if type(field_id) is not int or not isinstance(name, str):
             raise ValueError("a field lacks its id or its name")
+        name.encode()  # JSON can hold half of a surrogate pair, and Arrow cannot
         column_type = _type_from_json(entry.get("type"), depth)
         columns.append(Column(field_id, name, column_type, entry.get("description")))
     if not len(columns) == len({c.name for c in columns}) == len({c.id for c in columns}):

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _VERSION = 1
 _BODY_KEY = b',"body":'
+_OFFSETS = range(-(2**126), 2**63)  # those below zero are within a primary-key table's initial state
 
 
 def encode_document(body: Mapping[str, Any]) -> bytes:
@@ -30,7 +31,7 @@ def decode_document(data: bytes, path: str, build: Callable[[dict[str, Any]], T]
         if document["crc32"] != zlib.crc32(data.partition(_BODY_KEY)[2][:-1]):
             raise CorruptFileError(path, "its checksum is wrong")
         return build(document["body"])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         problem = f"it cannot be parsed ({error!r})" if data else "it is empty"
         raise CorruptFileError(path, problem) from error
 
@@ -51,4 +52,6 @@ def offsets_to_json(offsets: Mapping[BucketId, int]) -> dict[str, int]:
 
 
 def offsets_from_json(document: Mapping[str, int]) -> dict[BucketId, int]:
-    return {parse_bucket_text(text): int(offset) for text, offset in document.items()}
+    if not all(type(offset) is int and offset in _OFFSETS for offset in document.values()):
+        raise ValueError("an offset is not a whole number of 64 bits")
+    return {parse_bucket_text(text): offset for text, offset in document.items()}

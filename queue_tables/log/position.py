@@ -65,9 +65,26 @@ class Position:
             }
             body["plan"] = {int(bucket): name for bucket, name in body["plan"].items()}
             body["leases"] = {int(bucket): Lease(*lease) for bucket, lease in body["leases"].items()}
-            return cls(**body)
+            position = cls(**body)
+            if not position._is_well_formed():
+                raise ValueError("a value has the wrong type")
+            return position
 
         return decode_document(data, path, build)
+
+    def _is_well_formed(self) -> bool:
+        numbers = [self.next_snapshot, self.updated_ms, self.generation, self.epoch]
+        numbers += [lease.epoch for lease in self.leases.values()]
+        for member in self.members.values():
+            numbers += [member.beat, member.timeout_ms, *(member.fixed_buckets or ())]
+        names = [*self.plan.values(), *(lease.member for lease in self.leases.values())]
+        return (
+            all(type(number) is int for number in numbers)
+            and all(type(name) is str for name in names)
+            and type(self.is_deleted) is type(self.is_pin_unchecked) is bool
+            and self.pin in ("snapshot", "rows")
+            and self.unconfirmed in ("earliest", "exact", None)
+        )
 
 
 def _balanced(previous: Mapping[int, str], members: Mapping[str, Member], buckets: int) -> dict[int, str]:
@@ -88,7 +105,7 @@ def _balanced(previous: Mapping[int, str], members: Mapping[str, Member], bucket
     each, extra = divmod(len(shared), len(takers))
     room = {name: each + (index < extra) for index, name in enumerate(takers)}
     for bucket in shared:
-        if room.get(previous.get(bucket, "")):
+        if bucket in previous and room.get(previous[bucket]):
             plan[bucket] = previous[bucket]
             room[previous[bucket]] -= 1
     vacancies = (name for name in takers for _ in range(room[name]))

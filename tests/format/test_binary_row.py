@@ -1,11 +1,10 @@
-import contextlib
-import random
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pyarrow as pa
 import pytest
 
+from queue_tables import CorruptFileError
 from queue_tables.format.binary_row import EMPTY_ROW, decode_row, encode_row
 from tests.format.java_vectors import VECTORS, key_columns
 
@@ -42,15 +41,19 @@ def test_a_row_that_is_cut_anywhere_is_refused():
     data = encode_row(VALUES, TYPES)
 
     for size in range(len(data)):
-        with pytest.raises(ValueError, match="row"):
+        with pytest.raises(CorruptFileError, match="row"):
             decode_row(data[:size], TYPES)
 
 
-def test_a_damaged_row_raises_nothing_but_value_error():
-    rng, data = random.Random(1), encode_row(VALUES, TYPES)
-
-    for _ in range(2000):
-        damaged = bytearray(data)
-        damaged[rng.randrange(len(data))] = rng.randrange(256)
-        with contextlib.suppress(ValueError):
-            assert len(decode_row(bytes(damaged), TYPES)) == 3
+@pytest.mark.parametrize(
+    ("value", "written_as", "read_as"),
+    [
+        (b"\xff", pa.binary(), pa.string()),
+        (10**10, pa.int64(), pa.decimal128(10, 2)),
+        (2**31 - 1, pa.int32(), pa.date32()),
+        (2**40, pa.int64(), pa.string()),
+    ],
+)
+def test_a_field_that_is_no_value_of_its_type_is_reported_as_damage(value, written_as, read_as):
+    with pytest.raises(CorruptFileError, match="partition or key is damaged"):
+        decode_row(encode_row([value], [written_as]), [read_as])

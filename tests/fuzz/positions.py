@@ -1,0 +1,103 @@
+"""Positions: a consumer ID's file, an HTTP client's string, a Spark checkpoint, and where users say to start."""
+
+import base64
+import json
+import tempfile
+import zlib
+from datetime import datetime
+from functools import cache
+
+from queue_cli import _arguments as cli
+from queue_gateway.http import _positions as http
+from queue_tables import Catalog
+from queue_tables.format.binary_row import EMPTY_ROW
+from queue_tables.format.manifest import BucketId
+from queue_tables.log.changes import InitialPosition
+from queue_tables.log.documents import encode_document
+from queue_tables.log.position import Lease, Member, Position
+from queue_tables.log.search import checked_start, offsets_at
+from queue_tables.table import log_of
+from spark_source._checkpoint import Checkpoint
+from spark_source._options import Options
+from tests.fuzz.inputs import damaged_bytes, damaged_file, damaged_json, damaged_text, outcome
+
+_POINTS = [
+    *("earliest", "latest", "1", "2", "v1", "1,2", "v1,2025-03-31T14:30Z", "10 min ago", "1743431400000"),
+    *("2025-03-31T14:30:00.123+05:45", "0001-01-01T00:00+23:59", "9999-12-31T23:59:59.999999-23:59"),
+]
+_SPARK_POINTS = [
+    *("start", "snapshot", "tag", "timestamp", "watermark", "changes", "scan.mode", "scan.snapshot-id"),
+    *("scan.timestamp-millis", "scan.watermark", "incremental-between", "incremental-between-timestamp"),
+]
+
+
+@cache
+def _table():
+    """The folder is returned to keep it until the process ends."""
+    folder = tempfile.TemporaryDirectory()
+    table = Catalog(folder.name).create_table(
+        "fuzzed", {"id": int, "day": str}, primary_key=["id", "day"], partition_by="day", buckets=2
+    )
+    table.write([{"id": 1, "day": "monday"}])
+    return log_of(table), folder
+
+
+def _offsets(random, log):
+    places = [log.definition.bucket_id(0, {"day": "a long name of a day"}), BucketId(EMPTY_ROW, 1)]
+    return {place: random.choice([1, 2**40, InitialPosition(1, 5).offset]) for place in places}
+
+
+def _stored(random, log):
+    members = {"a": Member(3, 10_000, None), "b": Member(1, 500, (1,))}
+    position = Position(_offsets(random, log), members=members, plan={0: "a"}, leases={0: Lease("a", 1)})
+    data = position.encode()
+    assert Position.decode(data, "position") == position
+    if random.random() < 0.3:
+        data = damaged_file(random, data)
+    else:  # with a checksum that fits
+        data = encode_document(damaged_json(random, json.loads(data)["body"]))
+    if (read := outcome(Position.decode, data, "position")) is not None:
+        assert Position.decode(read.encode(), "position") == read
+        assert read.pin in ("snapshot", "rows")
+        assert all(type(number) is int for number in (read.next_snapshot, read.generation, read.epoch))
+        read.has_live_members(now_ms=0)
+        read.regrouped({**read.members, "new": Member(0, 1, None)}, buckets=4)
+
+
+def _over_http(random, log):
+    position = http.ReadPosition(log.schemas.identity, _offsets(random, log), [0, 1], "day=a", ("billing", 3))
+    assert http.ReadPosition.decode(position.text, log) == position
+    version, packed = position.text[0], base64.urlsafe_b64decode(position.text[1:] + "==")
+    packed = random.choice(
+        [damaged_bytes(random, packed), zlib.compress(damaged_file(random, zlib.decompress(packed)))]
+    )
+    text = random.choice(
+        [damaged_text(random, position.text), version + base64.urlsafe_b64encode(packed).decode()]
+    )
+    if (read := outcome(http.ReadPosition.decode, text, log)) is not None:
+        for place in read.offsets:
+            outcome(read.selects, log.definition, place)
+
+
+def _in_a_checkpoint(random, log):
+    checkpoint = Checkpoint(_offsets(random, log), random.choice([None, _offsets(random, log)]))
+    assert Checkpoint.decode(log, checkpoint.encode(log)) == checkpoint
+    if (read := outcome(Checkpoint.decode, log, damaged_json(random, checkpoint.encode(log)))) is not None:
+        read.encode(log)
+
+
+def _as_typed(random, log):
+    text = damaged_text(random, random.choice(_POINTS))
+    starts = [outcome(http.parse_start, "start", text), outcome(cli.parse_start, "--start", text)]
+    if options := outcome(Options, dict.fromkeys(random.sample(_SPARK_POINTS, random.randint(1, 2)), text)):
+        outcome(lambda: options.changes)
+        starts.append(outcome(lambda: options.start))
+        if (moment := outcome(lambda: options.moment)) is not None:
+            outcome(moment.find, log)
+    for start in filter(None, starts):
+        assert start in ("earliest", "latest") or isinstance(start, int | datetime)
+        outcome(lambda start=start: offsets_at(log, checked_start("start", start)))
+
+
+def try_one(random):
+    random.choice([_stored, _over_http, _in_a_checkpoint, _as_typed])(random, _table()[0])
