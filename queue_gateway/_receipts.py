@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from queue_tables.errors import UnsupportedFeatureError
+from queue_gateway._markers import checked_marker
 from queue_tables.log.documents import decode_document, encode_document
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
@@ -21,7 +21,7 @@ PRODUCER_ID = "gateway-receipts"
 KEPT_MS = 24 * 3_600_000
 KEPT_BYTES = 32 * 2**20
 
-_VERSION = 1
+_VERSION = 1  # also of the values that the protocols store: idempotency keys' answers and Kafka's sequences
 _FOLDER = "queue/receipts"
 _INLINE_BYTES = 2048
 _FULL_FILE_BYTES = 2**20  # merging larger ones would hold a commit up
@@ -87,15 +87,8 @@ class Receipts:
         )
 
     def _marker(self, state: QueueState) -> _Marker:
-        mark = state.producers.get(PRODUCER_ID)
-        if mark is None:
-            return _Marker({}, [])
-        if not isinstance(mark.marker, dict) or mark.marker.get("version") != _VERSION:
-            raise UnsupportedFeatureError(
-                f"The producer ID {PRODUCER_ID!r} of {self._log.name} was written by another program or a "
-                "newer version. Upgrade queue_tables, or delete that producer ID."
-            )
-        return _Marker(mark.marker["recent"], [_File(*file) for file in mark.marker["files"]])
+        marker = checked_marker(self._log.name, PRODUCER_ID, state.producers.get(PRODUCER_ID), _VERSION)
+        return _Marker(marker.get("recent", {}), [_File(*file) for file in marker.get("files", ())])
 
     def _read(self, name: str) -> Texts:
         storage, path = self._log.storage, f"{_FOLDER}/{name}"

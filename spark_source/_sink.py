@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from queue_tables.errors import InvalidArgumentError, QueueTablesError
+from queue_tables.errors import InvalidArgumentError, QueueTablesError, UnsupportedFeatureError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
 from queue_tables.keyed.keyed_log import KeyedLog
@@ -23,6 +23,7 @@ from queue_tables.log.draft import Draft
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.search import surviving_expiry
 from queue_tables.log.staging import Staged, new_stager
+from queue_tables.log.state import QueueState
 from queue_tables.log.writer import Writer
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import maintainer_of
@@ -32,6 +33,7 @@ from spark_source._handle import TableHandle
 Overwrite = bool | Literal["partitions"]  # the latter: only those that get rows
 
 QUERY_ID_PROPERTY = "sql.streaming.queryId"  # it lasts as long as the checkpoint, and so as its batch ids
+_MARKER_VERSION = 1
 _COMMIT_SECONDS = 120.0  # giving up throws a whole job's work away
 
 
@@ -42,6 +44,21 @@ class MicroBatch(NamedTuple):
     @property
     def producer_id(self) -> str:
         return f"spark:{self.query_id}"
+
+    @property
+    def marker(self) -> dict[str, int]:
+        return {"version": _MARKER_VERSION, "batch": self.id}
+
+    def last_stored_id(self, state: QueueState) -> int:
+        """Of this query's batches; -1 if there is none."""
+        mark = state.producers.get(self.producer_id)
+        if mark is None:
+            return -1
+        if not isinstance(mark.marker, dict) or mark.marker.get("version") != _MARKER_VERSION:
+            raise UnsupportedFeatureError(
+                f"The producer ID {self.producer_id!r} was written by a newer version. Upgrade queue_tables."
+            )
+        return int(mark.marker["batch"])
 
 
 class Plan(NamedTuple):
@@ -145,12 +162,11 @@ class Sink:
             return self.plan.overwrite is True or bucket_id.partition in partitions
 
         def prepare(draft: Draft) -> dict[str, int] | None:
-            last = writer.mark_in(draft).marker
-            if batch is not None and last is not None and last["batch"] >= batch.id:
+            if batch is not None and batch.last_stored_id(draft.state) >= batch.id:
                 raise _AlreadyCommittedError
             if self.plan.overwrite:
                 remove_rows(log, draft, rewrites, is_replaced, force=self.plan.force)
-            return None if batch is None else {"batch": batch.id}
+            return None if batch is None else batch.marker
 
         with Rewrites(log, deadline) as rewrites:
             writer.commit(staged, deadline, prepare=prepare, is_last=batch is None)

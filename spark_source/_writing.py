@@ -114,9 +114,8 @@ def _running_query_id(spark: "SparkSession") -> str:
 
 def _check_same_checkpoint(log: Log, batch: MicroBatch) -> None:
     """Spark replays only its last batch. An earlier id is a new checkpoint's, whose rows must not be skipped."""
-    mark = log.latest()[1].producers.get(batch.producer_id)
-    if mark is not None and mark.marker["batch"] > batch.id:
+    if (last_id := batch.last_stored_id(log.latest()[1])) > batch.id:
         raise InvalidArgumentError(
-            f"Table {log.name} has batch {mark.marker['batch']} of query {batch.query_id!r}, but this is batch "
-            f"{batch.id}. A new checkpoint needs a new `query_id`."
+            f"Table {log.name} has batch {last_id} of query {batch.query_id!r}, but this is batch {batch.id}. "
+            "A new checkpoint needs a new `query_id`."
         )

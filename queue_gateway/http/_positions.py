@@ -22,7 +22,8 @@ PARTITION = about(
     TEXT, "The partition's folder, such as `day=2025-03-31`. Empty if the table has no partitions."
 )
 
-_VERSION = "1"
+_VERSION = "1"  # the first character
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, zlib.error)
 _MAX_DECODED_BYTES = 2**20
 _WINDOW_BITS = 10  # a full-size compressor takes longer to set up than to run
 
@@ -65,6 +66,10 @@ class ReadPosition:
     @classmethod
     def decode(cls, text: str, log: Log) -> "ReadPosition":
         """The log must have looked for its latest snapshot since the position was given out."""
+        if re.match(r"[2-9]", text):
+            raise InvalidArgumentError(
+                f"{text!r:.60} is no position for this server. If a newer one gave it, upgrade this one."
+            )
         try:
             unpacker = zlib.decompressobj()
             data = unpacker.decompress(base64.urlsafe_b64decode(text[1:] + "=="), _MAX_DECODED_BYTES)
@@ -84,15 +89,7 @@ class ReadPosition:
                     raise ValueError(text)
         except NotFoundError:
             raise
-        except (
-            ValueError,
-            TypeError,
-            LookupError,
-            AttributeError,
-            ArithmeticError,
-            RecursionError,
-            zlib.error,
-        ):
+        except _MALFORMED:
             raise InvalidArgumentError(
                 f"{text!r:.60} is not a position. Pass one from an earlier response, whole and unchanged."
             ) from None

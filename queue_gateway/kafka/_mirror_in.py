@@ -17,6 +17,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from producers._threads import result_within
+from queue_gateway._markers import checked_marker
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import Cluster, ClusterError, cluster_id, connected, partition_count
@@ -27,11 +28,13 @@ from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.definition import Definition
 from queue_tables.log.routing import ANY_BUCKET, Integers
 from queue_tables.log.staging import Staged, Stager
+from queue_tables.log.state import ProducerMark
 from queue_tables.log.writer import Writer
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 from queue_tables.table import log_of, maintainer_of
 
+_MARKER_VERSION = 1
 _POLL_MS = 250
 _NEW_PARTITIONS_SECONDS = 30.0
 _SILENCE_SECONDS = 60.0
@@ -56,7 +59,7 @@ async def mirror_from_kafka(
             raise NotFoundError(f"Kafka at {cluster.servers} has no topic {topic!r}.")
         table = await off_loop(_table_or_new_topic, catalog, name, partitions)
         writer = Writer(log_of(table), f"mirror:{await cluster_id(cluster, admin)}:{topic}")
-        await _committing(writer, writer.claim)
+        await _committing(writer, partial(_take_over, writer))
         maintenance = BackgroundMaintenance(maintainer_of(table))
         try:
             async with connected(cluster, AIOKafkaConsumer, **settings) as consumer:
@@ -79,6 +82,16 @@ async def _committing(writer: Writer, work: Callable[[CommitDeadline], Any]) -> 
     await result_within(
         writer.log.runtime.submit(partial(work, deadline)), deadline.seconds, deadline.abandon
     )
+
+
+def _take_over(writer: Writer, deadline: CommitDeadline) -> None:
+    """A mirror whose position cannot be read is not fenced either."""
+    _offsets_in(writer, writer.log.latest()[1].producers.get(writer.name or ""))
+    writer.claim(deadline)
+
+
+def _offsets_in(writer: Writer, mark: ProducerMark | None) -> Mapping[str, int]:
+    return dict(checked_marker(writer.log.name, writer.name or "", mark, _MARKER_VERSION).get("offsets", {}))
 
 
 def _conformed(stager: Stager, rows: pa.Table) -> pa.Table:
@@ -152,7 +165,9 @@ class _Copy:
             self._store(good, {**self._stored(), **passed}, deadline)
             where = f"at offset {bad.offset} of partition {bad.partition}"
             raise InvalidRecordError(error.field, f"{where} {error.problem}") from None
-        self._writer.commit(staged, deadline, prepare=lambda _: {"offsets": offsets})
+        self._writer.commit(
+            staged, deadline, prepare=lambda _: {"version": _MARKER_VERSION, "offsets": offsets}
+        )
 
     def _buckets(self, definition: Definition, records: Sequence[Any]) -> Integers | None:
         """With another number of buckets than partitions, keys go by their hash and the rest stay in order."""
@@ -164,7 +179,7 @@ class _Copy:
         return np.where([record.key is None for record in records], buckets, ANY_BUCKET)
 
     def _stored(self) -> Mapping[str, int]:
-        return dict((self._writer.mark.marker or {}).get("offsets", {}))
+        return _offsets_in(self._writer, self._writer.mark)
 
     def _gone(self, offsets: Mapping[Any, int]) -> ClusterError:
         one, offset = next(iter(offsets.items()))

@@ -78,6 +78,12 @@ async def test_a_place_that_makes_no_sense_is_refused(api, orders, query):
     assert (await api.get(RECORDS, **query)).status == 400
 
 
+async def test_a_position_from_a_newer_server_is_refused_as_such(api, orders):
+    reply = await api.get(RECORDS, position="2" + (await api.get(RECORDS))["position"][1:])
+
+    assert (reply.status, "upgrade this one" in reply["message"]) == (400, True)
+
+
 async def test_a_position_from_a_table_that_was_replaced_is_refused(api, catalog, orders):
     position = (await api.get(RECORDS))["position"]
     catalog.drop_table("orders")

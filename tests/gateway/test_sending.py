@@ -8,6 +8,10 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.staging import Staged
+from queue_tables.log.writer import Writer
+from queue_tables.table import log_of
 from tests.gateway.client import ARROW, JSON, LINES, RECORDS, arrow_stream, ids_in, rows, served, stored_ids
 from tests.producers.faults import until
 
@@ -252,3 +256,13 @@ async def test_a_bucket_that_another_process_adds_can_be_used_at_once(api, order
     orders.rescale(4)
 
     assert (await api.post(RECORDS, rows(2), bucket=3))["buckets"] == [3]
+
+
+async def test_idempotency_keys_from_a_newer_version_are_refused(api, orders):
+    log = log_of(orders)
+    Writer(log, "gateway-receipts").commit(Staged(), CommitDeadline(log), prepare=lambda _: {"version": 2})
+
+    reply = await api.post(RECORDS, rows(1), {"Idempotency-Key": "a"})
+
+    assert (reply.status, len(orders.read())) == (422, 0)
+    assert "Upgrade queue_tables" in reply["message"]

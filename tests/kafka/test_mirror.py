@@ -7,6 +7,10 @@ import pytest
 
 from queue_gateway._tokens import Tokens
 from queue_tables import Catalog
+from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.staging import Staged
+from queue_tables.log.writer import Writer
+from queue_tables.table import log_of
 from tests.cli.running import Qtab, finish
 from tests.kafka.serving import wait_until
 
@@ -200,3 +204,16 @@ def test_a_mistake_is_named_and_creates_nothing(qtab, url, remote, catalog):
         assert expected in qtab.error("mirror", *arguments)
 
     assert catalog.tables() == remote.tables() == []
+
+
+def test_a_position_from_a_newer_version_is_refused_and_left_as_it_is(qtab, url, remote, catalog):
+    fill(remote.create_topic("t"), 0, 3)
+    copied(qtab, url, "copy")
+    copy = catalog.table("copy")
+    [stored], log = copy.producers().to_pylist(), log_of(copy)
+    newer = {**json.loads(stored["marker"]), "version": 2}
+    Writer(log, stored["producer_id"]).commit(Staged(), CommitDeadline(log), prepare=lambda _: newer)
+    snapshots = copy.snapshots()
+
+    assert "Upgrade queue_tables" in qtab.error("mirror", url, "copy")
+    assert copy.snapshots() == snapshots

@@ -6,9 +6,12 @@ import pyarrow as pa
 import pytest
 
 import spark_source
-from queue_tables import InvalidArgumentError
+from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.keyed.ahead import by_target
 from queue_tables.keyed.locator import Locator
+from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.staging import Staged
+from queue_tables.log.writer import Writer
 from queue_tables.table import log_of
 from spark_source._destination import prepare_sink
 from spark_source._handle import TableHandle
@@ -202,3 +205,16 @@ def test_no_lookup_is_done_ahead_under_a_schema_that_changed_while_the_tasks_ran
 def test_an_overwrite_that_is_only_truthy_is_refused(events):
     with pytest.raises(InvalidArgumentError, match="must be True, False or"):
         spark_source.foreach_batch(events, overwrite=1)
+
+
+def test_a_query_s_marker_from_a_newer_version_is_refused_and_nothing_is_stored(catalog):
+    table = keyed(catalog)
+    write_batch(table, [put([1], 1)], {"query-id": "q", "batch-id": "0"})
+    assert table.producers()["marker"].to_pylist() == ['{"version": 1, "batch": 0}']
+    log = log_of(table)
+    Writer(log, "spark:q").commit(Staged(), CommitDeadline(log), prepare=lambda _: {"version": 2, "batch": 0})
+
+    with pytest.raises(UnsupportedFeatureError, match="Upgrade"):
+        write_batch(table, [put([2], 2)], {"query-id": "q", "batch-id": "1"})
+
+    check_holds_only(table, put([1], 1))
