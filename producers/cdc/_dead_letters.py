@@ -12,7 +12,7 @@ from producers.cdc._errors import BadChangeError
 from producers.cdc._event import Origin
 from producers.cdc._mirror import Mirror
 from producers.cdc._pending import Pending
-from producers.files.dead_letters import SCHEMA, existing_dead_letter_table
+from producers.files._dead_letters import SCHEMA, existing_dead_letter_table
 from queue_tables import Catalog
 
 _MAX_RECORD_BYTES = 512 * 2**20

@@ -13,9 +13,9 @@ from typing import BinaryIO
 from producers.cdc._event import Origin, build
 from producers.cdc._events import Applied, ChangeWriter
 from producers.cdc._framing import Message, split_events
-from producers.files.decoding import decode
-from producers.files.paths import Source, expand, is_file
-from producers.files.source import codec_of, decompress, open_path, peek, read_chunks, refuse_other_formats
+from producers.files._decoding import decode
+from producers.files._paths import Source, expand, is_file
+from producers.files._source import codec_of, decompress, open_path, peek, read_chunks, refuse_other_formats
 from queue_tables import InvalidArgumentError
 
 _FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from producers.files.numbers import PLAIN
-from producers.files.options import ReadOptions
-from producers.files.scalars import ScalarParser
+from producers.files._numbers import PLAIN
+from producers.files._options import ReadOptions
+from producers.files._scalars import ScalarParser
 from queue_gateway.http._json_bodies import has_guessed_date_order
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.row_kinds import KIND_COLUMN

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.files.faults import LineError, bad_value
-from producers.files.json_columns import JsonColumns, kinds_of
-from producers.files.json_rows import Values, read_objects, to_text
-from producers.files.numbers import PLAIN
-from producers.files.options import DATE_ORDERS, ReadOptions
-from producers.files.scalars import ScalarParser, is_text
+from producers.files._faults import LineError, bad_value
+from producers.files._json_columns import JsonColumns, kinds_of
+from producers.files._json_rows import Values, read_objects, to_text
+from producers.files._numbers import PLAIN
+from producers.files._options import DATE_ORDERS, ReadOptions
+from producers.files._scalars import ScalarParser, is_text
 from queue_gateway.http._errors import too_large
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from queue_tables.format.row_kinds import KIND_COLUMN

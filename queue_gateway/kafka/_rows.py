@@ -12,11 +12,11 @@ import pyarrow as pa
 from kio.schema.errors import ErrorCode
 
 from producers.files import ReadOptions
-from producers.files.faults import LineError, MisfitError
-from producers.files.json_columns import JsonColumns
-from producers.files.json_rows import Values, parse_cell
-from producers.files.numbers import PLAIN
-from producers.files.scalars import ScalarParser
+from producers.files._faults import LineError, MisfitError
+from producers.files._json_columns import JsonColumns
+from producers.files._json_rows import Values, parse_cell
+from producers.files._numbers import PLAIN
+from producers.files._scalars import ScalarParser
 from queue_gateway.kafka._batches import Headers, Records
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables.errors import InvalidRecordError

@@ -5,8 +5,8 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers.files import FileLoader, source
-from producers.files.dead_letters import DeadLetters
+from producers.files import FileLoader, _source
+from producers.files._dead_letters import DeadLetters
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from tests.files.reading import Trickle, parquet_bytes, stored
 
@@ -93,7 +93,7 @@ def test_inference_passes_over_broken_rows(catalog, save):
 
 
 def test_every_row_ends_up_in_one_table_and_in_order(catalog, monkeypatch):
-    monkeypatch.setattr(source, "CHUNK_BYTES", 700)
+    monkeypatch.setattr(_source, "CHUNK_BYTES", 700)
     catalog.create_table("t", {"id": int, "day": date, "tags": list[int]})
     good, bad = "{},25/03/2025,[1]", ["{},never,[]", "{}x,04/03/2025,", "{},,[true]", "{},,,x"]
     shapes = random.Random(1).choices([good, *bad], [8, 1, 1, 1, 1], k=200)

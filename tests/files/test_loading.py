@@ -6,7 +6,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers.files import FileLoader, entry, reader, source
+from producers.files import FileLoader, _entry, _reader, _source
 from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError
 from tests.files.reading import Trickle, parquet_bytes, stored
 
@@ -163,8 +163,8 @@ def test_a_replayed_pipe_goes_on_where_it_stopped_and_another_is_refused(catalog
 
 
 def test_old_files_are_forgotten_only_once_they_are_gone(catalog, loader, save, monkeypatch):
-    monkeypatch.setattr(entry, "_REMEMBERED_FILES", 1)
-    monkeypatch.setattr(entry, "_COMMITS_BETWEEN_FORGETTING", 1)
+    monkeypatch.setattr(_entry, "_REMEMBERED_FILES", 1)
+    monkeypatch.setattr(_entry, "_COMMITS_BETWEEN_FORGETTING", 1)
     for name in ("gone", "still here", "newest"):
         path = save(name, f"id\n{name}\n")
         loader.load(path)
@@ -206,14 +206,14 @@ def test_a_bad_row_leaves_no_new_column_behind(catalog, save):
 
 
 def test_a_large_file_is_read_ahead_in_order_and_leaves_no_thread(catalog, loader, save, monkeypatch):
-    monkeypatch.setattr(source, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(reader, "_READ_AHEAD_ABOVE_BYTES", 0)
+    monkeypatch.setattr(_source, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(_reader, "_READ_AHEAD_ABOVE_BYTES", 0)
     text = "id\n" + "".join(f"{number}\n" for number in range(2000))
     loader.load(save("a.csv", text))
 
     with pytest.raises(InvalidRecordError, match="line 2002"):
         loader.load(save("b.csv", text + "x\n"))
-    with reader.open_records(save("c.csv", text), schema=None) as records:
+    with _reader.open_records(save("c.csv", text), schema=None) as records:
         next(records)
 
     assert stored(catalog) == list(range(2000))

@@ -13,24 +13,24 @@ from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 
-from producers.files import parquet
-from producers.files.ahead import read_ahead
-from producers.files.bad_rows import B, Sieve
-from producers.files.csv_columns import CsvColumns
-from producers.files.csv_header import read_header, skip_lines
-from producers.files.csv_rows import Header, read_cells
-from producers.files.decoding import decode
-from producers.files.faults import Notify, Reject
-from producers.files.json_columns import JsonColumns
-from producers.files.json_rows import Values, read_objects
-from producers.files.names import Names
-from producers.files.numbers import PLAIN
-from producers.files.options import MAX_RECORD_CHARS, ReadOptions
-from producers.files.records import Columns, Records
-from producers.files.replay import Replay
-from producers.files.scalars import ScalarParser, number_styles
-from producers.files.sketch import Sketch
-from producers.files.source import (
+from producers.files import _parquet
+from producers.files._ahead import read_ahead
+from producers.files._bad_rows import B, Sieve
+from producers.files._csv_columns import CsvColumns
+from producers.files._csv_header import read_header, skip_lines
+from producers.files._csv_rows import Header, read_cells
+from producers.files._decoding import decode
+from producers.files._faults import Notify, Reject
+from producers.files._json_columns import JsonColumns
+from producers.files._json_rows import Values, read_objects
+from producers.files._names import Names
+from producers.files._numbers import PLAIN
+from producers.files._options import MAX_RECORD_CHARS, ReadOptions
+from producers.files._records import Columns, Records
+from producers.files._replay import Replay
+from producers.files._scalars import ScalarParser, number_styles
+from producers.files._sketch import Sketch
+from producers.files._source import (
     codec_of,
     decompress,
     open_path,
@@ -132,7 +132,7 @@ class Input:
     def _text_chunks(self) -> tuple[Iterator[bytes] | None, bool]:
         """None for Parquet, which is left in the stream. And whether the input is compressed."""
         head, chunks, compressed = self._bytes()
-        format_ = self._options.format or ("parquet" if head.startswith(parquet.MAGIC) else self._extension)
+        format_ = self._options.format or ("parquet" if head.startswith(_parquet.MAGIC) else self._extension)
         if format_ != "parquet":
             refuse_other_formats(head)
             return chunks, compressed
@@ -144,7 +144,7 @@ class Input:
         if self._options not in (_DEFAULTS, ReadOptions(format="parquet")):
             self._notify("Parquet is read as it is, so the flags for text files have no effect.")
         size = self._size or 0
-        schema, blocks = parquet.read_parquet(
+        schema, blocks = _parquet.read_parquet(
             self._stream, lambda rows, total: self._report(size * rows // total)
         )
         return Records(schema, self._converted(blocks, lambda rows: rows.batch))

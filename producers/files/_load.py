@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from producers.files.bad_rows import Sieve
-from producers.files.dead_letters import DeadLetters, existing_dead_letter_table
-from producers.files.entry import Entry, Overwrite
-from producers.files.paths import is_file
-from producers.files.reader import Input
-from producers.files.receipts import FileVersion, Receipt, Receipts
-from producers.files.records import Columns, Records
-from producers.files.sketch import Sketch
-from producers.files.target import Target
+from producers.files._bad_rows import Sieve
+from producers.files._dead_letters import DeadLetters, existing_dead_letter_table
+from producers.files._entry import Entry, Overwrite
+from producers.files._paths import is_file
+from producers.files._reader import Input
+from producers.files._receipts import FileVersion, Receipt, Receipts
+from producers.files._records import Columns, Records
+from producers.files._sketch import Sketch
+from producers.files._target import Target
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
 
 if TYPE_CHECKING:
-    from producers.files.loader import FileLoader
+    from producers.files._loader import FileLoader
 
 _INFER_WITHIN_SECONDS = 2.0
 

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from producers.files.csv_rows import LINE, Header, Row, split_rows
-from producers.files.decoding import count_lines
-from producers.files.faults import Notify, bad_record, record_too_long, shown
-from producers.files.names import Names
-from producers.files.options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
+from producers.files._csv_rows import LINE, Header, Row, split_rows
+from producers.files._decoding import count_lines
+from producers.files._faults import Notify, bad_record, record_too_long, shown
+from producers.files._names import Names
+from producers.files._options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 
 _DELIMITERS = ",;\t|"

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files import numbers, times
-from producers.files.csv_rows import Lines
-from producers.files.faults import AmbiguityError, BadValuesError, MisfitError, bad_value
-from producers.files.options import DATE_ORDERS, ReadOptions
-from producers.files.plain import plain_values
+from producers.files import _numbers, _times
+from producers.files._csv_rows import Lines
+from producers.files._faults import AmbiguityError, BadValuesError, MisfitError, bad_value
+from producers.files._options import DATE_ORDERS, ReadOptions
+from producers.files._plain import plain_values
 from queue_tables.errors import InvalidRecordError, UnsupportedFeatureError
 
 _TRUE = ("true", "t", "yes", "y", "1")
@@ -38,9 +38,9 @@ def is_text(type_: pa.DataType) -> bool:
 
 def number_styles(delimiter: str, options: ReadOptions) -> list[str]:
     if options.decimal_comma is not None:
-        return [numbers.COMMA if options.decimal_comma else numbers.POINT]
+        return [_numbers.COMMA if options.decimal_comma else _numbers.POINT]
     # Semicolons are the mark of a locale that writes 1.234 for a thousand and more.
-    return [numbers.POINT, numbers.COMMA if delimiter == ";" else numbers.COMMA_FRACTION]
+    return [_numbers.POINT, _numbers.COMMA if delimiter == ";" else _numbers.COMMA_FRACTION]
 
 
 def line_of(value: pa.Scalar, texts: pa.Array, lines: Lines) -> int:
@@ -106,7 +106,7 @@ class ScalarParser:
     def styles(self, type_: pa.DataType) -> list[str]:
         if is_moment(type_):
             return [self.options.date_order] if self.options.date_order else list(DATE_ORDERS)
-        return self._number_styles if is_number(type_) else [numbers.PLAIN]
+        return self._number_styles if is_number(type_) else [_numbers.PLAIN]
 
     def parse(self, texts: pa.Array, type_: pa.DataType, column: str, lines: Lines) -> pa.Array:
         if is_text(type_):
@@ -145,15 +145,15 @@ class ScalarParser:
     def parse_as(self, texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
         """Parse texts that hold no nulls, or raise `MisfitError`."""
         if pa.types.is_integer(type_):
-            return numbers.parse_integers(texts, type_, style)
+            return _numbers.parse_integers(texts, type_, style)
         if pa.types.is_floating(type_):
-            return numbers.parse_floats(texts, type_, style)
+            return _numbers.parse_floats(texts, type_, style)
         if pa.types.is_decimal(type_):
-            return numbers.parse_decimals(texts, type_, style)
+            return _numbers.parse_decimals(texts, type_, style)
         if is_moment(type_):
-            return times.parse_moments(texts, type_, style, self.options)
+            return _times.parse_moments(texts, type_, style, self.options)
         if pa.types.is_time(type_):
-            return times.parse_times(texts, type_)
+            return _times.parse_times(texts, type_)
         if pa.types.is_boolean(type_):
             return _parse_booleans(texts)
         if pa.types.is_binary(type_) or pa.types.is_large_binary(type_):
@@ -192,7 +192,7 @@ class ScalarParser:
         return faults
 
     def _advice(self, problem: str, value: pa.Scalar) -> str:
-        if self._number_styles == [numbers.PLAIN] or "--" in problem:
+        if self._number_styles == [_numbers.PLAIN] or "--" in problem:
             return f"{problem}. Correct the value."
         if problem == "is not a number" and re.fullmatch(r"[+-]?[\d.,]+", value.as_py()):
             problem += " in this column's style (see --decimal-comma)"

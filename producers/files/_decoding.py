@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from producers.files.faults import Notify, bad_record
-from producers.files.source import peek
+from producers.files._faults import Notify, bad_record
+from producers.files._source import peek
 
 _SHORT_BYTES, _PIECE_BYTES = 4096, 131_072
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from producers.files.faults import AmbiguityError, BadValuesError, Lines
+from producers.files._faults import AmbiguityError, BadValuesError, Lines
 from queue_tables.errors import InvalidRecordError
 
 

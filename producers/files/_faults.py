@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from producers.files.options import MAX_RECORD_CHARS
+from producers.files._options import MAX_RECORD_CHARS
 from queue_tables.errors import InvalidRecordError
 
 Lines = npt.NDArray[np.int64]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from producers.files.csv_rows import Lines
-from producers.files.faults import MisfitError, Reject, bad_record, record_too_long, shown
-from producers.files.options import MAX_NESTING, MAX_RECORD_CHARS
+from producers.files._csv_rows import Lines
+from producers.files._faults import MisfitError, Reject, bad_record, record_too_long, shown
+from producers.files._options import MAX_NESTING, MAX_RECORD_CHARS
 from queue_tables.errors import InvalidRecordError
 
 _BATCH_ROWS = 8192

@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files.csv_rows import Lines
-from producers.files.faults import BadValuesError, LineError, Notify, bad_value
-from producers.files.json_rows import Number, Values, to_text
-from producers.files.names import Names, join_path
-from producers.files.scalars import ScalarParser, is_number, is_text
+from producers.files._csv_rows import Lines
+from producers.files._faults import BadValuesError, LineError, Notify, bad_value
+from producers.files._json_rows import Number, Values, to_text
+from producers.files._names import Names, join_path
+from producers.files._scalars import ScalarParser, is_number, is_text
 
 _FLOAT_WORDS = ("NaN", "Infinity", "-Infinity")
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files.csv_rows import Cells, Header, Lines
-from producers.files.faults import MisfitError, Notify, bad_value, shown
-from producers.files.json_columns import JsonColumns, check_required
-from producers.files.json_rows import Values, parse_cell
-from producers.files.names import Names
-from producers.files.numbers import PLAIN, any_match
-from producers.files.options import ReadOptions
-from producers.files.scalars import ScalarParser, is_text
+from producers.files._csv_rows import Cells, Header, Lines
+from producers.files._faults import MisfitError, Notify, bad_value, shown
+from producers.files._json_columns import JsonColumns, check_required
+from producers.files._json_rows import Values, parse_cell
+from producers.files._names import Names
+from producers.files._numbers import PLAIN, any_match
+from producers.files._options import ReadOptions
+from producers.files._scalars import ScalarParser, is_text
 from queue_tables.errors import InvalidRecordError
 
 _NO_VALUE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "Null", "None", "NaT", "\\N")

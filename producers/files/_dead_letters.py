@@ -12,11 +12,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.files.bad_rows import BadRow
-from producers.files.entry import Entry
-from producers.files.options import MAX_RECORD_CHARS
-from producers.files.receipts import Receipt, Receipts
-from producers.files.source import explaining_lack_of_room, spool
+from producers.files._bad_rows import BadRow
+from producers.files._entry import Entry
+from producers.files._options import MAX_RECORD_CHARS
+from producers.files._receipts import Receipt, Receipts
+from producers.files._source import explaining_lack_of_room, spool
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
 
 SCHEMA = pa.schema(

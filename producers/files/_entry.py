@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from producers.files.receipts import FILE_PREFIX, Receipt
+from producers.files._receipts import FILE_PREFIX, Receipt
 from queue_tables.errors import FencedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.draft import Draft

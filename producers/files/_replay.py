@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import BinaryIO, TypeVar
 
-from producers.files.decoding import count_lines
-from producers.files.faults import Notify
-from producers.files.source import explaining_lack_of_room, is_ready, read_chunks, spool
+from producers.files._decoding import count_lines
+from producers.files._faults import Notify
+from producers.files._source import explaining_lack_of_room, is_ready, read_chunks, spool
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files.numbers import PLAIN, POINT, doubles_keep_digits
+from producers.files._numbers import PLAIN, POINT, doubles_keep_digits
 
 _EXACT_FLOAT_CHARS = 15
 _MINUS, _ZERO, _POINT = b"-0."

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files import numbers
-from producers.files.csv_rows import Lines
-from producers.files.faults import MisfitError, Notify, bad_record, shown
-from producers.files.json_columns import as_texts, flatten, keys_of, kinds_of, present
-from producers.files.json_rows import Number, Values
-from producers.files.names import join_path
-from producers.files.numbers import all_match, any_match
-from producers.files.options import MAX_COLUMNS
-from producers.files.plain import plain_values
-from producers.files.scalars import (
+from producers.files import _numbers
+from producers.files._csv_rows import Lines
+from producers.files._faults import MisfitError, Notify, bad_record, shown
+from producers.files._json_columns import as_texts, flatten, keys_of, kinds_of, present
+from producers.files._json_rows import Number, Values
+from producers.files._names import join_path
+from producers.files._numbers import all_match, any_match
+from producers.files._options import MAX_COLUMNS
+from producers.files._plain import plain_values
+from producers.files._scalars import (
     ScalarParser,
     ambiguity,
     first_difference,
@@ -109,7 +109,7 @@ class ScalarGuess:
         type_, style = self._readings[0]
         if is_number(type_) and not self._surely_numbers:
             return pa.string()
-        if style == numbers.COMMA_FRACTION and delimiter == ",":  # "1,2" may as well be a list.
+        if style == _numbers.COMMA_FRACTION and delimiter == ",":  # "1,2" may as well be a list.
             notify(f"Column {self._column!r} is read as text. If it holds numbers, pass --decimal-comma.")
             return pa.string()
         if self._ambiguity and any(reading.style != style for reading in self._readings):
@@ -153,9 +153,9 @@ def _keeps_meaning(texts: pa.Array, reading: _Reading) -> bool:
     if pa.types.is_boolean(type_):
         return all_match(texts, "(?i:true|false)")
     if pa.types.is_integer(type_):
-        return not any_match(texts, _CODE + ("|[.]" if style in (numbers.PLAIN, numbers.POINT) else "|,"))
+        return not any_match(texts, _CODE + ("|[.]" if style in (_numbers.PLAIN, _numbers.POINT) else "|,"))
     if pa.types.is_floating(type_):
-        return not any_match(texts, _CODE) and numbers.doubles_keep_digits(numbers.to_plain(texts, style))
+        return not any_match(texts, _CODE) and _numbers.doubles_keep_digits(_numbers.to_plain(texts, style))
     if pa.types.is_date(type_):
         return not any_match(texts, ":")
     if pa.types.is_time(type_):

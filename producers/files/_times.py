@@ -10,9 +10,9 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files.faults import MisfitError
-from producers.files.numbers import any_match
-from producers.files.options import ReadOptions
+from producers.files._faults import MisfitError
+from producers.files._numbers import any_match
+from producers.files._options import ReadOptions
 
 _MONTHS = (
     "jan(?:uary)? feb(?:ruary)? mar(?:ch)? apr(?:il)? may june? july? aug(?:ust)? sep(?:t|tember)? "

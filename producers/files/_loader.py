@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.files.entry import Overwrite
-from producers.files.faults import Notify
-from producers.files.load import Load, LoadResult
-from producers.files.options import ReadOptions
-from producers.files.paths import Source, expand
-from producers.files.reader import Progress
-from producers.files.watching import Inbox
+from producers.files._entry import Overwrite
+from producers.files._faults import Notify
+from producers.files._load import Load, LoadResult
+from producers.files._options import ReadOptions
+from producers.files._paths import Source, expand
+from producers.files._reader import Progress
+from producers.files._watching import Inbox
 from queue_tables import (
     Catalog,
     FencedError,

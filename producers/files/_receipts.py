@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from producers.files.source import open_path, read_chunks
+from producers.files._source import open_path, read_chunks
 from queue_tables.errors import InvalidArgumentError, QueueTablesError, UnsupportedFeatureError
 from queue_tables.log.state import ProducerMark
 from queue_tables.table import Table, log_of

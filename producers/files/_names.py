@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from producers.files.faults import LineError, shown
+from producers.files._faults import LineError, shown
 from queue_tables.errors import InvalidRecordError
 
 _SPACING = re.compile(r"[\s_-]+")

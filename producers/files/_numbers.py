@@ -9,7 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files.faults import MisfitError
+from producers.files._faults import MisfitError
 
 # The ways to write a number. Only under COMMA does 1.234 mean a thousand and more.
 PLAIN, POINT, COMMA, COMMA_FRACTION = "plain", "point", "comma", "comma-fraction"

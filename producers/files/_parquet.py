@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from producers.files.faults import Lines
-from producers.files.source import CHUNK_BYTES
+from producers.files._faults import Lines
+from producers.files._source import CHUNK_BYTES
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.rows.json_text import plain_rows, to_json
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from producers.files.sketch import Sketch
+from producers.files._sketch import Sketch
 
 
 class Records:

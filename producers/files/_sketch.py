@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from producers.files.csv_columns import bare_cells, column_names, filled_cells
-from producers.files.csv_rows import Cells, Header
-from producers.files.faults import Notify
-from producers.files.inference import CSV_TYPES, JsonGuess, ScalarGuess
-from producers.files.json_columns import keys_of
-from producers.files.json_rows import Values
-from producers.files.names import Names
-from producers.files.scalars import ScalarParser
+from producers.files._csv_columns import bare_cells, column_names, filled_cells
+from producers.files._csv_rows import Cells, Header
+from producers.files._faults import Notify
+from producers.files._inference import CSV_TYPES, JsonGuess, ScalarGuess
+from producers.files._json_columns import keys_of
+from producers.files._json_rows import Values
+from producers.files._names import Names
+from producers.files._scalars import ScalarParser
 from queue_tables.errors import InvalidArgumentError
 
 _KIND = "_kind"  # says what a row does to a keyed table, and is no column
