@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from queue_cli._arguments import column_names
 from queue_cli._layout import Layout, existing_table
-from queue_cli._output import print_result, tell
+from queue_cli._output import print_result, tell_note
 from queue_cli._signals import StopSignals
 from queue_cli._text import counted
 from queue_tables import Catalog, InvalidArgumentError, Table
@@ -80,7 +80,7 @@ class ChangeLoad:
             producer_id=self.producer_id or (_name_of(f"changes-{kind}", name) if url else "changes"),
             create=partial(create_keyed, self.layout, self.catalog),
             dead_letter=self.dead_letter,
-            on_notice=lambda notice: tell(f"Note: {notice}"),
+            on_notice=tell_note,
         )
         try:
             with StopSignals() as signals:
@@ -97,9 +97,7 @@ class ChangeLoad:
                         encoding=self.encoding,
                         interruptible=signals.interruptible,
                     )
-                if signals.is_requested and not self.follow:
-                    with signals.interruptible():
-                        pass  # which raises
+                signals.raise_if_cut_short(follow=self.follow)
         except BaseException as error:
             stored = writer.applied.changes
             error.add_note(

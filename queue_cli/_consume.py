@@ -41,8 +41,8 @@ def consume(
         str, typer.Option(metavar="WHERE", help=f"Unless the ID has a position: {START_FORMS}.")
     ] = "earliest",
     columns: Columns = None,
-    max_records: Annotated[
-        int | None, typer.Option("--max-records", "-n", min=0, metavar="N", help="Stop after N rows.")
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", min=0, metavar="N", help="Stop after N rows.")
     ] = None,
     offsets: Annotated[bool, typer.Option("--offsets", help="Add the columns _bucket and _offset.")] = False,
     pin: Annotated[
@@ -68,9 +68,11 @@ def consume(
         follow=follow,
         pin="rows" if pin == "rows" else "snapshot",
     )
-    limit = sys.maxsize if max_records is None else max_records
-    with StopSignals() as signals, suppress(OutputStalledError):
-        asyncio.run(_print_rows(consumer, limit, signals, offsets=offsets, as_json=as_json))
+    most = sys.maxsize if limit is None else limit
+    with StopSignals() as signals:
+        with suppress(OutputStalledError):
+            asyncio.run(_print_rows(consumer, most, signals, offsets=offsets, as_json=as_json))
+        signals.raise_if_cut_short(follow=follow)
 
 
 async def _print_rows(

@@ -11,6 +11,7 @@ import typer
 from queue_cli._arguments import catalog_of
 from queue_cli._output import print_result
 from queue_cli._signals import StopSignals
+from queue_cli._text import counted
 from queue_tables import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -85,8 +86,9 @@ def mirror(
                 is_stopping=is_stopping,
             )
         count = asyncio.run(copy)
-    sentence = f"Copied {count:,} records from {source} to {destination}."
-    print_result(sentence, source=source, destination=destination, records=count)
+        signals.raise_if_cut_short(follow=follow)
+    sentence = f"Copied {counted(count, 'row')} from {source} to {destination}."
+    print_result(sentence, source=source, destination=destination, rows=count)
 
 
 def _password(username: str | None) -> str | None:

@@ -33,6 +33,10 @@ def tell(message: str) -> None:
         print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
 
 
+def tell_note(notice: str) -> None:
+    tell(f"Note: {notice}")
+
+
 def tell_error(error: BaseException, subject: str = "Error") -> None:
     tell(" ".join([f"{subject}: {error}", *getattr(error, "__notes__", ())]))
 

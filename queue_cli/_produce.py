@@ -22,7 +22,7 @@ from queue_cli._layout import (
     Topic,
     existing_table,
 )
-from queue_cli._output import print_result, tell, tell_error
+from queue_cli._output import print_result, tell, tell_error, tell_note
 from queue_cli._partitions import partition_values
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._text import counted
@@ -31,6 +31,9 @@ from queue_tables.new_tables import KAFKA_SCHEMA
 
 if TYPE_CHECKING:
     from producers.files import FileLoader, LoadResult
+
+_TEXT_FLAGS = ("delimiter", "date_order", "decimal_comma", "timezone", "null", "skip_rows")
+_FILE_FLAGS = ("watch", "settle", "topic", "overwrite", "partition", "force")
 
 
 def produce(
@@ -122,19 +125,7 @@ def produce(
     )
     layout = Layout(buckets, bucket_key, primary_key, partition_by, event_time, options, topic)
     if format is not None and is_change_format(format):
-        unused = (
-            "delimiter",
-            "date_order",
-            "decimal_comma",
-            "timezone",
-            "null",
-            "skip_rows",
-            "watch",
-            "settle",
-        )
-        _refuse_flags(
-            context, (*unused, "topic", "overwrite", "partition", "force"), "does not apply to change events"
-        )
+        _refuse_flags(context, (*_TEXT_FLAGS, *_FILE_FLAGS), "does not apply to change events")
         load = ChangeLoad(
             catalog_of(context),
             name,
@@ -168,7 +159,7 @@ def produce(
             add_columns=add_columns,
             schema=KAFKA_SCHEMA if topic else None,
             create=lambda schema: _create(layout, catalog, name, schema),
-            on_notice=lambda notice: tell(f"Note: {notice}"),
+            on_notice=tell_note,
             interruptible=signals.interruptible,
         )
         if watch is not None:

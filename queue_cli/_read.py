@@ -36,9 +36,7 @@ def read(
         ),
     ] = None,
     snapshot: Annotated[int | None, typer.Option(metavar="ID", help="Read as of a snapshot.")] = None,
-    time: Annotated[
-        str | None, typer.Option("--time", metavar="TIME", help=f"Read as of {TIME_FORMS}.")
-    ] = None,
+    timestamp: Annotated[str | None, typer.Option(metavar="TIME", help=f"Read as of {TIME_FORMS}.")] = None,
     tag: Annotated[str | None, typer.Option(metavar="NAME", help="Read as of a tag.")] = None,
     watermark: Annotated[
         str | None, typer.Option(metavar="TIME", help="Read as of when the watermark reached this time.")
@@ -48,16 +46,15 @@ def read(
     output: Output = None,
 ) -> None:
     """Print or export a table's rows, bucket after bucket."""
-    moments = {"--snapshot": snapshot, "--tag": tag, "--time": time, "--watermark": watermark}
+    moments = {"--snapshot": snapshot, "--tag": tag, "--timestamp": timestamp, "--watermark": watermark}
     if len(given := [flag for flag, value in moments.items() if value is not None]) > 1:
         raise InvalidArgumentError(f"Give {given[0]} or {given[1]}, not both.")
     table = catalog_of(context).table(name)
-    timestamp = None if time is None else parse_time("--time", time)
     with table.scan(
         column_names(columns, table.schema.names),
         snapshot=snapshot,
         tag=tag,
-        timestamp=timestamp,
+        timestamp=None if timestamp is None else parse_time("--timestamp", timestamp),
         watermark=None if watermark is None else parse_time("--watermark", watermark),
     ) as scan:
         print_rows(scan, limit, as_json, format, output)

@@ -113,9 +113,8 @@ async def _serve_until_stopped(catalog: Catalog, settings: "Settings") -> None:
     async with serving(catalog, settings) as announcement:
         tell("\n".join(announcement))
         await stop.wait()
-        for (
-            number
-        ) in _STOP_SIGNALS:  # a second one ends the process at once, which loses nothing acknowledged
+        # A second signal ends the process at once, which loses nothing acknowledged.
+        for number in _STOP_SIGNALS:
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
         tell("Stopping, once the requests under way have finished.")

@@ -34,6 +34,11 @@ class StopSignals:
     def is_requested(self) -> bool:
         return self._number is not None
 
+    def raise_if_cut_short(self, *, follow: bool) -> None:
+        """A signal is how a command that follows ends. Any other must not pass for one that has finished."""
+        if self._number is not None and not follow:
+            raise Interrupted(self._number)
+
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Here a request to stop, new or earlier, raises Interrupted."""

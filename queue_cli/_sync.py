@@ -9,7 +9,7 @@ import typer
 from queue_cli._arguments import catalog_of
 from queue_cli._changes import create_keyed
 from queue_cli._layout import Buckets, Layout, Options
-from queue_cli._output import print_report, tell
+from queue_cli._output import print_report, tell_note
 from queue_cli._signals import StopSignals
 
 
@@ -66,6 +66,7 @@ def sync(
             chunk_rows=chunk_rows,
             create=partial(create_keyed, Layout(buckets, None, None, None, None, options, False), catalog),
             should_stop=lambda: signals.is_requested,
-            on_notice=lambda notice: tell(f"Note: {notice}"),
+            on_notice=tell_note,
         )
+        signals.raise_if_cut_short(follow=follow)
     print_report([asdict(result) for result in results], "The source has no table to sync.")

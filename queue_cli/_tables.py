@@ -20,9 +20,11 @@ from queue_cli._layout import (
 )
 from queue_cli._output import is_terminal, print_report, print_result, write
 from queue_cli._text import printable
-from queue_tables import AlreadyExistsError, InvalidArgumentError, Table
-from queue_tables.format.type_text import type_text
-from queue_tables.rows.json_text import Row, json_lines
+from queue_gateway._description import description
+from queue_tables import AlreadyExistsError, InvalidArgumentError
+from queue_tables.rows.json_text import json_lines
+
+_LISTED = ("table", "buckets", "bucket_key", "rows", "files", "size_bytes")
 
 
 def create(
@@ -63,38 +65,24 @@ def tables(
     """List the tables."""
     catalog = catalog_of(context)
     with EachTable(catalog, catalog.tables(database)) as each:
-        rows = [
-            {"table": table.name, "buckets": table.buckets, "bucket_key": table.bucket_key, **sizes}
-            for table, sizes in each.map(_sizes)
-        ]
-        print_report(rows, f"There are no tables in {catalog.location}.")
+        rows = [facts for _, facts in each.map(description)]
+        print_report(rows, f"There are no tables in {catalog.location}.", _LISTED)
 
 
 def describe(context: typer.Context, name: TableName) -> None:
     """Show a table's columns, layout, size and options."""
-    table = catalog_of(context).table(name)
-    facts = {
-        "table": table.name,
-        "location": table.location,
-        "buckets": table.buckets,
-        "bucket_key": table.bucket_key,
-        "primary_key": table.primary_key,
-        "partition_by": table.partition_by,
-        "event_time": table.event_time,
-        "watermark": table.watermark(),
-        **_sizes(table),
-    }
-    columns = [{"name": field.name, "type": type_text(field)} for field in table.schema]
+    facts = description(catalog_of(context).table(name))
     if not is_terminal():
-        write(json_lines([{**facts, "columns": columns, "options": dict(table.options)}]))
+        write(json_lines([facts]))
         return
     from queue_cli._terminal import print_facts, print_table  # keeps rich off the start-up path
 
+    columns, options = facts.pop("columns"), facts.pop("options")
     print_facts(facts)
     write(b"\n")
     print_table([{"column": one["name"], "type": one["type"]} for one in columns], ["column", "type"])
     write(b"\n")
-    print_table([{"option": key, "value": text} for key, text in table.options.items()], ["option", "value"])
+    print_table([{"option": key, "value": text} for key, text in options.items()], ["option", "value"])
 
 
 def drop(
@@ -110,9 +98,3 @@ def drop(
         typer.confirm(f"Delete {printable(name)} and all its rows?", abort=True, err=True)
     catalog_of(context).drop_table(name, missing_ok=missing_ok)
     print_result(f"Dropped {name}.", dropped=name)
-
-
-def _sizes(table: Table) -> Row:
-    files = table.files()
-    rows, size_bytes = (sum(files[name].to_pylist()) for name in ("rows", "size_bytes"))
-    return {"rows": rows, "files": len(files), "size_bytes": size_bytes}

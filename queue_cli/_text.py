@@ -33,6 +33,8 @@ def reported_text(name: str, value: Any) -> str:
     match value:
         case None | "" | [] | ():
             return "-"
+        case bool():
+            return "yes" if value else "no"
         case int() if name.endswith("_bytes"):
             return _size(value)
         case int() | Decimal():

@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from producers._threads import result_within
-from queue_gateway._appended import Appended, Once, Run
+from queue_gateway._appended import Appended, Once
 from queue_gateway._errors import OverloadedError
 from queue_gateway._shared_commit import Outcome, Request, SharedCommits, check_buckets
 from queue_tables.errors import InvalidArgumentError, QueueTablesError
@@ -24,8 +24,6 @@ from queue_tables.log.definition import Definition
 from queue_tables.log.log import Log
 from queue_tables.log.routing import Integers
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
-
-__all__ = ["Appended", "Appender", "Once", "OverloadedError", "Run"]
 
 BUFFER_BYTES = 64 * 2**20
 # Each commit wakes every follower, so with many senders a pause between commits gets more done.
@@ -57,25 +55,19 @@ class Appender:
         return self._log.definition
 
     def conform(self, data: Any) -> pa.Table:
-        """Check anything that `Table.write` takes, and convert it for `append`. Blocks; any thread may call it."""
+        """Check anything that `Table.write` takes, and convert it for `submit`. Blocks; any thread may call it."""
         return pa.concat_tables(list(self.conform_in_pieces(data)) or [self._commits.stager.to_arrow([])])
 
     def conform_in_pieces(self, data: Any) -> Iterator[pa.Table]:
         return self._commits.stager.conform(data)
 
-    async def append(
-        self, rows: pa.Table, *, buckets: Integers | None = None, once: Once | None = None
-    ) -> Appended:
-        """Store conformed rows, all or none, and return once they are durable. Cancelling does not undo it.
-
-        `buckets` has a bucket or ANY_BUCKET for each row, for a table without a bucket key.
-        """
-        return await self.submit(rows, buckets=buckets, once=once)
-
     def submit(
         self, rows: pa.Table, *, buckets: Integers | None = None, once: Once | None = None
     ) -> asyncio.Future[Appended]:
-        """Like `append`, but the request has its place in the order when this returns."""
+        """Queue conformed rows, to be stored all or none. The future ends once they are durable.
+
+        Cancelling it undoes nothing. `buckets` has a bucket or ANY_BUCKET for each row, if there is no bucket key.
+        """
         answer: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
         if not rows.num_rows:
             answer.set_result(Appended(self._log.snapshots.head.id, []))

@@ -9,18 +9,22 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import TypeVar
 
 from queue_gateway._appender import Appender
 from queue_gateway._feed import BlockBudget, Feed
 from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables import Catalog, Table
-from queue_tables.errors import NotFoundError
+from queue_tables.errors import NotFoundError, QueueTablesError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.state import STATE_PROPERTY
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.table import log_of, maintainer_of
 
+T = TypeVar("T")
+
 MAX_OPEN_TABLES = 256
+_TABLES_AT_ONCE = 8
 _TRUSTED_SECONDS = 1.0
 _LAST_MAINTENANCE_SECONDS = 5.0
 
@@ -81,6 +85,25 @@ class ServedTables:
     def open_names(self) -> Collection[str]:
         """As `database.table`."""
         return self._open.keys()
+
+    async def for_each(self, read: Callable[[Table], T]) -> tuple[dict[str, T], dict[str, QueueTablesError]]:
+        """By name, what `read` gave and why it failed. It runs off the loop, and no table is kept open for it."""
+        names, turns = await off_loop(self.catalog.tables), asyncio.Semaphore(_TABLES_AT_ONCE)
+        found: dict[str, T] = {}
+        failed: dict[str, QueueTablesError] = {}
+
+        async def visit(name: str) -> None:
+            async with turns:
+                try:
+                    table = await self.table(name, fresh=True) if name in self._open else None
+                    found[name] = await off_loop(lambda: read(table or self.catalog.table(name)))
+                except NotFoundError:
+                    return  # dropped meanwhile
+                except QueueTablesError as error:
+                    failed[name] = error
+
+        await asyncio.gather(*map(visit, names))
+        return {name: found[name] for name in names if name in found}, failed
 
     def forget(self, name: str) -> None:
         if served := self._open.pop(_full_name(name), None):

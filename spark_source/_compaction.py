@@ -26,7 +26,7 @@ class _Rewritten(NamedTuple):
     result: Any
 
 
-def compact(spark: "SparkSession", table: Table, full: bool = False) -> int:
+def compact(spark: "SparkSession", table: Table, *, full: bool = False) -> int:
     """Merge files as `Table.compact` does, but on the executors and with one commit. Returns how many.
 
     Writers may go on meanwhile. Files that one of them merges first are left to it.

@@ -38,9 +38,8 @@ def _check_sizes(body: bytes, limit_bytes: int) -> None:
             raise too_large(f"The Arrow stream has more than {_MAX_MESSAGES:,} batches.")
         if message.type == "schema":
             continue
-        if (
-            message.metadata_version < pa.ipc.MetadataVersion.V5
-        ):  # which could say elsewhere that it is compressed
+        # An older format could say elsewhere that it is compressed.
+        if message.metadata_version < pa.ipc.MetadataVersion.V5:
             raise pa.ArrowInvalid("it has the format of Arrow before 1.0")
         metadata = message.metadata.to_pybytes()
         batch = _child(metadata, _follow(metadata, 0), _MESSAGE_HEADER)

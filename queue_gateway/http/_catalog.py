@@ -1,13 +1,10 @@
 """Creating, listing, describing and dropping tables."""
 
-import asyncio
-import itertools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 
-from queue_gateway._tables import ServedTables
+from queue_gateway._description import description
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._responses import json_response
@@ -25,16 +22,10 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import Catalog, Table
-from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.format.type_text import type_text
-from queue_tables.table import log_of
-from queue_tables.times import to_datetime
-
-T = TypeVar("T")
+from queue_tables.errors import AlreadyExistsError, InvalidArgumentError
 
 routes = Routes()
 
-_TABLES_AT_ONCE = 8
 _NAMES = array_of(TEXT)
 _TYPE = about(TEXT, "As `qtab create` takes it, such as `int`, `str` or `DECIMAL(9, 2) NOT NULL`.")
 _DESCRIPTION = answer(
@@ -49,7 +40,7 @@ _DESCRIPTION = answer(
     watermark=or_null(TIME),
     snapshot_id=or_null(INTEGER),
     committed_at=or_null(TIME),
-    committed_records=about(INTEGER, "Ever committed: the sum of the end offsets."),
+    committed_rows=about(INTEGER, "Ever committed: the sum of the end offsets."),
     rows=about(INTEGER, "In the live data files."),
     files=INTEGER,
     size_bytes=INTEGER,
@@ -81,9 +72,9 @@ _NEW_TABLE = arguments(
 )
 async def list_tables(call: Call) -> dict[str, Any]:
     """List the tables of all databases."""
-    found, failed = await for_each_table(call.context.tables, _description)
+    found, failed = await call.context.tables.for_each(description)
     return {
-        "tables": found,
+        "tables": list(found.values()),
         "unreadable": [{"table": name, "message": str(error)} for name, error in failed.items()],
     }
 
@@ -99,13 +90,13 @@ async def create_table(call: Call) -> web.Response:
             raise
         table, status = await off_loop(_create, catalog, call.arguments, True), 200
     await call.context.tables.table(table.name, fresh=True)
-    return json_response(await off_loop(_description, table), status)
+    return json_response(await off_loop(description, table), status)
 
 
 @routes.add("GET /v1/tables/{name}", Permission.READ, gives=_DESCRIPTION)
 async def describe_table(call: Call) -> dict[str, Any]:
     """Show a table's columns, layout, size and options."""
-    return await off_loop(_description, await call.table())
+    return await off_loop(description, await call.table())
 
 
 @routes.add("DELETE /v1/tables/{name}", Permission.WRITE, gives=answer(dropped=TEXT))
@@ -113,26 +104,6 @@ async def drop_table(call: Call) -> dict[str, Any]:
     """Delete a table with all its rows and consumer positions."""
     await call.context.tables.drop(call.name)
     return {"dropped": call.name}
-
-
-async def for_each_table(
-    tables: ServedTables, read: Callable[[Table], T]
-) -> tuple[list[T], dict[str, QueueTablesError]]:
-    """A table that cannot be read does not hide the others, and none is kept open just for this."""
-    names, turns = await off_loop(tables.catalog.tables), asyncio.Semaphore(_TABLES_AT_ONCE)
-    failed: dict[str, QueueTablesError] = {}
-
-    async def visit(name: str) -> list[T]:
-        async with turns:
-            try:
-                table = await tables.table(name, fresh=True) if name in tables.open_names else None
-                return [await off_loop(lambda: read(table or tables.catalog.table(name)))]
-            except QueueTablesError as error:
-                if not isinstance(error, NotFoundError):  # dropped meanwhile
-                    failed[name] = error
-                return []
-
-    return list(itertools.chain.from_iterable(await asyncio.gather(*map(visit, names)))), failed
 
 
 def _create(catalog: Catalog, given: dict[str, Any], exist_ok: bool) -> Table:
@@ -147,28 +118,3 @@ def _create(catalog: Catalog, given: dict[str, Any], exist_ok: bool) -> Table:
             "A topic has Kafka's columns and routing. Give it only `buckets` and `options`."
         )
     return catalog.create_topic(given["name"], **layout, exist_ok=exist_ok)
-
-
-def _description(table: Table) -> dict[str, Any]:
-    log = log_of(table)
-    live = log.latest_files()
-    head, files, definition = live.snapshot, list(live), log.definition
-    return {
-        "table": table.name,
-        "location": table.location,
-        "buckets": definition.options.buckets,
-        "bucket_key": table.bucket_key,
-        "primary_key": table.primary_key,
-        "partition_by": table.partition_by,
-        "event_time": table.event_time,
-        "topic": definition.options.routing == "kafka",
-        "watermark": to_datetime(head.watermark),
-        "snapshot_id": head.id or None,
-        "committed_at": to_datetime(head.time_ms if head.id else None),
-        "committed_records": sum(log.state(head).ends().values()),
-        "rows": sum(file.row_count for file in files),
-        "files": len(files),
-        "size_bytes": sum(file.size_bytes for file in files),
-        "columns": [{"name": field.name, "type": type_text(field)} for field in definition.visible],
-        "options": dict(definition.schema.options),
-    }

@@ -4,6 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
+import queue_tables
 from queue_gateway._errors import OverloadedError
 from queue_gateway.http._responses import json_response
 from queue_tables import errors
@@ -50,10 +51,17 @@ def status_of(error: errors.QueueTablesError) -> int:
     return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
 
 
+def _name_of(error: errors.QueueTablesError) -> str:
+    """Never that of a private subclass, which may change."""
+    if isinstance(error, RefusedError):
+        return error.name
+    names = (kind.__name__ for kind in type(error).__mro__)
+    return next(name for name in names if name in (*queue_tables.__all__, OverloadedError.__name__))
+
+
 def described(error: errors.QueueTablesError) -> dict[str, Any]:
     """`code` and `message` are also what Paimon's REST clients look for."""
-    name = error.name if isinstance(error, RefusedError) else type(error).__name__
-    facts: dict[str, Any] = {"error": name, "code": status_of(error), "message": str(error)}
+    facts: dict[str, Any] = {"error": _name_of(error), "code": status_of(error), "message": str(error)}
     if isinstance(error, errors.InvalidRecordError):
         facts |= {"row": error.row, "field": error.field}
     if isinstance(error, errors.OffsetGoneError):

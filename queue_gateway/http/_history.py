@@ -31,7 +31,7 @@ def history(log: Log, step_seconds: int, points: int) -> dict[str, Any]:
     return {
         "step": step_seconds,
         "times": [to_datetime(time_ms) for time_ms in times_ms[1:]],
-        "records": [None if before is None else _beyond(after, before) for before, after in pairwise(ends)],
+        "rows": [None if before is None else _beyond(after, before) for before, after in pairwise(ends)],
         "backlog": {name: [_beyond(one, offsets) for one in ends[1:]] for name, offsets in positions.items()},
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
+from queue_gateway._description import description
 from queue_tables import Table
 from queue_tables.rows import to_dicts
 from queue_tables.table import log_of
@@ -15,17 +16,17 @@ Sample = tuple[str, tuple[str, ...], float]
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _OF_TABLES = {
     "table_readable": "1 if the table's metadata could be read for this scrape, else 0.",
-    "table_committed_records": "Records ever committed, by any writer: the sum of the end offsets.",
+    "table_committed_rows": "Rows ever committed, by any writer: the sum of the end offsets.",
     "table_rows": "Rows in the live data files.",
     "table_files": "Live data files.",
     "table_size_bytes": "The size of the live data files.",
     "table_snapshots": "Snapshots that have not expired.",
-    "table_watermark_seconds": "The watermark, as a Unix time.",
-    "table_last_commit_seconds": "When the latest snapshot was committed, as a Unix time.",
+    "table_watermark_timestamp_seconds": "The watermark, as a Unix time.",
+    "table_last_commit_timestamp_seconds": "When the latest snapshot was committed, as a Unix time.",
 }
 _OF_CONSUMERS = {
     "consumer_rows_behind": "Rows that the consumer ID has yet to consume.",
-    "consumer_seconds_behind": "How long its oldest unconsumed row has waited.",
+    "consumer_time_behind_seconds": "How long its oldest unconsumed row has waited.",
     "consumer_pinned_snapshots": "Snapshots that it keeps from expiring.",
 }
 
@@ -38,8 +39,8 @@ class Metrics:
         self.requests = Counter("http_requests", "HTTP requests answered.", ["route", "status"], **ours)
         self.connections = Gauge("http_connections", "Open HTTP connections.", **ours)
         self.refused_connections = Counter("http_refused_connections", "Connections over the limit.", **ours)
-        self.delivered = Counter("records_delivered", "Records sent to HTTP clients.", ["table"], **ours)
-        self._stored = Counter("records_stored", "Records that this server committed.", ["table"], **ours)
+        self.delivered = Counter("rows_delivered", "Rows sent to HTTP clients.", ["table"], **ours)
+        self._stored = Counter("rows_stored", "Rows that this server committed.", ["table"], **ours)
         self._commits = Histogram(
             "commit_seconds", "The time per commit.", ["table"], buckets=_SECONDS, **ours
         )
@@ -69,18 +70,14 @@ class _Gauges:
 
 def samples_of(table: Table) -> list[Sample]:
     """Blocks."""
-    log = log_of(table)
-    live = log.latest_files()
-    head, files = live.snapshot, list(live)
+    facts = description(table)
+    head_id, watermark, committed_at = facts["snapshot_id"], facts["watermark"], facts["committed_at"]
     values = {
         "table_readable": 1,
-        "table_committed_records": sum(log.state(head).ends().values()),
-        "table_rows": sum(file.row_count for file in files),
-        "table_files": len(files),
-        "table_size_bytes": sum(file.size_bytes for file in files),
-        "table_snapshots": head.id and max(1, head.id - log.snapshots.earliest_id() + 1),
-        "table_watermark_seconds": None if head.watermark is None else head.watermark / 1000,
-        "table_last_commit_seconds": head.time_ms / 1000 if head.id else None,
+        **{f"table_{name}": facts[name] for name in ("committed_rows", "rows", "files", "size_bytes")},
+        "table_snapshots": max(1, head_id - log_of(table).snapshots.earliest_id() + 1) if head_id else 0,
+        "table_watermark_timestamp_seconds": watermark and watermark.timestamp(),
+        "table_last_commit_timestamp_seconds": committed_at and committed_at.timestamp(),
     }
     samples: list[Sample] = [
         (name, (table.name,), value) for name, value in values.items() if value is not None
@@ -89,7 +86,7 @@ def samples_of(table: Table) -> list[Sample]:
         labels = table.name, consumer["consumer_id"]
         samples += [
             ("consumer_rows_behind", labels, consumer["rows_behind"]),
-            ("consumer_seconds_behind", labels, consumer["time_behind"].total_seconds()),
+            ("consumer_time_behind_seconds", labels, consumer["time_behind"].total_seconds()),
             ("consumer_pinned_snapshots", labels, consumer["pinned_snapshots"]),
         ]
     return samples

@@ -8,7 +8,6 @@ from aiohttp import web
 
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._catalog import for_each_table
 from queue_gateway.http._metrics import Sample, samples_of
 from queue_gateway.http._routing import Call, Routes
 from queue_gateway.http._shapes import INTEGER, TEXT, about, answer
@@ -47,7 +46,7 @@ async def describe_server(call: Call) -> dict[str, Any]:
 @routes.add("GET /metrics", Permission.READ, gives=TEXT, media_type="text/plain")
 async def get_metrics(call: Call) -> web.Response:
     """Get metrics in Prometheus's text format."""
-    found, failed = await for_each_table(call.context.tables, samples_of)
+    found, failed = await call.context.tables.for_each(samples_of)
     unreadable: list[Sample] = [("table_readable", (name,), 0) for name in failed]
-    text = await off_loop(call.context.metrics.text, chain(*found, unreadable))
+    text = await off_loop(call.context.metrics.text, chain(*found.values(), unreadable))
     return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

@@ -17,6 +17,7 @@ from queue_gateway.http._shapes import (
     OFFSET,
     TEXT,
     TIME,
+    Shape,
     about,
     answer,
     array_of,
@@ -53,15 +54,14 @@ _LAG = answer(
     rows_behind=INTEGER,
     time_behind=_SECONDS,
 )
-_TAG = answer(
-    tag=TEXT,
-    snapshot_id=INTEGER,
-    committed_at=TIME,
-    total_rows=INTEGER,
-    watermark=or_null(TIME),
-    created_at=or_null(TIME),
-    expires_at=or_null(TIME),
-)
+_OF_A_SNAPSHOT = {
+    "snapshot_id": INTEGER,
+    "committed_at": TIME,
+    "total_rows": INTEGER,
+    "watermark": or_null(TIME),
+}
+_SNAPSHOT = answer(**_OF_A_SNAPSHOT, kind=TEXT, added_rows=INTEGER)
+_TAG = answer(tag=TEXT, **_OF_A_SNAPSHOT, created_at=or_null(TIME), expires_at=or_null(TIME))
 _PARTITION = answer(
     partition=PARTITION,
     values=ANY_OBJECT,
@@ -70,46 +70,27 @@ _PARTITION = answer(
     size_bytes=INTEGER,
     updated_at=or_null(TIME),
 )
-_SNAPSHOT = answer(
-    snapshot_id=INTEGER,
-    kind=TEXT,
-    committed_at=TIME,
-    total_rows=INTEGER,
-    added_rows=INTEGER,
-    watermark=or_null(TIME),
-)
 
 
-@routes.add("GET /v1/tables/{name}/offsets", Permission.READ, gives=answer(offsets=array_of(_OFFSETS)))
-async def list_offsets(call: Call) -> dict[str, Any]:
-    """List the first offset and the next one, for each bucket that has had a row."""
-    return {"offsets": await _rows(call, Table.offsets)}
+def _add_listing(read: Callable[[Table], pa.Table], row: Shape) -> None:
+    """A route with the name and the summary of a method of `Table`."""
+    name = read.__name__
+
+    async def handle(call: Call) -> dict[str, Any]:
+        table = await call.table()
+        return {name: await off_loop(lambda: plain_rows(read(table)))}
+
+    handle.__name__, handle.__doc__ = f"list_{name}", read.__doc__
+    routes.add(f"GET /v1/tables/{{name}}/{name}", Permission.READ, gives=answer(**{name: array_of(row)}))(
+        handle
+    )
 
 
-@routes.add("GET /v1/tables/{name}/consumers", Permission.READ, gives=answer(consumers=array_of(_CONSUMER)))
-async def list_consumers(call: Call) -> dict[str, Any]:
-    """List each consumer ID: how far behind it is, and what it holds back."""
-    return {"consumers": await _rows(call, Table.consumers)}
-
-
-@routes.add("GET /v1/tables/{name}/lag", Permission.READ, gives=answer(lag=array_of(_LAG)))
-async def list_lag(call: Call) -> dict[str, Any]:
-    """List each consumer ID's committed offset in each bucket, and how far behind that is."""
-    return {"lag": await _rows(call, Table.lag)}
-
-
-@routes.add("GET /v1/tables/{name}/tags", Permission.READ, gives=answer(tags=array_of(_TAG)))
-async def list_tags(call: Call) -> dict[str, Any]:
-    """List the tags."""
-    return {"tags": await _rows(call, Table.tags)}
-
-
-@routes.add(
-    "GET /v1/tables/{name}/partitions", Permission.READ, gives=answer(partitions=array_of(_PARTITION))
-)
-async def list_partitions(call: Call) -> dict[str, Any]:
-    """List the partitions that have rows."""
-    return {"partitions": await _rows(call, Table.partitions)}
+_add_listing(Table.offsets, _OFFSETS)
+_add_listing(Table.consumers, _CONSUMER)
+_add_listing(Table.lag, _LAG)
+_add_listing(Table.tags, _TAG)
+_add_listing(Table.partitions, _PARTITION)
 
 
 @routes.add(
@@ -119,7 +100,10 @@ async def list_partitions(call: Call) -> dict[str, Any]:
         "before": about(OFFSET, "Only those with a lower id, to get the next page."),
         "max_snapshots": about(INTEGER, "At most so many.", minimum=1, maximum=1000, default=100),
     },
-    gives=answer(snapshots=array_of(_SNAPSHOT), earliest=about(or_null(INTEGER), "The oldest that is kept.")),
+    gives=answer(
+        snapshots=array_of(_SNAPSHOT),
+        earliest_snapshot_id=about(or_null(INTEGER), "The oldest that is kept."),
+    ),
 )
 async def list_snapshots(call: Call) -> dict[str, Any]:
     """List the snapshots that have not expired, newest first."""
@@ -139,9 +123,7 @@ async def list_snapshots(call: Call) -> dict[str, Any]:
         times=about(
             array_of(TIME), "The end of each step. The last is still to come, so its step is partial."
         ),
-        records=about(
-            array_of(or_null(INTEGER)), "Committed in each step; null where that is no longer known."
-        ),
+        rows=about(array_of(or_null(INTEGER)), "Committed in each step; null where that is no longer known."),
         backlog=about(
             map_of(array_of(or_null(INTEGER))),
             "By consumer ID: of the records committed by each time, how many it has yet to consume now.",
@@ -156,11 +138,6 @@ async def get_history(call: Call) -> dict[str, Any]:
     return await off_loop(
         history, log_of(await call.table()), call.arguments["step"], call.arguments["points"]
     )
-
-
-async def _rows(call: Call, read: Callable[[Table], pa.Table]) -> list[dict[str, Any]]:
-    table = await call.table()
-    return await off_loop(lambda: plain_rows(read(table)))
 
 
 def _snapshots(log: Log, before: int | None, count: int) -> dict[str, Any]:
@@ -180,4 +157,4 @@ def _snapshots(log: Log, before: int | None, count: int) -> dict[str, Any]:
         }
         for one in filter(None, map(log.snapshots.get, reversed(ids)))
     ]
-    return {"snapshots": rows, "earliest": earliest or None}
+    return {"snapshots": rows, "earliest_snapshot_id": earliest or None}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from queue_gateway._appender import Appended
+from queue_gateway._appended import Appended
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._errors import RefusedError
@@ -77,7 +77,7 @@ class _IdempotencyKey:
     raw_bodies=_BODIES,
     gives=answer(
         snapshot_id=INTEGER,
-        records=about(INTEGER, "How many the request had."),
+        rows=about(INTEGER, "How many records the request had."),
         duplicate=about(BOOLEAN, "Whether an earlier request with the same idempotency key stored them."),
         partitions=about(or_null(array_of(PARTITION)), "Each record's, if the table has partitions."),
         buckets=about(or_null(array_of(INTEGER)), "Each record's, unless the table has dynamic buckets."),
@@ -135,7 +135,7 @@ def _acknowledgement(definition: Definition, appended: Appended) -> dict[str, An
         buckets = appended.for_each_row([one.bucket for one in bucket_ids])
     return {
         "snapshot_id": appended.snapshot_id,
-        "records": appended.row_count,
+        "rows": appended.row_count,
         "duplicate": appended.is_duplicate,
         "partitions": partitions,
         "buckets": buckets,

@@ -14,7 +14,7 @@ from queue_gateway.kafka._names import consumer_id_name, group_name, table_name
 from queue_gateway.kafka._positions import Committed, GroupPosition
 from queue_gateway.kafka._rows import readable_bucket
 from queue_gateway.kafka._session import Session
-from queue_gateway.kafka._topics import for_each_table
+from queue_gateway.kafka._topics import by_topic
 from queue_gateway.kafka._wire import Message
 from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
 from queue_tables.log.consumer_ids import read_claims
@@ -126,7 +126,7 @@ class Offsets:
             return GroupPosition(log, consumer_id).committed()
 
         if topics is None:
-            found = await for_each_table(self._tables.catalog, read)
+            found = await by_topic(self._tables, read)
             return [
                 _topic({"name": name, "partition_indexes": one}, one, {})
                 for name, one in found.items()
@@ -143,14 +143,14 @@ class Offsets:
         return answers
 
     async def _stored_groups(self) -> set[str]:
-        claims = await for_each_table(self._tables.catalog, read_claims)
+        claims = await by_topic(self._tables, read_claims)
         return {group_name(claim.consumer_id.name) for in_table in claims.values() for claim in in_table}
 
     async def _delete(self, name: str) -> None:
         if self._coordinator.group(name).members:
             raise RefusalError(ErrorCode.non_empty_group)
         await self._coordinator.give_up_unused_seats(name)
-        found = await for_each_table(self._tables.catalog, partial(_if_stored, consumer_id_name(name)))
+        found = await by_topic(self._tables, partial(_if_stored, consumer_id_name(name)))
         if not (positions := [position for position in found.values() if position is not None]):
             raise RefusalError(ErrorCode.group_id_not_found)
         try:

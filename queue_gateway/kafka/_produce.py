@@ -13,7 +13,9 @@ import numpy as np
 import pyarrow as pa
 from kio.schema.errors import ErrorCode
 
-from queue_gateway._appender import Appended, Appender, OverloadedError
+from queue_gateway._appended import Appended
+from queue_gateway._appender import Appender
+from queue_gateway._errors import OverloadedError
 from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, Records, checked_header, decode_batch

@@ -9,7 +9,7 @@ from typing import Any
 
 from kio.schema.errors import ErrorCode
 
-from queue_gateway._appender import Appended
+from queue_gateway._appended import Appended
 from queue_gateway.kafka._batches import BatchHeader
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables.format.binary_row import EMPTY_ROW

@@ -17,9 +17,9 @@ from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name, topic_name
 from queue_gateway.kafka._session import NODE_ID, Session
 from queue_gateway.kafka._wire import Message
-from queue_tables import Catalog
 from queue_tables.errors import (
     AlreadyExistsError,
+    DeadlineExceededError,
     InvalidArgumentError,
     NotFoundError,
     QueueTablesError,
@@ -38,19 +38,13 @@ _TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
 _SET_ON_THE_TOPIC, _SET_ON_THE_BROKER = 1, 4
 
 
-async def for_each_table(catalog: Catalog, look: Callable[[Log], T]) -> dict[str, T]:
-    """By topic, passing over tables that cannot be read, unless a retry may help. This keeps none open."""
-
-    def look_at(name: str) -> list[tuple[str, T]]:
-        try:
-            return [(topic_name(name), look(log_of(catalog.table(name))))]
-        except QueueTablesError as error:
-            if isinstance(error, StorageError) and error.retriable:
-                raise
-            return []
-
-    found = await off_loop(lambda: Runtime().map(look_at, catalog.tables()))
-    return dict(pair for pairs in found for pair in pairs)
+async def by_topic(tables: ServedTables, look: Callable[[Log], T]) -> dict[str, T]:
+    """Passes over tables that cannot be read, unless a retry may help: a client would take them for deleted."""
+    found, failed = await tables.for_each(lambda table: look(log_of(table)))
+    for error in failed.values():
+        if isinstance(error, DeadlineExceededError) or (isinstance(error, StorageError) and error.retriable):
+            raise error
+    return {topic_name(name): result for name, result in found.items()}
 
 
 class Topics:
@@ -62,7 +56,7 @@ class Topics:
     async def metadata(self, session: Session, request: Message) -> Message:
         asked = request["topics"]
         if asked is None or (not asked and session.version == 0):
-            counts = await for_each_table(self._tables.catalog, Log.bucket_count)
+            counts = await by_topic(self._tables, _present_bucket_count)
             topics = [{"name": name, **_partitions(count)} for name, count in counts.items() if count > 0]
         else:
             may_create = self._creates_topics and request.get("allow_auto_topic_creation", True)
@@ -150,6 +144,12 @@ class Topics:
             for name, value in configs.items()
             if name in (resource["configuration_keys"] or configs)
         ]
+
+
+def _present_bucket_count(log: Log) -> int:
+    if log.definition.is_dynamic:
+        log.latest()
+    return log.bucket_count()
 
 
 async def _named(name: str, outcome: Awaitable[Message]) -> Message:

@@ -20,7 +20,7 @@ def position(table):
 def test_a_consumer_id_resumes_at_the_row_after_the_last_one_printed(qtab, orders):
     consume = "consume", "orders", "--consumer-id", "billing"
 
-    assert ids(qtab(*consume, "--max-records", 3)) == [0, 1, 2]
+    assert ids(qtab(*consume, "--limit", 3)) == [0, 1, 2]
     assert ids(qtab(*consume)) == [3, 4, 5, 6, 7, 8, 9]
     assert qtab(*consume) == []
 
@@ -75,7 +75,7 @@ def test_sigterm_ends_a_consumer_that_nobody_reads_without_passing_an_unwritten_
 
     status, output, errors = finish(process)
     written = ids(objects_in(output))
-    assert (status, errors, written) == (0, "", list(range(len(written))))
+    assert (status, errors, written) == (128 + signal.SIGTERM, "Interrupted.\n", list(range(len(written))))
     assert position(orders) <= len(written) < 2000
 
 

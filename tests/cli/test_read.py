@@ -67,8 +67,8 @@ def test_read_takes_columns_a_limit_a_snapshot_and_a_time(qtab, orders):
     assert len(qtab("read", "orders", "--snapshot", 1)) == 5
     orders.write({"id": 10})
     assert orders.snapshots()["committed_at"][-1].as_py() >= last_commit + timedelta(milliseconds=1)
-    assert len(qtab("read", "orders", "--time", last_commit.isoformat())) == 10
-    assert len(qtab("read", "orders", "--time", "0 s ago")) == 11
+    assert len(qtab("read", "orders", "--timestamp", last_commit.isoformat())) == 10
+    assert len(qtab("read", "orders", "--timestamp", "0 s ago")) == 11
 
 
 def test_read_goes_back_to_a_tag_or_a_watermark(qtab, catalog):

@@ -136,3 +136,15 @@ def test_a_topic_takes_and_shows_text_and_a_retry_after_a_lost_answer_stores_onc
     console.link("Records").click()
     expect(console.cells("Records", 2)).to_have_text(["null", "zoë"])
     expect(console.cells("Records", 3)).to_have_text(["base64 /wA=", "héllo ✓"])
+
+
+def test_the_same_text_sent_again_after_its_answer_is_a_new_record_with_a_new_time(console, served):
+    topic = served.create_topic("own.repeats", buckets=1)
+    console.open(topic.name, "send")
+    console.field("Value").fill("same")
+
+    for offset in range(2):
+        console.button("Send").click()
+        console.shows(f"Bucket 0, offset {offset}.")
+
+    assert len(topic.read()["timestamp"].unique()) == 2

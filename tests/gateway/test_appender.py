@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 from queue_gateway import _receipts
-from queue_gateway._appender import Appended, Appender, OverloadedError
+from queue_gateway._appended import Appended
+from queue_gateway._appender import Appender
+from queue_gateway._errors import OverloadedError
 from queue_tables import CommitFailedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.table import log_of
 from tests.gateway.client import rows, stored_ids
@@ -179,11 +181,11 @@ async def test_rows_conformed_before_a_schema_change_are_stored_or_fail_alone(ca
     early = appender.conform(rows(1))
     table.add_column("note", str)
     late = appender.conform([{"id": 2, "note": "x"}])
-    await asyncio.gather(appender.append(early), appender.append(late))
+    await asyncio.gather(appender.submit(early), appender.submit(late))
     assert table.read().to_pylist() == [{"id": 1, "note": None}, {"id": 2, "note": "x"}]
     table.drop_column("note")
 
-    results = await asyncio.gather(appender.append(late), submit(appender, 3), return_exceptions=True)
+    results = await asyncio.gather(appender.submit(late), submit(appender, 3), return_exceptions=True)
 
     assert isinstance(results[0], InvalidRecordError)
     assert stored_ids(table) == [1, 2, 3]
@@ -206,7 +208,7 @@ async def test_receipts_have_the_true_offsets_when_a_rescale_overtakes_the_commi
 async def test_a_closed_appender_no_longer_holds_the_watermark_back(catalog):
     table = catalog.create_table("orders", {"at": datetime}, event_time="at")
     appender, later = appender_of(catalog), datetime(2030, 1, 1, tzinfo=UTC)
-    await appender.append(appender.conform({"at": datetime(2020, 1, 1, tzinfo=UTC)}))
+    await appender.submit(appender.conform({"at": datetime(2020, 1, 1, tzinfo=UTC)}))
 
     await appender.close()
     table.write({"at": later})

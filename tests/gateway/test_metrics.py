@@ -32,11 +32,11 @@ async def test_every_metric_is_declared_before_there_is_anything_to_count(api, c
     assert {name: one.type for name, one in empty.items()} == {name: one.type for name, one in busy.items()}
     assert all(family.samples and family.documentation for family in busy.values())
     assert {
-        ("qtab_records_stored_total", *ORDERS): 3,
-        ("qtab_records_delivered_total", *ORDERS): 2,
+        ("qtab_rows_stored_total", *ORDERS): 3,
+        ("qtab_rows_delivered_total", *ORDERS): 2,
         ("qtab_commit_seconds_count", *ORDERS): 1,
         ("qtab_table_files", *ORDERS): 1,
-        ("qtab_table_watermark_seconds", *ORDERS): 60,
+        ("qtab_table_watermark_timestamp_seconds", *ORDERS): 60,
         ("qtab_consumer_rows_behind", *BILLING): 3,
         ("qtab_http_requests_total", "POST /v1/tables/{name}/records", "200"): 1,
     }.items() <= values.items()

@@ -45,7 +45,7 @@ KEY = {"Idempotency-Key": "order-1"}
 async def test_every_kind_of_body_is_stored_and_answered_with_offsets(api, orders, body, headers):
     reply = await api.post_bytes(body, headers)
 
-    assert (reply["records"], reply["offsets"], stored_ids(orders)) == (2, [0, 1], [1, 2])
+    assert (reply["rows"], reply["offsets"], stored_ids(orders)) == (2, [0, 1], [1, 2])
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ async def test_a_primary_key_table_takes_kinds_and_gives_rows_by_key(api, catalo
         for key in (json.dumps(ada), json.dumps(bo), '{"id":1}', "1")
     ]
 
-    assert (reply["records"], reply["buckets"], reply["offsets"]) == (3, None, None)
+    assert (reply["rows"], reply["buckets"], reply["offsets"]) == (3, None, None)
     assert [one.status for one in found] == [200, 404, 400, 400]
     assert found[0]["value"] == {**ada, "user": "ada"}
 
@@ -266,3 +266,9 @@ async def test_idempotency_keys_from_a_newer_version_are_refused(api, orders):
 
     assert (reply.status, len(orders.read())) == (422, 0)
     assert "Upgrade queue_tables" in reply["message"]
+
+
+async def test_an_error_has_the_name_of_a_public_class(api, orders):
+    reply = await api.post_bytes(b'{"id": 1}\n{"id": oops}')
+
+    assert (reply.status, reply["error"]) == (400, "InvalidRecordError")

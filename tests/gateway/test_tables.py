@@ -1,5 +1,6 @@
 import pytest
 
+from tests.cli.running import Qtab
 from tests.gateway.client import ORDERS, RECORDS, rows, served
 from tests.producers.faults import MovableClock, catalog_with
 
@@ -109,8 +110,8 @@ async def test_history_comes_from_the_table_and_says_what_it_no_longer_knows(
     async with served(catalog) as api:
         later = await api.get(f"{ORDERS}/history", step=3600, points=4)
 
-    assert (history["records"], history["backlog"]) == ([0, 2, 0, 3], {"billing": [0, 0, 0, 3]})
-    assert later["records"] == after_expiry
+    assert (history["rows"], history["backlog"]) == ([0, 2, 0, 3], {"billing": [0, 0, 0, 3]})
+    assert later["rows"] == after_expiry
 
 
 async def test_unknown_routes_methods_and_parameters_get_json_errors(api, orders):
@@ -119,3 +120,11 @@ async def test_unknown_routes_methods_and_parameters_get_json_errors(api, orders
     assert (await api.request("HEAD", "/healthz")).status == 200
     assert [reply["code"] for reply in replies] == [404, 405, 400]
     assert replies[1].headers["Allow"] == "GET,POST"
+
+
+async def test_the_command_line_describes_a_table_as_http_does(api, catalog, orders):
+    orders.write({"id": 1})
+    qtab, described = Qtab(catalog.location), (await api.get("/v1/tables/orders")).body
+
+    assert qtab("describe", "orders") == qtab("tables") == [described]
+    assert (described["rows"], described["committed_rows"]) == (1, 1)

@@ -11,6 +11,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._apis import Api
+from queue_tables import AccessDeniedError, StorageError
 from tests.kafka.clients import QUICK, Confluent, confluent_settings, numbered
 
 
@@ -153,3 +154,35 @@ def test_clients_are_told_the_advertised_address(serve, connect, advertised, exp
     (broker,) = connect(gateway).ask(Api.METADATA, topics=[]).brokers
 
     assert (broker.host, broker.port) == (expected[0], expected[1] or gateway.port)
+
+
+def test_the_list_of_all_topics_has_the_dynamic_buckets_that_another_writer_has_added(wire, catalog):
+    options = {"dynamic-bucket.target-row-num": 2}
+    table = catalog.create_table("t", {"id": int}, primary_key="id", buckets=-1, options=options)
+    table.write({"id": 0})
+    wire.ask(Api.METADATA, topics=[{"name": "t"}])
+    table.write([{"id": number} for number in range(6)])
+
+    [listed] = wire.ask(Api.METADATA, topics=None).topics
+
+    assert len(listed.partitions) == 3
+
+
+@pytest.mark.parametrize(("error", "listed"), [(StorageError, None), (AccessDeniedError, ["t"])])
+def test_a_table_is_left_out_of_the_list_only_if_a_retry_cannot_help(
+    wire, catalog, topic, monkeypatch, error, listed
+):
+    catalog.create_topic("broken")
+
+    def table(name, real=catalog.table):
+        if name == "default.broken":
+            raise error("The store failed.")
+        return real(name)
+
+    monkeypatch.setattr(catalog, "table", table)
+    wire.send(Api.METADATA, topics=None)
+
+    if listed is None:
+        assert wire.next_frame() is None
+    else:
+        assert [one.name for one in wire.receive().topics] == listed

@@ -40,7 +40,7 @@ def fill(topic, start, stop):
 
 
 def copied(qtab, *arguments):
-    return qtab("mirror", *arguments)[0]["records"]
+    return qtab("mirror", *arguments)[0]["rows"]
 
 
 def ends(table):
@@ -136,7 +136,7 @@ def test_a_table_is_copied_out_with_its_buckets_and_goes_on_from_its_consumer_id
     follower.send_signal(signal.SIGTERM)
 
     status, output, _ = finish(follower)
-    assert (counts, status, json.loads(output)["records"]) == ([50, 0], 0, 10)
+    assert (counts, status, json.loads(output)["rows"]) == ([50, 0], 0, 10)
     assert (remote.table("t").read(), ends(remote.table("t"))) == (table.read(), ends(table))
     assert table.consumers()["rows_behind"].to_pylist() == [0]
 

@@ -5,11 +5,11 @@ import { now } from "./api.js";
 const MAX_SAMPLES = 2000;
 
 /** Records a second in each step. The last step is under way, so it is measured together with the one before. */
-export function rates({ step, times, records }) {
+export function rates({ step, times, rows }) {
   const elapsed = Math.min(step, Math.max(0, step - (Date.parse(times.at(-1)) - now()) / 1000));
-  return records.map((value, index) => {
+  return rows.map((value, index) => {
     if (value === null) return null;
-    return index < records.length - 1 ? value / step : (value + (records.at(-2) ?? 0)) / (step + elapsed);
+    return index < rows.length - 1 ? value / step : (value + (rows.at(-2) ?? 0)) / (step + elapsed);
   });
 }
 

@@ -39,7 +39,7 @@ function figures({ table, consumers }) {
   const [slowest] = slowestFirst(consumers);
   const lagNote = slowest?.rows_behind ? slowest.consumer_id : "all caught up";
   return [
-    stat("Records", count(table.committed_records), "ever committed"),
+    stat("Records", count(table.committed_rows), "ever committed"),
     stat("Largest lag", slowest ? count(slowest.rows_behind) : NONE, slowest ? lagNote : "no consumer IDs"),
     stat("Size", size(table.size_bytes), `${counted(table.rows, "row")} in ${counted(table.files, "file")}`),
     stat(

@@ -21,7 +21,7 @@ export function send(page, _, signal) {
   let unsettled = null; // a request that may have been stored, whose key a retry must use again
 
   async function store() {
-    const [body, query] = [editor.body(), { bucket: bucket.value }];
+    const [body, query] = [editor.body(unsettled?.body), { bucket: bucket.value }];
     if (unsettled?.body !== body || unsettled.bucket !== query.bucket)
       unsettled = { body, ...query, key: randomKey() };
     const ack = await post(
@@ -90,13 +90,12 @@ function jsonEditor({ columns, primary_key: key }) {
 function topicEditor() {
   const key = h("input.code", { placeholder: "none", autocomplete: "off" });
   const value = h("textarea.code", { rows: 8, spellcheck: "false" });
-  let last = {};
-  const body = () => {
+  const body = (unsettledBody = "{}") => {
     const record = { key: key.value ? base64OfText(key.value) : null, value: base64OfText(value.value) };
-    // A retry must have the very same body, so the time changes only with the text.
-    if (record.key !== last.key || record.value !== last.value)
-      last = { ...record, timestamp: new Date(now()).toISOString() };
-    return JSON.stringify(last);
+    // A retry must have the very same body, and so the first attempt's time.
+    const last = JSON.parse(unsettledBody);
+    const isRetry = record.key === last.key && record.value === last.value;
+    return isRetry ? unsettledBody : JSON.stringify({ ...record, timestamp: new Date(now()).toISOString() });
   };
   return {
     fields: [field("Key", key), field("Value", value), h("p.muted", "Both are sent as UTF-8.")],
@@ -122,8 +121,8 @@ function example(type) {
   return examples[name] ?? (/INT|FLOAT|DOUBLE/.test(name) ? 0 : "test");
 }
 
-function acknowledgement(page, { records, snapshot_id: snapshot, partitions, buckets, offsets }) {
-  if (!records) return h("div.notice.warn", "That holds no records, so nothing was stored.");
+function acknowledgement(page, { rows, snapshot_id: snapshot, partitions, buckets, offsets }) {
+  if (!rows) return h("div.notice.warn", "That holds no records, so nothing was stored.");
   const place = offsets && {
     from: "offset",
     partition: partitions?.[0],
@@ -132,11 +131,11 @@ function acknowledgement(page, { records, snapshot_id: snapshot, partitions, buc
   };
   const href = linkTo(page.name, "records", place ?? { from: "snapshot", snapshot });
   const where = place
-    ? `${records > 1 ? "The first is in bucket" : "Bucket"} ${place.bucket}, offset ${place.offset}. `
+    ? `${rows > 1 ? "The first is in bucket" : "Bucket"} ${place.bucket}, offset ${place.offset}. `
     : "";
   return h(
     "div.notice.good",
-    h("strong", `Stored ${counted(records, "record")} in snapshot ${snapshot}`),
+    h("strong", `Stored ${counted(rows, "record")} in snapshot ${snapshot}`),
     h("p", where, h("a", { href }, "Show it")),
   );
 }

@@ -63,12 +63,12 @@ export function snapshots(page, query, signal) {
     tags = tagged.tags;
     tagGrid.show(tags);
     snapshotGrid.show(listing.snapshots);
-    patch(note, listing.earliest && `the oldest kept is ${listing.earliest}`);
+    const earliest = listing.earliest_snapshot_id;
+    patch(note, earliest && `the oldest kept is ${earliest}`);
     patch(
       pager,
       Boolean(query.before) && h("a.button", { href: linkTo(page.name, "snapshots") }, "Newest"),
-      before > listing.earliest &&
-        h("a.button", { href: linkTo(page.name, "snapshots", { before }) }, "Older"),
+      before > earliest && h("a.button", { href: linkTo(page.name, "snapshots", { before }) }, "Older"),
     );
   });
   return panel.root;

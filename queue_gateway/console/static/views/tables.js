@@ -103,7 +103,7 @@ function totals(all) {
   const databases = new Set(all.map(({ table }) => table.split(".")[0]));
   return [
     stat("Tables", count(all.length), `in ${counted(databases.size, "database")}`),
-    stat("Records", count(total("committed_records")), "ever committed"),
+    stat("Records", count(total("committed_rows")), "ever committed"),
     stat("Rows", count(total("rows")), "in live data files"),
     stat("Size", size(total("size_bytes")), counted(total("files"), "file")),
   ];

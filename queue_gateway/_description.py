@@ -1,0 +1,34 @@
+"""A table's description, which HTTP and `qtab` give alike. Everything here blocks."""
+
+from typing import Any
+
+from queue_tables import Table
+from queue_tables.format.type_text import type_text
+from queue_tables.table import log_of
+from queue_tables.times import to_datetime
+
+
+def description(table: Table) -> dict[str, Any]:
+    """All its figures are from one snapshot."""
+    log = log_of(table)
+    live = log.latest_files()
+    head, files, definition = live.snapshot, list(live), log.definition
+    return {
+        "table": table.name,
+        "location": table.location,
+        "buckets": definition.options.buckets,
+        "bucket_key": table.bucket_key,
+        "primary_key": table.primary_key,
+        "partition_by": table.partition_by,
+        "event_time": table.event_time,
+        "topic": definition.options.routing == "kafka",
+        "watermark": to_datetime(head.watermark),
+        "snapshot_id": head.id or None,
+        "committed_at": to_datetime(head.time_ms if head.id else None),
+        "committed_rows": sum(log.state(head).ends().values()),
+        "rows": sum(file.row_count for file in files),
+        "files": len(files),
+        "size_bytes": sum(file.size_bytes for file in files),
+        "columns": [{"name": field.name, "type": type_text(field)} for field in definition.visible],
+        "options": dict(definition.schema.options),
+    }
