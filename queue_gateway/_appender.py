@@ -29,7 +29,7 @@ BUFFER_BYTES = 64 * 2**20
 # Each commit wakes every follower, so with many senders a pause between commits gets more done.
 _CROWD_REQUESTS = 24
 _LONGEST_PAUSE_SECONDS = 0.08
-_REQUEST_BYTES = 2048  # what a request takes besides its rows
+REQUEST_BYTES = 2048  # what a request takes besides its rows
 
 # Told the rows stored, the seconds it took, and the errors of the requests that failed.
 CommitListener = Callable[[int, float, list[Exception]], None]
@@ -75,12 +75,12 @@ class Appender:
         if buckets is not None and len(buckets) != rows.num_rows:
             raise InvalidArgumentError(f"There are {len(buckets)} buckets for {rows.num_rows} rows.")
         check_buckets(self._commits.stager, buckets)
-        return self._enqueue(Request(rows, buckets, once, rows.nbytes + _REQUEST_BYTES, answer))
+        return self._enqueue(Request(rows, buckets, once, rows.nbytes + REQUEST_BYTES, answer))
 
     async def refuse_unless_stored(self, once: Once, refusal: Exception) -> Appended:
         """For rows that do not fit the table now, but may have been stored under this key when they did."""
         answer: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
-        return await self._enqueue(Request(pa.table({}), None, once, _REQUEST_BYTES, answer, refusal))
+        return await self._enqueue(Request(pa.table({}), None, once, REQUEST_BYTES, answer, refusal))
 
     def _enqueue(self, request: Request) -> asyncio.Future[Appended]:
         size_bytes = request.size_bytes

@@ -1,13 +1,14 @@
 """One client's connection: frames, authentication, and responses in the order of their requests.
 
 Invariant: whatever a connection sends can end only that connection. Until it has authenticated, it may send
-only a few small frames, for a short time.
+only a few small frames, for a short time. One that holds shared memory and stalls is closed if others need it.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from kio.schema.errors import ErrorCode
 
@@ -15,15 +16,21 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.kafka._apis import ADVERTISED, VERSIONS, Api, Handler
 from queue_gateway.kafka._errors import CloseConnectionError, group_failure, logger
+from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._produce import Produce
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Header, Message, decode_request, encode_response, peek_header
 from queue_tables.errors import QueueTablesError
 
+T = TypeVar("T")
+
 MAX_FRAME_BYTES = 32 * 2**20
 MAX_FRAME_BYTES_UNAUTHENTICATED = 16 * 2**10
 AUTHENTICATION_SECONDS = 10.0
 IDLE_SECONDS = 600.0
+STALL_SECONDS = 30.0
+_SMALL_FRAME_BYTES = 2**16  # these never wait for memory, so groups keep their heartbeats
+_PIECE_BYTES = 2**18
 _MAX_IN_FLIGHT = 256
 _LAST_REQUESTS_SECONDS = 0.5  # for those that a client sent just before it closed
 
@@ -66,31 +73,83 @@ class Connection:
         with suppress(asyncio.IncompleteReadError):
             async with asyncio.timeout(AUTHENTICATION_SECONDS):
                 while self._session.permission is Permission.NONE:
-                    await self._accept(await self._frame())
+                    await self._accept(await self._login_frame())
             while True:
-                await self._accept(await self._frame())
+                await self._accept_next()
         async with asyncio.timeout(_LAST_REQUESTS_SECONDS):
             await self._replies.join()
 
     async def _write_replies(self) -> None:
-        while True:
-            reply = await self._replies.get()
-            self._writer.write(await reply())
-            async with asyncio.timeout(IDLE_SECONDS):
-                await self._writer.drain()
-            self._replies.task_done()
+        response = self._session.response
+        try:
+            while True:
+                reply = await self._replies.get()
+                await self._write(await reply())
+                response.release()
+                self._replies.task_done()
+        finally:
+            response.release()
 
-    async def _frame(self) -> bytes:
-        is_known = self._session.permission is not Permission.NONE
-        limit = MAX_FRAME_BYTES if is_known else MAX_FRAME_BYTES_UNAUTHENTICATED
+    async def _write(self, data: bytes) -> None:
+        """In pieces, because what a transport has been given cannot be counted, at least under TLS."""
+        pieces = (memoryview(data)[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+
+        async def write_the_rest() -> None:
+            await self._writer.drain()
+            for piece in pieces:
+                self._writer.write(piece)
+                await self._writer.drain()
+
+        self._session.response.resize(len(data))
+        await self._unless_stalled(write_the_rest)
+
+    async def _login_frame(self) -> bytes:
         async with asyncio.timeout(IDLE_SECONDS):
-            size = int.from_bytes(await self._reader.readexactly(4))
-            if size > limit:
-                raise CloseConnectionError(
-                    f"A frame of {size:,} bytes is over the limit of {limit:,}. Is the client set up for the "
-                    "same `security.protocol` as the gateway?"
-                )
-            return await self._reader.readexactly(size)
+            return await self._reader.readexactly(await self._frame_size(MAX_FRAME_BYTES_UNAUTHENTICATED))
+
+    async def _accept_next(self) -> None:
+        async with asyncio.timeout(IDLE_SECONDS):
+            size = await self._frame_size(MAX_FRAME_BYTES)
+            frame = await self._reader.readexactly(size) if size <= _SMALL_FRAME_BYTES else None
+        await (self._accept_large(size) if frame is None else self._accept(frame))
+
+    async def _accept_large(self, size: int) -> None:
+        share = Share(self._session.memory.frames)
+        try:
+            await share.take(size)
+            frame = await self._unless_stalled(partial(self._reader.readexactly, size))
+            await self._accept(frame)
+            if peek_header(frame).api_key != Api.PRODUCE:  # whose rows are counted from here on
+                await self._replies.join()
+        finally:
+            share.release()
+
+    async def _frame_size(self, limit: int) -> int:
+        size = int.from_bytes(await self._reader.readexactly(4))
+        if size > limit:
+            raise CloseConnectionError(
+                f"A frame of {size:,} bytes is over the limit of {limit:,}. Is the client set up for the same "
+                "`security.protocol` as the gateway?"
+            )
+        return size
+
+    async def _unless_stalled(self, transfer: Callable[[], Awaitable[T]]) -> T:
+        """`transfer` must lose nothing when it is cancelled."""
+        memory = self._session.memory
+        async with asyncio.timeout(IDLE_SECONDS):
+            while True:
+                waits = memory.waits
+                try:
+                    async with asyncio.timeout(STALL_SECONDS) as patience:
+                        return await transfer()
+                except TimeoutError:
+                    if not patience.expired():  # the socket's own
+                        raise
+                if memory.has_waiters or memory.waits > waits:
+                    raise CloseConnectionError(
+                        f"It took over {STALL_SECONDS:g} s to send a request or to read a response, while other "
+                        "clients waited for memory."
+                    )
 
     async def _accept(self, frame: bytes) -> None:
         header = peek_header(frame)
@@ -118,7 +177,7 @@ class Connection:
             await produce.submit()
             await self._replies.put(partial(_produced, header, produce, is_awaited=request["acks"] != 0))
         else:
-            if not self._replies.empty():  # so that at most two large requests are held
+            if not self._replies.empty():  # so that at most two requests are held
                 await self._replies.join()
             await self._replies.put(partial(self._handled, header, client_id, request))
 
@@ -147,7 +206,7 @@ class Connection:
         code = ErrorCode.none if self._is_authenticating else ErrorCode.unsupported_sasl_mechanism
         await self._send(header, {"error_code": code, "mechanisms": [_MECHANISM]})
         if self._is_authenticating and header.version == 0:  # the credentials follow in a bare frame
-            if not self._log_in(await self._frame()):
+            if not self._log_in(await self._login_frame()):
                 raise CloseConnectionError("Its token is not known.")
             await self._send_bytes(bytes(4))
 

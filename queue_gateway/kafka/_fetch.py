@@ -5,6 +5,7 @@ Rows are encoded once per block of the table's feed, so every consumer of those 
 
 import asyncio
 from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -16,6 +17,7 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Encoded, encode_batches, encode_gap
 from queue_gateway.kafka._errors import RefusalError, failure
+from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._rows import is_kafka_shaped, readable_bucket, to_records
 from queue_gateway.kafka._session import Session
@@ -56,15 +58,16 @@ async def fetch(tables: ServedTables, session: Session, request: Message) -> Mes
     """There are no fetch sessions, which the protocol allows: every request names all its partitions."""
     if request.get("session_epoch", -1) > 0:
         return {"error_code": ErrorCode.fetch_session_id_not_found}
-    return await _Fetch(tables, request).response()
+    return await _Fetch(tables, request, session.response).response()
 
 
 class _Fetch:
-    def __init__(self, tables: ServedTables, request: Message) -> None:
-        self._tables, self._loop = tables, asyncio.get_running_loop()
+    def __init__(self, tables: ServedTables, request: Message, share: Share) -> None:
+        self._tables, self._share, self._loop = tables, share, asyncio.get_running_loop()
         self._until = self._loop.time() + min(request["max_wait"] / 1000, MAX_WAIT_SECONDS)
         self._min_bytes, self._max_bytes = request["min_bytes"], min(request["max_bytes"], MAX_FETCH_BYTES)
         self._size_bytes, self._is_due = 0, False
+        self._lacking_bytes = 0  # the size of a batch for which the server had no memory
         self._topics = [
             _Topic(
                 topic["topic"],
@@ -81,15 +84,24 @@ class _Fetch:
             for topic in self._topics:
                 await self._gather(topic)
             seconds = self._until - self._loop.time()
-            if self._is_due or self._size_bytes >= self._min_bytes or seconds <= 0:
+            if self._lacking_bytes and not self._size_bytes and seconds > 0:
+                await self._wait_for_memory(seconds)
+            elif self._is_due or self._size_bytes >= self._min_bytes or seconds <= 0:
                 break
-            await self._next_commit(seconds)
+            else:
+                await self._next_commit(seconds)
         return {
             "responses": [
                 {"topic": topic.name, "partitions": [part.response() for part in topic.partitions]}
                 for topic in self._topics
             ]
         }
+
+    async def _wait_for_memory(self, seconds: float) -> None:
+        size_bytes, self._lacking_bytes = self._lacking_bytes, 0
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._share.take(size_bytes)
 
     async def _next_commit(self, seconds: float) -> None:
         waits = [self._wait_for(topic, seconds) for topic in self._topics] or [asyncio.sleep(seconds)]
@@ -147,6 +159,9 @@ class _Fetch:
         if part.batches and size_bytes > part.room_bytes:
             return False
         if self._size_bytes and self._size_bytes + size_bytes > self._max_bytes:
+            return False
+        if not self._share.try_to_hold(self._size_bytes + size_bytes):
+            self._lacking_bytes = self._lacking_bytes or size_bytes
             return False
         part.batches.append(batch.data)
         part.offset, part.room_bytes = batch.end, part.room_bytes - size_bytes

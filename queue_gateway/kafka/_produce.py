@@ -14,12 +14,13 @@ import pyarrow as pa
 from kio.schema.errors import ErrorCode
 
 from queue_gateway._appended import Appended
-from queue_gateway._appender import Appender
+from queue_gateway._appender import REQUEST_BYTES, Appender
 from queue_gateway._errors import OverloadedError
 from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, Records, checked_header, decode_batch
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
+from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._rows import check_partition, is_kafka_shaped, may_choose, to_rows
 from queue_gateway.kafka._sequences import Sequenced, first_offset
@@ -83,18 +84,25 @@ class Produce:
         once = self._sequenced(stream, header, partition)  # first, as any later step can fail
         log = log_of(await self._tables.table(name))
         check_partition(log, partition)
-        appender = await self._tables.appender(name)
+        appender, share = await self._tables.appender(name), Share(self._session.memory.rows)
         try:
+            await share.take(MAX_BATCH_BYTES if header.codec else len(data))
             rows = await self._rows(log, appender, header, data)
+            share.resize(rows.get_total_buffer_size() + REQUEST_BYTES)
+            buckets = np.full(len(rows), partition) if may_choose(appender.definition, partition) else None
+            stored = await _with_room(partial(appender.submit, rows, buckets=buckets, once=once))
         except (InvalidRecordError, RefusalError) as refusal:
+            share.release()
             if unstored.get(stream) == header.base_sequence:
                 del unstored[stream]  # it will not be sent again, so the next need not wait for it
             if once is None or not isinstance(refusal, InvalidRecordError):
                 raise
             # It may be a retry of a batch that was stored before the table's columns changed.
             return _at_once(_acknowledgement(await appender.refuse_unless_stored(once, refusal), partition))
-        buckets = np.full(len(rows), partition) if may_choose(appender.definition, partition) else None
-        stored = await _with_room(partial(appender.submit, rows, buckets=buckets, once=once))
+        except BaseException:
+            share.release()
+            raise
+        stored.add_done_callback(lambda _: share.release())
 
         async def answer() -> Message:
             try:

@@ -9,11 +9,12 @@ from queue_gateway._tokens import Tokens
 from queue_gateway.kafka._apis import handlers
 from queue_gateway.kafka._connection import AUTHENTICATION_SECONDS, Connection
 from queue_gateway.kafka._coordinator import Coordinator
+from queue_gateway.kafka._memory import Memory, Share
 from queue_gateway.kafka._session import Session
 from queue_tables.errors import InvalidArgumentError
 
 MAX_CONNECTIONS = 2000
-_READ_AHEAD_BYTES = 2**20
+_READ_AHEAD_BYTES = 2**16  # outside the shared limits, so it is small
 
 
 class KafkaServer:
@@ -39,6 +40,7 @@ class KafkaServer:
         self._advertised = None if advertised_host is None else _host_and_port(advertised_host)
         self._coordinator = Coordinator(tables)
         self._handlers = handlers(tables, self._coordinator, create_topics)
+        self._memory = Memory()
         self._connections: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
 
@@ -74,7 +76,8 @@ class KafkaServer:
             writer.transport.abort()
             return
         host, port = self._advertised or (local[0], None)
-        session = Session(self._tokens.permission_of(None), peer[0], host, port or local[1])
+        permission, response = self._tokens.permission_of(None), Share(self._memory.responses)
+        session = Session(permission, peer[0], host, port or local[1], self._memory, response)
         connection = Connection((reader, writer), session, self._tables, self._tokens, self._handlers)
         task = asyncio.create_task(connection.serve())
         self._connections.add(task)

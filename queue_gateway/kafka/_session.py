@@ -6,6 +6,7 @@ from kio.schema.errors import ErrorCode
 
 from queue_gateway._tokens import Permission
 from queue_gateway.kafka._errors import RefusalError
+from queue_gateway.kafka._memory import Memory, Share
 from queue_gateway.kafka._wire import Message
 
 NODE_ID = 1  # each gateway presents itself as a cluster of one broker
@@ -19,6 +20,8 @@ class Session:
     client_host: str
     host: str  # where this client can reach the gateway
     port: int
+    memory: Memory  # the server's
+    response: Share  # of the response that is being made or sent
     client_id: str = ""  # of the request being answered, like its version
     version: int = 0
     # The sequence of the first batch that came here and is not known to be stored.

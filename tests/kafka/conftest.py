@@ -1,14 +1,18 @@
 import logging
 import ssl
 import subprocess
+import threading
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
 
+from queue_gateway._appender import Appender
+from queue_gateway._shared_commit import SharedCommits
 from queue_gateway.kafka import _group
+from queue_tables import CommitFailedError
 from tests.kafka.clients import CLIENTS
-from tests.kafka.serving import Gateway
+from tests.kafka.serving import PATIENCE_SECONDS, Gateway
 from tests.kafka.wire import Wire
 
 
@@ -67,3 +71,29 @@ def certificate(tmp_path_factory):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(path, key)
     return SimpleNamespace(path=path, server_context=context)
+
+
+@pytest.fixture
+def held_commits(monkeypatch):
+    """Commits wait until `released` is set, and the first `failures` of them fail."""
+    commit, submit = SharedCommits.commit, Appender.submit
+
+    class Held:
+        def __init__(self):
+            self.released, self.submitted, self.failures = threading.Event(), 0, 0
+
+    def held_commit(self, requests, deadline):
+        assert held.released.wait(PATIENCE_SECONDS)
+        if held.failures:
+            held.failures -= 1
+            return {requests[0]: CommitFailedError("The disk is full.")}
+        return commit(self, requests, deadline)
+
+    def counted_submit(*arguments, **named):
+        held.submitted += 1
+        return submit(*arguments, **named)
+
+    held = Held()
+    monkeypatch.setattr(SharedCommits, "commit", held_commit)
+    monkeypatch.setattr(Appender, "submit", counted_submit)
+    return held

@@ -39,6 +39,7 @@ class Gateway:
         self._loop.run(self._start(port, settings))
         self.port = self._server.port
         self.address = f"127.0.0.1:{self.port}"
+        self.memory = self._server._memory
         self.sockets = self._server._server.sockets
 
     def close(self):

@@ -3,19 +3,16 @@
 import gzip
 import select
 import struct
-import threading
 
 import cramjam
 import pytest
 from kio.schema.errors import ErrorCode
 
 from queue_gateway._appender import Appender
-from queue_gateway._shared_commit import SharedCommits
 from queue_gateway.kafka import _produce
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
-from queue_tables import CommitFailedError
-from tests.kafka.serving import PATIENCE_SECONDS, wait_until
+from tests.kafka.serving import wait_until
 from tests.kafka.wire import batch, producing, resealed
 
 A, B, C = [b"a", b"a"], [b"b"], [b"c"]
@@ -32,32 +29,6 @@ def outcome(answer):
 def with_body(codec, body):
     header = batch([b"x"])[:61]
     return resealed(header[:21] + struct.pack(">h", codec) + header[23:] + body)
-
-
-@pytest.fixture
-def held_commits(monkeypatch):
-    """Commits wait until `released` is set, and the first `failures` of them fail."""
-    commit, submit = SharedCommits.commit, Appender.submit
-
-    class Held:
-        def __init__(self):
-            self.released, self.submitted, self.failures = threading.Event(), 0, 0
-
-    def held_commit(self, requests, deadline):
-        assert held.released.wait(PATIENCE_SECONDS)
-        if held.failures:
-            held.failures -= 1
-            return {requests[0]: CommitFailedError("The disk is full.")}
-        return commit(self, requests, deadline)
-
-    def counted_submit(*arguments, **named):
-        held.submitted += 1
-        return submit(*arguments, **named)
-
-    held = Held()
-    monkeypatch.setattr(SharedCommits, "commit", held_commit)
-    monkeypatch.setattr(Appender, "submit", counted_submit)
-    return held
 
 
 def test_requests_in_flight_wait_for_durability_share_commits_and_keep_their_order(wire, topic, held_commits):

@@ -1,0 +1,124 @@
+"""The memory that all connections share: whoever finds no room is slowed down, and nothing is lost."""
+
+import asyncio
+import socket
+
+import pytest
+
+from queue_gateway.kafka import _connection, _memory
+from queue_gateway.kafka._apis import Api
+from queue_gateway.kafka._memory import Pool, Share
+from tests.kafka.serving import wait_until
+from tests.kafka.wire import batch, fetching, producing, records_in, request
+
+VALUE = bytes(70_000)
+GZIP = 1
+
+
+@pytest.fixture
+def gateway(serve, monkeypatch):
+    """Each pool has room for two of the values, and must be empty at the end."""
+    for name in ("FRAMES_BYTES", "ROWS_BYTES", "RESPONSES_BYTES"):
+        monkeypatch.setattr(_memory, name, 200_000)
+    running = serve()
+    yield running
+    running.close()
+    pools = running.memory.frames, running.memory.rows, running.memory.responses
+    assert [(pool.held_bytes, len(pool.waiters)) for pool in pools] == [(0, 0)] * 3
+
+
+def test_producers_wait_for_memory_while_commits_are_slow_and_all_are_stored(
+    gateway, connect, topic, held_commits
+):
+    wires, memory = [connect(gateway) for _ in range(8)], gateway.memory
+    for wire in wires:
+        wire.send(Api.PRODUCE, **producing("t", batch([VALUE])))
+    wait_until(
+        lambda: (held_commits.submitted, len(memory.rows.waiters), len(memory.frames.waiters)) == (2, 2, 4)
+    )
+    assert max(memory.rows.held_bytes, memory.frames.held_bytes) <= 200_000
+    assert connect(gateway).offset_at("t", -1).offset == 0
+
+    held_commits.released.set()
+
+    assert sorted(wire.produced().base_offset for wire in wires) == list(range(8))
+    assert topic.read()["value"].to_pylist() == [VALUE] * 8
+
+
+def test_a_compressed_batch_counts_by_its_rows(gateway, connect, topic, held_commits):
+    wires = [connect(gateway) for _ in range(3)]
+    for wire in wires:
+        wire.send(Api.PRODUCE, **producing("t", batch([VALUE], codec=GZIP)))
+    wait_until(lambda: (held_commits.submitted, len(gateway.memory.rows.waiters)) == (1, 2))
+    assert gateway.memory.rows.held_bytes > len(VALUE)
+
+    held_commits.released.set()
+
+    assert sorted(wire.produced().base_offset for wire in wires) == [0, 1, 2]
+
+
+def test_refused_batches_give_their_memory_back(wire, catalog):
+    catalog.create_table("t", {"id": int})
+
+    assert {wire.produce("t", batch([VALUE])).error_code.name for _ in range(4)} == {"invalid_record"}
+    assert wire.produce("t", batch([b'{"id": 1}'])).base_offset == 0
+
+
+def test_a_client_that_stalls_in_a_frame_is_closed_once_another_needs_its_memory(
+    gateway, connect, topic, monkeypatch
+):
+    monkeypatch.setattr(_connection, "STALL_SECONDS", 0.05)
+    stalled = connect(gateway)
+    stalled.socket.sendall((190_000).to_bytes(4))
+    wait_until(lambda: gateway.memory.frames.held_bytes)
+
+    assert connect(gateway).produce("t", batch([VALUE])).base_offset == 0
+    assert stalled.next_frame() is None
+
+
+def test_a_slow_client_is_left_alone_while_nobody_waits(gateway, wire, topic, monkeypatch):
+    monkeypatch.setattr(_connection, "STALL_SECONDS", 0)
+    frame = request(Api.PRODUCE, 3, **producing("t", batch([VALUE])))
+    wire.socket.sendall(len(frame).to_bytes(4) + frame[:1000])
+    wait_until(lambda: gateway.memory.frames.held_bytes)
+
+    wire.socket.sendall(frame[1000:])
+
+    assert wire.next_frame() is not None
+    assert len(topic.read()) == 1
+
+
+def test_a_fetch_is_cut_to_the_memory_that_there_is(wire, topic):
+    topic.write([{"value": VALUE}] * 5, bucket=0)
+
+    offsets = [[record.offset for record in records_in(wire.fetch("t", at).records)] for at in (0, 2, 4)]
+
+    assert offsets == [[0, 1], [2, 3], [4]]
+
+
+def test_a_fetch_waits_for_a_client_that_reads_nothing_until_that_is_closed(
+    gateway, connect, topic, monkeypatch
+):
+    monkeypatch.setattr(_connection, "STALL_SECONDS", 0.05)
+    gateway.sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    topic.write([{"value": bytes(900_000)}], bucket=0)
+    stalled = connect(gateway)
+    stalled.send(Api.FETCH, **fetching("t", 0))
+    wait_until(lambda: gateway.memory.responses.held_bytes)
+
+    assert len(records_in(connect(gateway).fetch("t", 0, max_wait=30_000).records)) == 1
+    assert gateway.memory.responses.waits == 1
+
+
+async def test_room_goes_to_the_first_who_asked_and_passes_over_one_who_has_left():
+    pool = Pool(10)
+    holder, large, small = (Share(pool) for _ in range(3))
+    await holder.take(5)
+    waits = [asyncio.create_task(large.take(8)), asyncio.create_task(small.take(1))]
+    await asyncio.sleep(0)
+    assert (pool.held_bytes, len(pool.waiters)) == (5, 2)
+
+    waits[0].cancel()
+    await waits[1]
+
+    assert (pool.held_bytes, large.size_bytes, small.size_bytes) == (6, 0, 1)
