@@ -7,19 +7,18 @@ committed, so what a producer has stored is always a prefix of what it was given
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from producers._acks import Ack
 from producers._parcels import Parcel, commit_parcels
+from producers._pending import Places
 from producers._threads import result_within
 from queue_tables.errors import CommitFailedError, FencedError, QueueTablesError
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.writer import Writer
 
-_ACKS_BETWEEN_YIELDS = 2048
+_HANDOVER_SECONDS = 0.0002
 
 
 class Outbox:
@@ -29,14 +28,21 @@ class Outbox:
         self._parcels: deque[Parcel] = deque()
         self._task: asyncio.Task[None] | None = None
         self.open_parcel: Parcel | None = None  # the last one, while records can still join it
-        self.buffered_bytes = 0
+        self._closed_bytes = 0  # in all the other parcels
+        self._is_committing = False
         self.room_changed = asyncio.Event()
         self.failure: QueueTablesError | None = None
 
+    @property
+    def buffered_bytes(self) -> int:
+        return self._closed_bytes + (0 if self.open_parcel is None else self.open_parcel.size_bytes)
+
     def put(self, parcel: Parcel) -> Parcel:
+        self._close_open_parcel()
         self._parcels.append(parcel)
-        self.open_parcel = parcel if parcel.done is None else None
-        self.buffered_bytes += parcel.size_bytes
+        self.open_parcel = parcel
+        if parcel.done is not None:
+            self._close_open_parcel()
         if parcel.is_urgent:
             self.hurry.set()
         if self._task is None:
@@ -48,6 +54,12 @@ class Outbox:
         parcel.done = asyncio.get_running_loop().create_future()
         self.put(parcel)
         return await parcel.done
+
+    async def let_commits_run(self) -> None:
+        """A tight loop of sends would keep commits from starting, and keep the GIL from one that has."""
+        if self._is_committing:
+            self._writer.log.runtime.sleep(_HANDOVER_SECONDS)
+        await asyncio.sleep(0)
 
     def discard(self, parcel: Parcel) -> None:
         """Delete the files of a parcel that will never be committed."""
@@ -64,6 +76,9 @@ class Outbox:
         )
         error.__cause__ = self.failure
         return error
+
+    def _close_open_parcel(self) -> None:
+        self._closed_bytes, self.open_parcel = self.buffered_bytes, None
 
     def _start_draining(self) -> None:
         self._task = asyncio.create_task(self._drain())
@@ -84,7 +99,7 @@ class Outbox:
             parcels = self._take()
             deadline = CommitDeadline(self._writer.log, self._timeout)
             try:
-                await _acknowledge(parcels, *await self._commit(parcels, deadline))
+                _acknowledge(parcels, *await self._commit(parcels, deadline))
             except QueueTablesError as error:
                 self._fail(parcels, error)
             except Exception as error:  # noqa: BLE001 - handed to all who wait, who would otherwise hang
@@ -102,15 +117,21 @@ class Outbox:
                 break
             taken.append(self._parcels.popleft())
         if not self._parcels:
-            self.open_parcel = None
+            self._close_open_parcel()
         return taken
 
-    async def _commit(self, parcels: list[Parcel], deadline: CommitDeadline) -> tuple[int | None, list[Ack]]:
+    async def _commit(
+        self, parcels: list[Parcel], deadline: CommitDeadline
+    ) -> tuple[int | None, list[Places]]:
         if not any(parcel.changes_the_table for parcel in parcels):
             return None, []
         work = self._writer.log.runtime.submit(partial(commit_parcels, self._writer, parcels, deadline))
-        committed = await result_within(work, self._timeout, deadline.abandon)
-        self.buffered_bytes -= sum(parcel.size_bytes for parcel in parcels)
+        self._is_committing = True
+        try:
+            committed = await result_within(work, self._timeout, deadline.abandon)
+        finally:
+            self._is_committing = False
+        self._closed_bytes -= sum(parcel.size_bytes for parcel in parcels)
         self.room_changed.set()
         return committed
 
@@ -120,36 +141,22 @@ class Outbox:
         _reject(self._parcels, self.refusal())
         while self._parcels:
             self.discard(self._parcels.popleft())
-        self.open_parcel, self.buffered_bytes = None, 0
+        self.open_parcel, self._closed_bytes = None, 0
         self.room_changed.set()
 
 
-async def _acknowledge(parcels: Sequence[Parcel], snapshot_id: int | None, acks: list[Ack]) -> None:
-    remaining = iter(acks)
+def _acknowledge(parcels: Sequence[Parcel], snapshot_id: int | None, places: list[Places]) -> None:
+    remaining = iter(places)
     for parcel in parcels:
-        for start in range(0, len(parcel.acks), _ACKS_BETWEEN_YIELDS):
-            if start:
-                await asyncio.sleep(0)
-            futures = parcel.acks[start : start + _ACKS_BETWEEN_YIELDS]
-            settling = map(asyncio.Future.set_result, futures, remaining)
-            while not _exhausted(settling):
-                pass
+        if parcel.records:
+            parcel.outcome.settle(next(remaining))
         if parcel.done is not None and not parcel.done.done():
             parcel.done.set_result(snapshot_id)
 
 
-def _exhausted(settling: Iterator[None]) -> bool:
-    """A loop in C, which a future that the caller has cancelled interrupts."""
-    with suppress(asyncio.InvalidStateError):
-        deque(settling, maxlen=0)
-        return True
-    return False
-
-
 def _reject(parcels: Sequence[Parcel], error: QueueTablesError) -> None:
     for parcel in parcels:
-        waiting: list[asyncio.Future[Any] | None] = [*parcel.acks, parcel.done]
-        for pending in waiting:
-            if pending is not None and not pending.done():
-                pending.set_exception(error)
-                pending.exception()  # `flush` and closing report it, so asyncio need not log it per record
+        parcel.outcome.settle(error)
+        if parcel.done is not None and not parcel.done.done():
+            parcel.done.set_exception(error)
+            parcel.done.exception()  # its caller may have been cancelled, and `flush` reports it anyway

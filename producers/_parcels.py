@@ -3,31 +3,35 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from producers._acks import Ack
+from producers._pending import Outcome, Places
 from queue_tables.log.commit import CommitDeadline, Committed
+from queue_tables.log.definition import Definition
 from queue_tables.log.routing import ANY_BUCKET
 from queue_tables.log.staging import Staged, Stager
 from queue_tables.log.writer import Writer
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Parcel:
     """Single records, or one batch, or neither: then it only marks a place in the queue."""
 
     stager: Stager | None = None  # the one that checked its rows
+    definition: Definition | None = None  # the stager's, if records can join
     values: list[Any] = field(default_factory=list)  # of its single records, end to end
-    acks: list[asyncio.Future[Ack]] = field(default_factory=list)
+    records: int = 0
+    outcome: Outcome = field(default_factory=Outcome)
     buckets: dict[int, int] = field(default_factory=dict)  # by record, where the caller chose one
     batch: pa.Table | None = None
     batch_bucket: int = ANY_BUCKET
     staged: Staged | None = None  # a batch too large for the buffer, which gets a commit of its own
     size_bytes: int = 0
+    max_bytes: int = 0  # records join it without waiting in line until it is this large
     marker: Any = None
     watermark_ms: int | None = None
     is_last: bool = False
@@ -36,29 +40,28 @@ class Parcel:
 
     @property
     def changes_the_table(self) -> bool:
-        has_rows = bool(self.acks) or self.batch is not None or self.staged is not None
+        has_rows = self.records > 0 or self.batch is not None or self.staged is not None
         return has_rows or self.is_last or self.marker is not None or self.watermark_ms is not None
 
 
 def commit_parcels(
     writer: Writer, parcels: Sequence[Parcel], deadline: CommitDeadline
-) -> tuple[int, list[Ack]]:
-    """Blocks. Returns the snapshot id and an Ack for each single record, in order."""
+) -> tuple[int, list[Places]]:
+    """Blocks. Returns the snapshot id, and the places of each parcel that has single records."""
     stager = next((parcel.stager for parcel in parcels if parcel.stager), writer.stager)
-    tables = [stager.to_arrow(parcel.values) if parcel.acks else parcel.batch for parcel in parcels]
+    tables = [stager.to_arrow(parcel.values) if parcel.records else parcel.batch for parcel in parcels]
     staged = parcels[0].staged or Staged()
-    if any(tables):
-        rows = pa.concat_tables(table for table in tables if table)
+    if filled := [table for table in tables if table]:
+        rows = filled[0] if len(filled) == 1 else pa.concat_tables(filled)
         stager.add(staged, rows, _chosen_buckets(parcels, tables))
     marker = None
     for parcel in parcels:
         writer.raise_watermark(parcel.watermark_ms)
         marker = marker if parcel.marker is None else parcel.marker
     committed = writer.commit(staged, deadline, prepare=lambda draft: marker, is_last=parcels[-1].is_last)
-    if not any(parcel.acks for parcel in parcels):
-        return committed.snapshot_id, []
-    is_record = np.repeat([bool(parcel.acks) for parcel in parcels], [len(table or ()) for table in tables])
-    return committed.snapshot_id, _acks(writer, staged, committed, is_record)
+    bounds = list(accumulate((len(table or ()) for table in tables), initial=0))
+    spans = [slice(*span) for parcel, span in zip(parcels, pairwise(bounds), strict=True) if parcel.records]
+    return committed.snapshot_id, _places(writer, staged, committed, bounds[-1], spans) if spans else []
 
 
 def _chosen_buckets(parcels: Sequence[Parcel], tables: Sequence[pa.Table | None]) -> Any:
@@ -72,21 +75,21 @@ def _chosen_buckets(parcels: Sequence[Parcel], tables: Sequence[pa.Table | None]
     return np.concatenate(parts)
 
 
-def _acks(writer: Writer, staged: Staged, committed: Committed[list[int]], is_record: Any) -> list[Ack]:
-    placements, definition = writer.stager.placements(staged, committed.result), writer.stager.definition
-    places, offsets = np.empty(len(is_record), np.int64), np.empty(len(is_record), np.int64)
-    for index, (_, rows, start) in enumerate(placements):
-        places[rows], offsets[rows] = index, (start or 0) + np.arange(len(rows))
-    partitions = [definition.partition_of(placement.bucket_id) for placement in placements]
-    buckets = [placement.bucket_id.bucket for placement in placements]
-    place_of = places[is_record].tolist()
-    fields = zip(
-        map(partitions.__getitem__, place_of),
-        map(buckets.__getitem__, place_of),
-        repeat(None) if definition.is_keyed else offsets[is_record].tolist(),
-        repeat(committed.snapshot_id),
-    )
-    return list(map(_new_ack, repeat(Ack), fields))
-
-
-_new_ack: Any = tuple.__new__  # several times faster than calling the class
+def _places(
+    writer: Writer, staged: Staged, committed: Committed[list[int]], count: int, spans: Sequence[slice]
+) -> list[Places]:
+    definition = writer.stager.definition
+    partitions = np.empty(count, object)
+    buckets, offsets = np.empty(count, np.int64), np.empty(count, np.int64)
+    for bucket_id, rows, start in writer.stager.placements(staged, committed.result):
+        partitions[rows], buckets[rows] = definition.partition_of(bucket_id), bucket_id.bucket
+        offsets[rows] = np.arange(start or 0, (start or 0) + len(rows))
+    return [
+        Places(
+            partitions[span].tolist(),
+            buckets[span].tolist(),
+            [None] * (span.stop - span.start) if definition.is_keyed else offsets[span].tolist(),
+            committed.snapshot_id,
+        )
+        for span in spans
+    ]

@@ -14,6 +14,7 @@ from producers._acks import Ack, BatchAck, LastCommit
 from producers._batches import pack_batch
 from producers._outbox import Outbox
 from producers._parcels import Parcel
+from producers._pending import PendingAck
 from producers._threads import result_within
 from queue_tables.adapting import Adapter
 from queue_tables.arguments import checked_integer, checked_name, checked_seconds
@@ -33,8 +34,9 @@ from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 from queue_tables.table import INSERT, Table, log_of, maintainer_of
 from queue_tables.times import to_ms
 
-_RECORD_OVERHEAD_BYTES = 256  # a buffered record's Python objects
-_SENDS_BETWEEN_YIELDS = 512
+_RECORD_BYTES = 256  # for a buffered record's Python objects
+_BYTES_BETWEEN_YIELDS = 192 * 2**10
+_NO_ROOM = 2**62
 _MAX_MARKER_BYTES = 4096
 
 Checked = tuple[tuple[Any, ...], int]  # a record's values and size
@@ -78,7 +80,6 @@ class Producer:
         self._outbox = Outbox(self._writer, self._timeout, checked_seconds("linger", linger, allow_zero=True))
         self._admission = asyncio.Lock()  # fair, so calls that have to wait keep their order
         self._admitting = 0
-        self._sends_until_yield = _SENDS_BETWEEN_YIELDS
         self._maintenance: BackgroundMaintenance | None = None
         self._is_open = False
 
@@ -95,7 +96,6 @@ class Producer:
             raise ClosedError("A producer can be opened only once. Create a new one.")
         if self._writer.name is not None:
             await self._claim_the_id()
-        self._loop = asyncio.get_running_loop()
         self._maintenance = BackgroundMaintenance(self._maintainer)
         self._is_open = True
         return self
@@ -113,53 +113,32 @@ class Producer:
 
     async def send(
         self, record: Mapping[str, Any], *, kind: str = INSERT, bucket: int | None = None, marker: Any = None
-    ) -> asyncio.Future[Ack]:
-        """Buffer a record, and return a future that gives its Ack once it is durable.
+    ) -> PendingAck:
+        """Buffer a record, and return at once. Awaiting the result gives its Ack, once it is durable.
 
         A record that does not fit the table raises InvalidRecordError here, and affects no other. If this
-        call is cancelled the record is not sent; cancelling the future does not take it back.
+        call is cancelled the record is not sent.
 
         `bucket` routes a record of a table without a bucket key. `marker` is any JSON value, stored with the
         record for `last_commit`, such as how far the source has been read.
         """
-        outbox, stager = self._outbox, self._stager
-        self._sends_until_yield -= 1
-        try:
-            if kind is INSERT and bucket is None and self._check_insert:
+        parcel, size_bytes = self._outbox.open_parcel, _NO_ROOM
+        is_plain = kind is INSERT and bucket is None and marker is None
+        if is_plain and parcel is not None and parcel.definition is self._schemas.definition:
+            try:
                 values, size_bytes = self._check_insert(record)
-            else:
-                values, size_bytes = _checked(stager, record, kind, bucket)
-            size_bytes += _RECORD_OVERHEAD_BYTES
-            fits = stager.definition is self._schemas.definition
-        except (InvalidRecordError, InvalidArgumentError):
-            fits = False
-        if marker is not None:
-            marker = self._checked_marker(marker)
+            except (InvalidRecordError, InvalidArgumentError):
+                parcel = None
         if (
-            not (fits and self._is_open and self._sends_until_yield > 0)
-            or self._admitting
-            or outbox.failure
-            or outbox.buffered_bytes + size_bytes > self._buffer_bytes
+            parcel is None
+            or (size_bytes := parcel.size_bytes + size_bytes + _RECORD_BYTES) > parcel.max_bytes
         ):
-            async with self._admitted():
-                if not fits:
-                    values, size_bytes = await self._check_afresh(record, kind, bucket)
-                    stager, size_bytes = self._stager, size_bytes + _RECORD_OVERHEAD_BYTES
-                self._sends_until_yield = _SENDS_BETWEEN_YIELDS
-                await asyncio.sleep(0)  # or a tight loop of sends would keep commits from starting
-                await self._wait_for_room(size_bytes)
-        parcel = outbox.open_parcel
-        if parcel is None or parcel.stager is not stager:
-            parcel = outbox.put(Parcel(stager))
-        if bucket is not None:
-            parcel.buckets[len(parcel.acks)] = bucket
-        if marker is not None:
-            parcel.marker = marker
-        pending: asyncio.Future[Ack] = asyncio.Future(loop=self._loop)
+            parcel, values, size_bytes = await self._admit(record, kind, bucket, marker)
+        pending = PendingAck()  # an `__init__` would be a tenth of a send
+        pending._outcome, pending._index = parcel.outcome, parcel.records
+        parcel.records += 1
         parcel.values += values
-        parcel.acks.append(pending)
-        parcel.size_bytes += size_bytes
-        outbox.buffered_bytes += size_bytes
+        parcel.size_bytes = size_bytes
         return pending
 
     async def send_and_wait(
@@ -224,6 +203,42 @@ class Producer:
             closing = self._writer.log.runtime.submit(partial(self._maintenance.close, maintenance_seconds))
         await asyncio.shield(asyncio.wrap_future(closing))
 
+    async def _admit(
+        self, record: Mapping[str, Any], kind: str, bucket: int | None, marker: Any
+    ) -> tuple[Parcel, tuple[Any, ...], int]:
+        """For a record that cannot simply join the open parcel. Gives its parcel, its values and the new size."""
+        outbox, stager, parcel = self._outbox, self._stager, self._outbox.open_parcel
+        try:
+            values, size_bytes = _checked(stager, record, kind, bucket)
+            fits = stager.definition is self._schemas.definition
+        except (InvalidRecordError, InvalidArgumentError):
+            size_bytes, fits = _NO_ROOM, False
+        marker = None if marker is None else self._checked_marker(marker)
+        room_bytes = self._allowance() if parcel is None else parcel.max_bytes - parcel.size_bytes
+        if has_waited := not fits or size_bytes + _RECORD_BYTES > room_bytes:
+            async with self._admitted():
+                if not fits:
+                    values, size_bytes = await self._check_afresh(record, kind, bucket)
+                    stager = self._stager
+                await outbox.let_commits_run()
+                await self._wait_for_room(size_bytes + _RECORD_BYTES)
+        parcel = outbox.open_parcel
+        if parcel is None or parcel.stager is not stager:
+            parcel = outbox.put(Parcel(stager, stager.definition))
+        if has_waited or not parcel.records:
+            parcel.max_bytes = parcel.size_bytes + self._allowance()
+        if bucket is not None:
+            parcel.buckets[parcel.records] = bucket
+        if marker is not None:
+            parcel.marker = marker
+        return parcel, values, parcel.size_bytes + size_bytes + _RECORD_BYTES
+
+    def _allowance(self) -> int:
+        """How many bytes may be sent from now on without taking a place in line."""
+        if self._admitting or self._outbox.failure or not self._is_open:
+            return 0
+        return min(self._buffer_bytes - self._outbox.buffered_bytes, _BYTES_BETWEEN_YIELDS)
+
     async def _claim_the_id(self) -> None:
         log = self._writer.log
         deadline = CommitDeadline(log, self._timeout)
@@ -250,6 +265,8 @@ class Producer:
         if not self._is_open:
             raise ClosedError("The producer is not open. Use it inside `async with`.")
         self._admitting += 1
+        if self._outbox.open_parcel is not None:
+            self._outbox.open_parcel.max_bytes = 0
         try:
             async with self._admission:
                 yield
@@ -288,7 +305,8 @@ class Producer:
 
     def _use(self, stager: Stager) -> Stager:
         needs_more = stager.definition.is_keyed or stager.router.text_partitions
-        self._stager, self._check_insert = stager, None if needs_more else stager.definition.checker.check
+        self._stager = stager
+        self._check_insert = partial(_checked, stager) if needs_more else stager.definition.checker.check
         return stager
 
     def _checked_marker(self, marker: Any) -> Any:
@@ -297,7 +315,9 @@ class Producer:
         return _copy_of_marker(marker)
 
 
-def _checked(stager: Stager, record: Mapping[str, Any], kind: str, bucket: int | None) -> Checked:
+def _checked(
+    stager: Stager, record: Mapping[str, Any], kind: str = INSERT, bucket: int | None = None
+) -> Checked:
     checked = stager.check_record(record, kind)
     if bucket is not None:
         stager.router.checked_bucket(bucket)

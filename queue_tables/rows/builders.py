@@ -10,14 +10,16 @@ from itertools import accumulate, chain
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from queue_tables.rows.buffers import bitmap_of, entries_type
+from queue_tables.rows.buffers import bitmap_of, entries_type, running_total
 
 Builder = Callable[[list[Any]], pa.Array]
 # Given values with no None among them, returns the buffers after the validity bitmap, and the children.
 _Layout = Callable[[list[Any]], tuple[list[pa.Buffer], list[pa.Array] | None]]
 
+_MANY_VALUES = 256
 _INTEGER_CODES = {8: "b", 16: "h", 32: "i", 64: "q"}
 _FLOAT_CODES = {32: "f", 64: "d"}
 
@@ -86,6 +88,10 @@ def _packed(code: str, count: int, numbers: Iterable[Any]) -> pa.Buffer:
 
 
 def _offsets(values: list[Any]) -> pa.Buffer:
+    if len(values) > _MANY_VALUES:
+        totals = running_total(np.fromiter(map(len, values), np.int64, len(values)))
+        if totals[-1] < 2**31:
+            return pa.py_buffer(totals.astype(np.int32))
     try:
         return _packed("i", len(values) + 1, accumulate(map(len, values), initial=0))
     except struct.error:

@@ -1,0 +1,105 @@
+"""What `send` returns does all that a future does."""
+
+import asyncio
+import errno
+
+import pytest
+
+from producers import Producer
+from queue_tables import CommitFailedError
+from tests.producers.faults import FaultyDisk, catalog_with
+
+
+@pytest.fixture
+def disk():
+    return FaultyDisk()
+
+
+@pytest.fixture
+async def producer(tmp_path, disk):
+    table = catalog_with(tmp_path, disk).create_table("events", {"n": int}, buckets=1)
+    async with Producer(table) as opened:
+        yield opened
+
+
+async def send(producer, count):
+    return [await producer.send({"n": n}) for n in range(count)]
+
+
+async def in_turn(pending):
+    return [await one for one in pending]
+
+
+async def gathered(pending):
+    return await asyncio.gather(*pending)
+
+
+async def waited_for(pending):
+    return [await asyncio.wait_for(asyncio.shield(one), 60) for one in pending]
+
+
+async def as_completed(pending):
+    return sorted([await one for one in asyncio.as_completed(pending)], key=lambda ack: ack.offset)
+
+
+async def waited(pending):
+    done, _ = await asyncio.wait(pending)
+    assert done == set(pending)
+    return [one.result() for one in pending]
+
+
+@pytest.mark.parametrize("collect", [in_turn, gathered, waited_for, as_completed, waited])
+async def test_asyncio_collects_the_same_acks_before_and_after_the_commit(producer, collect):
+    pending = await send(producer, 5)
+    first = await collect(pending)
+    assert [ack.offset for ack in first] == [0, 1, 2, 3, 4]
+    assert await collect(pending) == first
+
+    later = await send(producer, 2)
+    await producer.flush()
+    assert [ack.offset for ack in await collect(later)] == [5, 6]
+
+
+async def test_callbacks_run_in_the_order_of_the_records_unless_removed(producer):
+    pending, heard = await send(producer, 4), []
+    for one in reversed(pending):
+        one.add_done_callback(heard.append)
+    assert pending[2].remove_done_callback(heard.append) == 1
+    assert not pending[0].done()
+    with pytest.raises(asyncio.InvalidStateError):
+        pending[0].result()
+
+    await producer.flush()
+    assert heard == [pending[0], pending[1], pending[3]]
+
+
+async def test_a_wait_that_times_out_cancels_only_its_own_ack_and_no_record(producer, disk):
+    with disk.hanging("link"):
+        first, second = await send(producer, 2)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(first, 0.01)
+    assert (await second).offset == 1
+    assert (first.done(), first.cancelled(), second.cancelled(), second.cancel()) == (
+        True,
+        True,
+        False,
+        False,
+    )
+    cancelled, ack = await asyncio.gather(first, second, return_exceptions=True)
+    assert isinstance(cancelled, asyncio.CancelledError)
+    assert ack.offset == 1
+
+
+async def test_a_failure_reaches_those_who_ask_before_and_after_it(tmp_path, disk):
+    table = catalog_with(tmp_path, disk).create_table("events", {"n": int})
+    producer = await Producer(table).__aenter__()
+    with disk.failing("create", error=errno.EACCES):
+        early, late = await send(producer, 2)
+        with pytest.raises(CommitFailedError) as raised:
+            await early
+    assert late.done()
+    assert late.exception() is raised.value
+    with pytest.raises(CommitFailedError):
+        await late
+    with pytest.raises(CommitFailedError):
+        await producer.close()
