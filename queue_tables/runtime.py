@@ -5,9 +5,11 @@ import queue
 import random
 import threading
 import time
+from bisect import insort
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import count
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,39 +20,44 @@ CPU_WIDTH = min(os.cpu_count() or 1, 8)
 _IO_WIDTH = 16
 _IDLE_THREAD_SECONDS = 30.0
 
+_Inbox = queue.SimpleQueue[Callable[[], None]]
+
 
 class _Threads:
     """Daemon threads, started on demand.
 
     A fixed pool would let one hung store starve every other table, and would keep the process from exiting.
+    A job goes to the oldest idle thread, because allocators keep memory for each thread that has done large work.
     """
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._idle = 0
+        self._idle: list[tuple[int, _Inbox]] = []  # by age
+        self._ages = count()
 
     def run(self, job: Callable[[], None]) -> None:
         with self._lock:
-            self._jobs.put(job)
             if self._idle:
-                self._idle -= 1
+                self._idle.pop(0)[1].put(job)
                 return
-        threading.Thread(target=self._work, name="queue_tables worker", daemon=True).start()
+        inbox = _Inbox()
+        inbox.put(job)
+        arguments = next(self._ages), inbox
+        threading.Thread(target=self._work, args=arguments, name="queue_tables worker", daemon=True).start()
 
-    def _work(self) -> None:
+    def _work(self, age: int, inbox: _Inbox) -> None:
         while True:
             with suppress(queue.Empty):
-                self._jobs.get(timeout=_IDLE_THREAD_SECONDS)()
+                inbox.get(timeout=_IDLE_THREAD_SECONDS)()
                 with self._lock:
-                    self._idle += 1
+                    insort(self._idle, (age, inbox))
                 continue
             with self._lock:
-                if self._idle:
-                    self._idle -= 1
+                if inbox.empty():
+                    self._idle.remove((age, inbox))
                     return
 
 
