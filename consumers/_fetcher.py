@@ -5,11 +5,15 @@ from collections.abc import Callable
 
 from queue_tables.errors import StorageError
 from queue_tables.log.log import Log
-from queue_tables.log.snapshots import SNAPSHOT_FOLDER
+from queue_tables.log.snapshots import SNAPSHOT_FOLDER, snapshot_path
 from queue_tables.log.tail import Tail
 
 _LOCAL_POLL_SECONDS = 0.25  # behind file events, which can be lost, and which network file systems never send
 _REMOTE_POLL_SECONDS = (0.025, 1.0)  # a tenth of the time since the last commit, within these bounds
+_MEETING_SECONDS = 0.003
+_MEETING_POLL_SECONDS = 0.0001
+
+_meeting = threading.Lock()  # many threads at it would only take the GIL from each other
 
 
 class Fetcher:
@@ -19,6 +23,7 @@ class Fetcher:
         self._log, self._tail, self._timeout, self._notify = log, tail, timeout, notify
         self._woken = threading.Event()
         self._is_closed = False
+        self._staged_path: str | None = None
         self._failing_since: float | None = None
         self._head_id, self._head_changed_at = 0, log.runtime.monotonic()
         self.error: Exception | None = None
@@ -35,7 +40,7 @@ class Fetcher:
         self.wake()
 
     def _run(self) -> None:
-        stop_watching = self._log.storage.watch(SNAPSHOT_FOLDER, self.wake)
+        stop_watching = self._log.storage.watch(SNAPSHOT_FOLDER, self.wake, self._expect)
         try:
             while not self._is_closed:
                 if self.error is not None or not self._step():
@@ -44,10 +49,29 @@ class Fetcher:
         finally:
             stop_watching()
 
+    def _expect(self, staged_path: str) -> None:
+        self._staged_path = staged_path
+        self.wake()
+
+    def _meet_staged_commit(self) -> None:
+        """Read a commit's files while its writer syncs them, and then look for it sooner than an event can tell."""
+        log, path, self._staged_path = self._log, self._staged_path, None
+        if path is None or not _meeting.acquire(blocking=False):
+            return
+        try:
+            if coming := log.snapshots.staged(path):
+                self._tail.read_ahead([coming])
+                ends = log.runtime.monotonic() + _MEETING_SECONDS
+                while log.storage.read(snapshot_path(coming.id)) is None and log.runtime.monotonic() < ends:
+                    log.runtime.sleep(_MEETING_POLL_SECONDS)
+        finally:
+            _meeting.release()
+
     def _step(self) -> bool:
         course = self._tail.course
         try:
-            self._log.snapshots.poll()
+            self._meet_staged_commit()
+            self._log.snapshots.poll(self._tail.read_ahead)
             fetched = self._tail.fetch()
         except Exception as error:  # noqa: BLE001 - raised to whoever asks for records
             now = self._log.runtime.monotonic()

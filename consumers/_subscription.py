@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from consumers._coordinator import Coordinator
 from consumers._delivery import Delivery
@@ -32,8 +31,7 @@ DEFAULT_PREFETCH_BYTES = 32 * 2**20
 _logger = logging.getLogger("queue_tables")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(NamedTuple):
     """A consumer's arguments; `Consumer` explains them."""
 
     consumer_id: str | None
@@ -45,7 +43,7 @@ class Settings:
     buckets: Iterable[int] | None = None
     until_watermark: datetime | None = None
     pin: Pin = "snapshot"
-    hooks: Hooks = Hooks(None, None)  # noqa: RUF009 - immutable
+    hooks: Hooks = Hooks(None, None)
     commit_interval: float = 1.0
     prefetch_bytes: int = DEFAULT_PREFETCH_BYTES
     timeout: float = DEFAULT_TIMEOUT_SECONDS

@@ -94,7 +94,7 @@ def _keyed(key: str, parse: Callable[[str], Any], default: Any) -> Any:
     return field(default=default, metadata={"key": key, "parse": parse, "needs_primary_key": True})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TableOptions:
     """The options that we honour. An absent one has Paimon's default, as the table may be Paimon's."""
 

@@ -35,6 +35,8 @@ def measure(place: Place, count: int) -> Figures:
             for step in steps:
                 with child(_run_step, inside, step, rows) as process:
                     seconds, peak_bytes = process.recv()
+                if (kind, step) == ("keyed", "produce"):
+                    _leave_work_to_do(Ours(inside).table(), rows)
                 figures[f"{kind} {step}, time of {size}"] = seconds
                 figures[f"{kind} {step}, peak of {size}"] = peak_bytes / 1e6
             _scan(Ours(inside).table(), rows)
@@ -63,6 +65,12 @@ async def _produce(table: Table, count: int) -> None:
         for start in range(0, count, batch_rows):
             numbers = np.arange(start, min(start + batch_rows, count))
             await producer.send_batch(stream.rows(numbers * _STRIDE % count))
+
+
+def _leave_work_to_do(table: Table, count: int) -> None:
+    """The producer's compactions may happen to leave nothing to merge, so its first batch is written again."""
+    table.set_options({"write-only": True})
+    table.write(Stream(count).rows(np.arange(min(_BATCH_ROWS, count // 4)) * _STRIDE % count))
 
 
 async def _consume(table: Table, count: int) -> None:

@@ -52,11 +52,15 @@ class Inbox:
         self._ready: deque[str] = deque()
 
     def __enter__(self) -> Self:
-        self._unwatch = watch(os.path.realpath(self._folder), self._changed.set)
+        self._unwatch = watch(os.path.realpath(self._folder), self._on_file)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._unwatch()
+
+    def _on_file(self, name: str) -> None:
+        if not name.startswith("."):
+            self._changed.set()
 
     def next_file(self) -> Path | None:
         """Wait for a file that has not been offered as it is now, the oldest first. None once stopped."""

@@ -8,17 +8,17 @@ import io
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
+from importlib import import_module
 from typing import Any
 
-import fastavro
 import pyarrow as pa
 
 from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
 
 _MAGIC = b"Obj\x01"
 _SYNC = b"queue_tables\x00\xf7\x9c\x51"
-_METADATA = fastavro.parse_schema({"type": "map", "values": "bytes"})
+_METADATA = b'{"type":"map","values":"bytes"}'
 _COMPRESS_ABOVE_BYTES = 16 * 1024
 _DECODING_ERRORS = (ValueError, LookupError, EOFError, TypeError, OverflowError, MemoryError, OSError)
 
@@ -27,15 +27,19 @@ class AvroWriter:
     """Writes containers of one record schema."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
-        text = json.dumps(schema, separators=(",", ":")).encode()
-        self._schema = _parse(text)
-        self._headers = {
-            codec: _MAGIC + _encode(_METADATA, {"avro.schema": text, "avro.codec": codec}) + _SYNC
+        self._text = json.dumps(schema, separators=(",", ":")).encode()
+
+    @cached_property
+    def _headers(self) -> dict[bytes, bytes]:
+        return {
+            codec: _MAGIC
+            + _encode(_parse(_METADATA), {"avro.schema": self._text, "avro.codec": codec})
+            + _SYNC
             for codec in (b"null", b"deflate")
         }
 
     def encode(self, record: Mapping[str, Any]) -> bytes:
-        return _encode(self._schema, record)
+        return _encode(_parse(self._text), record)
 
     def container(self, records: Sequence[bytes]) -> bytes:
         if not records:
@@ -68,7 +72,7 @@ def read_container(data: bytes, path: str) -> list[dict[str, Any]]:
     """The records of a container, by the schema in its header."""
     try:
         return _read_container(data, path)
-    except (*_DECODING_ERRORS, zlib.error, fastavro.schema.SchemaParseException) as error:
+    except (*_DECODING_ERRORS, zlib.error, _fastavro().schema.SchemaParseException) as error:
         raise CorruptFileError(path, f"it is not valid Avro ({error})") from error
 
 
@@ -76,7 +80,7 @@ def _read_container(data: bytes, path: str) -> list[dict[str, Any]]:
     stream = io.BytesIO(data)
     if stream.read(4) != _MAGIC:
         raise ValueError("wrong first bytes")
-    metadata = _decode(stream, _METADATA)
+    metadata = _decode(stream, _parse(_METADATA))
     schema, sync = _parse(metadata["avro.schema"]), stream.read(16)
     records: list[dict[str, Any]] = []
     while stream.tell() < len(data):
@@ -100,23 +104,29 @@ def _decompress(block: bytes, codec: bytes, path: str) -> bytes:
     )
 
 
+@cache
+def _fastavro() -> Any:
+    """A seventh of our import time, which waits for the first manifest."""
+    return import_module("fastavro")
+
+
 @lru_cache(maxsize=32)
 def _parse(text: bytes) -> Any:
     def without_logical_type(node: dict[str, Any]) -> Any:
         # Times stay integers.
         return node["type"] if "logicalType" in node else node
 
-    return fastavro.parse_schema(json.loads(text, object_hook=without_logical_type))
+    return _fastavro().parse_schema(json.loads(text, object_hook=without_logical_type))
 
 
 def _encode(schema: Any, value: Any) -> bytes:
     stream = io.BytesIO()
-    fastavro.schemaless_writer(stream, schema, value)
+    _fastavro().schemaless_writer(stream, schema, value)
     return stream.getvalue()
 
 
 def _decode(stream: io.BytesIO, schema: Any) -> Any:
-    return fastavro.schemaless_reader(stream, schema, None)
+    return _fastavro().schemaless_reader(stream, schema, None)
 
 
 def _long(value: int) -> bytes:

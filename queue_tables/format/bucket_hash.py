@@ -7,7 +7,7 @@ For many keys the rows are never built: their 8-byte words are fed to the hash c
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,16 @@ from queue_tables.format.binary_row import (
     row_bytes,
     slot_of,
 )
-from queue_tables.format.byte_spans import BLOCK_ROWS, ByteSpans, Hashes, Positions, Words, bits_of, block_of
+from queue_tables.format.byte_spans import (
+    BLOCK_ROWS,
+    LOW_BYTES,
+    ByteSpans,
+    Hashes,
+    Positions,
+    Words,
+    bits_of,
+    block_of,
+)
 from queue_tables.format.raw_values import raw_values
 
 _SEED = 42
@@ -32,12 +41,14 @@ _C1, _C2, _STEP = 0xCC9E2D51, 0x1B873593, 0xE6546B64
 _FINAL1, _FINAL2 = 0x85EBCA6B, 0xC2B2AE35
 _MASK = 0xFFFFFFFF
 _FEW_ROWS = 16
+_SHORT_BYTES = 40  # a UUID fits
 
 
 def bucket_ids(columns: Sequence[pa.Array | pa.ChunkedArray], buckets: int) -> NDArray[np.int32]:
     """The bucket of each row, given the columns of the bucket key in their order."""
     # abs(-2**31) wraps to itself, which is right once it is read as unsigned.
-    return (np.abs(key_hashes(columns)).view(np.uint32) % np.uint32(buckets)).view(np.int32)
+    hashes, count = np.abs(key_hashes(columns)).view(np.uint32), np.uint32(buckets)
+    return (hashes - hashes // count * count).view(np.int32)  # numpy's `%` is several times slower
 
 
 def key_hashes(columns: Sequence[pa.Array | pa.ChunkedArray]) -> NDArray[np.int32]:
@@ -91,6 +102,10 @@ class _Field(NamedTuple):
 
 
 def _hash_block(arrays: Sequence[pa.Array], slots: Sequence[Slot]) -> Hashes:
+    if len(arrays) == 1 and slots[0].kind is Kind.BYTES and not arrays[0].null_count:
+        strings = ByteSpans.of(arrays[0])
+        if (longest := int(strings.lengths.max())) <= _SHORT_BYTES:
+            return _hash_short_strings(strings, longest)
     if any(array.null_count for array in arrays):
         hashes = np.full(len(arrays[0]), _SEED, np.uint32)
         for word in _header(arrays):
@@ -109,7 +124,45 @@ def _hash_block(arrays: Sequence[pa.Array], slots: Sequence[Slot]) -> Hashes:
             _mix_words(hashes, word)
         if field.strings is not None:
             _mix_strings(hashes, field.strings)
-    hashes ^= sizes.astype(np.uint32)
+    return _finished(hashes, sizes.astype(np.uint32))
+
+
+class _ByLength(NamedTuple):
+    """What a row of one short string has that depends on the length alone."""
+
+    hashes: Hashes  # before the string's first word
+    marks: Words  # which join that word, if the string lies in its slot
+    masks: Words  # for each word
+    sizes: Hashes
+
+
+@cache
+def _by_length() -> _ByLength:
+    lengths = np.arange(_SHORT_BYTES + 1)
+    rows = [row_bytes([bytes(length)], [slot_of(pa.binary())]) for length in lengths]
+    is_inline = lengths <= MAX_INLINE_BYTES
+    return _ByLength(
+        np.array([_mix_bytes(_SEED, row[: 8 if len(row) == 16 else 16]) for row in rows], np.uint32),
+        ((lengths | INLINE_MARK) * is_inline).astype(np.uint64) << np.uint64(56),
+        LOW_BYTES[np.clip(lengths - np.arange(0, _SHORT_BYTES, 8)[:, None], 0, 8)],
+        np.array([len(row) for row in rows], np.uint32),
+    )
+
+
+def _hash_short_strings(strings: ByteSpans, longest: int) -> Hashes:
+    """The commonest key, in half the steps."""
+    tables, lengths = _by_length(), strings.lengths
+    hashes = tables.hashes.take(lengths)
+    _mix_words(hashes, strings.words_at(0) & tables.masks[0].take(lengths) | tables.marks.take(lengths))
+    for skip in range(8, longest, 8):
+        further = hashes.copy()
+        _mix_words(further, strings.words_at(skip) & tables.masks[skip // 8].take(lengths))
+        hashes ^= (hashes ^ further) * (lengths > skip)
+    return _finished(hashes, tables.sizes.take(lengths))
+
+
+def _finished(hashes: Hashes, sizes: Hashes) -> Hashes:
+    hashes ^= sizes
     for shift, factor in ((16, _FINAL1), (13, _FINAL2)):
         hashes ^= hashes >> shift
         hashes *= np.uint32(factor)

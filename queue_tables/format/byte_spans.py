@@ -19,7 +19,8 @@ Words = NDArray[np.uint64]
 Positions = NDArray[np.int64]
 
 _FEW_STRINGS = 24
-_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_PADDING_BYTES = 64
+LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 def block_of(column: pa.Array | pa.ChunkedArray, start: int) -> pa.Array:
@@ -48,7 +49,7 @@ class ByteSpans:
 
     def __init__(self, data: NDArray[np.uint8], starts: Positions, lengths: Positions) -> None:
         self.starts, self.lengths = starts, lengths
-        self._data = np.concatenate([data, np.zeros(16, np.uint8)])
+        self._data = np.concatenate([data, np.zeros(_PADDING_BYTES, np.uint8)])
         # Overlapping items, so that one lookup reads the eight bytes at any position.
         self._words: Words = np.ndarray((len(self._data) - 7,), "<u8", self._data, strides=(1,))
 
@@ -66,10 +67,14 @@ class ByteSpans:
             lengths *= bits_of(array, 0)
         return cls(data, bounds[:-1], lengths)
 
+    def words_at(self, skip: int) -> Words:
+        """From each string, the 8 bytes after the first `skip` (at most 56), or whatever lies past its end."""
+        return self._words[skip:][self.starts]
+
     def word(self, skip: Positions | int, size: Positions) -> Words:
         """From each string, `size` bytes (at most 8) after the first `skip`, padded with zeros."""
         words: Words = self._words[self.starts + skip]
-        words &= _LOW_BYTES[size]
+        words &= LOW_BYTES[size]
         return words
 
     def fold(

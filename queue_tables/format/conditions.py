@@ -78,7 +78,7 @@ def condition_of(node: Node, schema: pa.Schema, depth: int = 0) -> Condition:
     return Condition()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Constant(Condition):
     value: bool | None
 
@@ -86,7 +86,7 @@ class _Constant(Condition):
         return Outcomes(self.value is True, self.value is False)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Not(Condition):
     part: Condition
 
@@ -95,7 +95,7 @@ class _Not(Condition):
         return Outcomes(false, true)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _All(Condition):
     parts: list[Condition]
 
@@ -108,7 +108,7 @@ class _All(Condition):
         return frozenset.intersection(*known) if known else None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Any(Condition):
     parts: list[Condition]
 
@@ -121,7 +121,7 @@ class _Any(Condition):
         return frozenset.union(*known) if len(known) == len(self.parts) else None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _IsNull(Condition):
     column: str
     or_nan: bool = False
@@ -131,7 +131,7 @@ class _IsNull(Condition):
         return Outcomes(found.has_nulls or self.or_nan, found.has_values)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Comparison(Condition):
     column: str
     function: str
@@ -162,7 +162,7 @@ class _Comparison(Condition):
         return frozenset([self.value]) if (column, self.function) == (self.column, "equal") else None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _IsIn(Condition):
     column: str
     sorted_values: list[Any]

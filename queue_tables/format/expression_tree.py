@@ -8,6 +8,7 @@ Anything unexpected in that form raises `ValueError`, so a tree is either right 
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,15 +17,13 @@ import pyarrow.compute as pc
 _ASSOCIATIVE = {"and_kleene", "or_kleene"}
 
 
-@dataclass
-class Reference:
+class Reference(NamedTuple):
     """A column, or with a longer path a member inside one."""
 
     path: tuple[str, ...]
 
 
-@dataclass
-class Literal:
+class Literal(NamedTuple):
     value: pa.Scalar
 
 

@@ -64,6 +64,8 @@ class DataFile(NamedTuple):
 
 @dataclass(frozen=True)
 class ManifestEntry:
+    """The adding or deleting of a file."""
+
     file: DataFile
     is_delete: bool = False
 

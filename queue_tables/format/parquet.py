@@ -10,25 +10,22 @@ import pyarrow.parquet as pq
 ROW_GROUP_BYTES = 8 * 2**20
 ROW_GROUP_ROWS = 131_072
 _SAMPLE_ROWS = 512
+_FEW_ROWS = 16  # too few to gain by a dictionary, or by bounds beside those in the manifest
 _BOUNDED_TEXT_BYTES = 64  # longer values would be stored again in each page header, for little use
 
 
 def open_writer(sink: Any, sample: pa.Table, compression: str, zstd_level: int) -> pq.ParquetWriter:
     """A writer for rows like `sample`."""
+    columns = dict(zip(sample.column_names, sample.columns, strict=True)) if len(sample) >= _FEW_ROWS else {}
     return pq.ParquetWriter(
         sink,
         sample.schema,
         compression=compression,
         compression_level=zstd_level if compression == "zstd" else None,
-        use_dictionary=_repetitive_columns(sample),
-        write_statistics=[
-            name
-            for name, column in zip(sample.column_names, sample.columns, strict=True)
-            if _wants_bounds(column)
-        ],
+        use_dictionary=[name for name, column in columns.items() if _is_repetitive(column)] or False,
+        write_statistics=[name for name, column in columns.items() if _wants_bounds(column)] or False,
         data_page_version="1.0",  # Java Paimon 0.9 cannot read the encodings of version 2
         store_decimal_as_integer=True,  # nor small decimals stored as bytes
-        write_page_checksum=True,
         store_schema=False,
     )
 
@@ -50,13 +47,7 @@ def _wants_bounds(column: pa.ChunkedArray) -> bool:
     return not is_text or column.nbytes <= _BOUNDED_TEXT_BYTES * len(column)
 
 
-def _repetitive_columns(rows: pa.Table) -> list[str] | bool:
-    """Where a dictionary pays. Building one and then giving up on it is a third of a write's time."""
-    if rows.num_rows < 16:
-        return False
-    sample = rows.slice(0, _SAMPLE_ROWS)
-    return [
-        name
-        for name, column in zip(sample.column_names, sample.columns, strict=True)
-        if not pa.types.is_nested(column.type) and len(pc.unique(column)) <= 0.9 * sample.num_rows
-    ]
+def _is_repetitive(column: pa.ChunkedArray) -> bool:
+    """Whether a dictionary pays. Building one and then giving up on it is a third of a write's time."""
+    sample = column.slice(0, _SAMPLE_ROWS)
+    return not pa.types.is_nested(column.type) and len(pc.unique(sample)) <= 0.9 * len(sample)

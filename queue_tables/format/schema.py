@@ -22,6 +22,8 @@ _VERSION = 3
 
 @dataclass(frozen=True)
 class TableSchema:
+    """Ids count up from 0."""
+
     id: int
     columns: tuple[Column, ...]
     highest_field_id: int

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from queue_tables.errors import CorruptFileError
 
@@ -11,8 +10,7 @@ CommitKind = Literal["APPEND", "COMPACT", "OVERWRITE", "ANALYZE"]
 _NO_WATERMARK = -(2**63)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     id: int
     schema_id: int = 0
     base_manifest_list: str = ""
@@ -27,7 +25,7 @@ class Snapshot:
     changelog_manifest_list: str | None = None
     changelog_record_count: int | None = None
     index_manifest: str | None = None
-    properties: Mapping[str, str] = field(default_factory=dict)
+    properties: Mapping[str, str] = {}
 
     @property
     def manifest_lists(self) -> tuple[str, ...]:

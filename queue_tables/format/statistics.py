@@ -6,7 +6,6 @@ unless the null count shows that the column holds no values at all.
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -24,8 +23,7 @@ _FLOATS = (pa.float32().id, pa.float64().id)
 _UNBOUNDED = {arrow.id for arrow in (pa.binary(), pa.list_(pa.int8()), pa.struct([]), pa.map_("i1", "i1"))}
 
 
-@dataclass(frozen=True)
-class Stats:
+class Stats(NamedTuple):
     """A serialised row of lower bounds, one of upper bounds, and the nulls in each column."""
 
     min_values: bytes

@@ -42,6 +42,9 @@ class ChangeSource:
         self._open_states.pop(bucket_id, None)
         return self._read_changes(head, bucket_id, start, end, max_files)
 
+    def read_ahead(self, files: Sequence[DataFile]) -> None:
+        """Which files hold a commit's changes depends on its snapshot, so only its manifests are read ahead."""
+
     def rows_of(self, files: Iterable[DataFile], skip: int = 0) -> Iterator[pa.Table]:
         """The change records in some files, in order, after the first `skip`."""
         opener = self._reader.opener

@@ -6,7 +6,7 @@ finds newer records on lower levels as it expects. Files whose keys meet no othe
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from queue_tables.errors import CommitFailedError, CommitUnknownError, MergeConflictError, MissingFileError
 from queue_tables.format.manifest import BucketId, DataFile
@@ -28,8 +28,7 @@ _SMALL_BUCKET_BYTES = 4 * 2**20  # quicker to merge whole than to read in many r
 _WORTH_KEEPING_FRACTION = 0.25  # of the target file size
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """Adjacent runs of one bucket."""
 
     files: Sequence[DataFile]
@@ -38,8 +37,7 @@ class Plan:
     writes: int = 0  # how many the table had had when a full compaction was planned
 
 
-@dataclass(frozen=True)
-class Compacted:
+class Compacted(NamedTuple):
     plan: Plan
     earlier: Sequence[DataFile]
     written: Sequence[DataFile]

@@ -1,6 +1,5 @@
 """An open primary-key table: the log, with its merge rules and caches."""
 
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -83,10 +82,10 @@ class KeyedLog(Log):
             keyed[bucket_id] = KeyedBucket(
                 max(next_sequence, keyed.get(bucket_id, KeyedBucket()).next_sequence + 1)
             )
-        state = replace(
-            known, offsets=offsets, keyed=keyed, writes=known.writes + len(uncounted), side_file=None
+        state = known._replace(
+            offsets=offsets, keyed=keyed, writes=known.writes + len(uncounted), side_file=None
         )
-        return replace(state, recent=state.all_keys())
+        return state._replace(recent=state.all_keys())
 
     def _counted_state(self, snapshot_id: int) -> QueueState | None:
         if not snapshot_id:

@@ -7,6 +7,7 @@ writer that loses a race for the same bucket does this step again.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,7 @@ from queue_tables.keyed.records import SEQUENCE, Sorted, combine, with_numbers
 from queue_tables.keyed.runs import Run
 
 
-@dataclass(frozen=True)
-class Base:
+class Base(NamedTuple):
     """What the new records are put on top of."""
 
     files: Mapping[BucketId, Sequence[DataFile]]
@@ -33,8 +33,7 @@ class Base:
     headroom: int  # numbers to skip, so that smaller commits can come first without undoing this work
 
 
-@dataclass(frozen=True)
-class BucketWrite:
+class BucketWrite(NamedTuple):
     bucket_id: BucketId
     first_sequence: int
     next_sequence: int
@@ -42,8 +41,10 @@ class BucketWrite:
     changelog: Sequence[DataFile]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Numbered:
+    """The files that the step has made."""
+
     buckets: list[BucketWrite] = field(default_factory=list)
     index: HashIndex | None = None
     index_files: list[IndexFile] = field(default_factory=list)

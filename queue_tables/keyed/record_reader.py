@@ -15,6 +15,9 @@ from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 from queue_tables.log.file_opener import FileOpener
 
+_STEP_BYTES = 8 * 2**20
+_LEAST_SHARE_BYTES = 256 * 2**10
+
 
 class RecordReader:
     """Reads the columns `names`, and those that merging them needs. The copies in `_KEY_` are never read."""
@@ -83,18 +86,23 @@ def in_step(streams: Sequence[Iterator[tuple[Sorted, bool]]]) -> Iterator[dict[i
     A key must not go on from one piece of a stream to the next.
     """
     held: dict[int, tuple[Sorted, bool]] = {}
+    row_bytes: dict[int, int] = {}
     wanting: Iterable[int] = range(len(streams))
     while True:
         for index in wanting:
             if piece := next((piece for piece in streams[index] if len(piece[0].keys)), None):
-                held[index] = piece
+                held[index], row_bytes[index] = piece, 1 + piece[0].rows.nbytes // len(piece[0].rows)
         if not held:
             return
         ends: list[Any] = [part.keys[-1] for part, is_last in held.values() if not is_last]
-        step, wanting = {}, []
+        share_bytes = max(_STEP_BYTES // len(held), _LEAST_SHARE_BYTES)  # merging copies a step's rows twice
+        for index, (part, _) in held.items() if len(held) > 1 else ():
+            if 1.5 * (share := share_bytes // row_bytes[index]) < len(part.keys):
+                ends.append(part.keys[share])
+        step, wanting, end = {}, [], min(ends, default=None)
         for index in sorted(held):
             part, is_last = held[index]
-            count = int(np.searchsorted(part.keys, min(ends), "right")) if ends else len(part.keys)
+            count = len(part.keys) if end is None else int(np.searchsorted(part.keys, end, "right"))
             if count == len(part.keys):
                 step[index] = held.pop(index)[0]
                 wanting.append(index)

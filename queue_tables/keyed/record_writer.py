@@ -67,7 +67,9 @@ class RecordWriter:
     def _flush(self) -> None:
         if not self._held:
             return
-        records = pa.concat_tables(self._held).combine_chunks()
+        records = pa.concat_tables(self._held)
+        if len(self._held) * 1000 > len(records):
+            records = records.combine_chunks()
         group_bytes = min(ROW_GROUP_BYTES, self._definition.options.target_file_bytes)
         count = max(-(-len(records) // _ROW_GROUP_ROWS), -(-self._held_bytes // group_bytes))
         self._held, self._held_rows, self._held_bytes = [], 0, 0

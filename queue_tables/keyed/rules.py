@@ -5,7 +5,7 @@ change the result.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -35,8 +35,7 @@ _RETRACTABLE = ("sum", "product", "last_value", "last_non_null_value", "collect"
 _ORDER_FREE = ("sum", "product", "min", "max", "bool_and", "bool_or")
 
 
-@dataclass(frozen=True)
-class FieldRule:
+class FieldRule(NamedTuple):
     function: str = "last_non_null_value"
     ignores_retractions: bool = False
     is_distinct: bool = False
@@ -181,7 +180,7 @@ class MergeRules:
             ordered_by=ordered_by,
         )
         if function is not None:
-            rule = replace(rule, function=self._checked_function(name, function, rule))
+            rule = rule._replace(function=self._checked_function(name, function, rule))
         if self.engine == "aggregation":
             return rule
         if not ordered_by:
@@ -189,12 +188,12 @@ class MergeRules:
                 raise InvalidArgumentError(
                     f"To aggregate {name!r} in a partial update, put it in a sequence group."
                 )
-            return replace(rule, ignores_retractions=True)
+            return rule._replace(ignores_retractions=True)
         if function is not None and rule.function not in (*_ORDER_FREE, "last_value"):
             raise _unstable(
                 f"{function} of {name!r} in a sequence group", f"Use last_value, {', '.join(_ORDER_FREE)}."
             )
-        return replace(rule, function="last_value") if function is None else rule
+        return rule._replace(function="last_value") if function is None else rule
 
     def _checked_function(self, name: str, function: str, rule: FieldRule) -> str:
         function = _known_function(function)

@@ -26,6 +26,7 @@ from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.spills import merge_crowded, spill
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.draft import Draft
+from queue_tables.log.early_writes import early_writes
 from queue_tables.log.routing import Integers, Share
 from queue_tables.log.staging import Placement, Placing, Staged, Stager
 from queue_tables.log.state import KeyedBucket
@@ -210,7 +211,7 @@ class KeyedPlacing(Placing):
             numbered = number_records(
                 log, target, streams, base, self._deadline.keep_alive, is_small=not staged.files
             )
-            staged.unwritten.update(numbered.unwritten)
+            add_files(numbered.unwritten)
             staged.indexes[target.partition] = numbered.index
             self._attempts[target] = Attempt(target, sequences, numbered)
 
@@ -219,7 +220,7 @@ class KeyedPlacing(Placing):
                 for path in attempt.numbered.paths(log):
                     staged.unwritten.pop(path, None)
                     self._superseded.append(path)
-        with self._deadline.working():
+        with self._deadline.working(), early_writes(log.storage, staged.unwritten) as add_files:
             log.runtime.map(
                 number,
                 stale,

@@ -1,7 +1,7 @@
 """Checksums for a data file that is too large to be fetched and checked as a whole.
 
 Parquet's page checksums leave out the page headers, where one changed byte can make a page decode to other
-values. So the footer also holds a CRC-32 for each block of the bytes before it.
+values. So in their place the footer holds a CRC-32 for each block of the bytes before it.
 """
 
 import zlib

@@ -20,6 +20,10 @@ from queue_tables.log.file_opener import FileOpener
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
 
+_AHEAD_FILES = 16
+_AHEAD_FILE_BYTES = 64 * 2**10
+_AHEAD_BYTES = 2**20
+
 
 class Span(NamedTuple):
     """The offsets from `start` up to `end` of one bucket, and the adjacent files that held them when planned."""
@@ -59,6 +63,21 @@ class FileReader:
     def __init__(self, log: Log, definition: Definition, names: Sequence[str]) -> None:
         self._log, self._opener = log, FileOpener(log.storage, definition)
         self._definition, self._names = definition, names
+        self._ahead: dict[str, pa.Table] = {}  # by file name
+
+    def read_ahead(self, files: Sequence[DataFile]) -> None:
+        """Keep the rows of a few small files. A name never has other content, so they cannot become wrong."""
+        schema_id = self._definition.schema.id
+        small = [one for one in files if one.size_bytes <= _AHEAD_FILE_BYTES and one.schema_id <= schema_id]
+        self._ahead = {one.name: self._ahead[one.name] for one in small if one.name in self._ahead}
+        room = _AHEAD_BYTES - sum(rows.get_total_buffer_size() for rows in self._ahead.values())
+        missing = [one for one in small[:_AHEAD_FILES] if one.name not in self._ahead]
+        for file, data in self._opener.with_small_contents(missing):
+            with self._opener.opened(file, data) as opened:
+                if room <= 0 or opened.metadata.num_row_groups != 1:
+                    return
+                [self._ahead[file.name]] = self._row_groups(file, opened, file.start, file.end)
+            room -= self._ahead[file.name].get_total_buffer_size()
 
     def read_span(self, span: Span) -> Iterator[pa.Table]:
         """The span's rows in order, at most a row group at a time."""
@@ -83,15 +102,20 @@ class FileReader:
     ) -> Iterator[pa.Table]:
         """Rows from exactly these files, adding their commit times to `marks`."""
         position = start
-        for file, data in self._opener.with_small_contents(files):
+        ahead = {file.name: rows for file in files if (rows := self._ahead.pop(file.name, None)) is not None}
+        contents = self._opener.with_small_contents([file for file in files if file.name not in ahead])
+        for file in files:
             if file.start != position and not file.start < position == start:
                 raise CorruptFileError(
                     self._opener.describe(file), f"it starts at offset {file.start}, not {position}"
                 )
-            with self._opener.opened(file, data) as opened:
-                if marks is not None:
-                    marks += self._marks(file, opened)
-                yield from self._row_groups(file, opened, position, end)
+            if file.name in ahead:
+                yield ahead[file.name].slice(position - file.start, min(end, file.end) - position)
+            else:
+                with self._opener.opened(*next(contents)) as opened:
+                    if marks is not None:
+                        marks += self._marks(file, opened)
+                    yield from self._row_groups(file, opened, position, end)
             position = file.end
 
     def commit_times(self, file: DataFile) -> list[TimeMark]:

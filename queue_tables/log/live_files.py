@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from queue_tables.errors import MissingFileError
@@ -15,10 +14,13 @@ from queue_tables.log.manifests import Manifests, net_effect
 _START = attrgetter("min_sequence")
 
 
-@dataclass(frozen=True)
 class LiveFiles:
-    snapshot: Snapshot = NO_SNAPSHOT
-    by_bucket: Mapping[BucketId, Sequence[DataFile]] = field(default_factory=dict)
+    """Immutable."""
+
+    def __init__(
+        self, snapshot: Snapshot = NO_SNAPSHOT, by_bucket: Mapping[BucketId, Sequence[DataFile]] | None = None
+    ) -> None:
+        self.snapshot, self.by_bucket = snapshot, by_bucket or {}
 
     def __iter__(self) -> Iterator[DataFile]:
         for bucket_id in sorted(self.by_bucket):

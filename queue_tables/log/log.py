@@ -3,7 +3,6 @@
 import copy
 import os
 import threading
-from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -23,23 +22,20 @@ from queue_tables.storage import Storage
 _MAX_REPLAYED_SNAPSHOTS = 8
 
 
-@dataclass
 class WriterIdentity:
     """The name under which one process commits to a table. Its threads queue on `lock` rather than race."""
 
-    id: str
-    sequence: int = 0
-    lost_a_race_at: float = float("-inf")
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    process_id: int = field(default_factory=os.getpid)
+    def __init__(self, token: str) -> None:
+        self.id, self.sequence = token, 0
+        self.lost_a_race_at = float("-inf")
+        self.lock, self.process_id = threading.Lock(), os.getpid()
 
 
-@dataclass
 class _Shared:
     """What a log and its frozen views change together."""
 
-    writer: WriterIdentity
-    files: LiveFiles = field(default_factory=LiveFiles)
+    def __init__(self, writer: WriterIdentity) -> None:
+        self.writer, self.files = writer, LiveFiles()
 
 
 class Log:
@@ -53,6 +49,7 @@ class Log:
         self._shared = _Shared(WriterIdentity(self.runtime.token()))
         self._frozen: Definition | None = None
         self._states: Cache[int, QueueState] = Cache(20_000)
+        self._decoded: Cache[str, QueueState] = Cache(1)  # by text, as a snapshot read ahead may lose its id
         self._side_files: Cache[str, QueueState] = Cache(2)
 
     @property
@@ -118,8 +115,8 @@ class Log:
         def build(body: dict[str, Any]) -> QueueState:
             return self._side_file(body.get("side_file")).overlaid(body)
 
-        path = self.storage.describe(snapshot_path(snapshot.id))
-        return decode_document(snapshot.properties[STATE_PROPERTY].encode(), path, build)
+        text, path = snapshot.properties[STATE_PROPERTY], self.storage.describe(snapshot_path(snapshot.id))
+        return self._decoded.get(text) or self._decoded.put(text, decode_document(text.encode(), path, build))
 
     def side_file_path(self, snapshot: Snapshot) -> str | None:
         """The side file that a snapshot names, which need not exist any more."""
@@ -186,8 +183,8 @@ class Log:
                 )
             )
             offsets[bucket_id] = OffsetRange(files[0].start, files[-1].end)
-        state = replace(earlier, offsets=offsets, has_offsets=has_offsets, side_file=None)
-        return replace(state, recent=state.all_keys())
+        state = earlier._replace(offsets=offsets, has_offsets=has_offsets, side_file=None)
+        return state._replace(recent=state.all_keys())
 
     def _state_before(self, snapshot: Snapshot) -> QueueState:
         for earlier_id in range(snapshot.id - 1, 0, -1):

@@ -24,6 +24,8 @@ class Lease(NamedTuple):
 
 @dataclass(frozen=True)
 class Position:
+    """A consumer ID's document."""
+
     offsets: Mapping[BucketId, int] = field(default_factory=dict)  # the next to read; 0 if not named
     next_snapshot: int = 1  # the first with a row that has not been consumed
     pin: Pin = "snapshot"

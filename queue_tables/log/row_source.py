@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.format.manifest import BucketId
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.file_reader import FileReader, plan_span
 from queue_tables.log.log import Log
@@ -45,11 +45,17 @@ class RowSource(Protocol):
     ) -> Iterator[Chunk]:
         """At least one chunk from `start` on. It may stop before `end`, which `head` must have reached."""
 
+    def read_ahead(self, files: Sequence[DataFile]) -> None:
+        """These files will probably be wanted next."""
+
 
 class _AppendSource:
     def __init__(self, log: Log, names: Sequence[str]) -> None:
         self._log, definition = log, log.definition
         self._reader, self.schema = FileReader(log, definition, names), definition.schema_of(names)
+
+    def read_ahead(self, files: Sequence[DataFile]) -> None:
+        self._reader.read_ahead(files)
 
     def priority(self, bucket_id: BucketId) -> int:
         return 0

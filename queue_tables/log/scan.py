@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.format.manifest import DataFile
-from queue_tables.format.skipping import FileFilter
 from queue_tables.log.definition import Definition
 from queue_tables.log.file_reader import FileReader, Span
 from queue_tables.log.log import Log
@@ -27,7 +26,11 @@ class Scan:
         self._log, self._expression = log, filter
         self._names = definition.select(columns)
         self.schema = definition.schema_of(self._names)
-        self._filter = None if filter is None else FileFilter(filter, definition.schema)
+        self._filter = None
+        if filter is not None:
+            from queue_tables.format.skipping import FileFilter  # most programs are spared its import
+
+            self._filter = FileFilter(filter, definition.schema)
         needed = sorted(self._filter.columns - set(self._names)) if self._filter else []
         self._read_names = [*self._names, *definition.select(needed)]
         self._reader = FileReader(log, definition, self._read_names)

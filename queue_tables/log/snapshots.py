@@ -5,11 +5,12 @@ look at the expiry boundary that did not rule it out, and its folder was synced 
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Literal
 
-from queue_tables.errors import CorruptFileError, NotFoundError
+from queue_tables.errors import CorruptFileError, NotFoundError, StorageError
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
 from queue_tables.log.cache import Cache
 from queue_tables.log.gate import Gate
@@ -37,6 +38,7 @@ class Snapshots:
         self._cache: Cache[int, Snapshot] = Cache(1024)
         self._lock = threading.Lock()
         self._refreshed_at = self._checked_at = float("-inf")
+        self._last_parsed: tuple[bytes | None, Snapshot] = None, NO_SNAPSHOT
         self._hinted_id = 0
         self._is_busy = False
 
@@ -48,20 +50,22 @@ class Snapshots:
             found = self._discover()
         return self._settle(found)
 
-    def poll(self) -> Snapshot:
-        """Like `refresh`, but costs one GET while nothing happens, and may be late to notice expiry."""
+    def poll(self, read_ahead: Callable[[Sequence[Snapshot]], None] | None = None) -> Snapshot:
+        """Like `refresh`, but costs one GET while nothing happens, and may be late to notice expiry.
+
+        On an object store, `read_ahead` runs while the snapshots that it is given are being confirmed.
+        """
         now, known = self._storage.runtime.monotonic(), self.head
         if now - self._refreshed_at > _FULL_REFRESH_SECONDS:
             return self.refresh()
         newer = self._next_few(known)
         self._is_busy = bool(newer)
         if newer:
-            has_more = len(newer) == _PROBES_WHILE_BUSY or not self._storage.remote
-            head = self._settle(self._follow(newer[-1]) if has_more else newer[-1])
-            for snapshot in newer:
-                if snapshot.id >= self.gate.boundary:
-                    self._cache.put(snapshot.id, snapshot)
-            return head
+            steps: list[Callable[[], None]] = [partial(self._confirm, newer)]
+            if read_ahead is not None and self._storage.remote:
+                steps.append(partial(read_ahead, newer))
+            self._storage.runtime.map(lambda step: step(), steps)
+            return self.head
         if not self._storage.remote or now - self._checked_at > _CHECK_HEAD_SECONDS:
             self._checked_at = now
             if not self.is_intact(known):
@@ -127,10 +131,26 @@ class Snapshots:
         data = self._storage.read(path)
         if data is None:
             return None
-        snapshot = Snapshot.from_json(data, self._storage.describe(path))
+        snapshot = self._parsed(data, path)
         if snapshot.id != snapshot_id:
             raise CorruptFileError(self._storage.describe(path), f"it holds snapshot {snapshot.id}")
         return snapshot
+
+    def _parsed(self, data: bytes, path: str) -> Snapshot:
+        """The head is read again and again, to see that it is still there."""
+        last_data, snapshot = self._last_parsed
+        if data != last_data:
+            snapshot = Snapshot.from_json(data, self._storage.describe(path))
+            self._last_parsed = data, snapshot
+        return snapshot
+
+    def staged(self, path: str) -> Snapshot | None:
+        """The next snapshot, if this temporary file has a writer's bid for it. The writer may yet lose."""
+        try:
+            snapshot = self._parsed(self._storage.require(path), path)
+        except (CorruptFileError, StorageError):  # it is another kind of file, or half written, or gone
+            return None
+        return snapshot if snapshot.id == self.head.id + 1 else None
 
     def earliest_id(self) -> int:
         """The first snapshot that has not expired, or the head's id if the table has none."""
@@ -184,6 +204,13 @@ class Snapshots:
             wanted = range(known.id + 1 + len(found), known.id + 1 + _PROBES_WHILE_BUSY)
             found += self._storage.runtime.map(self.peek, wanted)
         return list(filter(None, takewhile(bool, found)))
+
+    def _confirm(self, newer: Sequence[Snapshot]) -> None:
+        has_more = len(newer) == _PROBES_WHILE_BUSY or not self._storage.remote
+        self._settle(self._follow(newer[-1]) if has_more else newer[-1])
+        for snapshot in newer:
+            if snapshot.id >= self.gate.boundary:
+                self._cache.put(snapshot.id, snapshot)
 
     def _settle(self, found: Snapshot) -> Snapshot:
         while found.id < self.gate.look():

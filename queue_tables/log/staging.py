@@ -15,6 +15,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.definition import Definition
 from queue_tables.log.draft import Draft
+from queue_tables.log.early_writes import early_writes
 from queue_tables.log.file_writer import encode_file
 from queue_tables.log.log import Log
 from queue_tables.log.routing import Integers, Router, Share, in_few_chunks, rows_of
@@ -41,7 +42,7 @@ class Added(NamedTuple):
     first_file: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Staged:
     """Data files in the order of their rows. Those in `unwritten` are still only in memory."""
 
@@ -181,12 +182,13 @@ class Stager:
             )
         stored = in_few_chunks(stored, shares)
 
-        def encode(share: Share) -> tuple[DataFile, bytes]:
-            return encode_file(definition, runtime, share.bucket_id, rows_of(stored, share))
+        def encode(share: Share) -> DataFile:
+            file, data = encode_file(definition, runtime, share.bucket_id, rows_of(stored, share))
+            add_files({definition.path_of(file): data})
+            return file
 
-        encoded = runtime.map(encode, shares, CPU_WIDTH if size_bytes > _THREADS_ABOVE_BYTES else 1)
-        staged.files += [file for file, _ in encoded]
-        staged.unwritten = {definition.path_of(file): data for file, data in encoded}
+        with early_writes(self._log.storage, staged.unwritten) as add_files:
+            staged.files += runtime.map(encode, shares, CPU_WIDTH if size_bytes > _THREADS_ABOVE_BYTES else 1)
         staged.shares = shares
         self._note_event_times(staged, stored)
 

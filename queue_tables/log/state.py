@@ -5,7 +5,6 @@ side file, which later snapshots name and overlay. So a snapshot's size follows 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from queue_tables.format.file_names import new_name
@@ -62,14 +61,13 @@ _COUNTERS = ("dropped_at", "forgotten_through", "swept_before_ms", "late_rows", 
 _BY_BUCKET = ("offsets", "gaps", "keyed")
 
 
-@dataclass(frozen=True)
-class QueueState:
-    offsets: Mapping[BucketId, OffsetRange] = field(default_factory=dict)
-    gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = field(default_factory=dict)  # left by rollbacks
-    keyed: Mapping[BucketId, KeyedBucket] = field(default_factory=dict)
-    writers: Mapping[str, WriterMark] = field(default_factory=dict)
-    producers: Mapping[str, ProducerMark] = field(default_factory=dict)
-    watermarks: Mapping[str, WatermarkSource] = field(default_factory=dict)
+class QueueState(NamedTuple):
+    offsets: Mapping[BucketId, OffsetRange] = {}
+    gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = {}  # left by rollbacks
+    keyed: Mapping[BucketId, KeyedBucket] = {}
+    writers: Mapping[str, WriterMark] = {}
+    producers: Mapping[str, ProducerMark] = {}
+    watermarks: Mapping[str, WatermarkSource] = {}
     forgotten_through: int = 0  # the newest snapshot whose writer's mark has been dropped
     swept_before_ms: int = 0  # uncommitted files written before this may have been deleted
     late_rows: int = 0
@@ -121,8 +119,8 @@ class QueueState:
                 key = parse_bucket_text(text) if section in _BY_BUCKET else text
                 editor.put(section, key, None if values is None else kind(*values))
         counters: dict[str, Any] = {name: int(body.get(name, 0)) for name in _COUNTERS}
-        return replace(
-            editor.state, **counters, side_file=body.get("side_file"), recent=tuple(editor.touched)
+        return editor.state._replace(
+            **counters, side_file=body.get("side_file"), recent=tuple(editor.touched)
         )
 
 
@@ -131,7 +129,7 @@ class StateEditor:
 
     def __init__(self, parent: QueueState) -> None:
         self._sections: dict[str, Any] = {section: dict(getattr(parent, section)) for section in _SECTIONS}
-        self.state = replace(parent, **self._sections)
+        self.state = parent._replace(**self._sections)
         self.touched: dict[tuple[str, Any], None] = {}
 
     def put(self, section: str, key: Any, value: Any) -> None:
@@ -145,17 +143,17 @@ class StateEditor:
     def raise_counter(self, name: str, value: int) -> None:
         if value > getattr(self.state, name):
             counter: dict[str, Any] = {name: value}
-            self.state = replace(self.state, **counter)
+            self.state = self.state._replace(**counter)
 
     def finish(self, runtime: Runtime, unwritten: dict[str, bytes]) -> tuple[QueueState, str]:
         """The state and its property. A new side file, if one is due, is added to `unwritten`."""
         recent = tuple(dict.fromkeys(self.state.recent) | self.touched)
-        state = replace(self.state, recent=recent)
+        state = self.state._replace(recent=recent)
         if len(recent) - len(self.touched) > _MAX_COLD_ENTRIES:
             data = encode_document(_entries(state, state.all_keys()))
             name = new_name("state", data, runtime)
             unwritten[f"{STATE_FOLDER}/{name}"] = data
-            state = replace(state, side_file=name, recent=())
+            state = state._replace(side_file=name, recent=())
         scalars = {name: value for name in (*_COUNTERS, "side_file") if (value := getattr(state, name))}
         return state, encode_document(scalars | _entries(state, state.recent)).decode()
 

@@ -7,18 +7,20 @@ never repeats a row. A watermark enters the buffer only behind all the rows comm
 import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple, cast
 
 import pyarrow as pa
 
+from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.log import Log
 from queue_tables.log.row_source import Chunk
 from queue_tables.log.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
 from queue_tables.log.selection import Selection
-from queue_tables.log.state import QueueState
+from queue_tables.log.state import STATE_PROPERTY, QueueState
 from queue_tables.runtime import CPU_WIDTH
 
 _FILES_PER_FETCH = 256
@@ -192,6 +194,19 @@ class Tail:
                 self._pass_progress()
                 return bool(chunks) or progress != cursor.progress
         return True
+
+    def read_ahead(self, coming: Sequence[Snapshot]) -> None:
+        """Spare `fetch` the reads for commits that are not yet certain. Nothing is delivered because of this."""
+        cursor, manifests = self._cursor, self._log.manifests
+        if cursor.caught_up_with is None or not self.has_room:
+            return
+        with suppress(QueueTablesError):  # `fetch` will meet it again, if it matters
+            if STATE_PROPERTY in coming[-1].properties:
+                self._log.stored_state(coming[-1])
+            appends = [one.delta_manifest_list for one in coming if one.commit_kind == "APPEND"]
+            files = (entry.file for entry in manifests.entries(manifests.in_lists(appends)))
+            buckets = cursor.buckets - cursor.paused
+            self._selection.source.read_ahead([file for file in files if file.bucket_id.bucket in buckets])
 
     def _follow_definition(self) -> None:
         self._selection.follow()

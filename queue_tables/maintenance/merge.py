@@ -5,7 +5,7 @@ all the inputs are live, so of two processes that merge the same files, one wins
 """
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -29,8 +29,7 @@ _FULL_FRACTION = 0.7
 _RETENTION_PARTS = 4
 
 
-@dataclass(frozen=True)
-class Merge:
+class Merge(NamedTuple):
     inputs: Run
     output: DataFile
 

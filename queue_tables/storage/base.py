@@ -86,10 +86,13 @@ class Storage(ABC):
     def remove_tree(self, folder: str, *, last: str) -> None:
         """Remove a folder. Where that is not atomic, its subfolder `last` goes last."""
 
-    def watch(self, folder: str, on_change: Callable[[], None]) -> Callable[[], None]:
+    def watch(
+        self, folder: str, on_change: Callable[[], None], on_staged: Callable[[str], None] | None = None
+    ) -> Callable[[], None]:
         """Call back, from any thread, when a file may have appeared. Returns the way to stop.
 
-        Events can be lost or never come, so callers poll as well.
+        Events can be lost or never come, so callers poll as well. `on_staged` gets the path of a temporary file,
+        whose content may soon appear under a name.
         """
         return lambda: None
 

@@ -33,12 +33,6 @@ class Disk:
         while rest:
             rest = rest[os.write(descriptor, rest[:_WRITE_BYTES]) :]
 
-    def start_sync(self, descriptor: int, start: int, end: int) -> None:
-        """Have bytes that were just written start for the medium, so that a later sync has less to wait for."""
-        if hasattr(os, "posix_fadvise"):  # on Linux this writes dirty pages back, and keeps them cached
-            with suppress(OSError):
-                os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
-
     def sync_file(self, descriptor: int) -> None:
         _flush_to_medium(descriptor)
 
@@ -85,8 +79,8 @@ class Disk:
     def remove_tree(self, path: str) -> None:
         shutil.rmtree(path)
 
-    def watch(self, path: str, on_change: Callable[[], None]) -> Callable[[], None]:
-        return watching.watch(path, on_change)
+    def watch(self, path: str, on_file: Callable[[str], None]) -> Callable[[], None]:
+        return watching.watch(path, on_file)
 
 
 def _raise_unless_missing(error: OSError) -> None:

@@ -7,6 +7,7 @@ from a synced temporary file makes a name appear whole, and fails if the name ex
 import errno
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -18,7 +19,7 @@ from queue_tables.storage.base import FileInfo, StagedFile, Storage
 from queue_tables.storage.disk import Disk
 
 _OPEN_FILES_AT_ONCE = 64
-_SYNC_AHEAD_BYTES = 2**20
+_SYNC_AHEAD_BYTES = 2 * 2**20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EOPNOTSUPP)
 
 
@@ -62,21 +63,27 @@ class LocalStorage(Storage):
 
     @contextmanager
     def write_stream(self, path: str) -> Iterator[Callable[[bytes], None]]:
-        size_bytes = started_bytes = 0
+        unsynced_bytes = 0
+        syncs: list[Future[None]] = []  # they run meanwhile, so that the last has little to wait for
 
         def write(data: bytes) -> None:
-            nonlocal size_bytes, started_bytes
+            nonlocal unsynced_bytes
             with self._doing("write", path):
                 self._disk.write(descriptor, data)
-            if (size_bytes := size_bytes + len(data)) >= started_bytes + _SYNC_AHEAD_BYTES:
-                self._disk.start_sync(descriptor, started_bytes, started_bytes := size_bytes)
+            unsynced_bytes += len(data)
+            if unsynced_bytes >= _SYNC_AHEAD_BYTES and (not syncs or syncs[-1].done()):
+                unsynced_bytes = 0
+                syncs.append(self.runtime.submit(partial(self._disk.sync_file, descriptor)))
 
         try:
             with ExitStack() as stack:
                 with self._doing("write", path):
                     descriptor = self._create(path, stack)
+                stack.callback(wait, syncs)  # before the descriptor is closed
                 yield write
                 with self._doing("write", path), stack.pop_all():
+                    for sync in syncs:
+                        sync.result()  # Linux reports a failed write to only one sync
                     self._disk.sync_file(descriptor)
                     self._disk.sync_folder(posixpath.dirname(self._full(path)))
         except Exception:
@@ -156,10 +163,18 @@ class LocalStorage(Storage):
             self._disk.remove_tree(hidden)
         self._durable_folders.clear()
 
-    def watch(self, folder: str, on_change: Callable[[], None]) -> Callable[[], None]:
+    def watch(
+        self, folder: str, on_change: Callable[[], None], on_staged: Callable[[str], None] | None = None
+    ) -> Callable[[], None]:
+        def on_file(name: str) -> None:
+            if not name.startswith("."):
+                on_change()
+            elif on_staged is not None:
+                on_staged(f"{folder}/{name}")
+
         with suppress(OSError):  # a read-only reader can still watch a folder that exists
             self._make_durable_folder(self._full(folder))
-        return self._disk.watch(self._full(folder), on_change)
+        return self._disk.watch(self._full(folder), on_file)
 
     def _write_durably(self, files: Mapping[str, bytes], unlisted: str | None) -> None:
         """Write everything and then sync side by side, so that the syncs share one journal commit."""

@@ -11,13 +11,11 @@ _logger = logging.getLogger("queue_tables")
 
 
 class _Listener:
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    def __init__(self, on_file: Callable[[str], None]) -> None:
+        self._on_file = on_file
 
     def dispatch(self, event: Any) -> None:
-        name = os.path.basename(getattr(event, "dest_path", "") or event.src_path)
-        if not name.startswith("."):
-            self._on_change()
+        self._on_file(os.path.basename(getattr(event, "dest_path", "") or event.src_path))
 
 
 class _SharedObserver:
@@ -29,12 +27,12 @@ class _SharedObserver:
         self._observer: Any = None
         self._listeners: dict[str, int] = {}
 
-    def watch(self, folder: str, on_change: Callable[[], None]) -> Callable[[], None]:
+    def watch(self, folder: str, on_file: Callable[[str], None]) -> Callable[[], None]:
         # Imported here to keep it off the start-up path of programs that only write.
         from watchdog.events import FileCreatedEvent, FileMovedEvent
         from watchdog.observers import Observer
 
-        listener = _Listener(on_change)
+        listener = _Listener(on_file)
         with self._lock:
             if self._observer is None:
                 self._observer = Observer()

@@ -79,3 +79,11 @@ def test_no_rows_give_no_buckets():
 @pytest.mark.parametrize("buckets", [1, 2, 7, 1024])
 def test_each_route_value_hashes_to_its_bucket(buckets):
     assert bucket_ids([pa.array(route_values(buckets))], buckets).tolist() == list(range(buckets))
+
+
+@pytest.mark.parametrize("longest", [0, 7, 8, 9, 16, 39, 40, 41])
+def test_short_strings_of_every_length_hash_as_they_do_one_by_one(longest):
+    noise = random.Random(longest)
+    values = [noise.randbytes(length) for length in [*range(longest + 1), *range(longest, -1, -1)] * 10]
+    column = pa.array([b"left out", *values]).slice(1)
+    assert bucket_ids([column], MANY_BUCKETS).tolist() == one_by_one([column])

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -188,7 +187,7 @@ def test_the_search_for_a_watermark_passes_over_snapshots_that_carry_none(catalo
     written = [log_of(table).snapshots.require(table.write({"n": n})) for n in range(5)]
     for snapshot, watermark in zip(written, carried, strict=True):
         path = Path(table.location, "snapshot", f"snapshot-{snapshot.id}")
-        path.write_bytes(replace(snapshot, watermark=watermark).to_json())
+        path.write_bytes(snapshot._replace(watermark=watermark).to_json())
     log = log_of(catalog.table("numbers"))
 
     snapshot = first_reaching_watermark(log, sought, 1, log.snapshots.refresh().id)

@@ -116,9 +116,6 @@ class SimulatedDisk(Disk):
         self._begin("sync file", "")
         descriptor.synced_size = len(descriptor.data)
 
-    def start_sync(self, descriptor, start, end):
-        pass
-
     def close(self, descriptor):
         pass
 

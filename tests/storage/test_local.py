@@ -198,3 +198,17 @@ def test_a_file_url_names_the_same_folder_as_its_path(tmp_path):
 def test_a_location_that_cannot_be_opened_is_refused(location, options):
     with pytest.raises(InvalidArgumentError):
         open_storage(location, options, Runtime())
+
+
+def test_a_stream_fails_if_an_earlier_sync_of_it_did(storage, disk, monkeypatch):
+    """Linux reports a write that failed to one sync only, so the last one succeeds."""
+    errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def sync_file(descriptor):
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(disk, "sync_file", sync_file)
+    with pytest.raises(StorageError, match="Input/output"), storage.write_stream("a/f") as write:
+        write(bytes(3 * 2**20))
+    assert (storage.walk(""), disk.open_files) == ([], {})

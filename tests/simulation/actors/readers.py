@@ -33,7 +33,7 @@ class CheckedTail:
 
     def fetch(self):
         with surviving_faults():
-            self._log.snapshots.poll()
+            self._log.snapshots.poll(self.tail.read_ahead)
             self.tail.fetch()
 
     def take(self):

@@ -1,0 +1,67 @@
+"""A consumer reads a commit's files before the commit is certain, and delivers only what is."""
+
+from pathlib import Path
+
+import pytest
+
+from consumers import Consumer
+from producers import Producer
+from queue_tables.storage.disk import Disk
+from tests.consumers.helpers import append, catalog_with, numbers, take, until
+from tests.producers.faults import FaultyDisk
+
+
+class CountingDisk(Disk):
+    def __init__(self):
+        self.data_files_read = []
+
+    def read(self, path):
+        if path.endswith(".parquet"):
+            self.data_files_read.append(path)
+        return super().read(path)
+
+
+@pytest.fixture
+async def race(catalog):
+    """A caught-up consumer, and a way to hold a commit back once the consumer has read its file."""
+    table, reading, writing = numbers(catalog, rows=1, **{"write-only": True}), CountingDisk(), FaultyDisk()
+    async with (
+        Consumer(catalog_with(catalog, disk=reading).table("numbers")) as consumer,
+        Producer(catalog_with(catalog, disk=writing).table("numbers")) as producer,
+    ):
+        await take(consumer, 1)
+        reading.data_files_read.clear()
+        yield table, consumer, producer, reading, writing
+
+
+async def read_ahead(consumer, table, reading):
+    """A temporary file's event can come before its content, so it is repeated."""
+
+    def has_read():
+        for staged in Path(table.location, "snapshot").glob(".*.tmp"):
+            consumer._subscription._fetcher._expect(f"snapshot/{staged.name}")
+        return reading.data_files_read
+
+    await until(has_read)
+
+
+async def test_rows_that_were_read_ahead_wait_for_their_commit_and_are_not_read_again(race):
+    table, consumer, producer, reading, writing = race
+    with writing.hanging("link", "snapshot-"):
+        await producer.send({"n": 100})
+        await read_ahead(consumer, table, reading)
+        assert len(await consumer.poll(0.05)) == 0
+
+    assert [(one.offset, one.value) for one in await take(consumer, 1)] == [(1, {"n": 100})]
+    assert len(reading.data_files_read) == 1
+
+
+async def test_rows_that_were_read_ahead_get_the_offsets_of_the_attempt_that_wins(race):
+    table, consumer, producer, reading, writing = race
+    with writing.hanging("link", "snapshot-"):
+        await producer.send({"n": 100})
+        await read_ahead(consumer, table, reading)
+        append(table, 2)
+        assert [one.value["n"] for one in await take(consumer, 2)] == [1, 2]
+
+    assert [(one.offset, one.value) for one in await take(consumer, 1)] == [(3, {"n": 100})]
