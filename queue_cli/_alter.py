@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import TableName, catalog_of, name_and_type, pairs
-from queue_cli._history import Force
+from queue_cli._arguments import Force, TableName, catalog_of, name_and_type, pairs
 from queue_cli._layout import Options
 from queue_cli._output import print_report, print_result
 from queue_cli._partitions import partition_values

@@ -31,6 +31,7 @@ Columns = Annotated[
     list[str] | None, typer.Option("--columns", "-c", metavar="A,B", help="Print only these columns.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON Lines on a terminal too.")]
+Force = Annotated[bool, typer.Option("--force", help="Even if a consumer ID has yet to read the rows.")]
 
 
 def catalog_of(context: typer.Context) -> Catalog:

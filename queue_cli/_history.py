@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import SYSTEM_TABLES, TIME_FORMS, AsJson, TableName, catalog_of, parse_time
+from queue_cli._arguments import SYSTEM_TABLES, TIME_FORMS, AsJson, Force, TableName, catalog_of, parse_time
 from queue_cli._output import print_report, print_result
 from queue_cli._read import Format, Output, print_rows
 from queue_tables import InvalidArgumentError, Table
@@ -18,7 +18,6 @@ from queue_tables.table import log_of
 _POINT_FORMS = f"a snapshot id, a tag, or {TIME_FORMS}"
 
 TagName = Annotated[str, typer.Argument(metavar="TAG")]
-Force = Annotated[bool, typer.Option("--force", help="Even if a consumer ID has yet to read the rows.")]
 
 tags = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="List, create and delete tags.")
 

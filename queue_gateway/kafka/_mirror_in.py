@@ -42,17 +42,17 @@ _SILENCE_SECONDS = 60.0
 
 async def mirror_from_kafka(
     cluster: Cluster,
-    topic: str,
     catalog: Catalog,
     name: str,
     *,
     follow: bool = False,
-    is_stopping: Callable[[], bool] = lambda: False,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> int:
-    """Copy what the topic has, or with `follow` go on until `is_stopping`. Returns the number of records.
+    """Copy what the topic has, or with `follow` go on until `should_stop`. Returns the number of records.
 
     A missing table is created as a Kafka-shaped topic with a bucket for each partition.
     """
+    topic = cluster.topic
     settings = {"enable_auto_commit": False, "auto_offset_reset": "none", "isolation_level": "read_committed"}
     async with connected(cluster, AIOKafkaAdminClient) as admin:
         if not (partitions := await partition_count(admin, topic)):
@@ -65,7 +65,7 @@ async def mirror_from_kafka(
             async with connected(cluster, AIOKafkaConsumer, **settings) as consumer:
                 copy = _Copy(writer, consumer, topic)
                 await copy.assign(partitions)
-                await (copy.follow(admin, is_stopping) if follow else copy.catch_up(is_stopping))
+                await (copy.follow(admin, should_stop) if follow else copy.catch_up(should_stop))
                 return copy.count
         finally:
             await off_loop(maintenance.close, DEFAULT_TIMEOUT_SECONDS / 2)
@@ -111,9 +111,9 @@ class _Copy:
         for one in self._partitions:
             self._consumer.seek(one, stored.get(str(one.partition), starts[one]))
 
-    async def catch_up(self, is_stopping: Callable[[], bool]) -> None:
+    async def catch_up(self, should_stop: Callable[[], bool]) -> None:
         ends, heard_at = await self._consumer.end_offsets(self._partitions), time.monotonic()
-        while not is_stopping():
+        while not should_stop():
             positions = {one: await self._consumer.position(one) for one in ends}
             if lost := {
                 one: offset for one, offset in positions.items() if offset > ends[one] and not self.count
@@ -128,9 +128,9 @@ class _Copy:
                     f"Kafka has sent nothing for {_SILENCE_SECONDS:g} s. Run the mirror again."
                 )
 
-    async def follow(self, admin: Any, is_stopping: Callable[[], bool]) -> None:
+    async def follow(self, admin: Any, should_stop: Callable[[], bool]) -> None:
         counted_at = time.monotonic()
-        while not is_stopping():
+        while not should_stop():
             await self._step()
             if time.monotonic() - counted_at > _NEW_PARTITIONS_SECONDS:
                 counted_at = time.monotonic()

@@ -34,17 +34,16 @@ _BATCH_BYTES = 512 * 2**10
 async def mirror_to_kafka(
     table: Table,
     cluster: Cluster,
-    topic: str,
     *,
     consumer_id: str | None = None,
     follow: bool = False,
-    is_stopping: Callable[[], bool] = lambda: False,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> int:
     """Send the records that a Kafka client would read from the table. Returns how many.
 
     A missing topic is created with a partition for each bucket. A primary-key table begins with its rows.
     """
-    log, count = log_of(table), 0
+    log, topic, count = log_of(table), cluster.topic, 0
     buckets = await off_loop(log.bucket_count)
     async with connected(cluster, AIOKafkaAdminClient) as admin:
         partitions = await partition_count(admin, topic) or await _create(admin, topic, buckets)
@@ -60,7 +59,7 @@ async def mirror_to_kafka(
         table, consumer_id or f"mirror-{topic[:100]}-{digest[:8]}", auto_commit=False, follow=follow
     )
     async with connected(cluster, AIOKafkaProducer, **settings) as producer, consumer:
-        while not consumer.finished and not is_stopping():
+        while not consumer.finished and not should_stop():
             acks = []
             for chunk in chunks_of(await consumer.poll(_POLL_SECONDS)):
                 bucket, records = chunk.bucket_id.bucket, await off_loop(_records_of, log, chunk)

@@ -181,12 +181,15 @@ def test_rows_that_kafka_refuses_stay_unconsumed(qtab, url, remote, catalog):
 def test_the_mirror_logs_in_over_tls(qtab, serve, remote, certificate):
     fill(remote.create_topic("t"), 0, 3)
     gateway = serve(remote, tokens=Tokens(read_only=["secret"]), ssl_context=certificate.server_context)
-    command = [f"kafka://{gateway.address}/t", "copy", "--tls-ca", certificate.path, "--username", "me"]
+    command = [f"kafka://me@{gateway.address}/t?ssl_cafile={certificate.path}", "copy"]
 
-    qtab.environment["QTAB_KAFKA_PASSWORD"] = "wrong"
+    qtab.environment["QTAB_SOURCE_PASSWORD"] = "wrong"
     assert "Check the address, TLS and credentials" in qtab.error("mirror", *command)
-    qtab.environment["QTAB_KAFKA_PASSWORD"] = "secret"
+    qtab.environment["QTAB_SOURCE_PASSWORD"] = "secret"
     assert copied(qtab, *command) == 3
+    qtab.environment["QTAB_SOURCE_PASSWORD"] = "wrong"
+    [result] = qtab("mirror", command[0].replace("me@", "me:secret@"), "copy")
+    assert result == {"source": f"kafka://{gateway.address}/t", "destination": "copy", "rows": 0}
 
 
 def test_a_mistake_is_named_and_creates_nothing(qtab, url, remote, catalog):
@@ -195,10 +198,13 @@ def test_a_mistake_is_named_and_creates_nothing(qtab, url, remote, catalog):
         "There is no table": ["mine", url],
         "Give one table": ["a", "b"],
         "and one topic": [url, url],
-        "as kafka://HOST:PORT/TOPIC": [url.removesuffix("/t"), "copy"],
+        "like kafka://HOST:PORT/TOPIC": [url.removesuffix("/t"), "copy"],
         "Leave --consumer-id out": [url, "copy", "--consumer-id", "x"],
-        "needs a password": [url, "copy", "--username", "me"],
-        "--tls-ca must be": [url, "copy", "--tls-ca", __file__],
+        "a password in": [url.replace("//", "//me@"), "copy"],
+        "ssl_cafile must be": [f"{url}?security_protocol=ssl&ssl_cafile={__file__}", "copy"],
+        "ssl_cafile needs": [f"{url}?ssl_cafile={__file__}", "copy"],
+        "security_protocol must be": [f"{url}?security_protocol=none", "copy"],
+        "may set only": [f"{url}?tls=1", "copy"],
     }
     for expected, arguments in mistakes.items():
         assert expected in qtab.error("mirror", *arguments)
