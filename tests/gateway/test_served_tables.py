@@ -56,7 +56,7 @@ async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works
     async with served_tables(catalog, max_open=2) as tables:
         first, *_ = [await tables.appender(name) for name in names]
 
-        await first.append(first.conform(rows(1)))
+        await first.submit(first.conform(rows(1)))
 
         assert list(tables.open_names) == names[1:]
     assert len(catalog.table("a").read()) == 1
