@@ -13,6 +13,7 @@ from benchmarks.rows import Record
 
 OURS = "queue_tables"
 OURS_WITH_LOOKUP = "queue_tables with lookup"
+OURS_WRITE_ONLY = "queue_tables, write-only"
 REDIS = "Redis"
 NATS = "NATS"
 PAIMON_RUST = "Paimon-Rust"
@@ -24,6 +25,7 @@ PARQUET = "bare Parquet"
 _CLASSES = {
     OURS: "ours.Ours",
     OURS_WITH_LOOKUP: "ours.OursWithLookup",
+    OURS_WRITE_ONLY: "ours.OursWriteOnly",
     REDIS: "redis_streams.RedisStreams",
     NATS: "jetstream.JetStream",
     PAIMON_RUST: "paimon.PaimonRust",

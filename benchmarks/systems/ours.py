@@ -65,3 +65,9 @@ class Ours:
 
 class OursWithLookup(Ours):
     options: ClassVar[dict[str, str]] = {"changelog-producer": "lookup"}
+
+
+class OursWriteOnly(Ours):
+    """Not our default, and so held to no target. It shows what compaction costs, which Paimon-Rust leaves out."""
+
+    options: ClassVar[dict[str, str]] = {"write-only": "true"}

@@ -1,7 +1,16 @@
 """Five commits of 200,000 rows over 500,000 primary keys."""
 
 from benchmarks.rows import check_rows, last_of_each_id, make_upserts
-from benchmarks.systems import DELTA, JAVA_PAIMON, OURS, OURS_WITH_LOOKUP, PAIMON_RUST, PYPAIMON, Place
+from benchmarks.systems import (
+    DELTA,
+    JAVA_PAIMON,
+    OURS,
+    OURS_WITH_LOOKUP,
+    OURS_WRITE_ONLY,
+    PAIMON_RUST,
+    PYPAIMON,
+    Place,
+)
 from benchmarks.timing import time_writes
 from benchmarks.workload import Comparison, Figures, Workload
 
@@ -23,6 +32,7 @@ WORKLOAD = Workload(
         Comparison("Upsert", "rate", "rows/s", peers=(DELTA,)),
         Comparison("Upsert", "rate", "rows/s", peers=(JAVA_PAIMON,)),
         Comparison("Upsert", "rate", "rows/s", peers=(PYPAIMON,)),
+        Comparison("Upsert, `write-only`", "rate", "rows/s", peers=(PAIMON_RUST,), system=OURS_WRITE_ONLY),
         Comparison(
             "Upsert, `lookup` changelog",
             "rate",

@@ -24,6 +24,8 @@ from queue_tables.log.tiers import crowded_runs
 
 _RUNS_PER_WRITE = 2  # a pair
 _MAX_MERGED_RUNS = 64
+_HELD_BYTES_PER_RUN = 2 * 2**20  # as stored
+_MAX_HELD_BYTES = 8 * _HELD_BYTES_PER_RUN
 _SMALL_BUCKET_BYTES = 4 * 2**20  # quicker to merge whole than to read in many runs
 _WORTH_KEEPING_FRACTION = 0.25  # of the target file size
 
@@ -139,6 +141,7 @@ def _plan(
     chosen = choose(runs, options.compaction_runs)
     if not chosen:
         return None
+    chosen = _affordable(runs, chosen)
     # The result needs a level, and so does every older run, which gets one without being rewritten.
     start = min(chosen.start, max(0, levels - _RUNS_PER_WRITE))
     merged = runs[start : min(chosen.stop, start + _MAX_MERGED_RUNS)]
@@ -146,6 +149,15 @@ def _plan(
     if len(merged) < (2 if reaches_oldest or not log.rules.makes_pairs else 3):
         return None
     return Plan([file for run in merged for file in run], reaches_oldest)
+
+
+def _affordable(runs: Sequence[Run], chosen: range) -> range:
+    """A merge holds a row group of every run. If that is too much, the smallest neighbours go first."""
+    sizes = [sum(file.size_bytes for file in run) for run in runs]
+    held_bytes = sum(min(sizes[index], _HELD_BYTES_PER_RUN) for index in chosen)
+    count = min(len(chosen), len(chosen) * _MAX_HELD_BYTES // max(1, held_bytes))
+    start = min(chosen[: len(chosen) - count + 1], key=lambda first: sum(sizes[first : first + count]))
+    return range(start, start + count)
 
 
 def compact(log: KeyedLog, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:

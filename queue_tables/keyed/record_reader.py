@@ -15,7 +15,7 @@ from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 from queue_tables.log.file_opener import FileOpener
 
-_STEP_BYTES = 8 * 2**20
+_STEP_BYTES = 4 * 2**20
 _LEAST_SHARE_BYTES = 256 * 2**10
 
 

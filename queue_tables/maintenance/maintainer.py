@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from queue_tables.errors import CorruptFileError, MergeConflictError, MissingFileError, QueueTablesError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.commit import commit
@@ -25,6 +27,7 @@ from queue_tables.runtime import CPU_WIDTH
 _STEP_BYTES = 512 * 2**20
 _STEP_FILES = 4000
 _THREADS_ABOVE_FILE_BYTES = 256 * 2**10
+_RELEASE_ABOVE_BYTES = 12 * 2**20
 _STEPS_AFTER_WRITE = 4
 _HELD_BACK_SECONDS = 10.0
 _SWEEP_ON_REQUEST_MS = 3_600_000  # listing every file is too dear for each round of `maintain`
@@ -240,6 +243,8 @@ class Maintainer:
         def rewrite(index: int) -> None:
             if result := self._rewrite(chosen[index]):
                 results[index] = result
+            if sum(file.size_bytes for file in self._merger.inputs(chosen[index])) > _RELEASE_ABOVE_BYTES:
+                pa.default_memory_pool().release_unused()  # Arrow would keep it for this thread
 
         # Small files are mostly work for Python, so more threads would only take the GIL from the writers.
         width = CPU_WIDTH if size_bytes > files * _THREADS_ABOVE_FILE_BYTES else 1

@@ -25,6 +25,9 @@ Run = Sequence[DataFile]
 
 _MAX_RUN_FILES = 2000
 _FULL_FRACTION = 0.7
+# Files of this size slow no reader down, so their rows are rewritten about once more, not at every tier.
+_SIZEABLE_BYTES = 2 * 2**20
+_SIZEABLE_FAN_IN = 64
 # Retention removes whole files, so one file must be a small part of what is retained.
 _RETENTION_PARTS = 4
 
@@ -50,9 +53,18 @@ def plan_merges(
             if full or is_closed:
                 runs.append(pack)
             else:
-                tiers = crowded_runs([file.row_count for file in pack], options.merge_fan_in)
-                runs += [pack[tier.start : tier.stop] for tier in tiers]
+                cut = max(
+                    (at + 1 for at, file in enumerate(pack) if file.size_bytes >= _SIZEABLE_BYTES), default=0
+                )
+                runs += _crowded(pack[:cut], max(options.merge_fan_in, _SIZEABLE_FAN_IN))
+                runs += _crowded(pack[cut:], options.merge_fan_in)
     return [run for run in runs if len(run) > 1]
+
+
+def _crowded(files: Run, fan_in: int) -> list[Run]:
+    return [
+        files[tier.start : tier.stop] for tier in crowded_runs([file.row_count for file in files], fan_in)
+    ]
 
 
 def _packs(

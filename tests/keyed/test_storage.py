@@ -11,7 +11,7 @@ import pytest
 from queue_tables import reads
 from queue_tables.errors import StorageError, VerificationError
 from queue_tables.format.manifest import BucketId
-from queue_tables.keyed import record_writer, spills
+from queue_tables.keyed import compaction, record_reader, record_writer, spills
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.log import staging
 from queue_tables.log.commit import commit
@@ -284,3 +284,32 @@ def test_small_runs_are_merged_without_rewriting_a_large_first_load(catalog):
     assert first_load in table.files()["path"].to_pylist()
     assert len(table.files()) < 5
     assert table.get({"id": 5000})["v"] == bytes([5])
+
+
+@pytest.mark.parametrize("options", [{}, LOOKUP, {"changelog-producer": "full-compaction"}], ids=str)
+def test_a_backlog_is_merged_a_few_runs_and_a_few_keys_at_a_time(catalog, monkeypatch, options):
+    table, noise, expected = (
+        accounts(catalog, SUM | options | WRITE_ONLY),
+        np.random.default_rng(1),
+        Counter(),
+    )
+    for _ in range(16):
+        upsert(table, keys := noise.choice(300, 100, replace=False).tolist(), 1)
+        expected.update(keys)
+    monkeypatch.setattr(compaction, "_HELD_BYTES_PER_RUN", 1)
+    monkeypatch.setattr(compaction, "_MAX_HELD_BYTES", 4)
+    monkeypatch.setattr(record_reader, "_STEP_BYTES", 0)
+    monkeypatch.setattr(record_reader, "_LEAST_SHARE_BYTES", 400)
+    steps, merge = [], compaction.merge_stored
+    monkeypatch.setattr(
+        compaction, "merge_stored", lambda parts, rules: merge(steps.append(parts) or parts, rules)
+    )
+
+    table.compact()
+
+    assert max(len(part.keys) for parts in steps for _, part in parts) < 50
+    if options.get("changelog-producer") != "full-compaction":  # which has to see every run at once
+        assert max(map(len, steps)) <= 4
+    assert values(table) == expected
+    assert len(table.files()) < 5
+    table.verify()

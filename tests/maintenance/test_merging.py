@@ -117,6 +117,18 @@ def test_each_row_is_rewritten_a_logarithmic_number_of_times(catalog, sizes):
     assert numbers(table) == list(range(rows))
 
 
+def test_sizeable_files_wait_for_a_large_merge_while_small_ones_behind_them_do_not(catalog):
+    table = catalog.create_table("t", {"blob": bytes}, options={"target-file-size": "20 mb"})
+    sizeable = [{"blob": random.Random(1).randbytes(2_200_000)}]
+    for rows in [*[sizeable] * 6, *[[{"blob": b""}]] * 5]:
+        table.write(rows)
+    assert table.files()["rows"].to_pylist() == [1, 1, 1, 1, 1, 1, 5]
+
+    for _ in range(5):
+        table.write(sizeable)
+    assert table.files()["rows"].to_pylist() == [15, 1]
+
+
 def test_a_merge_holds_a_few_row_groups_however_large_its_files_are(catalog, disk):
     table = catalog.create_table("t", {"blob": bytes}, options={**WRITE_ONLY, "file.compression": "none"})
     noise = random.Random(1)
