@@ -5,13 +5,12 @@ Invariant: how far the source has been read is stored in the same snapshot as th
 
 from producers.cdc._errors import BadChangeError, PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._event import Origin
-from producers.cdc._events import FORMATS, Applied, ChangeWriter
 from producers.cdc._files import apply_files
 from producers.cdc._kafka import apply_kafka
 from producers.cdc._sync import Synced, sync
+from producers.cdc._writer import Applied, ChangeWriter
 
 __all__ = [
-    "FORMATS",
     "Applied",
     "BadChangeError",
     "ChangeWriter",

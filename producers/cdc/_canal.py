@@ -1,15 +1,17 @@
 """Canal's flat JSON messages, in which every value is text and `mysqlType` says how to read it."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from producers.cdc._errors import BadChangeError
-from producers.cdc._event import Event, build, checked_row, foreign_event
+from producers.cdc._event import TRUNCATE, Event, Fields, no_row, unknown_operation
 from producers.cdc._mysql_types import arrow_type, base_name
-from producers.cdc._pending import DELETE, INSERT, UPDATE, Change
+from producers.cdc._pending import DELETE, INSERT, UPDATE
 from producers.cdc._shapes import Column, Shape, TypedShape
 from producers.cdc._untyped import UntypedShape
 from producers.cdc._values import LOCAL_TIME, parse_date, parse_json, parse_local_time, to_decimal
@@ -18,42 +20,72 @@ _KINDS = {"INSERT": INSERT, "INIT": INSERT, "UPDATE": UPDATE, "DELETE": DELETE}
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 
 
+class _Message(msgspec.Struct, gc=False):
+    type: Any
+    data: Any = None
+    old: Any = None
+    database: Any = None
+    table: Any = None
+    mysqlType: msgspec.Raw = msgspec.Raw(b"null")  # noqa: N815
+    pkNames: Any = None  # noqa: N815
+
+
+_FIELDS = Fields(_Message, "canal-json")
+
+
 class Canal:
     shared_characters = 0
 
     def __init__(self) -> None:
         self._types: Any = None
+        self._types_as_sent: Any = None
         self._shape: Shape = UntypedShape()
 
-    def decode(self, text: str) -> Event | None:
-        message = parse_json(text)
-        if not isinstance(message, dict) or "type" not in message or isinstance(message.get("data"), dict):
-            raise foreign_event(message, "canal-json")
-        table, operation = (message.get("database"), message.get("table")), message["type"]
-        if operation == "TRUNCATE":
-            return Event(table, truncates=True)
-        if operation not in _KINDS:
-            if message.get("data"):
-                raise BadChangeError(
-                    f"The event's 'type' is {operation!r:.20}, but must be {', '.join(_KINDS)}."
-                )
-            return None  # DDL, whose effect shows in the next rows
-        if (types := message.get("mysqlType")) != self._types:
+    def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
+        events: list[Event] = []
+        for index, text in texts:
+            message = _FIELDS.read(text)
+            if type(message.data) is dict:
+                _FIELDS.refuse(parse_json(text))
+            if kind := _KINDS.get(message.type):
+                self._add_rows(events, message, kind, index)
+            elif message.type == "TRUNCATE":
+                table = message.database, message.table
+                events.append(Event(self._shape, TRUNCATE, {}, index=index, table=table))
+            elif message.data:  # DDL has none, and its effect shows in the next rows
+                raise unknown_operation(message.type, "type", _KINDS)
+        return events
+
+    def decode_key(self, text: str) -> Event | None:
+        return None
+
+    def _add_rows(self, events: list[Event], message: _Message, kind: str, index: int) -> None:
+        if message.mysqlType != self._types_as_sent:
+            self._learn_types(message.mysqlType)
+        shape, types = self._shape, self._types
+        rows, befores = message.data or message.old, message.old if kind == UPDATE else None
+        if not rows or type(rows) is not list:
+            raise BadChangeError(f"The event's 'data' is {message.data!r:.40}, but must be a list of rows.")
+        if befores and len(befores) != len(rows):
+            raise BadChangeError(f"The event has {len(rows)} row(s) in 'data', but {len(befores)} in 'old'.")
+        table = message.database, message.table
+        for at, row in enumerate(rows):
+            if type(row) is not dict:
+                raise no_row(row, "data")
+            if (before := befores[at] if befores else None) and type(before) is not dict:
+                raise no_row(before, "old")
+            if types and not row.keys() <= types.keys():
+                lacking = [name for name in row if name not in types]
+                raise BadChangeError(f"The event's 'mysqlType' lacks {', '.join(lacking)}.")
+            events.append(Event(shape, kind, row, before, (), False, index, table, message.pkNames))
+
+    def _learn_types(self, sent: Any) -> None:
+        """They seldom change, so they are parsed only when they do."""
+        types = parse_json(bytes(sent).decode()) if isinstance(sent, msgspec.Raw) else sent
+        if types != self._types:
             columns = {name: _column(sql_type) for name, sql_type in (types or {}).items()}
             self._types, self._shape = types, TypedShape(columns) if columns else UntypedShape()
-        kind, rows = _KINDS[operation], message.get("data") or message["old"]
-        befores = message.get("old") if kind == UPDATE else None
-        changes = []
-        for row, before in zip(rows, befores or [None] * len(rows), strict=True):
-            fields = self._shape, kind, checked_row(row, "data"), before and checked_row(before, "old"), ()
-            changes.append(build(Change, fields))
-        if types and not rows[0].keys() <= types.keys():
-            raise BadChangeError(f"The event's 'mysqlType' lacks {', '.join(rows[0].keys() - types.keys())}.")
-        event: Event = build(Event, (table, changes, message.get("pkNames") or (), False, False))
-        return event
-
-    def decode_key(self, text: str) -> Change | None:
-        return None
+        self._types_as_sent = sent
 
 
 def _column(sql_type: str) -> Column:
@@ -61,9 +93,8 @@ def _column(sql_type: str) -> Column:
     if name in ("enum", "set") and (members := [one.replace("''", "'") for one in _MEMBER.findall(sql_type)]):
         return Column(kind, partial(_enum_label if name == "enum" else _set_labels, members))
     if types.is_timestamp(kind):
-        return Column(
-            LOCAL_TIME, parse_local_time
-        )  # even a TIMESTAMP is in Canal's own zone, which it does not name
+        # Even a TIMESTAMP is in Canal's own zone, which it does not name.
+        return Column(LOCAL_TIME, parse_local_time)
     if types.is_integer(kind):
         return Column(kind, lambda value: int(value) if isinstance(value, str) else value)
     if types.is_floating(kind):

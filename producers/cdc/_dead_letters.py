@@ -22,8 +22,9 @@ _MAX_RECORD_BYTES = 512 * 2**20
 class Letter:
     """One message. It equals only itself, as the events of an array on one line share their origin."""
 
+    value: str | bytes | None
+    key: str | bytes | None
     origin: object
-    message: str | bytes | None
 
     def __str__(self) -> str:
         return str(self.origin)
@@ -74,8 +75,8 @@ class DeadLetters:
 
     def _row(self, origin_table: str, letter: Letter, problem: str) -> dict[str, Any]:
         origin = letter.origin
-        place, number = origin[:2] if isinstance(origin, Origin) else (str(origin), None)
-        texts = {"_file": place, "_error": problem, "_text": letter.message}
+        place, number = (origin.place, origin.number) if isinstance(origin, Origin) else (str(origin), None)
+        texts = {"_file": place, "_error": problem, "_text": letter.value or letter.key}
         return {"_origin_table": origin_table, "_line": number, "_failed_at": datetime.now(UTC)} | {
             name: _storable(text) for name, text in texts.items() if text is not None
         }

@@ -1,30 +1,46 @@
-"""What the formats of change events have in common."""
+"""What the formats of change events have in common.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+What is made for each event is a msgspec struct: quick to build, and unseen by the garbage collector.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
+
+import msgspec
 
 from producers.cdc._errors import BadChangeError
 from producers.cdc._pending import Change
-from producers.cdc._shapes import Row
+from producers.cdc._values import exact_number, parse_json
 
-# For each event: several times faster than calling a named tuple's class, but it takes every field.
-build: Any = tuple.__new__
+TRUNCATE = "truncate"  # an event's kind, beside those of rows
+
+S = TypeVar("S", bound=msgspec.Struct)
+Text = str | bytes | None
 
 
-class Event(NamedTuple):
-    """One message. `table` has the parts of a name like `shop.orders`, and `key` the key columns, if it says them.
+class Messages(NamedTuple):
+    """A batch, by the column."""
 
-    `continues_move`: this insert and the delete before it are the two halves of a changed key.
+    values: Sequence[Text]
+    keys: Sequence[Text]
+    origins: Sequence[object]
+
+    def cut(self, start: int, stop: int | None = None) -> "Messages":
+        return Messages(self.values[start:stop], self.keys[start:stop], self.origins[start:stop])
+
+
+class Event(Change, gc=False):
+    """A change from the message at `index` of a batch.
+
+    `table` has the parts of a name like `shop.orders`, and `key` the key columns, if the message says them.
     """
 
-    table: tuple[str | None, ...]
-    changes: Sequence[Change] = ()
-    key: Sequence[str] = ()
-    truncates: bool = False
-    continues_move: bool = False
+    index: int = 0
+    table: tuple[Any, ...] = (None,)
+    key: Any = None
 
 
-class Origin(NamedTuple):
+class Origin(msgspec.Struct, frozen=True, gc=False):
     """Where a message was: line 7 of a file, or offset 7 of a partition."""
 
     place: str | None
@@ -36,25 +52,50 @@ class Origin(NamedTuple):
 
 
 class Decoder(Protocol):
-    shared_characters: int  # of the last message: those that repeat an earlier one's, and so take no memory
+    """A shallow copy goes on from the same point, and leaves the original where it was."""
 
-    def decode(self, text: str) -> Event | None:
-        """None for a message that changes no row, such as a heartbeat."""
+    shared_characters: int  # of the last batch: those that repeat an earlier message's, and so take no memory
 
-    def decode_key(self, text: str) -> Change | None:
+    def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
+        """Each text comes with its index. One that changes no row, such as a heartbeat, gives no event."""
+
+    def decode_key(self, text: str) -> Event | None:
         """The delete that a tombstone with this message key stands for."""
 
 
-def checked_row(value: Any, field: str) -> Row:
-    if not isinstance(value, dict):
-        raise BadChangeError(f"The event's {field!r} is {value!r:.40}, but must be an object with the row.")
-    return value
+class Fields(Generic[S]):
+    """Reads a struct's fields from a JSON object, and builds none of the others. The first must be there."""
+
+    def __init__(self, struct: type[S], format: str) -> None:
+        self._struct, self._format = struct, format
+        self.read_strictly = msgspec.json.Decoder(struct, float_hook=exact_number).decode
+
+    def read(self, text: str) -> S:
+        try:
+            return self.read_strictly(text)
+        except (ValueError, RecursionError):
+            return self.of(parse_json(text))
+
+    def of(self, message: Any) -> S:
+        names = self._struct.__struct_fields__
+        if not isinstance(message, dict) or names[0] not in message:
+            self.refuse(message)
+        return self._struct(*map(message.get, names))
+
+    def refuse(self, message: Any) -> NoReturn:
+        """The message is in another format, which the error names if it can."""
+        fields = message if isinstance(message, dict) else {}
+        by_data: dict[type, str] = {list: "canal-json", dict: "maxwell-json"}
+        guess = (
+            "debezium-json" if fields.keys() & {"op", "payload"} else by_data.get(type(fields.get("data")))
+        )
+        advice = f"It looks like {guess}." if guess not in (None, self._format) else "Check the format."
+        raise BadChangeError(f"This is no {self._format} event: {message!r:.80}. {advice}")
 
 
-def foreign_event(message: Any, expected: str) -> BadChangeError:
-    """The error for a message that is in another format, which it names if it can."""
-    fields = message if isinstance(message, dict) else {}
-    by_data: dict[type, str] = {list: "canal-json", dict: "maxwell-json"}
-    guess = "debezium-json" if fields.keys() & {"op", "payload"} else by_data.get(type(fields.get("data")))
-    advice = f"It looks like {guess}." if guess not in (None, expected) else "Check the format."
-    return BadChangeError(f"This is no {expected} event: {message!r:.80}. {advice}")
+def no_row(value: Any, field: str) -> BadChangeError:
+    return BadChangeError(f"The event's {field!r} is {value!r:.40}, but must be an object with the row.")
+
+
+def unknown_operation(value: Any, field: str, known: Iterable[str]) -> BadChangeError:
+    return BadChangeError(f"The event's {field!r} is {value!r:.20}, but must be {', '.join(known)}.")

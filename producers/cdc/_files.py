@@ -7,12 +7,13 @@ after them, so a load that was interrupted, or a file that has grown, repeats no
 import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from producers.cdc._event import Origin, build
-from producers.cdc._events import Applied, ChangeWriter
-from producers.cdc._framing import Message, split_events
+from producers.cdc._event import Messages
+from producers.cdc._framing import split_events
+from producers.cdc._writer import Applied, ChangeWriter, intake_of, notifier_of
 from producers.files._decoding import decode
 from producers.files._paths import Source, expand, is_file
 from producers.files._source import codec_of, decompress, open_path, peek, read_chunks, refuse_other_formats
@@ -34,12 +35,12 @@ def apply_files(
     again. `resume=True` also holds a stream to that, which must then be a replay. Waiting for input happens
     inside `interruptible`.
     """
-    inputs = expand(sources)
+    inputs, notify = expand(sources), notifier_of(writer)
     are_files = all(map(is_file, inputs))
     done = writer.position if isinstance(writer.position, dict) and "events" in writer.position else None
     skipped = done["events"] if done and (are_files if resume is None else resume) else 0
     while True:
-        with closing(_pieces(inputs, encoding, writer.notify, interruptible)) as pieces:
+        with closing(_pieces(inputs, encoding, notify, interruptible)) as pieces:
             if _apply(writer, pieces, skipped, done["crc32"] if done and skipped else 0):
                 return writer.applied
         if not are_files:
@@ -47,33 +48,43 @@ def apply_files(
                 f"The input does not start with the {skipped:,} events that were applied under this producer ID. "
                 "Replay the same input, or use another ID."
             )
-        writer.notify(
+        notify(
             f"The input does not start with the {skipped:,} event(s) applied last, so all of it is applied."
         )
         skipped = 0
 
 
 def _apply(
-    writer: ChangeWriter, pieces: Iterator[tuple[str | None, list[Message]]], skipped: int, skipped_crc: int
+    writer: ChangeWriter, pieces: Iterator[tuple[str | None, Messages]], skipped: int, skipped_crc: int
 ) -> bool:
     """False, with nothing added, if the first `skipped` events are not the expected ones."""
     count = crc = 0
     for file, messages in pieces:
-        for line, value, key in messages:
-            count, crc = count + 1, zlib.crc32((value if key is None else key + value).encode(), crc)
-            if count > skipped:
-                writer.add(value, key, origin=build(Origin, (file, line, "line")))
-                if writer.is_full:
-                    writer.commit({"events": count, "crc32": crc})
-            elif count == skipped:
+        while messages.values:
+            if count < skipped:
+                taken = min(skipped - count, len(messages.values))
+            else:
+                taken = intake_of(writer).add(messages, until_full=True)
+            count, crc = count + taken, _checksum(messages.cut(0, taken), crc)
+            messages = messages.cut(taken)
+            if count == skipped:
                 if crc != skipped_crc:
                     return False
-                writer.notify(f"The first {skipped:,} event(s) were applied before, and are passed over.")
-        if file is None and count > skipped:
-            writer.commit({"events": count, "crc32": crc})
+                notifier_of(writer)(
+                    f"The first {skipped:,} event(s) were applied before, and are passed over."
+                )
+            elif count > skipped and (writer.is_full or (file is None and not messages.values)):
+                writer.commit({"events": count, "crc32": crc})
     if count > skipped:
         writer.commit({"events": count, "crc32": crc})
     return count >= skipped
+
+
+def _checksum(messages: Messages, crc: int) -> int:
+    texts: Any = messages.values
+    if any(messages.keys):
+        texts = filter(None, chain.from_iterable(zip(messages.keys, texts, strict=True)))
+    return zlib.crc32("".join(texts).encode(errors="surrogatepass"), crc)
 
 
 def _pieces(
@@ -81,7 +92,7 @@ def _pieces(
     encoding: str | None,
     notify: Callable[[str], None],
     interruptible: Callable[[], AbstractContextManager[None]],
-) -> Generator[tuple[str | None, list[Message]], None, None]:
+) -> Generator[tuple[str | None, Messages], None, None]:
     for one in inputs:
         with ExitStack() as stack:
             file = str(one) if is_file(one) else None

@@ -13,7 +13,7 @@ from typing import Any
 from producers.cdc._address import PASSWORD_VARIABLE, Address
 from producers.cdc._errors import SourceError, SourceUnavailableError
 from producers.cdc._event import Origin
-from producers.cdc._events import Applied, ChangeWriter
+from producers.cdc._writer import Applied, ChangeWriter
 from queue_tables import InvalidArgumentError, MissingDependencyError
 
 _EXAMPLE = "kafka://host:9092/topic"
@@ -111,9 +111,12 @@ class _Reader:
     async def _poll(self) -> int:
         found = await self._consumer.getmany(timeout_ms=_WAIT_MS, max_records=_RECORDS_PER_POLL)
         for partition, records in found.items():
-            for record in records:
-                origin = Origin(f"partition {partition.partition}", record.offset, "offset")
-                self._writer.add(record.value, record.key, origin=origin)
+            place = f"partition {partition.partition}"
+            self._writer.add_batch(
+                [record.value for record in records],
+                [record.key for record in records],
+                origins=[Origin(place, record.offset, "offset") for record in records],
+            )
         for partition in self._assigned:  # the position also moves past transactions' markers
             self._offsets[str(partition.partition)] = await self._consumer.position(partition)
         return sum(map(len, found.values()))

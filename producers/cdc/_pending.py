@@ -1,7 +1,11 @@
 """The changes that wait for a commit, still in the source's own spelling."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
+
+import msgspec
 
 from producers.cdc._gaps import Gap
 from producers.cdc._shapes import Row, Shape, column_name
@@ -9,14 +13,18 @@ from producers.cdc._shapes import Row, Shape, column_name
 INSERT, UPDATE, DELETE = "+I", "+U", "-D"
 
 
-class Change(NamedTuple):
-    """`before` need only hold the key columns that changed. `gaps` names the columns that the log left out."""
+class Change(msgspec.Struct, gc=False):
+    """`before` need only hold the key columns that changed. `gaps` names the columns that the log left out.
+
+    `continues_move`: this insert and the delete before it are the two halves of a changed key.
+    """
 
     shape: Shape
     kind: str
     row: Row
     before: Row | None = None
     gaps: Sequence[str] = ()
+    continues_move: bool = False
 
 
 class Run(NamedTuple):
@@ -32,19 +40,38 @@ class Pending:
         self.kinds: list[str] = []
         self.origins: list[object] = []
         self.gaps: dict[int, Gap] = {}
-        self._shape: Shape | None = None  # of the last run
-        self._rows: list[Row] = []
 
     def __len__(self) -> int:
         return len(self.kinds)
 
+    def extend(self, changes: Sequence[Change], key: Sequence[str], origins: Sequence[object]) -> None:
+        """The same as `add` for each. Only those that have gaps or may change their key need it."""
+        special = {at for at, change in enumerate(changes) if change.gaps}
+        for name in key:
+            special.update(
+                at
+                for at, change in enumerate(changes)
+                if (before := change.before)
+                and (
+                    name not in change.row
+                    or ((old := before.get(name)) is not None and old != change.row[name])
+                )
+            )
+        start = 0
+        for stop in [*sorted(special), len(changes)]:
+            plain = changes[start:stop]
+            for shape, alike in groupby(plain, attrgetter("shape")):
+                self._rows_for(shape).extend([change.row for change in alike])
+            self.kinds += [change.kind for change in plain]
+            self.origins += origins[start:stop]
+            if stop < len(changes):
+                self.add(changes[stop], key, origins[stop])
+            start = stop + 1
+
     def add(self, change: Change, key: Sequence[str], origin: object, *, asks_source: bool = False) -> None:
         """A changed key becomes a delete and an insert."""
-        shape, kind, row, before, gaps = change
-        if shape is not self._shape:
-            self._shape, self._rows = shape, []
-            self.runs.append(Run(shape, self._rows))
-        rows, is_moved = self._rows, False
+        kind, row, before = change.kind, change.row, change.before
+        rows, is_moved = self._rows_for(change.shape), False
         if before:
             for name in key:
                 if name not in row:
@@ -60,9 +87,10 @@ class Pending:
                 self.kinds.append(DELETE)
                 self.origins.append(origin)
                 kind = INSERT
-        if gaps and kind != DELETE:
+        if change.gaps and kind != DELETE:
+            is_moved = is_moved or (change.continues_move and self.kinds[-1:] == [DELETE])
             # The old key may have had another row by the time it was copied, so a moved row asks the source.
-            names = [column_name(name) for name in gaps]
+            names = [column_name(name) for name in change.gaps]
             self.gaps[len(self.kinds)] = Gap(names, is_moved, asks_source or is_moved)
         rows.append(row)
         self.kinds.append(kind)
@@ -76,6 +104,11 @@ class Pending:
                 taken.gaps[len(taken)] = gap._replace(is_moved=gap.is_moved and has_its_delete)
             taken.add(Change(rows[index][0], self.kinds[index], rows[index][1]), (), self.origins[index])
         return taken
+
+    def _rows_for(self, shape: Shape) -> list[Row]:
+        if not self.runs or self.runs[-1].shape is not shape:
+            self.runs.append(Run(shape, []))
+        return self.runs[-1].rows
 
 
 def _as_spelled_in(row: Row, key: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from producers.cdc import _events
+from producers.cdc import _intake
 from queue_tables import Catalog
 from tests.cdc.events import debezium, enveloped, lines, maxwell, stored
 from tests.cli.running import feed, finish, wait_until
@@ -64,7 +64,7 @@ def test_a_file_gives_the_same_table_however_it_was_saved(qtab, catalog, file, c
 def test_a_load_goes_on_after_a_bad_line_is_corrected_and_after_the_file_grows(
     qtab, catalog, file, monkeypatch
 ):
-    monkeypatch.setattr(_events, "_MAX_PENDING_ROWS", 2)
+    monkeypatch.setattr(_intake, "_MAX_PENDING_ROWS", 2)
     file.write_text(lines(inserts(1, 2, 3)) + "oops\n")
     message = qtab.error("produce", "items", file, *FLAGS)
     assert f"line 4 of {file}" in message

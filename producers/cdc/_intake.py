@@ -1,0 +1,183 @@
+"""From messages to pending changes, a batch at a time.
+
+Invariant: the outcome is that of taking the messages one by one. A batch is taken whole or not at all, and one
+that has a bad message, or that may fill the intake before its end, is halved.
+"""
+
+import json
+from bisect import bisect
+from copy import copy
+from fnmatch import fnmatchcase
+from operator import attrgetter
+from typing import Any
+
+from producers.cdc._canal import Canal
+from producers.cdc._dead_letters import DeadLetters, Letter
+from producers.cdc._debezium import Debezium
+from producers.cdc._errors import BadChangeError
+from producers.cdc._event import TRUNCATE, Decoder, Event, Messages, Text
+from producers.cdc._maxwell import Maxwell
+from producers.cdc._pending import DELETE, Pending
+from producers.cdc._shapes import UNREADABLE
+from queue_tables import InvalidArgumentError, QueueTablesError
+
+DECODERS: dict[str, type[Decoder]] = {"debezium-json": Debezium, "canal-json": Canal, "maxwell-json": Maxwell}
+
+_MAX_PENDING_ROWS = 100_000
+_MAX_PENDING_BYTES = 64 * 2**20
+_BATCH_MESSAGES = 512  # stays in the processor's cache, and is soon halved
+
+
+class Intake:
+    """What waits for a commit. An empty `key` or `only_table` is learnt from the first event that says it."""
+
+    def __init__(
+        self,
+        format: str,
+        key: tuple[str, ...],
+        pattern: str | None,
+        only_table: str | None,
+        dead_letters: DeadLetters | None,
+    ) -> None:
+        self._format, self._decoder = format, DECODERS[format]()
+        self.key, self._pattern, self.only_table = key, pattern, only_table
+        self._dead_letters = dead_letters
+        self._deleted_key: Text = None  # the message key of the last event, if that was a delete
+        self.clear()
+
+    def clear(self) -> None:
+        self.pending, self._pending_bytes, self.truncates = Pending(), 0, False
+
+    @property
+    def is_full(self) -> bool:
+        kinds = self.pending.kinds
+        if len(kinds) < _MAX_PENDING_ROWS and self._pending_bytes < _MAX_PENDING_BYTES:
+            return False
+        # After a delete, wait for the insert that may be the other half of a changed key.
+        may_be_half = kinds[-1:] == [DELETE] and kinds[-2:-1] != [DELETE]
+        return not may_be_half or self._pending_bytes >= 2 * _MAX_PENDING_BYTES
+
+    def add(self, messages: Messages, *, until_full: bool = False) -> int:
+        """Returns how many were taken: all, or with `until_full` up to the one that fills the intake."""
+        taken, size, count = 0, _BATCH_MESSAGES, len(messages.values)
+        while taken < count and not (until_full and taken and self.is_full):
+            batch = messages.cut(taken, taken + size)
+            if self._dead_letters is not None:
+                batch = batch._replace(origins=list(map(Letter, *batch)))
+            if len(batch.values) == 1:
+                self._add_alone(batch)
+            elif not self._try_together(batch, until_full):
+                size = len(batch.values) // 2
+                continue
+            taken, size = taken + len(batch.values), min(2 * size, _BATCH_MESSAGES)
+        return taken
+
+    def _try_together(self, batch: Messages, until_full: bool) -> bool:
+        decoder = copy(self._decoder)
+        try:
+            events, deleted_key = self._decode(decoder, batch)
+            size_bytes = self._pending_bytes + _size_of(batch) - self._shared_characters(decoder)
+            most_rows = len(self.pending) + 2 * len(events)
+            if until_full and (most_rows >= _MAX_PENDING_ROWS or size_bytes >= _MAX_PENDING_BYTES):
+                return False
+            self._hold(events, batch)
+        except UNREADABLE:
+            return False
+        self._decoder, self._deleted_key, self._pending_bytes = decoder, deleted_key, size_bytes
+        return True
+
+    def _add_alone(self, batch: Messages) -> None:
+        self._pending_bytes += _size_of(batch)
+        try:
+            events, self._deleted_key = self._decode(self._decoder, batch)
+            self._pending_bytes -= self._shared_characters(self._decoder)
+            return self._hold(events, batch)
+        except BadChangeError as error:
+            problem = error.problem
+        except QueueTablesError:
+            raise
+        except json.JSONDecodeError as error:
+            problem = f"The event is not JSON: {error.msg} at character {error.pos + 1}."
+        except UNREADABLE as error:
+            problem = f"The event is not laid out as {self._format} ({type(error).__name__}: {error!s:.80})."
+        if self._dead_letters is None:
+            raise BadChangeError(problem, batch.origins[0])
+        return self._dead_letters.reject(batch.origins[0], problem)
+
+    def _shared_characters(self, decoder: Decoder) -> int:
+        return decoder.shared_characters if self._dead_letters is None else 0  # a letter keeps the whole text
+
+    def _decode(self, decoder: Decoder, batch: Messages) -> tuple[list[Event], Text]:
+        """The events, and the next `_deleted_key`."""
+        texts = [value.decode() if isinstance(value, bytes) else value for value in batch.values]
+        filled = [(index, text) for index, text in enumerate(texts) if text and text != "null"]
+        events = decoder.decode(filled)
+        deleted_key = self._deleted_before(len(texts), events, batch)
+        # Among several tables, nothing says whose a tombstone is.
+        if len(filled) < len(texts) and self._pattern is None:
+            tombstones = set(range(len(texts))).difference(dict(filled))
+            events = sorted(
+                events + self._deletes(sorted(tombstones), events, batch), key=attrgetter("index")
+            )
+        return events, deleted_key
+
+    def _deletes(self, tombstones: list[int], events: list[Event], batch: Messages) -> list[Event]:
+        """A tombstone counts only if it does not follow its delete, as in a compacted topic."""
+        deletes = []
+        for index in tombstones:
+            key = batch.keys[index]
+            if not key or key == self._deleted_before(index, events, batch):
+                continue
+            if delete := self._decoder.decode_key(key.decode() if isinstance(key, bytes) else key):
+                delete.index, delete.key = index, list(delete.row)
+                deletes.append(delete)
+        return deletes
+
+    def _deleted_before(self, index: int, events: list[Event], batch: Messages) -> Text:
+        if not (count := bisect(events, index, key=attrgetter("index"))):
+            return self._deleted_key
+        return batch.keys[events[count - 1].index] if events[count - 1].kind == DELETE else None
+
+    def _hold(self, events: list[Event], batch: Messages) -> None:
+        """If it raises, nothing is held."""
+        tables = dict.fromkeys([event.table for event in events])
+        if others := {table for table in tables if not self._choose(table)}:
+            events = [event for event in events if event.table not in others]
+        if not self.key and (first := next((one for one in events if one.kind != TRUNCATE), None)):
+            self.key = self._key_of(first, batch.keys[first.index])
+        if truncations := [at for at, event in enumerate(events) if event.kind == TRUNCATE]:
+            self.pending, self.truncates, events = Pending(), True, events[truncations[-1] + 1 :]
+        origins = batch.origins
+        self.pending.extend(events, self.key, [origins[event.index] for event in events])
+
+    def _choose(self, names: tuple[Any, ...]) -> bool:
+        if not names[-1]:
+            return True
+        parts = [name for name in names if name]
+        table = ".".join(parts)
+        if self._pattern is not None:
+            return any(fnmatchcase(".".join(parts[start:]), self._pattern) for start in range(len(parts)))
+        if self.only_table not in (None, table):
+            raise InvalidArgumentError(
+                f"An event is for {table}, but those before were for {self.only_table}. Choose with "
+                "--source-table, where a pattern such as 'orders_*' merges several."
+            )
+        self.only_table = table
+        return True
+
+    def _key_of(self, event: Event, message_key: Text) -> tuple[str, ...]:
+        if event.key:
+            if not isinstance(event.key, list) or not all(isinstance(name, str) for name in event.key):
+                raise BadChangeError(f"The event's key is {event.key!r:.40}, but must be a list of columns.")
+            return tuple(event.key)
+        text = message_key.decode(errors="replace") if isinstance(message_key, bytes) else message_key
+        delete = self._decoder.decode_key(text) if text and text.startswith("{") else None
+        if delete is None or not delete.row:
+            raise InvalidArgumentError(
+                "The events do not say which columns are the key. Name them with --primary-key."
+            )
+        return tuple(delete.row)
+
+
+def _size_of(batch: Messages) -> int:
+    return sum(map(len, filter(None, batch.values)))

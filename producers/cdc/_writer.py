@@ -1,0 +1,155 @@
+"""Applying change events to a table, whatever carries them."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from producers.cdc._dead_letters import DeadLetters
+from producers.cdc._event import Messages, Origin
+from producers.cdc._gaps import fill_gaps, keys_of
+from producers.cdc._intake import DECODERS, Intake
+from producers.cdc._mirror import Create, Mirror, Notify
+from producers.cdc._shapes import column_name
+from queue_tables import Catalog, InvalidArgumentError, Table
+from queue_tables.arguments import checked_name
+
+_logger = logging.getLogger("queue_tables")
+
+
+@dataclass
+class Applied:
+    """What a writer has committed so far. `changes` counts rows; a changed key is a delete and an insert."""
+
+    changes: int = 0
+    bad_events: int = 0
+    snapshot_id: int | None = None
+    created: bool = False
+
+
+class ChangeWriter:
+    """Keeps a primary-key table equal to the source of some change events: `add` them in order, then `commit`.
+
+    It blocks, and fences any earlier writer with its `producer_id`. After an error, make a new one.
+
+    - `format` is `debezium-json`, `canal-json` or `maxwell-json`.
+    - `primary_key` is needed to create the table, unless the events or their message keys name it.
+    - `source_table` is a name or a pattern that picks among the events of several tables.
+    - `create` makes a missing table from its name, columns and key, if it needs buckets or options.
+    - `dead_letter` names a table for the events that cannot be applied, which then stop nothing.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        table: str,
+        format: str,
+        *,
+        primary_key: str | Iterable[str] = (),
+        source_table: str | None = None,
+        producer_id: str = "changes",
+        create: Create | None = None,
+        dead_letter: str | None = None,
+        on_notice: Notify = _logger.warning,
+    ) -> None:
+        if format not in DECODERS:
+            raise InvalidArgumentError(
+                f"{format!r} is no format of change events. Use {', '.join(DECODERS)}."
+            )
+        self._notify = on_notice
+        self._mirror = Mirror(catalog, table, checked_name("producer ID", producer_id), create, on_notice)
+        given = (primary_key,) if isinstance(primary_key, str) else tuple(primary_key)
+        if given and self._mirror.key and tuple(map(column_name, given)) != self._mirror.key:
+            raise InvalidArgumentError(
+                f"The primary key of {self._mirror.name} is ({', '.join(self._mirror.key)}), not "
+                f"({', '.join(given)}). Leave out the key, or use a new table."
+            )
+        self._dead_letters = None if dead_letter is None else DeadLetters(catalog, dead_letter)
+        self._added = 0
+        marker = self._mirror.claim()
+        self.position: Any = marker.get("position")
+        self.applied = Applied()
+        key = given or self._mirror.key
+        self._intake = Intake(format, key, source_table, marker.get("table"), self._dead_letters)
+
+    @property
+    def table(self) -> Table | None:
+        """None until the first commit has created it."""
+        return self._mirror.table
+
+    @property
+    def is_full(self) -> bool:
+        """Whether enough is held in memory that it is time to commit."""
+        return self._intake.is_full
+
+    def add(
+        self, value: str | bytes | None, key: str | bytes | None = None, *, origin: object = None
+    ) -> None:
+        """Take one message. Without a value it is a tombstone. `origin` names it if it is bad."""
+        self.add_batch([value], [key], origins=None if origin is None else [origin])
+
+    def add_batch(
+        self,
+        values: Sequence[str | bytes | None],
+        keys: Sequence[str | bytes | None] | None = None,
+        *,
+        origins: Sequence[object] | None = None,
+    ) -> None:
+        """The same as `add` for each message, and several times faster."""
+        if isinstance(values, str | bytes) or any(
+            given is not None and len(given) != len(values) for given in (keys, origins)
+        ):
+            raise InvalidArgumentError("Pass a list of `values`, and as many `keys` and `origins`, or none.")
+        first, self._added = self._added + 1, self._added + len(values)
+        if origins is None:
+            origins = [Origin(None, number, "event") for number in range(first, self._added + 1)]
+        self._intake.add(Messages(values, [None] * len(values) if keys is None else keys, origins))
+
+    def commit(self, position: Any = None) -> None:
+        """Store what was added, in one snapshot with `position`: any JSON value that says where to resume."""
+        mirror, intake, applied, stored = self._mirror, self._intake, self.applied, _copy_of(position)
+        mirror.key = mirror.key or tuple(map(column_name, intake.key))
+        if self._dead_letters is not None:
+            intake.pending = self._dead_letters.sift(intake.pending, mirror)
+            applied.bad_events += self._dead_letters.store(mirror.name)
+        pending = intake.pending
+        rows = mirror.rows_of(pending) if pending else None
+        if rows is not None and pending.gaps:
+            rows = self._filled(rows)
+        if mirror.table is not None and (rows is not None or intake.truncates or stored != self.position):
+            marker = {"position": stored, "table": intake.only_table}
+            mirror.commit(rows, marker, pending.origins, truncates=intake.truncates)
+            self.position = stored
+            applied.changes += len(pending)
+            applied.snapshot_id, applied.created = mirror.snapshot_id, mirror.is_new
+        intake.clear()
+
+    def _filled(self, rows: pa.Table) -> pa.Table:
+        mirror, gaps = self._mirror, self._intake.pending.gaps
+        in_table = (lambda keys: mirror.find(keys.slice(0, 0))) if self._intake.truncates else mirror.find
+        rows, unfilled = fill_gaps(rows, mirror.key, gaps, in_table, None)
+        if unfilled:
+            self._notify(
+                f"{len(unfilled)} change(s) left out unchanged values of rows that {mirror.name} does not have, so "
+                f"those are null; the first is {', '.join(gaps[unfilled[0]].columns)} of key "
+                f"{keys_of(rows.slice(unfilled[0], 1), mirror.key)[0]}. Have the source send a snapshot."
+            )
+        return rows
+
+
+def intake_of(writer: ChangeWriter) -> Intake:
+    return writer._intake
+
+
+def notifier_of(writer: ChangeWriter) -> Notify:
+    return writer._notify
+
+
+def _copy_of(position: Any) -> Any:
+    try:
+        return json.loads(json.dumps(position, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"A `position` must be a JSON value: {error}.") from None
