@@ -26,6 +26,7 @@ from producers.files._json_rows import Values, read_objects
 from producers.files._names import Names
 from producers.files._numbers import PLAIN
 from producers.files._options import MAX_RECORD_CHARS, ReadOptions
+from producers.files._paths import Source
 from producers.files._records import Columns, Records
 from producers.files._replay import Replay
 from producers.files._scalars import ScalarParser, number_styles
@@ -55,9 +56,9 @@ _JSON_FORMATS = ("json", "jsonl", "ndjson")
 
 @contextmanager
 def open_records(
-    source: Path | BinaryIO,
+    source: Source,
     *,
-    schema: pa.Schema | None,
+    schema: pa.Schema | None = None,
     options: ReadOptions = _DEFAULTS,
     infer_within: float | None = None,
     on_progress: Progress | None = None,
@@ -74,7 +75,8 @@ def open_records(
     counts for half. `on_notice` is told, once each, of choices that the user may want to overrule.
     """
     with ExitStack() as cleanup:
-        input_ = Input(source, options, cleanup, on_progress, on_notice)
+        opened = Path(source) if isinstance(source, str | os.PathLike) else source
+        input_ = Input(opened, options, cleanup, on_progress, on_notice)
         yield input_.open(Columns(schema, Sketch(None) if schema is None else None), infer_within)
 
 

@@ -141,10 +141,10 @@ class Receipts:
 
     def __init__(self, table: Table | None) -> None:
         self._marks = {} if table is None else log_of(table).latest()[1].producers
-        self._by_inode: dict[int, list[dict[str, Any]]] = {}
+        self._by_inode: dict[int, list[str]] = {}
         for name, mark in self._marks.items():
             if name.startswith(FILE_PREFIX) and isinstance(mark.marker, dict) and "inode" in mark.marker:
-                self._by_inode.setdefault(mark.marker["inode"], []).append(mark.marker)
+                self._by_inode.setdefault(mark.marker["inode"], []).append(name)
 
     def of(self, name: str | None, file: FileVersion | None, *, again: bool) -> Receipt:
         mark = self._marks.get(name) if name else None
@@ -152,7 +152,9 @@ class Receipts:
         if again or (file and marker and not file.starts_with(marker)):
             marker = None
         if file and name == file.id and not marker and not again:
-            marker = next(filter(file.is_renamed, self._by_inode.get(file.status["inode"], ())), None)
+            others = self._by_inode.get(file.status["inode"], ())
+            markers = (_checked_marker(other, self._marks[other]) for other in others)
+            marker = next(filter(file.is_renamed, markers), None)
         return Receipt(name, file, mark, marker or {})
 
 

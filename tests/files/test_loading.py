@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from producers.files import FileLoader, _entry, _reader, _source
-from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError
+from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
 from tests.files.reading import Trickle, parquet_bytes, stored
 
 
@@ -218,3 +218,21 @@ def test_a_large_file_is_read_ahead_in_order_and_leaves_no_thread(catalog, loade
 
     assert stored(catalog) == list(range(2000))
     assert not any("read-ahead" in thread.name for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("name", ["a.csv", "renamed.csv"])
+def test_a_receipt_from_a_newer_version_is_refused(catalog, tmp_path, monkeypatch, name):
+    (file := tmp_path / "a.csv").write_text("id\n1\n")
+    with monkeypatch.context() as newer:
+        newer.setattr("producers.files._receipts._VERSION", 2)
+        FileLoader(catalog, "items").load(file)
+
+    with pytest.raises(UnsupportedFeatureError, match="newer version"):
+        FileLoader(catalog, "items").load(file.rename(tmp_path / name))
+
+
+def test_records_are_opened_by_a_path_in_text(tmp_path):
+    (file := tmp_path / "a.csv").write_text("id\n1\n")
+
+    with _reader.open_records(str(file)) as records:
+        assert records.read_all().to_pylist() == [{"id": 1}]
