@@ -3,19 +3,20 @@
 Invariant: they are committed before the good events around them. A crash in between repeats them, and loses none.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from producers.cdc._errors import BadChangeError
 from producers.cdc._event import Origin
 from producers.cdc._mirror import Mirror
 from producers.cdc._pending import Pending
-from producers.files._dead_letters import SCHEMA, existing_dead_letter_table
+from producers.files._dead_letters import (
+    check_dead_letter_name,
+    dead_letter,
+    existing_dead_letter_table,
+    open_dead_letter_table,
+)
 from queue_tables import Catalog
-
-_MAX_RECORD_BYTES = 512 * 2**20
 
 
 @dataclass(eq=False, slots=True)
@@ -29,11 +30,18 @@ class Letter:
     def __str__(self) -> str:
         return str(self.origin)
 
+    def row(self, origin_table: str, problem: str) -> dict[str, Any]:
+        origin, message = self.origin, self.value or self.key
+        place, number = (origin.place, origin.number) if isinstance(origin, Origin) else (str(origin), None)
+        text = message.decode(errors="backslashreplace") if isinstance(message, bytes) else message
+        return dead_letter(origin_table, place, (number, None, problem, text))
+
 
 class DeadLetters:
     """The origin of each pending change that it sifts is a `Letter`."""
 
-    def __init__(self, catalog: Catalog, name: str) -> None:
+    def __init__(self, catalog: Catalog, name: str, origin_table: str) -> None:
+        check_dead_letter_name(name, origin_table)
         self._catalog, self._name = catalog, name
         self._table = existing_dead_letter_table(catalog, name)
         self._problems: dict[Letter, str] = {}
@@ -50,12 +58,9 @@ class DeadLetters:
         return pending.take([at for at, origin in enumerate(pending.origins) if origin not in self._problems])
 
     def store(self, origin_table: str) -> int:
-        rows = [self._row(origin_table, letter, problem) for letter, problem in self._problems.items()]
+        rows = [letter.row(origin_table, problem) for letter, problem in self._problems.items()]
         if rows:
-            options = {"queue.max-record-size": _MAX_RECORD_BYTES}
-            self._table = self._table or self._catalog.create_table(
-                self._name, SCHEMA, options=options, exist_ok=True
-            )
+            self._table = self._table or open_dead_letter_table(self._catalog, self._name)
             self._table.write(rows)
         self._problems = {}
         return len(rows)
@@ -68,20 +73,6 @@ class DeadLetters:
         except BadChangeError as error:
             if len(pending) == 1:
                 return self.reject(pending.origins[0], error.problem)
-            halves: Sequence[range] = range(len(pending) // 2), range(len(pending) // 2, len(pending))
-            for half in halves:
+            for half in range(len(pending) // 2), range(len(pending) // 2, len(pending)):
                 self._reject_misfits(pending.take(half), mirror)
         return None
-
-    def _row(self, origin_table: str, letter: Letter, problem: str) -> dict[str, Any]:
-        origin = letter.origin
-        place, number = (origin.place, origin.number) if isinstance(origin, Origin) else (str(origin), None)
-        texts = {"_file": place, "_error": problem, "_text": letter.value or letter.key}
-        return {"_origin_table": origin_table, "_line": number, "_failed_at": datetime.now(UTC)} | {
-            name: _storable(text) for name, text in texts.items() if text is not None
-        }
-
-
-def _storable(text: str | bytes) -> str:
-    data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
-    return data.decode(errors="backslashreplace")

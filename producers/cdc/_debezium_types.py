@@ -7,12 +7,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.cdc._shapes import Column
+from producers.cdc._shapes import MAX_DIGITS, Column
 from producers.cdc._values import (
     INSTANT,
     LOCAL_TIME,
-    MAX_DIGITS,
     clock_text,
+    decimal_column,
+    decimal_text,
     from_base64,
     parse_instant,
     scaled_decimal,
@@ -30,10 +31,6 @@ def _microseconds(ticks: int) -> int | datetime:
 def _nanoseconds_text(ticks: int) -> str:
     seconds, fraction = divmod(ticks, 10**9)
     return f"{(_EPOCH + timedelta(seconds=seconds)).isoformat()}.{fraction:09d}"
-
-
-def _decimal_text(scale: int, value: Any) -> str:
-    return format(scaled_decimal(scale, value), "f")
 
 
 _BY_TYPE = {
@@ -59,7 +56,7 @@ _BY_NAME = {
     "io.debezium.time.NanoTimestamp": Column(pa.string(), _nanoseconds_text),
     "io.debezium.time.ZonedTimestamp": Column(INSTANT, lambda text: parse_instant(_ENDS.get(text, text))),
     "io.debezium.data.VariableScaleDecimal": Column(
-        pa.string(), lambda pair: _decimal_text(pair["scale"], pair["value"])
+        pa.string(), lambda pair: decimal_text(scaled_decimal(pair["scale"], pair["value"]))
     ),
     "org.apache.kafka.connect.data.Date": Column(pa.date32()),
     "org.apache.kafka.connect.data.Time": Column(pa.string(), partial(clock_text, digits=3)),
@@ -68,7 +65,10 @@ _BY_NAME = {
 
 
 def columns_of(struct: Mapping[str, Any]) -> dict[str, Column]:
-    return {field["field"]: _column(field) for field in struct["fields"]}
+    columns = {field["field"]: _column(field) for field in struct["fields"]}
+    if not all(isinstance(name, str) for name in columns):
+        raise TypeError("a field's name is not text")
+    return columns
 
 
 def _column(field: Mapping[str, Any]) -> Column:
@@ -77,13 +77,11 @@ def _column(field: Mapping[str, Any]) -> Column:
         return _BY_NAME[name]
     if name == "org.apache.kafka.connect.data.Decimal":
         scale = int(field["parameters"]["scale"])
-        precision = max(int(field["parameters"].get("connect.decimal.precision", MAX_DIGITS)), scale)
-        if precision - min(scale, 0) > MAX_DIGITS:
-            return Column(pa.string(), partial(_decimal_text, scale))
-        return Column(pa.decimal128(precision - min(scale, 0), max(scale, 0)), partial(scaled_decimal, scale))
+        precision = int(field["parameters"].get("connect.decimal.precision", MAX_DIGITS))
+        return decimal_column(precision, scale, partial(scaled_decimal, scale))
     if kind == "array":
         item = _column(field["items"])
-        return Column(pa.list_(item.type), lambda items: list(map(_reader(item), items)))
+        return Column(pa.list_(item.type), partial(_items, _reader(item)))
     if kind == "map":
         keys, values = _column(field["keys"]), _column(field["values"])
         return Column(pa.map_(keys.type, values.type), partial(_entries, _reader(keys), _reader(values)))
@@ -98,6 +96,12 @@ def _column(field: Mapping[str, Any]) -> Column:
 
 def _reader(column: Column) -> Callable[[Any], Any]:
     return lambda value: value if value is None or column.parse is None else column.parse(value)
+
+
+def _items(read: Callable[[Any], Any], items: Any) -> list[Any]:
+    if not isinstance(items, list):
+        raise TypeError
+    return list(map(read, items))
 
 
 def _entries(read_key: Callable[[Any], Any], read_value: Callable[[Any], Any], entries: Any) -> list[Any]:

@@ -5,8 +5,7 @@ Invariant: a column is only ever added or widened, so doing it again after a cra
 
 import pyarrow as pa
 
-from producers.cdc._shapes import Stored
-from producers.cdc._values import MAX_DIGITS
+from producers.cdc._shapes import MAX_DIGITS, Stored
 from queue_tables import Table
 
 _INTEGER_DIGITS = {8: 3, 16: 5, 32: 10, 64: 19}

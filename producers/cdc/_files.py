@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from producers.cdc._event import Messages
 from producers.cdc._framing import split_events
 from producers.cdc._writer import Applied, ChangeWriter, intake_of, notifier_of
+from producers.files import ReadOptions
 from producers.files._decoding import decode
 from producers.files._paths import Source, expand, is_file
 from producers.files._source import codec_of, decompress, open_path, peek, read_chunks, refuse_other_formats
@@ -36,8 +37,10 @@ def apply_files(
     inside `interruptible`.
     """
     inputs, notify = expand(sources), notifier_of(writer)
+    encoding = ReadOptions(encoding=encoding).encoding  # which checks it
     are_files = all(map(is_file, inputs))
-    done = writer.position if isinstance(writer.position, dict) and "events" in writer.position else None
+    stored = writer.position
+    done = stored if isinstance(stored, dict) and stored.keys() == {"events", "crc32"} else None
     skipped = done["events"] if done and (are_files if resume is None else resume) else 0
     while True:
         with closing(_pieces(inputs, encoding, notify, interruptible)) as pieces:

@@ -4,6 +4,7 @@ Invariant: rows and the marker that says how far the source has been read land i
 ID that fences every earlier holder. So the marker of the latest snapshot is where to go on from.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -15,8 +16,16 @@ import pyarrow as pa
 from producers.cdc._errors import BadChangeError
 from producers.cdc._evolution import common_type, grow
 from producers.cdc._pending import DELETE, Pending, Run
-from producers.cdc._shapes import BadValueError, Stored
-from queue_tables import Catalog, FencedError, InvalidArgumentError, InvalidRecordError, NotFoundError, Table
+from producers.cdc._shapes import BadValueError, Stored, same_but_for_case
+from queue_tables import (
+    Catalog,
+    FencedError,
+    InvalidArgumentError,
+    InvalidRecordError,
+    NotFoundError,
+    Table,
+    UnsupportedFeatureError,
+)
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.writer import Writer
@@ -27,6 +36,7 @@ Notify = Callable[[str], None]
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 
 _MARKER_VERSION = 1
+_NOT_IN_NAMES = re.compile(r"[\0\ud800-\udfff]")
 
 
 class Mirror:
@@ -52,16 +62,23 @@ class Mirror:
             return {}
         mark = log_of(self.table).latest()[1].producers.get(self._producer_id)
         marker = None if mark is None else mark.marker
-        if marker is not None and (not isinstance(marker, dict) or marker.get("version") != _MARKER_VERSION):
-            raise InvalidArgumentError(
-                f"The producer ID {self._producer_id!r} of table {self.name} was written by a newer version or "
-                "by another program. Upgrade, or use another table."
+        if marker is None:
+            return {}
+        if isinstance(marker, dict) and marker.get("version", _MARKER_VERSION) != _MARKER_VERSION:
+            raise UnsupportedFeatureError(
+                f"A newer version of queue_tables stored the position of table {self.name}. Upgrade this one."
             )
-        return marker or {}
+        if not isinstance(marker, dict) or not marker.keys() >= {"version", "position"}:
+            raise InvalidArgumentError(
+                f"The producer ID {self._producer_id!r} of table {self.name} belongs to another kind of "
+                "producer. Choose another ID, or another table."
+            )
+        return marker
 
     def claim(self) -> Marker:
         """Fence earlier writers under the producer ID, and return their last marker. Only the first call fences."""
         if self.table is not None and self._writer is None:
+            self.stored_marker()  # refuses an ID that is not ours to fence
             self._writer = Writer(log_of(self.table), self._producer_id)
             self._writer.claim(CommitDeadline(self._writer.log))
         return self.stored_marker()
@@ -149,9 +166,12 @@ class Mirror:
         for given, array in arrays.items():
             name = spelled.setdefault(given.lower(), given)
             if name in fitted:
-                raise BadValueError(0, f"The columns {name!r} and {given!r} differ only in case. Rename one.")
+                raise same_but_for_case(0, name, given)
             fitted[name] = array
             if name not in types:
+                if _NOT_IN_NAMES.search(name):
+                    index = max(0, array.is_valid().index(True).as_py())
+                    raise BadValueError(index, f"{name!r:.60} cannot name a column. Rename it in the source.")
                 # A key cannot be widened later, as its bytes decide the bucket.
                 types[name] = (
                     pa.int64() if name in self.key and pa.types.is_integer(array.type) else array.type

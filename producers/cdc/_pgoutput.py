@@ -14,6 +14,7 @@ import psycopg
 from psycopg import pq
 from psycopg.errors import error_from_result
 
+from producers.cdc._errors import SourceError
 from producers.cdc._pending import DELETE, INSERT, UPDATE, Change
 from producers.cdc._shapes import Column, Row, TypedShape
 from producers.cdc._source import Entry, Position
@@ -102,6 +103,15 @@ class Stream:
         self._libpq.flush()
 
     def _read(self, message: bytes) -> Entry | None:
+        try:
+            return self._read_message(message)
+        except (ValueError, LookupError, struct.error) as error:
+            raise SourceError(
+                f"PostgreSQL sent a replication message that cannot be read ({type(error).__name__}). Nothing "
+                "after it was applied. Connect to the server without a proxy, and run the sync again."
+            ) from None
+
+    def _read_message(self, message: bytes) -> Entry | None:
         if message[:1] == b"k":
             sent_lsn, _, wants_reply = struct.unpack_from(">Qq?", message, 1)
             if wants_reply:
@@ -159,6 +169,10 @@ def _read_tuple(body: bytes, start: int, shape: TypedShape) -> tuple[Row, list[s
             row[name], at = body[at + 4 : end].decode(), end
         elif form == b"u":
             gaps.append(name)
-        else:
+        elif form == b"n":
             row[name] = None
+        else:
+            raise ValueError(form)
+    if at > len(body) or int.from_bytes(body[start : start + 2]) != len(shape.columns):
+        raise ValueError("the row does not have its relation's columns")
     return row, gaps, at

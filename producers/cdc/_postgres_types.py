@@ -47,9 +47,7 @@ _BY_OID = {
 def column_for(oid: int, modifier: int) -> Column:
     if oid == _NUMERIC and modifier >= _MODIFIER_HEADER:
         precision, scale = divmod(modifier - _MODIFIER_HEADER, 1 << 16)
-        column = decimal_column(
-            precision, (scale & 0x7FF ^ 0x400) - 0x400
-        )  # the scale has 11 bits and a sign
+        column = decimal_column(precision, (scale & 0x7FF ^ 0x400) - 0x400)  # 11 bits, with a sign
         return column if pa.types.is_decimal(column.type) else Column(pa.string())
     return _BY_OID.get(oid, Column(pa.string()))
 

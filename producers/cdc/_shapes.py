@@ -3,6 +3,7 @@
 Invariant: a value reaches its column unchanged in meaning, or is refused with its row's index.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from queue_tables import InvalidArgumentError, Table
+from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 
 Row = dict[str, Any]
 
+MAX_DIGITS = 38
 UNREADABLE = (ValueError, TypeError, ArithmeticError, LookupError, AttributeError, RecursionError)
 _RESERVED = {"_bucket", "_offset", "_kind", "_route", "rowkind"}
 _RESERVED |= {"_sequence_number", "_value_kind", "_value_count", "_level", "_row_id"}
@@ -21,6 +24,10 @@ _RESERVED |= {"_sequence_number", "_value_kind", "_value_count", "_level", "_row
 class BadValueError(Exception):
     def __init__(self, index: int, problem: str) -> None:
         self.index, self.problem = index, problem
+
+
+def same_but_for_case(index: int, name: str, other: str) -> BadValueError:
+    return BadValueError(index, f"The columns {name!r} and {other!r} differ only in case. Rename one.")
 
 
 class Stored(dict[str, pa.DataType]):
@@ -68,10 +75,38 @@ class Column(NamedTuple):
     def _array(self, values: Sequence[Any]) -> pa.Array:
         if parse := self.parse:
             values = [None if value is None else parse(value) for value in values]
-        counts = pa.types.is_integer(self.type) or pa.types.is_temporal(self.type)
-        if counts and not {float, Decimal, bool}.isdisjoint(map(type, values)):
-            raise ValueError  # Arrow would cut off the fraction
+        if not _is_taken_unchanged(values, self.type):
+            raise ValueError
         return pa.array(values, self.type)
+
+
+def _is_taken_unchanged(values: Sequence[Any], kind: pa.DataType) -> bool:
+    """Arrow refuses most misfits itself. But it cuts off fractions, splits text into lists and drops members."""
+    types = pa.types
+    if types.is_integer(kind) or types.is_temporal(kind):
+        return {float, Decimal, bool}.isdisjoint(map(type, values))
+    if types.is_floating(kind):
+        overflows = kind.bit_width == 32 and any(
+            one and FLOAT32_OVERFLOW <= abs(one) < math.inf for one in values
+        )
+        return not overflows and bool not in map(type, values)
+    if types.is_decimal(kind):  # with more digits it gives a wrong number, or crashes
+        parts: list[Any] = [one.as_tuple() for one in values if type(one) is Decimal]
+        return all(len(digits) <= MAX_DIGITS >= abs(exponent) for _, digits, exponent in parts)
+    if not types.is_nested(kind):
+        return True
+    present = [value for value in values if value is not None]
+    if types.is_struct(kind):
+        names = {field.name for field in kind}
+        return all(value.keys() <= names for value in present) and all(
+            _is_taken_unchanged([value.get(field.name) for value in present], field.type) for field in kind
+        )
+    if types.is_map(kind):
+        pairs = [pair for value in present for pair in (value.items() if isinstance(value, dict) else value)]
+        keys, items = [key for key, _ in pairs], [item for _, item in pairs]
+        return _is_taken_unchanged(keys, kind.key_type) and _is_taken_unchanged(items, kind.item_type)
+    items = [item for value in present for item in value]
+    return all(isinstance(value, list) for value in present) and _is_taken_unchanged(items, kind.value_type)
 
 
 class ExplainedError(ValueError):

@@ -12,9 +12,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.cdc._shapes import Column, ExplainedError, Row, Stored, column_name
-from producers.cdc._values import (
+from producers.cdc._shapes import (
     MAX_DIGITS,
+    Column,
+    ExplainedError,
+    Row,
+    Stored,
+    column_name,
+    same_but_for_case,
+)
+from producers.cdc._values import (
     from_base64,
     json_text,
     parse_date,
@@ -38,8 +45,11 @@ class UntypedShape:
     def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
         """A column that has had only nulls is left out, as nothing says what its type is."""
         known, arrays = {name.lower(): kind for name, kind in stored.items()}, {}
+        spellings: dict[str, list[str]] = {}
         for name in dict.fromkeys(chain.from_iterable(rows)):
-            values = [row.get(name) for row in rows]
+            spellings.setdefault(name.lower(), []).append(name)
+        for name, *others in spellings.values():
+            values = _in_any_case(rows, [name, *others]) if others else [row.get(name) for row in rows]
             if kinds := set(map(type, values)) - {type(None)}:
                 column = self._column(values, kinds, known.get(column_name(name).lower()))
                 arrays[column_name(name)] = column.array(name, values)
@@ -58,6 +68,17 @@ class UntypedShape:
             is_packed = self._packs_decimals and kinds == {str} and _look_packed(values, stored.scale)
             return Column(stored, partial(scaled_decimal, stored.scale) if is_packed else to_decimal)
         return Column(stored, _parser_for(stored, kinds))
+
+
+def _in_any_case(rows: Sequence[Row], spellings: list[str]) -> list[Any]:
+    """Tables ignore case, so these are one column, whether or not the rows share a commit."""
+    values = []
+    for index, row in enumerate(rows):
+        given = [name for name in spellings if row.get(name) is not None]
+        if len(given) > 1:
+            raise same_but_for_case(index, *given[:2])
+        values.append(row[given[0]] if given else None)
+    return values
 
 
 def _parser_for(stored: pa.DataType, kinds: set[type]) -> Any:

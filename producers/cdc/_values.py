@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from collections.abc import Callable
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -10,13 +11,13 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from producers.cdc._shapes import Column, ExplainedError
+from producers.cdc._shapes import MAX_DIGITS, Column, ExplainedError
 
-MAX_DIGITS = 38
 LOCAL_TIME, INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
 
 _ALWAYS_EXACT_CHARACTERS = 15
 _DOUBLE_DIGITS = 17
+_MAX_TEXT_DIGITS = 131_072  # on either side of the point, which is the most that a database has
 _BELOW_MICROSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 _ZERO_DATE = re.compile(r"0000-|\d{4}-00|\d{4}-\d\d-00")
 
@@ -60,12 +61,18 @@ def to_decimal(value: Any) -> Decimal:
     return Decimal(repr(value) if isinstance(value, float) else value)
 
 
-def decimal_column(precision: int, scale: int) -> Column:
+def decimal_column(precision: int, scale: int, parse: Callable[[Any], Decimal] = to_decimal) -> Column:
     """Text, where a table's decimals are too short."""
     precision, scale = max(precision, scale) - min(scale, 0), max(scale, 0)
     if precision > MAX_DIGITS:
-        return Column(pa.string(), lambda value: format(to_decimal(value), "f"))
-    return Column(pa.decimal128(precision, scale), to_decimal)
+        return Column(pa.string(), lambda value: decimal_text(parse(value)))
+    return Column(pa.decimal128(precision, scale), parse)
+
+
+def decimal_text(number: Decimal) -> str:
+    if abs(number.adjusted()) > _MAX_TEXT_DIGITS:
+        raise ExplainedError("It has too many digits.")
+    return format(number, "f")
 
 
 def from_base64(text: str) -> bytes:

@@ -67,7 +67,7 @@ class ChangeWriter:
                 f"The primary key of {self._mirror.name} is ({', '.join(self._mirror.key)}), not "
                 f"({', '.join(given)}). Leave out the key, or use a new table."
             )
-        self._dead_letters = None if dead_letter is None else DeadLetters(catalog, dead_letter)
+        self._dead_letters = None if dead_letter is None else DeadLetters(catalog, dead_letter, table)
         self._added = 0
         marker = self._mirror.claim()
         self.position: Any = marker.get("position")

@@ -5,7 +5,7 @@ dies between the two commits loses none, and its next run repeats none.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
@@ -14,10 +14,12 @@ import pyarrow as pa
 
 from producers.files._bad_rows import BadRow
 from producers.files._entry import Entry
-from producers.files._options import MAX_RECORD_CHARS
 from producers.files._receipts import Receipt, Receipts
 from producers.files._source import explaining_lack_of_room, spool
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
+from queue_tables.arguments import checked_name
+
+_MAX_RECORD_BYTES = 512 * 2**20  # the largest change event, with each of its bytes escaped
 
 SCHEMA = pa.schema(
     {
@@ -32,6 +34,11 @@ SCHEMA = pa.schema(
 )
 
 
+def check_dead_letter_name(name: str, origin_table: str) -> None:
+    if checked_name("table name", name).removeprefix("default.") == origin_table.removeprefix("default."):
+        raise InvalidArgumentError("--dead-letter names the table being loaded. Name another.")
+
+
 def existing_dead_letter_table(catalog: Catalog, name: str) -> Table | None:
     try:
         table = catalog.table(name)
@@ -39,9 +46,24 @@ def existing_dead_letter_table(catalog: Catalog, name: str) -> Table | None:
         return None
     if not set(SCHEMA.names) <= set(table.schema.names):
         raise InvalidArgumentError(
-            f"Table {table.name} lacks the columns for a file's bad rows. Give --dead-letter a new name."
+            f"Table {table.name} lacks the columns for bad rows. Give --dead-letter a new name."
         )
     return table
+
+
+def open_dead_letter_table(catalog: Catalog, name: str) -> Table:
+    return existing_dead_letter_table(catalog, name) or catalog.create_table(
+        name, SCHEMA, options={"queue.max-record-size": _MAX_RECORD_BYTES}, exist_ok=True
+    )
+
+
+def dead_letter(origin_table: str, file: str | None, row: Sequence[Any]) -> dict[str, Any]:
+    """`row` has the fields of a `BadRow`. Half of a surrogate pair may be the very fault, so it is escaped."""
+    values = origin_table, file, *row, datetime.now(UTC)
+    return {
+        name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+        for name, value in zip(SCHEMA.names, values, strict=True)
+    }
 
 
 class DeadLetters:
@@ -63,7 +85,7 @@ class DeadLetters:
         """Commit the rows that wait, and return how many were new."""
         if not self._waiting.tell():
             return 0
-        table = self._table = self._table or self._open_table()
+        table = self._table = self._table or open_dead_letter_table(self._catalog, self._name)
         if self._receipt is None:
             name = self._origin.id and f"{self._origin.id}#{origin_table}"
             self._receipt = Receipts(table).of(name, self._origin.file, again=self._again)
@@ -74,21 +96,12 @@ class DeadLetters:
         self._waiting.truncate()
         return entry.rows
 
-    def _open_table(self) -> Table:
-        options = {"queue.max-record-size": 8 * MAX_RECORD_CHARS}
-        return existing_dead_letter_table(self._catalog, self._name) or self._catalog.create_table(
-            self._name, SCHEMA, options=options, exist_ok=True
-        )
-
     def _new_records(self, receipt: Receipt, origin_table: str) -> Iterator[dict[str, Any]]:
-        file = receipt.file and str(receipt.file.path.absolute()).encode(errors="backslashreplace").decode()
-        now = datetime.now(UTC)
+        file = str(receipt.file.path.absolute()) if receipt.file else None
         with explaining_lack_of_room():
             self._waiting.seek(0)
         for text in self._waiting:
             line, *texts = json.loads(text)
             receipt.rows, receipt.last = receipt.rows + 1, line
             if receipt.rows > receipt.rows_before or line > receipt.earlier["last"]:
-                # Half of a surrogate pair may be the very fault.
-                texts = [one and one.encode(errors="backslashreplace").decode() for one in texts]
-                yield dict(zip(SCHEMA.names, (origin_table, file, line, *texts, now), strict=True))
+                yield dead_letter(origin_table, file, (line, *texts))

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from producers.files._dead_letters import check_dead_letter_name
 from producers.files._entry import Overwrite
 from producers.files._faults import Notify
 from producers.files._load import Load, LoadResult
@@ -55,9 +56,7 @@ class FileLoader:
             raise InvalidArgumentError(f"Expected a Catalog and a table's name, not {self.catalog!r:.80}.")
         checked_name("table name", self.table)
         if self.dead_letter is not None:
-            name = checked_name("table name", self.dead_letter)
-            if name.removeprefix("default.") == self.table.removeprefix("default."):
-                raise InvalidArgumentError("--dead-letter names the table being loaded. Name another.")
+            check_dead_letter_name(self.dead_letter, self.table)
 
     def load(
         self,
