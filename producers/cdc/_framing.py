@@ -58,7 +58,7 @@ def _messages_in(lines: list[str], file: str | None, first_number: int) -> Messa
 def _spread_out(texts: Iterator[str], file: str | None) -> Iterator[Messages]:
     """Broken syntax is a fault of the whole input, as nothing says where the next event starts."""
     rest, line, fault = "", 1, ""
-    for text in chain(texts, ["\n"]):
+    for text in chain(texts, [""]):
         rest, at, values, origins = rest + text, 0, [], []
         while True:
             start = _BETWEEN_EVENTS.match(rest, at).end()  # type: ignore[union-attr]
@@ -68,7 +68,7 @@ def _spread_out(texts: Iterator[str], file: str | None) -> Iterator[Messages]:
             except (ValueError, RecursionError) as error:  # cut short or damaged, which the end will tell
                 fault = getattr(error, "msg", "it is nested too deeply, or has too long a number")
                 break
-            if _NUMBER.fullmatch(rest, start):  # which may go on in the next piece
+            if text and _NUMBER.fullmatch(rest, start):  # which may go on in the next piece
                 break
             values.append(rest[start:end])
             origins.append(Origin(file, line))
