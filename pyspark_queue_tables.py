@@ -18,8 +18,8 @@ except ImportError as error:
     class UnavailableSource(DataSource):
         def __init__(self, options: MutableMapping[str, str]) -> None:
             raise ImportError(
-                f"The queue_tables format cannot be loaded: {_cause}. It needs PySpark 4.2 or newer. In the "
-                "project's folder, with the Python of Spark's workers, run: pip install '.[spark]'"
+                f"The queue_tables format cannot be loaded: {_cause}. It needs PySpark 4.2 or newer. With the "
+                "Python of Spark's workers, run: pip install 'queue-tables[spark]'"
             )
 
         @classmethod

@@ -136,10 +136,10 @@ class AlignedConsumer:
         return None if self._watermark_ms == _NO_WATERMARK else to_datetime(self._watermark_ms)
 
     @property
-    def late_records(self) -> int:
+    def late_rows(self) -> int:
         """How many records came with an event time before their own table's entry in `watermarks`."""
         self._settle()
-        return sum(part.delivery.late_records for part in self._parts)
+        return sum(part.delivery.late_rows for part in self._parts)
 
     @property
     def finished(self) -> bool:

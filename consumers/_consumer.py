@@ -192,13 +192,13 @@ class Consumer:
         return to_datetime(self._delivery.tail.watermark_ms)
 
     @property
-    def late_records(self) -> int:
+    def late_rows(self) -> int:
         """How many records came with an event time before the watermark that this consumer had reached.
 
         In a backlog its watermark trails, so fewer are late. `Table.late_rows` does not depend on the reader.
         """
         self._delivery.settle()
-        return self._delivery.late_records
+        return self._delivery.late_rows
 
     @property
     def finished(self) -> bool:

@@ -37,7 +37,7 @@ class Delivery:
         self.unfinished: dict[BucketId, dict[int, None]] = {}
         self.paused: frozenset[int] = frozenset()
         self._leaving: frozenset[int] = frozenset()
-        self.late_records = 0
+        self.late_rows = 0
 
     @property
     def has_rows(self) -> bool:
@@ -65,7 +65,7 @@ class Delivery:
 
     def take(self, max_records: int) -> Batch:
         self.put_back()
-        chunks, late_before, schema = [], self.late_records, None
+        chunks, late_before, schema = [], self.late_rows, None
         # A batch has one schema, so it ends where the table's changes.
         while max_records and (chunk := self.tail.peek()) and schema in (None, chunk.rows.schema):
             schema = chunk.rows.schema
@@ -75,9 +75,7 @@ class Delivery:
             self._advance(chunk, len(chunks[-1].rows))
         hidden = self._event_time if self._reads_extra_column else None
         visible = pa.schema(field for field in schema or self.tail.schema if field.name != hidden)
-        return Batch(
-            self._definition, visible, chunks, self.tail.watermark_ms, self.late_records - late_before
-        )
+        return Batch(self._definition, visible, chunks, self.tail.watermark_ms, self.late_rows - late_before)
 
     def done_offsets(self) -> dict[BucketId, int]:
         """For each bucket, the offset before which every row is done."""
@@ -146,7 +144,7 @@ class Delivery:
         watermark_ms = self.tail.watermark_ms
         if watermark_ms is not None and self._event_time is not None:
             times = event_times_ms(chunk.rows.column(self._event_time).slice(0, count))
-            self.late_records += int(np.count_nonzero(times < watermark_ms))
+            self.late_rows += int(np.count_nonzero(times < watermark_ms))
         self.tail.advance(count)
         if count == len(chunk.rows) and self.tail.is_waiting_for_room and self.tail.has_room:
             self.on_room()

@@ -52,7 +52,7 @@ class Batch:
     """Records of one table, in order within each bucket. They stay in Arrow until they are iterated.
 
     - `watermark`: every row committed up to it is in this batch or an earlier one.
-    - `late_records`: how many rows have an event time before a watermark that the consumer had reached.
+    - `late_rows`: how many rows have an event time before a watermark that the consumer had reached.
     """
 
     def __init__(
@@ -61,12 +61,12 @@ class Batch:
         schema: pa.Schema,
         chunks: Sequence[Chunk],
         watermark_ms: int | None,
-        late_records: int,
+        late_rows: int,
     ) -> None:
         self._definition, self._schema, self._chunks = definition, schema, chunks
         self.table = definition.name
         self.watermark: datetime | None = to_datetime(watermark_ms)
-        self.late_records = late_records
+        self.late_rows = late_rows
 
     def __repr__(self) -> str:
         return f"<Batch of {len(self)} records from {self.table}>"

@@ -31,7 +31,7 @@ async def count_per_minute(clicks: Table) -> None:
             while batch.watermark is not None and closed_until + MINUTE <= batch.watermark:
                 print(f"{closed_until:%H:%M} had {counts.pop(closed_until, 0)} clicks")
                 closed_until += MINUTE
-        print(f"{consumer.late_records} came late")
+        print(f"{consumer.late_rows} came late")
 
 
 async def main(catalog: Catalog) -> None:

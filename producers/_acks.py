@@ -20,8 +20,8 @@ class BatchAck(NamedTuple):
 
 
 class LastCommit(NamedTuple):
-    """What a producer ID has committed: its last snapshot, its records in all, and its last marker."""
+    """What a producer ID has committed: its last snapshot, its rows in all, and its last marker."""
 
     snapshot: int
-    records: int
+    rows: int
     marker: Any

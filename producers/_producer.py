@@ -89,7 +89,7 @@ class Producer:
         if self._writer.name is None or self._maintenance is None:
             raise InvalidArgumentError("`last_commit` needs a producer that was opened with a `producer_id`.")
         mark = self._writer.mark
-        return LastCommit(mark.snapshot_id, mark.records, mark.marker) if mark.snapshot_id else None
+        return LastCommit(mark.snapshot_id, mark.rows, mark.marker) if mark.snapshot_id else None
 
     async def __aenter__(self) -> Self:
         if self._maintenance is not None:

@@ -13,18 +13,6 @@ from queue_tables.options import parse_duration_ms
 
 TIME_FORMS = "a time such as 2025-03-31T14:30Z or '10 min ago'"
 START_FORMS = f"earliest, latest, a snapshot id, or {TIME_FORMS}"
-SYSTEM_TABLES = (
-    "snapshots",
-    "files",
-    "consumers",
-    "tags",
-    "partitions",
-    "schemas",
-    "offsets",
-    "lag",
-    "producers",
-)
-
 TableName = Annotated[str, typer.Argument(metavar="TABLE", help="A name such as orders or shop.orders.")]
 TableNames = Annotated[list[str] | None, typer.Argument(metavar="TABLE...", help="By default, all tables.")]
 Columns = Annotated[

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
-from queue_cli._arguments import SYSTEM_TABLES
 from queue_tables import (
     Catalog,
     InvalidArgumentError,
@@ -18,6 +17,7 @@ from queue_tables import (
     QueueTablesError,
     Table,
 )
+from queue_tables.system_tables import NAMES as SYSTEM_TABLES
 from queue_tables.table import log_of
 
 try:

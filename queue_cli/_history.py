@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import SYSTEM_TABLES, TIME_FORMS, AsJson, Force, TableName, catalog_of, parse_time
+from queue_cli._arguments import TIME_FORMS, AsJson, Force, TableName, catalog_of, parse_time
 from queue_cli._output import print_report, print_result
 from queue_cli._read import Format, Output, print_rows
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.increments import stream_changes
 from queue_tables.options import parse_duration_ms
 from queue_tables.rows import to_dicts
+from queue_tables.system_tables import NAMES as SYSTEM_TABLES
 from queue_tables.table import log_of
 
 _POINT_FORMS = f"a snapshot id, a tag, or {TIME_FORMS}"

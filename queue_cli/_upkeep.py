@@ -90,7 +90,7 @@ def _print_maintenance(table: Table, report: MaintenanceReport) -> None:
             ("merged", report.merged_files, "file"),
             ("expired", report.expired_snapshots, "snapshot"),
             ("removed", report.removed_rows, "row"),
-            ("deleted", report.deleted_orphans, "orphaned file"),
+            ("deleted", report.removed_orphans, "orphaned file"),
         )
         if count
     ]

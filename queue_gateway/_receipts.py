@@ -10,7 +10,6 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from queue_gateway._markers import checked_marker
 from queue_tables.log.documents import decode_document, encode_document
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
@@ -87,7 +86,7 @@ class Receipts:
         )
 
     def _marker(self, state: QueueState) -> _Marker:
-        marker = checked_marker(self._log.name, PRODUCER_ID, state.producers.get(PRODUCER_ID), _VERSION)
+        marker = state.marker_of(PRODUCER_ID, _VERSION)
         return _Marker(marker.get("recent", {}), [_File(*file) for file in marker.get("files", ())])
 
     def _read(self, name: str) -> Texts:

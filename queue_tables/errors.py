@@ -46,9 +46,7 @@ class MissingDependencyError(QueueTablesError):
 
     @classmethod
     def for_extra(cls, what: str, extra: str) -> "MissingDependencyError":
-        return cls(
-            f"{what} needs the `{extra}` extra. In the project's folder, run: pip install '.[{extra}]'"
-        )
+        return cls(f"{what} needs the `{extra}` extra. Run: pip install 'queue-tables[{extra}]'")
 
 
 class StorageError(QueueTablesError):

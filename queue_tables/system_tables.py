@@ -12,6 +12,7 @@ from queue_tables.errors import MissingFileError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.format.type_text import type_text
 from queue_tables.log.consumer_ids import Claim, read_claims
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
@@ -20,6 +21,8 @@ from queue_tables.log.schemas import schema_id_after
 from queue_tables.log.search import commit_time_of, earliest_offsets, rows_behind, surviving_expiry
 from queue_tables.log.state import STATE_PROPERTY
 from queue_tables.log.tags import read_tags
+
+NAMES = ("snapshots", "files", "offsets", "consumers", "lag", "producers", "tags", "partitions", "schemas")
 
 _TIME = pa.timestamp("ms", "UTC")
 _TEXT, _INT, _DURATION = pa.string(), pa.int64(), pa.duration("ms")
@@ -138,7 +141,7 @@ def schemas(log: Log) -> pa.Table:
 
 def _columns(log: Log, schema: TableSchema) -> list[tuple[int, str, str, bool]]:
     return [
-        (schema.field_ids[field.name], field.name, str(field.type), field.nullable)
+        (schema.field_ids[field.name], field.name, type_text(field.with_nullable(True)), field.nullable)
         for field in log.schemas.definition_of(schema.id).visible
     ]
 
@@ -155,12 +158,12 @@ def producers(log: Log) -> pa.Table:
         (
             name,
             mark.snapshot_id or None,
-            mark.records,
+            mark.rows,
             None if mark.marker is None else json.dumps(mark.marker),
         )
         for name, mark in sorted(marks.items())
     )
-    return _table(rows, producer_id=_TEXT, snapshot_id=_INT, records=_INT, marker=_TEXT)
+    return _table(rows, producer_id=_TEXT, snapshot_id=_INT, rows=_INT, marker=_TEXT)
 
 
 def lag(log: Log) -> pa.Table:
@@ -237,7 +240,7 @@ def _lags(
 
 
 def _place(log: Log, bucket_id: BucketId) -> tuple[str, int]:
-    return log.definition.folder(bucket_id).rstrip("/").rpartition("/")[0], bucket_id.bucket
+    return log.definition.partition_text(bucket_id), bucket_id.bucket
 
 
 def _late_rows(log: Log, snapshot: Snapshot) -> int | None:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
+from queue_tables import system_tables
 from queue_tables.arguments import checked_name
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.log.search import Start
@@ -42,17 +43,6 @@ _SCAN_MODES = {
 }
 _PAIMON_POINTS = tuple(key for keys in _SCAN_MODES.values() for key in keys)
 _OUR_POINTS = ("snapshot", "tag", "timestamp", "watermark", "changes")
-_SYSTEM_TABLES = (
-    "snapshots",
-    "files",
-    "offsets",
-    "consumers",
-    "lag",
-    "producers",
-    "tags",
-    "partitions",
-    "schemas",
-)
 _SHAPE = {"buckets": "bucket", "bucket-key": "bucket-key", "event-time": "queue.event-time"}
 
 _READ = ("path", _S3, "columns", "filter", "source.split.target-size", "scan.mode")
@@ -163,7 +153,7 @@ class Options:
 
     @property
     def system_table(self) -> str | None:
-        return self._parsed("system-table", parse_choice(*_SYSTEM_TABLES))
+        return self._parsed("system-table", parse_choice(*system_tables.NAMES))
 
     @property
     def limits(self) -> Limits:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from queue_tables.errors import InvalidArgumentError, QueueTablesError, UnsupportedFeatureError
+from queue_tables.errors import InvalidArgumentError, QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
 from queue_tables.keyed.keyed_log import KeyedLog
@@ -51,14 +51,7 @@ class MicroBatch(NamedTuple):
 
     def last_stored_id(self, state: QueueState) -> int:
         """Of this query's batches; -1 if there is none."""
-        mark = state.producers.get(self.producer_id)
-        if mark is None:
-            return -1
-        if not isinstance(mark.marker, dict) or mark.marker.get("version") != _MARKER_VERSION:
-            raise UnsupportedFeatureError(
-                f"The producer ID {self.producer_id!r} was written by a newer version. Upgrade queue_tables."
-            )
-        return int(mark.marker["batch"])
+        return int(state.marker_of(self.producer_id, _MARKER_VERSION).get("batch", -1))
 
 
 class Plan(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._positions import PARTITION, START_FORMS, ReadPosition, parse_start, partition_text
+from queue_gateway.http._positions import PARTITION, START_FORMS, ReadPosition, parse_start
 from queue_gateway.http._routing import Call, Routes
 from queue_gateway.http._shapes import (
     BOOLEAN,
@@ -108,7 +108,7 @@ def bucket_named(log: Log, state: QueueState, place: Mapping[str, Any]) -> Bucke
     if bool(partition) != bool(definition.schema.partition_keys):
         needed = "must be left out" if partition else "is needed, as in the table's `offsets`"
         raise InvalidArgumentError(f"For table {log.name}, `partition` {needed}.")
-    rows = (key.partition for key in state.offsets if partition_text(definition, key) == partition)
+    rows = (key.partition for key in state.offsets if definition.partition_text(key) == partition)
     row = next(rows, None) if partition else EMPTY_ROW
     if row is None:
         raise NotFoundError(f"Table {log.name} has no partition {partition!r:.200}.")
@@ -201,7 +201,7 @@ def _check_one_of(given: Mapping[str, Any], one: str, other: str) -> None:
 def _described(log: Log, name: str, position: Position) -> dict[str, Any]:
     offsets = [
         {
-            "partition": partition_text(log.definition, key),
+            "partition": log.definition.partition_text(key),
             "bucket": key.bucket,
             "offset": None if at < 0 else at,
         }

@@ -40,7 +40,7 @@ class ReadPosition:
 
     def selects(self, definition: Definition, bucket_id: BucketId) -> bool:
         return (self.buckets is None or bucket_id.bucket in self.buckets) and (
-            self.partition is None or partition_text(definition, bucket_id) == self.partition
+            self.partition is None or definition.partition_text(bucket_id) == self.partition
         )
 
     def check_table(self, log: Log) -> None:
@@ -94,10 +94,6 @@ class ReadPosition:
                 f"{text!r:.60} is not a position. Pass one from an earlier response, whole and unchanged."
             ) from None
         return position
-
-
-def partition_text(definition: Definition, bucket_id: BucketId) -> str:
-    return definition.folder(bucket_id).rstrip("/").rpartition("/")[0]
 
 
 def parse_start(name: str, given: str | int) -> Start:

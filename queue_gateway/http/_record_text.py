@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from queue_gateway.http._positions import partition_text
 from queue_gateway.http._responses import json_bytes
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.log.definition import Definition
@@ -28,7 +27,7 @@ def record_texts(definition: Definition, chunk: Chunk) -> pa.Array:
     rows, kinds = chunk.rows, _text(b"+I")
     if definition.is_keyed:
         rows, kinds = rows.drop_columns(KIND_COLUMN), rows[KIND_COLUMN].combine_chunks()
-    place = {"partition": partition_text(definition, chunk.bucket_id), "bucket": chunk.bucket_id.bucket}
+    place = {"partition": definition.partition_text(chunk.bucket_id), "bucket": chunk.bucket_id.bucket}
     parts = [_text(json_bytes(place)[:-1] + b',"offset":'), offsets_of(chunk).cast(pa.string())]
     parts += [_text(b',"kind":"'), kinds, _text(b'","value":{')]
     by_arrow = {name: _by_arrow(rows[name]) for name in rows.column_names}

@@ -11,7 +11,7 @@ from queue_gateway._appended import Appended
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._errors import RefusedError
-from queue_gateway.http._positions import PARTITION, partition_text
+from queue_gateway.http._positions import PARTITION
 from queue_gateway.http._responses import JSON
 from queue_gateway.http._routing import Call, Routes
 from queue_gateway.http._shapes import (
@@ -130,7 +130,7 @@ def _acknowledgement(definition: Definition, appended: Appended) -> dict[str, An
     bucket_ids = [run.bucket_id for run in appended.runs]
     partitions = buckets = None
     if definition.schema.partition_keys:
-        partitions = appended.for_each_row([partition_text(definition, one) for one in bucket_ids])
+        partitions = appended.for_each_row([definition.partition_text(one) for one in bucket_ids])
     if not definition.is_dynamic:
         buckets = appended.for_each_row([one.bucket for one in bucket_ids])
     return {

@@ -17,7 +17,6 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from producers._threads import result_within
-from queue_gateway._markers import checked_marker
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import Cluster, ClusterError, cluster_id, connected, partition_count
@@ -28,7 +27,6 @@ from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.definition import Definition
 from queue_tables.log.routing import ANY_BUCKET, Integers
 from queue_tables.log.staging import Staged, Stager
-from queue_tables.log.state import ProducerMark
 from queue_tables.log.writer import Writer
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
@@ -86,12 +84,8 @@ async def _committing(writer: Writer, work: Callable[[CommitDeadline], Any]) -> 
 
 def _take_over(writer: Writer, deadline: CommitDeadline) -> None:
     """A mirror whose position cannot be read is not fenced either."""
-    _offsets_in(writer, writer.log.latest()[1].producers.get(writer.name or ""))
+    writer.log.latest()[1].marker_of(writer.name or "", _MARKER_VERSION)
     writer.claim(deadline)
-
-
-def _offsets_in(writer: Writer, mark: ProducerMark | None) -> Mapping[str, int]:
-    return dict(checked_marker(writer.log.name, writer.name or "", mark, _MARKER_VERSION).get("offsets", {}))
 
 
 def _conformed(stager: Stager, rows: pa.Table) -> pa.Table:
@@ -179,7 +173,7 @@ class _Copy:
         return np.where([record.key is None for record in records], buckets, ANY_BUCKET)
 
     def _stored(self) -> Mapping[str, int]:
-        return _offsets_in(self._writer, self._writer.mark)
+        return dict((self._writer.mark.marker or {}).get("offsets", {}))
 
     def _gone(self, offsets: Mapping[Any, int]) -> ClusterError:
         one, offset = next(iter(offsets.items()))

@@ -71,6 +71,10 @@ class Definition:
         values = decode_row(bucket_id.partition, self.partition_types)
         return dict(zip(self.schema.partition_keys, values, strict=True))
 
+    def partition_text(self, bucket_id: BucketId) -> str:
+        """Its folders, such as `day=mon/hour=3`. Empty without partitions."""
+        return self.folder(bucket_id).rstrip("/").rpartition("/")[0]
+
     def checked_bucket(self, bucket: int) -> int:
         return checked_integer("bucket", bucket, 0, self.bucket_limit - 1)
 

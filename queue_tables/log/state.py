@@ -7,6 +7,7 @@ side file, which later snapshots name and overlay. So a snapshot's size follows 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from queue_tables.errors import UnsupportedFeatureError
 from queue_tables.format.file_names import new_name
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.documents import bucket_text, encode_document, parse_bucket_text
@@ -40,7 +41,7 @@ class ProducerMark(NamedTuple):
 
     owner: str
     snapshot_id: int = 0
-    records: int = 0
+    rows: int = 0
     marker: Any = None
 
 
@@ -76,6 +77,18 @@ class QueueState(NamedTuple):
     side_file: str | None = None
     recent: tuple[tuple[str, Any], ...] = ()  # the sections and keys that differ from the side file
     has_offsets: bool = True  # False after a writer that does not number rows
+
+    def marker_of(self, producer_id: str, version: int) -> dict[str, Any]:
+        """For a producer ID of our own naming, whose marker has a version. Empty if nothing has been stored."""
+        mark = self.producers.get(producer_id)
+        if mark is None or mark.marker is None:
+            return {}
+        if not isinstance(mark.marker, dict) or mark.marker.get("version") != version:
+            raise UnsupportedFeatureError(
+                f"The producer ID {producer_id!r} was written by another program or a newer version. Upgrade "
+                "queue_tables, or delete that producer ID."
+            )
+        return mark.marker
 
     def range_of(self, bucket_id: BucketId) -> OffsetRange:
         return self.offsets.get(bucket_id, OffsetRange())

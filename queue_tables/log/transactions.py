@@ -19,6 +19,8 @@ from queue_tables.log.staging import Staged
 from queue_tables.log.state import QueueState
 from queue_tables.log.writer import Writer
 
+_MARKER_VERSION = 1
+
 
 class AlreadyTransformedError(QueueTablesError):
     """The output has the results of some of the batch's rows."""
@@ -58,6 +60,7 @@ class Transactions:
             if len(watermarks) >= self._source.bucket_count():
                 draft.report_watermark(self._name, min(watermarks.values()), is_closing=False)
             return {
+                "version": _MARKER_VERSION,
                 "generation": self._generation,
                 "offsets": offsets_to_json({**stored, **step.ends}),
                 "watermarks": watermarks,
@@ -66,12 +69,11 @@ class Transactions:
         self.writer.commit(staged, deadline, prepare=prepare)
 
     def _marker(self, state: QueueState) -> Mapping[str, Any]:
-        mark = state.producers.get(self._name)
-        if mark is None or mark.marker["generation"] < self._generation:
+        marker = state.marker_of(self._name, _MARKER_VERSION)
+        if not marker or marker["generation"] < self._generation:
             return {"offsets": {}, "watermarks": {}}
-        if mark.marker["generation"] > self._generation:
+        if marker["generation"] > self._generation:
             raise FencedError(f"Consumer ID {self._consumer_id!r} has been reset. Open the consumer again.")
-        marker: Mapping[str, Any] = mark.marker
         return marker
 
 

@@ -125,6 +125,4 @@ class Writer:
     def _record_under_name(self, draft: Draft, rows: int, marker: Any) -> None:
         last = self.mark_in(draft)
         marker = last.marker if marker is None else marker
-        draft.editor.put(
-            "producers", self.name, ProducerMark(last.owner, draft.id, last.records + rows, marker)
-        )
+        draft.editor.put("producers", self.name, ProducerMark(last.owner, draft.id, last.rows + rows, marker))

@@ -44,7 +44,7 @@ class MaintenanceReport:
     merged_files: int = 0
     expired_snapshots: int = 0
     removed_rows: int = 0
-    deleted_orphans: int = 0
+    removed_orphans: int = 0
 
 
 class Maintainer:
@@ -105,7 +105,7 @@ class Maintainer:
         def sweep() -> None:
             age_ms, now_ms = self.log.definition.options.orphan_age_ms, self.log.runtime.now_ms()
             if now_ms - self._swept_on_request_ms >= min(age_ms, _SWEEP_ON_REQUEST_MS):
-                report.deleted_orphans = sweep_orphans(self.log, age_ms)
+                report.removed_orphans = sweep_orphans(self.log, age_ms)
                 self._swept_on_request_ms = now_ms
 
         with self._lock:
@@ -288,7 +288,7 @@ class Maintainer:
         age_ms, now_ms = self.log.definition.options.orphan_age_ms, self.log.runtime.now_ms()
         if now_ms - self._lease.swept_ms >= age_ms:  # taking the lease told us of others' sweeps
             self._lease.swept_ms = now_ms
-            report.deleted_orphans += sweep_orphans(self.log, age_ms)
+            report.removed_orphans += sweep_orphans(self.log, age_ms)
         return False
 
     def _watermark_can_advance(self, head: Snapshot) -> bool:

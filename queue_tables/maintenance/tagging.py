@@ -10,7 +10,15 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 from queue_tables.log.log import Log
 from queue_tables.log.search import surviving_expiry
-from queue_tables.log.tags import TAG_FOLDER, create_tag, read_tags, require_tag, tag_names, tag_path
+from queue_tables.log.tags import (
+    TAG_FOLDER,
+    create_tag,
+    read_tag,
+    read_tags,
+    require_tag,
+    tag_names,
+    tag_path,
+)
 from queue_tables.maintenance.references import held_and_tagged_paths, paths_in_use
 from queue_tables.options import TableOptions
 from queue_tables.times import to_datetime
@@ -47,6 +55,8 @@ def _delete(log: Log, tag: Tag) -> None:
     paths: set[str] = set()
     with suppress(MissingFileError, CorruptFileError):
         paths = paths_in_use(log, [tag.snapshot])
+    if read_tag(log, tag.name) != tag:  # another has taken its name while its files were listed
+        return
     log.storage.delete([tag_path(tag.name)])
     log.storage.sync(TAG_FOLDER)
 

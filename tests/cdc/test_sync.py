@@ -343,5 +343,5 @@ def test_a_url_that_cannot_be_used_is_refused_without_being_repeated(catalog, ur
 def test_a_missing_driver_is_named_with_its_install_command(catalog, monkeypatch):
     monkeypatch.setitem(sys.modules, "producers.cdc._mysql", None)
 
-    with pytest.raises(MissingDependencyError, match=r"pip install '\.\[cdc\]'"):
+    with pytest.raises(MissingDependencyError, match=r"pip install 'queue-tables\[cdc\]'"):
         sync(catalog, f"mysql://{HOST}:1/shop")

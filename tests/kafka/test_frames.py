@@ -223,5 +223,5 @@ def test_a_gateway_answers_or_hangs_up_on_mutated_requests_and_goes_on_serving(
 def test_a_missing_package_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "kio", None)
 
-    with pytest.raises(MissingDependencyError, match=r"pip install '\.\[kafka\]'"):
+    with pytest.raises(MissingDependencyError, match=r"pip install 'queue-tables\[kafka\]'"):
         importlib.reload(queue_gateway.kafka)

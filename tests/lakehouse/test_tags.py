@@ -152,6 +152,24 @@ def test_a_tag_goes_when_its_lifetime_is_over(catalog, clock):
     assert list(tags_of(table)) == ["lasting"]
 
 
+def test_a_tag_that_takes_an_outlived_ones_name_during_its_deletion_stays(catalog, clock):
+    table, disk = catalog.create_table("t", {"n": int}, options=WRITE_ONLY), WatchedDisk()
+    write_each(table, [1])
+    table.create_tag("nightly", lifetime=1)
+    write_each(table, [2])
+    clock.advance(minutes=1)
+    slow = another_handle(table, clock, disk)
+
+    def replace_it():
+        table.delete_tag("nightly")
+        table.create_tag("nightly")
+
+    disk.once("before read", "manifest", replace_it)
+    slow.expire_snapshots()
+
+    assert tags_of(table) == {"nightly": 2}
+
+
 def test_a_damaged_tag_stops_expiry_until_it_is_deleted(catalog):
     table = catalog.create_table("t", {"n": int}, options=WRITE_ONLY)
     write_each(table, [1, 2])

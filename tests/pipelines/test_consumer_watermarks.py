@@ -103,7 +103,7 @@ async def test_late_rows_are_delivered_and_counted(catalog, columns):
         batch = await consumer.poll(timeout=None)
 
         assert numbers_in(batch) == [49, 50, 3, 60, 0]
-        assert (batch.late_records, consumer.late_records) == (2, 2)
+        assert (batch.late_rows, consumer.late_rows) == (2, 2)
 
 
 @pytest.mark.parametrize("by_option", [False, True], ids=["until_watermark", "scan.bounded.watermark"])

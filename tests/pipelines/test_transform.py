@@ -13,7 +13,11 @@ from queue_tables import (
     FencedError,
     InvalidArgumentError,
     InvalidRecordError,
+    UnsupportedFeatureError,
 )
+from queue_tables.log.commit import commit
+from queue_tables.log.state import ProducerMark
+from queue_tables.table import log_of
 from tests.pipelines import doubling_program
 from tests.pipelines.doubling_program import doubled
 from tests.pipelines.events import at, event_table, events, lag_of, numbers_in
@@ -51,6 +55,18 @@ async def test_each_batch_is_one_commit_and_a_second_run_takes_only_new_rows(sou
     assert stored(results) == doubles(11)
     assert [rows for rows in results.snapshots()["added_rows"].to_pylist() if rows] == [3, 3, 3, 1, 1]
     assert lag_of(source) == 0
+
+
+async def test_a_position_that_a_newer_version_stored_is_refused(source, results):
+    await transform_all(source, results)
+    [name] = results.producers()["producer_id"].to_pylist()
+    newer = ProducerMark(owner="", marker={"version": 2})
+    commit(log_of(results), lambda draft: draft.editor.put("producers", name, newer))
+    source.write(events(10))
+
+    with pytest.raises(UnsupportedFeatureError, match="Upgrade"):
+        await transform_all(source, results)
+    assert stored(results) == doubles(10)
 
 
 async def test_a_function_may_be_async_and_return_arrow_or_nothing(source, results):

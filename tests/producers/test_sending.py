@@ -274,7 +274,7 @@ async def test_the_event_loop_neither_touches_the_disk_nor_reads_a_batch(tmp_pat
         await producer.send_batch(rows(2))
         await producer.send_batch(rows(1000))
         await producer.advance_watermark(datetime.now(UTC))
-        assert producer.last_commit.records == 1003
+        assert producer.last_commit.rows == 1003
 
     assert threads
     assert threading.current_thread() not in threads

@@ -133,7 +133,7 @@ def test_without_pyspark_the_package_imports_and_says_how_to_get_it():
         "except queue_tables.MissingDependencyError as error: print(error)"
     )
 
-    assert "pip install '.[spark]'" in output
+    assert "pip install 'queue-tables[spark]'" in output
 
 
 def test_a_missing_dependency_fails_our_format_and_not_sparks_search_for_others():
