@@ -24,19 +24,20 @@ MICROMAMBA := $(shell command -v micromamba)
 MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
 DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
 
-.PHONY: help demo test lint soak fuzz bench setup clean java jdk
+.PHONY: help demo test lint install-check soak fuzz bench setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    run a producer, a consumer and Spark together"
-	@echo "make test    run the tests; ARGS goes to pytest"
-	@echo "make lint    check style, types and imports"
-	@echo "make soak    run the simulation with many seeds"
-	@echo "make fuzz    fuzz each parser for a minute; ARGS chooses which and how long"
-	@echo "make bench   run the benchmarks; ARGS chooses which"
-	@echo "make setup   install what all of these need, and run nothing"
-	@echo "make clean   remove what was installed"
+	@echo "make demo           run a producer, a consumer and Spark together"
+	@echo "make test           run the tests; ARGS goes to pytest"
+	@echo "make lint           check style, types and imports"
+	@echo "make install-check  install the wheel and a git URL outside this folder, and try them"
+	@echo "make soak           run the simulation with many seeds"
+	@echo "make fuzz           fuzz each parser for a minute; ARGS chooses which and how long"
+	@echo "make bench          run the benchmarks; ARGS chooses which"
+	@echo "make setup          install what all of these need, and run nothing"
+	@echo "make clean          remove what was installed"
 
 demo: java $(DEMO)
 	@$(BIN)/qtab demo
@@ -49,6 +50,9 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+install-check: java $(DEMO)
+	$(BIN)/python scripts/check_install.py $(ARGS)
 
 soak: $(DEV)
 	$(BIN)/python -m tests.simulation.soak $(ARGS)

@@ -1,0 +1,204 @@
+"""The warehouse of each released version is read, resumed, written to and maintained by today's code."""
+
+import shutil
+from collections import defaultdict
+from datetime import timedelta
+from decimal import Decimal
+from importlib.metadata import version
+
+import pytest
+
+from consumers import Consumer
+from producers import Producer
+from queue_tables import Catalog
+from tests.compatibility.scenario import (
+    EVERY_TYPE,
+    NOON,
+    STORED,
+    apply_customer_events,
+    load_readings,
+    order,
+    run_spark_queries,
+    write_invoices,
+)
+from tests.spark.conftest import spark as spark
+from tests.spark.driving import forget_last_commit
+
+VERSIONS = sorted(path.name for path in STORED.iterdir() if path.is_dir())
+CLICK = {"key": b"ada", "headers": [{"key": "from", "value": b"web"}], "timestamp": NOON}
+ACCOUNTS = [{"id": 1, "balance": 11}, {"id": 3, "balance": 30}]
+ROWS = {
+    "default.accounts": ACCOUNTS,
+    "default.accounts_copy": ACCOUNTS,
+    "default.clicks": [{**CLICK, "value": b"in"}, {**CLICK, "value": None}],
+    "default.customers": [{"id": 0, "name": "Ada"}, {"id": 1, "name": "grace"}],
+    "default.order_ids": [{"id": number} for number in range(8)],
+    "default.readings": [{"n": number} for number in range(3)],
+    "default.sensors": [{"n": number} for number in range(71)],
+    "default.totals": [{"user": "ada", "spent": 11}, {"user": "grace", "spent": 2}],
+    "default.types": [{name: value for name, (_, value) in EVERY_TYPE.items()}, dict.fromkeys(EVERY_TYPE)],
+    "shop.invoices": [{"order": number} for number in range(6)],
+    "shop.orders": [
+        *(order(number, price=Decimal("1.25"), note=None) for number in range(6)),
+        *(order(number, price=Decimal("2.50"), note="new") for number in (6, 7)),
+    ],
+}
+ACCOUNT_CHANGES = [("-U", 1, 10), ("+U", 1, 11), ("-D", 2, 20)]
+
+
+@pytest.fixture(params=VERSIONS)
+def catalog(request, tmp_path):
+    shutil.copytree(STORED / request.param, tmp_path, dirs_exist_ok=True)
+    return Catalog(tmp_path / "warehouse")
+
+
+def in_any_order(rows):
+    return sorted(rows, key=lambda row: repr(sorted(row.items())))
+
+
+def values(table, column):
+    return sorted(table.read([column])[column].to_pylist())
+
+
+def check_rows(catalog):
+    assert catalog.tables() == list(ROWS)
+    for name, rows in ROWS.items():
+        assert in_any_order(catalog.table(name).read().to_pylist()) == in_any_order(rows), name
+        catalog.table(name).verify()
+
+
+async def received(table, consumer_id=None):
+    async with Consumer(table, consumer_id=consumer_id, follow=False) as consumer:
+        return [record async for record in consumer]
+
+
+def changes(records):
+    return [(record.kind, record.value["id"], record.value["balance"]) for record in records]
+
+
+def test_this_version_has_a_stored_warehouse():
+    assert version("queue-tables") in VERSIONS, "Run: python -m tests.compatibility.store"
+
+
+def test_every_table_has_its_rows_before_and_after_maintenance(catalog):
+    check_rows(catalog)
+
+    for table in map(catalog.table, ROWS):
+        table.maintain()
+        table.compact(full=True)
+        table.expire_snapshots(retain=1)
+        table.remove_orphans(older_than=0)
+
+    check_rows(Catalog(catalog.location))
+    assert catalog.table("shop.orders").read(tag="six-orders").num_rows == 6
+
+
+def test_tags_keep_the_rows_and_columns_that_they_had(catalog):
+    orders, accounts = catalog.table("shop.orders"), catalog.table("accounts")
+
+    then = [order(number, amount=Decimal("1.25"), old="x") for number in range(6)]
+    assert in_any_order(orders.read(tag="six-orders").to_pylist()) == in_any_order(then)
+    assert accounts.read(tag="opening")["balance"].to_pylist() == [10, 20, 30]
+    (tag,) = accounts.tags().to_pylist()
+    assert tag["expires_at"] - tag["created_at"] == timedelta(days=300_000)
+
+
+@pytest.mark.parametrize(("consumer_id", "first"), [("billing", 6), ("archive", 0), ("crashed", 0)])
+async def test_a_consumer_id_goes_on_where_it_was(catalog, consumer_id, first):
+    orders = catalog.table("shop.orders")
+    orders.maintain()
+
+    assert sorted(record.value["id"] for record in await received(orders, consumer_id)) == [*range(first, 8)]
+    assert await received(orders, consumer_id) == []
+
+
+async def test_a_named_producer_goes_on_with_its_marker_offsets_and_watermark(catalog):
+    orders = catalog.table("shop.orders")
+    assert orders.watermark() == NOON + timedelta(minutes=7, seconds=-5)
+
+    async with Producer(orders, producer_id="till") as producer:
+        assert (producer.last_commit.records, producer.last_commit.marker) == (8, {"line": 7})
+        await producer.send_batch([order(8), order(9)])
+
+    by_bucket, buckets_of = defaultdict(list), defaultdict(set)
+    for record in await received(orders):
+        assert record.offset == len(by_bucket[record.partition["day"], record.bucket])
+        by_bucket[record.partition["day"], record.bucket].append(record.value["id"])
+        buckets_of[record.value["user"]].add(record.bucket)
+    assert sorted(by_bucket.values()) == [[0, 2], [1, 3], [4, 6, 8], [5, 7, 9]]
+    assert all(len(buckets) == 1 for buckets in buckets_of.values())
+    assert orders.watermark() == NOON + timedelta(minutes=9, seconds=-5)
+
+
+async def test_cold_producer_ids_and_the_gap_of_a_rollback_are_remembered(catalog):
+    sensors = catalog.table("sensors")
+
+    async with Producer(sensors, producer_id="sensor-1") as producer:
+        assert producer.last_commit.marker == 1
+        await producer.send({"n": 71})
+
+    assert [record.offset for record in await received(sensors)] == [*range(70), 72, 73]
+
+
+async def test_a_topic_routes_a_key_where_it_did(catalog):
+    clicks = catalog.table("clicks")
+    clicks.write([{"key": b"ada", "value": b"out"}])
+
+    assert [(one.offset, one.value["value"]) for one in await received(clicks)] == [
+        (0, b"in"),
+        (1, None),
+        (2, b"out"),
+    ]
+
+
+async def test_a_transform_goes_on_from_the_position_in_its_output(catalog):
+    await write_invoices(catalog)
+
+    assert values(catalog.table("shop.invoices"), "order") == [*range(8)]
+
+
+async def test_consumers_of_a_keyed_table_go_on_in_its_state_and_its_changelog(catalog):
+    accounts = catalog.table("accounts")
+    accounts.write([{"id": 3, "balance": 33}])
+    accounts.maintain()
+
+    later = [*ACCOUNT_CHANGES, ("-U", 3, 30), ("+U", 3, 33)]
+    assert changes(await received(accounts, "audit")) == later
+    assert changes(await received(accounts, "midway")) == [("+I", 2, 20), ("+I", 3, 30), *later]
+
+
+def test_dynamic_buckets_find_their_keys_and_go_on_adding(catalog):
+    totals = catalog.table("totals")
+    totals.write(
+        [{"user": "alan", "spent": 5}, {"user": "grace", "spent": 20}, {"user": "ada", "spent": 100}]
+    )
+
+    assert values(totals, "spent") == [5, 22, 111]
+    assert totals.get({"user": "grace"}) == {"user": "grace", "spent": 22}
+
+
+def test_a_file_that_was_loaded_adds_only_its_new_rows(catalog, tmp_path):
+    assert load_readings(catalog, tmp_path, count=3).rows == 0
+    assert load_readings(catalog, tmp_path, count=5).rows == 2
+    assert values(catalog.table("readings"), "n") == [*range(5)]
+
+
+def test_change_events_go_on_after_those_that_were_applied(catalog, tmp_path):
+    assert apply_customer_events(catalog, tmp_path, count=5).changes == 2
+    assert values(catalog.table("customers"), "name") == ["Ada", "alan"]
+
+
+@pytest.mark.xdist_group("spark")
+def test_spark_replays_its_last_batch_without_a_duplicate_and_goes_on(catalog, tmp_path, spark):
+    copy = catalog.table("accounts_copy")
+    copy.reset_consumer("check", "latest")  # which keeps the snapshots from here on
+    catalog.table("shop.orders").write([order(8)])
+    catalog.table("accounts").write([{"id": 4, "balance": 40}])
+    before = copy.snapshots()["snapshot_id"][-1].as_py()
+    for checkpoint in (tmp_path / "checkpoints").iterdir():
+        forget_last_commit(checkpoint)
+
+    run_spark_queries(spark, catalog, tmp_path / "checkpoints")
+
+    assert values(catalog.table("order_ids"), "id") == [*range(9)]
+    assert copy.changes(before).to_pylist() == [{"id": 4, "balance": 40, "_kind": "+I"}]
