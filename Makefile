@@ -24,7 +24,7 @@ MICROMAMBA := $(shell command -v micromamba)
 MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
 DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
 
-.PHONY: help demo test lint install-check soak fuzz bench setup clean java jdk
+.PHONY: help demo test lint install-check soak fuzz bench docs interface setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
 .NOTPARALLEL:
 
@@ -36,6 +36,8 @@ help:
 	@echo "make soak           run the simulation with many seeds"
 	@echo "make fuzz           fuzz each parser for a minute; ARGS chooses which and how long"
 	@echo "make bench          run the benchmarks; ARGS chooses which"
+	@echo "make docs           write docs/reference/ from the code"
+	@echo "make interface      add what has become public to the record of the released interface"
 	@echo "make setup          install what all of these need, and run nothing"
 	@echo "make clean          remove what was installed"
 
@@ -62,6 +64,12 @@ fuzz: $(DEV)
 
 bench: $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO)
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(DEV)
+	$(BIN)/python -m scripts.interface docs
+
+interface: $(DEV)
+	$(BIN)/python -m scripts.interface record
 
 setup: jdk $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO) $(DATABASES)
 

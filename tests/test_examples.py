@@ -1,4 +1,4 @@
-"""Every program in examples/, and the README's first, runs as a user would run it."""
+"""Every program in examples/, and each in the README, runs as a user would run it."""
 
 import os
 import re
@@ -34,10 +34,11 @@ def programs():
     for path in sorted((ROOT / "examples").glob("*.py")):
         marks = [pytest.mark.xdist_group("spark")] if "spark" in path.name else []
         yield pytest.param(path.name, path.read_text(), id=path.name, marks=marks)
-    if block := re.search(
-        r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL
-    ):
-        yield pytest.param("readme.py", block[1], id="README.md")
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
+    assert blocks, "The README has no program."
+    for number, source in enumerate(blocks, 1):
+        marks = [pytest.mark.xdist_group("spark")] if "spark_source" in source else []
+        yield pytest.param("readme.py", source, id=f"README.md-{number}", marks=marks)
 
 
 @pytest.mark.parametrize(("name", "source"), list(programs()))
@@ -55,5 +56,5 @@ def test_the_program_runs_and_prints_its_results(tmp_path, name, source):
 
     assert result.returncode == 0, result.stderr
     assert result.stdout
-    expected = EXPECTED_LINES.get(name, [])
+    expected = [] if name == "readme.py" else EXPECTED_LINES[name]
     assert [line for line in result.stdout.splitlines() if line in expected] == expected

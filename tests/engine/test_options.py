@@ -14,28 +14,6 @@ ROOT = Path(__file__).parents[2]
 OPTIONS = {option.metadata["key"]: option for option in fields(TableOptions) if "key" in option.metadata}
 
 
-def documented_defaults():
-    pages = ("tables", "lakehouse", "primary-keys")
-    text = "".join((ROOT / f"docs/{page}.md").read_text().partition("\n## Options")[2] for page in pages)
-    return dict(re.findall(r"^\| `([^`<]+)` \| ([^|]+) \| \S", text, re.MULTILINE))
-
-
-def test_the_reference_lists_every_option_and_no_other():
-    assert documented_defaults().keys() == OPTIONS.keys()
-
-
-def test_the_reference_gives_the_defaults_of_a_new_table(catalog):
-    plain = TableOptions.parse(catalog.create_table("plain", {"n": int}, bucket_key="n").options)
-    keyed = TableOptions.parse(catalog.create_table("keyed", {"n": int}, primary_key="n").options)
-
-    for key, text in documented_defaults().items():
-        actual = keyed if OPTIONS[key].metadata.get("needs_primary_key") else plain
-        if text.startswith("`"):
-            assert OPTIONS[key].metadata["parse"](text.strip("`")) == getattr(actual, OPTIONS[key].name), key
-        else:
-            assert not OPTIONS[key].default, key
-
-
 def test_every_option_is_read_by_some_code():
     packages = ["queue_tables", "producers", "consumers", "spark_source"]
     source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
