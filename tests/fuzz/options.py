@@ -72,7 +72,7 @@ def try_one(random):
         return
     schema = made[0]
     options = Definition("fuzzed", TableSchema.from_json(schema.to_json(), "schema")).options
-    assert options == TableOptions.parse(schema.options)
+    assert vars(options) == vars(TableOptions.parse(schema.options))
     for text in (*schema.options, *schema.options.values()):
         text.encode()  # as Arrow does for the system table of schemas
     if options.partition_time_format is not None:
