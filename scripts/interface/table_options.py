@@ -4,8 +4,7 @@ import inspect
 import tempfile
 from dataclasses import fields
 
-from queue_cli._arguments import SYSTEM_TABLES
-from queue_tables import Catalog, Table, column_options, options
+from queue_tables import Catalog, Table, column_options, options, system_tables
 from scripts.interface.markdown import code, codes, table
 from scripts.interface.meanings import meanings
 
@@ -55,7 +54,7 @@ def _choices(key):
 def _system_tables():
     with tempfile.TemporaryDirectory() as folder:
         empty = Catalog(folder).create_table("empty", {"n": int, "day": str}, partition_by="day")
-        return {name: getattr(empty, name)().schema for name in SYSTEM_TABLES}
+        return {name: getattr(empty, name)().schema for name in system_tables.NAMES}
 
 
 def facts():

@@ -117,7 +117,7 @@ async def test_a_named_producer_goes_on_with_its_marker_offsets_and_watermark(ca
     assert orders.watermark() == NOON + timedelta(minutes=7, seconds=-5)
 
     async with Producer(orders, producer_id="till") as producer:
-        assert (producer.last_commit.records, producer.last_commit.marker) == (8, {"line": 7})
+        assert (producer.last_commit.rows, producer.last_commit.marker) == (8, {"line": 7})
         await producer.send_batch([order(8), order(9)])
 
     by_bucket, buckets_of = defaultdict(list), defaultdict(set)
