@@ -56,7 +56,7 @@ class Fetcher:
     def _meet_staged_commit(self) -> None:
         """Read a commit's files while its writer syncs them, and then look for it sooner than an event can tell."""
         log, path, self._staged_path = self._log, self._staged_path, None
-        if path is None or not _meeting.acquire(blocking=False):
+        if path is None or not self._tail.can_read_ahead or not _meeting.acquire(blocking=False):
             return
         try:
             if coming := log.snapshots.staged(path):

@@ -14,7 +14,7 @@ from consumers._hooks import HookCaller, Hooks
 from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from consumers._threads import ended, in_thread, notifier
-from queue_tables.arguments import checked_integer, checked_seconds
+from queue_tables.arguments import check_flags, checked_integer, checked_seconds
 from queue_tables.errors import ClosedError, FencedError, InvalidArgumentError, QueueTablesError
 from queue_tables.log.definition import Definition
 from queue_tables.log.group import GroupMember
@@ -66,9 +66,7 @@ class Subscription:
             raise InvalidArgumentError(
                 "`buckets` is empty. Name a bucket, or leave it out to read a share of all."
             )
-        for name, flag in (("auto_commit", settings.auto_commit), ("follow", settings.follow)):
-            if not isinstance(flag, bool):
-                raise InvalidArgumentError(f"`{name}` must be True or False, not {flag!r:.80}.")
+        check_flags(auto_commit=settings.auto_commit, follow=settings.follow)
         self._hooks = HookCaller(settings.hooks)
         prefetch_bytes = checked_integer("prefetch_bytes", settings.prefetch_bytes, 1)
         columns = list(settings.columns) if isinstance(settings.columns, Iterator) else settings.columns

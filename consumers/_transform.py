@@ -9,6 +9,7 @@ from consumers._records import Batch, chunks_of
 from consumers._subscription import Subscription, wait_until
 from consumers._threads import call_user, in_thread
 from queue_tables.adapting import Adapter
+from queue_tables.arguments import check_flags
 from queue_tables.errors import FencedError, InvalidArgumentError
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.commit import CommitDeadline
@@ -27,6 +28,7 @@ class Transform:
         self, subscription: Subscription, function: Callable[[Batch], Any], into: Table, *, add_columns: bool
     ) -> None:
         self._member = subscription.require_coordinator("`transform`").member
+        check_flags(add_columns=add_columns)
         if not callable(function):
             raise InvalidArgumentError(f"`function` must be a function of a batch, not {function!r:.80}.")
         self._subscription, self._delivery, self._function = subscription, subscription.delivery, function

@@ -14,7 +14,7 @@ from functools import partial
 from producers._parcels import Parcel, commit_parcels
 from producers._pending import Places
 from producers._threads import result_within
-from queue_tables.errors import CommitFailedError, FencedError, QueueTablesError
+from queue_tables.errors import CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.writer import Writer
 
@@ -22,20 +22,43 @@ _HANDOVER_SECONDS = 0.0002
 
 
 class Outbox:
-    def __init__(self, writer: Writer, timeout: float, linger: float) -> None:
+    def __init__(self, writer: Writer, timeout: float, linger: float, buffer_bytes: int) -> None:
+        self._buffer_bytes = buffer_bytes
         self._writer, self._timeout, self._linger = writer, timeout, linger
-        self.hurry = asyncio.Event()  # ends the lingering
+        self._hurry = asyncio.Event()  # ends the lingering
         self._parcels: deque[Parcel] = deque()
         self._task: asyncio.Task[None] | None = None
         self.open_parcel: Parcel | None = None  # the last one, while records can still join it
         self._closed_bytes = 0  # in all the other parcels
         self._is_committing = False
-        self.room_changed = asyncio.Event()
+        self._room_changed = asyncio.Event()
         self.failure: QueueTablesError | None = None
 
     @property
-    def buffered_bytes(self) -> int:
+    def _buffered_bytes(self) -> int:
         return self._closed_bytes + (0 if self.open_parcel is None else self.open_parcel.size_bytes)
+
+    @property
+    def room_bytes(self) -> int:
+        return self._buffer_bytes - self._buffered_bytes
+
+    async def wait_for_room(self, size_bytes: int) -> None:
+        """An empty buffer takes anything. Raises if a commit has failed."""
+        try:
+            if self._buffered_bytes and size_bytes > self.room_bytes:
+                async with asyncio.timeout(self._timeout):
+                    while self._buffered_bytes and size_bytes > self.room_bytes:
+                        self._hurry.set()
+                        self._room_changed.clear()
+                        await self._room_changed.wait()
+        except TimeoutError:
+            if self.failure is None:
+                raise DeadlineExceededError(
+                    f"The producer's buffer stayed full for {self._timeout:g} s, so this was not sent. Send it "
+                    "again, or raise `timeout` or `buffer_bytes`."
+                ) from None
+        if self.failure is not None:
+            raise self._refusal()
 
     def put(self, parcel: Parcel) -> Parcel:
         self._close_open_parcel()
@@ -44,7 +67,7 @@ class Outbox:
         if parcel.done is not None:
             self._close_open_parcel()
         if parcel.is_urgent:
-            self.hurry.set()
+            self._hurry.set()
         if self._task is None:
             self._start_draining()
         return parcel
@@ -66,7 +89,7 @@ class Outbox:
         if parcel.staged is not None:
             self._writer.log.runtime.submit(partial(self._writer.stager.discard, parcel.staged))
 
-    def refusal(self) -> QueueTablesError:
+    def _refusal(self) -> QueueTablesError:
         """The error for whatever comes after the failure."""
         if isinstance(self.failure, FencedError):
             return FencedError(str(self.failure))
@@ -78,7 +101,7 @@ class Outbox:
         return error
 
     def _close_open_parcel(self) -> None:
-        self._closed_bytes, self.open_parcel = self.buffered_bytes, None
+        self._closed_bytes, self.open_parcel = self._buffered_bytes, None
 
     def _start_draining(self) -> None:
         self._task = asyncio.create_task(self._drain())
@@ -94,8 +117,8 @@ class Outbox:
         while self._parcels:
             if self._linger and not any(parcel.is_urgent for parcel in self._parcels):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.hurry.wait(), self._linger)
-            self.hurry.clear()
+                    await asyncio.wait_for(self._hurry.wait(), self._linger)
+            self._hurry.clear()
             parcels = self._take()
             deadline = CommitDeadline(self._writer.log, self._timeout)
             try:
@@ -132,17 +155,17 @@ class Outbox:
         finally:
             self._is_committing = False
         self._closed_bytes -= sum(parcel.size_bytes for parcel in parcels)
-        self.room_changed.set()
+        self._room_changed.set()
         return committed
 
     def _fail(self, parcels: Sequence[Parcel], error: QueueTablesError) -> None:
         self.failure = error
         _reject(parcels, error)
-        _reject(self._parcels, self.refusal())
+        _reject(self._parcels, self._refusal())
         while self._parcels:
             self.discard(self._parcels.popleft())
         self.open_parcel, self._closed_bytes = None, 0
-        self.room_changed.set()
+        self._room_changed.set()
 
 
 def _acknowledge(parcels: Sequence[Parcel], snapshot_id: int | None, places: list[Places]) -> None:

@@ -3,8 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
 from types import TracebackType
@@ -12,15 +11,15 @@ from typing import Any, Self
 
 from producers._acks import Ack, BatchAck, LastCommit
 from producers._batches import pack_batch
+from producers._line import Line
 from producers._outbox import Outbox
 from producers._parcels import Parcel
 from producers._pending import PendingAck
 from producers._threads import result_within
 from queue_tables.adapting import Adapter
-from queue_tables.arguments import checked_integer, checked_name, checked_seconds
+from queue_tables.arguments import check_flags, checked_integer, checked_name, checked_seconds
 from queue_tables.errors import (
     ClosedError,
-    DeadlineExceededError,
     InvalidArgumentError,
     InvalidRecordError,
     QueueTablesError,
@@ -35,7 +34,6 @@ from queue_tables.table import INSERT, Table, log_of, maintainer_of
 from queue_tables.times import to_ms
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
-_BYTES_BETWEEN_YIELDS = 192 * 2**10
 _NO_ROOM = 2**62
 _MAX_MARKER_BYTES = 4096
 
@@ -69,6 +67,7 @@ class Producer:
         auto_watermark: bool = True,
         add_columns: bool = False,
     ) -> None:
+        check_flags(auto_watermark=auto_watermark, add_columns=add_columns)
         name = None if producer_id is None else checked_name("producer ID", producer_id)
         self._writer = Writer(log_of(table), name, follows_event_time=auto_watermark)
         self._maintainer = maintainer_of(table)
@@ -77,11 +76,14 @@ class Producer:
         self._adapter = Adapter(self._writer, keeps_names=True, adds_columns=add_columns)
         self._schemas = self._writer.log.schemas
         self._use(self._writer.stager)
-        self._outbox = Outbox(self._writer, self._timeout, checked_seconds("linger", linger, allow_zero=True))
-        self._admission = asyncio.Lock()  # fair, so calls that have to wait keep their order
-        self._admitting = 0
+        self._outbox = Outbox(
+            self._writer,
+            self._timeout,
+            checked_seconds("linger", linger, allow_zero=True),
+            self._buffer_bytes,
+        )
+        self._line = Line(self._outbox)
         self._maintenance: BackgroundMaintenance | None = None
-        self._is_open = False
 
     @property
     def last_commit(self) -> LastCommit | None:
@@ -97,7 +99,7 @@ class Producer:
         if self._writer.name is not None:
             await self._claim_the_id()
         self._maintenance = BackgroundMaintenance(self._maintainer)
-        self._is_open = True
+        self._line.is_open = True
         return self
 
     async def __aexit__(
@@ -114,7 +116,7 @@ class Producer:
     async def send(
         self, record: Mapping[str, Any], *, kind: str = INSERT, bucket: int | None = None, marker: Any = None
     ) -> PendingAck:
-        """Buffer a record, and return at once. Awaiting the result gives its Ack, once it is durable.
+        """Buffer a record, once there is room. Awaiting the result gives its Ack, once it is durable.
 
         A record that does not fit the table raises InvalidRecordError here, and affects no other. If this
         call is cancelled the record is not sent.
@@ -156,14 +158,16 @@ class Producer:
         whole or not at all. Later sends wait while it is being read.
         """
         marker = self._checked_marker(marker)
-        async with self._admitted():
-            await self._wait_for_room(0)  # so that a failed producer does not use up the caller's stream
+        async with self._line.joined():
+            await self._outbox.wait_for_room(
+                0
+            )  # so that a failed producer does not use up the caller's stream
             parcel, rows = await pack_batch(
                 self._writer.log, self._adapter, data, kind, bucket, self._buffer_bytes // 2, self._timeout
             )
             parcel.marker = marker
             try:
-                await self._wait_for_room(parcel.size_bytes)
+                await self._outbox.wait_for_room(parcel.size_bytes)
             except BaseException:
                 self._outbox.discard(parcel)
                 raise
@@ -173,13 +177,13 @@ class Producer:
     async def advance_watermark(self, watermark: datetime) -> None:
         """Declare that this producer has sent everything before a time. An earlier time changes nothing."""
         parcel = Parcel(watermark_ms=to_ms("watermark", watermark))
-        async with self._admitted():
-            await self._wait_for_room(0)
+        async with self._line.joined():
+            await self._outbox.wait_for_room(0)
         await self._outbox.deliver(parcel)
 
     async def flush(self) -> None:
         """Wait until everything sent so far is durable. Raises if any of it is not."""
-        async with self._admission:
+        async with self._line.lock:
             failure = self._outbox.failure
         try:
             if failure is None:
@@ -191,9 +195,9 @@ class Producer:
 
     async def close(self) -> None:
         """Flush and stop. Leaving the `async with` block does this."""
-        if not self._is_open or self._maintenance is None:
+        if not self._line.is_open or self._maintenance is None:
             return
-        self._is_open = False
+        self._line.is_open = False
         maintenance_seconds = 0.0
         try:
             await self.flush()
@@ -207,37 +211,31 @@ class Producer:
         self, record: Mapping[str, Any], kind: str, bucket: int | None, marker: Any
     ) -> tuple[Parcel, tuple[Any, ...], int]:
         """For a record that cannot simply join the open parcel. Gives its parcel, its values and the new size."""
-        outbox, stager, parcel = self._outbox, self._stager, self._outbox.open_parcel
+        outbox, line, stager, parcel = self._outbox, self._line, self._stager, self._outbox.open_parcel
         try:
             values, size_bytes = _checked(stager, record, kind, bucket)
             fits = stager.definition is self._schemas.definition
         except (InvalidRecordError, InvalidArgumentError):
             size_bytes, fits = _NO_ROOM, False
         marker = None if marker is None else self._checked_marker(marker)
-        room_bytes = self._allowance() if parcel is None else parcel.max_bytes - parcel.size_bytes
-        if has_waited := not fits or size_bytes + _RECORD_BYTES > room_bytes:
-            async with self._admitted():
+        room_bytes = line.allowance if parcel is None else parcel.max_bytes - parcel.size_bytes
+        needed_bytes = size_bytes + _RECORD_BYTES
+        if has_waited := not fits or (needed_bytes > room_bytes and not line.lets_pass(needed_bytes)):
+            async with line.joined(is_busy=True):
                 if not fits:
                     values, size_bytes = await self._check_afresh(record, kind, bucket)
-                    stager = self._stager
-                await outbox.let_commits_run()
-                await self._wait_for_room(size_bytes + _RECORD_BYTES)
+                    stager, needed_bytes = self._stager, size_bytes + _RECORD_BYTES
+                await outbox.wait_for_room(needed_bytes)
         parcel = outbox.open_parcel
         if parcel is None or parcel.stager is not stager:
             parcel = outbox.put(Parcel(stager, stager.definition))
         if has_waited or not parcel.records:
-            parcel.max_bytes = parcel.size_bytes + self._allowance()
+            parcel.max_bytes = parcel.size_bytes + line.allowance
         if bucket is not None:
             parcel.buckets[parcel.records] = bucket
         if marker is not None:
             parcel.marker = marker
-        return parcel, values, parcel.size_bytes + size_bytes + _RECORD_BYTES
-
-    def _allowance(self) -> int:
-        """How many bytes may be sent from now on without taking a place in line."""
-        if self._admitting or self._outbox.failure or not self._is_open:
-            return 0
-        return min(self._buffer_bytes - self._outbox.buffered_bytes, _BYTES_BETWEEN_YIELDS)
+        return parcel, values, parcel.size_bytes + needed_bytes
 
     async def _claim_the_id(self) -> None:
         log = self._writer.log
@@ -258,37 +256,6 @@ class Producer:
                 _logger.warning(
                     "The watermark will wait until this closed producer counts as idle: %s", error
                 )
-
-    @asynccontextmanager
-    async def _admitted(self) -> AsyncIterator[None]:
-        """Take a place in line. What is put in the outbox right after the block keeps that place."""
-        if not self._is_open:
-            raise ClosedError("The producer is not open. Use it inside `async with`.")
-        self._admitting += 1
-        if self._outbox.open_parcel is not None:
-            self._outbox.open_parcel.max_bytes = 0
-        try:
-            async with self._admission:
-                yield
-        finally:
-            self._admitting -= 1
-
-    async def _wait_for_room(self, size_bytes: int) -> None:
-        outbox = self._outbox
-        try:
-            async with asyncio.timeout(self._timeout):
-                while outbox.buffered_bytes and outbox.buffered_bytes + size_bytes > self._buffer_bytes:
-                    outbox.hurry.set()
-                    outbox.room_changed.clear()
-                    await outbox.room_changed.wait()
-        except TimeoutError:
-            if outbox.failure is None:
-                raise DeadlineExceededError(
-                    f"The producer's buffer stayed full for {self._timeout:g} s, so this was not sent. Send it "
-                    "again, or raise `timeout` or `buffer_bytes`."
-                ) from None
-        if outbox.failure is not None:
-            raise outbox.refusal()
 
     async def _check_afresh(self, record: Mapping[str, Any], kind: str, bucket: int | None) -> Checked:
         """For a record that does not fit: it may have a column's former name, or one that is yet to be heard of."""

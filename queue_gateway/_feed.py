@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from consumers._threads import notifier
 from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId
@@ -163,11 +164,7 @@ class Feed:
     async def _watch(self) -> None:
         loop = asyncio.get_running_loop()
 
-        def wake_from_thread() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self.wake)
-
-        stop_watching: Callable[[], None] = self._log.storage.watch(SNAPSHOT_FOLDER, wake_from_thread)
+        stop_watching: Callable[[], None] = self._log.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake))
         try:
             while self._waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
                 self._woken.clear()

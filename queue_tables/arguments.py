@@ -46,6 +46,13 @@ def checked_integer(what: str, value: int, least: int, most: int | None = None) 
     return int(value)
 
 
+def check_flags(**flags: bool) -> None:
+    """Text such as "false" would count as true."""
+    for name, flag in flags.items():
+        if flag not in (True, False):
+            raise InvalidArgumentError(f"`{name}` must be True or False, not {flag!r:.80}.")
+
+
 def checked_columns(what: str, given: str | Iterable[str], known: Sequence[str]) -> tuple[str, ...]:
     """One column's name or several, as a tuple."""
     names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

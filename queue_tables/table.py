@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from queue_tables import alterations
 from queue_tables.adapting import Adapter
-from queue_tables.arguments import checked_integer, checked_seconds
+from queue_tables.arguments import check_flags, checked_integer, checked_seconds
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError, NotFoundError, VerificationError
 from queue_tables.increments import read_changes
 from queue_tables.keyed.deletions import Deletions
@@ -71,7 +71,7 @@ class Table(TableInfo):
         rows that a consumer ID has yet to read. `add_columns` adds those that the table lacks.
         """
         log = self._log
-        _check_flags(overwrite=overwrite, force=force, add_columns=add_columns)
+        check_flags(overwrite=overwrite, force=force, add_columns=add_columns)
         if partition is not None and not overwrite:
             raise InvalidArgumentError(
                 "`partition` says what to overwrite. Pass `overwrite=True`, or leave it out."
@@ -200,12 +200,12 @@ class Table(TableInfo):
 
         Offsets are not used again. Unless forced, it refuses to remove rows that a consumer ID has yet to read.
         """
-        _check_flags(force=force)
+        check_flags(force=force)
         return roll_back(self._log, partial(Moment.at("to", to).find, self._log), force=force)
 
     def drop_partition(self, partition: Mapping[str, Any], *, force: bool = False) -> int:
         """Remove the partitions that have these values, refusing as `rollback` does. Returns the snapshot's id."""
-        _check_flags(force=force)
+        check_flags(force=force)
         return drop_partitions(self._log, self._log.definition.partition_test(partition), force=force)
 
     def add_column(self, name: str, type: Any, *, options: Mapping[str, object] | None = None) -> None:
@@ -235,11 +235,12 @@ class Table(TableInfo):
 
         Keys move to other buckets, so unless forced it refuses while a consumer ID is behind.
         """
-        _check_flags(force=force)
+        check_flags(force=force)
         alterations.rescale(self._log, self._maintainer, buckets, force=force)
 
     def compact(self, full: bool = False) -> int:
         """Merge small files now; with `full`, into as few as their target size allows. Returns how many."""
+        check_flags(full=full)
         return self._maintainer.compact(full=full)
 
     def expire_snapshots(self, retain: int | None = None) -> int:
@@ -267,7 +268,7 @@ class Table(TableInfo):
 
     def reset_consumer(self, consumer_id: str, to: Start, *, force: bool = False) -> None:
         """Move or create a consumer ID. `to` is like a consumer's `start`. `force` fences running members."""
-        _check_flags(force=force)
+        check_flags(force=force)
         deadline = Deadline(self._log.runtime)
         ConsumerId.named(self._log, consumer_id).reset(
             checked_start("to", to), force=force, deadline=deadline
@@ -275,7 +276,7 @@ class Table(TableInfo):
 
     def delete_consumer(self, consumer_id: str, *, force: bool = False) -> None:
         """Forget a consumer ID's position, and release what it holds back."""
-        _check_flags(force=force)
+        check_flags(force=force)
         self._log.schemas.check_identity()
         ConsumerId.named(self._log, consumer_id).delete(force=force, deadline=Deadline(self._log.runtime))
 
@@ -309,13 +310,6 @@ def log_of(table: Table) -> Log:
 
 def maintainer_of(table: Table) -> Maintainer:
     return table._maintainer
-
-
-def _check_flags(**flags: bool) -> None:
-    """Text such as "false" is true, and these flags remove rows."""
-    for name, flag in flags.items():
-        if flag not in (True, False):
-            raise InvalidArgumentError(f"`{name}` must be True or False, not {flag!r:.80}.")
 
 
 def _checked_text(what: str, name: str) -> str:

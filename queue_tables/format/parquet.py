@@ -36,6 +36,7 @@ def write_rows(writer: pq.ParquetWriter, rows: pa.Table) -> None:
 
 
 def open_reader(source: Any) -> pq.ParquetFile:
+    """Only other writers' files have page checksums. Ours have their own, which also cover the headers."""
     return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
 
 

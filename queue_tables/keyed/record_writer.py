@@ -14,6 +14,7 @@ from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
 from queue_tables.log.documents import encode_document
 from queue_tables.log.file_writer import ParquetSink
+from queue_tables.rows.buffers import concatenated
 
 FIRST_KEYS = b"queue.first-keys"
 _ROW_GROUP_ROWS = 32_768  # a lookup decodes one row group per run
@@ -67,9 +68,7 @@ class RecordWriter:
     def _flush(self) -> None:
         if not self._held:
             return
-        records = pa.concat_tables(self._held)
-        if len(self._held) * 1000 > len(records):
-            records = records.combine_chunks()
+        records = concatenated(self._held)
         group_bytes = min(ROW_GROUP_BYTES, self._definition.options.target_file_bytes)
         count = max(-(-len(records) // _ROW_GROUP_ROWS), -(-self._held_bytes // group_bytes))
         self._held, self._held_rows, self._held_bytes = [], 0, 0

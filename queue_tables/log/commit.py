@@ -10,6 +10,7 @@ settles it. Files are deleted only when no attempt that names them can have land
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import call
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from queue_tables.errors import (
@@ -212,7 +213,7 @@ class _Commit(Generic[T]):
         if self._storage.remote:  # on a disk, finding the head has just made this check
             steps.append(lambda: snapshots.is_intact(parent))
         try:
-            staged, *checks = self._log.runtime.map(lambda step: step(), steps)
+            staged, *checks = self._log.runtime.map(call, steps)
         except QueueTablesError:
             self._storage.discard(list(sealed.metadata))
             raise

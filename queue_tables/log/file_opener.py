@@ -61,7 +61,10 @@ class FileOpener:
             rows = sum(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))
             if rows != file.row_count:
                 raise CorruptFileError(self.describe(file), f"it has {rows} rows, not {file.row_count}")
-            if data is None and (blocks := (metadata.metadata or {}).get(BLOCKS_KEY)):
+            blocks = None if data is not None else (metadata.metadata or {}).get(BLOCKS_KEY)
+            if not blocks and file.size_bytes > WHOLE_FILE_BYTES and written_ms(file.name) is not None:
+                raise CorruptFileError(self.describe(file), "its checksums are missing")
+            if blocks:
                 checked = BlockSource(source, blocks, self.describe(file))
                 opened = pq.ParquetFile(checked, metadata=metadata, pre_buffer=False)
             yield opened

@@ -16,6 +16,7 @@ from queue_tables.log.blocks import BlockSink
 from queue_tables.log.commit_times import FOOTER_KEY, TimeMark, encode_marks
 from queue_tables.log.definition import Definition
 from queue_tables.log.file_opener import WHOLE_FILE_BYTES
+from queue_tables.rows.buffers import concatenated
 from queue_tables.runtime import Runtime
 from queue_tables.storage import Storage
 
@@ -26,16 +27,23 @@ def encode_file(
     definition: Definition, runtime: Runtime, bucket_id: BucketId, rows: pa.Table
 ) -> tuple[DataFile, bytes]:
     """A data file in memory, for a commit to write."""
+    # Rows seldom grow this much when stored, and a small commit is spared the calls into Python.
+    is_small = rows.get_total_buffer_size() <= WHOLE_FILE_BYTES // 8
+    data = _encoded(definition, rows, has_blocks=not is_small)
+    if is_small and len(data) > WHOLE_FILE_BYTES:  # as when columns share a buffer
+        data = _encoded(definition, rows, has_blocks=True)
+    name = new_name("data", data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
+    return _describe(definition, bucket_id, name, len(data), rows.num_rows, collect_stats(rows)), data
+
+
+def _encoded(definition: Definition, rows: pa.Table, *, has_blocks: bool) -> bytes:
     sink, options = pa.BufferOutputStream(), definition.options
-    # Rows grow when stored by less than this, and a small commit is spared the calls into Python.
-    blocks = BlockSink(sink.write) if rows.get_total_buffer_size() > WHOLE_FILE_BYTES // 8 else None
+    blocks = BlockSink(sink.write) if has_blocks else None
     with parquet.open_writer(blocks or sink, rows, options.compression, options.zstd_level) as writer:
         parquet.write_rows(writer, rows)
         if blocks:
             writer.add_key_value_metadata(blocks.footer_entry())
-    data = sink.getvalue().to_pybytes()
-    name = new_name("data", data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
-    return _describe(definition, bucket_id, name, len(data), rows.num_rows, collect_stats(rows)), data
+    return bytes(sink.getvalue())
 
 
 def write_merged_file(
@@ -91,9 +99,7 @@ class GrowingFile:
 
     def _flush(self) -> None:
         if self._held:
-            rows = pa.concat_tables(self._held)
-            if len(self._held) * 1000 > len(rows):
-                rows = rows.combine_chunks()
+            rows = concatenated(self._held)
             self._held, self._held_bytes, self._held_rows = [], 0, 0
             self._sink.write_row_group(rows, parquet.ROW_GROUP_ROWS)
             self._stats.append(collect_stats(rows))
@@ -149,10 +155,7 @@ class ParquetSink:
     def finish(self, footer: dict[bytes, bytes]) -> str:
         """Returns the file's name."""
         if self._writer is not None:
-            if self.size_bytes > WHOLE_FILE_BYTES // 8:
-                footer = footer | self._blocks.footer_entry()
-            if footer:
-                self._writer.add_key_value_metadata(footer)
+            self._writer.add_key_value_metadata(footer | self._blocks.footer_entry())
             self._writer.close()
         if self._write is not None:
             self._spill()

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
+from operator import call
 from typing import Literal
 
 from queue_tables.errors import CorruptFileError, NotFoundError, StorageError
@@ -64,7 +65,7 @@ class Snapshots:
             steps: list[Callable[[], None]] = [partial(self._confirm, newer)]
             if read_ahead is not None and self._storage.remote:
                 steps.append(partial(read_ahead, newer))
-            self._storage.runtime.map(lambda step: step(), steps)
+            self._storage.runtime.map(call, steps)
             return self.head
         if not self._storage.remote or now - self._checked_at > _CHECK_HEAD_SECONDS:
             self._checked_at = now

@@ -49,9 +49,9 @@ class Staged:
     files: list[DataFile] = field(default_factory=list)
     unwritten: dict[str, bytes] = field(default_factory=dict)
     shares: list[Share] = field(default_factory=list)  # where the rows last added went
-    event_times: Integers | None = None  # of the unwritten rows, in milliseconds
+    event_times: Integers | None = None  # of the rows last added, in milliseconds
     max_event_ms: int | None = None
-    late_rows: int = 0  # among the written rows
+    late_rows: int = 0  # among the rows before those
     last: Added | None = None
     is_routed_by_hand: bool = False
     # For a primary-key table, whose files cannot be made before the commit:

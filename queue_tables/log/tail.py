@@ -21,6 +21,7 @@ from queue_tables.log.row_source import Chunk
 from queue_tables.log.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
 from queue_tables.log.selection import Selection
 from queue_tables.log.state import STATE_PROPERTY, QueueState
+from queue_tables.rows.buffers import concatenated
 from queue_tables.runtime import CPU_WIDTH
 
 _FILES_PER_FETCH = 256
@@ -195,10 +196,14 @@ class Tail:
                 return bool(chunks) or progress != cursor.progress
         return True
 
+    @property
+    def can_read_ahead(self) -> bool:
+        return self._cursor.caught_up_with is not None and self.has_room
+
     def read_ahead(self, coming: Sequence[Snapshot]) -> None:
         """Spare `fetch` the reads for commits that are not yet certain. Nothing is delivered because of this."""
         cursor, manifests = self._cursor, self._log.manifests
-        if cursor.caught_up_with is None or not self.has_room:
+        if not self.can_read_ahead:
             return
         with suppress(QueueTablesError):  # `fetch` will meet it again, if it matters
             if STATE_PROPERTY in coming[-1].properties:
@@ -315,7 +320,5 @@ def _gather(chunks: Iterator[Chunk], quota_bytes: int) -> list[Chunk]:
             break
     if not taken:
         return jumps
-    rows = pa.Table.from_batches([batch for chunk in taken for batch in chunk.rows.to_batches()])
-    if len(taken) > 1 and rows.num_rows < 1000 * len(taken):
-        rows = rows.combine_chunks()  # converting many tiny arrays is slow
+    rows = concatenated([chunk.rows for chunk in taken])
     return [taken[0]._replace(rows=rows, held_bytes=size_bytes), *jumps]

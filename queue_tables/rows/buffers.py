@@ -4,6 +4,7 @@
 hundreds of milliseconds. Nothing here does.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,15 @@ def running_total(numbers: Numbers) -> Numbers:
     totals = np.zeros(len(numbers) + 1, np.int64)
     np.cumsum(numbers, out=totals[1:])
     return totals
+
+
+def concatenated(tables: Sequence[pa.Table]) -> pa.Table:
+    """Many short tables are copied together, as whatever follows would be slow on each."""
+    if len(tables) == 1:
+        return tables[0]
+    batches = [batch for table in tables for batch in table.to_batches()]
+    rows = pa.Table.from_batches(batches, tables[0].schema)  # `concat_tables` loses rows that have no columns
+    return rows.combine_chunks() if len(rows) < 1000 * len(tables) else rows
 
 
 def is_any_list(source: pa.DataType) -> bool:

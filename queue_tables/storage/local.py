@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
+from operator import call
 from typing import Any
 
 from queue_tables.errors import AccessDeniedError, MissingFileError, StorageError
@@ -188,7 +189,7 @@ class LocalStorage(Storage):
                     syncs.append(partial(self._disk.sync_file, descriptor))
                 folders = {posixpath.dirname(self._full(path)) for path in group if path != unlisted}
                 syncs += [partial(self._disk.sync_folder, folder) for folder in sorted(folders)]
-                self.runtime.map(lambda sync: sync(), syncs)
+                self.runtime.map(call, syncs)
 
     def _create(self, path: str, stack: ExitStack) -> int:
         full = self._full(path)

@@ -2,7 +2,10 @@
 
 import random
 import struct
+from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -124,3 +127,19 @@ def test_the_side_file_of_a_snapshots_state_is_checked(catalog):
     places = range(0, path.stat().st_size, 29)
 
     assert unnoticed_damage(path, lambda: another_handle(table).offsets(), one_bit_of_each(places)) == []
+
+
+def test_a_large_file_from_columns_that_share_one_small_buffer_has_checksums(catalog):
+    shared = pa.array(np.random.default_rng(1).integers(2**62, size=55_000))
+    rows = pa.table({f"c{n}": shared for n in range(12)})
+    table = catalog.create_table("t", rows.schema)
+    table.write(rows)
+    [path] = Path(table.location).rglob("*.parquet")
+    data = bytearray(path.read_bytes())
+    assert len(data) > 4 * 2**20
+
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+    with pytest.raises(CorruptFileError):
+        table.read()

@@ -1,6 +1,7 @@
 import asyncio
 import threading
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import pyarrow as pa
 import pytest
@@ -121,6 +122,19 @@ async def test_concurrent_tasks_each_keep_their_order(numbers):
         await asyncio.gather(*map(send_from, range(0, 1500, 300)))
 
     assert sorted(stored(numbers), key=lambda n: n // 300) == list(range(1500))
+
+
+async def test_two_busy_tasks_take_turns_of_many_records(numbers):
+    async def send_from(start):
+        for n in range(start, start + 5000):
+            await producer.send({"n": n})
+
+    async with Producer(numbers) as producer:
+        await asyncio.gather(send_from(0), send_from(5000))
+
+    rows = stored(numbers)
+    assert sorted(rows, key=lambda n: n // 5000) == list(range(10_000))
+    assert 5 < sum(one // 5000 != after // 5000 for one, after in pairwise(rows)) < 30
 
 
 async def test_a_stream_larger_than_the_buffer_lands_in_one_commit(any_catalog):
