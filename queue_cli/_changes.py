@@ -77,7 +77,7 @@ class ChangeLoad:
             self.format,
             primary_key=column_names(self.layout.primary_key, table.schema.names if table else ()) or (),
             source_table=self.source_table,
-            producer_id=self.producer_id or (_name_of(f"changes-{kind}", name) if url else "changes"),
+            producer_id=self.producer_id or (_name_of(f"changes-{kind}", name) if url else None),
             create=partial(create_keyed, self.layout, self.catalog),
             dead_letter=self.dead_letter,
             on_notice=tell_note,
@@ -89,11 +89,10 @@ class ChangeLoad:
                 elif url is not None:
                     cdc.apply_kafka(writer, url, follow=self.follow, should_stop=lambda: signals.is_requested)
                 else:
-                    resume = False if self.again else True if self.producer_id else None
                     cdc.apply_files(
                         writer,
                         *sources,
-                        resume=resume,
+                        again=self.again,
                         encoding=self.encoding,
                         interruptible=signals.interruptible,
                     )
@@ -161,9 +160,9 @@ def _add_batch(writer: "ChangeWriter", batch: "Batch", offsets: dict[str, int]) 
     rows = rows.drop_columns(["_bucket", "_offset"])
     values = rows["value"].to_pylist() if "value" in rows.column_names else map(to_json, plain_rows(rows))
     keys = rows["key"].to_pylist() if "key" in rows.column_names else [None] * len(rows)
-    for bucket, offset, value, key in zip(buckets, numbers, values, keys, strict=True):
-        writer.add(value, key, origin=Origin(f"bucket {bucket}", offset, "offset"))
-        offsets[str(bucket)] = offset + 1
+    origins = [Origin(f"bucket {bucket}", at, "offset") for bucket, at in zip(buckets, numbers, strict=True)]
+    writer.add_batch(list(values), keys, origins=origins)
+    offsets.update((str(bucket), at + 1) for bucket, at in zip(buckets, numbers, strict=True))
 
 
 def _name_of(prefix: str, name: str) -> str:

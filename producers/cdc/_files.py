@@ -26,22 +26,22 @@ _FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are
 def apply_files(
     writer: ChangeWriter,
     *sources: Source,
-    resume: bool | None = None,
+    again: bool = False,
     encoding: str | None = None,
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Applied:
     """Apply the events of files, patterns or a binary stream, in order. A stream is committed as it arrives.
 
-    Files go on after the events that were applied last, if they start with those. `resume=False` applies them all
-    again. `resume=True` also holds a stream to that, which must then be a replay. Waiting for input happens
-    inside `interruptible`.
+    Files go on after the events that were applied last, if they start with those, unless `again`. If the writer
+    was given a `producer_id`, so does a stream, which must then be a replay. Waiting for input happens inside
+    `interruptible`.
     """
     inputs, notify = expand(sources), notifier_of(writer)
     encoding = ReadOptions(encoding=encoding).encoding  # which checks it
     are_files = all(map(is_file, inputs))
     stored = writer.position
     done = stored if isinstance(stored, dict) and stored.keys() == {"events", "crc32"} else None
-    skipped = done["events"] if done and (are_files if resume is None else resume) else 0
+    skipped = done["events"] if done and not again and (are_files or writer.producer_id) else 0
     while True:
         with closing(_pieces(inputs, encoding, notify, interruptible)) as pieces:
             if _apply(writer, pieces, skipped, done["crc32"] if done and skipped else 0):

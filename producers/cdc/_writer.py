@@ -17,6 +17,8 @@ from producers.cdc._shapes import column_name
 from queue_tables import Catalog, InvalidArgumentError, Table
 from queue_tables.arguments import checked_name
 
+_USUAL_ID = "changes"
+
 _logger = logging.getLogger("queue_tables")
 
 
@@ -50,7 +52,7 @@ class ChangeWriter:
         *,
         primary_key: str | Iterable[str] = (),
         source_table: str | None = None,
-        producer_id: str = "changes",
+        producer_id: str | None = None,
         create: Create | None = None,
         dead_letter: str | None = None,
         on_notice: Notify = _logger.warning,
@@ -60,7 +62,9 @@ class ChangeWriter:
                 f"{format!r} is no format of change events. Use {', '.join(DECODERS)}."
             )
         self._notify = on_notice
-        self._mirror = Mirror(catalog, table, checked_name("producer ID", producer_id), create, on_notice)
+        self.producer_id = producer_id
+        name = _USUAL_ID if producer_id is None else checked_name("producer ID", producer_id)
+        self._mirror = Mirror(catalog, table, name, create, on_notice)
         given = (primary_key,) if isinstance(primary_key, str) else tuple(primary_key)
         if given and self._mirror.key and tuple(map(column_name, given)) != self._mirror.key:
             raise InvalidArgumentError(
