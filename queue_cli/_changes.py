@@ -145,7 +145,7 @@ class ChangeLoad:
             sentence,
             table=name,
             rows=applied.changes,
-            snapshot_id=applied.snapshot_id,
+            snapshot_id=applied.snapshot,
             created=applied.created,
             bad_rows=applied.bad_events,
         )

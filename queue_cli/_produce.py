@@ -154,11 +154,11 @@ def produce(
         loader = FileLoader(
             catalog,
             name,
-            options=reading,
+            read_options=reading,
             dead_letter=dead_letter,
             add_columns=add_columns,
             schema=KAFKA_SCHEMA if topic else None,
-            create=lambda schema: _create(layout, catalog, name, schema),
+            create=lambda name, schema, _: _create(layout, catalog, name, schema),
             on_notice=tell_note,
             interruptible=signals.interruptible,
         )
@@ -198,7 +198,7 @@ def _create(layout: Layout, catalog: Catalog, name: str, schema: pa.Schema) -> T
 def _watch(loader: "FileLoader", folder: str, settle: float | None) -> None:
     given = {} if settle is None else {"settle": settle}
     with suppress(Interrupted):
-        for result in loader.watch(folder, stop=None, on_error=tell_error, **given):
+        for result in loader.watch(folder, should_stop=lambda: False, on_error=tell_error, **given):
             _print(result, loader.dead_letter, file=str(result.files[0]))
 
 
@@ -212,7 +212,7 @@ def _print(result: "LoadResult", dead_letter: str | None, **more: str) -> None:
         sentence,
         table=name,
         rows=result.rows,
-        snapshot_id=result.snapshot_id,
+        snapshot_id=result.snapshot,
         created=result.created,
         bad_rows=result.bad_rows,
         skipped_files=len(result.skipped_files),

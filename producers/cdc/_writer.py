@@ -28,7 +28,7 @@ class Applied:
 
     changes: int = 0
     bad_events: int = 0
-    snapshot_id: int | None = None
+    snapshot: int | None = None
     created: bool = False
 
 
@@ -128,7 +128,7 @@ class ChangeWriter:
             mirror.commit(rows, marker, pending.origins, truncates=intake.truncates)
             self.position = stored
             applied.changes += len(pending)
-            applied.snapshot_id, applied.created = mirror.snapshot_id, mirror.is_new
+            applied.snapshot, applied.created = mirror.snapshot_id, mirror.is_new
         intake.clear()
 
     def _filled(self, rows: pa.Table) -> pa.Table:

@@ -33,7 +33,7 @@ class LoadResult(NamedTuple):
     rows: int
     bad_rows: int
     """How many went to the dead-letter table."""
-    snapshot_id: int | None
+    snapshot: int | None
     """Of the last commit, or None if there was none."""
     created: bool
     files: tuple[Path, ...]
@@ -248,7 +248,7 @@ class Load:
             with ExitStack() as cleanup:
                 yield Input(
                     part.source,
-                    self._loader.options,
+                    self._loader.read_options,
                     cleanup,
                     self._loader.on_progress and self._progress_in(part),
                     lambda notice: self._notify(prefix + notice),

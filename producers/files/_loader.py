@@ -1,7 +1,6 @@
 """`qtab produce` in Python."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,6 +15,7 @@ from producers.files._load import Load, LoadResult
 from producers.files._options import ReadOptions
 from producers.files._paths import Source, expand
 from producers.files._reader import Progress
+from producers.files._target import Create
 from producers.files._watching import Inbox
 from queue_tables import (
     Catalog,
@@ -23,7 +23,6 @@ from queue_tables import (
     InvalidArgumentError,
     InvalidRecordError,
     QueueTablesError,
-    Table,
 )
 from queue_tables.arguments import checked_name, checked_seconds
 
@@ -35,15 +34,15 @@ class FileLoader:
     catalog: Catalog
     table: str
     _: KW_ONLY
-    options: ReadOptions = field(default_factory=ReadOptions)
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     dead_letter: str | None = None
     """The name of a table for bad rows, which then no longer stop a load. It is created when needed."""
     add_columns: bool = False
     """Give the table the columns that only the input has, instead of refusing them."""
     schema: pa.Schema | None = None
     """The columns of a missing table. By default they are inferred from all of the input."""
-    create: Callable[[pa.Schema], Table] | None = None
-    """Creates a missing table from its columns, with the buckets and keys that you want."""
+    create: Create | None = None
+    """Makes a missing table from its name, columns and key (a file names none), as for `ChangeWriter`."""
     on_progress: Progress | None = None
     """Is told the bytes done, and the bytes in all if that is known."""
     on_notice: Notify | None = None
@@ -95,15 +94,15 @@ class FileLoader:
         folder: str | os.PathLike[str],
         *,
         settle: float = 2.0,
-        stop: threading.Event | None = None,
+        should_stop: Callable[[], bool] = lambda: False,
         on_error: Callable[[QueueTablesError], None] | None = None,
     ) -> Iterator[LoadResult]:
-        """Load each finished file of a folder once, and yield its result, until `stop` is set.
+        """Load each finished file of a folder once, and yield its result, until `should_stop`.
 
         A file is finished when it has not changed for `settle` seconds and is not open for writing.
         A file's own fault is raised, or given to `on_error`; that file is then left until it changes.
         """
-        inbox = Inbox(folder, checked_seconds("settle", settle, allow_zero=True), stop or threading.Event())
+        inbox = Inbox(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
         return self._watch(inbox, on_error)
 
     def _watch(

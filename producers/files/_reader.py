@@ -59,7 +59,7 @@ def open_records(
     source: Source,
     *,
     schema: pa.Schema | None = None,
-    options: ReadOptions = _DEFAULTS,
+    read_options: ReadOptions = _DEFAULTS,
     infer_within: float | None = None,
     on_progress: Progress | None = None,
     on_notice: Notify | None = None,
@@ -76,7 +76,7 @@ def open_records(
     """
     with ExitStack() as cleanup:
         opened = Path(source) if isinstance(source, str | os.PathLike) else source
-        input_ = Input(opened, options, cleanup, on_progress, on_notice)
+        input_ = Input(opened, read_options, cleanup, on_progress, on_notice)
         yield input_.open(Columns(schema, Sketch(None) if schema is None else None), infer_within)
 
 

@@ -10,11 +10,13 @@ from queue_tables.alterations import add_columns
 from queue_tables.catalog import drop_if_never_used
 from queue_tables.table import log_of
 
+Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
+
 
 class Target:
-    def __init__(self, catalog: Catalog, name: str, create: Callable[[pa.Schema], Table] | None) -> None:
+    def __init__(self, catalog: Catalog, name: str, create: Create | None) -> None:
         self._catalog, self._name = catalog, name
-        self._create = create or (lambda schema: catalog.create_table(name, schema))
+        self._create = create or (lambda name, schema, _: catalog.create_table(name, schema))
         self._table: Table | None = None
         self.is_created = False
         with suppress(NotFoundError):
@@ -38,7 +40,7 @@ class Target:
         """Create the table with these columns, or else add those that it lacks and return them."""
         if self._table is None:
             try:
-                self._table, self.is_created = self._create(schema), True
+                self._table, self.is_created = self._create(self._name, schema, ()), True
             except AlreadyExistsError as error:  # another load got there first
                 try:
                     self._table = self._catalog.table(self._name)

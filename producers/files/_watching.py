@@ -39,12 +39,14 @@ class _State(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, folder: str | os.PathLike[str], settle_seconds: float, stop: threading.Event) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], settle_seconds: float, should_stop: Callable[[], bool]
+    ) -> None:
         if not os.path.isdir(folder):
             raise InvalidArgumentError(
                 f"Cannot watch {os.fspath(folder)}: it is not a folder. Check the path."
             )
-        self._folder, self._settle_seconds, self._stop = Path(folder), settle_seconds, stop
+        self._folder, self._settle_seconds, self._should_stop = Path(folder), settle_seconds, should_stop
         self._changed = threading.Event()
         self._unwatch: Callable[[], None] = lambda: None
         self._seen: dict[str, tuple[_State, float]] = {}  # and since when, by our own clock
@@ -64,7 +66,7 @@ class Inbox:
 
     def next_file(self) -> Path | None:
         """Wait for a file that has not been offered as it is now, the oldest first. None once stopped."""
-        while not self._stop.is_set():
+        while not self._should_stop():
             if not self._ready:
                 self._changed.clear()
                 wait_seconds = self._look()

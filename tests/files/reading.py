@@ -23,7 +23,7 @@ def read(data, schema=None, notices=None, step=None, **options):
     with open_records(
         Trickle(data, step) if step else io.BytesIO(data),
         schema=None if schema is None else pa.schema(schema),
-        options=ReadOptions(**options),
+        read_options=ReadOptions(**options),
         on_notice=None if notices is None else notices.append,
     ) as records:
         table = records.read_all()

@@ -6,6 +6,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
+from producers.cdc import ChangeWriter
 from producers.files import FileLoader, _entry, _reader, _source
 from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
 from tests.files.reading import Trickle, parquet_bytes, stored
@@ -34,7 +35,7 @@ def test_a_pattern_loads_its_files_by_name_in_one_commit_whatever_their_formats(
         inbox / "**/*", files[0]
     )
 
-    assert (result.rows, result.snapshot_id, result.created, result.files) == (4, 1, True, files)
+    assert (result.rows, result.snapshot, result.created, result.files) == (4, 1, True, files)
     assert stored(catalog) == [1, 2, 3, 4]
     assert progress == sorted(progress)
     assert progress[-1] == (sum(file.stat().st_size for file in files),) * 2
@@ -85,7 +86,7 @@ def test_a_file_is_stored_once_unless_it_is_asked_for_again(catalog, loader, not
 
     result = loader.load(path)
 
-    assert (result.rows, result.snapshot_id, result.skipped_files) == (0, None, (path,))
+    assert (result.rows, result.snapshot, result.skipped_files) == (0, None, (path,))
     assert "--again" in notices[0]
     assert loader.load(path, again=True).rows == 1
     assert loader.load(path).rows == 0
@@ -236,3 +237,16 @@ def test_records_are_opened_by_a_path_in_text(tmp_path):
 
     with _reader.open_records(str(file)) as records:
         assert records.read_all().to_pylist() == [{"id": 1}]
+
+
+def test_one_function_creates_the_tables_of_files_and_of_change_events(catalog, save):
+    def create(name, schema, key):
+        return catalog.create_table(name, schema, primary_key=key, buckets=3)
+
+    FileLoader(catalog, "t", create=create).load(save("a.csv", "id\n1\n"))
+    writer = ChangeWriter(catalog, "keyed", "maxwell-json", primary_key="id", create=create)
+    writer.add('{"database": "shop", "table": "keyed", "type": "insert", "data": {"id": 1}}')
+    writer.commit()
+
+    made = [catalog.table(name) for name in ("t", "keyed")]
+    assert [(table.buckets, table.primary_key) for table in made] == [(3, ()), (3, ("id",))]

@@ -50,7 +50,7 @@ def test_a_file_waits_until_it_has_rested_and_stop_ends_the_wait(catalog, inbox,
     stop = threading.Event()
     threading.Timer(0.05, stop.set).start()
 
-    assert list(FileLoader(catalog, "t").watch(inbox, settle=3600, stop=stop)) == []
+    assert list(FileLoader(catalog, "t").watch(inbox, settle=3600, should_stop=stop.is_set)) == []
 
 
 def test_a_bad_file_is_reported_once_and_taken_when_it_is_mended(catalog, save, results, errors):
