@@ -72,7 +72,7 @@ def results_of(catalog: Catalog, query: str) -> Iterator[pa.RecordBatchReader]:
                 connection.register(f"_source_{index}", source)
                 view = f"CREATE VIEW {_quoted(database)}.{_quoted(name)} AS FROM _source_{index}"
                 connection.execute(f"CREATE SCHEMA IF NOT EXISTS {_quoted(database)}; {view}").fetchall()
-            yield connection.sql(query).to_arrow_reader()
+            yield _with_integer_sums(connection.sql(query))
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         if isinstance(error, BrokenPipeError):
             raise
@@ -82,7 +82,28 @@ def results_of(catalog: Catalog, query: str) -> Iterator[pa.RecordBatchReader]:
             raise NotFoundError(
                 f"There is no table {missing[1]} in {catalog.location}. `qtab tables` lists them."
             ) from error
-        raise InvalidArgumentError(" ".join(str(error).partition("\nLINE")[0].split())) from error
+        message = " ".join(str(error).partition("\nLINE")[0].split())
+        if isinstance(error, duckdb.ParserException):
+            message += '. If a name is a reserved word, such as "at" or "order", put it in double quotes.'
+        raise InvalidArgumentError(message) from error
+
+
+def _with_integer_sums(result: duckdb.DuckDBPyRelation) -> pa.RecordBatchReader:
+    """DuckDB sums integers in 128 bits, which reach Arrow as decimals, and so would be printed as strings."""
+    is_wide = [str(type_) == "HUGEINT" for type_ in result.types]
+    rows = result.to_arrow_reader()
+    fields = zip(rows.schema, is_wide, strict=True)
+    schema = pa.schema(field.with_type(pa.int64()) if wide else field for field, wide in fields)
+
+    def narrowed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        try:
+            return batch.cast(schema)
+        except pa.ArrowInvalid as error:
+            raise InvalidArgumentError(
+                "An integer in the result needs more than 64 bits. Cast it, as in sum(n)::DECIMAL(38, 0)."
+            ) from error
+
+    return pa.RecordBatchReader.from_batches(schema, map(narrowed, rows)) if any(is_wide) else rows
 
 
 def _sources(

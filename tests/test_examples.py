@@ -1,4 +1,4 @@
-"""Every program in examples/, and each in the README, runs as a user would run it."""
+"""Every program in examples/, the README and the quick start runs as a user would run it."""
 
 import os
 import re
@@ -58,3 +58,28 @@ def test_the_program_runs_and_prints_its_results(tmp_path, name, source):
     assert result.stdout
     expected = [] if name == "readme.py" else EXPECTED_LINES[name]
     assert [line for line in result.stdout.splitlines() if line in expected] == expected
+
+
+def test_the_quick_start_prints_what_it_shows(tmp_path):
+    page = (ROOT / "docs/quickstart.md").read_text()
+    steps = re.findall(
+        r"^```(sh|python)\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page, re.MULTILINE | re.DOTALL
+    )
+    assert sum(1 + bool(shown) for *_, shown in steps) * 2 == page.count("```") > 0
+    runners = {"sh": ["bash", "-e", "-o", "pipefail", "-c"], "python": [sys.executable, "-c"]}
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment.pop("QTAB_WAREHOUSE", None)
+
+    for language, source, shown in steps:
+        result = subprocess.run(
+            [*runners[language], source],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+        assert result.returncode == 0, result.stderr
+        if shown:
+            assert result.stdout.splitlines()[-1].strip() == shown.strip()

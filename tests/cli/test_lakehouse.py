@@ -69,6 +69,8 @@ def test_partitions_are_listed_and_dropped_by_their_values(qtab, catalog):
         (["sql", "select * from nothing"], "no table nothing in"),
         (["sql", "SHOW TABLES"], "`qtab tables` lists all"),
         (["sql", "selec 1"], "syntax error"),
+        (["sql", "select at from orders"], "put it in double quotes"),
+        (["sql", "select sum(9223372036854775807) from orders"], "DECIMAL(38, 0)"),
         (["sql", "delete from orders"], "runs one SELECT"),
         (["sql", 'from "orders@v1"'], "no tag 'v1'"),
         (["sql", 'from "orders$verify"'], "no system table"),
@@ -104,6 +106,12 @@ def test_sql_joins_tables_their_past_and_their_metadata(qtab, catalog, orders):
         "schemas": 1,
     }.items():
         assert len(qtab("sql", f'from "orders${name}"')) == count
+
+
+def test_sql_prints_a_sum_of_integers_as_a_number_and_a_decimal_as_text(qtab, orders):
+    query = "select sum(id) as n, sum(id)::DECIMAL(38, 0) as exact, sum(null::int) as none from orders"
+
+    assert qtab("sql", query) == [{"n": 45, "exact": "45", "none": None}]
 
 
 def test_sql_reads_only_the_files_that_it_needs_and_names_one_that_is_missing(qtab, orders):
