@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import cached_property
 
 from queue_gateway.http._shapes import TEXT, about
-from queue_tables.errors import InvalidArgumentError, NotFoundError
+from queue_tables.errors import CorruptFileError, InvalidArgumentError, NotFoundError
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.changes import InitialPosition
 from queue_tables.log.definition import Definition
@@ -84,12 +84,14 @@ class ReadPosition:
                 None if consumer is None else (str(consumer[0]), int(consumer[1])),
             )
             position.check_table(log)
+            for partition_row in {bucket_id.partition for bucket_id in position.offsets}:
+                log.definition.partition_text(BucketId(partition_row, 0))
             for initial in filter(None, map(InitialPosition.of, position.offsets.values())):
                 if not log.definition.is_keyed or not 1 <= initial.snapshot_id <= log.snapshots.head.id:
                     raise ValueError(text)
         except NotFoundError:
             raise
-        except _MALFORMED:
+        except (*_MALFORMED, CorruptFileError):
             raise InvalidArgumentError(
                 f"{text!r:.60} is not a position. Pass one from an earlier response, whole and unchanged."
             ) from None

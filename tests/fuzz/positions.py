@@ -10,8 +10,6 @@ from functools import cache
 from queue_cli import _arguments as cli
 from queue_gateway.http import _positions as http
 from queue_tables import Catalog
-from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.format.manifest import BucketId
 from queue_tables.log.changes import InitialPosition
 from queue_tables.log.documents import encode_document
 from queue_tables.log.position import Lease, Member, Position
@@ -43,7 +41,10 @@ def _table():
 
 
 def _offsets(random, log):
-    places = [log.definition.bucket_id(0, {"day": "a long name of a day"}), BucketId(EMPTY_ROW, 1)]
+    places = [
+        log.definition.bucket_id(0, {"day": "a long name of a day"}),
+        log.definition.bucket_id(1, {"day": ""}),
+    ]
     return {place: random.choice([1, 2**40, InitialPosition(1, 5).offset]) for place in places}
 
 
@@ -76,7 +77,7 @@ def _over_http(random, log):
     )
     if (read := outcome(http.ReadPosition.decode, text, log)) is not None:
         for place in read.offsets:
-            outcome(read.selects, log.definition, place)
+            read.selects(log.definition, place)
 
 
 def _in_a_checkpoint(random, log):

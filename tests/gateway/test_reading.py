@@ -4,6 +4,9 @@ from datetime import UTC, datetime
 import pytest
 
 from consumers import Consumer
+from queue_gateway.http._positions import ReadPosition
+from queue_tables.format.manifest import BucketId
+from queue_tables.table import log_of
 from tests.gateway.client import ORDERS, RECORDS, ids_in, rows, served
 from tests.producers.faults import MovableClock, catalog_with, until
 
@@ -82,6 +85,13 @@ async def test_a_position_from_a_newer_server_is_refused_as_such(api, orders):
     reply = await api.get(RECORDS, position="2" + (await api.get(RECORDS))["position"][1:])
 
     assert (reply.status, "upgrade this one" in reply["message"]) == (400, True)
+
+
+async def test_a_position_with_a_partition_that_does_not_fit_the_table_is_refused(api, catalog):
+    table = catalog.create_table("orders", {"id": int, "day": str}, partition_by="day")
+    forged = ReadPosition(log_of(table).schemas.identity, {BucketId(b"short", 0): 1}, None, "day=mon", None)
+
+    assert (await api.get(RECORDS, position=forged.text)).status == 400
 
 
 async def test_a_position_from_a_table_that_was_replaced_is_refused(api, catalog, orders):
