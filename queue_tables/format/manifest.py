@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from queue_tables.errors import CorruptFileError
@@ -11,6 +11,7 @@ from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.statistics import EMPTY_STATS, Stats
 
 _RECORD_VERSION = 2
+_KIND_AT, _DELETE_KIND = 1, b"\x02"  # an entry's second byte, and Avro's 1
 
 
 class BucketId(NamedTuple):
@@ -72,22 +73,28 @@ class ManifestEntry:
     @cached_property
     def encoded(self) -> bytes:
         """Kept, because an entry is written again each time that its manifest is merged."""
-        file = self.file
-        record = {key: getattr(file, name) for key, name, _ in _FILE_FIELDS}
-        record["_KEY_STATS"] = _stats_record(file.key_stats)
-        record["_VALUE_STATS"] = _stats_record(file.value_stats)
-        record["_EXTRA_FILES"] = list(file.extra_files)
-        record["_VALUE_STATS_COLS"] = None if file.stats_columns is None else list(file.stats_columns)
-        return _MANIFEST.encode(
-            {
-                "_VERSION": _RECORD_VERSION,
-                "_KIND": int(self.is_delete),
-                "_PARTITION": file.bucket_id.partition,
-                "_BUCKET": file.bucket_id.bucket,
-                "_TOTAL_BUCKETS": file.total_buckets,
-                "_FILE": record,
-            }
-        )
+        added = _encoded_as_added(self.file)
+        return added[:_KIND_AT] + _DELETE_KIND + added[_KIND_AT + 1 :] if self.is_delete else added
+
+
+@lru_cache(maxsize=4096)
+def _encoded_as_added(file: DataFile) -> bytes:
+    """A merge deletes hundreds of files that were added a moment ago, and other commits wait meanwhile."""
+    record = {key: getattr(file, name) for key, name, _ in _FILE_FIELDS}
+    record["_KEY_STATS"] = _stats_record(file.key_stats)
+    record["_VALUE_STATS"] = _stats_record(file.value_stats)
+    record["_EXTRA_FILES"] = list(file.extra_files)
+    record["_VALUE_STATS_COLS"] = None if file.stats_columns is None else list(file.stats_columns)
+    return _MANIFEST.encode(
+        {
+            "_VERSION": _RECORD_VERSION,
+            "_KIND": 0,
+            "_PARTITION": file.bucket_id.partition,
+            "_BUCKET": file.bucket_id.bucket,
+            "_TOTAL_BUCKETS": file.total_buckets,
+            "_FILE": record,
+        }
+    )
 
 
 @dataclass(frozen=True)
