@@ -83,6 +83,9 @@ class PendingAck:
         )
         return ack
 
+    def __repr__(self) -> str:
+        return f"<PendingAck {'done' if self.done() else 'pending'}>"
+
     def done(self) -> bool:
         return self._outcome.is_settled or self.cancelled()
 

@@ -159,9 +159,7 @@ class Producer:
         """
         marker = self._checked_marker(marker)
         async with self._line.joined():
-            await self._outbox.wait_for_room(
-                0
-            )  # so that a failed producer does not use up the caller's stream
+            await self._outbox.wait_for_room(0)  # a failed producer must not use up the caller's stream
             parcel, rows = await pack_batch(
                 self._writer.log, self._adapter, data, kind, bucket, self._buffer_bytes // 2, self._timeout
             )
