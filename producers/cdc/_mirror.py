@@ -17,6 +17,7 @@ from producers.cdc._errors import BadChangeError
 from producers.cdc._evolution import common_type, grow
 from producers.cdc._pending import DELETE, Pending, Run
 from producers.cdc._shapes import BadValueError, Stored, same_but_for_case
+from producers.files._target import Create
 from queue_tables import (
     Catalog,
     FencedError,
@@ -33,7 +34,6 @@ from queue_tables.table import log_of, maintainer_of
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]
-Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 
 _MARKER_VERSION = 1
 _NOT_IN_NAMES = re.compile(r"[\0\ud800-\udfff]")

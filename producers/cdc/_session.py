@@ -12,8 +12,9 @@ from fnmatch import fnmatchcase
 
 from producers.cdc._errors import SourceError
 from producers.cdc._follower import Follower
-from producers.cdc._mirror import Create, Marker, Mirror, Notify
+from producers.cdc._mirror import Marker, Mirror, Notify
 from producers.cdc._source import Source, SourceTable, StoppedError
+from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError
 
 PRODUCER_ID = "sync"

@@ -11,9 +11,9 @@ from functools import partial
 
 from producers.cdc._address import Address
 from producers.cdc._errors import SourceUnavailableError
-from producers.cdc._mirror import Create
 from producers.cdc._session import Plan, Session, storable_name
 from producers.cdc._source import Source, StoppedError
+from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError
 from queue_tables.arguments import checked_integer, checked_name
 

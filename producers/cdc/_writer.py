@@ -12,8 +12,9 @@ from producers.cdc._dead_letters import DeadLetters
 from producers.cdc._event import Messages, Origin
 from producers.cdc._gaps import fill_gaps, keys_of
 from producers.cdc._intake import DECODERS, Intake
-from producers.cdc._mirror import Create, Mirror, Notify
+from producers.cdc._mirror import Mirror, Notify
 from producers.cdc._shapes import column_name
+from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
 from queue_tables.arguments import checked_name
 
