@@ -136,9 +136,7 @@ class Table(TableInfo):
 
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """The row with this primary key as of the latest commit, or None."""
-        getter = self._keyed(
-            "get", is_fresh=False
-        )  # which spares a request; `get` looks for new commits itself
+        getter = self._keyed("get", is_fresh=False)  # the getter looks for new commits itself
         row = getter.get(key)
         return row if getter.definition is self._log.definition else self.get(key)
 

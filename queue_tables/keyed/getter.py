@@ -31,6 +31,9 @@ class Getter:
         self._row_schema = self.definition.change_schema_of(self.definition.visible.names)
 
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
+        if not isinstance(key, Mapping):
+            columns = ", ".join(self._key_schema.names)
+            raise InvalidArgumentError(f"`key` must be a dict with the keys {columns}, not {key!r:.80}.")
         rows, positions = self.find(self._checker.to_arrow([self._checker.check(key)[0]]))
         return to_dicts(rows)[0] if positions[0] >= 0 else None
 

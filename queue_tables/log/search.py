@@ -72,7 +72,10 @@ def snapshot_at_time(log: Log, time_ms: int) -> Snapshot:
     later = log.snapshots.first(lambda snapshot: snapshot.time_ms > time_ms, earliest, head.id)
     snapshot = log.snapshots.get(later - 1) if later > earliest else None
     if snapshot is None or snapshot.time_ms > time_ms:
-        raise NotFoundError(f"Table {log.name} keeps no snapshot from {to_datetime(time_ms)} or before.")
+        raise NotFoundError(
+            f"Table {log.name} keeps no snapshot from {to_datetime(time_ms)} or before. To look further back, use "
+            "tags or raise `snapshot.time-retained`."
+        )
     return snapshot
 
 

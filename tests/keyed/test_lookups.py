@@ -86,6 +86,11 @@ def test_a_bad_key_is_refused_by_its_field(prices, key, field):
         prices.get(key)
 
 
+def test_a_bare_value_is_refused_as_a_key(prices):
+    with pytest.raises(InvalidArgumentError, match="a dict with the keys shop, item"):
+        prices.get("a")
+
+
 def test_lookups_need_a_primary_key(catalog):
     with pytest.raises(InvalidArgumentError, match="needs a primary key"):
         catalog.create_table("events", {"id": int}).get({"id": 1})
