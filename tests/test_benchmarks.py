@@ -14,7 +14,7 @@ from benchmarks.plot import write_latency_plot
 from benchmarks.report import markdown
 from benchmarks.rows import WrongRowsError, check_rows, make_rows, with_ids
 from benchmarks.stream import Stream
-from benchmarks.systems import NATS, OURS, OURS_WITH_LOOKUP, REDIS, Place
+from benchmarks.systems import NATS, OURS, OURS_WITH_LOOKUP, OURS_WRITE_ONLY, REDIS, Place
 from benchmarks.workload import Outcome
 from benchmarks.workloads import MINIO, NAMES, load, send
 
@@ -39,7 +39,7 @@ def test_our_side_of_a_workload_gives_every_figure_that_the_report_needs(name, t
     figures = {
         system: workload.measure(Place(system, str(tmp_path_factory.mktemp("bench"))), workload.tiny_size)
         for system in workload.systems
-        if system in (OURS, OURS_WITH_LOOKUP)
+        if system in (OURS, OURS_WITH_LOOKUP, OURS_WRITE_ONLY)
     }
 
     for comparison in workload.comparisons:

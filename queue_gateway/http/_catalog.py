@@ -4,7 +4,6 @@ from typing import Any
 
 from aiohttp import web
 
-from queue_gateway._description import description
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._responses import json_response
@@ -22,6 +21,7 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import Catalog, Table
+from queue_tables.description import description
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError
 
 routes = Routes()

@@ -6,8 +6,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from queue_gateway._description import description
 from queue_tables import Table
+from queue_tables.description import description
 from queue_tables.rows import to_dicts
 from queue_tables.table import log_of
 

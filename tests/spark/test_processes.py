@@ -138,7 +138,7 @@ def test_without_pyspark_the_package_imports_and_says_how_to_get_it():
 
 def test_a_missing_dependency_fails_our_format_and_not_sparks_search_for_others():
     output = python(
-        "import sys; sys.modules['fastavro'] = None\n"
+        "import sys; sys.modules['queue_tables'] = None\n"
         "from pyspark_queue_tables import DefaultSource\n"
         "try: DefaultSource({})\n"
         "except ImportError as error: print(DefaultSource.name(), error)"

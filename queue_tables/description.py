@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from queue_tables import Table
 from queue_tables.format.type_text import type_text
-from queue_tables.table import log_of
+from queue_tables.table import Table, log_of
 from queue_tables.times import to_datetime
 
 
