@@ -56,7 +56,7 @@ class ChangeLoad:
         import asyncio  # these are slow to import, and only change events need them
 
         from producers import cdc
-        from producers.cdc._kafka import topic_of
+        from producers.cdc._cluster import Cluster
 
         url = next(
             (one for one in sources if isinstance(one, str) and one.startswith((_TOPIC, _KAFKA))), None
@@ -70,7 +70,7 @@ class ChangeLoad:
         topic = self.catalog.table(url.removeprefix(_TOPIC)) if url and url.startswith(_TOPIC) else None
         if table := existing_table(self.catalog, self.name):
             self.layout.check(table)
-        kind, name = ("topic", topic.name) if topic else ("kafka", topic_of(url) if url else "")
+        kind, name = ("topic", topic.name) if topic else ("kafka", Cluster(url).topic if url else "")
         writer = cdc.ChangeWriter(
             self.catalog,
             self.name,

@@ -5,19 +5,16 @@ Invariant: the offsets are stored with the rows and nowhere else, so no consumer
 
 import asyncio
 import logging
-import ssl
 import time
 from collections.abc import Callable
 from typing import Any
 
-from producers.cdc._address import PASSWORD_VARIABLE, Address
+from producers.cdc._cluster import Cluster
 from producers.cdc._errors import SourceError, SourceUnavailableError
 from producers.cdc._event import Origin
 from producers.cdc._writer import Applied, ChangeWriter
-from queue_tables import InvalidArgumentError, MissingDependencyError
+from queue_tables import MissingDependencyError
 
-_EXAMPLE = "kafka://host:9092/topic"
-_PARAMETERS = ("security_protocol", "sasl_mechanism", "ssl_cafile")
 _WAIT_MS = 200
 _RECORDS_PER_POLL = 10_000
 _COMMIT_SECONDS = 0.5
@@ -25,10 +22,6 @@ _LOOK_SECONDS = 30.0  # for new partitions
 _STALL_SECONDS = 300.0
 
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())  # its failures reach us as errors too
-
-
-def topic_of(url: str) -> str:
-    return Address.parse(url, _EXAMPLE).name
 
 
 def apply_kafka(
@@ -42,9 +35,10 @@ def apply_kafka(
         import aiokafka  # optional
     except ImportError as error:
         raise MissingDependencyError.for_extra("Reading Kafka", "kafka") from error
-    address = Address.parse(url, _EXAMPLE)
+    cluster = Cluster(url)
+    address = cluster.address
     try:
-        asyncio.run(_Reader(aiokafka, address, writer).run(follow, should_stop))
+        asyncio.run(_Reader(aiokafka, cluster, writer).run(follow, should_stop))
         return writer.applied
     except aiokafka.errors.OffsetOutOfRangeError:
         failure = SourceError(
@@ -59,10 +53,13 @@ def apply_kafka(
 
 
 class _Reader:
-    def __init__(self, aiokafka: Any, address: Address, writer: ChangeWriter) -> None:
-        self._aiokafka, self._address, self._writer = aiokafka, address, writer
+    def __init__(self, aiokafka: Any, cluster: Cluster, writer: ChangeWriter) -> None:
+        self._aiokafka, self._writer = aiokafka, writer
+        self._address, self._settings = cluster.address, cluster.settings
         stored = writer.position if isinstance(writer.position, dict) else {}
-        self._offsets: dict[str, int] = dict(stored["offsets"]) if stored.get("kafka") == address.name else {}
+        self._offsets: dict[str, int] = (
+            dict(stored["offsets"]) if stored.get("kafka") == cluster.topic else {}
+        )
         self._assigned: list[Any] = []
 
     async def run(self, follow: bool, should_stop: Callable[[], bool]) -> None:
@@ -127,39 +124,11 @@ class _Reader:
         )
 
     def _new_consumer(self) -> Any:
-        try:
-            return self._aiokafka.AIOKafkaConsumer(**self._settings())
-        except InvalidArgumentError:
-            raise
-        except (ValueError, OSError) as error:
-            problem = self._address.without_secrets(error)
-        raise InvalidArgumentError(
-            f"The settings of {self._address} cannot be used: {problem}. Check the URL's "
-            f"{', '.join(_PARAMETERS)}, and the password in {PASSWORD_VARIABLE}."
+        return self._aiokafka.AIOKafkaConsumer(
+            **self._settings,
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            isolation_level="read_committed",
+            fetch_max_wait_ms=_WAIT_MS,
+            metadata_max_age_ms=int(1000 * _LOOK_SECONDS),
         )
-
-    def _settings(self) -> dict[str, Any]:
-        address = self._address
-        if address.parameters.keys() - _PARAMETERS or not address.hosts:
-            raise InvalidArgumentError(
-                f"A URL like {_EXAMPLE} names brokers, and may set only {', '.join(_PARAMETERS)}."
-            )
-        protocol = address.parameters.get(
-            "security_protocol", "SASL_SSL" if address.user else "PLAINTEXT"
-        ).upper()
-        authorities = address.parameters.get("ssl_cafile")
-        return {
-            "bootstrap_servers": address.hosts.split(","),
-            "enable_auto_commit": False,
-            "auto_offset_reset": "none",
-            "isolation_level": "read_committed",
-            "fetch_max_wait_ms": _WAIT_MS,
-            "metadata_max_age_ms": int(1000 * _LOOK_SECONDS),
-            "security_protocol": protocol,
-            "ssl_context": ssl.create_default_context(cafile=authorities)
-            if protocol.endswith("SSL")
-            else None,
-            "sasl_mechanism": address.parameters.get("sasl_mechanism", "PLAIN").upper(),
-            "sasl_plain_username": address.user,
-            "sasl_plain_password": address.password,
-        }

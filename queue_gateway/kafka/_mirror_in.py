@@ -17,9 +17,10 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from producers._threads import result_within
+from producers.cdc._cluster import Cluster
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
-from queue_gateway.kafka._cluster import Cluster, ClusterError, cluster_id, connected, partition_count
+from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import is_kafka_shaped, to_rows
 from queue_tables import Catalog, Table
 from queue_tables.errors import InvalidRecordError, NotFoundError

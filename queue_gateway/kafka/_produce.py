@@ -106,7 +106,7 @@ class Produce:
 
         async def answer() -> Message:
             try:
-                appended = await stored
+                appended = await asyncio.shield(stored)  # its rows keep their room if the client leaves
             except QueueTablesError as error:
                 return _refusal(error)
             unstored.pop(stream, None)

@@ -11,6 +11,7 @@ from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.statistics import EMPTY_STATS, Stats
 
 _RECORD_VERSION = 2
+_REMEMBERED_STATS_BYTES = 1024
 _KIND_AT, _DELETE_KIND = 1, b"\x02"  # an entry's second byte, and Avro's 1
 
 
@@ -73,13 +74,12 @@ class ManifestEntry:
     @cached_property
     def encoded(self) -> bytes:
         """Kept, because an entry is written again each time that its manifest is merged."""
-        added = _encoded_as_added(self.file)
+        is_small = len(self.file.value_stats.min_values) <= _REMEMBERED_STATS_BYTES
+        added = (_remembered_as_added if is_small else _encoded_as_added)(self.file)
         return added[:_KIND_AT] + _DELETE_KIND + added[_KIND_AT + 1 :] if self.is_delete else added
 
 
-@lru_cache(maxsize=4096)
 def _encoded_as_added(file: DataFile) -> bytes:
-    """A merge deletes hundreds of files that were added a moment ago, and other commits wait meanwhile."""
     record = {key: getattr(file, name) for key, name, _ in _FILE_FIELDS}
     record["_KEY_STATS"] = _stats_record(file.key_stats)
     record["_VALUE_STATS"] = _stats_record(file.value_stats)
@@ -95,6 +95,10 @@ def _encoded_as_added(file: DataFile) -> bytes:
             "_FILE": record,
         }
     )
+
+
+# A merge deletes hundreds of files that were added a moment ago, and other commits wait meanwhile.
+_remembered_as_added = lru_cache(maxsize=4096)(_encoded_as_added)
 
 
 @dataclass(frozen=True)

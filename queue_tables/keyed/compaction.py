@@ -141,23 +141,24 @@ def _plan(
     chosen = choose(runs, options.compaction_runs)
     if not chosen:
         return None
-    chosen = _affordable(runs, chosen)
     # The result needs a level, and so does every older run, which gets one without being rewritten.
-    start = min(chosen.start, max(0, levels - _RUNS_PER_WRITE))
-    merged = runs[start : min(chosen.stop, start + _MAX_MERGED_RUNS)]
+    last_start = max(0, levels - _RUNS_PER_WRITE)
+    start, stop = _affordable(runs, range(min(chosen.start, last_start), chosen.stop), last_start)
+    merged = runs[start : min(stop, start + _MAX_MERGED_RUNS)]
     reaches_oldest = start == 0 and not is_top_reserved
     if len(merged) < (2 if reaches_oldest or not log.rules.makes_pairs else 3):
         return None
     return Plan([file for run in merged for file in run], reaches_oldest)
 
 
-def _affordable(runs: Sequence[Run], chosen: range) -> range:
+def _affordable(runs: Sequence[Run], chosen: range, last_start: int) -> tuple[int, int]:
     """A merge holds a row group of every run. If that is too much, the smallest neighbours go first."""
     sizes = [sum(file.size_bytes for file in run) for run in runs]
     held_bytes = sum(min(sizes[index], _HELD_BYTES_PER_RUN) for index in chosen)
     count = min(len(chosen), len(chosen) * _MAX_HELD_BYTES // max(1, held_bytes))
-    start = min(chosen[: len(chosen) - count + 1], key=lambda first: sum(sizes[first : first + count]))
-    return range(start, start + count)
+    starts = range(chosen.start, min(last_start, chosen.stop - count) + 1)
+    start = min(starts, key=lambda first: sum(sizes[first : first + count]))
+    return start, start + count
 
 
 def compact(log: KeyedLog, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:

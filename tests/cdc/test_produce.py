@@ -182,6 +182,7 @@ def test_a_log_line_in_brackets_above_the_events_is_one_bad_event(qtab, catalog,
     [
         ("kafka://me:hunter2?x@127.0.0.1:1/events?security_protocol=none", FLAGS, "security_protocol"),
         ("kafka://me:hunter2@127.0.0.1:1/events?ssl_cafile=missing.pem", FLAGS, "ssl_cafile"),
+        ("kafka://127.0.0.1:1/events?ssl_cafile=ca.pem", FLAGS, "needs security_protocol=SSL"),
         ("kafka://me:hunter2", FLAGS, "URL cannot be read"),
         ("kafka+ssl://me:hunter2@127.0.0.1:1/events", FLAGS, "not a file"),
         ("kafka://me:hunter2@127.0.0.1:1/events", (), "--format debezium-json"),
