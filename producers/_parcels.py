@@ -51,8 +51,8 @@ def commit_parcels(
     stager = next((parcel.stager for parcel in parcels if parcel.stager), writer.stager)
     tables = [stager.to_arrow(parcel.values) if parcel.records else parcel.batch for parcel in parcels]
     staged = parcels[0].staged or Staged()
-    if filled := [table for table in tables if table]:
-        rows = filled[0] if len(filled) == 1 else pa.concat_tables(filled)
+    if any(tables):
+        rows = pa.concat_tables(table for table in tables if table)
         stager.add(staged, rows, _chosen_buckets(parcels, tables))
     marker = None
     for parcel in parcels:

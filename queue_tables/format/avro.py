@@ -30,6 +30,10 @@ class AvroWriter:
         self._text = json.dumps(schema, separators=(",", ":")).encode()
 
     @cached_property
+    def _schema(self) -> Any:
+        return _parse(self._text)
+
+    @cached_property
     def _headers(self) -> dict[bytes, bytes]:
         return {
             codec: _MAGIC
@@ -39,7 +43,7 @@ class AvroWriter:
         }
 
     def encode(self, record: Mapping[str, Any]) -> bytes:
-        return _encode(_parse(self._text), record)
+        return _encode(self._schema, record)
 
     def container(self, records: Sequence[bytes]) -> bytes:
         if not records:
