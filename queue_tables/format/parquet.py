@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+MAGIC = b"PAR1"
+TRAILER_BYTES = 8  # the footer's length and the magic bytes
 # A seek or a prefetch decodes one row group, so these bound a reader's memory and wasted work.
 ROW_GROUP_BYTES = 8 * 2**20
 ROW_GROUP_ROWS = 131_072
@@ -33,6 +35,25 @@ def open_writer(sink: Any, sample: pa.Table, compression: str, zstd_level: int) 
 def write_rows(writer: pq.ParquetWriter, rows: pa.Table) -> None:
     per_group = rows.num_rows * ROW_GROUP_BYTES // max(1, rows.nbytes) if rows.num_rows > 1 else 1
     writer.write_table(rows, row_group_size=max(1, min(ROW_GROUP_ROWS, per_group)))
+
+
+def empty_file(schema: pa.Schema, compression: str, zstd_level: int) -> bytes:
+    sink = pa.BufferOutputStream()
+    open_writer(sink, no_rows(schema), compression, zstd_level).close()
+    return bytes(sink.getvalue())
+
+
+def no_rows(schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_batches([], schema)
+
+
+def footer_bytes(ending: bytes) -> int:
+    """The size of a file's footer with its trailer, given the file's last bytes."""
+    return int.from_bytes(ending[-TRAILER_BYTES : -len(MAGIC)], "little") + TRAILER_BYTES
+
+
+def parse_footer(footer: bytes) -> pq.FileMetaData:
+    return pq.read_metadata(pa.BufferReader(footer))
 
 
 def open_reader(source: Any) -> pq.ParquetFile:

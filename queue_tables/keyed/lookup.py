@@ -47,7 +47,7 @@ class Lookup:
     def _matches(self, file: DataFile, keys: Keys) -> Iterator[Sorted]:
         with ExitStack() as stack:
             opener = self.reader.opener
-            opened = cache(lambda: stack.enter_context(opener.opened(file, opener.small_content(file))))
+            opened = cache(lambda: stack.enter_context(opener.opened(file)))
             first_keys = self._cached(file, None)
             if first_keys is None:
                 first_keys = self._first_keys(file, opened())

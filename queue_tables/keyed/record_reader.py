@@ -53,7 +53,7 @@ class RecordReader:
     def read_run(self, run: Run, data: bytes | None = None) -> Iterator[tuple[Sorted, bool]]:
         """A row group at a time, and whether it is the last. `data` is the first file's content, if at hand."""
         for file in run:
-            with self.opener.opened(file, data or self.opener.small_content(file)) as opened:
+            with self.opener.opened(file, data) as opened:
                 count, data = opened.metadata.num_row_groups, None
                 for index in range(count):
                     yield (

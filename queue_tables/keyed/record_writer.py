@@ -13,7 +13,7 @@ from queue_tables.format.statistics import Stats, collect_stats, merge_stats
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
 from queue_tables.log.documents import encode_document
-from queue_tables.log.file_writer import ParquetSink
+from queue_tables.log.parquet_sink import ParquetSink
 from queue_tables.rows.buffers import concatenated
 
 FIRST_KEYS = b"queue.first-keys"

@@ -1,17 +1,22 @@
 """Checksums for a data file that is too large to be fetched and checked as a whole.
 
 Parquet's page checksums leave out the page headers, where one changed byte can make a page decode to other
-values. So in their place the footer holds a CRC-32 for each block of the bytes before it.
+values. So in their place the footer holds a CRC-32 for each block of the pages. The footer's own lies in the four
+bytes before it, where no Parquet reader looks.
 """
 
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from queue_tables.errors import CorruptFileError
+from queue_tables.format.parquet import TRAILER_BYTES, footer_bytes
 from queue_tables.log.documents import decode_document, encode_document
 
 BLOCKS_KEY = b"queue.block-checksums"
+CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 64 * 2**10
 
 
@@ -20,12 +25,16 @@ class BlockSink:
 
     closed = False
 
-    def __init__(self, write: Callable[[bytes], object]) -> None:
+    def __init__(self, write: Callable[[Any], object]) -> None:
         self._write = write
         self._checksums: list[int] = []
+        self._footer: list[bytes] | None = None
         self.size_bytes = 0
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
+        if self._footer is not None:
+            self._footer.append(bytes(data))
+            return
         rest = memoryview(data)
         while rest:
             used = self.size_bytes % _BLOCK_BYTES
@@ -34,9 +43,33 @@ class BlockSink:
             self.size_bytes += len(part)
         self._write(data)
 
-    def footer_entry(self) -> dict[bytes, bytes]:
+    def finish(
+        self, writer: pq.ParquetWriter, entries: dict[bytes, bytes], mend: Callable[[bytes], bytes] = bytes
+    ) -> None:
+        """Close the writer that writes here. Its footer gets these entries, and then passes through `mend`."""
         body = {"block_bytes": _BLOCK_BYTES, "size_bytes": self.size_bytes, "crc32": self._checksums}
-        return {BLOCKS_KEY: encode_document(body)}
+        writer.add_key_value_metadata(entries | {BLOCKS_KEY: encode_document(body)})
+        self._footer = []
+        writer.close()
+        footer = mend(b"".join(self._footer))
+        self._write(_checksum(footer) + footer)
+        self.size_bytes += CHECKSUM_BYTES + len(footer)
+
+
+def read_footer(file: Any, size_bytes: int, path: str) -> bytes:
+    """The checked footer of a file that a BlockSink has finished, with its trailer."""
+    file.seek(size_bytes - TRAILER_BYTES)
+    count = CHECKSUM_BYTES + footer_bytes(file.read(TRAILER_BYTES))
+    if count <= size_bytes:
+        file.seek(size_bytes - count)
+        data: bytes = file.read(count)
+        if len(data) == count and data[:CHECKSUM_BYTES] == _checksum(data[CHECKSUM_BYTES:]):
+            return data[CHECKSUM_BYTES:]
+    raise CorruptFileError(path, "the checksum of its footer is wrong")
+
+
+def _checksum(footer: bytes) -> bytes:
+    return zlib.crc32(footer).to_bytes(CHECKSUM_BYTES, "little")
 
 
 class BlockSource:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+import pyarrow.parquet as pq
+
+from queue_tables.format.manifest import DataFile
 from queue_tables.log.documents import decode_document, encode_document
 
 FOOTER_KEY = b"queue.commit-times"
@@ -29,7 +32,10 @@ def encode_marks(marks: Sequence[TimeMark]) -> bytes:
     )
 
 
-def decode_marks(data: bytes, path: str) -> list[TimeMark]:
+def marks_of(file: DataFile, metadata: pq.FileMetaData, path: str) -> list[TimeMark]:
+    if (data := (metadata.metadata or {}).get(FOOTER_KEY)) is None:
+        return [TimeMark(file.start, file.creation_ms or 0)]
+
     def build(body: dict[str, Any]) -> list[TimeMark]:
         return list(map(TimeMark, accumulate(body["offsets"]), accumulate(body["times"])))
 

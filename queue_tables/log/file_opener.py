@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,13 +11,22 @@ from queue_tables.errors import CorruptFileError, QueueTablesError, UnsupportedF
 from queue_tables.format import parquet
 from queue_tables.format.file_names import check_content, written_ms
 from queue_tables.format.manifest import DataFile
-from queue_tables.log.blocks import BLOCKS_KEY, BlockSource
+from queue_tables.log.blocks import BLOCKS_KEY, CHECKSUM_BYTES, BlockSource, read_footer
 from queue_tables.log.definition import Definition
 from queue_tables.storage import Storage
 
 WHOLE_FILE_BYTES = 4 * 2**20  # a file up to this size is read with one request, and checked as a whole
 _READ_AHEAD_FILES = 16
 _THREADS_ABOVE_ROWS = 16_384
+
+
+class Parts(NamedTuple):
+    """A file that is open but not decoded."""
+
+    metadata: pq.FileMetaData
+    footer: bytes
+    pages: Any  # a seekable file, whose bytes are checked
+    pages_end: int
 
 
 class FileOpener:
@@ -52,28 +62,26 @@ class FileOpener:
             index += len(ahead)
 
     @contextmanager
-    def opened(self, file: DataFile, data: bytes | None) -> Iterator[pq.ParquetFile]:
-        path = self._definition.path_of(file)
-        source = self._storage.open(path, file.size_bytes) if data is None else pa.BufferReader(data)
-        try:
-            opened = parquet.open_reader(source)
-            metadata = opened.metadata
-            rows = sum(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))
-            if rows != file.row_count:
-                raise CorruptFileError(self.describe(file), f"it has {rows} rows, not {file.row_count}")
-            blocks = None if data is not None else (metadata.metadata or {}).get(BLOCKS_KEY)
-            if not blocks and file.size_bytes > WHOLE_FILE_BYTES and written_ms(file.name) is not None:
-                raise CorruptFileError(self.describe(file), "its checksums are missing")
-            if blocks:
-                checked = BlockSource(source, blocks, self.describe(file))
-                opened = pq.ParquetFile(checked, metadata=metadata, pre_buffer=False)
+    def opened(self, file: DataFile, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
+        """`data` is the file's content, if at hand."""
+        data = data or self.small_content(file)
+        with self._source(file, data) as source:
+            if data is None and written_ms(file.name) is not None:
+                parts = self._large_parts(file, source)
+                opened = pq.ParquetFile(parts.pages, metadata=parts.metadata, pre_buffer=False)
+            else:
+                opened = parquet.open_reader(source)
+            self._check_rows(file, opened.metadata)
             yield opened
-        except QueueTablesError:
-            raise
-        except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
-            raise CorruptFileError(self.describe(file), str(error).strip().rstrip(".")) from error
-        finally:
-            source.close()
+
+    @contextmanager
+    def in_parts(self, file: DataFile) -> Iterator[Parts]:
+        """For a file of ours."""
+        data = self.small_content(file)
+        with self._source(file, data) as source:
+            parts = self._large_parts(file, source) if data is None else _small_parts(data, source)
+            self._check_rows(file, parts.metadata)
+            yield parts
 
     def read_row_group(
         self, file: DataFile, opened: pq.ParquetFile, index: int, columns: list[str], stored: pa.Schema
@@ -84,11 +92,37 @@ class FileOpener:
         rows = opened.read_row_group(
             index, None if is_whole else columns, use_threads=count > _THREADS_ABOVE_ROWS
         )
-        # No checksum covers a large file's footer, which says what the pages mean.
-        if rows.num_rows != count:
+        if rows.num_rows != count:  # other writers' footers have no checksum
             raise CorruptFileError(self.describe(file), f"a row group has {rows.num_rows} rows, not {count}")
-        if written_ms(file.name) is not None and not rows.schema.equals(stored):
-            for name in columns:
-                if not rows.schema.field(name).equals(stored.field(name)):
-                    raise CorruptFileError(self.describe(file), f"column {name!r} has the wrong type")
         return rows
+
+    @contextmanager
+    def _source(self, file: DataFile, data: bytes | None) -> Iterator[Any]:
+        path = self._definition.path_of(file)
+        source = self._storage.open(path, file.size_bytes) if data is None else pa.BufferReader(data)
+        try:
+            yield source
+        except QueueTablesError:
+            raise
+        except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
+            raise CorruptFileError(self.describe(file), str(error).strip().rstrip(".")) from error
+        finally:
+            source.close()
+
+    def _large_parts(self, file: DataFile, source: Any) -> Parts:
+        footer = read_footer(source, file.size_bytes, self.describe(file))
+        metadata = parquet.parse_footer(footer)
+        pages = BlockSource(source, metadata.metadata[BLOCKS_KEY], self.describe(file))
+        return Parts(metadata, footer, pages, file.size_bytes - len(footer) - CHECKSUM_BYTES)
+
+    def _check_rows(self, file: DataFile, metadata: pq.FileMetaData) -> None:
+        rows = sum(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))
+        if rows != file.row_count:
+            raise CorruptFileError(self.describe(file), f"it has {rows} rows, not {file.row_count}")
+
+
+def _small_parts(data: bytes, source: Any) -> Parts:
+    footer = data[-parquet.footer_bytes(data) :]
+    metadata = parquet.parse_footer(footer)
+    gap_bytes = CHECKSUM_BYTES if BLOCKS_KEY in (metadata.metadata or {}) else 0
+    return Parts(metadata, footer, source, len(data) - len(footer) - gap_bytes)

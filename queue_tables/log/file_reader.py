@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from queue_tables.errors import CorruptFileError, MissingFileError
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.log.commit_times import FOOTER_KEY, TimeMark, decode_marks
+from queue_tables.log.commit_times import TimeMark, marks_of
 from queue_tables.log.definition import Definition
 from queue_tables.log.file_opener import FileOpener
 from queue_tables.log.live_files import LiveFiles
@@ -114,21 +114,15 @@ class FileReader:
             else:
                 with self._opener.opened(*next(contents)) as opened:
                     if marks is not None:
-                        marks += self._marks(file, opened)
+                        marks += marks_of(file, opened.metadata, self._opener.describe(file))
                     yield from self._row_groups(file, opened, position, end)
             position = file.end
 
     def commit_times(self, file: DataFile) -> list[TimeMark]:
         if not file.source:
             return [TimeMark(file.start, file.creation_ms or 0)]
-        with self._opener.opened(file, None) as opened:
-            return self._marks(file, opened)
-
-    def _marks(self, file: DataFile, opened: pq.ParquetFile) -> list[TimeMark]:
-        stored = (opened.metadata.metadata or {}).get(FOOTER_KEY)
-        if stored is None:
-            return [TimeMark(file.start, file.creation_ms or 0)]
-        return decode_marks(stored, self._opener.describe(file))
+        with self._opener.opened(file) as opened:
+            return marks_of(file, opened.metadata, self._opener.describe(file))
 
     def _row_groups(self, file: DataFile, opened: pq.ParquetFile, start: int, end: int) -> Iterator[pa.Table]:
         written, current = self._log.schemas.get(file.schema_id), self._definition.schema

@@ -1,26 +1,20 @@
 """Writing data files."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
-from itertools import groupby
+from collections.abc import Callable
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from queue_tables.errors import StorageError
 from queue_tables.format import parquet
 from queue_tables.format.file_names import new_name
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.statistics import Stats, collect_stats, merge_stats
 from queue_tables.log.blocks import BlockSink
-from queue_tables.log.commit_times import FOOTER_KEY, TimeMark, encode_marks
 from queue_tables.log.definition import Definition
-from queue_tables.log.file_opener import WHOLE_FILE_BYTES
+from queue_tables.log.file_opener import WHOLE_FILE_BYTES, Parts
+from queue_tables.log.parquet_sink import ParquetSink
 from queue_tables.rows.buffers import concatenated
 from queue_tables.runtime import Runtime
 from queue_tables.storage import Storage
-
-_JOINED_BELOW_BYTES = 64 * 2**10
 
 
 def encode_file(
@@ -42,29 +36,8 @@ def _encoded(definition: Definition, rows: pa.Table, *, has_blocks: bool) -> byt
     with parquet.open_writer(blocks or sink, rows, options.compression, options.zstd_level) as writer:
         parquet.write_rows(writer, rows)
         if blocks:
-            writer.add_key_value_metadata(blocks.footer_entry())
+            blocks.finish(writer, {})
     return bytes(sink.getvalue())
-
-
-def write_merged_file(
-    definition: Definition,
-    storage: Storage,
-    bucket_id: BucketId,
-    pieces: Iterable[pa.Table],
-    marks: Sequence[TimeMark],
-) -> DataFile:
-    """Write one durable file from any number of rows, holding about one row group at a time.
-
-    `marks` is read after the last piece, so whatever yields the pieces can fill it.
-    """
-    file = GrowingFile(definition, storage, bucket_id)
-    try:
-        for rows in pieces:
-            file.write(rows)
-        return file.finish({FOOTER_KEY: encode_marks(marks)})._replace(source=1)
-    except BaseException:
-        file.abandon()
-        raise
 
 
 class GrowingFile:
@@ -91,6 +64,13 @@ class GrowingFile:
         if self._held_bytes >= self._least_bytes or self._held_rows >= parquet.ROW_GROUP_ROWS // 2:
             self._flush()
 
+    def copy(self, file: DataFile, parts: Parts, on_progress: Callable[[], None]) -> bool:
+        """Add the rows of a file of this schema without decoding them. False if that cannot be done."""
+        if is_copied := self._sink.copy(parts, self._flush, on_progress):
+            self._stats.append(file.value_stats)
+            self._counts.append(file.row_count)
+        return is_copied
+
     def finish(self, footer: dict[bytes, bytes]) -> DataFile:
         self._flush()
         name, definition = self._sink.finish(footer), self._definition
@@ -112,78 +92,3 @@ def _describe(
     return DataFile(
         bucket_id, definition.options.buckets, name, size_bytes, rows, definition.schema.id, stats
     )
-
-
-class ParquetSink:
-    """One file, written a row group at a time. Whoever does not `finish` it must `abandon` it.
-
-    A small file is held back until its checksum is known for the name, and then goes to `unwritten` if that is
-    given. A large one is streamed to storage.
-    """
-
-    def __init__(
-        self,
-        definition: Definition,
-        storage: Storage,
-        bucket_id: BucketId,
-        prefix: str = "data",
-        unwritten: dict[str, bytes] | None = None,
-    ) -> None:
-        self._options, self._storage, self._folder = definition.options, storage, definition.folder(bucket_id)
-        self._prefix, self._unwritten = prefix, unwritten
-        self._held: list[bytes] = []
-        self._blocks = BlockSink(self._held.append)
-        self._writer: pq.ParquetWriter | None = None
-        self._stream = ExitStack()
-        self._write: Callable[[bytes], None] | None = None
-        self._name = ""
-
-    @property
-    def size_bytes(self) -> int:
-        return self._blocks.size_bytes
-
-    def write_row_group(self, rows: pa.Table, max_rows: int | None = None) -> None:
-        """One row group, or several of `max_rows`."""
-        if self._writer is None:
-            self._writer = parquet.open_writer(
-                self._blocks, rows, self._options.compression, self._options.zstd_level
-            )
-        self._writer.write_table(rows, row_group_size=max_rows or len(rows))
-        if self.size_bytes > WHOLE_FILE_BYTES:
-            self._spill()
-
-    def finish(self, footer: dict[bytes, bytes]) -> str:
-        """Returns the file's name."""
-        if self._writer is not None:
-            self._writer.add_key_value_metadata(footer | self._blocks.footer_entry())
-            self._writer.close()
-        if self._write is not None:
-            self._spill()
-            self._stream.close()
-            return self._name
-        data = b"".join(self._held)
-        self._name = new_name(self._prefix, data, self._storage.runtime, ".parquet")
-        if self._unwritten is None:
-            self._storage.write_all({self._folder + self._name: data})
-        else:
-            self._unwritten[self._folder + self._name] = data
-        return self._name
-
-    def abandon(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
-        failure = InterruptedError("The file was abandoned.")
-        with suppress(StorageError):  # the stream reports our own exception back
-            self._stream.__exit__(type(failure), failure, None)
-        if self._name:
-            self._storage.discard([self._folder + self._name])
-
-    def _spill(self) -> None:
-        if self._write is None:
-            self._name = new_name(self._prefix, None, self._storage.runtime, ".parquet")
-            self._write = self._stream.enter_context(self._storage.write_stream(self._folder + self._name))
-        pieces = self._held.copy()
-        self._held.clear()
-        for is_page, run in groupby(pieces, lambda piece: len(piece) > _JOINED_BELOW_BYTES):
-            for data in run if is_page else [b"".join(run)]:
-                self._write(data)

@@ -7,18 +7,14 @@ all the inputs are live, so of two processes that merge the same files, one wins
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
-import pyarrow as pa
-
 from queue_tables.errors import CommitUnknownError, MergeConflictError, MissingFileError, QueueTablesError
 from queue_tables.format.manifest import DataFile
 from queue_tables.log.commit import commit
-from queue_tables.log.commit_times import TimeMark
 from queue_tables.log.draft import Draft
-from queue_tables.log.file_reader import FileReader
-from queue_tables.log.file_writer import write_merged_file
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
 from queue_tables.log.tiers import crowded_runs
+from queue_tables.maintenance.joining import join_files
 from queue_tables.options import TableOptions
 
 Run = Sequence[DataFile]
@@ -99,17 +95,8 @@ def _period(file: DataFile, span_ms: int) -> int:
 
 def rewrite(log: Log, run: Run, on_progress: Callable[[], None] = lambda: None) -> Merge:
     """Write a run's rows to one new file, which nothing refers to yet."""
-    definition = log.definition
-    reader = FileReader(log, definition, definition.schema.arrow.names)
-    marks: list[TimeMark] = []
-
-    def pieces() -> Iterator[pa.Table]:
-        for rows in reader.read_files(run, run[0].start, run[-1].end, marks):
-            on_progress()
-            yield rows
-
     try:
-        output = write_merged_file(definition, log.storage, run[0].bucket_id, pieces(), marks)
+        output = join_files(log, run, on_progress)
     except MissingFileError:
         _check_live(log.latest_files(), run)
         raise

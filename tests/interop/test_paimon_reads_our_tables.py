@@ -18,6 +18,7 @@ from tests.interop.samples import (
     exactly,
     rows_of,
 )
+from tests.maintenance.large_commits import HUGE, LARGE, SCHEMA, row_groups, write_commits
 
 pytestmark = pytest.mark.xdist_group("java")
 
@@ -120,3 +121,13 @@ def test_rows_survive_merged_manifests_merged_files_and_expiry(topic, paimon_rea
 
     assert len(snapshot_ids(topic)) == 1
     assert exactly(paimon_read(topic)) == exactly(events(0, 250))
+
+
+@pytest.mark.parametrize("counts", [[LARGE, 2, 3, HUGE, 1], [20, LARGE]], ids=str)
+def test_a_merged_file_of_copied_row_groups_is_read(catalog, paimon_read, counts):
+    table = catalog.create_table("t", SCHEMA, options={"write-only": True})
+    written = write_commits(table, counts)
+    table.compact(full=True)
+    assert LARGE in row_groups(table)
+
+    assert without_route(paimon_read(table)) == written.to_pylist()

@@ -1,0 +1,86 @@
+"""Joining adjacent files of an append table into one.
+
+Small files are decoded, and their rows gathered into larger row groups. A file whose row groups are large enough
+already is copied page by page, at a tenth of the cost. Either way every byte passes its checksum first.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby, pairwise
+
+import pyarrow.parquet as pq
+
+from queue_tables.errors import CorruptFileError
+from queue_tables.format.file_names import written_ms
+from queue_tables.format.manifest import DataFile
+from queue_tables.format.parquet import ROW_GROUP_BYTES
+from queue_tables.log.commit_times import FOOTER_KEY, TimeMark, encode_marks, marks_of
+from queue_tables.log.file_opener import FileOpener
+from queue_tables.log.file_reader import FileReader
+from queue_tables.log.file_writer import GrowingFile
+from queue_tables.log.log import Log
+
+# Both before compression. Below them, readers would spend much of their time between the pieces.
+_LEAST_ROW_GROUP_BYTES = ROW_GROUP_BYTES // 8
+_LEAST_CHUNK_BYTES = 32 * 2**10
+_LEAST_FILE_BYTES = _LEAST_ROW_GROUP_BYTES // 2
+
+
+def join_files(log: Log, files: Sequence[DataFile], on_progress: Callable[[], None]) -> DataFile:
+    """Write one durable file, holding about one row group at a time."""
+    joining = _Joining(log, files[0], on_progress)
+    try:
+        return joining.join(files)
+    except BaseException:
+        joining.output.abandon()
+        raise
+
+
+class _Joining:
+    def __init__(self, log: Log, first: DataFile, on_progress: Callable[[], None]) -> None:
+        definition, self._on_progress = log.definition, on_progress
+        self._schema_id = definition.schema.id
+        self._opener = FileOpener(log.storage, definition)
+        self._reader = FileReader(log, definition, definition.schema.arrow.names)
+        self._marks: list[TimeMark] = []
+        self.output = GrowingFile(definition, log.storage, first.bucket_id)
+
+    def join(self, files: Sequence[DataFile]) -> DataFile:
+        for before, file in pairwise(files):
+            if file.start != before.end:
+                raise CorruptFileError(
+                    self._opener.describe(file), f"it starts at offset {file.start}, not {before.end}"
+                )
+        for may_copy, stretch in groupby(files, self._may_copy):
+            if not may_copy:
+                self._decode(list(stretch))
+            for file in stretch if may_copy else ():
+                if not self._copy(file):
+                    self._decode([file])
+        return self.output.finish({FOOTER_KEY: encode_marks(self._marks)})._replace(source=1)
+
+    def _may_copy(self, file: DataFile) -> bool:
+        """A change of columns or of compression makes a new schema, and a merge then applies it."""
+        is_ours = written_ms(file.name) is not None
+        return file.size_bytes >= _LEAST_FILE_BYTES and file.schema_id == self._schema_id and is_ours
+
+    def _copy(self, file: DataFile) -> bool:
+        with self._opener.in_parts(file) as parts:
+            if not _has_large_row_groups(parts.metadata) or not self.output.copy(
+                file, parts, self._on_progress
+            ):
+                return False
+            self._marks += marks_of(file, parts.metadata, self._opener.describe(file))
+        return True
+
+    def _decode(self, files: Sequence[DataFile]) -> None:
+        for rows in self._reader.read_files(files, files[0].start, files[-1].end, self._marks):
+            self._on_progress()
+            self.output.write(rows)
+
+
+def _has_large_row_groups(metadata: pq.FileMetaData) -> bool:
+    """On average, so that a file that keeps getting a few more rows is decoded now and then."""
+    count: int = metadata.num_row_groups
+    size_bytes: int = sum(metadata.row_group(index).total_byte_size for index in range(count))
+    least_bytes: int = max(_LEAST_ROW_GROUP_BYTES, _LEAST_CHUNK_BYTES * metadata.num_columns)
+    return size_bytes >= count * least_bytes
