@@ -38,7 +38,8 @@ class RecordReader:
         written, current = self._log.schemas.get(file.schema_id), self._definition.schema
         wanted = self._names if names is None else names
         columns = [*stored_names(written, current, wanted), *(() if names else (SEQUENCE.name, KIND.name))]
-        stored = self.opener.read_row_group(file, opened, index, columns, self._log.stored_schema(written))
+        count = len(self._log.stored_schema(written))
+        stored = self.opener.read_row_group(file, opened, index, columns, out_of=count)
         rows = project(stored, written, current, wanted)
         if names:
             return rows

@@ -84,11 +84,11 @@ class FileOpener:
             yield parts
 
     def read_row_group(
-        self, file: DataFile, opened: pq.ParquetFile, index: int, columns: list[str], stored: pa.Schema
+        self, file: DataFile, opened: pq.ParquetFile, index: int, columns: list[str], *, out_of: int
     ) -> pa.Table:
-        """`stored` has the columns that we write in such a file."""
+        """`out_of` is how many columns we write in such a file."""
         count = opened.metadata.row_group(index).num_rows
-        is_whole = len(columns) == len(stored)
+        is_whole = len(columns) == out_of
         rows = opened.read_row_group(
             index, None if is_whole else columns, use_threads=count > _THREADS_ABOVE_ROWS
         )

@@ -131,7 +131,7 @@ class FileReader:
             count = opened.metadata.row_group(index).num_rows
             first, last = max(start, group_start), min(end, group_start + count)
             if first < last:
-                rows = self._opener.read_row_group(file, opened, index, columns, written.arrow)
+                rows = self._opener.read_row_group(file, opened, index, columns, out_of=len(written.arrow))
                 rows = project(rows, written, current, self._names)
                 yield rows if last - first == count else rows.slice(first - group_start, last - first)
             group_start += count
