@@ -8,6 +8,7 @@ import io
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from typing import Any
@@ -52,6 +53,22 @@ class AvroWriter:
         if len(block) > _COMPRESS_ABOVE_BYTES:
             block, codec = zlib.compress(block, level=1, wbits=-15), b"deflate"
         return b"".join([self._headers[codec], _long(len(records)), _long(len(block)), block, _SYNC])
+
+    def read(self, data: bytes, path: str) -> list[tuple[dict[str, Any], bytes | None]]:
+        """Each record of any container, and from a small one of ours also its bytes, which can be written again."""
+        header = self._headers[b"null"]
+        if data.startswith(header):
+            with suppress(*_DECODING_ERRORS):  # the general way reports them
+                stream = io.BytesIO(data)
+                stream.seek(len(header))
+                count, size = _decode(stream, "long"), _decode(stream, "long")
+                end, records = stream.tell() + size, list[tuple[dict[str, Any], bytes | None]]()
+                for _ in range(count):
+                    start, record = stream.tell(), _decode(stream, self._schema)
+                    records.append((record, data[start : stream.tell()]))
+                if stream.tell() == end and data[end:] == _SYNC:
+                    return records
+        return [(record, None) for record in read_container(data, path)]
 
 
 def record_type(name: str, fields: Sequence[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from queue_tables.errors import CorruptFileError
-from queue_tables.format.avro import AvroWriter, array_type, read_container, record_type
+from queue_tables.format.avro import AvroWriter, array_type, record_type
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.statistics import EMPTY_STATS, Stats
+
+Record = TypeVar("Record")
 
 _RECORD_VERSION = 2
 _REMEMBERED_STATS_BYTES = 1024
@@ -141,26 +143,34 @@ def encode_manifest_list(manifests: Sequence[Manifest]) -> bytes:
 
 def decode_manifest(data: bytes, path: str) -> tuple[ManifestEntry, ...]:
     try:
-        return tuple(_entry(record) for record in read_container(data, path))
+        return tuple(_with_bytes(_entry(record), raw) for record, raw in _MANIFEST.read(data, path))
     except (KeyError, TypeError) as error:
         raise CorruptFileError(path, f"it is not a manifest ({error})") from error
 
 
 def decode_manifest_list(data: bytes, path: str) -> tuple[Manifest, ...]:
     try:
-        return tuple(
-            Manifest(
-                name=record["_FILE_NAME"],
-                size_bytes=record["_FILE_SIZE"],
-                added_files=record["_NUM_ADDED_FILES"],
-                deleted_files=record["_NUM_DELETED_FILES"],
-                partition_stats=_stats(record["_PARTITION_STATS"]),
-                schema_id=record["_SCHEMA_ID"],
-            )
-            for record in read_container(data, path)
-        )
+        return tuple(_with_bytes(_manifest(record), raw) for record, raw in _MANIFEST_LIST.read(data, path))
     except (KeyError, TypeError) as error:
         raise CorruptFileError(path, f"it is not a manifest list ({error})") from error
+
+
+def _with_bytes(decoded: Record, raw: bytes | None) -> Record:
+    """Writers that take turns would otherwise encode each other's records again at every commit."""
+    if raw is not None:
+        vars(decoded)["encoded"] = raw
+    return decoded
+
+
+def _manifest(record: dict[str, Any]) -> Manifest:
+    return Manifest(
+        name=record["_FILE_NAME"],
+        size_bytes=record["_FILE_SIZE"],
+        added_files=record["_NUM_ADDED_FILES"],
+        deleted_files=record["_NUM_DELETED_FILES"],
+        partition_stats=_stats(record["_PARTITION_STATS"]),
+        schema_id=record["_SCHEMA_ID"],
+    )
 
 
 def _entry(record: dict[str, Any]) -> ManifestEntry:

@@ -124,14 +124,14 @@ class _Commit(Generic[T]):
         self._in_doubt: list[tuple[Sealed, T]] = []
         self._attempts = self._losses = 0
         self._has_queued = False
+        self._turn = ExitStack()
 
     def run(self) -> Committed[T]:
-        self._deadline.keep_turn = lambda: None
-        with ExitStack() as turn:
+        with self._turn:
             while True:
                 cause = None
                 try:
-                    if committed := self._attempt(turn):
+                    if committed := self._attempt():
                         return committed
                 except StorageError as error:
                     cause = error
@@ -145,10 +145,10 @@ class _Commit(Generic[T]):
                 if not self._deadline.remaining:
                     return self._give_up(cause)
 
-    def _attempt(self, turn: ExitStack) -> Committed[T] | None:
+    def _attempt(self) -> Committed[T] | None:
         self._storage.check_exclusive_create()
         self._attempts += 1
-        self._queue_if_crowded(turn)
+        self._queue_if_crowded()
         if self._in_doubt:
             parent, state = self._log.latest()
             if committed := self._settle(parent, state):
@@ -167,13 +167,17 @@ class _Commit(Generic[T]):
             raise
         return self._publish(parent, sealed, result)
 
-    def _queue_if_crowded(self, turn: ExitStack) -> None:
+    def _queue_if_crowded(self) -> None:
         gate = self._log.snapshots.gate
         if not self._has_queued and (gate.has_waiting_writers or self._losses >= _LOSSES_BEFORE_QUEUEING):
             self._storage.write_all(self._unwritten)  # so that our turn is short
             self._unwritten.clear()
             self._has_queued = True
-            self._deadline.keep_turn = turn.enter_context(gate.turn(self._deadline))
+            self._deadline.keep_turn = self._turn.enter_context(gate.turn(self._deadline))
+            self._turn.callback(self._forget_turn)
+
+    def _forget_turn(self) -> None:
+        self._has_queued, self._deadline.keep_turn = False, lambda: None
 
     def _likely_head(self) -> Snapshot:
         snapshots = self._log.snapshots
@@ -193,7 +197,7 @@ class _Commit(Generic[T]):
                 self._storage.discard(list(sealed.metadata))
                 return None
             self._in_doubt.append((sealed, result))
-            if not staged.publish() or snapshot.id < snapshots.gate.look():
+            if not staged.publish(self._turn.close) or snapshot.id < snapshots.gate.look():
                 self._losses += 1
                 self._writer.lost_a_race_at = self._log.runtime.monotonic()
                 return None

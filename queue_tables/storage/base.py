@@ -18,9 +18,10 @@ class FileInfo(NamedTuple):
 class StagedFile(Protocol):
     """A file that is ready to appear under its name."""
 
-    def publish(self) -> bool:
+    def publish(self, while_syncing: Callable[[], None] = ...) -> bool:
         """Make it appear whole and durable, unless the name is taken.
 
+        A store in which a file is visible before it is durable calls `while_syncing` in between.
         Only True is certain. After False or a StorageError the file may still be ours, because clients
         retry and replies get lost.
         """

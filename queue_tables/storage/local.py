@@ -100,12 +100,13 @@ class LocalStorage(Storage):
             raise
         return staged
 
-    def link(self, source: str, target: str) -> bool:
+    def link(self, source: str, target: str, while_syncing: Callable[[], None]) -> bool:
         with self._doing("create", target):
             try:
                 self._disk.link(self._full(source), self._full(target))
             except FileExistsError:
                 return False
+            while_syncing()
             self._disk.sync_folder(posixpath.dirname(self._full(target)))
         return True
 
@@ -239,8 +240,8 @@ class _StagedLink:
     def __init__(self, storage: LocalStorage, temporary: str, path: str) -> None:
         self._storage, self.temporary, self._path = storage, temporary, path
 
-    def publish(self) -> bool:
-        return self._storage.link(self.temporary, self._path)
+    def publish(self, while_syncing: Callable[[], None] = lambda: None) -> bool:
+        return self._storage.link(self.temporary, self._path, while_syncing)
 
     def discard(self) -> None:
         self._storage.discard([self.temporary])

@@ -179,7 +179,7 @@ class S3Storage(Storage):
 class _StagedPut(NamedTuple):
     put: Callable[[], bool]
 
-    def publish(self) -> bool:
+    def publish(self, while_syncing: Callable[[], None] = lambda: None) -> bool:
         return self.put()
 
     def discard(self) -> None:

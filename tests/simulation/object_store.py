@@ -135,7 +135,7 @@ class _StagedPut:
     def __init__(self, store, path, data):
         self._store, self._path, self._data = store, path, data
 
-    def publish(self):
+    def publish(self, while_syncing=None):
         return self._store.put(self._path, self._data, is_exclusive=True)
 
     def discard(self):
