@@ -5,12 +5,16 @@ from collections import defaultdict
 from datetime import timedelta
 from decimal import Decimal
 from importlib.metadata import version
+from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from consumers import Consumer
 from producers import Producer
 from queue_tables import Catalog
+from queue_tables.format.parquet import parse_footer
+from queue_tables.log.blocks import BLOCKS_KEY, BlockSource, read_footer
 from tests.compatibility.scenario import (
     EVERY_TYPE,
     NOON,
@@ -65,6 +69,19 @@ def check_rows(catalog):
     for name, rows in ROWS.items():
         assert in_any_order(catalog.table(name).read().to_pylist()) == in_any_order(rows), name
         catalog.table(name).verify()
+
+
+def test_files_with_block_checksums_read_the_same_in_parts(catalog):
+    """Only files above 4 MiB are read that way, which is too much to keep here."""
+    paths = Path(catalog.location).rglob("*.parquet")
+    with_blocks = [path for path in paths if BLOCKS_KEY in (pq.read_metadata(path).metadata or {})]
+
+    assert with_blocks
+    for path in with_blocks:
+        with path.open("rb") as file:
+            metadata = parse_footer(read_footer(file, path.stat().st_size, path.name))
+            pages = BlockSource(file, metadata.metadata[BLOCKS_KEY], path.name)
+            assert pq.ParquetFile(pages, metadata=metadata).read() == pq.ParquetFile(path).read()
 
 
 async def received(table, consumer_id=None):
