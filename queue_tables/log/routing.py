@@ -84,9 +84,9 @@ class Router:
         if self._definition.has_route_column:
             buckets = self._route_without_key(rows, chosen)
             routes = array_of(route_values(self._buckets)[buckets], pa.int32())
-            rows = self._with_timestamps(rows).append_column(
-                self._definition.schema.arrow.field(ROUTE_COLUMN), routes
-            )
+            stored = self._definition.schema.arrow
+            place = stored.get_field_index(ROUTE_COLUMN)  # columns that were added later follow it
+            rows = self._with_timestamps(rows).add_column(place, stored.field(place), routes)
         elif self._buckets == 1:
             buckets = np.zeros(rows.num_rows, np.int32)
         else:
