@@ -1,6 +1,6 @@
 """Parquet as every Paimon reader accepts it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,16 +16,43 @@ _FEW_ROWS = 16  # too few to gain by a dictionary, or by bounds beside those in 
 _BOUNDED_TEXT_BYTES = 64  # longer values would be stored again in each page header, for little use
 
 
-def open_writer(sink: Any, sample: pa.Table, compression: str, zstd_level: int) -> pq.ParquetWriter:
-    """A writer for rows like `sample`."""
+class Layout(NamedTuple):
+    """A file's columns, and the names of those that get a dictionary or bounds."""
+
+    schema: pa.Schema
+    dictionaries: list[str]
+    bounds: list[str]
+
+
+def layout_for(sample: pa.Table) -> Layout:
     columns = dict(zip(sample.column_names, sample.columns, strict=True)) if len(sample) >= _FEW_ROWS else {}
+    return Layout(
+        sample.schema,
+        [name for name, column in columns.items() if _is_repetitive(column)],
+        [name for name, column in columns.items() if _wants_bounds(column)],
+    )
+
+
+def layout_like(schema: pa.Schema, metadata: pq.FileMetaData) -> Layout:
+    """That of a file's largest row group."""
+    group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda one: one.num_rows)
+    chunks = [group.column(index) for index in range(group.num_columns)]
+    return Layout(
+        schema,
+        [chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page],
+        [chunk.path_in_schema for chunk in chunks if chunk.is_stats_set],
+    )
+
+
+def open_writer(sink: Any, layout: Layout, compression: str, zstd_level: int) -> pq.ParquetWriter:
     return pq.ParquetWriter(
         sink,
-        sample.schema,
+        layout.schema,
         compression=compression,
         compression_level=zstd_level if compression == "zstd" else None,
-        use_dictionary=[name for name, column in columns.items() if _is_repetitive(column)] or False,
-        write_statistics=[name for name, column in columns.items() if _wants_bounds(column)] or False,
+        use_dictionary=layout.dictionaries or False,
+        write_statistics=layout.bounds or False,
+        write_page_index=False,  # it would lie between the checksummed pages and the footer
         data_page_version="1.0",  # Java Paimon 0.9 cannot read the encodings of version 2
         store_decimal_as_integer=True,  # nor small decimals stored as bytes
         store_schema=False,
@@ -39,12 +66,8 @@ def write_rows(writer: pq.ParquetWriter, rows: pa.Table) -> None:
 
 def empty_file(schema: pa.Schema, compression: str, zstd_level: int) -> bytes:
     sink = pa.BufferOutputStream()
-    open_writer(sink, no_rows(schema), compression, zstd_level).close()
+    open_writer(sink, Layout(schema, [], []), compression, zstd_level).close()
     return bytes(sink.getvalue())
-
-
-def no_rows(schema: pa.Schema) -> pa.Table:
-    return pa.Table.from_batches([], schema)
 
 
 def footer_bytes(ending: bytes) -> int:

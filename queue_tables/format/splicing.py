@@ -25,13 +25,21 @@ _CHUNK = _Fields({2}, {_CHUNK_METADATA})
 _METADATA = _Fields({9, 11}, {1, 2, 3, 4, 5, 6, 7, 12, 13, 16})
 
 
+class _Group(NamedTuple):
+    """A row group in its final place. Decoded, a large merge's would fill the memory."""
+
+    start: int
+    rows: int
+    encoded: bytes
+
+
 class Splice:
     """Footers here end with their length and the magic bytes, as in a file."""
 
     def __init__(self, model: bytes) -> None:
         """`model` is the footer of any file from the writer of this one, with its columns."""
         self._common = _common_part(_decode(model))
-        self._groups: list[Struct] = []
+        self._groups: list[_Group] = []
         self._insertions: list[tuple[int, int]] = []  # where in the writer's bytes, and how many
 
     def movable(self, footer: bytes) -> list[Struct] | None:
@@ -45,12 +53,8 @@ class Splice:
 
     def insert(self, groups: list[Struct], start: int, end: int) -> None:
         """The pages of those row groups' file now lie from `start` to `end` of this one."""
-        self._groups += [_moved(group, start - len(MAGIC)) for group in groups]
+        self._groups += [_placed(group, start - len(MAGIC)) for group in groups]
         self._insertions.append((start - sum(count for _, count in self._insertions), end - start))
-
-    def pad(self, size_bytes: int) -> None:
-        """The file began with so many bytes before the writer's."""
-        self._insertions.append((0, size_bytes))
 
     def mended(self, footer: bytes) -> bytes:
         """The true footer, from that of the writer, who knows nothing of the inserted bytes."""
@@ -58,11 +62,12 @@ class Splice:
             return footer
         file = _decode(footer)
         own = [
-            _moved(group, sum(count for at, count in self._insertions if at <= group[_GROUP_START]))
+            _placed(group, sum(count for at, count in self._insertions if at <= group[_GROUP_START]))
             for group in file[_ROW_GROUPS].values
         ]
-        groups = sorted([*own, *self._groups], key=lambda group: group[_GROUP_START])
-        file[_ROWS], file[_ROW_GROUPS] = sum(group[_GROUP_ROWS] for group in groups), thrift.structs(groups)
+        groups = sorted([*own, *self._groups])
+        file[_ROWS] = sum(group.rows for group in groups)
+        file[_ROW_GROUPS] = thrift.structs([group.encoded for group in groups])
         data = thrift.encode(file)
         return data + len(data).to_bytes(4, "little") + MAGIC
 
@@ -75,6 +80,11 @@ def _common_part(file: Struct) -> dict[int, object]:
     return {
         number: value for number, value in file.items() if number not in (_ROWS, _ROW_GROUPS, _KEY_VALUES)
     }
+
+
+def _placed(group: Struct, distance: int) -> _Group:
+    moved = _moved(group, distance)
+    return _Group(moved[_GROUP_START], moved[_GROUP_ROWS], thrift.encode(moved))
 
 
 def _moved(group: Struct, distance: int) -> Struct:

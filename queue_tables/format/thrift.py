@@ -36,8 +36,8 @@ def encode(struct: Struct) -> bytes:
     return bytes(output)
 
 
-def structs(values: list[Struct]) -> Items:
-    return Items(_STRUCT, values)
+def structs(encoded: list[bytes]) -> Items:
+    return Items(_STRUCT, encoded)
 
 
 class _Reader:
@@ -86,7 +86,7 @@ class _Reader:
 def _write(output: bytearray, kind: int, value: Any) -> None:
     if _I16 <= kind <= _I64:
         _write_varint(output, value << 1 ^ value >> 63)
-    elif kind == _STRUCT:
+    elif isinstance(value, Struct):
         _write_fields(output, value)
     elif kind == _LIST:
         output.append(min(len(value.values), _LONG_LIST) * 16 + value.kind)

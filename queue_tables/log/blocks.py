@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from queue_tables.errors import CorruptFileError
+from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
 from queue_tables.format.parquet import TRAILER_BYTES, footer_bytes
 from queue_tables.log.documents import decode_document, encode_document
 
@@ -51,7 +52,13 @@ class BlockSink:
         writer.add_key_value_metadata(entries | {BLOCKS_KEY: encode_document(body)})
         self._footer = []
         writer.close()
-        footer = mend(b"".join(self._footer))
+        ending = b"".join(self._footer)
+        if footer_bytes(ending) != len(ending):
+            raise UnsupportedFeatureError(
+                f"pyarrow {pa.__version__} writes more than a footer when it closes a file, and those bytes "
+                "would have no checksum. Install an earlier pyarrow."
+            )
+        footer = mend(ending)
         self._write(_checksum(footer) + footer)
         self.size_bytes += CHECKSUM_BYTES + len(footer)
 

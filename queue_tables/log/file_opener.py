@@ -75,9 +75,8 @@ class FileOpener:
             yield opened
 
     @contextmanager
-    def in_parts(self, file: DataFile) -> Iterator[Parts]:
-        """For a file of ours."""
-        data = self.small_content(file)
+    def in_parts(self, file: DataFile, data: bytes | None) -> Iterator[Parts]:
+        """For a file of ours. `data` is its `small_content`."""
         with self._source(file, data) as source:
             parts = self._large_parts(file, source) if data is None else _small_parts(data, source)
             self._check_rows(file, parts.metadata)

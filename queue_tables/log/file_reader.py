@@ -97,10 +97,8 @@ class FileReader:
                 if any(error.path.endswith(file.name) for file in span.files):
                     raise
 
-    def read_files(
-        self, files: Sequence[DataFile], start: int, end: int, marks: list[TimeMark] | None = None
-    ) -> Iterator[pa.Table]:
-        """Rows from exactly these files, adding their commit times to `marks`."""
+    def read_files(self, files: Sequence[DataFile], start: int, end: int) -> Iterator[pa.Table]:
+        """Rows from exactly these files."""
         position = start
         ahead = {file.name: rows for file in files if (rows := self._ahead.pop(file.name, None)) is not None}
         contents = self._opener.with_small_contents([file for file in files if file.name not in ahead])
@@ -113,10 +111,14 @@ class FileReader:
                 yield ahead[file.name].slice(position - file.start, min(end, file.end) - position)
             else:
                 with self._opener.opened(*next(contents)) as opened:
-                    if marks is not None:
-                        marks += marks_of(file, opened.metadata, self._opener.describe(file))
                     yield from self._row_groups(file, opened, position, end)
             position = file.end
+
+    def read_whole(self, file: DataFile, data: bytes | None, marks: list[TimeMark]) -> Iterator[pa.Table]:
+        """A file's rows, adding their commit times to `marks`. `data` is its content, if at hand."""
+        with self._opener.opened(file, data) as opened:
+            marks += marks_of(file, opened.metadata, self._opener.describe(file))
+            yield from self._row_groups(file, opened, file.start, file.end)
 
     def commit_times(self, file: DataFile) -> list[TimeMark]:
         if not file.source:

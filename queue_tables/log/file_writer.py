@@ -27,13 +27,14 @@ def encode_file(
     if is_small and len(data) > WHOLE_FILE_BYTES:  # as when columns share a buffer
         data = _encoded(definition, rows, has_blocks=True)
     name = new_name("data", data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
-    return _describe(definition, bucket_id, name, len(data), rows.num_rows, collect_stats(rows)), data
+    return _describe(definition, bucket_id, name, len(data), rows.num_rows, _stats(definition, rows)), data
 
 
 def _encoded(definition: Definition, rows: pa.Table, *, has_blocks: bool) -> bytes:
     sink, options = pa.BufferOutputStream(), definition.options
     blocks = BlockSink(sink.write) if has_blocks else None
-    with parquet.open_writer(blocks or sink, rows, options.compression, options.zstd_level) as writer:
+    layout = parquet.layout_for(rows)
+    with parquet.open_writer(blocks or sink, layout, options.compression, options.zstd_level) as writer:
         parquet.write_rows(writer, rows)
         if blocks:
             blocks.finish(writer, {})
@@ -82,8 +83,14 @@ class GrowingFile:
             rows = concatenated(self._held)
             self._held, self._held_bytes, self._held_rows = [], 0, 0
             self._sink.write_row_group(rows, parquet.ROW_GROUP_ROWS)
-            self._stats.append(collect_stats(rows))
+            self._stats.append(_stats(self._definition, rows))
             self._counts.append(rows.num_rows)
+
+
+def _stats(definition: Definition, rows: pa.Table) -> Stats:
+    """Readers find a column's bounds by its place in the schema, and skip files by them."""
+    names = definition.schema.arrow.names
+    return collect_stats(rows if rows.column_names == names else rows.select(names))
 
 
 def _describe(

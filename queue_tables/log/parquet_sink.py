@@ -53,7 +53,8 @@ class ParquetSink:
 
     def write_row_group(self, rows: pa.Table, max_rows: int | None = None) -> None:
         """One row group, or several of `max_rows`."""
-        self._writer_for(rows).write_table(rows, row_group_size=max_rows or len(rows))
+        writer = self._writer or self._open(parquet.layout_for(rows))
+        writer.write_table(rows, row_group_size=max_rows or len(rows))
         self._spill_if_large()
 
     def copy(self, parts: Parts, before: Callable[[], None], on_progress: Callable[[], None]) -> bool:
@@ -63,10 +64,9 @@ class ParquetSink:
             self._splice = Splice(model[-parquet.footer_bytes(model) :])
         if (groups := self._splice.movable(parts.footer)) is None:
             return False
+        if self._writer is None:  # the few rows that `before` may write are a poor sample
+            self._open(parquet.layout_like(self._schema, parts.metadata))
         before()
-        if not self.size_bytes:
-            self._blocks.write(parquet.MAGIC)
-            self._splice.pad(len(parquet.MAGIC))
         start = self.size_bytes
         parts.pages.seek(len(parquet.MAGIC))
         for position in range(len(parquet.MAGIC), parts.pages_end, _COPIED_BYTES):
@@ -78,7 +78,7 @@ class ParquetSink:
 
     def finish(self, footer: dict[bytes, bytes]) -> str:
         """Returns the file's name."""
-        writer = self._writer or self._writer_for(parquet.no_rows(self._schema))
+        writer = self._writer or self._open(parquet.Layout(self._schema, [], []))
         self._blocks.finish(writer, footer, self._splice.mended if self._splice else bytes)
         if self._write is not None:
             self._spill()
@@ -101,10 +101,9 @@ class ParquetSink:
         if self._name:
             self._storage.discard([self._folder + self._name])
 
-    def _writer_for(self, rows: pa.Table) -> pq.ParquetWriter:
-        if self._writer is None:
-            options = self._options
-            self._writer = parquet.open_writer(self._blocks, rows, options.compression, options.zstd_level)
+    def _open(self, layout: parquet.Layout) -> pq.ParquetWriter:
+        options = self._options
+        self._writer = parquet.open_writer(self._blocks, layout, options.compression, options.zstd_level)
         return self._writer
 
     def _spill_if_large(self) -> None:

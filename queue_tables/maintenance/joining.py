@@ -5,7 +5,7 @@ already is copied page by page, at a tenth of the cost. Either way every byte pa
 """
 
 from collections.abc import Callable, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import pyarrow.parquet as pq
 
@@ -50,12 +50,9 @@ class _Joining:
                 raise CorruptFileError(
                     self._opener.describe(file), f"it starts at offset {file.start}, not {before.end}"
                 )
-        for may_copy, stretch in groupby(files, self._may_copy):
-            if not may_copy:
-                self._decode(list(stretch))
-            for file in stretch if may_copy else ():
-                if not self._copy(file):
-                    self._decode([file])
+        for file, data in self._opener.with_small_contents(files):
+            if not (self._may_copy(file) and self._copy(file, data)):
+                self._decode(file, data)
         return self.output.finish({FOOTER_KEY: encode_marks(self._marks)})._replace(source=1)
 
     def _may_copy(self, file: DataFile) -> bool:
@@ -63,8 +60,8 @@ class _Joining:
         is_ours = written_ms(file.name) is not None
         return file.size_bytes >= _LEAST_FILE_BYTES and file.schema_id == self._schema_id and is_ours
 
-    def _copy(self, file: DataFile) -> bool:
-        with self._opener.in_parts(file) as parts:
+    def _copy(self, file: DataFile, data: bytes | None) -> bool:
+        with self._opener.in_parts(file, data) as parts:
             if not _has_large_row_groups(parts.metadata) or not self.output.copy(
                 file, parts, self._on_progress
             ):
@@ -72,8 +69,8 @@ class _Joining:
             self._marks += marks_of(file, parts.metadata, self._opener.describe(file))
         return True
 
-    def _decode(self, files: Sequence[DataFile]) -> None:
-        for rows in self._reader.read_files(files, files[0].start, files[-1].end, self._marks):
+    def _decode(self, file: DataFile, data: bytes | None) -> None:
+        for rows in self._reader.read_whole(file, data, self._marks):
             self._on_progress()
             self.output.write(rows)
 

@@ -32,6 +32,28 @@ def test_old_rows_keep_a_renamed_column_lose_a_readded_one_and_share_one_schema(
     table.verify()
 
 
+@pytest.mark.parametrize("value_bytes", [1, 2**19], ids=["small", "spooled"])
+@pytest.mark.parametrize(
+    "create",
+    [
+        lambda catalog: catalog.create_table("t", {"value": bytes}),
+        lambda catalog: catalog.create_table("t", {"value": bytes, "k": int}, bucket_key="k"),
+        lambda catalog: catalog.create_topic("t", 2),
+    ],
+    ids=["keyless", "bucket key", "topic"],
+)
+def test_a_filter_on_an_added_column_finds_its_rows(catalog, create, value_bytes):
+    table = create(catalog)
+    table.add_column("z", int)
+    for _ in range(2):
+        table.write(pa.table({"value": [bytes(value_bytes)] * 40, "z": [100, None] * 20}))
+    filters = [pc.field("z") == 100, pc.field("z").is_null()]
+
+    assert [table.read(["z"], filter=one).num_rows for one in filters] == [40, 40]
+    squeeze(table)
+    assert [table.read(["z"], filter=one).num_rows for one in filters] == [40, 40]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "value"),
     [

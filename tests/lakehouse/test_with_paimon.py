@@ -54,6 +54,14 @@ def test_paimon_reads_our_evolved_tables(catalog, java, paimon_rust, key):
     assert java.read(table.location, where={"b": "kept"}) == rows_of(table)[:1]
 
 
+def test_javas_filter_finds_a_column_added_to_a_table_without_a_key(catalog, java):
+    table = catalog.create_table("t", {"n": int})
+    table.add_column("z", int)
+    table.write([{"n": 0, "z": 100}, {"n": 1, "z": None}])
+
+    assert [row["n"] for row in java.read(table.location, where={"z": 100})] == [0]
+
+
 def test_javas_filter_misses_its_own_old_files_after_a_drop_and_a_widening_until_they_merge(catalog, java):
     location, options = f"{catalog.location}/default.db/t", {"bucket": "1", "bucket-key": "n"}
     java.create_table(location, {"n": "BIGINT", "c": "STRING", "i": "INT"}, options=options)

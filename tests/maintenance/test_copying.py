@@ -8,9 +8,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from queue_tables import CorruptFileError
+from queue_tables import CorruptFileError, UnsupportedFeatureError
 from queue_tables.format import parquet, splicing, thrift
-from tests.engine.harness import WRITE_ONLY, another_handle, consumed, data_files, flip, live_paths
+from tests.engine.harness import (
+    WRITE_ONLY,
+    WatchedDisk,
+    another_handle,
+    consumed,
+    data_files,
+    flip,
+    live_paths,
+)
 from tests.interop.samples import EVERY_TYPE, column_of
 from tests.maintenance.large_commits import HUGE, LARGE, SCHEMA, row_groups, rows, write_commits
 
@@ -72,6 +80,37 @@ def test_a_file_that_keeps_getting_a_few_rows_does_not_fill_with_tiny_row_groups
         table.compact(full=True)
         assert len(row_groups(table)) <= 5
     assert table.read(["n"])["n"].to_pylist() == list(range(HUGE + 10))
+
+
+def test_a_tiny_first_commit_does_not_cost_later_rows_their_dictionaries_and_bounds(table):
+    write_commits(table, [1, LARGE, 300, 300])
+
+    table.compact(full=True)
+
+    assert row_groups(table) == [1, LARGE, 600]
+    last = pq.read_metadata(live_paths(table)[0]).row_group(2)
+    assert (last.column(0).statistics.min, last.column(1).has_dictionary_page) == (LARGE + 1, True)
+
+
+def test_a_file_that_turns_out_not_to_be_worth_copying_is_fetched_once(table):
+    write_commits(table, [600, 600])
+    paths, disk = live_paths(table), WatchedDisk()
+
+    another_handle(table, disk=disk).compact(full=True)
+
+    assert disk.paths("read", ".parquet") == list(map(str, paths))
+
+
+def test_a_pyarrow_that_writes_more_than_a_footer_at_the_end_is_refused(table, monkeypatch):
+    written = write_commits(table, [LARGE, 300])
+    before, writer = data_files(table), pq.ParquetWriter
+    monkeypatch.setattr(pq, "ParquetWriter", lambda *a, **k: writer(*a, **k | {"write_page_index": True}))
+
+    with pytest.raises(UnsupportedFeatureError, match="more than a footer"):
+        table.compact(full=True)
+
+    assert data_files(table) == before
+    assert table.read().equals(written)
 
 
 def test_a_merge_still_applies_new_columns_and_compression(table):

@@ -15,6 +15,7 @@ from queue_tables.errors import (
     VerificationError,
 )
 from queue_tables.table import log_of
+from tests.maintenance import large_commits
 from tests.support.slow_proxy import Fault
 
 
@@ -160,3 +161,13 @@ def test_a_writer_that_outlives_its_table_is_told_so_and_leaves_nothing(catalog,
     with pytest.raises(NotFoundError):
         table.write({"n": 2})
     assert log_of(table).storage.walk("") == []
+
+
+def test_large_row_groups_are_copied_by_a_merge(catalog, direct):
+    table = catalog.create_table("large", large_commits.SCHEMA, options={"write-only": True})
+    written = large_commits.write_commits(table, [1, large_commits.HUGE, 600, large_commits.LARGE, 2])
+
+    assert table.compact(full=True) == 5
+
+    assert direct.table("large").read().equals(written)
+    table.verify()
