@@ -79,6 +79,13 @@ def parse_footer(footer: bytes) -> pq.FileMetaData:
     return pq.read_metadata(pa.BufferReader(footer))
 
 
+def pages_end(metadata: pq.FileMetaData) -> int:
+    """Where the pages of a file of ours end, which need not be where its footer starts."""
+    last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+    start = last.dictionary_page_offset if last.has_dictionary_page else last.data_page_offset
+    return int(start + last.total_compressed_size)
+
+
 def open_reader(source: Any) -> pq.ParquetFile:
     """Only other writers' files have page checksums. Ours have their own, which also cover the headers."""
     return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)

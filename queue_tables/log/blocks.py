@@ -17,7 +17,7 @@ from queue_tables.format.parquet import TRAILER_BYTES, footer_bytes
 from queue_tables.log.documents import decode_document, encode_document
 
 BLOCKS_KEY = b"queue.block-checksums"
-CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 64 * 2**10
 
 
@@ -60,23 +60,23 @@ class BlockSink:
             )
         footer = mend(ending)
         self._write(_checksum(footer) + footer)
-        self.size_bytes += CHECKSUM_BYTES + len(footer)
+        self.size_bytes += _CHECKSUM_BYTES + len(footer)
 
 
 def read_footer(file: Any, size_bytes: int, path: str) -> bytes:
     """The checked footer of a file that a BlockSink has finished, with its trailer."""
     file.seek(size_bytes - TRAILER_BYTES)
-    count = CHECKSUM_BYTES + footer_bytes(file.read(TRAILER_BYTES))
+    count = _CHECKSUM_BYTES + footer_bytes(file.read(TRAILER_BYTES))
     if count <= size_bytes:
         file.seek(size_bytes - count)
         data: bytes = file.read(count)
-        if len(data) == count and data[:CHECKSUM_BYTES] == _checksum(data[CHECKSUM_BYTES:]):
-            return data[CHECKSUM_BYTES:]
+        if len(data) == count and data[:_CHECKSUM_BYTES] == _checksum(data[_CHECKSUM_BYTES:]):
+            return data[_CHECKSUM_BYTES:]
     raise CorruptFileError(path, "the checksum of its footer is wrong")
 
 
 def _checksum(footer: bytes) -> bytes:
-    return zlib.crc32(footer).to_bytes(CHECKSUM_BYTES, "little")
+    return zlib.crc32(footer).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 class BlockSource:

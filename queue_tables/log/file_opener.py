@@ -11,7 +11,7 @@ from queue_tables.errors import CorruptFileError, QueueTablesError, UnsupportedF
 from queue_tables.format import parquet
 from queue_tables.format.file_names import check_content, written_ms
 from queue_tables.format.manifest import DataFile
-from queue_tables.log.blocks import BLOCKS_KEY, CHECKSUM_BYTES, BlockSource, read_footer
+from queue_tables.log.blocks import BLOCKS_KEY, BlockSource, read_footer
 from queue_tables.log.definition import Definition
 from queue_tables.storage import Storage
 
@@ -26,7 +26,6 @@ class Parts(NamedTuple):
     metadata: pq.FileMetaData
     footer: bytes
     pages: Any  # a seekable file, whose bytes are checked
-    pages_end: int
 
 
 class FileOpener:
@@ -112,7 +111,7 @@ class FileOpener:
         footer = read_footer(source, file.size_bytes, self.describe(file))
         metadata = parquet.parse_footer(footer)
         pages = BlockSource(source, metadata.metadata[BLOCKS_KEY], self.describe(file))
-        return Parts(metadata, footer, pages, file.size_bytes - len(footer) - CHECKSUM_BYTES)
+        return Parts(metadata, footer, pages)
 
     def _check_rows(self, file: DataFile, metadata: pq.FileMetaData) -> None:
         rows = sum(metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))
@@ -122,6 +121,4 @@ class FileOpener:
 
 def _small_parts(data: bytes, source: Any) -> Parts:
     footer = data[-parquet.footer_bytes(data) :]
-    metadata = parquet.parse_footer(footer)
-    gap_bytes = CHECKSUM_BYTES if BLOCKS_KEY in (metadata.metadata or {}) else 0
-    return Parts(metadata, footer, source, len(data) - len(footer) - gap_bytes)
+    return Parts(parquet.parse_footer(footer), footer, source)

@@ -67,10 +67,10 @@ class ParquetSink:
         if self._writer is None:  # the few rows that `before` may write are a poor sample
             self._open(parquet.layout_like(self._schema, parts.metadata))
         before()
-        start = self.size_bytes
+        start, pages_end = self.size_bytes, parquet.pages_end(parts.metadata)
         parts.pages.seek(len(parquet.MAGIC))
-        for position in range(len(parquet.MAGIC), parts.pages_end, _COPIED_BYTES):
-            self._blocks.write(parts.pages.read(min(_COPIED_BYTES, parts.pages_end - position)))
+        for position in range(len(parquet.MAGIC), pages_end, _COPIED_BYTES):
+            self._blocks.write(parts.pages.read(min(_COPIED_BYTES, pages_end - position)))
             self._spill_if_large()
             on_progress()
         self._splice.insert(groups, start, self.size_bytes)

@@ -10,6 +10,7 @@ import pytest
 
 from queue_tables import CorruptFileError, UnsupportedFeatureError
 from queue_tables.format import parquet, splicing, thrift
+from queue_tables.log import blocks
 from tests.engine.harness import (
     WRITE_ONLY,
     WatchedDisk,
@@ -173,3 +174,29 @@ def test_the_footer_of_every_type_is_understood_and_written_back_unchanged(catal
 
     assert thrift.encode(thrift.decode(footer)) == footer[: -parquet.TRAILER_BYTES]
     assert splicing.Splice(footer).movable(footer)
+
+
+@pytest.mark.parametrize("gap", [b"", b"more than a checksum"])
+def test_a_copy_takes_whole_pages_whatever_lies_before_the_footer(catalog, monkeypatch, gap):
+    table = catalog.create_table("t", SCHEMA, bucket_key="n", options=WRITE_ONLY)
+    with monkeypatch.context() as patch:
+        patch.setattr(blocks, "_checksum", lambda footer: gap)
+        written = write_commits(table, [LARGE, LARGE])
+
+    table.compact(full=True)
+
+    assert row_groups(table) == [LARGE, LARGE]
+    assert table.read().equals(written)
+
+
+@pytest.mark.parametrize("type_name", EVERY_TYPE)
+def test_the_end_of_the_pages_is_found_whatever_the_last_column_is(type_name):
+    schema, values = column_of(*EVERY_TYPE[type_name])
+    column = pa.Table.from_pylist(values * 20, schema).columns[-1]
+    for last in (column, column[:2], pa.nulls(50, column.type)):
+        sample, sink = pa.table({"last": last}), pa.BufferOutputStream()
+        with parquet.open_writer(sink, parquet.layout_for(sample), "zstd", 1) as writer:
+            writer.write_table(sample, row_group_size=30)
+            written_bytes = sink.tell()
+
+        assert parquet.pages_end(parquet.parse_footer(footer_of(bytes(sink.getvalue())))) == written_bytes
