@@ -14,6 +14,8 @@ from tests.spark.driving import FORMAT, drain, read_stream
 
 STORED = Path(__file__).with_name("stored")
 NOON = datetime(2025, 3, 30, 12, tzinfo=UTC)
+# In the past, so that the tests meet today the ages that they will meet in years.
+STORED_AT = NOON + timedelta(days=2)
 
 EVERY_TYPE = {
     "flag": ("BOOLEAN", True),
@@ -34,6 +36,12 @@ EVERY_TYPE = {
     "pairs": ("MAP<STRING, INT>", [("a", 1)]),
     "member": ("ROW<a INT, b STRING>", {"a": 1, "b": None}),
 }
+
+
+def clock_from(start):
+    """A running clock to stand in for `Runtime.now_ms`."""
+    behind = datetime.now(UTC) - start
+    return lambda _: round(1000 * (datetime.now(UTC) - behind).timestamp())
 
 
 def order(number, **more):

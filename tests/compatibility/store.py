@@ -14,7 +14,6 @@ import shutil
 import socket
 import sys
 import tempfile
-import time
 from datetime import timedelta
 from decimal import Decimal
 from importlib.metadata import version
@@ -31,16 +30,27 @@ from queue_tables import Catalog
 from queue_tables.log.group import GroupMember
 from queue_tables.runtime import Runtime
 from queue_tables.table import log_of
+from tests.compatibility.gateway_scenario import (
+    PAYMENT_COUNT,
+    PAYMENTS,
+    POSITION_FILE,
+    kafka_client,
+    post_payment,
+    produce_visit,
+)
 from tests.compatibility.scenario import (
     EVERY_TYPE,
     NOON,
     STORED,
+    STORED_AT,
     apply_customer_events,
+    clock_from,
     load_readings,
     order,
     run_spark_queries,
     write_invoices,
 )
+from tests.gateway.client import served
 from tests.spark.driving import QUICK_JVM
 
 # Nothing is merged or expired unless a step below asks for it.
@@ -160,6 +170,23 @@ def small_tables(catalog, scratch):
     apply_customer_events(catalog, scratch, count=3)
 
 
+async def gateway_tables(catalog, folder):
+    payments = catalog.create_table("payments", {"n": int}, options=BY_HAND)
+    async with served(catalog) as api:
+        for number in range(PAYMENT_COUNT):
+            await post_payment(api, number)
+        (folder / POSITION_FILE).write_text((await api.get(PAYMENTS, max_records=3))["position"])
+    payments.compact(full=True)
+    payments.expire_snapshots(retain=1)
+    assert log_of(payments).storage.names("queue/receipts")
+
+    catalog.create_topic("visits", buckets=2)
+    with kafka_client(catalog) as wire:
+        for sequence in range(3):
+            produce_visit(wire, sequence)
+        wire.commit("visits", 2, metadata="note", group_id="counting")
+
+
 async def fill(folder, scratch, spark):
     catalog = Catalog(folder / "warehouse")
     catalog.create_table("order_ids", {"id": int})
@@ -172,6 +199,7 @@ async def fill(folder, scratch, spark):
     run_spark_queries(spark, catalog, folder / "checkpoints")
     await sensors(catalog)
     small_tables(catalog, scratch)
+    await gateway_tables(catalog, folder)
 
 
 def readable(path):
@@ -207,12 +235,10 @@ def main():
     target = STORED / version("queue-tables")
     if not parser.parse_args().replace and target.exists():
         sys.exit(f"{target} exists. Raise the version, or if this one is not released yet, pass --replace.")
-    # Dated in the past, so that the tests meet today the ages that they will meet in years.
-    behind_ms = round(1000 * (time.time() - (NOON + timedelta(days=2)).timestamp()))
     with (
         tempfile.TemporaryDirectory() as name,
         patch.dict(os.environ, QUICK_JVM),
-        patch.object(Runtime, "now_ms", lambda _: time.time_ns() // 1_000_000 - behind_ms),
+        patch.object(Runtime, "now_ms", clock_from(STORED_AT)),
     ):
         scratch, spark = Path(name), spark_source.session(master="local[2]")
         try:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import defaultdict
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from importlib.metadata import version
 from pathlib import Path
@@ -15,21 +15,34 @@ from producers import Producer
 from queue_tables import Catalog
 from queue_tables.format.parquet import parse_footer
 from queue_tables.log.blocks import BLOCKS_KEY, BlockSource, read_footer
+from queue_tables.runtime import Runtime
+from tests.compatibility.gateway_scenario import (
+    PAYMENT_COUNT,
+    PAYMENTS,
+    POSITION_FILE,
+    kafka_client,
+    post_payment,
+    produce_visit,
+)
 from tests.compatibility.scenario import (
     EVERY_TYPE,
     NOON,
     STORED,
+    STORED_AT,
     apply_customer_events,
+    clock_from,
     load_readings,
     order,
     run_spark_queries,
     write_invoices,
 )
+from tests.gateway.client import served
 from tests.spark.conftest import spark as spark
 from tests.spark.driving import forget_last_commit
 
 VERSIONS = sorted(path.name for path in STORED.iterdir() if path.is_dir())
 CLICK = {"key": b"ada", "headers": [{"key": "from", "value": b"web"}], "timestamp": NOON}
+VISIT = {"key": None, "headers": [], "timestamp": datetime.fromtimestamp(1, UTC)}
 ACCOUNTS = [{"id": 1, "balance": 11}, {"id": 3, "balance": 30}]
 ROWS = {
     "default.accounts": ACCOUNTS,
@@ -37,10 +50,12 @@ ROWS = {
     "default.clicks": [{**CLICK, "value": b"in"}, {**CLICK, "value": None}],
     "default.customers": [{"id": 0, "name": "Ada"}, {"id": 1, "name": "grace"}],
     "default.order_ids": [{"id": number} for number in range(8)],
+    "default.payments": [{"n": number} for number in range(PAYMENT_COUNT)],
     "default.readings": [{"n": number} for number in range(3)],
     "default.sensors": [{"n": number} for number in range(71)],
     "default.totals": [{"user": "ada", "spent": 11}, {"user": "grace", "spent": 2}],
     "default.types": [{name: value for name, (_, value) in EVERY_TYPE.items()}, dict.fromkeys(EVERY_TYPE)],
+    "default.visits": [{**VISIT, "value": value} for value in (b"0", b"1", b"2")],
     "shop.invoices": [{"order": number} for number in range(6)],
     "shop.orders": [
         *(order(number, price=Decimal("1.25"), note=None) for number in range(6)),
@@ -54,6 +69,12 @@ ACCOUNT_CHANGES = [("-U", 1, 10), ("+U", 1, 11), ("-D", 2, 20)]
 def catalog(request, tmp_path):
     shutil.copytree(STORED / request.param, tmp_path, dirs_exist_ok=True)
     return Catalog(tmp_path / "warehouse")
+
+
+@pytest.fixture
+def same_day(monkeypatch):
+    """The gateway may forget a request after 24 hours."""
+    monkeypatch.setattr(Runtime, "now_ms", clock_from(STORED_AT + timedelta(hours=1)))
 
 
 def in_any_order(rows):
@@ -203,6 +224,41 @@ def test_a_file_that_was_loaded_adds_only_its_new_rows(catalog, tmp_path):
 def test_change_events_go_on_after_those_that_were_applied(catalog, tmp_path):
     assert apply_customer_events(catalog, tmp_path, count=5).changes == 2
     assert values(catalog.table("customers"), "name") == ["Ada", "alan"]
+
+
+@pytest.mark.usefixtures("same_day")
+async def test_idempotency_keys_get_their_first_answers(catalog):
+    async with served(catalog) as api:
+        replies = [await post_payment(api, number) for number in (PAYMENT_COUNT, 0, PAYMENT_COUNT - 1)]
+
+    assert [(reply["duplicate"], reply["offsets"]) for reply in replies] == [
+        (False, [PAYMENT_COUNT]),
+        (True, [0]),
+        (True, [PAYMENT_COUNT - 1]),
+    ]
+    assert values(catalog.table("payments"), "n") == [*range(PAYMENT_COUNT + 1)]
+
+
+async def test_a_position_that_an_http_client_kept_goes_on(catalog, tmp_path):
+    async with served(catalog) as api:
+        page = await api.get(PAYMENTS, position=(tmp_path / POSITION_FILE).read_text())
+
+    assert [record["value"]["n"] for record in page["records"]] == [*range(3, PAYMENT_COUNT)]
+
+
+@pytest.mark.usefixtures("same_day")
+def test_a_kafka_producers_retry_is_stored_once(catalog):
+    with kafka_client(catalog) as wire:
+        assert [produce_visit(wire, sequence) for sequence in (1, 2, 3)] == [1, 2, 3]
+
+    assert values(catalog.table("visits"), "value") == [b"0", b"1", b"2", b"3"]
+
+
+def test_a_kafka_group_has_its_commit_and_none_where_it_made_none(catalog):
+    with kafka_client(catalog) as wire:
+        found = [wire.committed("counting", "visits", partition) for partition in (0, 1)]
+
+    assert found == [(2, "note"), (-1, "")]
 
 
 @pytest.mark.xdist_group("spark")
