@@ -30,6 +30,7 @@ from queue_cli import (
 )
 from queue_cli._output import tell, tell_error
 from queue_cli._signals import Interrupted
+from queue_cli._text import without_passwords
 from queue_tables import QueueTablesError
 
 _KILLED_BY = 128  # plus a signal's number, as a shell reports it
@@ -47,6 +48,10 @@ class _Commands(TyperGroup):
             raise typer.Exit(_KILLED_BY + stop.number) from None
         except BrokenPipeError:
             raise typer.Exit(_KILLED_BY + signal.SIGPIPE) from None
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):  # a usage error repeats the arguments
+                vars(error)["message"] = without_passwords(message)
+            raise
 
 
 class _Warnings(logging.Handler):

@@ -19,6 +19,7 @@ from queue_cli._signals import StopSignals
 from queue_cli._text import counted
 from queue_tables import Catalog, InvalidArgumentError, Table
 from queue_tables.rows.json_text import plain_rows, to_json
+from queue_tables.table import log_of
 
 if TYPE_CHECKING:
     from consumers import Batch
@@ -46,6 +47,7 @@ class ChangeLoad:
     format: str
     layout: Layout
     source_table: str | None
+    decimal_encoding: str | None
     dead_letter: str | None
     encoding: str | None
     producer_id: str | None
@@ -77,6 +79,7 @@ class ChangeLoad:
             self.format,
             primary_key=column_names(self.layout.primary_key, table.schema.names if table else ()) or (),
             source_table=self.source_table,
+            decimal_encoding=self.decimal_encoding,
             producer_id=self.producer_id or (_name_of(f"changes-{kind}", name) if url else None),
             create=partial(create_keyed, self.layout, self.catalog),
             dead_letter=self.dead_letter,
@@ -118,6 +121,11 @@ class ChangeLoad:
         identity = topic.options.get("queue.table-id")
         stored = writer.position if isinstance(writer.position, dict) else {}
         offsets = dict(stored["offsets"]) if "offsets" in stored and stored.get("topic") == identity else {}
+        if not offsets and _was_rescaled(topic):
+            tell_note(
+                f"Topic {topic.name} has been rescaled, and a key's events from before and after have no order. If "
+                "it still has events from before, rows may end up stale: have the source send a snapshot."
+            )
         consumer_id = _name_of(
             self.producer_id or "changes", self.name if "." in self.name else f"default.{self.name}"
         )
@@ -149,6 +157,12 @@ class ChangeLoad:
             created=applied.created,
             bad_rows=applied.bad_events,
         )
+
+
+def _was_rescaled(topic: Table) -> bool:
+    log = log_of(topic)
+    earlier = map(log.schemas.get, range(log.definition.schema.id))
+    return any(schema.options.get("bucket") != str(topic.buckets) for schema in earlier)
 
 
 def _add_batch(writer: "ChangeWriter", batch: "Batch", offsets: dict[str, int]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_cli._text import printable
+from queue_cli._text import printable, without_passwords
 from queue_tables import StorageError
 from queue_tables.rows.json_text import Row, json_lines, plain_rows
 
@@ -30,7 +30,7 @@ def is_terminal() -> bool:
 
 def tell(message: str) -> None:
     if sys.stderr is not None:
-        print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+        print("\n".join(map(printable, without_passwords(message).split("\n"))), file=sys.stderr, flush=True)
 
 
 def tell_note(notice: str) -> None:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from producers.files import FileLoader, LoadResult
 
 _TEXT_FLAGS = ("delimiter", "date_order", "decimal_comma", "timezone", "null", "skip_rows")
+_CHANGE_FLAGS = ("source_table", "decimal_encoding", "follow")
 _FILE_FLAGS = ("watch", "settle", "topic", "overwrite", "partition", "force")
 
 
@@ -102,6 +103,10 @@ def produce(
         str | None,
         typer.Option(metavar="NAME", help="Apply only this table's change events; may be a pattern."),
     ] = None,
+    decimal_encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="base64 or plain, for Debezium's decimals without an envelope."),
+    ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep waiting for a topic's change events.")
     ] = False,
@@ -132,6 +137,7 @@ def produce(
             format,
             layout,
             source_table,
+            decimal_encoding,
             dead_letter,
             encoding,
             producer_id,
@@ -140,7 +146,7 @@ def produce(
         )
         load.run([_source(file) for file in files or ["-"]])
         return
-    _refuse_flags(context, ("source_table", "follow"), "is for change events, such as --format debezium-json")
+    _refuse_flags(context, _CHANGE_FLAGS, "is for change events, such as --format debezium-json")
     if watch is not None and (files or again or overwrite or partition or force or producer_id is not None):
         raise InvalidArgumentError(
             "--watch takes each file once. Leave out FILE, --again, --overwrite and --producer-id."

@@ -12,11 +12,18 @@ from queue_tables.rows.json_text import to_json
 
 # Controls, line separators, overrides of the writing direction, and bytes of a path that are not UTF-8.
 _OBEYED = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# In a URL, also one that a message has cut short, and among its parameters.
+_PASSWORD = re.compile(r"(?i)(://[^\s:/@\[]*:)(?:\S*(?=@)|(?!\d+[,/])\S{20,})|([&;?]\w*password=)\S+")
 _TIME_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
 def printable(text: str) -> str:
     return _OBEYED.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def without_passwords(text: str) -> str:
+    """For a message that may repeat a URL, as when one is typed in the wrong place."""
+    return _PASSWORD.sub(r"\1\2***", text)
 
 
 def counted(count: int, noun: str) -> str:

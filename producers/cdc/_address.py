@@ -18,6 +18,7 @@ _URL = re.compile(
     r"(?P<hosts>(?:(?:[\w.%-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?,?)*+)/(?P<name>[^/?@]+)(?:\?(?P<query>[^@]*))?",
     re.IGNORECASE | re.DOTALL,
 )
+_STRAY = re.compile(r"(?i)[&;?, ]\w*password=")
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,13 @@ class Address:
     @classmethod
     def parse(cls, url: str, example: str) -> "Address":
         match = _URL.fullmatch(url.strip()) if isinstance(url, str) else None
-        if match is None:
+        parameters = dict(parse_qsl(match["query"] or "")) if match else {}
+        # After a wrong separator, a password would be shown as part of a name or another parameter.
+        if match is None or any(_STRAY.search(part) for part in (match["name"], *parameters.values())):
             raise InvalidArgumentError(
                 f"The source's URL cannot be read. Write it like {example}, with the password in the variable "
                 f"{PASSWORD_VARIABLE} or after the user and a colon."
             )
-        parameters = dict(parse_qsl(match["query"] or ""))
         in_query = parameters.pop("password", None)
         password = unquote(match["password"] or "") or in_query or os.environ.get(PASSWORD_VARIABLE)
         user = unquote(match["user"] or "") or None

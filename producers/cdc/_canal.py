@@ -114,4 +114,6 @@ def _enum_label(members: list[str], value: str) -> str:
 def _set_labels(members: list[str], value: str) -> str:
     if not value.isdecimal():
         return value
+    if int(value) >> len(members):
+        raise ValueError
     return ",".join(member for place, member in enumerate(members) if int(value) >> place & 1)

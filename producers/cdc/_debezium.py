@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from producers.cdc._debezium_types import columns_of
+from producers.cdc._decimal_text import DecimalText
 from producers.cdc._errors import BadChangeError
 from producers.cdc._event import TRUNCATE, Event, Fields, no_row
 from producers.cdc._pending import DELETE, INSERT, UPDATE
@@ -50,8 +51,8 @@ _FIELDS = Fields(_Message, "debezium-json")
 
 
 class Debezium:
-    def __init__(self) -> None:
-        self._untyped: Shape = UntypedShape(packs_decimals=True)
+    def __init__(self, decimal_encoding: str | None = None) -> None:
+        self._untyped: Shape = UntypedShape(DecimalText(decimal_encoding))
         self._shapes: dict[str, Shape] = {}
         self._envelope, self.shared_characters = "", 0
         self._enveloped_shape: Shape = self._untyped

@@ -45,7 +45,8 @@ def fill_gaps(
     latest = look_up(in_table, [index - gap.is_moved for index, gap in gaps.items()])
     asking = [index for index, gap in gaps.items() if gap.asks_source or keys[index] not in latest]
     current = look_up(in_source, asking)
-    places = {name: list(range(sum(map(len, pool)))) for gap in gaps.values() for name in gap.columns}
+    names = {name.lower() for gap in gaps.values() for name in gap.columns}  # as tables ignore case
+    places = {name: list(range(sum(map(len, pool)))) for name in names}
     unfilled = []
     for index, kind in enumerate(kinds):
         if gap := gaps.get(index):
@@ -54,13 +55,13 @@ def fill_gaps(
             if not found:
                 unfilled.append(index)
                 continue
-            for name in gap.columns:
+            for name in map(str.lower, gap.columns):
                 places[name][index] = places[name][found[-1 if gap.asks_source else 0]]
         if kind != KINDS[DELETE]:
             latest[keys[index]] = index
     everything = pa.concat_tables(pool)
-    for name, taken in places.items():
-        if name in rows.column_names:
+    for name in rows.column_names:
+        if taken := places.get(name.lower()):
             filled = everything[name].take(taken[: len(rows)])
             rows = rows.set_column(rows.schema.get_field_index(name), name, filled)
     return rows, unfilled

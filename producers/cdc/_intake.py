@@ -38,9 +38,12 @@ class Intake:
         pattern: str | None,
         only_table: str | None,
         dead_letters: DeadLetters | None,
+        decimal_encoding: str | None,
     ) -> None:
-        self._format, self._decoder = format, DECODERS[format]()
+        self._format = format
+        self._decoder = Debezium(decimal_encoding) if decimal_encoding else DECODERS[format]()
         self.key, self._pattern, self.only_table = key, pattern, only_table
+        self.passed_over: str | None = None  # one of the tables that the pattern has left out
         self._dead_letters = dead_letters
         self._deleted_key: Text = None  # the message key of the last event, if that was a delete
         self.clear()
@@ -113,7 +116,7 @@ class Intake:
         filled = [(index, text) for index, text in enumerate(texts) if text and text != "null"]
         events = decoder.decode(filled)
         deleted_key = self._deleted_before(len(texts), events, batch)
-        # Among several tables, nothing says whose a tombstone is.
+        # Among several tables, a message key need not say whose a tombstone is.
         if len(filled) < len(texts) and self._pattern is None:
             tombstones = set(range(len(texts))).difference(dict(filled))
             events = sorted(
@@ -156,7 +159,10 @@ class Intake:
         parts = [name for name in names if name]
         table = ".".join(parts)
         if self._pattern is not None:
-            return any(fnmatchcase(".".join(parts[start:]), self._pattern) for start in range(len(parts)))
+            if any(fnmatchcase(".".join(parts[start:]), self._pattern) for start in range(len(parts))):
+                return True
+            self.passed_over = table
+            return False
         if self.only_table not in (None, table):
             raise InvalidArgumentError(
                 f"An event is for {table}, but those before were for {self.only_table}. Choose with "

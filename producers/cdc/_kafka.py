@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from producers.cdc._address import Address
 from producers.cdc._cluster import Cluster
 from producers.cdc._errors import SourceError, SourceUnavailableError
 from producers.cdc._event import Origin
+from producers.cdc._landmarks import Landmarks, foreign_partition, landmarks_of
 from producers.cdc._writer import Applied, ChangeWriter
 from queue_tables import MissingDependencyError
 
@@ -41,10 +43,7 @@ def apply_kafka(
         asyncio.run(_Reader(aiokafka, cluster, writer).run(follow, should_stop))
         return writer.applied
     except aiokafka.errors.OffsetOutOfRangeError:
-        failure = SourceError(
-            f"Kafka no longer has the offsets at which this table stands in {address}. Have the source send a "
-            "snapshot, and apply the topic to a new table; or pass another --producer-id to go on without them."
-        )
+        failure = _offsets_gone(address)
     except aiokafka.errors.KafkaError as error:
         failure = SourceUnavailableError(
             f"{address} says: {address.without_secrets(error)}. Check the URL, and that the brokers are running."
@@ -52,14 +51,22 @@ def apply_kafka(
     raise failure
 
 
+def _offsets_gone(address: Address) -> SourceError:
+    return SourceError(
+        f"{address} does not have the offsets at which this table stands: the events were removed, or it is "
+        "another topic of that name. Have the source send a snapshot, and apply the topic to a new table; or "
+        "pass another --producer-id to apply it from its start."
+    )
+
+
 class _Reader:
     def __init__(self, aiokafka: Any, cluster: Cluster, writer: ChangeWriter) -> None:
         self._aiokafka, self._writer = aiokafka, writer
         self._address, self._settings = cluster.address, cluster.settings
         stored = writer.position if isinstance(writer.position, dict) else {}
-        self._offsets: dict[str, int] = (
-            dict(stored["offsets"]) if stored.get("kafka") == cluster.topic else {}
-        )
+        stored = stored if stored.get("kafka") == cluster.topic else {}
+        self._offsets: dict[str, int] = dict(stored.get("offsets", {}))
+        self._landmarks: Landmarks = dict(stored.get("landmarks", {}))
         self._assigned: list[Any] = []
 
     async def run(self, follow: bool, should_stop: Callable[[], bool]) -> None:
@@ -67,6 +74,8 @@ class _Reader:
         try:
             await consumer.start()
             await self._assign()
+            if await foreign_partition(consumer, self._offsets, self._landmarks) is not None:
+                raise _offsets_gone(self._address)
             ends = await consumer.end_offsets(self._assigned)
             committed_at = looked_at = heard_at = time.monotonic()
             while not should_stop() and (
@@ -114,14 +123,14 @@ class _Reader:
                 [record.key for record in records],
                 origins=[Origin(place, record.offset, "offset") for record in records],
             )
+            self._landmarks |= landmarks_of(records[-1:])
         for partition in self._assigned:  # the position also moves past transactions' markers
             self._offsets[str(partition.partition)] = await self._consumer.position(partition)
         return sum(map(len, found.values()))
 
     async def _commit(self) -> None:
-        await asyncio.to_thread(
-            self._writer.commit, {"kafka": self._address.name, "offsets": dict(self._offsets)}
-        )
+        position = {"kafka": self._address.name, "offsets": self._offsets, "landmarks": self._landmarks}
+        await asyncio.to_thread(self._writer.commit, position)
 
     def _new_consumer(self) -> Any:
         return self._aiokafka.AIOKafkaConsumer(

@@ -58,4 +58,4 @@ class Maxwell:
         row = {
             name.removeprefix(_KEY_PREFIX): value for name, value in fields if name.startswith(_KEY_PREFIX)
         }
-        return Event(self._shape, DELETE, row) if row else None
+        return Event(self._shape, DELETE, row, table=(key.get("database"), key.get("table"))) if row else None

@@ -101,7 +101,11 @@ class Mirror:
         if self.table is None:
             self._create(types)
         else:
-            for step in grow(self.table, types):
+            try:
+                steps = grow(self.table, types)
+            except InvalidArgumentError as error:  # some row needs a type that the stored values rule out
+                raise BadChangeError(str(error)) from None
+            for step in steps:
                 self._notify(step)
         return pa.concat_tables(tables)
 
@@ -148,6 +152,12 @@ class Mirror:
             raise InvalidArgumentError(
                 f"Table {table.name} cannot follow a source: that takes a primary key and the deduplicate "
                 "merge engine. Use a new table."
+            )
+        options = log_of(table).definition.options
+        if options.sequence_fields or options.kind_field or options.ignore_delete:
+            raise InvalidArgumentError(
+                f"Table {table.name} cannot follow a source: with sequence.field, rowkind.field or ignore-delete "
+                "it would drop some of the changes. Use a table without those options."
             )
         self.table, self.name, self.key = table, table.name, table.primary_key
 

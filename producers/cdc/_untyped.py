@@ -3,7 +3,6 @@
 Invariant: text never becomes a number or a time unless the table declares that.
 """
 
-import re
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from producers.cdc._decimal_text import DecimalText
 from producers.cdc._shapes import (
     MAX_DIGITS,
     Column,
@@ -27,20 +27,18 @@ from producers.cdc._values import (
     parse_date,
     parse_instant,
     parse_local_time,
-    scaled_decimal,
     to_decimal,
 )
 
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _USUAL_SCALE = 18
 _MILLISECONDS_BELOW = 10**13  # the year 2286, or as microseconds April 1970
 
 
 class UntypedShape:
-    """`packs_decimals`: a decimal may be the base64 of its unscaled value, as Debezium sends it."""
+    """With `decimal_text`, a decimal may be the base64 of its unscaled value, as Debezium sends it."""
 
-    def __init__(self, *, packs_decimals: bool = False) -> None:
-        self._packs_decimals = packs_decimals
+    def __init__(self, decimal_text: DecimalText | None = None) -> None:
+        self._decimal_text = decimal_text
 
     def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
         """A column that has had only nulls is left out, as nothing says what its type is."""
@@ -51,11 +49,11 @@ class UntypedShape:
         for name, *others in spellings.values():
             values = _in_any_case(rows, [name, *others]) if others else [row.get(name) for row in rows]
             if kinds := set(map(type, values)) - {type(None)}:
-                column = self._column(values, kinds, known.get(column_name(name).lower()))
+                column = self._column(name.lower(), values, kinds, known.get(column_name(name).lower()))
                 arrays[column_name(name)] = column.array(name, values)
         return arrays
 
-    def _column(self, values: list[Any], kinds: set[type], stored: pa.DataType | None) -> Column:
+    def _column(self, name: str, values: list[Any], kinds: set[type], stored: pa.DataType | None) -> Column:
         types = pa.types
         if stored is None:
             return _inferred(values, kinds)
@@ -65,8 +63,8 @@ class UntypedShape:
             fits = kinds == {int} and _bits_of(values) <= stored.bit_width
             return Column(stored) if fits else _inferred(values, kinds)
         if types.is_decimal(stored):
-            is_packed = self._packs_decimals and kinds == {str} and _look_packed(values, stored.scale)
-            return Column(stored, partial(scaled_decimal, stored.scale) if is_packed else to_decimal)
+            text = self._decimal_text
+            return text.column(name, stored, values) if text and str in kinds else Column(stored, to_decimal)
         return Column(stored, _parser_for(stored, kinds))
 
 
@@ -129,14 +127,6 @@ def _float(value: Any) -> float:
     if type(value) is not int or float(value) != value:
         raise ValueError
     return float(value)
-
-
-def _look_packed(values: list[Any], scale: int) -> bool:
-    """Spelled out, a decimal is all digits, with a point if it has a scale. Base64 has no point."""
-    texts = [value for value in values if value is not None]
-    if any("." in text or len(text) % 4 for text in texts):
-        return False
-    return bool(scale) or not all(map(_NUMBER.fullmatch, texts))
 
 
 def _timestamp(stored: pa.DataType, value: Any) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from producers.cdc._dead_letters import DeadLetters
+from producers.cdc._decimal_text import ENCODINGS
 from producers.cdc._event import Messages, Origin
 from producers.cdc._gaps import fill_gaps, keys_of
 from producers.cdc._intake import DECODERS, Intake
-from producers.cdc._mirror import Mirror, Notify
+from producers.cdc._mirror import Marker, Mirror, Notify
 from producers.cdc._shapes import column_name
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
@@ -41,6 +42,7 @@ class ChangeWriter:
     - `format` is `debezium-json`, `canal-json` or `maxwell-json`.
     - `primary_key` is needed to create the table, unless the events or their message keys name it.
     - `source_table` is a name or a pattern that picks among the events of several tables.
+    - `decimal_encoding` is `base64` or `plain`, for Debezium's decimals where no envelope says which.
     - `create` makes a missing table from its name, columns and key, if it needs buckets or options.
     - `dead_letter` names a table for the events that cannot be applied, which then stop nothing.
     """
@@ -53,6 +55,7 @@ class ChangeWriter:
         *,
         primary_key: str | Iterable[str] = (),
         source_table: str | None = None,
+        decimal_encoding: str | None = None,
         producer_id: str | None = None,
         create: Create | None = None,
         dead_letter: str | None = None,
@@ -61,6 +64,10 @@ class ChangeWriter:
         if format not in DECODERS:
             raise InvalidArgumentError(
                 f"{format!r} is no format of change events. Use {', '.join(DECODERS)}."
+            )
+        if decimal_encoding is not None and (format != "debezium-json" or decimal_encoding not in ENCODINGS):
+            raise InvalidArgumentError(
+                f"The decimal encoding is {' or '.join(ENCODINGS)}, and only for debezium-json."
             )
         self._notify = on_notice
         self.producer_id = producer_id
@@ -74,11 +81,17 @@ class ChangeWriter:
             )
         self._dead_letters = None if dead_letter is None else DeadLetters(catalog, dead_letter, table)
         self._added = 0
+        self._check_same_choice(self._mirror.stored_marker(), source_table)  # before anyone is fenced
         marker = self._mirror.claim()
+        self._check_same_choice(marker, source_table)
+        self._source_table = source_table
+        self._has_matched, self._has_warned = marker.get("source_table") == source_table, False
         self.position: Any = marker.get("position")
         self.applied = Applied()
         key = given or self._mirror.key
-        self._intake = Intake(format, key, source_table, marker.get("table"), self._dead_letters)
+        self._intake = Intake(
+            format, key, source_table, marker.get("table"), self._dead_letters, decimal_encoding
+        )
 
     @property
     def table(self) -> Table | None:
@@ -124,13 +137,30 @@ class ChangeWriter:
         rows = mirror.rows_of(pending) if pending else None
         if rows is not None and pending.gaps:
             rows = self._filled(rows)
-        if mirror.table is not None and (rows is not None or intake.truncates or stored != self.position):
-            marker = {"position": stored, "table": intake.only_table}
+        self._has_matched |= rows is not None or intake.truncates
+        if not self._has_matched:  # a mistyped name must not use the events up
+            self._warn_of_no_match()
+        elif mirror.table is not None and (rows is not None or intake.truncates or stored != self.position):
+            marker = {"position": stored, "table": intake.only_table, "source_table": self._source_table}
             mirror.commit(rows, marker, pending.origins, truncates=intake.truncates)
             self.position = stored
             applied.changes += len(pending)
             applied.snapshot, applied.created = mirror.snapshot_id, mirror.is_new
         intake.clear()
+
+    def _check_same_choice(self, marker: Marker, source_table: str | None) -> None:
+        if (earlier := marker.get("source_table")) not in (None, source_table):
+            raise InvalidArgumentError(
+                f"Table {self._mirror.name} has taken only the events of {earlier!r}, and its position is past "
+                "the others. Pass that --source-table again, or a new --producer-id to start from the first event."
+            )
+
+    def _warn_of_no_match(self) -> None:
+        if self._intake.passed_over and not self._has_warned:
+            self._has_warned = True
+            self._notify(
+                f"No event so far is for {self._source_table!r}; some are for {self._intake.passed_over}."
+            )
 
     def _filled(self, rows: pa.Table) -> pa.Table:
         mirror, gaps = self._mirror, self._intake.pending.gaps

@@ -18,6 +18,7 @@ from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from producers._threads import result_within
 from producers.cdc._cluster import Cluster
+from producers.cdc._landmarks import foreign_partition, landmarks_of
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
@@ -64,6 +65,7 @@ async def mirror_from_kafka(
             async with connected(cluster, AIOKafkaConsumer, **settings) as consumer:
                 copy = _Copy(writer, consumer, topic)
                 await copy.assign(partitions)
+                await copy.check_topic()
                 await (copy.follow(admin, should_stop) if follow else copy.catch_up(should_stop))
                 return copy.count
         finally:
@@ -106,14 +108,15 @@ class _Copy:
         for one in self._partitions:
             self._consumer.seek(one, stored.get(str(one.partition), starts[one]))
 
+    async def check_topic(self) -> None:
+        offsets = self._stored()
+        if (name := await foreign_partition(self._consumer, offsets, self._stored("landmarks"))) is not None:
+            raise self._gone({TopicPartition(self._topic, int(name)): offsets[name]})
+
     async def catch_up(self, should_stop: Callable[[], bool]) -> None:
         ends, heard_at = await self._consumer.end_offsets(self._partitions), time.monotonic()
         while not should_stop():
             positions = {one: await self._consumer.position(one) for one in ends}
-            if lost := {
-                one: offset for one, offset in positions.items() if offset > ends[one] and not self.count
-            }:
-                raise self._gone(lost)
             if all(positions[one] >= end for one, end in ends.items()):
                 return
             if await self._step():
@@ -160,9 +163,9 @@ class _Copy:
             self._store(good, {**self._stored(), **passed}, deadline)
             where = f"at offset {bad.offset} of partition {bad.partition}"
             raise InvalidRecordError(error.field, f"{where} {error.problem}") from None
-        self._writer.commit(
-            staged, deadline, prepare=lambda _: {"version": _MARKER_VERSION, "offsets": offsets}
-        )
+        landmarks = self._stored("landmarks") | landmarks_of(records)
+        marker = {"version": _MARKER_VERSION, "offsets": offsets, "landmarks": landmarks}
+        self._writer.commit(staged, deadline, prepare=lambda _: marker)
 
     def _buckets(self, definition: Definition, records: Sequence[Any]) -> Integers | None:
         """With another number of buckets than partitions, keys go by their hash and the rest stay in order."""
@@ -173,13 +176,13 @@ class _Copy:
             return buckets
         return np.where([record.key is None for record in records], buckets, ANY_BUCKET)
 
-    def _stored(self) -> Mapping[str, int]:
-        return dict((self._writer.mark.marker or {}).get("offsets", {}))
+    def _stored(self, part: str = "offsets") -> dict[str, Any]:
+        return dict((self._writer.mark.marker or {}).get(part, {}))
 
     def _gone(self, offsets: Mapping[Any, int]) -> ClusterError:
         one, offset = next(iter(offsets.items()))
         return ClusterError(
-            f"Partition {one.partition} of {self._topic!r} has no offset {offset}, where the mirror stands: its "
+            f"Partition {one.partition} of {self._topic!r} has no offset {offset} as the mirror knew it: its "
             "records were removed, or the topic was created anew. To copy the topic again from its start, use "
             f"a new table, or delete the producer ID {self._writer.name!r}."
         )

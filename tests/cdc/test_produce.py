@@ -139,6 +139,70 @@ def test_a_kafka_topic_is_applied_once_and_followed_past_a_bad_event(qtab, catal
     assert catalog.table("bad").read()["_text"].to_pylist() == ["\\xff"]
 
 
+def test_a_kafka_topic_that_was_created_anew_or_has_lost_events_is_refused(qtab, catalog, tmp_path):
+    broker = Catalog(tmp_path / "broker")
+    for name in ("shorter", "longer", "trimmed"):
+        send(broker.create_topic(name), 1, 2, 3)
+    with Gateway(broker.location, "--kafka-port", "0") as gateway:
+        for name in broker.tables():
+            qtab("produce", "items", f"kafka://{gateway.kafka_address}/{name.partition('.')[2]}", *FLAGS)
+    for name, keys in [("shorter", [10]), ("longer", [10, 11, 12, 13])]:
+        broker.drop_table(name)
+        send(broker.create_topic(name), *keys)
+    send(broker.table("trimmed"), 4)
+    broker.table("trimmed").write([{"value": None}], overwrite=True)
+
+    with Gateway(broker.location, "--kafka-port", "0") as gateway:
+        for name in ("shorter", "longer", "trimmed"):
+            url = f"kafka://{gateway.kafka_address}/{name}"
+            assert "does not have the offsets" in qtab.error("produce", "items", url, *FLAGS)
+
+    assert keys_in(catalog) == [1, 2, 3]
+
+
+def test_a_topic_that_was_rescaled_before_its_first_use_gets_a_notice(qtab, catalog):
+    topic = catalog.create_topic("events", 2)
+    send(topic, 1)
+    topic.rescale(3)
+
+    notices = [qtab.run("produce", "items", "topic://events", *FLAGS).stderr for _ in range(2)]
+
+    assert ["has been rescaled" in notice for notice in notices] == [True, False]
+
+
+def test_a_mistyped_source_table_uses_no_event_up_and_another_choice_is_refused(qtab, catalog, file):
+    catalog.create_table("items", {"id": int}, primary_key="id")
+    file.write_text(lines([*inserts(1), debezium(None, {"id": 2}, table="users")]))
+    command = ("produce", "items", file, *FLAGS)
+
+    assert "No event so far is for 'itmes'" in qtab.run(*command, "--source-table", "itmes").stderr
+    assert [qtab(*command, "--source-table", "items")[0]["rows"] for _ in range(2)] == [1, 0]
+    assert "only the events of 'items'" in qtab.error(*command, "--source-table", "users")
+    assert "only the events of 'items'" in qtab.error(*command)
+    qtab(*command, "--source-table", "users", "--producer-id", "users")
+
+    assert keys_in(catalog) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("sync", "shop", "mysql://me:hunter2@127.0.0.1:1/shop"),
+        ("mysql://me:hunter2@127.0.0.1:1/shop",),
+        ("produce", "kafka://me:hunter2@127.0.0.1:1/events", *FLAGS),
+        ("produce", f"kafka://me:hunter2{'x' * 80}@127.0.0.1:1/events", *FLAGS),
+        ("sync", "mysql://me@127.0.0.1:1/shop&password=hunter2"),
+        ("sync", "shop", "postgresql://me@127.0.0.1:1/shop?password=hunter2"),
+        ("sync", "postgresql://me@127.0.0.1:1/shop?sslmode=disable;password=hunter2"),
+    ],
+)
+def test_a_url_in_the_wrong_place_or_with_a_typo_does_not_show_its_password(qtab, arguments):
+    result = qtab.run(*arguments)
+
+    assert "Error" in result.stderr
+    assert "hunter2" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
@@ -146,6 +210,9 @@ def test_a_kafka_topic_is_applied_once_and_followed_past_a_bad_event(qtab, catal
         ((*FLAGS, "--delimiter", ";"), "--delimiter"),
         ((*FLAGS, "--follow"), "--follow is for topic://"),
         (("--source-table", "items"), "--source-table"),
+        (("--decimal-encoding", "plain"), "--decimal-encoding"),
+        ((*FLAGS, "--decimal-encoding", "hex"), "base64 or plain"),
+        (("--format", "canal-json", "--decimal-encoding", "plain"), "only for debezium-json"),
     ],
 )
 def test_flags_that_do_not_apply_are_refused(qtab, flags, said):

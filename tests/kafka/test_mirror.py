@@ -110,7 +110,7 @@ def test_json_goes_into_a_typed_table_up_to_the_first_record_that_does_not_fit(q
     assert orders.read().to_pylist() == [{"id": 1, "user": None}, {"id": 2, "user": "ada"}]
 
 
-@pytest.mark.parametrize("loss", ["created anew", "removed"])
+@pytest.mark.parametrize("loss", ["created anew", "created anew and longer", "removed"])
 def test_records_that_the_topic_has_lost_are_not_skipped_in_silence(qtab, url, remote, loss):
     source = remote.create_topic("t")
     fill(source, 0, 5)
@@ -120,7 +120,7 @@ def test_records_that_the_topic_has_lost_are_not_skipped_in_silence(qtab, url, r
         source.write([{"value": b"new"}], overwrite=True)
     else:
         remote.drop_table("t")
-        fill(remote.create_topic("t"), 0, 2)
+        fill(remote.create_topic("t"), 10, 12 if loss == "created anew" else 20)
 
     assert "has no offset 5" in qtab.error("mirror", url, "copy")
 
