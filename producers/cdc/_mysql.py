@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pymysql
 
 from producers.cdc._address import PASSWORD_VARIABLE
-from producers.cdc._binlog import Binlog, file_number
+from producers.cdc._binlog import Binlog, Stamp, file_number, replaced_log, stamp_at
 from producers.cdc._errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._gaps import Key
 from producers.cdc._mysql_types import base_name, column_for
@@ -28,6 +28,7 @@ _NEEDED = {
     "binlog_row_metadata": "FULL",
     "binlog_transaction_compression": "OFF",
 }
+_CONSULTED = ("log_bin", "server_uuid", "version", "innodb_native_foreign_keys", "lower_case_table_names")
 _PARAMETERS = ("ssl_ca", "ssl_cert", "ssl_key", "ssl_verify_identity", "unix_socket")
 _ANSWER_SECONDS = 300
 _SETTLE_SECONDS = 30.0
@@ -71,7 +72,7 @@ class MySql(Source):
         )
         self._watched: set[str] = set()
         self._query("SET time_zone = '+00:00', sql_mode = ''")
-        names = (*_NEEDED, "log_bin", "server_uuid", "version", "innodb_native_foreign_keys")
+        names = (*_NEEDED, *_CONSULTED)
         self._variables = dict(self._query("SHOW GLOBAL VARIABLES WHERE Variable_name IN %s", [names]))
         if "server_uuid" not in self._variables or "binlog_row_metadata" not in self._variables:
             raise SourceError(
@@ -84,6 +85,7 @@ class MySql(Source):
                 f"{self.address} has {', '.join(f'{name}={self._variables[name]}' for name in wrong)}. "
                 f"Run SET PERSIST {', '.join(f'{name} = {_NEEDED[name]!r}' for name in wrong)}."
             )
+        self._check_filters()
         self.identity = f"mysql:{self._variables['server_uuid']}/{self.address.name}"
 
     def tables(self) -> dict[str, SourceTable]:
@@ -107,11 +109,16 @@ class MySql(Source):
         }
 
     def start(self, position: Position | None) -> None:
-        number, offset, _ = position or self._end()
+        position = position or self._end()
         logs = {file_number(name): (name, size) for name, size, *_ in self._query("SHOW BINARY LOGS")}
-        if number not in logs or offset > logs[number][1]:
-            raise PositionLostError(f"Binary log {number} of {self.address} has been purged.", _KEEP_THE_LOG)
-        self._binlog = Binlog(self._settings(), self.address.name, logs[number][0], offset)
+        stamp = self._checked_stamp(position, logs)
+        number, offset = position[:2]
+        if position[4:] and position[4] in logs:  # an XA transaction began there, and had not ended
+            number, offset = position[4:]
+            stamp = stamp_at(self._settings(), logs[number][0], offset)
+        self._binlog = Binlog(
+            self._settings(), self.address.name, (logs[number][0], offset), stamp, self._watched
+        )
         self._closers.callback(self._binlog.close)
         self.position = self._binlog.position
 
@@ -138,8 +145,8 @@ class MySql(Source):
             self.pause(0.01)
 
     def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
-        for entry in self._binlog.entries(self._end() if to_the_end else None, self._watched.__contains__):
-            self.position = entry.position
+        for entry in self._binlog.entries(self._end() if to_the_end else None):
+            self.position = self._binlog.position
             yield entry
 
     def chunk(self, table: SourceTable, after: Any, limit: int) -> tuple[list[Row], Any]:
@@ -212,13 +219,46 @@ class MySql(Source):
             cursor.execute(statement, values)
             return list(cursor.fetchall())
 
-    def _end(self) -> Position:
+    def _check_filters(self) -> None:
+        only, ignored = self._log_status()[2:4]
+        if not (only or ignored):
+            return
+        option, listed = ("--binlog-do-db", only) if only else ("--binlog-ignore-db", ignored)
+        fold = str if self._variables["lower_case_table_names"] == "0" else str.lower
+        if (fold(f",{self.address.name},") in fold(f",{listed},")) != bool(only):
+            raise SourceError(
+                f"{self.address} runs with {option}={listed}, so it logs no change to {self.address.name}. "
+                "Restart the server without that option. If tables were synced before, then run the sync once "
+                "with --recopy (recopy=True)."
+            )
+        self.notify(
+            f"This server runs with {option}={listed}. It does not log a TRUNCATE or an ALTER TABLE from a "
+            "session whose default database is filtered out. Only --recopy brings those changes over."
+        )
+
+    def _checked_stamp(self, position: Position, logs: Mapping[int, tuple[str, int]]) -> Stamp:
+        """A position of three parts has no stamp to compare."""
+        number, offset = position[:2]
+        if number not in logs:
+            raise PositionLostError(f"Binary log {number} of {self.address} has been purged.", _KEEP_THE_LOG)
+        file, size_bytes = logs[number]
+        if offset > size_bytes:
+            raise replaced_log(file)
+        stamp = stamp_at(self._settings(), file, offset)
+        if position[3:] and position[3] != int(stamp):
+            raise replaced_log(file)
+        return stamp
+
+    def _log_status(self) -> tuple[Any, ...]:
         try:
-            file, offset, *_ = self._query("SHOW BINARY LOG STATUS")[0]
+            return self._query("SHOW BINARY LOG STATUS")[0]
         except pymysql.ProgrammingError as error:
             if error.args[0] != _BAD_SYNTAX:
                 raise
-            file, offset, *_ = self._query("SHOW MASTER STATUS")[0]  # its name before 8.2
+            return self._query("SHOW MASTER STATUS")[0]  # its name before 8.2
+
+    def _end(self) -> Position:
+        file, offset, *_ = self._log_status()
         return file_number(file), offset, 0
 
     def _select(

@@ -3,21 +3,12 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime
-from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
 
 from producers.cdc._shapes import Column
-from producers.cdc._values import (
-    INSTANT,
-    LOCAL_TIME,
-    clock_text,
-    decimal_column,
-    exact_number,
-    json_text,
-    parse_json,
-)
+from producers.cdc._values import INSTANT, LOCAL_TIME, clock_text, decimal_column, json_text, parse_json
 
 _UNSIGNED_64 = pa.decimal128(20, 0)
 _INTEGERS = {  # signed and unsigned
@@ -69,7 +60,7 @@ def column_for(sql_type: str) -> Column:
 
 
 class JsonValue:
-    """A JSON column's value as the binlog gives it: parsed, with its texts as bytes."""
+    """A JSON column's value as the binlog gives it: parsed."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -91,21 +82,9 @@ def _instant(value: Any) -> datetime | None:
 
 
 def _json(value: str | JsonValue) -> str | None:
-    """The binlog's driver does not tell JSON's null from SQL's, so neither does the copy."""
-    parsed = _plain(value.value) if isinstance(value, JsonValue) else parse_json(value)
+    """A document that is just `null` counts as SQL's null."""
+    parsed = value.value if isinstance(value, JsonValue) else parse_json(value)
     return None if parsed is None else json_text(parsed)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, Decimal):
-        return exact_number(str(value)) if value.as_tuple().exponent else int(value)
-    if isinstance(value, bytes):
-        return value.decode()
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

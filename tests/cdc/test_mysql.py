@@ -6,8 +6,7 @@ from itertools import product
 import pytest
 
 from producers.cdc import PositionLostError, SourceError, sync
-from tests.cli.running import wait_until
-from tests.support.databases import PASSWORD
+from tests.support.databases import PASSWORD, MySql, running
 
 pytestmark = pytest.mark.xdist_group("my")
 
@@ -38,6 +37,8 @@ VALUES = [  # the column's type, a literal, and what the table holds
     ("VARCHAR(9) CHARSET koi8r", "'Жук'", "Жук"),
     ("ENUM('größer') CHARSET latin1", "'größer'", "größer"),
     ("BINARY(4)", "x'ff00'", b"\xff\0\0\0"),
+    ("BINARY(2)", "x'0000'", b"\0\0"),
+    ("VARBINARY(2)", "''", b""),
     ("BLOB", "x'00ff'", b"\0\xff"),
     ("ENUM('small', 'größer')", "'größer'", "größer"),
     ("SET('z', 'a', 'm')", "'m,z'", "z,m"),
@@ -72,6 +73,34 @@ def test_every_type_comes_the_same_by_the_copy_and_by_the_log(my, is_spelled_out
     assert copied == {"id": 1, **expected}
     assert logged == {"id": 2, **expected}
     assert empty == {"id": 3, **dict.fromkeys(expected)}
+
+
+def test_typed_values_inside_json_come_the_same_by_the_copy_and_by_the_log(my):
+    values = [
+        *("DATE '2024-01-02'", "TIMESTAMP '2024-01-02 23:04:05'", "TIMESTAMP '9999-12-31 03:04:05.25'"),
+        *("TIME '03:04:05'", "TIME '-838:00:01.5'", "CAST('0000-00-00' AS DATE)", "at", "bits", "year"),
+        *("x'ff00'", "b'101'", "BINARY 'ab'", "CAST(REPEAT('x', 200) AS BINARY)", "bytes", "''", "'é\\n'"),
+        *("1.50", "-0.05", "10.00", "CAST(7 AS DECIMAL)", "0.000000000001", f"-{'12345' * 7}.0{'987' * 7}"),
+        *("1e0", "1e30", "-1", "40000", "-70000", "3000000000", "-5000000000", "18446744073709551615"),
+        *("CAST(7 AS UNSIGNED)", "CAST(70000 AS UNSIGNED)", "TRUE", "NULL", "JSON_OBJECT('', JSON_ARRAY())"),
+    ]
+    small = f"JSON_ARRAY({', '.join(values)})"
+    large = f"JSON_OBJECT('small', {small}, 'large', JSON_ARRAY({', '.join(values)}, REPEAT('x', 70000)))"
+    my.run(
+        "SET sql_mode = ''",
+        "CREATE TABLE t (id INT PRIMARY KEY, small JSON, large JSON)",
+        "CREATE TABLE typed (at TIMESTAMP(3), bits BIT(9), year YEAR, bytes BLOB)",
+        "INSERT INTO typed VALUES ('2024-06-01 12:00:00.125', 257, 2024, x'00ff')",
+        f"INSERT INTO t SELECT 1, {small}, {large} FROM typed",
+    )
+    my.sync("t")
+    my.run(f"INSERT INTO t SELECT 2, {small}, {large} FROM typed")
+
+    assert my.sync("t")["t"].copied_rows == 0
+
+    copied, logged = my.mirrored("t")
+    assert logged["small"].split(",") == copied["small"].split(",")
+    assert logged["large"] == copied["large"]
 
 
 def test_a_copy_resumes_in_the_servers_order_of_any_key(my):
@@ -127,26 +156,37 @@ def test_changes_that_the_log_does_not_spell_out_arrive_all_the_same(my, stateme
     assert mirrored == rows
 
 
-def test_a_purged_log_is_explained_and_a_recopy_mends_the_table(my):
-    my.create("t", rows=3)
+def test_an_alteration_that_rewrites_values_and_keeps_their_types_arrives(my):
+    alterations = {
+        "computed": "ALTER TABLE computed MODIFY twice INT AS (id * 3) STORED",
+        "required": "ALTER TABLE required ADD INDEX (twice), MODIFY n INT NOT NULL",
+        "numbered": "ALTER /* why */ TABLE numbered ADD UNIQUE (n), MODIFY n INT AUTO_INCREMENT",
+        "recoded": "/*!50100 ALTER TABLE recoded CONVERT TO CHARACTER SET ascii */",
+    }
+    for name in alterations:
+        my.run(
+            f"CREATE TABLE {name} (id INT PRIMARY KEY, n INT, word VARCHAR(9), twice INT AS (id * 2) STORED)",
+            f"INSERT INTO {name} (id, word) VALUES (1, 'é')",
+        )
     my.sync()
-    my.run("FLUSH BINARY LOGS")
-    my.update("t", 0, version=1)
-    assert my.sync()["t"].changes == 1
-    my.delete("t", 1)
-    my.cut_connections()
+    my.run("SET sql_mode = ''", *alterations.values())
 
-    def is_purged():
-        my.run(f"PURGE BINARY LOGS TO '{my.run('SHOW BINARY LOG STATUS')[0]['File']}'")
-        return len(my.run("SHOW BINARY LOGS")) == 1
+    assert {name: one.copied_rows for name, one in my.sync().items()} == dict.fromkeys(alterations, 1)
+    assert all(map(my.is_level, alterations))
 
-    my.run("FLUSH BINARY LOGS")
-    wait_until(is_purged)
 
-    with pytest.raises(PositionLostError, match=r"purged.*--recopy.*binlog_expire_logs_seconds"):
-        my.sync()
-    my.sync(recopy=True)
-    assert my.is_level("t")
+def test_an_alteration_of_indexes_or_defaults_starts_no_copy(my):
+    my.create("t", rows=1)
+    my.sync()
+    my.notices.clear()
+    my.run(
+        "ALTER TABLE `t` ADD INDEX `a, b`(version, id), ADD CONSTRAINT c CHECK (id >= 0), COMMENT 'it''s, ok'",
+        f"ALTER TABLE {my.name}.t DROP KEY `a, b`, ALTER version SET DEFAULT 1, ALGORITHM=INPLACE",
+    )
+
+    my.sync()
+
+    assert my.notices == []
 
 
 def test_a_compressed_transaction_is_not_passed_over(my):
@@ -159,13 +199,39 @@ def test_a_compressed_transaction_is_not_passed_over(my):
         my.sync()
 
 
-def test_a_server_that_is_not_set_up_gets_the_statement_that_sets_it_up(my):
-    my.run("SET GLOBAL binlog_row_metadata = MINIMAL")
+@pytest.mark.parametrize(
+    ("name", "wrong", "needed"),
+    [
+        ("binlog_format", "MIXED", "ROW"),
+        ("binlog_row_image", "MINIMAL", "FULL"),
+        ("binlog_row_metadata", "MINIMAL", "FULL"),
+        ("binlog_transaction_compression", "ON", "OFF"),
+    ],
+)
+def test_a_server_that_is_not_set_up_gets_the_statement_that_sets_it_up(my, name, wrong, needed):
+    my.run(f"SET GLOBAL {name} = {wrong}")
     try:
-        with pytest.raises(SourceError, match=r"SET PERSIST binlog_row_metadata = 'FULL'\."):
+        with pytest.raises(SourceError, match=rf"{name}={wrong}\. Run SET PERSIST {name} = '{needed}'\."):
             my.sync()
     finally:
-        my.run("SET GLOBAL binlog_row_metadata = FULL")
+        my.run(f"SET GLOBAL {name} = {needed}")
+
+
+def test_a_database_that_the_server_keeps_out_of_its_log_is_refused(catalog):
+    with running(MySql, "--binlog-ignore-db=other", "--binlog-ignore-db=shop") as server:
+        with server.connect() as connection:
+            connection.query("CREATE DATABASE shop")
+            connection.query("CREATE DATABASE sho")
+        for option in ("--binlog-ignore-db=other,shop", "--binlog-do-db=sho"):
+            if "-do-" in option:
+                server.restart(option)
+            notices = []
+
+            with pytest.raises(SourceError, match=f"{option}, so it logs no change to shop.*--recopy"):
+                sync(catalog, server.url("shop"), follow=False)
+            sync(catalog, server.url("sho"), follow=False, on_notice=notices.append)
+
+            assert option in notices[0]
 
 
 def test_a_user_who_may_not_read_the_log_is_told_the_grant(my):

@@ -57,6 +57,11 @@ class Server:
             self._process.send_signal(self.stop_signal)
             self._process.wait()
 
+    def restart(self, *options):
+        self.stop()
+        self._options = options
+        self.start()
+
     def _spawn(self, program, *arguments):
         with (self.folder / "log").open("ab") as log:
             return subprocess.Popen(
