@@ -1,7 +1,7 @@
 """MongoDB's documents as rows: a column for each top-level field.
 
 Invariant: no value is dropped or coerced. One that its field's column cannot hold goes to a column beside it,
-named after its type, such as `age__string`.
+named after its type, such as `age__string`. No two fields share a column.
 """
 
 import re
@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from decimal import Context, Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -36,6 +37,9 @@ _TYPE_NAMES = {
     bytes: "binary",
 }
 _EXACT_IN_DOUBLE = 2**53
+_LONGS = 2**63
+_DECIMAL_128 = Context(prec=34)
+_MADE_UP_ENDING = re.compile(rf"__(?:{'|'.join(_TYPES)}|[0-9a-f]{{8}})\Z", re.IGNORECASE)
 _OBJECT_ID = re.compile(r"[0-9a-f]{24}")
 _JSON_START = re.compile(r'["{\d-]|true$|false$|null$')
 
@@ -44,7 +48,7 @@ def key_text(value: Any) -> str:
     """An `_id` of any type as text. A string is quoted if it could be taken for something else."""
     if isinstance(value, ObjectId) or (type(value) is str and key_value(value) is value):
         return str(value)
-    return _json(value)
+    return _json(_with_plain_numbers(value))
 
 
 def key_value(text: str) -> Any:
@@ -67,8 +71,9 @@ class DocumentShape:
         spelled = {name.lower(): name for name in (*stored, KEY)}
         for field, by_type in by_field.items():
             name = column_name(field)
-            if spelled.setdefault(name.lower(), name) != name:  # tables ignore case, and MongoDB does not
-                name = f"{name}__{zlib.crc32(name.encode()):08x}"
+            # Tables ignore case, and MongoDB does not.
+            if _looks_made_up(field) or spelled.setdefault(name.lower(), name) != name:
+                name = f"{name}__{zlib.crc32(field.encode()):08x}"
             own = stored.get(name, _TYPES[next(iter(by_type))])
             # Drivers store 5 and 5.5 as different types, but they belong in one column.
             if own == pa.int64() and "double" in by_type and stored.try_doubles(name):
@@ -80,6 +85,28 @@ class DocumentShape:
                 cells = [convert(values[index]) if index in values else None for index in range(len(rows))]
                 arrays[name if kind == own else f"{name}__{type_name}"] = pa.array(cells, kind)
         return arrays
+
+
+def _looks_made_up(field: str) -> bool:
+    """Whether another field's values could go to a column of this name, even if none has so far."""
+    rest = field.partition("_")[2]
+    return bool(_MADE_UP_ENDING.search(field)) or column_name(rest) == field
+
+
+def _with_plain_numbers(value: Any) -> Any:
+    """Equal numbers are one `_id` whatever their types, and a replacement may change the type."""
+    if isinstance(value, dict):
+        return {name: _with_plain_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_plain_numbers(item) for item in value]
+    if not isinstance(value, float | Decimal128):
+        return value
+    exact = Decimal(value) if isinstance(value, float) else value.to_decimal()
+    if exact.is_nan():
+        return float("nan")
+    if -_LONGS <= exact < _LONGS and exact == int(exact):
+        return int(exact)
+    return float(exact) if Decimal(float(exact)) == exact else Decimal128(exact.normalize(_DECIMAL_128))
 
 
 def _make_doubles(by_type: dict[str, dict[int, Any]]) -> None:

@@ -5,18 +5,20 @@ what a majority has, as the stream does, so neither sees a write that is later r
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import bson
-from bson import json_util
+from bson import Timestamp, json_util
 from pymongo import MongoClient, errors
 
 from producers.cdc._address import PASSWORD_VARIABLE
-from producers.cdc._documents import KEY, DocumentShape, key_value
+from producers.cdc._documents import KEY, DocumentShape, key_text, key_value
 from producers.cdc._errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._gaps import Key
 from producers.cdc._pending import DELETE, INSERT, UPDATE, Change
@@ -29,6 +31,7 @@ _CHUNK_BYTES = 64 * 2**20
 _OLDEST_WIRE_VERSION = 17  # of MongoDB 6.0
 _UNAUTHORIZED, _BAD_PASSWORD, _HISTORY_LOST = 13, 18, (280, 286)
 _PASSING = (2, 43, 175, 237)  # a collection was dropped under a query, or a cursor was killed
+_NO_SNAPSHOT = (72, 239, 246)  # the server cannot read as of that time, or no longer
 _KINDS = {"insert": INSERT, "update": UPDATE, "replace": UPDATE, "delete": DELETE}
 _SHAPE = DocumentShape()
 
@@ -62,6 +65,7 @@ class MongoDb(Source):
         )
         self._database = self._closers.enter_context(client)[address.name]
         self._watched: set[str] = set()
+        self._read_ahead_to = Timestamp(0, 0)
         hello = self._database.command("hello")
         if "setName" not in hello and hello.get("msg") != "isdbgrid":
             raise SourceError(
@@ -105,7 +109,7 @@ class MongoDb(Source):
         return False
 
     def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
-        end = self._majority_time() if to_the_end else 0
+        end = self._majority_time() if to_the_end else Timestamp(0, 0)
         is_done = False
         while self._unread or not is_done:
             if not self._unread:
@@ -150,12 +154,12 @@ class MongoDb(Source):
         with suppress(errors.PyMongoError):
             self._closers.close()
 
-    def _majority_time(self) -> int:
+    def _majority_time(self) -> Timestamp:
         hello = self._database.command("hello")
-        latest = (
+        latest: Timestamp = (
             hello["lastWrite"]["majorityOpTime"]["ts"] if "lastWrite" in hello else hello["operationTime"]
         )
-        return int(latest.time << 32 | latest.inc)
+        return latest
 
     def _find(self, collection: str, ids: Sequence[Any]) -> list[Row]:
         return list(self._database[collection].find({KEY: {"$in": ids}}))
@@ -185,17 +189,57 @@ class MongoDb(Source):
         assert self._stream.resume_token is not None
         return str(self._stream.resume_token["_data"])
 
-    def _entries_of(self, events: Sequence[Row]) -> Iterator[Entry]:
-        """Unless the collection keeps post-images, an updated document is read as it is now."""
+    def _add_post_images(self, events: Sequence[Row]) -> None:
+        """Unless its collection keeps them, an updated document is read as of a time before it changed again.
+
+        Of a document's updates that no read can tell apart, as in one transaction, only the last gets it.
+        """
+        waiting: dict[tuple[str, str], Row] = {}
+        at = Timestamp(0, 0)
+        writes = (
+            one for one in events if one["operationType"] in _KINDS and one["ns"]["coll"] in self._watched
+        )
+        for when, group in groupby(writes, itemgetter("clusterTime")):
+            last = {(one["ns"]["coll"], key_text(one["documentKey"][KEY])): one for one in group}
+            if when > self._read_ahead_to and not waiting.keys().isdisjoint(last):
+                self._look_up(waiting, at)
+                if when > self._read_ahead_to:  # or else that read came too late
+                    waiting = {}
+            for document, event in last.items():
+                if overtaken := waiting.pop(document, None):
+                    overtaken["fullDocument"] = None
+                if event["operationType"] == "update" and not event.get("fullDocument"):
+                    waiting[document], at = event, when
+        self._look_up(waiting, at)
+
+    def _look_up(self, updates: Mapping[tuple[str, str], Row], at: Timestamp) -> None:
         wanted: dict[str, list[Any]] = {}
-        for event in events:
-            if event["operationType"] == "update" and not event.get("fullDocument"):
-                wanted.setdefault(event["ns"]["coll"], []).append(event["documentKey"][KEY])
-        current = {
-            (name, _exact_json(row[KEY])): row
-            for name in self._watched.intersection(wanted)
-            for row in self._find(name, wanted[name])
+        for (name, _), event in updates.items():
+            wanted.setdefault(name, []).append(event["documentKey"][KEY])
+        for name, ids in wanted.items():
+            for row in self._find_as_of(name, ids, at):
+                if update := updates.get((name, key_text(row[KEY]))):
+                    update["fullDocument"] = row
+
+    def _find_as_of(self, collection: str, ids: Sequence[Any], at: Timestamp) -> list[Row]:
+        """Or as they are now, if the server has forgotten. No later read then goes back before that."""
+        command = {
+            "find": collection,
+            "filter": {KEY: {"$in": ids}},
+            "batchSize": len(ids) + 1,
+            "readConcern": {"level": "snapshot", "atClusterTime": max(at, self._read_ahead_to)},
         }
+        try:
+            return list(self._database.cursor_command(command, codec_options=self._database.codec_options))
+        except errors.OperationFailure as error:
+            if error.code not in _NO_SNAPSHOT:
+                raise
+        rows = self._find(collection, ids)
+        self._read_ahead_to = self._majority_time()
+        return rows
+
+    def _entries_of(self, events: Sequence[Row]) -> Iterator[Entry]:
+        self._add_post_images(events)
         for event in events:
             entry = Entry((event["_id"]["_data"],), ends_transaction="txnNumber" not in event)
             name, kind = event.get("ns", {}).get("coll"), _KINDS.get(event["operationType"])
@@ -203,12 +247,7 @@ class MongoDb(Source):
                 names = {name, event.get("to", {}).get("coll")}
                 yield entry._replace(stale=names.__contains__)
                 continue
-            key = {KEY: event["documentKey"][KEY]}
-            row = (
-                key
-                if kind == DELETE
-                else event.get("fullDocument") or current.get((name, _exact_json(key[KEY])))
-            )
+            row = {KEY: event["documentKey"][KEY]} if kind == DELETE else event.get("fullDocument")
             size_bytes = event["size_bytes"] or len(bson.encode(row or {}))
             yield entry._replace(
                 table=name, changes=[Change(_SHAPE, kind, row)] if row else (), size_bytes=size_bytes
@@ -219,5 +258,5 @@ def _exact_json(value: Any) -> str:
     return json_util.dumps(value, json_options=json_util.CANONICAL_JSON_OPTIONS)
 
 
-def _time_of(position: Position) -> int:
-    return int(position[0][2:18], 16)
+def _time_of(position: Position) -> Timestamp:
+    return Timestamp(int(position[0][2:10], 16), int(position[0][10:18], 16))

@@ -133,7 +133,9 @@ class MongoSource(Source):
         self.client.close()
 
     def create(self, table, rows=0):
-        self.database.create_collection(table, changeStreamPreAndPostImages={"enabled": True})
+        """Every other collection keeps post-images, so a test of two has one of each kind."""
+        keeps_images = len(self.database.list_collection_names()) % 2 == 1
+        self.database.create_collection(table, changeStreamPreAndPostImages={"enabled": keeps_images})
         self.insert(table, *range(rows))
 
     def insert(self, table, *ids, version=0, note="new"):

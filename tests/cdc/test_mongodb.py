@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 from bson import Decimal128, Int64, ObjectId
 
-from producers.cdc import PositionLostError, SourceError, sync
+from producers.cdc import PositionLostError, SourceError, _mongodb, sync
 from tests.cdc.sources import by_key
 from tests.support.databases import HOST, MongoDb, running
 
@@ -68,7 +68,84 @@ def test_ids_of_mixed_types_stay_apart_and_are_all_copied(mongo):
     assert {row["_id"] for row in stored(mongo)} == expected
 
 
-def test_without_post_images_an_update_brings_the_document_as_it_is_now(mongo):
+def test_a_field_named_like_another_fields_column_gets_one_of_its_own(mongo):
+    mongo.database.t.insert_one({"_id": "a", "age": 1, "age__string": "real", "source__kind": "own"})
+    mongo.sync()
+    mongo.database.t.insert_one({"_id": "b", "age": "old", "age__string": "too", "_kind": "prefixed"})
+
+    mongo.sync()
+
+    assert [{name: value for name, value in row.items() if value is not None} for row in stored(mongo)] == [
+        {"_id": "a", "age": 1, "age__string__a9f548c8": "real", "source__kind__ffe917fd": "own"},
+        {"_id": "b", "age__string": "old", "age__string__a9f548c8": "too", "source__kind": "prefixed"},
+    ]
+
+
+def test_an_id_stays_one_key_whatever_the_type_of_its_numbers(mongo):
+    ids = {
+        "1": (1, 1.0),
+        "0": (-0.0, Decimal128("0.00")),
+        "2.5": (Decimal128("2.50"), 2.5),
+        '{"$numberDecimal":"0.1"}': (Decimal128("0.10"), Decimal128("0.100")),
+        '{"a":[3]}': ({"a": [3.0]}, {"a": [Int64(3)]}),
+        "1e+300": (1e300, 1e300),
+    }
+    mongo.database.t.insert_many({"_id": old, "version": 1} for old, _ in ids.values())
+    mongo.sync()
+    for old, new in ids.values():
+        mongo.database.t.replace_one({"_id": old}, {"_id": new, "version": 2})
+
+    mongo.sync()
+
+    assert {row["_id"]: row["version"] for row in stored(mongo)} == dict.fromkeys(ids, 2)
+    assert mongo.sync(recopy=True)["t"].copied_rows == 0
+
+
+def sync_keeping_every_change(mongo):
+    def create(name, schema, key):
+        return mongo.catalog.create_table(
+            name, schema, primary_key=key, options={"changelog-producer": "input"}
+        )
+
+    mongo.sync(create=create)
+    return [row["version"] for row in mongo.table("t").changes(0).to_pylist() if row["_kind"] != "-D"]
+
+
+def test_without_post_images_each_update_arrives_once_as_it_was(mongo, monkeypatch):
+    monkeypatch.setattr(_mongodb, "_EVENTS_PER_LOOKUP", 2)
+    mongo.insert("t", 1)
+    sync_keeping_every_change(mongo)
+    for version in (1, 2, 3):
+        mongo.update("t", 1, version)
+    mongo.delete("t", 1)
+
+    assert sync_keeping_every_change(mongo) == [0, 1, 2, 3]
+
+
+def test_without_post_images_a_transaction_brings_each_document_once(mongo):
+    mongo.insert("t", 1, 2)
+    sync_keeping_every_change(mongo)
+    mongo.update("t", 1, version=1)
+    with mongo.client.start_session() as session, session.start_transaction():
+        for number, version in [(2, 2), (1, 3), (1, 4)]:
+            mongo.database.t.update_one({"_id": number}, {"$set": {"version": version}}, session=session)
+
+    assert sorted(sync_keeping_every_change(mongo)) == [0, 0, 1, 2, 4]
+
+
+def test_updates_older_than_the_servers_history_bring_the_present_document_once(mongo):
+    mongo.insert("t", 1)
+    sync_keeping_every_change(mongo)
+    for version in (1, 2, 3):
+        mongo.update("t", 1, version)
+    # The server keeps five minutes of history, so it is told to answer as if those had passed.
+    too_old = {"failCommands": ["find"], "errorCode": 239, "namespace": f"{mongo.name}.t"}
+    mongo.client.admin.command("configureFailPoint", "failCommand", mode={"times": 1}, data=too_old)
+
+    assert sync_keeping_every_change(mongo) == [0, 3]
+
+
+def test_without_post_images_an_update_brings_the_whole_document(mongo):
     mongo.insert("t", 1, 2, 3)
     mongo.sync()
     mongo.database.t.update_one({"_id": 1}, {"$unset": {"note": ""}})
