@@ -7,17 +7,18 @@ no row goes back in time, and a row that the table already has is not written ag
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from producers.cdc._errors import SourceError
+from producers.cdc._errors import BadChangeError, SourceError
 from producers.cdc._gaps import Key, fill_gaps, keys_of
 from producers.cdc._mirror import Marker, Mirror
+from producers.cdc._misfits import IN_THE_LOG, IN_THE_SOURCE, misfits_in, naming_rows, row_name
 from producers.cdc._pending import DELETE, INSERT, UPDATE, Pending, Run
-from producers.cdc._shapes import column_name
+from producers.cdc._shapes import Row, column_name
 from producers.cdc._source import Entry, Position, Source, SourceTable
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.rows import to_dicts
@@ -30,7 +31,10 @@ _VISIBILITY_SECONDS = 30.0
 
 
 class Follower:
-    """`copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`."""
+    """`copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`.
+
+    `signature` is None while the table may differ from the source in a way that only a new copy mends.
+    """
 
     def __init__(self, source: Source, table: SourceTable, mirror: Mirror, marker: Marker) -> None:
         self._source, self.table, self.mirror = source, table, mirror
@@ -50,7 +54,10 @@ class Follower:
     def stored_position(self) -> Position:
         return tuple(self._stored["position"])
 
-    def check_key(self) -> None:
+    def see(self, table: SourceTable) -> None:
+        """Take in the source's latest description of the table."""
+        is_level = self.signature == table.signature or self.signature in table.earlier_signatures
+        self.table, self.signature = table, table.signature if is_level else None
         key = tuple(map(column_name, self.table.key))
         self.mirror.key = self.mirror.key or key
         if {name.lower() for name in key} != {name.lower() for name in self.mirror.key}:
@@ -70,15 +77,17 @@ class Follower:
         """Take in what an entry says about this table, unless that is stored already."""
         if self.position is None or entry.position <= self.position:
             return
+        if entry.stale is not None and entry.stale(self.table.name):
+            self.signature = None
         if self.table.name in entry.truncated:
             self.commit()
             self._restart(None)  # every row from here on is in the log
             self.position = entry.position
             self._commit(None, truncates=True)
-        elif entry.stale is not None and entry.stale(self.table.name):
-            self.signature = None
         elif entry.table == self.table.name:
-            asks_source = self.copy is not None or not self._source.gaps_are_unchanged
+            asks_source = (
+                self.copy is not None or self.signature is None or not self._source.gaps_are_unchanged
+            )
             for change in entry.changes:
                 self.pending.add(change, self.table.key, self.mirror.name, asks_source=asks_source)
             self.changes += len(entry.changes)
@@ -90,7 +99,11 @@ class Follower:
             return
         self.position = max(self.position, position or self.position)
         pending, self.pending = self.pending, Pending()
-        rows = self.mirror.rows_of(pending) if pending else None
+        try:
+            rows = self._rows_of(pending)
+        except BadChangeError:
+            pending = self._without_misfits(pending)
+            rows = self._rows_of(pending)
         if rows is not None and pending.gaps:
             rows = self._filled(rows, pending)
         if rows is not None and self.copy is not None:
@@ -98,7 +111,7 @@ class Follower:
         horizon = (self._chunk_read_at or time.monotonic()) - _VISIBILITY_SECONDS
         while self._touched and self._touched[0][0] < horizon:
             self._touched.popleft()
-        self._commit(rows)
+        self._commit(rows, IN_THE_LOG)
 
     def copy_some(self, max_rows: int, catch_up: Callable[[], None]) -> None:
         """Take one step of the copy. `catch_up` applies the log up to the present."""
@@ -119,6 +132,31 @@ class Follower:
                 self._restart(None)
         self._chunk_read_at = None
 
+    def _rows_of(self, pending: Pending) -> pa.Table | None:
+        return _with_kind(self._conform(pending.runs, IN_THE_LOG), pending.kinds) if pending else None
+
+    def _without_misfits(self, pending: Pending) -> Pending:
+        """The log keeps a bad value for ever. A copy finds the row corrected, or stops until it is."""
+        misfits = {index: (row, problem) for index, row, problem in misfits_in(pending.runs)}
+        if not misfits:
+            return pending
+        row, problem = misfits[min(misfits)]
+        self._source.notify(
+            f"At {row_name(self.mirror.name, self.table.key, row)}: {problem} Changes with such values "
+            f"({len(misfits)}) are passed over, and the table is compared with the source again."
+        )
+        self.signature = None
+        kept = pending.take([index for index in range(len(pending)) if index not in misfits])
+        kept.gaps = {index: gap._replace(asks_source=True) for index, gap in kept.gaps.items()}
+        return kept
+
+    def _conform(self, runs: Sequence[Run], remedy: str) -> pa.Table:
+        def row_at(index: int) -> Row:
+            return [row for run in runs for row in run.rows][index]
+
+        with naming_rows(self.mirror.name, self.table.key, row_at, remedy):
+            return self.mirror.conform(runs, range(sum(len(run.rows) for run in runs)))
+
     def _restart(self, copy: dict[str, Any] | None) -> None:
         self.copy, self._leftovers = copy, None
         self._touched.clear()
@@ -126,7 +164,7 @@ class Follower:
     def _read_chunk(self, copy: dict[str, Any], max_rows: int) -> tuple[pa.Table, dict[str, Any] | None]:
         limit = min(self._chunk_rows, max_rows)
         found, last = self._source.chunk(self.table, copy["after"], limit)
-        rows = self.mirror.conform([Run(self.table.shape, found)])
+        rows = self._conform([Run(self.table.shape, found)], IN_THE_SOURCE)
         self._chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(1, rows.nbytes))
         if len(found) >= limit:
             return rows, copy | {"after": last}
@@ -180,9 +218,9 @@ class Follower:
             for start in range(0, len(wanted), _KEYS_PER_QUERY)
             for row in self._source.fetch(self.table, wanted[start : start + _KEYS_PER_QUERY])
         ]
-        return self.mirror.conform([Run(self.table.shape, found)])
+        return self._conform([Run(self.table.shape, found)], IN_THE_SOURCE)
 
-    def _commit(self, rows: pa.Table | None, *, truncates: bool = False) -> None:
+    def _commit(self, rows: pa.Table | None, remedy: str = IN_THE_SOURCE, *, truncates: bool = False) -> None:
         marker = {
             "source": self._source.identity,
             "table": self.table.name,
@@ -191,7 +229,11 @@ class Follower:
             "copy": self.copy,
         }
         if rows is not None or truncates or marker != self._stored:
-            self.mirror.commit(rows, marker, truncates=truncates)
+            given = pa.table({}) if rows is None else rows
+            with naming_rows(
+                self.mirror.name, self.mirror.key, lambda at: to_dicts(given.slice(at, 1))[0], remedy
+            ):
+                self.mirror.commit(rows, marker, range(len(given)), truncates=truncates)
             self._stored = marker
 
 

@@ -7,7 +7,7 @@ and 0. Streaming from that LSN sends the transaction again from its start.
 import select
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import psycopg
@@ -24,10 +24,26 @@ _SILENCE_SECONDS = 120.0
 _DATA_HEADER_BYTES = 25
 _KINDS = {b"I": INSERT, b"U": UPDATE, b"D": DELETE}
 
+_Layout = list[tuple[str, int, int]]  # each column's name, type and modifier
+
+
+class Expected(NamedTuple):
+    """A table as the catalog last described it. The log describes it as it was at each change."""
+
+    name: str
+    layout: _Layout
+    key: frozenset[str]
+    partitions: Collection[int]
+    is_refused: bool
+
 
 class _Relation(NamedTuple):
+    """`identity` names the columns whose old values are logged."""
+
     name: str
     shape: TypedShape
+    layout: _Layout
+    identity: set[str]
 
 
 def lsn_number(text: str) -> int:
@@ -53,6 +69,8 @@ class Stream:
         self._libpq, self._column_for = connection.pgconn, column_for
         self.position: Position = (start[0], 0)
         self._relations: dict[int, _Relation] = {}
+        self._expected: Mapping[int, Expected] = {}
+        self._announced: list[int] = []  # the relations described since the last change
         self._is_in_transaction = False
         self._released_lsn = 0
         lsn = f"{start[0] >> 32:X}/{start[0] & 0xFFFFFFFF:X}"
@@ -62,6 +80,13 @@ class Stream:
         result = self._libpq.exec_(command.encode())
         if result.status != pq.ExecStatus.COPY_BOTH:
             raise error_from_result(result)
+
+    def expect(self, tables: Mapping[int, Expected]) -> None:
+        """A change that was made to a table in any other state marks it as stale.
+
+        The catalog cannot show what was done and undone between two looks, such as a rename.
+        """
+        self._expected = tables
 
     def entries(self, until_lsn: int | None) -> Iterator[Entry]:
         heard_at, has_asked = time.monotonic(), False
@@ -136,26 +161,59 @@ class Stream:
 
     def _read_relation(self, body: bytes) -> None:
         schema, name, rest = body[4:].split(b"\0", 2)
-        count, rest, columns = int.from_bytes(rest[1:3]), rest[3:], {}
+        count, rest, layout, identity = int.from_bytes(rest[1:3]), rest[3:], [], set()
         for _ in range(count):
-            column, rest = rest[1:].split(b"\0", 1)
-            columns[column.decode()], rest = self._column_for(*struct.unpack_from(">Ii", rest)), rest[8:]
-        relation = _Relation(table_name(schema.decode(), name.decode()), TypedShape(columns))
-        self._relations[int.from_bytes(body[:4])] = relation
+            is_in_identity, (column, rest) = rest[0] & 1, rest[1:].split(b"\0", 1)
+            (kind, modifier), rest = struct.unpack_from(">Ii", rest), rest[8:]
+            layout.append((column.decode(), kind, modifier))
+            if is_in_identity:
+                identity.add(column.decode())
+        shape = TypedShape({column: self._column_for(kind, modifier) for column, kind, modifier in layout})
+        oid = int.from_bytes(body[:4])
+        self._relations[oid] = _Relation(table_name(schema.decode(), name.decode()), shape, layout, identity)
+        self._announced.append(oid)
 
     def _read_truncation(self, body: bytes) -> Entry:
         oids = struct.unpack_from(f">{int.from_bytes(body[:4])}I", body, 5)
-        return Entry(self.position, truncated=[self._relations[oid].name for oid in oids])
+        self._announced.clear()
+        stale = {name for oid in oids for name in self._stale_names(oid)}
+        names = [self._relations[oid].name for oid in oids]
+        return Entry(self.position, truncated=names, stale=stale.__contains__ if stale else None)
 
     def _read_change(self, kind: str, body: bytes) -> Entry:
-        name, shape = self._relations[int.from_bytes(body[:4])]
+        oid = int.from_bytes(body[:4])
+        name, shape, _, identity = self._relations[oid]
+        stale = self._stale_names(oid)
+        self._announced.clear()
+        expected = self._expected.get(oid)
+        if stale and expected and (expected.is_refused or not expected.key <= identity):
+            return Entry(self.position, stale=stale.__contains__)  # the change could hit the wrong row
         before: Row | None = None
         row, gaps, end = _read_tuple(body, 5, shape)
         if end < len(body):  # that was the old key, or the whole old row
             before, (row, gaps, _) = row, _read_tuple(body, end + 1, shape)
             row |= {column: before[column] for column in gaps if before.get(column) is not None}
             gaps = [column for column in gaps if column not in row]
-        return Entry(self.position, name, [Change(shape, kind, row, before, gaps)], len(body))
+        changes = [Change(shape, kind, row, before, gaps)]
+        return Entry(self.position, name, changes, len(body), stale=stale.__contains__ if stale else None)
+
+    def _stale_names(self, oid: int) -> tuple[str, ...]:
+        """The tables that a change to this relation may leave different from the source."""
+        relation, expected = self._relations[oid], self._expected.get(oid)
+        if expected is None:
+            return (relation.name,)
+        is_as_expected = (
+            not expected.is_refused
+            and relation.name == expected.name
+            and relation.layout == expected.layout
+            and expected.key <= relation.identity
+        )
+        for other in self._announced:  # a partition is described before its first change, with its table
+            if other != oid:
+                is_as_expected &= (
+                    other in expected.partitions and expected.key <= self._relations[other].identity
+                )
+        return () if is_as_expected else (relation.name, expected.name)
 
 
 def _read_tuple(body: bytes, start: int, shape: TypedShape) -> tuple[Row, list[str], int]:

@@ -1,7 +1,7 @@
 """PostgreSQL as a source: a replication slot, and a publication of the same name.
 
 Invariant: only tables whose updates name their primary key are published, because PostgreSQL refuses the
-application's own updates to a published table that has no replica identity.
+application's own updates to a published table or partition that has no replica identity.
 """
 
 import re
@@ -18,29 +18,17 @@ from psycopg.sql import SQL, Composable, Identifier, Literal
 from producers.cdc._address import PASSWORD_VARIABLE, Address
 from producers.cdc._errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._gaps import Key
-from producers.cdc._pgoutput import Stream, lsn_number, table_name
-from producers.cdc._postgres_types import SETTINGS, column_for, key_text
-from producers.cdc._shapes import Column, Row, TypedShape
-from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, signature_of
+from producers.cdc._pgoutput import Expected, Stream, lsn_number
+from producers.cdc._postgres_catalog import Catalog, Described
+from producers.cdc._postgres_types import SETTINGS, key_text
+from producers.cdc._shapes import Row, TypedShape
+from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable
 from queue_tables import InvalidArgumentError
 
 _OLDEST_VERSION = 130000
 _SLOT_RELEASE_SECONDS = 5.0
 _KEEP_THE_SLOT = "A slot must not be dropped or shared, and `max_slot_wal_keep_size` must cover any downtime."
 
-_TABLES = """
-    SELECT c.oid, n.nspname, c.relname, c.relkind = 'p', c.relpersistence = 'p',
-        c.relreplident = 'f' OR k.indimmediate AND (c.relreplident = 'd' OR k.indisreplident),
-        has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'),
-        (k.indkey::int2[])[0:k.indnkeyatts - 1],
-        (SELECT json_agg(json_build_array(attnum, attname, atttypid::int8, atttypmod) ORDER BY attnum)
-            FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''),
-        (SELECT r.oid FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-            WHERE r.prrelid = c.oid AND p.pubname = %s)
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-        LEFT JOIN pg_index k ON k.indrelid = c.oid AND k.indisprimary
-    WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND n.nspname !~ '^(pg_|information_schema$)'
-"""
 _WRITERS = """
     SELECT virtualtransaction FROM pg_locks
     WHERE mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -61,8 +49,8 @@ class Postgres(Source):
             )
         self._slot = slot
         self._connections: list[psycopg.Connection[Any]] = []
-        self._domains: dict[int, tuple[int, int]] = {}
-        self._relations: dict[str, tuple[int, Composable]] = {}
+        self._described: dict[str, Described] = {}
+        self._expected: dict[int, Expected] = {}
 
     def connect(self) -> None:
         self._sql = self._open()
@@ -74,6 +62,7 @@ class Postgres(Source):
                 f"{self.address} has wal_level={level}, so its log does not describe rows. "
                 "Run ALTER SYSTEM SET wal_level = logical, and restart the server."
             )
+        self._catalog = Catalog(self._query, self._slot, self._sql.info.server_version)
         self._replication = self._open(replication="database")
         system = self._replication.pgconn.exec_(b"IDENTIFY_SYSTEM").get_value(0, 0) or b""
         self.identity = f"postgresql:{system.decode()}/{self.address.name}"
@@ -87,23 +76,13 @@ class Postgres(Source):
             self.pause(0.05)
 
     def tables(self) -> dict[str, SourceTable]:
-        domains = self._query("SELECT oid, typbasetype, typtypmod FROM pg_type WHERE typtype = 'd'")
-        self._domains = {oid: (base, modifier) for oid, base, modifier in domains}
-        tables = {}
-        for oid, schema, bare, is_partitioned, *facts, numbers, columns, membership in self._query(
-            _TABLES, self._slot
-        ):
-            name, named = table_name(schema, bare), {number: column for number, column, *_ in columns or ()}
-            quoted = Identifier(schema, bare)
-            self._relations[name] = oid, quoted if is_partitioned else SQL("ONLY {}").format(quoted)
-            key = tuple(named.get(number, "") for number in numbers or ())
-            shape = TypedShape({column: self._column(*kind) for _, column, *kind in columns or ()})
-            refusal = _refusal(quoted.as_string(), key, *facts)
-            signature = signature_of(oid, columns, membership)
-            tables[name] = SourceTable(name, key, shape, signature, refusal, membership is not None)
-            if membership is not None and not facts[1]:
+        found = {one.table.name: one for one in self._catalog.tables()}
+        self._described |= found  # a table that has gone may still be asked for rows
+        self._expected = {one.oid: one.expected for one in found.values()}
+        for name, one in found.items():
+            if one.breaks_writers:
                 self._alter_publication("DROP", name)
-        return tables
+        return {name: one.table for name, one in found.items()}
 
     def start(self, position: Position | None) -> None:
         found = self._query(
@@ -120,7 +99,7 @@ class Postgres(Source):
         if position is not None and position[0] < kept_from:
             cause = f"The replication slot {self._slot} has moved past a table's position."
             raise PositionLostError(cause, _KEEP_THE_SLOT)
-        self._stream = Stream(self._replication, self._slot, position or (kept_from, 0), self._column)
+        self._stream = Stream(self._replication, self._slot, position or (kept_from, 0), self._catalog.column)
         self.position = self._stream.position
 
     def watch(self, tables: Sequence[SourceTable]) -> bool:
@@ -131,7 +110,7 @@ class Postgres(Source):
 
     def settle(self, tables: Sequence[SourceTable]) -> None:
         """What an open transaction wrote before its table was published will never be sent."""
-        oids = [self._relations[table.name][0] for table in tables]
+        oids = [self._described[table.name].oid for table in tables]
         writers, waits = set(self._query(_WRITERS, oids)), 0
         while writers := writers.intersection(self._query(_WRITERS, oids)):
             if (waits := waits + 1) == 40:
@@ -141,6 +120,7 @@ class Postgres(Source):
     def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
         # A commit of our own forces out what asynchronous commits have left unflushed, and so unsent.
         mark = "SELECT pg_logical_emit_message(true, 'qtab', '')::text"
+        self._stream.expect(self._expected)
         for entry in self._stream.entries(lsn_number(self._query(mark)[0][0]) + 1 if to_the_end else None):
             self.position = entry.position
             yield entry
@@ -156,7 +136,12 @@ class Postgres(Source):
 
     def fetch(self, table: SourceTable, keys: Sequence[Key]) -> list[Row]:
         values = SQL(", ").join(SQL("({})").format(_listed(Literal, [*map(key_text, key)])) for key in keys)
-        return self._select(table, SQL("WHERE ({}) IN ({})").format(_listed(Identifier, table.key), values))
+        condition = SQL("WHERE ({}) IN ({})").format(_listed(Identifier, table.key), values)
+        try:
+            return self._select(table, condition)
+        except errors.InvalidTextRepresentation:  # no row has a key with an enum's former label
+            half = len(keys) // 2
+            return self.fetch(table, keys[:half]) + self.fetch(table, keys[half:]) if half else []
 
     def explain(self, error: Exception) -> SourceError:
         said = f"{self.address} says: {self.address.without_secrets(error)}."
@@ -207,17 +192,16 @@ class Postgres(Source):
     def _select(self, table: SourceTable, clauses: Composable) -> list[Row]:
         """Through COPY, whose text is the same as the log's."""
         assert isinstance(table.shape, TypedShape)
-        names, relation = list(table.shape.columns), self._relations[table.name][1]
+        names, relation = list(table.shape.columns), self._relation(table.name)
         statement = SQL("COPY (SELECT {} FROM {} {}) TO STDOUT").format(
             _listed(Identifier, names), relation, clauses
         )
         with self._sql.cursor() as cursor, cursor.copy(statement) as copy:
             return [dict(zip(names, values, strict=True)) for values in copy.rows()]
 
-    def _column(self, oid: int, modifier: int) -> Column:
-        while oid in self._domains:
-            oid, modifier = self._domains[oid]
-        return column_for(oid, modifier)
+    def _relation(self, name: str) -> Composable:
+        one = self._described[name]
+        return one.identifier if one.is_partitioned else SQL("ONLY {}").format(one.identifier)
 
     def _create_slot(self, is_published: bool, *, replaces: bool) -> list[tuple[Any, ...]]:
         """The publication comes first: a slot cannot decode from before it."""
@@ -239,22 +223,8 @@ class Postgres(Source):
         statement = SQL(
             "ALTER PUBLICATION {} ADD TABLE {}" if action == "ADD" else "ALTER PUBLICATION {} DROP TABLE {}"
         )
-        self._sql.execute(statement.format(Identifier(self._slot), self._relations[name][1]))
+        self._sql.execute(statement.format(Identifier(self._slot), self._relation(name)))
 
 
 def _listed(quoted: Callable[[str], Composable], texts: Sequence[str]) -> Composable:
     return SQL(", ").join(map(quoted, texts))
-
-
-def _refusal(
-    name: str, key: Sequence[str], is_logged: bool, has_identity: bool, is_readable: bool
-) -> str | None:
-    if not is_readable:
-        return f"The user may not read it. Run GRANT SELECT ON {name} TO the user."
-    if not key or not all(key):
-        return f"It has no primary key of ordinary columns. Run ALTER TABLE {name} ADD PRIMARY KEY (...)."
-    if not is_logged:
-        return f"It is unlogged. Run ALTER TABLE {name} SET LOGGED."
-    if not has_identity:
-        return f"Its log does not name its key. Run ALTER TABLE {name} REPLICA IDENTITY FULL."
-    return None

@@ -102,7 +102,7 @@ class Session:
             present = [one for one in self.followers.values() if one.is_in_source]
             if not self._source.watch([one.table for one in present]):
                 break
-        if due := [one for one in present if one.position is None or one.signature != one.table.signature]:
+        if due := [one for one in present if one.position is None or one.signature is None]:
             self._catch_up()
             self._source.settle([one.table for one in due])
             for one in due:
@@ -123,15 +123,17 @@ class Session:
                 self._refused.add(name)
                 self._plan.notify(f"Table {name} is left out. {table.refusal}")
         usable = {name: table for name, table in chosen.items() if not table.refusal}
+        self._refused.difference_update(usable)
         for name, one in self.followers.items():
             if one.is_in_source and name not in usable:
                 one.signature = None
-                self._plan.notify(f"Table {name} is gone from the source. {one.mirror.name} keeps its rows.")
-            one.table, one.is_in_source = usable.get(name, one.table), name in usable
+                state = "no longer followed" if name in chosen else "gone from the source"
+                self._plan.notify(f"Table {name} is {state}. {one.mirror.name} keeps its rows.")
+            one.is_in_source = name in usable
         joined = {name: self._follower(table) for name, table in usable.items() if name not in self.followers}
         self.followers |= joined
-        for name in usable:
-            self.followers[name].check_key()
+        for name, table in usable.items():
+            self.followers[name].see(table)
         return list(joined.values())
 
     def _is_chosen(self, name: str) -> bool:
@@ -181,6 +183,7 @@ class Session:
                     one.take(entry)
             elif entry.table in self.followers:
                 self.followers[entry.table].take(entry)
+            if entry.table in self.followers:
                 self._pending_rows += len(entry.changes)
                 self._pending_bytes += entry.size_bytes
             fullness = max(self._pending_rows / _MAX_PENDING_ROWS, self._pending_bytes / _MAX_PENDING_BYTES)

@@ -4,7 +4,8 @@ Invariant: a value reaches its column unchanged in meaning, or is refused with i
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
@@ -63,14 +64,21 @@ class Column(NamedTuple):
         try:
             return self._array(values)
         except UNREADABLE:
-            for index, value in enumerate(values):
-                try:
-                    self._array([value])
-                except UNREADABLE as error:
-                    reason = f" {error}" if isinstance(error, ExplainedError) else ""
-                    problem = f"Column {name!r} is {self.type}, which cannot hold {value!r:.60}.{reason}"
-                    raise BadValueError(index, problem) from None
+            for index, problem in self.misfits(name, values):
+                raise BadValueError(index, problem) from None
             raise
+
+    def misfits(self, name: str, values: Sequence[Any]) -> Iterator[tuple[int, str]]:
+        """The index of each value that is refused, and why."""
+        with suppress(*UNREADABLE):
+            self._array(values)
+            return
+        for index, value in enumerate(values):
+            try:
+                self._array([value])
+            except UNREADABLE as error:
+                reason = f" {error}" if isinstance(error, ExplainedError) else ""
+                yield index, f"Column {name!r} is {self.type}, which cannot hold {value!r:.60}.{reason}"
 
     def _array(self, values: Sequence[Any]) -> pa.Array:
         if parse := self.parse:

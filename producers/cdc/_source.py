@@ -24,7 +24,7 @@ class SourceTable(NamedTuple):
     """`signature` changes whenever rows may have changed without the log saying so, as with a new column.
 
     `refusal` says why the table cannot be followed, and what to do. Until it `is_logged`, by `watch`, a
-    position that it has stored means nothing.
+    position that it has stored means nothing. Since any of `earlier_signatures`, the log has missed no row.
     """
 
     name: str
@@ -33,12 +33,14 @@ class SourceTable(NamedTuple):
     signature: int
     refusal: str | None = None
     is_logged: bool = True
+    earlier_signatures: Sequence[int] = ()
 
 
 class Entry(NamedTuple):
     """A step in the log. Reading from `position` gives everything after it, and perhaps some before it.
 
-    `stale` tells the tables that were changed in a way that the log does not spell out.
+    `stale` tells the tables that were changed in a way that the log does not spell out. Any `changes` and
+    truncations still apply.
     """
 
     position: Position

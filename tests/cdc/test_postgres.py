@@ -134,18 +134,31 @@ def test_the_slot_moves_on_while_the_tables_are_idle_but_never_past_them(pg, mon
     assert pg.sync("t")["t"].changes == 1
 
 
-@pytest.mark.parametrize("cause", ["dropped", "advanced"])
+def outgrow_the_slot(pg):
+    def is_lost():
+        pg.run("SELECT pg_logical_emit_message(true, 'filler', '')", "SELECT pg_switch_wal()", "CHECKPOINT")
+        return pg.slot()["wal_status"] == "lost"
+
+    pg.run("RESET ROLE", "ALTER SYSTEM SET max_slot_wal_keep_size = 0", "SELECT pg_reload_conf()")
+    try:
+        wait_until(is_lost)
+    finally:
+        pg.run("ALTER SYSTEM RESET max_slot_wal_keep_size", "SELECT pg_reload_conf()")
+
+
+@pytest.mark.parametrize("cause", ["dropped", "advanced", "outgrown"])
 def test_a_slot_that_lost_changes_is_explained_and_a_recopy_mends_the_table(pg, cause):
     pg.create("t", rows=3)
     pg.sync()
     pg.delete("t", 1)
     wait_until(lambda: not pg.slot()["active"])
     slot = pg.slot()["slot_name"]
-    pg.run(
-        f"SELECT pg_drop_replication_slot('{slot}')"
-        if cause == "dropped"
-        else f"SELECT pg_replication_slot_advance('{slot}', pg_current_wal_lsn())"
-    )
+    if cause == "dropped":
+        pg.run(f"SELECT pg_drop_replication_slot('{slot}')")
+    elif cause == "advanced":
+        pg.run(f"SELECT pg_replication_slot_advance('{slot}', pg_current_wal_lsn())")
+    else:
+        outgrow_the_slot(pg)
 
     with pytest.raises(PositionLostError, match=f"{slot}.*--recopy"):
         pg.sync()

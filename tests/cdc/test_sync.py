@@ -136,6 +136,27 @@ def test_a_following_sync_takes_changes_and_new_tables_and_survives_losing_its_c
         wait_for(lambda: source.is_level("first") and source.is_level("second"))
 
 
+@on_sql_databases
+def test_a_copy_blocks_no_writer(source):
+    source.create("items", rows=4)
+    is_mysql, chunks = source.server.scheme == "mysql", []
+    source.run(
+        "SET lock_wait_timeout = 1, innodb_lock_wait_timeout = 1" if is_mysql else "SET lock_timeout = 1000"
+    )
+
+    def write_once_after_each_chunk():
+        after = (marker_of(source, "items").get("copy") or {}).get("after")
+        if after and after not in chunks:
+            chunks.append(after)
+            source.run(f"UPDATE items SET version = {len(chunks)}")
+        return False
+
+    source.sync(chunk_rows=2, should_stop=write_once_after_each_chunk)
+
+    assert len(chunks) == 2
+    assert source.is_level("items")
+
+
 @on_each_database
 def test_only_chosen_tables_are_synced_and_one_chosen_later_is_copied_alone(source):
     for table in ("order_a", "order_b", "users"):
