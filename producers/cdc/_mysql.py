@@ -110,7 +110,7 @@ class MySql(Source):
 
     def start(self, position: Position | None) -> None:
         position = position or self._end()
-        logs = {file_number(name): (name, size) for name, size, *_ in self._query("SHOW BINARY LOGS")}
+        logs = self._logs()
         stamp = self._checked_stamp(position, logs)
         number, offset = position[:2]
         if position[4:] and position[4] in logs:  # an XA transaction began there, and had not ended
@@ -248,6 +248,9 @@ class MySql(Source):
         if position[3:] and position[3] != int(stamp):
             raise replaced_log(file)
         return stamp
+
+    def _logs(self) -> dict[int, tuple[str, int]]:
+        return {file_number(name): (name, size) for name, size, *_ in self._query("SHOW BINARY LOGS")}
 
     def _log_status(self) -> tuple[Any, ...]:
         try:
