@@ -79,9 +79,12 @@ class Coordinator:
         self.member.offer(self._delivery.done_offsets(), self._held)
 
     async def commit(self) -> None:
-        if not self._hooks.is_calling_task:  # a hook cannot vouch for what the user's loop is working on
+        # A hook cannot vouch for what the user's loop is working on, or has finished since the hook began.
+        if not self._hooks.is_calling_task:
             self._delivery.finish_what_is_in_hand()
-        self.offer_progress()
+        if self.auto_commit or not self._hooks.is_calling_task:
+            self._delivery.mark_done()
+        self.member.offer(self._delivery.marked_done, self._held)
         await in_thread(self._log, self.member.flush, self._timeout, self._unknown_outcome)
         self._drop_lost()
         self.release_if_waiting()
@@ -157,7 +160,8 @@ class Coordinator:
         self.is_settled = membership.is_settled and membership.planned <= self._held.keys()
         if gained:
             self._delivery.assign(gained, membership.offsets)
-            await self._hooks.assign(frozenset(gained))
+        self._delivery.count_shared_buckets(membership.shared_buckets)
+        await self._hooks.assign(frozenset(gained))
 
     async def _release(self, membership: Membership) -> None:
         """Hand over what is planned for others and not in use, and offer the progress on the rest."""

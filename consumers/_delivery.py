@@ -35,6 +35,7 @@ class Delivery:
         self._in_hand: dict[BucketId, int] = {}  # where the rows that the user is working on begin
         # Ascending offsets, kept by `run` and `transform`.
         self.unfinished: dict[BucketId, dict[int, None]] = {}
+        self.marked_done: Offsets = {}  # as of `mark_done`, or a seek since
         self.paused: frozenset[int] = frozenset()
         self._leaving: frozenset[int] = frozenset()
         self.late_rows = 0
@@ -86,6 +87,9 @@ class Delivery:
                 offsets[bucket_id] = min(offsets[bucket_id], next(iter(unfinished)))
         return offsets
 
+    def mark_done(self) -> None:
+        self.marked_done = self.done_offsets()
+
     def busy_buckets(self) -> set[int]:
         self.settle()
         return {
@@ -97,6 +101,11 @@ class Delivery:
         self.tail.assign(buckets, offsets)
         self.on_new_course()
 
+    def count_shared_buckets(self, count: int) -> None:
+        if self.tail.shared_buckets not in (None, count):
+            self.tail.shared_buckets = count
+            self.on_room()
+
     def revoke(self, buckets: Collection[int]) -> None:
         self.put_back()
         self.tail.revoke(buckets)
@@ -106,6 +115,7 @@ class Delivery:
     def seek(self, offsets: Offsets) -> None:
         self.put_back()
         self.tail.seek(offsets)
+        self.marked_done = {**self.marked_done, **offsets}
         self._forget(lambda key: key in offsets)
         self.on_new_course()
 

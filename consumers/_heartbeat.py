@@ -40,7 +40,7 @@ class Heartbeat:
         while not self._is_closed and self.error is None:
             self._tick()
             now = self._member.membership
-            news = now.epochs, now.planned, now.is_settled
+            news = now.epochs, now.planned, now.is_settled, now.shared_buckets
             if news != told or self.error or runtime.monotonic() - told_at >= self._commit_interval:
                 told, told_at = news, runtime.monotonic()
                 self._notify()

@@ -20,13 +20,13 @@ class Hooks(NamedTuple):
 class HookCaller:
     """Makes one call at a time, and none for no buckets."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, hooks: Hooks, before_call: Callable[[], None]) -> None:
         for name, hook in hooks._asdict().items():
             if hook is not None and not callable(hook):
                 raise InvalidArgumentError(
                     f"`{name}` must be a function of a set of buckets, not {hook!r:.80}."
                 )
-        self._hooks = hooks
+        self._hooks, self._before_call = hooks, before_call
         self._running: object = None
 
     @property
@@ -43,6 +43,7 @@ class HookCaller:
     async def _call(self, hook: Hook | None, buckets: frozenset[int]) -> None:
         if hook is None or not buckets:
             return
+        self._before_call()
         self._running = object()
         _enclosing_call.set(self._running)
         try:

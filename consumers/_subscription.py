@@ -67,11 +67,11 @@ class Subscription:
                 "`buckets` is empty. Name a bucket, or leave it out to read a share of all."
             )
         check_flags(auto_commit=settings.auto_commit, follow=settings.follow)
-        self._hooks = HookCaller(settings.hooks)
         prefetch_bytes = checked_integer("prefetch_bytes", settings.prefetch_bytes, 1)
         columns = list(settings.columns) if isinstance(settings.columns, Iterator) else settings.columns
         self._checked(Definition.select, columns)
         self.delivery = Delivery(log, columns, prefetch_bytes)
+        self._hooks = HookCaller(settings.hooks, self.delivery.mark_done)
         until = settings.until_watermark
         end_ms = (
             log.definition.options.bounded_watermark if until is None else to_ms("until_watermark", until)
@@ -84,6 +84,7 @@ class Subscription:
             member = GroupMember(log, settings.consumer_id, session_seconds, self._buckets, self.timeout)
             self.coordinator = Coordinator(log, member, self.delivery, self._hooks, self.timeout, changed.set)
             self.coordinator.auto_commit = settings.auto_commit
+            self.delivery.tail.shared_buckets = 0 if self._buckets is None else None
         self._fetcher: Fetcher | None = None
         self._new_buckets: NewBuckets | None = None
         self._notify: Callable[[], None] = lambda: None  # sets `changed` from any thread

@@ -86,7 +86,8 @@ class WorkerPool:
                         self._queue(job)
             except Exception as error:  # noqa: BLE001 - raised below, once the running calls have ended
                 self._fail(error)
-            except BaseException:
+            except BaseException as error:
+                self._fail(error)
                 for task in self._tasks:
                     task.cancel()
                 raise
@@ -149,7 +150,9 @@ class WorkerPool:
         for attempt, pause in enumerate(self._pauses(), 1):
             try:
                 return await self._attempt(job, job.record if attempt == 1 else self._fresh_record(job))
-            except Exception as error:  # noqa: BLE001 - tried again, stored with the record, or raised
+            except Exception as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise  # from the handler's clean-up, which says nothing of the record
                 if pause is None:
                     await self._give_up(job, error, attempt)
                 else:

@@ -84,6 +84,7 @@ class Producer:
         )
         self._line = Line(self._outbox)
         self._maintenance: BackgroundMaintenance | None = None
+        self._has_flushed_last = False
 
     @property
     def last_commit(self) -> LastCommit | None:
@@ -155,7 +156,8 @@ class Producer:
         """Send any Arrow table or stream, DataFrame or list of dicts, and wait until it is durable.
 
         The batch lands in one commit, however large. If a row is bad, or the call is cancelled, it is stored
-        whole or not at all. Later sends wait while it is being read.
+        whole or not at all. Later sends wait while it is being read. Arrow and NumPy memory is not copied, so
+        after a cancellation, `flush` before you change it.
         """
         marker = self._checked_marker(marker)
         async with self._line.joined():
@@ -193,17 +195,28 @@ class Producer:
 
     async def close(self) -> None:
         """Flush and stop. Leaving the `async with` block does this."""
-        if not self._line.is_open or self._maintenance is None:
+        if self._maintenance is None or self._has_flushed_last:
+            return
+        if not self._line.is_open:  # another call is still waiting, or was cancelled
+            await self._flush_last()
             return
         self._line.is_open = False
         maintenance_seconds = 0.0
         try:
-            await self.flush()
+            await self._flush_last()
             await self._stop_holding_the_watermark()
             maintenance_seconds = self._timeout if self._outbox.failure is None else 0.0
         finally:
             closing = self._writer.log.runtime.submit(partial(self._maintenance.close, maintenance_seconds))
         await asyncio.shield(asyncio.wrap_future(closing))
+
+    async def _flush_last(self) -> None:
+        try:
+            await self.flush()
+        except QueueTablesError:
+            self._has_flushed_last = True
+            raise
+        self._has_flushed_last = True
 
     async def _admit(
         self, record: Mapping[str, Any], kind: str, bucket: int | None, marker: Any

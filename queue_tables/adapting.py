@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -104,7 +106,9 @@ class Adapter:
             except pa.ArrowInvalid:
                 return data  # `conform` says what is wrong with it
         is_records = isinstance(data, Iterable) and not isinstance(data, str | bytes | bytearray)
-        return list(data) if is_records and self._adds_columns else data
+        if not (is_records and self._adds_columns):
+            return data
+        return list(data if isinstance(data, list | tuple) else map(_as_it_is_now, data))
 
     def _present_names(self, names: list[Any]) -> list[Any]:
         for name in names:
@@ -113,6 +117,18 @@ class Adapter:
                     name, f"has been renamed {new!r}, which is given too. Give only one."
                 )
         return [self._former.get(name, name) for name in names]
+
+
+def _as_it_is_now(record: Any) -> Any:
+    """A generator may fill the same dict, or the same list in it, for its next record."""
+    if not isinstance(record, Mapping):
+        return record
+    copy = dict(record)
+    for name, value in copy.items():
+        if value is not None and not isinstance(value, _PLAIN_TYPES):
+            with suppress(TypeError, RecursionError):  # the check says what is wrong with it
+                copy[name] = bytes(value) if isinstance(value, memoryview) else deepcopy(value)
+    return copy
 
 
 def _names_in(data: Any) -> list[Any] | None:

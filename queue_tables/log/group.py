@@ -30,6 +30,7 @@ class Membership(NamedTuple):
     offsets: Offsets
     generation: int
     is_settled: bool  # it holds all that is planned, and has seen every other member alive
+    shared_buckets: int = 0  # how many the plan has, among all members
 
 
 class GroupMember:
@@ -191,7 +192,9 @@ class GroupMember:
         is_settled = not self._unproven and planned <= epochs.keys() and self._name in position.members
         mine = {key: offset for key, offset in position.offsets.items() if key.bucket in epochs}
         self.stored_by_me = {**self.stored_by_me, **mine}
-        self.membership = Membership(epochs, planned, position.offsets, position.generation, is_settled)
+        self.membership = Membership(
+            epochs, planned, position.offsets, position.generation, is_settled, len(position.plan)
+        )
 
     def _deadline(self) -> Deadline:
         return Deadline(self._runtime, self._timeout)

@@ -68,6 +68,7 @@ class Tail:
         self._hold_ms: int | None = None
         self._stop: tuple[int | None, int, Snapshot | None] = (None, 0, None)  # sought, searched up to, found
         self.delivered: dict[BucketId, int] = {}
+        self.shared_buckets: int | None = None  # how many its group has shared out, if it may get more
         self.is_waiting_for_room = False
         self.course = 0  # counts the changes of assignment, pause and position
 
@@ -159,7 +160,9 @@ class Tail:
         """Read some of what the last known snapshot has beyond the buffer. False if there was nothing new."""
         log, head = self._log, self._log.snapshots.head
         self._follow_definition()  # after the head, so that it is at least as new
-        cursor = self._cursor
+        # Rows in buckets that nobody has yet may become ours, so no watermark or end passes them.
+        may_gain = self.shared_buckets is not None and self.shared_buckets < log.bucket_count()
+        cursor = self._cursor  # after that, as buckets are assigned before they are counted
         self.is_waiting_for_room = True  # set first, so that room made meanwhile is not missed
         if not self.has_room:
             return False
@@ -179,7 +182,9 @@ class Tail:
         chunks = self._read(head, wanted, cursor.offsets) if wanted else []
         offsets = {**cursor.offsets, **{chunk.bucket_id: chunk.end for chunk in chunks}}
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
-        progress = self._progress(cursor, offsets, target, is_end=is_end, is_caught_up=is_caught_up)
+        progress = cursor.progress
+        if not may_gain:
+            progress = self._progress(cursor, offsets, target, is_end=is_end, is_caught_up=is_caught_up)
         with self._lock:
             if cursor is self._cursor:
                 self._cursor = cursor._replace(

@@ -306,3 +306,26 @@ async def test_hooks_of_a_consumer_without_an_id_hear_of_its_buckets(catalog):
     async with Consumer(numbers(catalog, buckets=2), on_assign=calls.append, on_revoke=calls.append):
         assert calls == [{0, 1}]
     assert calls == [{0, 1}, {0, 1}]
+
+
+async def test_a_hooks_commit_leaves_out_what_the_loop_finished_while_the_hook_ran(catalog):
+    table, has_begun, may_commit = numbers(catalog, buckets=2), asyncio.Event(), asyncio.Event()
+    append(table, 5)
+
+    async def flush(_):
+        has_begun.set()
+        await may_commit.wait()
+        await first.commit()
+
+    async with AsyncExitStack() as stack:
+        first = await stack.enter_async_context(member(table, auto_commit=False, on_revoke=flush))
+        stack.callback(may_commit.set)
+        await take(first, 2)
+        await take(first, 1)
+        await stack.enter_async_context(member(table, buckets=[1]))
+        await until(has_begun.is_set)
+        assert not await first.poll(timeout=0)  # which finishes the third record
+        may_commit.set()
+        await until(lambda: first.assignment == {0})
+
+        assert committed(table) == {0: 2}

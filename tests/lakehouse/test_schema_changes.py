@@ -244,3 +244,16 @@ def test_an_integer_that_only_a_tag_keeps_forbids_a_double_too(catalog):
 
     with pytest.raises(InvalidArgumentError, match="beyond"):
         table.widen_column("v", float)
+
+
+def test_adding_columns_takes_each_record_of_a_generator_that_reuses_its_dict(catalog):
+    table, record = catalog.create_table("reused", {"id": int}), {"tags": []}
+
+    def records():
+        for number in range(3):
+            record["id"], record["tags"][:] = number, [number]
+            yield record
+
+    table.write(records(), add_columns=True)
+
+    assert table.read().to_pylist() == [{"id": number, "tags": [number]} for number in range(3)]

@@ -5,7 +5,7 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from tests.pipelines.events import all_of, at, event_table, events, next_of, numbers_in
-from tests.producers.faults import until
+from tests.producers.faults import PATIENCE_SECONDS, until
 
 
 def write_in_tens(table, count):
@@ -159,3 +159,21 @@ async def test_without_follow_a_read_ends_even_if_the_watermark_is_never_reached
 
     async with Consumer(table, until_watermark=at(25), follow=False) as consumer:
         assert numbers_in(await all_of(consumer)) == [1]
+
+
+@pytest.mark.parametrize("growth", ["rescale", "dynamic buckets"])
+async def test_a_members_watermark_and_end_wait_for_the_rows_of_new_buckets(catalog, growth):
+    dynamic = {"primary_key": "n", "buckets": -1, "options": {"dynamic-bucket.target-row-num": 10}}
+    table = event_table(catalog, **({"bucket_key": "n"} if growth == "rescale" else dynamic))
+    seen = set()
+
+    async with asyncio.timeout(PATIENCE_SECONDS), Consumer(table, "g", until_watermark=at(39)) as consumer:
+        if growth == "rescale":
+            table.rescale(4)
+        table.write(events(*range(40)))
+        while not consumer.finished:
+            batch = await consumer.poll()
+            seen.update(numbers_in(batch))
+            assert is_complete(seen, batch.watermark)
+
+    assert seen == set(range(40))

@@ -282,3 +282,23 @@ async def test_an_error_in_the_key_function_loses_no_record(catalog):
         await run_all(table, work.handle, key=lambda record: 1 / (record.offset - 5))
 
     assert set(work.done + await left_over(table)) == set(range(10))
+
+
+@pytest.mark.parametrize("retries", [0, 3])
+async def test_cancelling_stops_at_once_though_a_handlers_clean_up_fails(catalog, retries):
+    table, calls = job_table(catalog, 3), []
+    dead = catalog.create_dead_letter_table("dead", table)
+
+    async def handle(record):
+        calls.append(record.value["n"])
+        try:
+            await asyncio.sleep(PATIENCE_SECONDS if len(calls) == 1 else 0)
+        except asyncio.CancelledError:
+            raise ConnectionError from None
+
+    run = asyncio.create_task(run_all(table, handle, key=lambda _: 0, retries=retries, dead_letter=dead))
+    await until(lambda: calls)
+    run.cancel()
+    await asyncio.gather(run, return_exceptions=True)
+
+    assert (calls, len(dead.read()), await left_over(table)) == ([0], 0, [0, 1, 2])

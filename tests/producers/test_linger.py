@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from producers import Producer
 
 
@@ -30,3 +32,18 @@ async def test_a_full_buffer_ends_the_linger(catalog):
             await producer.send({"id": number})
 
     assert table.read()["id"].to_pylist() == list(range(20))
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_leaving_the_block_waits_though_another_call_began_to_close(catalog, is_cancelled):
+    table = catalog.create_table("events", {"id": int})
+
+    async with Producer(table, linger=3600) as producer:
+        await producer.send({"id": 1})
+        closing = asyncio.create_task(producer.close())
+        await asyncio.sleep(0)
+        if is_cancelled:
+            closing.cancel()
+
+    assert len(table.read()) == 1
+    await asyncio.gather(closing, return_exceptions=True)
