@@ -1,6 +1,7 @@
 """Rows as CSV.
 
-Invariant: no cell starts in a way that a spreadsheet takes for a formula. Values have their JSON forms.
+Invariant: no cell starts in a way that a spreadsheet takes for a formula, even if it splits the lines at
+semicolons or tabs. Values have their JSON forms.
 """
 
 import pyarrow as pa
@@ -10,7 +11,10 @@ import pyarrow.csv
 from queue_tables.rows.json_text import plain_rows, to_json
 
 # Spreadsheets look past spaces and control characters, and some take the full-width signs too.
-_FORMULA = r"^[\t\r]|^[\pZ\pC]*[=+@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}-]"
+_SIGN = r"[=+@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}-]"
+_FORMULA = rf"^[\t\r]|^[\pZ\pC]*{_SIGN}"
+# With another separator our quotes are not at a cell's start, so they hold neither it nor a line end in.
+_INNER_FORMULA = rf'([;\t\r\n][\pZ\pC"]*)({_SIGN})'
 _NO_HEADER = pyarrow.csv.WriteOptions(include_header=False)
 
 
@@ -46,7 +50,8 @@ def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
 
 def _as_text(texts: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
     """An apostrophe in front is the spreadsheets' own way to say that a cell is text."""
-    is_formula = pc.match_substring_regex(texts, _FORMULA)
-    if not pc.any(is_formula).as_py():
+    if not pc.any(pc.match_substring_regex(texts, f"{_FORMULA}|{_INNER_FORMULA}")).as_py():
         return texts
+    is_formula = pc.match_substring_regex(texts, _FORMULA)
+    texts = pc.replace_substring_regex(texts, _INNER_FORMULA, r"\1'\2")
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)

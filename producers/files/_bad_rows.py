@@ -34,29 +34,37 @@ B = TypeVar("B", bound=Block)
 
 
 class Sieve:
-    """`check` may refuse a batch for reasons that only the table knows."""
+    """`on_bad_row` is told a row's number among all the rows, from 1, and the row.
+
+    `check` may refuse a batch for reasons that only the table knows.
+    """
 
     def __init__(
-        self, on_bad_row: Callable[[BadRow], None], check: Callable[[pa.RecordBatch], None] = lambda _: None
+        self,
+        on_bad_row: Callable[[int, BadRow], None],
+        check: Callable[[pa.RecordBatch], None] = lambda _: None,
     ) -> None:
         self._on_bad_row, self._check = on_bad_row, check
         self._held: list[BadRow] = []
 
     def reject(self, line: int, error: InvalidRecordError, text: str) -> None:
-        message = str(InvalidRecordError(error.field, error.problem))  # its row counts within a block
-        self._held.append(BadRow(int(line), error.field, message, text))
+        self._held.append(_bad_row(line, error, text))
 
     def batches(
         self, blocks: Iterator[B], convert: Callable[[B], pa.RecordBatch]
     ) -> Iterator[pa.RecordBatch]:
         """A batch for each block, perhaps empty, once the block's bad rows have been reported."""
+        passed = 0
         for block in blocks:
             good, bad = self._sift(block, convert)
-            for row in sorted(bad):
-                self.reject(block.lines[row], bad[row], block.text_of(row))
             held, self._held = self._held, []
-            for bad_row in sorted(held, key=lambda one: one.line):
-                self._on_bad_row(bad_row)
+            # Each bad row, with the number of the block's rows above it. Those that were held are in no block.
+            found = [(int(np.searchsorted(block.lines, one.line, "right")), False, one) for one in held]
+            found += [(row, True, _bad_row(block.lines[row], bad[row], block.text_of(row))) for row in bad]
+            for rows_above, is_in_block, bad_row in sorted(found, key=lambda one: (*one[:2], one[2].line)):
+                self._on_bad_row(passed + int(rows_above) + 1, bad_row)
+                passed += not is_in_block
+            passed += len(block.lines)
             if len(good) > 1:
                 yield pa.concat_batches(good)
             else:
@@ -87,6 +95,11 @@ class Sieve:
                 parts.extendleft([rest] if len(culprits) > 1 else np.array_split(rest, 2)[::-1])
             ambiguous_in_a_row = 0
         return [good[row] for row in sorted(good)], bad
+
+
+def _bad_row(line: int, error: InvalidRecordError, text: str) -> BadRow:
+    message = str(InvalidRecordError(error.field, error.problem))  # its row counts within a block
+    return BadRow(int(line), error.field, message, text)
 
 
 def _culprits(error: InvalidRecordError, lines: Lines) -> dict[int, InvalidRecordError]:

@@ -13,12 +13,12 @@ from producers.files._faults import MisfitError, Notify, bad_value, shown
 from producers.files._json_columns import JsonColumns, check_required
 from producers.files._json_rows import Values, parse_cell
 from producers.files._names import Names
-from producers.files._numbers import PLAIN, any_match
+from producers.files._numbers import PLAIN
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_text
 from queue_tables.errors import InvalidRecordError
 
-_NO_VALUE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "Null", "None", "NaT", "\\N")
+NO_VALUE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "Null", "None", "NaT", "\\N")
 _TOTALS = ("total", "totals", "grand total", "sum")
 
 
@@ -28,7 +28,7 @@ def column_names(header: Header) -> list[str]:
 
 def filled_cells(cells: pa.Array, options: ReadOptions) -> pa.Array:
     """The cells as a column that is not text sees them: trimmed, and null where they hold no value."""
-    return _null_where(pc.utf8_trim_whitespace(cells), ("", *_NO_VALUE, *options.null))
+    return _null_where(pc.utf8_trim_whitespace(cells), ("", *NO_VALUE, *options.null))
 
 
 def bare_cells(cells: pa.Array, options: ReadOptions) -> pa.Array:
@@ -52,6 +52,11 @@ class CsvColumns:
         self._json = JsonColumns(ScalarParser(parser.options, [PLAIN]), notify)
         self._positions = self._match_header()
         self._unnamed = sorted(set(range(len(header.names))) - set(self._positions.values()))
+
+    @property
+    def fields(self) -> dict[int, pa.Field]:
+        """By their positions in the header."""
+        return {position: self._schema.field(name) for name, position in self._positions.items()}
 
     def convert(self, cells: Cells) -> pa.RecordBatch:
         self._check_unnamed_are_empty(cells)
@@ -111,8 +116,6 @@ class CsvColumns:
         ) is None:
             filled = filled_cells(texts, self._parser.options)
             column = self._parser.parse(filled, field.type, field.name, cells.lines)
-            if pa.types.is_integer(field.type) and any_match(filled, r"^0\d"):
-                self._notify(f"Column {field.name!r} holds integers, so leading zeros are not kept.")
         return check_required(column, field, field.name, cells.lines)
 
     def _text(self, texts: pa.Array, field: pa.Field) -> pa.Array:
@@ -120,7 +123,7 @@ class CsvColumns:
             self._notify(f"Column {field.name!r} has values that start or end with spaces, which are kept.")
         if markers := self._parser.options.null:
             return _null_where(texts, markers).cast(field.type)
-        for word in texts.filter(_is_among(texts, _NO_VALUE)).unique().to_pylist():
+        for word in texts.filter(_is_among(texts, NO_VALUE)).unique().to_pylist():
             self._notify(
                 f"Column {field.name!r} is text, so {word} is kept as written. "
                 "If it stands for no value, name it with --null."

@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from producers.files._csv_rows import LINE, Header, Row, split_rows
+from producers.files._csv_columns import NO_VALUE
+from producers.files._csv_rows import LINE, Header, Row, one_column_advice, split_rows
 from producers.files._decoding import count_lines
 from producers.files._faults import Notify, bad_record, record_too_long, shown
 from producers.files._names import Names
@@ -22,6 +23,9 @@ _SAMPLE_ROWS = 100
 _EXCEL_HINT = re.compile(r'"?sep=([,;\t|:^~ ])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 # Years are left out because they often head columns.
 _NUMBER_OR_DATE = re.compile(r"(?!(?:19|20)\d\d$)[+-]?\d[\d.,:/TZ +-]*")
+_VALUE = re.compile(r"[+-]?\d[\d.,:/TZ +-]*")
+_VALUE_WORDS = {word.casefold() for word in (*NO_VALUE, "true", "false", "nan", "inf", "infinity")}
+_MAX_TITLE_ROWS = 10
 _SAY_WHERE = "Pass --skip-rows with the number of lines above the header (0 if it is the first line)."
 
 
@@ -111,8 +115,16 @@ def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str,
     usual = _commonest([_extent(row) for row in filled])
     width = max(usual, min(2, _commonest([len(row.cells) for row in filled])))
     row = _below_title(samples[delimiter], width) or filled[0]
+    row = _below_wide_title(
+        [one for one in filled if one.line >= row.line], samples[delimiter], delimiter, options
+    )
     unnamed = sum(not cell.strip() for cell in row.cells[:usual])
     if any(_NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in row.cells) or unnamed > max(1, usual // 3):
+        if row is not filled[0] and len(filled[0].cells) == 1:
+            raise InvalidArgumentError(
+                f"Line {filled[0].line} has one cell, but line {row.line} has {len(row.cells)} and is no header: "
+                f"{shown(delimiter.join(row.cells))}. {one_column_advice(delimiter)} Otherwise add a header."
+            )
         raise InvalidArgumentError(
             f"Line {row.line} does not look like a header that names each column: "
             f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
@@ -155,6 +167,49 @@ def _below_title(rows: list[Row], width: int) -> Row | None:
         elif extent > 1:
             header = header or row
     return None
+
+
+def _below_wide_title(filled: list[Row], rows: list[Row], delimiter: str, options: ReadOptions) -> Row:
+    """The first of `filled`, unless a later one has the better claim. A title may be as wide as the table."""
+    first, above_blank = (
+        filled[0],
+        {one.line for one, after in itertools.pairwise(rows) if not _extent(after)},
+    )
+    apart = next((at for at, row in enumerate(filled[:_MAX_TITLE_ROWS], 1) if row.line in above_blank), None)
+    for at in sorted({1, apart or 1}, reverse=True):
+        if at + 1 >= len(filled) or not _is_all_names(rival := filled[at], options):
+            continue
+        typed = _typed_columns(filled[at + 1 :], _extent(rival), options)
+        is_apart = at == apart and rival.line not in above_blank  # or every other line is blank
+        if is_apart and at == 1 and typed:
+            return rival
+        if is_apart:
+            is_doubtful = bool(typed) or (at == 1 and _extent(rival) > 1)
+        else:
+            is_wordy = any(len(cell.split()) != 1 for cell in first.cells[: _extent(rival)])
+            is_doubtful = at == 1 and typed >= (1 if is_wordy else 2)
+        if is_doubtful:
+            raise InvalidArgumentError(
+                f"The header could be line {first.line}, {shown(delimiter.join(first.cells))}, or line "
+                f"{rival.line}, {shown(delimiter.join(rival.cells))}. Pass --skip-rows {first.line - 1} "
+                f"for the first or --skip-rows {rival.line - 1} for the second."
+            )
+    return first
+
+
+def _is_all_names(row: Row, options: ReadOptions) -> bool:
+    cells = [cell.strip() for cell in row.cells[: _extent(row)]]
+    return len(set(cells)) == len(cells) and all(
+        cell.lstrip("_")[:1].isalpha() and cell.casefold() not in _VALUE_WORDS and cell not in options.null
+        for cell in cells
+    )
+
+
+def _typed_columns(rows: list[Row], width: int, options: ReadOptions) -> int:
+    """How many hold only numbers or dates."""
+    blank = {"", *NO_VALUE, *options.null}
+    columns = ({row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in range(width))
+    return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
 
 
 def _header(row: Row, delimiter: str) -> Header:

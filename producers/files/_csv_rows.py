@@ -183,15 +183,21 @@ def _parse_irregular(block: str, line: int, header: Header, reject: Reject | Non
     return Cells(columns, np.array(lines, np.int64), header.delimiter), end
 
 
+def one_column_advice(delimiter: str) -> str:
+    other = "|" if delimiter == ";" else ";"
+    return f"If the file has one column whose values hold {delimiter!r}, pass --delimiter {other!r}."
+
+
 def _fit_width(row: Row, header: Header) -> list[str]:
     """Allow for spare delimiters at the end of the row or of the header, and nothing else."""
     width, count = len(header.names), len(row.cells)
     if any(map(str.strip, row.cells[width:])) or any(header.names[count:]):
+        misjudged = "If the header was misjudged, pass --skip-rows or --delimiter."
         raise bad_record(
             row.line,
             f"has {count} cell(s), but the header on line {header.line} has {width}: "
             f"{shown(header.delimiter.join(row.cells))}. Correct the row, and quote any cell that holds "
-            f"{header.delimiter!r}. If the header was misjudged, pass --skip-rows or --delimiter.",
+            f"{header.delimiter!r}. {one_column_advice(header.delimiter) if width == 1 else misjudged}",
         )
     return row.cells[:width] + [""] * (width - count)
 

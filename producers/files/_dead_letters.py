@@ -1,21 +1,26 @@
 """Bad rows on their way to a dead-letter table.
 
 Invariant: a bad row is committed before the good rows around it, under a receipt of its own. So a load that
-dies between the two commits loses none, and its next run repeats none.
+dies between the two commits loses none, and its next run repeats none. Which rows are bad depends on the
+flags, so the receipt only says where to look: a row is left out if the table has its line and its text.
 """
 
+import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from producers.files._bad_rows import BadRow
 from producers.files._entry import Entry
 from producers.files._receipts import Receipt, Receipts
 from producers.files._source import explaining_lack_of_room, spool
+from producers.files._versions import path_in
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
 from queue_tables.arguments import checked_name
 
@@ -61,7 +66,7 @@ def dead_letter(origin_table: str, file: str | None, row: Sequence[Any]) -> dict
     """`row` has the fields of a `BadRow`. Half of a surrogate pair may be the very fault, so it is escaped."""
     values = origin_table, file, *row, datetime.now(UTC)
     return {
-        name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+        name: _escaped(value) if isinstance(value, str) else value
         for name, value in zip(SCHEMA.names, values, strict=True)
     }
 
@@ -76,6 +81,7 @@ class DeadLetters:
         self._waiting = spool((), cleanup)
         self._table: Table | None = None
         self._receipt: Receipt | None = None
+        self._recorded: Counter[bytes] | None = None
 
     def add(self, row: BadRow) -> None:
         with explaining_lack_of_room():
@@ -88,20 +94,55 @@ class DeadLetters:
         table = self._table = self._table or open_dead_letter_table(self._catalog, self._name)
         if self._receipt is None:
             name = self._origin.id and f"{self._origin.id}#{origin_table}"
-            self._receipt = Receipts(table).of(name, self._origin.file, again=self._again)
+            self._receipt = Receipts.read(table).of(name, self._origin.file, again=self._again)
         entry = Entry(table)
-        entry.store(entry.checked(self._new_records(self._receipt, origin_table)), [self._receipt])
+        entry.store(entry.checked(self._new_records(table, self._receipt, origin_table)), [self._receipt])
         entry.maintain()
         self._waiting.seek(0)
         self._waiting.truncate()
         return entry.rows
 
-    def _new_records(self, receipt: Receipt, origin_table: str) -> Iterator[dict[str, Any]]:
+    def _new_records(self, table: Table, receipt: Receipt, origin_table: str) -> Iterator[dict[str, Any]]:
         file = str(receipt.file.path.absolute()) if receipt.file else None
+        reached = receipt.reached = receipt.reached or {
+            "rows": receipt.rows_before,
+            "last": receipt.earlier.get("last") or 0,
+            "paths": _paths(receipt),
+        }
         with explaining_lack_of_room():
             self._waiting.seek(0)
         for text in self._waiting:
-            line, *texts = json.loads(text)
-            receipt.rows, receipt.last = receipt.rows + 1, line
-            if receipt.rows > receipt.rows_before or line > receipt.earlier["last"]:
-                yield dead_letter(origin_table, file, (line, *texts))
+            record = dead_letter(origin_table, file, json.loads(text))
+            if record["_line"] <= (receipt.earlier.get("last") or 0):
+                if self._recorded is None:
+                    self._recorded = _recorded(table, receipt, origin_table, record["_line"])
+                if self._recorded[key := _key(record)]:
+                    self._recorded[key] -= 1
+                    continue
+            reached.update(rows=reached["rows"] + 1, last=max(reached["last"], record["_line"]))
+            yield record
+
+
+def _paths(receipt: Receipt) -> list[str]:
+    """What `_file` may say in this input's records."""
+    if receipt.file is None:
+        return []
+    earlier = receipt.earlier.get("paths") or ([path_in(receipt.earlier_id)] if receipt.earlier_id else [])
+    return sorted(set(map(_escaped, [*earlier, str(receipt.file.path.absolute())])))
+
+
+def _recorded(table: Table, receipt: Receipt, origin_table: str, first_line: int) -> Counter[bytes]:
+    """The rows that earlier loads of this input have set aside, from that line on."""
+    file, line = pc.field("_file"), pc.field("_line")
+    wanted = (pc.field("_origin_table") == origin_table) & (line >= first_line)
+    wanted &= file.isin(_paths(receipt)) if receipt.file else file.is_null()
+    with table.scan(columns=["_line", "_text"], filter=wanted & (line <= receipt.earlier["last"])) as batches:
+        return Counter(_key(record) for batch in batches for record in batch.to_pylist())
+
+
+def _key(record: dict[str, Any]) -> bytes:
+    return hashlib.sha256(f"{record['_line']} {record['_text']}".encode()).digest()[:16]
+
+
+def _escaped(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import pyarrow as pa
 
-from producers.files._receipts import FILE_PREFIX, Receipt
+from producers.files._receipts import Receipt, Receipts
+from producers.files._versions import FILE_PREFIX, path_in
 from queue_tables.errors import FencedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.draft import Draft
@@ -61,14 +61,16 @@ class Entry:
                 )
             if overwrite:
                 remove_rows(log, draft, rewrites, scope, force=overwrite.force)
-            if draft.id % _COMMITS_BETWEEN_FORGETTING == 0:
-                _forget_old_files(draft)
-            for name, receipt, marker in markers:
-                if draft.state.producers.get(name) != receipt.mark:
+            now = Receipts(draft.state.producers)
+            for name, receipt, _ in markers:
+                if now.have_overtaken(receipt):
                     raise FencedError(
                         f"Another load has stored rows of {name.removeprefix(FILE_PREFIX)} in {self._table.name} "
                         "meanwhile. Run this one again to store what is left, if anything."
                     )
+            if draft.id % _COMMITS_BETWEEN_FORGETTING == 0:
+                _forget_old_files(draft)
+            for name, _, marker in markers:
                 marks[name] = ProducerMark("", draft.id, marker["rows"], marker)
                 draft.editor.put("producers", name, marks[name])
 
@@ -85,14 +87,13 @@ class Entry:
 
 
 def _forget_old_files(draft: Draft) -> None:
-    """Beyond the newest, only files that are still there are remembered."""
+    """Beyond the newest, only files that are still there, or that chose columns' types, are remembered."""
     files = [
         (mark.snapshot_id, name)
         for name, mark in draft.state.producers.items()
         if name.startswith(FILE_PREFIX)
     ]
     for _, name in sorted(files, reverse=True)[_REMEMBERED_FILES:]:
-        if not os.path.exists(
-            unquote(name.removeprefix(FILE_PREFIX).partition("#")[0], errors="surrogateescape")
-        ):
+        marker = draft.state.producers[name].marker
+        if not os.path.exists(path_in(name)) and not (isinstance(marker, dict) and "inferred" in marker):
             draft.editor.put("producers", name, None)

@@ -25,6 +25,7 @@ from producers.files._scalars import (
     ambiguity,
     first_difference,
     first_misfit,
+    is_moment,
     is_number,
     line_of,
 )
@@ -35,17 +36,18 @@ _NUMBERS = (pa.int64(), pa.float64())
 _ZONELESS, _ZONED = pa.timestamp("us"), pa.timestamp("us", "UTC")
 _TIMES = (pa.date32(), _ZONELESS, _ZONED, pa.time32("ms"))
 CSV_TYPES = (pa.bool_(), *_NUMBERS, *_TIMES)
-# Postcodes and phone numbers: 007, +4722, 555 123 456.
-_CODE = r"^[\x{2212}-]?0\d|^\+\d+$|^[^.,]* [^.,]*$"
 # Anything but Nan, 12E3 or 192.168.100.200, which are numbers only in the company of other numbers.
 _SURELY_A_NUMBER = r"^[^\d]?\d*[.,]?\d+([eE][+-]\d+)?$|^[^.,]*[.,]\d+[eE]|\..*,|,.*\.|\d[^\w.,+-]\d"
+# 12E3 is as likely a product code among whole numbers, which do not vouch for it.
+_BARE_EXPONENT, _FRACTION = r"^\d+[eE]\d+$", r"[.,]|[eE][+-]"
+_CALENDAR_VERSION = r"^\d{4}\.(?:\d\.\d\d?|\d\d\.\d)$"  # 2024.1.5
 # A spreadsheet counts days from 1900, so that 45720 is a date in 2025.
 _DAY_NUMBER = r"[2-5]\d{4}(?:[.,]\d+)?"
 _NAMES_A_DATE = re.compile(r"(?i:date|time|(?<![a-z])(?:day|at|on)$)")
 _LIKE_A_VALUE = r"^[^\pL\d]{0,2}\d[\d.,:/TZ +-]*\pL?[^\pL\d]{0,2}$"
 
 
-class _Reading(NamedTuple):
+class Reading(NamedTuple):
     type: pa.DataType
     style: str
 
@@ -54,34 +56,35 @@ class ScalarGuess:
     """The readings that all of a column's values allow so far, the preferred one first."""
 
     def __init__(self, column: str, types: tuple[pa.DataType, ...], parser: ScalarParser) -> None:
-        self._column, self._parser = column, parser
+        self.column, self._parser = column, parser
         if parser.options.timezone:
             types = tuple(type_ for type_ in types if type_ != _ZONELESS)
-        self._readings = [_Reading(type_, style) for type_ in types for style in parser.styles(type_)]
-        self._seen = False
-        self._surely_numbers = False
-        self._may_be_day_numbers = bool(_NAMES_A_DATE.search(column))
+        self.readings = [Reading(type_, style) for type_ in types for style in parser.styles(type_)]
+        self.has_values = False
+        self.why_text: str | None = None
+        self.surely_numbers = self.has_bare_exponents = self.has_fractions = False
+        self.may_be_day_numbers = bool(_NAMES_A_DATE.search(column))
+        self.has_twins = False  # such as 1.1 and 1.10
         self._ambiguity: InvalidRecordError | None = None
-        self._why_text: str | None = None
 
     @property
     def undecided(self) -> bool:
-        return bool(self._readings)
+        return bool(self.readings)
 
     def is_confirmed_by(self, texts: pa.Array) -> bool:
         """A quick test that `observe` would learn nothing from these."""
         styles: dict[pa.DataType, list[str]] = {}
-        for reading in self._readings:
+        for reading in self.readings:
             styles.setdefault(reading.type, []).append(reading.style)
-        is_known = self._seen and (self._surely_numbers or not any(map(is_number, styles)))
+        is_known = self.has_values and (_are_numbers([self]) or not any(map(is_number, styles)))
         return is_known and all(plain_values(texts, *reading) is not None for reading in styles.items())
 
     def observe(self, texts: pa.Array, lines: Lines, surely_numbers: bool = False) -> None:
         distinct = texts.unique().drop_null()
-        if not len(distinct) or not self._readings:
+        if not len(distinct) or not self.readings:
             return
         results, errors = {}, {}
-        for reading in self._readings:
+        for reading in self.readings:
             try:
                 self._read(distinct[:1], reading)  # Most readings fail at once, and cheaply.
                 results[reading] = self._read(distinct, reading)
@@ -89,51 +92,55 @@ class ScalarGuess:
                 errors[reading] = error
         if not results:
             self._explain_text(distinct, errors, texts, lines)
-        self._readings, self._seen = list(results), True
-        self._surely_numbers = self._surely_numbers or surely_numbers or any_match(distinct, _SURELY_A_NUMBER)
-        self._may_be_day_numbers = self._may_be_day_numbers and all_match(distinct, _DAY_NUMBER)
+        self.readings, self.has_values = list(results), True
+        self.surely_numbers = self.surely_numbers or surely_numbers or any_match(distinct, _SURELY_A_NUMBER)
+        if doubles := [values for reading, values in results.items() if pa.types.is_floating(reading.type)]:
+            self.has_bare_exponents |= any_match(distinct, _BARE_EXPONENT)
+            self.has_fractions |= surely_numbers or any_match(distinct, _FRACTION)
+            self.has_twins |= not surely_numbers and _has_twins(distinct, doubles[0])
+        self.may_be_day_numbers = self.may_be_day_numbers and all_match(distinct, _DAY_NUMBER)
         by_type: dict[pa.DataType, pa.Array] = {}
         for reading, values in results.items():
             other = by_type.setdefault(reading.type, values)
             if not self._ambiguity and (index := first_difference(other, values)) is not None:
                 value = distinct[index]
                 self._ambiguity = ambiguity(
-                    self._column, line_of(value, texts, lines), value.as_py(), reading.type
+                    self.column, line_of(value, texts, lines), value.as_py(), reading.type
                 )
 
-    def settle(self, notify: Notify, delimiter: str = "") -> pa.DataType:
-        if self._why_text:
-            notify(self._why_text)
-        if not self._seen or not self._readings:
-            return pa.string()
-        type_, style = self._readings[0]
-        if is_number(type_) and not self._surely_numbers:
-            return pa.string()
-        if style == _numbers.COMMA_FRACTION and delimiter == ",":  # "1,2" may as well be a list.
-            notify(f"Column {self._column!r} is read as text. If it holds numbers, pass --decimal-comma.")
-            return pa.string()
-        if self._ambiguity and any(reading.style != style for reading in self._readings):
-            raise self._ambiguity
-        if is_number(type_) and self._may_be_day_numbers:
-            notify(
-                f"Column {self._column!r} is read as numbers. If they are a spreadsheet's dates, "
-                "format them as dates there and save the file again."
-            )
-        self._parser.settled[self._column] = [style]
+    def settle(self, notify: Notify) -> pa.DataType:
+        type_ = common_type([self], [reading.type for reading in self.readings], notify)
+        self.adopt(type_, self.readings, notify)
         return type_
 
-    def _read(self, texts: pa.Array, reading: _Reading) -> pa.Array:
+    def adopt(self, type_: pa.DataType, shared: list[Reading], notify: Notify) -> None:
+        """Tell the parser how this input writes that type. `shared` suit the inputs like it too."""
+        own = [reading for reading in self.readings if reading.type == type_]
+        if not self.has_values or not own:
+            return
+        if self._ambiguity and any(reading.style != own[0].style for reading in self.readings):
+            # A day's file often has a single date, so only for dates may other files speak.
+            own = [reading for reading in own if reading in shared]
+            if is_number(type_) or len(own) > 1:
+                raise self._ambiguity
+            notify(
+                f"Column {self.column!r} has dates that fit either order in some files. They are read as "
+                f"{own[0].style}, like those of the other files. If that is wrong, load each with --date-order."
+            )
+        self._parser.settled[self.column] = [reading.style for reading in own]
+
+    def _read(self, texts: pa.Array, reading: Reading) -> pa.Array:
         values = self._parser.parse_as(texts, reading.type, reading.style)
         if not _keeps_meaning(texts, reading):
             raise MisfitError("would be changed")
         return values
 
     def _explain_text(
-        self, distinct: pa.Array, errors: dict[_Reading, MisfitError], texts: pa.Array, lines: Lines
+        self, distinct: pa.Array, errors: dict[Reading, MisfitError], texts: pa.Array, lines: Lines
     ) -> None:
         """Where a column looks typed, say which value makes it text."""
         if (
-            not self._seen
+            not self.has_values
             and pc.match_substring_regex(texts, _LIKE_A_VALUE).true_count * 2 < pc.count(texts).as_py()
         ):
             return
@@ -142,20 +149,66 @@ class ScalarGuess:
             for reading, error in errors.items()
         )
         value = distinct[index]
-        self._why_text = (
-            f"Column {self._column!r} is read as text, to keep {shown(value.as_py())} "
+        self.why_text = (
+            f"Column {self.column!r} is read as text, to keep {shown(value.as_py())} "
             f"on line {line_of(value, texts, lines)} as it is."
         )
 
 
-def _keeps_meaning(texts: pa.Array, reading: _Reading) -> bool:
+def common_type(guesses: list[ScalarGuess], types: list[pa.DataType], notify: Notify) -> pa.DataType:
+    """A column's type, from its guess in each input and the `types` that all of them allow."""
+    column, guesses = guesses[0].column, [guess for guess in guesses if guess.has_values]
+    if guesses and not types:
+        if why := next(filter(None, (guess.why_text for guess in guesses)), None):
+            notify(why)
+        elif any(guess.undecided for guess in guesses):
+            notify(f"Column {column!r} is read as text, as the files have different kinds of values in it.")
+    if not guesses or not types:
+        return pa.string()
+    if not is_number(types[0]):
+        return types[0]
+    if not _are_numbers(guesses):
+        if any(guess.surely_numbers for guess in guesses):
+            notify(f"Column {column!r} is read as text, to keep codes such as 12E3 as they are.")
+        return pa.string()
+    if any(guess.has_twins for guess in guesses):
+        notify(
+            f"Column {column!r} is read as numbers, so values such as 1.1 and 1.10 become equal. "
+            "If they are codes or versions, create the table with a text column first."
+        )
+    if all(guess.may_be_day_numbers for guess in guesses):
+        notify(
+            f"Column {column!r} is read as numbers. If they are a spreadsheet's dates, "
+            "format them as dates there and save the file again."
+        )
+    return types[0]
+
+
+def _are_numbers(guesses: list[ScalarGuess]) -> bool:
+    if any(guess.has_bare_exponents for guess in guesses) and not any(
+        guess.has_fractions for guess in guesses
+    ):
+        return False
+    return any(guess.surely_numbers for guess in guesses)
+
+
+def _has_twins(distinct: pa.Array, values: pa.Array) -> bool:
+    fractions = values.filter(pc.match_substring_regex(distinct, r"^\d+\.\d*[1-9]0*$"))
+    return len(fractions.unique()) < len(fractions)
+
+
+def _keeps_meaning(texts: pa.Array, reading: Reading) -> bool:
     type_, style = reading
     if pa.types.is_boolean(type_):
         return all_match(texts, "(?i:true|false)")
-    if pa.types.is_integer(type_):
-        return not any_match(texts, _CODE + ("|[.]" if style in (_numbers.PLAIN, _numbers.POINT) else "|,"))
-    if pa.types.is_floating(type_):
-        return not any_match(texts, _CODE) and _numbers.doubles_keep_digits(_numbers.to_plain(texts, style))
+    if pa.types.is_integer(type_) and any_match(
+        texts, "[.]" if style in (_numbers.PLAIN, _numbers.POINT) else ","
+    ):
+        return False
+    if is_number(type_):
+        return _numbers.loss_in(texts, type_, style) is None
+    if is_moment(type_) and any_match(texts, _CALENDAR_VERSION):
+        return False
     if pa.types.is_date(type_):
         return not any_match(texts, ":")
     if pa.types.is_time(type_):
@@ -173,6 +226,8 @@ class JsonGuess:
         self._numbers = ScalarGuess(path, _NUMBERS, parser)
         self._strings = ScalarGuess(path, _TIMES, parser)
         self._members: JsonGuess | None = None
+        self._names: dict[str, str] = {}  # the field of each key
+        self._by_case: dict[str, str] = {}
 
     def observe(self, values: Values) -> None:
         self._kinds |= {int if kind is Number else kind for kind in kinds_of(values)}
@@ -200,9 +255,18 @@ class JsonGuess:
                 "Move keys that vary into a nested object.",
             )
         for key in keys:
-            if key not in self.fields:
-                self.fields[key] = JsonGuess(join_path(self._path, key or '""'), self._parser)
-            self.fields[key].observe(Values([item.get(key) for item in objects.items], objects.lines))
+            if key not in self._names:
+                self._names[key] = self._field_for(key, objects)
+            members = Values([item.get(key) for item in objects.items], objects.lines)
+            self.fields[self._names[key]].observe(members)
+
+    def _field_for(self, key: str, objects: Values) -> str:
+        """Keys that differ only in case are one field, unless an object has both."""
+        first = self._by_case.setdefault(key.casefold(), key)
+        if first != key and not any(key in item and first in item for item in objects.items):
+            return first
+        self.fields[key] = JsonGuess(join_path(self._path, key or '""'), self._parser)
+        return key
 
     def settle(self, notify: Notify) -> pa.DataType:
         if self._kinds == {bool}:

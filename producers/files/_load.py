@@ -6,20 +6,23 @@ Whatever ends a load early has a note that says how many those are.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
-from producers.files._bad_rows import Sieve
+from producers.files._bad_rows import BadRow, Sieve
 from producers.files._dead_letters import DeadLetters, existing_dead_letter_table
 from producers.files._entry import Entry, Overwrite
 from producers.files._paths import is_file
-from producers.files._reader import Input
-from producers.files._receipts import FileVersion, Receipt, Receipts
+from producers.files._reader import Input, format_named_by
+from producers.files._receipts import Receipt, Receipts
 from producers.files._records import Columns, Records
+from producers.files._schemas import declarable
 from producers.files._sketch import Sketch
 from producers.files._target import Target
+from producers.files._versions import FileVersion
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
 
 if TYPE_CHECKING:
@@ -50,6 +53,11 @@ class _Part(NamedTuple):
         return self.receipt.file.status["size"] if self.receipt.file else 0
 
 
+def _set_aside(receipt: Receipt, letters: DeadLetters, place: int, row: BadRow) -> None:
+    if receipt.note_bad_row(place):
+        letters.add(row)
+
+
 class Load:
     def __init__(
         self,
@@ -69,6 +77,9 @@ class Load:
         self._notices: set[str] = set()
         self._done_bytes = self._total_bytes = 0
         self._passes = 1
+        self._sketch: Sketch | None = None
+        self._guarded: frozenset[str] = frozenset()
+        self._sources: list[Path | BinaryIO] = []
 
     def run(self, sources: list[Path | BinaryIO], producer_id: str | None) -> LoadResult:
         try:
@@ -91,6 +102,7 @@ class Load:
 
     def _run(self, sources: list[Path | BinaryIO], producer_id: str | None) -> LoadResult:
         loader = self._loader
+        self._sources = sources
         self._names_files |= len(sources) > 1
         if loader.dead_letter is not None:
             existing_dead_letter_table(loader.catalog, loader.dead_letter)
@@ -111,7 +123,9 @@ class Load:
         return LoadResult(table, self._rows, self._bad_rows, self._snapshot_id, created, *paths)
 
     def _plan(self, sources: list[Path | BinaryIO], producer_id: str | None) -> list[_Part]:
-        receipts, parts = Receipts(self._target.table if self._target.exists else None), []
+        receipts, parts = Receipts.read(self._target.table if self._target.exists else None), []
+        if self._is_watching:  # where nobody is at hand to read a notice
+            self._guarded = receipts.inferred
         for source in sources:
             file = FileVersion(source) if isinstance(source, Path) and is_file(source) else None
             if file and producer_id is not None:
@@ -121,7 +135,8 @@ class Load:
             name = source if file else "The input"
             if receipt.is_complete and not self._is_watching:
                 self._notify(
-                    f"{name} is skipped, as the table has its rows. To add them again, pass --again."
+                    f"{name} is skipped, as it was loaded before. To add its rows again, also after a rollback "
+                    "or an overwrite has removed them, pass --again."
                 )
             elif receipt.rows_before and not receipt.is_complete:
                 self._notify(f"{name} goes on after the {receipt.rows_before:,} row(s) stored before.")
@@ -134,10 +149,11 @@ class Load:
         self._total_bytes = sum(part.size_bytes for part in parts)
         if file := parts[0].receipt.file:
             file.start_hashing()
-        sketch = Sketch(schema) if schema is None or loader.add_columns else None
+        sketch = self._sketch = Sketch(schema) if schema is None or loader.add_columns else None
         wanted = Columns(schema, sketch, may_grow=loader.add_columns and not self._overwrite)
         if sketch and parts[0].receipt.file and (schema is not None or len(parts) > 1):
             wanted = self._survey(parts, sketch)
+        wanted = wanted._replace(guarded=self._guarded)
         if len(parts) == 1 or loader.dead_letter is not None:
             for part in parts:
                 self._store_alone(part, wanted)
@@ -150,10 +166,10 @@ class Load:
         """Settle the columns for all the files, and give them to the table."""
         self._passes, before = 2, self._target.schema
         for part in parts:
-            sieve = None if self._loader.dead_letter is None else Sieve(lambda _: None)
+            sieve = None if self._loader.dead_letter is None else Sieve(lambda *_: None)
             with self._input(part, sieve) as input_, self._loader.interruptible():
                 input_.survey(before, sketch)
-        wanted = Columns(sketch.settle(self._notify), styles=sketch)
+        wanted = Columns(sketch.settle(self._notify), styles=sketch, guarded=self._guarded)
         if before is not None and wanted.schema != before and self._loader.dead_letter is None:
             self._passes = 3
             for part in parts:  # a bad row must not leave new columns behind
@@ -176,7 +192,7 @@ class Load:
                 letters = DeadLetters(
                     loader.catalog, loader.dead_letter, part.receipt, stack, again=self._again
                 )
-                sieve = Sieve(letters.add, self._check)
+                sieve = Sieve(partial(_set_aside, part.receipt, letters), self._check)
             records = self._open(stack.enter_context(self._input(part, sieve)), wanted)
             self._check(pa.RecordBatch.from_pylist([], records.schema))
 
@@ -227,11 +243,29 @@ class Load:
 
     def _fit(self, schema: pa.Schema) -> None:
         if not self._target.exists or self._loader.add_columns:
-            for column in self._target.fit(schema):
+            self._check_is_data()
+            for column in self._target.fit(declarable(schema)):
                 self._notify(f"Column {column.name!r} is added to the table, as {column.type}.")
+
+    def _check_is_data(self) -> None:
+        """A column's type cannot be taken back, so neither a bare header nor a note in a folder chooses one."""
+        if self._sketch is None or not self._sketch.has_new_text_columns:
+            return
+        if not self._sketch.has_rows:
+            raise InvalidArgumentError(
+                f"{self._sources[0] if self._names_files else 'The input'} has no rows to infer its columns' "
+                "types from. Load a file with rows first, or give the table these columns."
+            )
+        is_declared = self._loader.read_options.format or format_named_by(self._sources[0])
+        if self._is_watching and self._sketch.may_be_prose and not is_declared:
+            raise InvalidArgumentError(
+                f"{self._sources[0]} is one column of text, and may be a note. If it is data, pass --format csv."
+            )
 
     def _commit(self, entry: Entry, pieces: Iterator[pa.Table], parts: list[_Part]) -> None:
         self._entry = entry
+        if self._sketch and not self._snapshot_id:
+            parts[0].receipt.inferred = self._sketch.inferred
         snapshot_id = entry.store(pieces, [part.receipt for part in parts], self._overwrite)
         self._entry, self._rows, self._snapshot_id = (
             None,

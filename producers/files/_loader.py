@@ -18,13 +18,17 @@ from producers.files._reader import Progress
 from producers.files._target import Create
 from producers.files._watching import Inbox
 from queue_tables import (
+    AlreadyExistsError,
     Catalog,
     FencedError,
     InvalidArgumentError,
     InvalidRecordError,
     QueueTablesError,
+    UnsupportedFeatureError,
 )
 from queue_tables.arguments import checked_name, checked_seconds
+
+_FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError, UnsupportedFeatureError
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,7 @@ class FileLoader:
                     result = Load(self, again=False, is_watching=True).run([path], None)
                 except FencedError:  # another watcher was quicker, perhaps with an older version of the file
                     inbox.offer_again(path)
-                except (InvalidRecordError, InvalidArgumentError) as error:
+                except _FAULTS_OF_A_FILE as error:
                     if on_error is None:
                         raise
                     on_error(error)

@@ -23,6 +23,8 @@ _GROUPED = {
     COMMA_FRACTION: rf"[1-9]\d{{0,2}}(?:(?:[.{_SPACES}]\d{{3}})+,\d+|(?:[{_SPACES}]\d{{3}})+)",
 }
 _EXACT_FLOAT_DIGITS = 15
+# Postcodes and phone numbers: 007, +4722, 555 123 456.
+_CODE = r"^[\x{2212}-]?0\d|^\+\d+$|^[^.,]* [^.,]*$"
 
 
 def all_match(texts: pa.Array, pattern: str) -> bool:
@@ -90,6 +92,15 @@ def _cast(texts: pa.Array, type_: pa.DataType) -> pa.Array:
         return texts.cast(type_)
     except pa.ArrowInvalid:
         raise MisfitError(f"does not fit in {type_}") from None
+
+
+def loss_in(texts: pa.Array, type_: pa.DataType, style: str) -> str | None:
+    """What these numbers have as text, but not in that type."""
+    if any_match(texts, _CODE):
+        return "leading zeros, plus signs and spaces"
+    if pa.types.is_float64(type_) and not doubles_keep_digits(to_plain(texts, style)):
+        return "the last digits of long numbers"
+    return None
 
 
 def doubles_keep_digits(plain: pa.Array) -> bool:

@@ -1,11 +1,13 @@
 """Stream a Parquet file's rows as they are, in batches of bounded size."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from producers.files._faults import Lines
@@ -18,6 +20,9 @@ MAGIC = b"PAR1\x15"
 
 _BATCH_ROWS = 65_536
 _BUFFER_BYTES = 256 * 1024
+_WORST_BATCH_BYTES = 32 * 2**20  # if every value were the longest of its column
+_UNKNOWN_VALUE_BYTES = 32 * 1024
+_FEW_ROWS = 1024
 
 
 class Rows(NamedTuple):
@@ -28,6 +33,13 @@ class Rows(NamedTuple):
 
     def take(self, rows: Lines) -> "Rows":
         return Rows(self.batch.take(rows), self.lines[rows])
+
+    def renamed(self, schema: pa.Schema) -> pa.RecordBatch:
+        if schema == self.batch.schema:
+            return self.batch
+        pairs = zip(self.batch.columns, schema.types, strict=True)
+        columns = [column if column.type == type_ else column.view(type_) for column, type_ in pairs]
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
 
     def text_of(self, row: int) -> str:
         try:
@@ -42,18 +54,80 @@ def read_parquet(stream: BinaryIO, on_read: Callable[[int, int], None]) -> tuple
         file = pq.ParquetFile(
             stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        return file.schema_arrow, _batches(file, on_read)
+        return file.schema_arrow, _batches(stream, file, on_read)
 
 
-def _batches(file: pq.ParquetFile, on_read: Callable[[int, int], None]) -> Iterator[Rows]:
+def _batches(stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int], None]) -> Iterator[Rows]:
     total, done = file.metadata.num_rows, 0
-    size_bytes = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-    batch_rows = max(1, min(_BATCH_ROWS, total * CHUNK_BYTES // max(size_bytes, 1)))
     with _explaining_damage():
-        for batch in file.iter_batches(batch_rows, use_threads=False):
-            done += len(batch)
-            on_read(done, total)
-            yield Rows(batch, np.arange(done - len(batch), done) + 1)
+        sizes = _batch_rows(stream, file.metadata)
+        for rows, groups in itertools.groupby(range(len(sizes)), sizes.__getitem__):
+            batches = file.iter_batches(rows, list(groups), use_threads=False)
+            for batch in _gathered(batches) if rows < _FEW_ROWS else batches:
+                done += len(batch)
+                on_read(done, total)
+                yield Rows(batch, np.arange(done - len(batch), done) + 1)
+
+
+def _batch_rows(stream: BinaryIO, metadata: pq.FileMetaData) -> list[int]:
+    """For each row group. Its stored size says little, as a value that repeats is stored once."""
+    columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+    texts = [index for index, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY"]
+    probe = pq.ParquetFile(
+        stream, metadata=metadata, read_dictionary=texts, buffer_size=_BUFFER_BYTES, pre_buffer=False
+    )
+    sizes = []
+    for number in range(metadata.num_row_groups):
+        group, decoded_bytes = metadata.row_group(number), 1
+        for index, column in enumerate(columns):
+            longest = _longest_shared_value(probe, number, index) if index in texts else max(8, column.length)
+            decoded_bytes += group.column(index).num_values * (longest + 4)
+        rows = min(
+            group.num_rows * CHUNK_BYTES // max(group.total_byte_size, 1),
+            group.num_rows * _WORST_BATCH_BYTES // decoded_bytes,
+        )
+        # A power of two, so that like groups are read together.
+        sizes.append(1 << max(1, min(rows, _BATCH_ROWS)).bit_length() - 1)
+    return sizes
+
+
+def _longest_shared_value(probe: pq.ParquetFile, group: int, column: int) -> int:
+    """The most bytes that a value can take from its dictionary, or from the value before it."""
+    chunk = probe.metadata.row_group(group).column(column)
+    stored_bytes = int(chunk.total_uncompressed_size)
+    if "DELTA_BYTE_ARRAY" in chunk.encodings or "DELTA_LENGTH_BYTE_ARRAY" in chunk.encodings:
+        return min(stored_bytes, _UNKNOWN_VALUE_BYTES) if "DELTA_BYTE_ARRAY" in chunk.encodings else 0
+    if not any("DICTIONARY" in encoding for encoding in chunk.encodings) or not chunk.num_values:
+        return 0
+    # The first row brings the whole dictionary along.
+    values = next(probe.reader.iter_batches(1, [group], column_indices=[column], use_threads=False))[0]
+    while pa.types.is_nested(values.type):
+        values = values.field(0) if pa.types.is_struct(values.type) else values.values
+    if not pa.types.is_dictionary(values.type) or not len(values.dictionary):
+        return min(stored_bytes, _UNKNOWN_VALUE_BYTES)
+    return int(pc.max(pc.binary_length(values.dictionary)).as_py())
+
+
+def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Small batches joined, as one long value should not slow all the other rows."""
+    held: list[pa.RecordBatch] = []
+    size_bytes = 0
+    for batch in batches:
+        if not held and any(map(_has_dictionary, batch.schema.types)):  # whose size is not yet known
+            yield batch
+            continue
+        held.append(batch)
+        size_bytes += batch.get_total_buffer_size()
+        if size_bytes >= CHUNK_BYTES or len(held) >= _FEW_ROWS:
+            yield pa.concat_batches(held)
+            held, size_bytes = [], 0
+    if held:
+        yield pa.concat_batches(held)
+
+
+def _has_dictionary(type_: pa.DataType) -> bool:
+    members = (type_.field(index).type for index in range(type_.num_fields))
+    return bool(pa.types.is_dictionary(type_)) or any(map(_has_dictionary, members))
 
 
 @contextmanager

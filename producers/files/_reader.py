@@ -18,7 +18,8 @@ from producers.files._ahead import read_ahead
 from producers.files._bad_rows import B, Sieve
 from producers.files._csv_columns import CsvColumns
 from producers.files._csv_header import read_header, skip_lines
-from producers.files._csv_rows import Header, read_cells
+from producers.files._csv_repeats import without_repeated_headers
+from producers.files._csv_rows import Cells, Header, read_cells
 from producers.files._decoding import decode
 from producers.files._faults import Notify, Reject
 from producers.files._json_columns import JsonColumns
@@ -30,6 +31,7 @@ from producers.files._paths import Source
 from producers.files._records import Columns, Records
 from producers.files._replay import Replay
 from producers.files._scalars import ScalarParser, number_styles
+from producers.files._schemas import named_like
 from producers.files._sketch import Sketch
 from producers.files._source import (
     codec_of,
@@ -41,6 +43,7 @@ from producers.files._source import (
     size_of,
     spool,
 )
+from producers.files._thousands import checking_thousands
 from queue_tables.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -80,6 +83,11 @@ def open_records(
         yield input_.open(Columns(schema, Sketch(None) if schema is None else None), infer_within)
 
 
+def format_named_by(source: Path | BinaryIO) -> str | None:
+    extension = _EXTENSION.search(source.name.lower()) if isinstance(source, os.PathLike) else None
+    return extension[1] if extension else None
+
+
 class Input:
     """One reading of a source: `open` or `survey`. With a `sieve`, bad rows go there instead of stopping it."""
 
@@ -92,14 +100,13 @@ class Input:
         on_notice: Notify | None,
         sieve: Sieve | None = None,
     ) -> None:
-        name = source.name if isinstance(source, os.PathLike) else ""
+        self._path = source if isinstance(source, os.PathLike) else None
         self._stream = cleanup.enter_context(open_path(source)) if isinstance(source, os.PathLike) else source
         self._options, self._cleanup, self._sieve = options, cleanup, sieve
         self._on_progress, self._on_notice = on_progress, on_notice
         self._reject = sieve.reject if sieve else None
         self._pass_over: Reject | None = (lambda *_: None) if sieve else None  # for the first of two passes
-        extension = _EXTENSION.search(name.lower())
-        self._extension = extension[1] if extension else None
+        self._extension = format_named_by(source)
         self._size = size_of(self._stream)
         self._position, self._passes, self._passes_done = 0, 1, 0
         self._notices: set[str] = set()
@@ -108,20 +115,20 @@ class Input:
     def survey(self, schema: pa.Schema | None, sketch: Sketch) -> None:
         """Only add to a sketch that several files share."""
         if (chunks := self._text_chunks()[0]) is None:
-            sketch.observe_schema(self._open_parquet().schema)
+            sketch.observe_schema(self._open_parquet(schema).schema)
             return
         is_json, texts = self._sniff(self._texts(chunks))
         if is_json:
             sketch.observe_json(self._objects(texts, self._pass_over), self._json_parser())
         elif found := read_header(texts, schema and Names(schema.names), self._options, self._notify):
             header, line, texts = found
-            cells = read_cells(texts, line, header, self._notify, self._pass_over)
-            sketch.observe_csv(header, self._ahead(cells), self._csv_parser(header))
+            cells = self._cells(texts, line, header, self._pass_over)
+            sketch.observe_csv(self._path, header, self._ahead(cells), self._csv_parser(header))
 
     def open(self, wanted: Columns, infer_within: float | None = None) -> Records:
         chunks, is_compressed = self._text_chunks()
         if chunks is None:
-            return self._open_parquet()
+            return self._open_parquet(wanted.schema)
         self._passes = 2 if wanted.sketch else 1
         if wanted.sketch and self._size is None:
             self._replay = Replay(
@@ -142,17 +149,18 @@ class Input:
             self._spool(chunks)
         return None, compressed
 
-    def _open_parquet(self) -> Records:
+    def _open_parquet(self, known: pa.Schema | None) -> Records:
         if self._options not in (_DEFAULTS, ReadOptions(format="parquet")):
             self._notify("Parquet is read as it is, so the flags for text files have no effect.")
         size = self._size or 0
         schema, blocks = _parquet.read_parquet(
             self._stream, lambda rows, total: self._report(size * rows // total)
         )
-        return Records(schema, self._converted(blocks, lambda rows: rows.batch))
+        renamed = schema if known is None else named_like(schema, known)
+        return Records(renamed, self._converted(blocks, lambda rows: rows.renamed(renamed)))
 
     def _open_json(self, texts: Iterator[str], wanted: Columns) -> Records:
-        schema, sketch, styles, _ = wanted
+        schema, sketch, styles = wanted.schema, wanted.sketch, wanted.styles
         parser = self._json_parser()
         parser.settled = dict(styles.json_styles if styles else {})
         if self._options.delimiter or self._options.null or self._options.decimal_comma:
@@ -160,6 +168,7 @@ class Input:
         if sketch:
             sketch.observe_json(self._sample(self._objects(texts, self._pass_over)), parser)
             schema, texts = sketch.settle(self._notify), self._read_again()
+        parser.guarded = self._guarded(wanted)
         columns, blocks = JsonColumns(parser, self._notify), self._objects(texts, self._reject)
 
         def grow(objects: Values) -> Values:
@@ -167,6 +176,7 @@ class Input:
             later = Sketch(schema)
             later.observe_json(iter([objects]), self._json_parser())
             schema = later.settle(self._notify)
+            parser.guarded |= later.inferred
             return objects
 
         def convert(objects: Values) -> pa.RecordBatch:
@@ -176,7 +186,7 @@ class Input:
         return Records(schema, self._converted(blocks, convert), self._is_live)
 
     def _open_csv(self, texts: Iterator[str], wanted: Columns) -> Records:
-        schema, sketch, styles, _ = wanted
+        schema, sketch, styles = wanted.schema, wanted.sketch, wanted.styles
         names, replay = None if schema is None else Names(schema.names), self._replay
         found = read_header(replay.for_header(texts) if replay else texts, names, self._options, self._notify)
         if found is None:
@@ -186,16 +196,28 @@ class Input:
             return Records(schema, iter(()))
         header, line, texts = found
         parser = self._csv_parser(header)
-        parser.settled = dict(styles.csv_styles if styles else {})
+        parser.settled = dict(styles.csv_styles.get(self._path, {}) if styles else {})
         if sketch:
             texts = replay.below_header(texts) if replay else texts
-            cells = self._sample(read_cells(texts, line, header, self._notify, self._pass_over))
-            sketch.observe_csv(header, self._ahead(cells), parser)
+            cells = self._sample(self._cells(texts, line, header, self._pass_over))
+            sketch.observe_csv(self._path, header, self._ahead(cells), parser)
             schema = sketch.settle(self._notify)
             texts = skip_lines(self._read_again(), line - 1 - (self._options.skip_rows or 0))
+        parser.guarded = self._guarded(wanted)
         columns = CsvColumns(header, schema, parser, self._notify)
-        blocks = columns.noting_totals(read_cells(texts, line, header, self._notify, self._reject))
+        blocks = columns.noting_totals(self._cells(texts, line, header, self._reject))
+        blocks = checking_thousands(blocks, columns.fields, self._options)
         return Records(schema, self._converted(blocks, columns.convert), self._is_live)
+
+    def _cells(
+        self, texts: Iterator[str], line: int, header: Header, reject: Reject | None
+    ) -> Iterator[Cells]:
+        blocks = read_cells(texts, line, header, self._notify, reject)
+        return without_repeated_headers(blocks, header, self._options, self._notify)
+
+    def _guarded(self, wanted: Columns) -> frozenset[str]:
+        """Inference has seen only the first rows of a live pipe."""
+        return wanted.guarded | (wanted.sketch.inferred if wanted.sketch and self._is_live else frozenset())
 
     def _converted(
         self, blocks: Iterator[B], convert: Callable[[B], pa.RecordBatch]
@@ -210,10 +232,10 @@ class Input:
         return read_objects(texts, 1 + (self._options.skip_rows or 0), reject)
 
     def _json_parser(self) -> ScalarParser:
-        return ScalarParser(self._options, [PLAIN])
+        return ScalarParser(self._options, [PLAIN], self._notify)
 
     def _csv_parser(self, header: Header) -> ScalarParser:
-        return ScalarParser(self._options, number_styles(header.delimiter, self._options))
+        return ScalarParser(self._options, number_styles(header.delimiter, self._options), self._notify)
 
     @property
     def _is_live(self) -> bool:

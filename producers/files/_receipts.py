@@ -5,98 +5,45 @@ and only if no other load has changed it since it was read. So no row is stored 
 """
 
 import hashlib
-import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
+import numpy as np
 import pyarrow as pa
 
-from producers.files._source import open_path, read_chunks
-from queue_tables.errors import InvalidArgumentError, QueueTablesError, UnsupportedFeatureError
+from producers.files._faults import Lines
+from producers.files._versions import FILE_PREFIX, FileVersion
+from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.log.state import ProducerMark
 from queue_tables.table import Table, log_of
 
+Marker = Mapping[str, Any]
+
 _VERSION = 1
-FILE_PREFIX = "file:"
-_HASH_AHEAD_ABOVE_BYTES = 64 * 2**20
-
-
-class FileVersion:
-    """A file as it was when this was made."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.id = FILE_PREFIX + quote(os.fsencode(os.path.realpath(path)))
-        self.status = self._status()
-
-    @cached_property
-    def sha256(self) -> str:
-        return self._hash(self.status["size"])
-
-    def start_hashing(self) -> None:
-        """On another core, so that `sha256` is ready by the commit, which meets any error again."""
-
-        def prepare() -> str | None:
-            with suppress(QueueTablesError):
-                return self.sha256
-            return None
-
-        if self.status["size"] > _HASH_AHEAD_ABOVE_BYTES:
-            threading.Thread(target=prepare, name="queue_tables-hash", daemon=True).start()
-
-    def is_untouched_since(self, marker: Mapping[str, Any]) -> bool:
-        return self.status.items() <= marker.items()
-
-    def starts_with(self, marker: Mapping[str, Any]) -> bool:
-        if self.status["size"] == marker["size"]:
-            return self.is_untouched_since(marker) or self.sha256 == marker["sha256"]
-        return bool(self.status["size"] > marker["size"] and self._hash(marker["size"]) == marker["sha256"])
-
-    def is_renamed(self, marker: Mapping[str, Any]) -> bool:
-        same = all(self.status[key] == marker.get(key) for key in ("inode", "size", "modified_ns"))
-        return same and self.sha256 == marker["sha256"]
-
-    def check_unchanged(self) -> None:
-        now = self._status()
-        if any(now[key] != self.status[key] for key in ("inode", "size", "modified_ns")):
-            raise InvalidArgumentError(f"{self.path} changed while it was read. Load it once it is finished.")
-
-    def _status(self) -> dict[str, int]:
-        with open_path(self.path) as file:
-            status = os.fstat(file.fileno())
-        return {
-            "inode": status.st_ino,
-            "size": status.st_size,
-            "modified_ns": status.st_mtime_ns,
-            "changed_ns": status.st_ctime_ns,
-        }
-
-    def _hash(self, size_bytes: int) -> str:
-        digest = hashlib.sha256()
-        with open_path(self.path) as file:
-            for chunk in read_chunks(file):
-                digest.update(chunk[:size_bytes])
-                if (size_bytes := size_bytes - len(chunk)) <= 0:
-                    break
-        return digest.hexdigest()
+_FORMER_FILES = 8
+# These keys of a marker stay with its path. The others are about the file, and follow it to a new name.
+_OF_THE_PATH = ("former", "inferred")
 
 
 @dataclass
 class Receipt:
-    """How far a table has got with one input. Without an `id`, nothing is remembered."""
+    """How far a table has got with one input. Without an `id`, nothing is remembered.
+
+    A row's place is its number among all the input's rows, good or bad, so that no flag moves it.
+    """
 
     id: str | None
     file: FileVersion | None = None
     mark: ProducerMark | None = None  # as the table has it
-    earlier: Mapping[str, Any] = field(default_factory=dict)  # the marker, if it is about this same input
-    rows: int = 0  # that have passed, be they stored now or earlier
-    last: str | int | None = None  # tells the last of them from other rows
+    earlier: Marker = field(default_factory=dict)  # the marker, if it is about this same input
+    earlier_id: str | None = None  # under which that was found
+    known_contents: frozenset[str] = frozenset()  # of this file under any name, when the receipt was read
+    reached: dict[str, Any] = field(default_factory=dict)  # what this load changes in the marker
+    inferred: Iterable[str] = ()  # the columns whose types this input chose
+    _passed: int = 0
+    _bad_places: list[int] = field(default_factory=list)  # among the rows of the next batch
 
     @property
     def is_under_another_name(self) -> bool:
@@ -110,24 +57,54 @@ class Receipt:
     def is_complete(self) -> bool:
         return self.file is not None and self.earlier.get("size") == self.file.status["size"]
 
+    def note_bad_row(self, place: int) -> bool:
+        """Ahead of the batch that lacks it. False if an earlier load went past it, and so has dealt with it."""
+        self._bad_places.append(place)
+        return bool(place > self.earlier.get("place", 0))
+
     def new_rows(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The batches without the rows that an earlier load stored."""
+        """The batches without the rows up to the last that an earlier load stored."""
+        stop, good, rows = self.earlier.get("place", self.rows_before), 0, self.rows_before
+        is_found = not stop
         for batch in batches:
-            known = max(0, self.rows_before - self.rows)
-            if 0 < known <= len(batch) and _digest(batch, known - 1) != self.earlier["last"]:
-                raise self._not_the_same(f"its row {self.rows_before:,} differs")
-            self.rows += len(batch)
-            if len(batch) and self.id:
-                self.last = _digest(batch, len(batch) - 1)
-            yield batch.slice(min(known, len(batch)))
-        if self.rows < self.rows_before:
-            raise self._not_the_same(f"it has only {self.rows:,}")
+            places, known = self._places(len(batch)), 0
+            if not is_found:
+                # A marker without a place has counted the good rows only.
+                numbers = places if "place" in self.earlier else good + 1 + np.arange(len(batch))
+                known, good = int(np.searchsorted(numbers, stop, "right")), good + len(batch)
+                if len(batch) and numbers[-1] >= stop:
+                    if stop not in numbers or _digest(batch, known - 1) != self.earlier["last"]:
+                        raise self._not_the_same(f"its row {stop:,} differs")
+                    is_found = True
+            rows += len(batch) - known
+            if is_found and len(batch) and self.id:
+                self.reached = {
+                    "rows": rows,
+                    "place": int(places[-1]),
+                    "last": _digest(batch, len(batch) - 1),
+                }
+            yield batch.slice(known)
+        if not is_found:
+            raise self._not_the_same(f"it has only {good:,}")
 
     def marker(self) -> dict[str, Any]:
         """Never behind the earlier one."""
-        reached = {"rows": self.rows, "last": self.last} if self.rows >= self.rows_before else {}
-        identity = self.file.status | {"sha256": self.file.sha256} if self.file else {}
-        return {**self.earlier, "version": _VERSION, **reached, **identity}
+        marker = {"rows": 0, "last": None, **_of_the_file(self.earlier), "version": _VERSION, **self.reached}
+        if self.file is None:
+            return marker
+        replaced = self.mark.marker if self.mark else {}
+        # The file that had this path may have been rotated away, and turn up under its new name.
+        former = [one for one in _files_in(replaced) if not self.file.is_same_file(one)]
+        of_the_path = {
+            "former": list(map(_of_the_file, former[:_FORMER_FILES])),
+            "inferred": sorted({*replaced.get("inferred", ()), *self.inferred}),
+        }
+        return marker | self.file.identity() | {key: value for key, value in of_the_path.items() if value}
+
+    def _places(self, good_rows: int) -> Lines:
+        first, bad, self._bad_places = self._passed + 1, self._bad_places, []
+        self._passed += good_rows + len(bad)
+        return np.delete(np.arange(first, self._passed + 1), np.array(bad, np.int64) - first)
 
     def _not_the_same(self, difference: str) -> InvalidArgumentError:
         return InvalidArgumentError(
@@ -137,28 +114,77 @@ class Receipt:
 
 
 class Receipts:
-    """Those of a table, as of now."""
+    """Those among a table's producers."""
 
-    def __init__(self, table: Table | None) -> None:
-        self._marks = {} if table is None else log_of(table).latest()[1].producers
-        self._by_inode: dict[int, list[str]] = {}
-        for name, mark in self._marks.items():
-            if name.startswith(FILE_PREFIX) and isinstance(mark.marker, dict) and "inode" in mark.marker:
-                self._by_inode.setdefault(mark.marker["inode"], []).append(name)
+    def __init__(self, marks: Mapping[str, ProducerMark]) -> None:
+        self._marks = marks
+
+    @classmethod
+    def read(cls, table: Table | None) -> "Receipts":
+        return cls({} if table is None else log_of(table).latest()[1].producers)
+
+    @property
+    def inferred(self) -> frozenset[str]:
+        """The columns whose types a file has chosen."""
+        return frozenset(name for _, marker in self._of_files() for name in marker.get("inferred", ()))
 
     def of(self, name: str | None, file: FileVersion | None, *, again: bool) -> Receipt:
-        mark = self._marks.get(name) if name else None
-        marker = None if mark is None else _checked_marker(name, mark)
-        if again or (file and marker and not file.starts_with(marker)):
-            marker = None
-        if file and name == file.id and not marker and not again:
-            others = self._by_inode.get(file.status["inode"], ())
-            markers = (_checked_marker(other, self._marks[other]) for other in others)
-            marker = next(filter(file.is_renamed, markers), None)
-        return Receipt(name, file, mark, marker or {})
+        if name is None:
+            return Receipt(None, file)
+        mark = self._marks.get(name)
+        found = [] if mark is None else [(name, _checked_marker(name, mark))]
+        if file is None:
+            return Receipt(name, None, mark, found[0][1] if found and not again else {})
+        contents = self._contents(name, file)
+        others = [one for one in self._about(name, file) if one not in found]
+        furthest_first = sorted(found + others, key=lambda one: -one[1]["size"])
+        for earlier_id, marker in [] if again else furthest_first:
+            if file.starts_with(marker):
+                return Receipt(name, file, mark, marker, earlier_id, contents)
+        return Receipt(name, file, mark, known_contents=contents)
+
+    def have_overtaken(self, receipt: Receipt) -> bool:
+        """Whether another load has stored some of that input since, be it under another name."""
+        if receipt.id is None:
+            return False
+        if receipt.file and not self._contents(receipt.id, receipt.file) <= receipt.known_contents:
+            return True
+        return self._marks.get(receipt.id) != receipt.mark
+
+    def _of_files(self) -> Iterator[tuple[str, Marker]]:
+        for name, mark in self._marks.items():
+            if name.startswith(FILE_PREFIX) and isinstance(mark.marker, dict):
+                yield name, mark.marker
+
+    @cached_property
+    def _by_inode(self) -> dict[int, list[tuple[str, Marker]]]:
+        found: dict[int, list[tuple[str, Marker]]] = {}
+        for name, latest in self._of_files():
+            for marker in _files_in(latest):
+                found.setdefault(marker["inode"], []).append((name, marker))
+        return found
+
+    def _contents(self, name: str, file: FileVersion) -> frozenset[str]:
+        return frozenset(marker["sha256"] for _, marker in self._about(name, file))
+
+    def _about(self, name: str, file: FileVersion) -> Iterator[tuple[str, Marker]]:
+        for other, marker in self._by_inode.get(file.status["inode"], ()):
+            if other.partition("#")[2] == name.partition("#")[2]:  # a dead letter's origin table
+                _checked_marker(other, self._marks[other])
+                if file.is_same_file(marker):
+                    yield other, marker
 
 
-def _checked_marker(name: str | None, mark: ProducerMark) -> dict[str, Any]:
+def _files_in(marker: Marker) -> list[Marker]:
+    """The markers of the files that have had a path, the newest first."""
+    return [marker, *marker.get("former", ())] if "inode" in marker else []
+
+
+def _of_the_file(marker: Marker) -> Marker:
+    return {key: value for key, value in marker.items() if key not in _OF_THE_PATH}
+
+
+def _checked_marker(name: str, mark: ProducerMark) -> Marker:
     if mark.owner or not isinstance(mark.marker, dict) or "version" not in mark.marker:
         raise InvalidArgumentError(
             f"The producer ID {name!r} belongs to another kind of producer. Choose another."

@@ -37,3 +37,5 @@ class Columns(NamedTuple):
     """A settled one, which knows how the columns' dates and numbers are written."""
     may_grow: bool = False
     """Each batch from a live pipe of JSON may add to the schema."""
+    guarded: frozenset[str] = frozenset()
+    """Those whose types were inferred from other rows, and which refuse a value that they would change."""

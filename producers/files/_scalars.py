@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from producers.files import _numbers, _times
 from producers.files._csv_rows import Lines
-from producers.files._faults import AmbiguityError, BadValuesError, MisfitError, bad_value
+from producers.files._faults import AmbiguityError, BadValuesError, MisfitError, Notify, bad_value
 from producers.files._options import DATE_ORDERS, ReadOptions
 from producers.files._plain import plain_values
 from queue_tables.errors import InvalidRecordError, UnsupportedFeatureError
@@ -96,12 +96,16 @@ def _all_misfits(parse: Callable[[pa.Array], object], texts: pa.Array, start: in
 
 
 class ScalarParser:
-    """Parses the columns of one input, remembering the styles that each has left."""
+    """Parses the columns of one input, remembering the styles that each has left.
 
-    def __init__(self, options: ReadOptions, number_styles: list[str]) -> None:
+    A number that loses something, such as 007, is announced. In a `guarded` column it is refused.
+    """
+
+    def __init__(self, options: ReadOptions, number_styles: list[str], notify: Notify | None = None) -> None:
         self.options = options
         self.settled: dict[str, list[str]] = {}
-        self._number_styles = number_styles
+        self.guarded: frozenset[str] = frozenset()
+        self._number_styles, self._notify = number_styles, notify
 
     def styles(self, type_: pa.DataType) -> list[str]:
         if is_moment(type_):
@@ -118,12 +122,12 @@ class ScalarParser:
         readings, errors = {}, {}
         for style in self.settled.get(column) or self.styles(type_):
             try:
-                readings[style] = self.parse_as(distinct, type_, style)
+                readings[style] = self._reader(type_, style, column)(distinct)
             except MisfitError as error:
                 errors[style] = error
         if not readings:
             index, problem = max(
-                first_misfit(partial(self.parse_as, type_=type_, style=style), distinct, error)
+                first_misfit(self._reader(type_, style, column), distinct, error)
                 for style, error in errors.items()
             )
             value = distinct[index]
@@ -136,6 +140,8 @@ class ScalarParser:
         if others and (differing := first_difference(values, others[0])) is not None:
             value = distinct[differing]
             raise ambiguity(column, line_of(value, texts, lines), value.as_py(), type_)
+        if self._notify and is_number(type_) and (loss := _numbers.loss_in(distinct, type_, min(readings))):
+            self._notify(f"Column {column!r} is {type_}, so {loss} are not kept.")
         return values.take(encoded.indices)
 
     def plain(self, texts: pa.Array, type_: pa.DataType, column: str) -> pa.Array | None:
@@ -160,13 +166,30 @@ class ScalarParser:
             return _parse_base64(texts, type_)
         raise UnsupportedFeatureError(f"A column of type {type_} cannot be read from text. Use Parquet.")
 
+    def _reader(self, type_: pa.DataType, style: str, column: str) -> Callable[[pa.Array], pa.Array]:
+        is_guarded = is_number(type_) and any(
+            f"{column}.".startswith((f"{name}.", f"{name}[")) for name in self.guarded
+        )
+
+        def read(texts: pa.Array) -> pa.Array:
+            values = self.parse_as(texts, type_, style)
+            if is_guarded and (loss := _numbers.loss_in(texts, type_, style)):
+                raise MisfitError(
+                    f"would be changed: earlier rows made the column {type_}, which does not keep {loss}. "
+                    "To keep them, create the table with a text column. To store the number, load it "
+                    "into the table that now exists, without --watch"
+                )
+            return values
+
+        return read
+
     def _faults(
         self, encoded: pa.DictionaryArray, type_: pa.DataType, column: str, lines: Lines
     ) -> dict[int, InvalidRecordError]:
         """Every value that the best style refuses. Where each style has values of its own, none is best."""
         distinct = encoded.dictionary
         parsers = {
-            style: partial(self.parse_as, type_=type_, style=style)
+            style: self._reader(type_, style, column)
             for style in self.settled.get(column) or self.styles(type_)
         }
         best, *others = sorted(parsers, key=lambda style: len(_all_misfits(parsers[style], distinct[:32])))
@@ -192,6 +215,8 @@ class ScalarParser:
         return faults
 
     def _advice(self, problem: str, value: pa.Scalar) -> str:
+        if problem.startswith("would be changed"):
+            return f"{problem}."
         if self._number_styles == [_numbers.PLAIN] or "--" in problem:
             return f"{problem}. Correct the value."
         if problem == "is not a number" and re.fullmatch(r"[+-]?[\d.,]+", value.as_py()):

@@ -1,21 +1,26 @@
 """Choose one schema for several inputs, or the columns that they would add to a table.
 
-Invariant: a column's type is inferred from its values in all the inputs, as if they were one.
+Invariant: a column's type is inferred from its values in all the inputs, but each keeps its own way to write
+numbers.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
+from pathlib import Path
 
 import pyarrow as pa
 
 from producers.files._csv_columns import bare_cells, column_names, filled_cells
+from producers.files._csv_guess import CsvGuess
 from producers.files._csv_rows import Cells, Header
 from producers.files._faults import Notify
-from producers.files._inference import CSV_TYPES, JsonGuess, ScalarGuess
+from producers.files._inference import JsonGuess
 from producers.files._json_columns import keys_of
 from producers.files._json_rows import Values
 from producers.files._names import Names
-from producers.files._scalars import ScalarParser
+from producers.files._scalars import ScalarParser, is_number
+from producers.files._schemas import declarable, merged
 from queue_tables.errors import InvalidArgumentError
 
 _KIND = "_kind"  # says what a row does to a keyed table, and is no column
@@ -27,16 +32,35 @@ class Sketch:
     def __init__(self, known: pa.Schema | None) -> None:
         self._known = known
         self._known_names = Names([] if known is None else [*known.names, _KIND])
-        self._csv: dict[str, ScalarGuess] = {}
+        self._csv: dict[str, CsvGuess] = {}
         self._unused: set[str] = set()  # columns with neither a name nor a value
-        self._delimiter = ""
         self._json: JsonGuess | None = None
-        self._typed: list[pa.Field] = []
-        self.csv_styles: dict[str, list[str]] = {}
+        self._typed: pa.Schema | None = None
+        self._widest = 0
+        self._from_text: list[pa.Field] = []
+        self.has_rows = False
+        self.csv_styles: dict[Path | None, dict[str, list[str]]] = {}
         self.json_styles: dict[str, list[str]] = {}
 
-    def observe_csv(self, header: Header, blocks: Iterator[Cells], parser: ScalarParser) -> None:
-        self._delimiter, parser.settled = self._delimiter or header.delimiter, self.csv_styles
+    @property
+    def has_new_text_columns(self) -> bool:
+        """Once settled, like the next two: whether CSV or JSON has given any."""
+        return bool(self._from_text)
+
+    @property
+    def may_be_prose(self) -> bool:
+        return self._widest == 1 and [field.type for field in self._from_text] == [pa.string()]
+
+    @property
+    def inferred(self) -> frozenset[str]:
+        """The new columns whose types could change a later value."""
+        fields = self._from_text
+        return frozenset(one.name for one in fields if is_number(one.type) or pa.types.is_nested(one.type))
+
+    def observe_csv(
+        self, path: Path | None, header: Header, blocks: Iterator[Cells], parser: ScalarParser
+    ) -> None:
+        self.csv_styles[path], self._widest = parser.settled, max(self._widest, len(header.names))
         earlier, written = Names(self._csv), column_names(header)
         if repeated := [name for name, count in Counter(written).items() if count > 1]:
             raise earlier.given_twice(repeated[0], repeated[:1] * 2, header.line)
@@ -47,21 +71,24 @@ class Sketch:
         }
         for position, name in names.items():
             if name not in self._csv:
-                self._csv[name] = ScalarGuess(name, CSV_TYPES, parser)
+                self._csv[name] = CsvGuess(name)
                 self._unused |= set() if header.names[position] else {name}
+        guesses = {at: self._csv[name].begin(path, header.delimiter, parser) for at, name in names.items()}
         for cells in blocks if names else ():
-            for position, name in names.items():
-                guess, texts = self._csv[name], cells.columns[position]
+            self.has_rows |= bool(len(cells.lines))
+            for position, guess in guesses.items():
+                texts = cells.columns[position]
                 if guess.undecided and not guess.is_confirmed_by(bare_cells(texts, parser.options)):
                     filled = filled_cells(texts, parser.options)
                     guess.observe(filled, cells.lines)
                     if filled.null_count < len(filled):
-                        self._unused.discard(name)
+                        self._unused.discard(guess.column)
 
     def observe_json(self, blocks: Iterator[Values], parser: ScalarParser) -> None:
         parser.settled = self.json_styles
         self._json = self._json or JsonGuess("", parser)
         for objects in blocks:
+            self.has_rows |= bool(objects.items)
             if self._known is not None:
                 new = set(filter(self._is_new, keys_of(objects)))
                 items = [{key: item[key] for key in item if key in new} for item in objects.items if new]
@@ -69,32 +96,27 @@ class Sketch:
             self._json.observe(objects)
 
     def observe_schema(self, schema: pa.Schema) -> None:
-        known = [] if self._known is None else [*self._known.names, _KIND]
-        self._typed += [
-            field.with_nullable(field.nullable or bool(known)) for field in schema if field.name not in known
-        ]
+        self.has_rows = True  # or at least types that are no guess
+        new = pa.schema(field for field in schema if self._is_new(field.name))
+        self._typed = new if self._typed is None else merged(self._typed, new)
 
     def settle(self, notify: Notify) -> pa.Schema:
         """The known columns, and then the new ones."""
-        found = [
-            pa.field(name, guess.settle(notify, self._delimiter))
-            for name, guess in self._csv.items()
-            if name not in self._unused
-        ]
+        found = []
+        if used := [name for name in self._csv if name not in self._unused]:
+            found.append(pa.schema((name, self._csv[name].settle(notify)) for name in used))
         if self._json and self._json.fields:
-            found += list(self._json.settle(notify))
-        fields = {field.name: field for field in self._known or ()}
-        for field in found + self._typed:
-            if (first := fields.setdefault(field.name, field)).type != field.type:
-                raise InvalidArgumentError(
-                    f"Column {field.name!r} is {first.type} in one file and {field.type} in another. "
-                    "Give the table this column first, with a type that holds both."
-                )
-        if not fields:
+            found.append(pa.schema(list(self._json.settle(notify))))
+        self._from_text = [field for schema in found for field in schema]
+        found += [] if self._typed is None else [self._typed]
+        new = list(declarable(reduce(merged, found))) if found else []
+        if self._known is not None:
+            return pa.schema([*self._known, *(field.with_nullable(True) for field in new)])
+        if not new:
             raise InvalidArgumentError(
                 "The input has no fields to infer columns from. Create the table first."
             )
-        return pa.schema(fields.values())
+        return pa.schema(new)
 
     def _is_new(self, name: str) -> bool:
         return self._known_names.find(name) is None

@@ -5,6 +5,7 @@ never loses it. Which files a table has taken is not kept here, but in its recei
 """
 
 import os
+import re
 import stat
 import threading
 import time
@@ -30,6 +31,7 @@ _UNFINISHED_ENDS = (
     ".swp",
     "~",
 )
+_NOT_DATA = re.compile(r"(?i)readme(\.txt|\.rst)?|thumbs\.db|desktop\.ini|.*\.(md|md5|sha\d+|crc)")
 
 
 class _State(NamedTuple):
@@ -89,7 +91,11 @@ class Inbox:
         now, before, self._seen = time.monotonic(), self._seen, {}
         for name in names:
             is_temporary = name.startswith(_UNFINISHED_STARTS) or name.lower().endswith(_UNFINISHED_ENDS)
-            if not is_temporary and (state := _state_of(self._folder / name)):
+            if (
+                not is_temporary
+                and not _NOT_DATA.fullmatch(name)
+                and (state := _state_of(self._folder / name))
+            ):
                 self._seen[name] = (
                     before[name] if name in before and before[name][0] == state else (state, now)
                 )

@@ -212,6 +212,22 @@ def test_a_load_that_is_killed_again_and_again_stores_each_row_once(qtab, catalo
     assert catalog.table("bad").read()["_text"].to_pylist() == [f"x{number}" for number in range(30)]
 
 
+def test_a_named_pipe_that_is_killed_midway_is_replayed_without_loss_or_repeats(qtab, catalog):
+    catalog.create_table("t", {"id": int})
+    command = "produce", "t", "--producer-id", "export", "--dead-letter", "bad"
+    process = qtab.start(*command)
+
+    feed(process, "id\n1\nx\n2\ny\n")
+    wait_until(lambda: stored_ids(catalog) == [1, 2])
+    feed(process, "3\nz\n4")
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
+    qtab(*command, input="id\n1\nx\n2\ny\n3\nz\n44\n")
+
+    assert stored_ids(catalog) == [1, 2, 3, 44]
+    assert catalog.table("bad").read()["_text"].to_pylist() == ["x", "y", "z"]
+
+
 @pytest.mark.parametrize("key", [None, ["day", "id"]], ids=["append", "keyed"])
 def test_overwrite_replaces_a_partition_or_all_rows_or_nothing(qtab, catalog, tmp_path, key):
     catalog.create_table("t", {"day": int, "id": int}, partition_by="day", primary_key=key)

@@ -133,7 +133,7 @@ def test_exports_go_to_standard_output_and_an_empty_one_has_its_columns(qtab, or
 
 
 def test_no_csv_cell_can_become_a_formula(qtab, catalog):
-    formulas = ["=1+1", "+1", "-1+A1", "@SUM(A1)", "\t=1", "\rx", "  =1", "\n=1", "\ufeff=1", "\uff1d1"]
+    formulas = ["=1+1", "+1", "-1+A1", "@SUM(A1)", "\t1", "\rx", "  =1", "\ufeff=1", "\uff1d1"]
     table = catalog.create_table("t", {"=name": str, "n": int, "x": float, "raw": bytes})
     table.write({"=name": text, "n": -1, "x": -math.inf, "raw": b"\xf8"} for text in [*formulas, 'a",=1'])
 
@@ -143,6 +143,18 @@ def test_no_csv_cell_can_become_a_formula(qtab, catalog):
     assert header[0] == "'=name"
     assert [row[0] for row in rows] == [*("'" + formula for formula in formulas), 'a",=1']
     assert rows[0][1:] == ["-1", "'-Infinity", "'+A=="]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_no_csv_cell_becomes_a_formula_where_a_spreadsheet_splits_lines_otherwise(qtab, catalog, separator):
+    texts = ["x;=1+1;y", "x; +1", 'x;"@A1', "x\t=1", "\t=1", "\n=1", "x\n\n-1", "x;;=1;=2", "a;b-c"]
+    catalog.create_table("t", {"n": int, "a;=b": str}).write({"n": 1, "a;=b": text} for text in texts)
+
+    text = qtab.run("read", "t", "--format", "csv").stdout_bytes.decode()
+
+    cells = [cell for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) for cell in row]
+    assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
+    assert '"a;b-c"' in text
 
 
 def test_a_failed_export_leaves_the_earlier_file(qtab, orders, tmp_path):

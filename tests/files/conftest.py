@@ -1,10 +1,22 @@
 import pytest
 
+from producers.files import FileLoader
+
 
 @pytest.fixture
 def inbox(tmp_path):
     (tmp_path / "inbox").mkdir()
     return tmp_path / "inbox"
+
+
+@pytest.fixture
+def notices():
+    return []
+
+
+@pytest.fixture
+def loader(catalog, notices):
+    return FileLoader(catalog, "t", on_notice=notices.append)
 
 
 @pytest.fixture

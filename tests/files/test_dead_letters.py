@@ -5,7 +5,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers.files import FileLoader, _source
+from producers.files import FileLoader, ReadOptions, _source
 from producers.files._dead_letters import DeadLetters
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from tests.files.reading import Trickle, parquet_bytes, stored
@@ -125,6 +125,36 @@ def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loade
 
     assert (result.rows, result.bad_rows, len(result.skipped_files)) == (1, 0, 1)
     assert (stored(catalog), stored(catalog, "_text", "bad")) == ([1, 2], ["x", "y"])
+
+
+def test_a_reload_with_other_flags_leaves_out_only_the_very_rows_that_were_set_aside(catalog, save):
+    path = save("a.csv", "day\n03/25/2025\n25/03/2025\nnever\n26/03/2025\n")
+
+    for order in ("mdy", "dmy"):
+        catalog.create_table("t", {"day": date})
+        FileLoader(catalog, "t", dead_letter="bad", read_options=ReadOptions(date_order=order)).load(path)
+        catalog.drop_table("t")
+
+    assert stored(catalog, "_line", "bad") == [3, 4, 5, 2]
+
+
+def test_a_grown_file_goes_on_from_its_place_whichever_rows_the_flags_make_bad(catalog, save):
+    catalog.create_table("t", {"id": int})
+
+    for text, null in [("-\n5\n5\n", ()), ("-\n5\n5\n-\n7\n", "-"), ("-\n5\n5\n-\n7\n7\n", ())]:
+        loader = FileLoader(catalog, "t", dead_letter="bad", read_options=ReadOptions(null=null))
+        loader.load(save("a.csv", "id\n" + text))
+
+    assert (stored(catalog), stored(catalog, "_line", "bad")) == ([5, 5, None, 7, 7], [2])
+
+
+def test_a_bad_last_line_that_is_completed_is_set_aside_whole_and_only_once(catalog, loader, inbox, save):
+    loader.load(save("a.csv", "id,note\n1,a\nx"))
+    loader.load(save("a.csv", "id,note\n1,a\nxy,b\n"))
+    (inbox / "a.csv").rename(inbox / "b.csv")
+    loader.load(save("b.csv", "id,note\n1,a\nxy,b\n3,c\n"))
+
+    assert (stored(catalog), stored(catalog, "_text", "bad")) == ([1, 3], ["x", "xy,b"])
 
 
 def test_a_table_of_another_kind_is_no_dead_letter_table(catalog, loader, save):

@@ -35,6 +35,8 @@ def test_a_column_gets_the_type_that_all_its_values_have(cells, type_):
         ["0.12345678901234567890123"],
         ["1.5", "1e-999"],
         ["12E3", "2310009E13"],
+        ["1234", "12E3", "5E10"],
+        ["2024.1.5", "2023.10.12"],
         ["Nan", "Inf"],
         ["NA", "NO", "N"],
         ["1,2", "3,4"],
@@ -48,6 +50,20 @@ def test_a_column_gets_the_type_that_all_its_values_have(cells, type_):
 )
 def test_values_that_a_type_would_damage_stay_text(cells):
     assert read_column(cells).to_pylist() == cells
+
+
+def test_versions_stay_text_by_their_name_and_are_announced_otherwise():
+    notices = []
+
+    table = read("app_version,v\n1.10,1.10\n1.1,1.1\n", notices=notices)
+
+    assert table["app_version"].to_pylist() == ["1.10", "1.1"]
+    assert "1.1 and 1.10 become equal" in notices[-1]
+
+
+def test_json_keys_that_differ_in_case_are_one_column_unless_an_object_has_both():
+    assert read('{"Name": 1}\n{"name": 2.5}').to_pydict() == {"Name": [1.0, 2.5]}
+    assert read('{"a": 1, "A": 2}').to_pydict() == {"a": [1], "A": [2]}
 
 
 def test_addresses_stay_text_where_points_group_thousands():

@@ -12,16 +12,6 @@ from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, 
 from tests.files.reading import Trickle, parquet_bytes, stored
 
 
-@pytest.fixture
-def notices():
-    return []
-
-
-@pytest.fixture
-def loader(catalog, notices):
-    return FileLoader(catalog, "t", on_notice=notices.append)
-
-
 def test_a_pattern_loads_its_files_by_name_in_one_commit_whatever_their_formats(catalog, inbox, save):
     files = (
         save("a.csv", "id\n1\n"),

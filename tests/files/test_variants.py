@@ -128,7 +128,7 @@ def test_a_choice_that_the_user_may_overrule_is_announced_once(data, notice):
         ('a,b\n"1,234",x\n', "--no-decimal-comma", {"decimal_comma": False}, [1234, "x"]),
         ("a;b,c\nx;y,z\n", "--delimiter", {"delimiter": ";"}, ["x", "y,z"]),
         ("1,2\n3,4\n", "Line 1 does not look like a header.*--skip-rows", {"skip_rows": 0}, [3, 4]),
-        ("by,me\na,b,c\n1,2,3\n", "line 2 has 3 cell.*--skip-rows", {"skip_rows": 1}, [1, 2, 3]),
+        ("by,me\na,b,c\n1,2,3\n", "or line 2.*--skip-rows 1", {"skip_rows": 1}, [1, 2, 3]),
         (f"a\n{RUSSIAN}\n".encode("cp1251"), "line 2.*--encoding", {"encoding": "cp1251"}, [RUSSIAN]),
     ],
 )

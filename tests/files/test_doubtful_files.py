@@ -1,0 +1,158 @@
+import os
+from datetime import date
+
+import pyarrow as pa
+import pytest
+
+from producers.files import _source, open_records
+from queue_tables import InvalidArgumentError, InvalidRecordError, QueueTablesError
+from tests.files.reading import read, read_column, stored
+
+GOODS = {"count": pa.int64(), "price": pa.float64()}
+
+
+@pytest.mark.parametrize("schema", [None, GOODS, dict.fromkeys(GOODS, pa.float64())])
+@pytest.mark.parametrize("mark", ["\t", ",", "|"])
+def test_thousands_beside_decimal_commas_are_never_read_as_fractions(mark, schema):
+    text = f'count{mark}price\n1.000{mark}"2,50"\n500{mark}"1.234,50"\n'
+
+    with pytest.raises(InvalidRecordError, match=r"line 2 has '1\.000'.*--decimal-comma"):
+        read(text, schema)
+
+    assert read(text, schema, decimal_comma=True)["count"].to_pylist() == [1000, 500]
+
+
+@pytest.mark.parametrize("rows", [("1.500\t2", "7\t2,5"), ("7\t2,5", "1.500\t2")])
+def test_the_decimal_comma_may_be_far_from_the_thousand(monkeypatch, rows):
+    monkeypatch.setattr(_source, "CHUNK_BYTES", 64)
+
+    with pytest.raises(InvalidRecordError, match=r"has '1\.500'"):
+        read("\n".join(["count\tprice", rows[0], *["1\t1"] * 150, rows[1]]))
+
+
+@pytest.mark.parametrize("type_", [pa.int64(), pa.decimal128(10, 2)])
+def test_three_zeros_are_doubted_in_a_column_that_has_no_room_for_them(type_):
+    with pytest.raises(InvalidRecordError, match="--no-decimal-comma"):
+        read_column(["12.000"], type_)
+
+    assert read_column(["12.000", "0.000"], type_).to_pylist() == [12, 0]
+
+
+def test_commas_in_text_and_in_thousands_cast_no_doubt_on_fractions():
+    text = 'a,b,c,d\n1.125,"Flat 1,2","1,234.5","1,2,3"\n'
+
+    assert read(text)["a"].to_pylist() == [1.125]
+
+
+def test_each_file_of_a_pattern_keeps_its_own_way_to_write_numbers(catalog, loader, inbox, save):
+    save("a.csv", "id;price\n1;1.234,5\n")
+    save("b.csv", "id,price\n2,2.500\n")
+
+    loader.load(inbox / "*")
+
+    assert stored(catalog, "price") == [1234.5, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("id,v\n1,1.5\n", "2.500"), ("id;v\n1;1.5\n", "2.500"), ("id,v\n1,03/25/2025\n", "03/04/2025")],
+)
+def test_another_file_does_not_settle_an_ambiguous_one(loader, inbox, save, first, second):
+    save("a.csv", first)
+    path = save("b.csv", f"id;v\n2;{second}\n")
+
+    with pytest.raises(InvalidRecordError, match="could have") as raised:
+        loader.load(inbox / "*")
+
+    assert raised.value.__notes__[0] == f"The file is {path}."
+
+
+def test_a_date_order_that_is_taken_from_like_files_is_announced(catalog, loader, notices, inbox, save):
+    save("a.csv", "id,day\n1,03/04/2025\n")
+    save("b.csv", "id,day\n2,25/04/2025\n")
+
+    loader.load(inbox / "*")
+
+    assert (stored(catalog, "day")[0], "read as dmy" in notices[0]) == (date(2025, 4, 3), True)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("first", "later", "cause"),
+    [
+        ("v\n10001\n", "00501\n", "leading zeros"),
+        ("v\n4722\n", "+4722\n", "plus signs"),
+        ("v\n1.5\n", "9007199254740993\n", "last digits"),
+        ('{"v": {"n": [1.5]}}\n', '{"v": {"n": [9007199254740993]}}\n', "last digits"),
+        ("v\n2025-01-01\n", "03/04/2025\n", "--date-order"),
+    ],
+)
+def test_the_first_rows_of_a_slow_pipe_do_not_damage_later_ones(first, later, cause):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe, open(writing, "wb", buffering=0) as writer:
+        writer.write(first.encode())
+        with open_records(pipe, infer_within=0.01) as records:
+            writer.write(later.encode())
+            writer.close()
+            with pytest.raises(InvalidRecordError, match=cause):
+                records.read_all()
+
+
+@pytest.mark.parametrize("text", ["v\n+4722\n", "v\n9007199254740993\n", '{"v": 9007199254740993}'])
+def test_what_a_declared_column_does_not_keep_is_announced(text):
+    notices = []
+
+    read(text, {"v": pa.float64()}, notices)
+
+    assert "are not kept" in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "lines_above"),
+    [
+        ("Report,Sales Q1\n\nname,city\nAnn,Oslo\nBob,Rome\n", 2),
+        ("Sales report, first quarter\nname,city\n1,5\n2,6\n", 1),
+        ("Report,Sales\nBy,Ann\n\nname,city\nBob,5\n", 3),
+    ],
+)
+def test_a_line_that_may_be_a_wide_title_is_refused_with_both_choices(text, lines_above):
+    with pytest.raises(InvalidArgumentError, match=f"--skip-rows 0 .* --skip-rows {lines_above} "):
+        read(text)
+
+    assert read(text, skip_rows=lines_above).column_names == ["name", "city"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Sales report;;Page one\n\nname;n;city\na;5;b\n",
+        "name,n,city\n\nAnn,5,Oslo\nBob,6,Rome\n",
+        "name,n,city\n\nAnn,x,Oslo\n\nBob,y,Rome\n",
+        "name,n,city\nAnn,absent,Oslo\nBob,6,Rome\n",
+        "name,n,city\nAnn,x,Oslo\n\nBob,y,Rome\nCy,z,Bern\n",
+    ],
+)
+def test_the_header_is_found_where_only_one_line_can_be_it(text):
+    assert read(text).column_names == ["name", "n", "city"]
+
+
+@pytest.mark.parametrize("header", ["id,city", "ID,City", "\ufeffid,city", '\ufeff"id","city"'])
+def test_the_headers_of_joined_files_are_skipped(header):
+    text, notices = f"id,city\n1,Oslo\n{header}\n2,city\n", []
+
+    assert read(text, notices=notices).to_pydict() == {"id": [1, 2], "city": ["Oslo", "city"]}
+    assert ["repeat the header" in notice for notice in notices] == [True]
+    assert len(read(text, skip_rows=0)) == 3
+
+
+def test_joined_files_whose_columns_are_in_another_order_are_refused():
+    with pytest.raises(InvalidRecordError, match="line 3 repeats the header in another order"):
+        read("name,city\nAnn,Oslo\ncity,name\nRome,Bob\n")
+
+
+@pytest.mark.parametrize("schema", [None, {"price": pa.float64()}])
+def test_one_column_of_decimal_commas_gets_advice_about_the_delimiter(schema):
+    with pytest.raises(QueueTablesError, match=r"one column .* --delimiter ';'"):
+        read("price\n1,5\n2,25\n", schema)
+
+    assert read("price\n1,5\n2,25\n", schema, delimiter=";")["price"].to_pylist() == [1.5, 2.25]
