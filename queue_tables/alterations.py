@@ -13,7 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.arguments import checked_columns, checked_integer
-from queue_tables.column_options import check_fixed_options, check_free_column, options_without, with_new_name
+from queue_tables.column_options import (
+    check_fixed_options,
+    check_free_column,
+    check_new_groups,
+    options_without,
+    with_new_name,
+)
 from queue_tables.errors import (
     AlreadyExistsError,
     CommitFailedError,
@@ -79,6 +85,7 @@ def add_columns(
             raise InvalidArgumentError(
                 "`options` may only be about the new column. Change others with `set_options`."
             )
+        check_new_groups(schema.options, stored, names)
         counted = [
             field.name for field in new if stored.get(f"fields.{field.name}.aggregate-function") == "count"
         ]

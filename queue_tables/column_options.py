@@ -1,6 +1,6 @@
 """What a table's keys and options forbid changing, and how options follow the columns that they name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.log.definition import Definition
@@ -58,6 +58,18 @@ def check_fixed_options(before: Mapping[str, str], after: Mapping[str, str]) -> 
         raise InvalidArgumentError(
             f"Option {changed[0]!r} cannot change, as the stored rows depend on it. Copy them into a new table."
         )
+
+
+def check_new_groups(before: Mapping[str, str], after: Mapping[str, str], columns: Collection[str]) -> None:
+    """Stored records have no value to order them by, so the next merge would erase their part of the group."""
+    for (heads, setting), members in field_options(after).items():
+        if setting == "sequence-group" and (heads, setting) not in field_options(before):
+            for name in (*heads.split(","), *members.split(",")):
+                if name in columns:
+                    raise InvalidArgumentError(
+                        f"Column {name!r} cannot join a new sequence group, which would erase its stored values. "
+                        "Add the ordering column first, as its group's only member, and then the other members."
+                    )
 
 
 def with_new_name(options: Mapping[str, str], old: str, new: str) -> dict[str, str]:

@@ -45,8 +45,12 @@ class FileFilter:
         stats: Stats,
         stats_columns: Sequence[str] | None,
         written: TableSchema,
+        is_merged: bool = False,
     ) -> bool:
-        """False only if no row of the file, which was written under `written`, can match."""
+        """False only if no row of the file, which was written under `written`, can match.
+
+        With `is_merged`, other files' records may fill in the columns that this one lacks.
+        """
         key = (written.id, None if stats_columns is None else tuple(stats_columns))
         layout = self._layouts.get(key)
         if layout is None or layout.written is not written:
@@ -54,7 +58,13 @@ class FileFilter:
         if layout.bucket_key == self._bucket_key and not self._may_be_in(bucket, total_buckets):
             return False
         known = layout.decode(partition, stats, row_count)
-        ranges = {column.name: _range(column, written, known, row_count) for column in self._read}
+        absent = Range(has_values=is_merged)
+        ranges = {
+            column.name: _range(column, written, known, row_count)
+            if column.id in written.columns_by_id
+            else absent
+            for column in self._read
+        }
         return self._condition.outcomes(ranges).true
 
     def _may_be_in(self, bucket: int, total: int) -> bool:
@@ -122,9 +132,7 @@ def _checked_tree(expression: pc.Expression, schema: TableSchema) -> tuple[Node,
 
 
 def _range(column: Column, written: TableSchema, known: dict[str, ColumnStats], row_count: int) -> Range:
-    source = written.columns_by_id.get(column.id)
-    if source is None:
-        return Range(has_values=False)
+    source = written.columns_by_id[column.id]
     if source.name not in known or not _same_raw_values(source.type.arrow, column.type.arrow):
         return Range()
     low, high, null_count = known[source.name]

@@ -89,7 +89,11 @@ class _FieldMerge:
         kinds = np.where(self._has_row, INSERT, DELETE)
         main = with_numbers(pa.Table.from_arrays(list(added), schema=schema), KIND, kinds)
         ends_deleted = (self._last_delete >= 0) & ~groups.any(self._adds)
-        stands = ends_deleted | ((groups.first == groups.last) & self._retracts[groups.last])
+        # A key's only record stays as it is. Merging changes it only if it retracts or has duplicates.
+        may_change = self._retracts[groups.last] | any(
+            rule.is_distinct for rule in self._rules.fields.values()
+        )
+        stands = ends_deleted | ((groups.first == groups.last) & may_change)
         if stands.any():
             originals = take(self._rows, groups.last[stands])
             source = np.where(stands, len(groups) + np.cumsum(stands) - 1, np.arange(len(groups)))

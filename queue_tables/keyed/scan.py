@@ -37,9 +37,10 @@ class KeyedScan(Scan):
         # A filter on values applies to merged rows, so among overlapping files only the keys can rule one out.
         by_bucket: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
         for file in files:
-            if self.may_match(
-                file._replace(value_stats=file.key_stats, stats_columns=self._keyed.definition.key_names)
-            ):
+            by_keys = file._replace(
+                value_stats=file.key_stats, stats_columns=self._keyed.definition.key_names
+            )
+            if self.may_match(by_keys, is_merged=True):
                 by_bucket[file.bucket_id].append(file)
         spans = []
         for bucket_id, candidates in by_bucket.items():

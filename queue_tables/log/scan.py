@@ -45,7 +45,7 @@ class Scan:
                 runs.append([file])
         return [Span.of(run) for run in runs]
 
-    def may_match(self, file: DataFile) -> bool:
+    def may_match(self, file: DataFile, *, is_merged: bool = False) -> bool:
         return self._filter is None or self._filter.may_match(
             partition=file.bucket_id.partition,
             bucket=file.bucket_id.bucket,
@@ -54,6 +54,7 @@ class Scan:
             stats=file.value_stats,
             stats_columns=file.stats_columns,
             written=self._log.schemas.get(file.schema_id),
+            is_merged=is_merged,
         )
 
     def pieces(self, span: Span) -> Iterator[pa.Table]:

@@ -101,7 +101,9 @@ class AutomaticTags:
         if log.definition.options.tag_clock == "none" or not self.is_due(head := snapshots.refresh()):
             return False
         options, low = log.definition.options, snapshots.earliest_id()
-        done_to = max([self._done_to, *_automatic_names(tag_names(log), options)])
+        ended = _last_ended(options, head)  # a tag with a later period's name was made by hand
+        names = _automatic_names(tag_names(log), options)
+        done_to = max([self._done_to, *(name for name in names if name <= ended)])
         while (found := snapshots.first(partial(_is_past, options, done_to), low, head.id)) <= head.id:
             snapshot, before, low = snapshots.get(found), snapshots.get(found - 1), found + 1
             if snapshot is not None:
@@ -110,7 +112,7 @@ class AutomaticTags:
                     with suppress(AlreadyExistsError, NotFoundError):  # another process came first
                         create_tag(log, done_to, snapshot, None)
         delete_outlived_tags(log)
-        self._done_to = _last_ended(options, head)
+        self._done_to = ended
         return True
 
 

@@ -178,3 +178,19 @@ def test_a_bad_row_is_refused_by_its_field(catalog, row, problem):
         table.write([{"id": 0, "v": 0}, row])
 
     assert values(table) == {}
+
+
+def test_a_lone_list_keeps_its_duplicates_whatever_merges_beside_it(catalog):
+    options = {
+        "merge-engine": "aggregation",
+        "fields.l.aggregate-function": "collect",
+        "fields.l.distinct": True,
+    }
+    table = catalog.create_table("t", {"id": int, "l": list[int]}, primary_key="id", options=options)
+    table.write([{"id": 1, "l": [7, 7]}, {"id": 2, "l": [1]}])
+    table.write({"id": 2, "l": [1]})
+
+    before = table.read()["l"].to_pylist()
+    table.compact(full=True)
+
+    assert before == table.read()["l"].to_pylist() == [[7, 7], [1]]

@@ -257,3 +257,41 @@ def test_adding_columns_takes_each_record_of_a_generator_that_reuses_its_dict(ca
     table.write(records(), add_columns=True)
 
     assert table.read().to_pylist() == [{"id": number, "tags": [number]} for number in range(3)]
+
+
+@pytest.mark.parametrize("group", [{"fields.at.sequence-group": "a"}, {"fields.at,a.sequence-group": "at"}])
+def test_a_stored_column_cannot_join_a_new_sequence_group_but_a_new_one_can(catalog, group):
+    table = catalog.create_table(
+        "t", {"n": int, "a": str}, primary_key="n", options={"merge-engine": "partial-update"}
+    )
+    table.write({"n": 1, "a": "kept"})
+
+    with pytest.raises(InvalidArgumentError, match="'a' cannot join a new sequence group"):
+        table.add_column("at", int, options=group)
+    table.add_column("at", int, options={"fields.at.sequence-group": "at"})
+    table.add_column("b", str, options={"fields.at.sequence-group": "at,b"})
+    table.write([{"n": 1, "at": 2, "b": "newer"}, {"n": 1, "at": 1, "b": "older"}])
+
+    assert rows_of(table) == [{"n": 1, "a": "kept", "at": 2, "b": "newer"}]
+
+
+@pytest.mark.parametrize(
+    ("options", "later", "merged"),
+    [
+        ({"merge-engine": "partial-update"}, None, [{"n": 1, "a": 100, "b": 5}]),
+        (
+            {"merge-engine": "aggregation", "fields.a.aggregate-function": "sum"},
+            1,
+            [{"n": 1, "a": 101, "b": 5}],
+        ),
+        ({"merge-engine": "first-row"}, 1, []),
+        ({"sequence.field": "a"}, 1, []),
+    ],
+)
+def test_a_filter_on_an_added_column_applies_to_merged_rows(catalog, options, later, merged):
+    table = catalog.create_table("t", {"n": int, "a": int}, primary_key="n", options=options)
+    table.write({"n": 1, "a": 100})
+    table.add_column("b", int)
+    table.write({"n": 1, "a": later, "b": 5})
+
+    assert table.read(filter=pc.field("b") == 5).to_pylist() == merged

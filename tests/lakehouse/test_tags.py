@@ -240,3 +240,13 @@ def test_tags_follow_the_clock(catalog, clock):
 def test_a_tag_option_without_automatic_creation_is_refused(catalog, option):
     with pytest.raises(InvalidArgumentError, match="no effect without `tag"):
         catalog.create_table("t", {"n": int}, options={option: 1})
+
+
+def test_a_tag_named_like_a_later_day_does_not_stop_the_automatic_ones(catalog):
+    table = events(catalog)
+    write_hours(table, 1)
+    table.create_tag("2020-12-31")
+
+    write_hours(table, 25)
+
+    assert sorted(tags_of(table)) == ["2019-12-31", "2020-01-01", "2020-12-31"]
