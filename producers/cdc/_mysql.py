@@ -122,6 +122,9 @@ class MySql(Source):
         self._closers.callback(self._binlog.close)
         self.position = self._binlog.position
 
+    def check(self, position: Position) -> None:
+        self._checked_stamp(position, self._logs())
+
     def watch(self, tables: Sequence[SourceTable]) -> bool:
         names = {table.name for table in tables}
         version = tuple(int(part) for part in self._variables["version"].split(".")[:2])

@@ -74,6 +74,8 @@ class Session:
             self._check_named_tables(tables)
         self._enrol(tables)
         positions = [one.position for one in self.followers.values() if one.position is not None]
+        for position in set(positions):
+            self._source.check(position)
         self._source.start(min(positions, default=None))
         self._plan.has_started = True
         self._look()

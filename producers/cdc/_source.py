@@ -98,6 +98,9 @@ class Source(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def check(self, position: Position) -> None:  # noqa: B027
+        """Raise PositionLostError if a table's position, which may be after `start`'s, is from another log."""
+
     def watch(self, tables: Sequence[SourceTable]) -> bool:
         """See to it that these tables' changes are logged from now on. True if that changed a signature."""
         return False

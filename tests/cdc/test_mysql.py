@@ -218,7 +218,8 @@ def test_a_server_that_is_not_set_up_gets_the_statement_that_sets_it_up(my, name
 
 
 def test_a_database_that_the_server_keeps_out_of_its_log_is_refused(catalog):
-    with running(MySql, "--binlog-ignore-db=other", "--binlog-ignore-db=shop") as server:
+    """This server also has no TLS, without which a first login takes an RSA key."""
+    with running(MySql, "--tls-version=", "--binlog-ignore-db=other", "--binlog-ignore-db=shop") as server:
         with server.connect() as connection:
             connection.query("CREATE DATABASE shop")
             connection.query("CREATE DATABASE sho")

@@ -117,3 +117,17 @@ def test_a_purged_log_is_explained_and_a_recopy_mends_the_table(my):
         my.sync()
     my.sync(recopy=True)
     assert my.is_level("t")
+
+
+def test_a_table_that_was_not_copied_again_after_a_reset_is_still_refused(my):
+    my.create("t")
+    my.create("other")
+    reset_logs_and_insert(my, 1, 2, 3)
+    my.sync()
+    reset_logs_and_insert(my, 4)
+    my.sync("other", recopy=True)
+    for number in (5, 6, 7):
+        my.insert("t", number)
+
+    with pytest.raises(PositionLostError, match="no longer the file"):
+        my.sync()
