@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.files._csv_rows import Cells, Header
-from producers.files._faults import Notify, bad_record
+from producers.files._faults import Lines, Notify, bad_record
 from producers.files._options import ReadOptions
 
 _MARK = "\ufeff"  # the byte-order mark of the file that follows
@@ -20,13 +21,14 @@ def without_repeated_headers(
     cases = {case(name) for name in header.names if name for case in (str, str.lower, str.upper, str.title)}
     forms = ("{}", _MARK + "{}", _MARK + '"{}"')
     spellings = pa.array([form.format(name) for name in cases for form in forms], pa.string())
+    starts = np.zeros(256, bool)
+    starts[[text.encode()[0] for text in spellings.to_pylist()]] = True
     for cells in blocks:
-        rows, repeats = np.arange(len(cells.lines) if named else 0), []
+        rows, repeats = _starting_with(cells.columns[min(named)], starts) if named else np.arange(0), []
         for position in named:
-            column = cells.columns[position]
-            column = column if len(rows) == len(column) else column.take(rows)
-            if not len(rows := rows[pc.indices_nonzero(pc.is_in(column, spellings)).to_numpy()]):
-                break
+            if len(rows):
+                is_name = pc.is_in(cells.columns[position].take(rows), spellings)
+                rows = rows[pc.indices_nonzero(is_name).to_numpy()]
         for row in rows:
             written = [cells.columns[position][row].as_py() for position in named]
             found = [text.removeprefix(_MARK).strip('"').casefold() for text in written]
@@ -45,6 +47,15 @@ def without_repeated_headers(
                     f"or pass {_keeping(header)} if it is a record.",
                 )
         yield cells.take(np.delete(np.arange(len(cells.lines)), repeats)) if repeats else cells
+
+
+def _starting_with(texts: pa.Array, starts: npt.NDArray[np.bool_]) -> Lines:
+    """The rows whose first byte is one of these, and perhaps empty ones. Far cheaper than comparing texts."""
+    _, offsets, data = texts.buffers()
+    if data is None or not data.size:
+        return np.arange(0)
+    firsts = np.frombuffer(offsets, np.int32)[texts.offset : texts.offset + len(texts)]
+    return np.flatnonzero(starts.take(np.frombuffer(data, np.uint8).take(firsts, mode="clip")))
 
 
 def _keeping(header: Header) -> str:
