@@ -13,7 +13,7 @@ from producers.cdc._address import Address
 from producers.cdc._cluster import Cluster
 from producers.cdc._errors import SourceError, SourceUnavailableError
 from producers.cdc._event import Origin
-from producers.cdc._landmarks import Landmarks, foreign_partition, landmarks_of
+from producers.cdc._landmarks import Landmarks, TopicCheck, landmarks_of
 from producers.cdc._writer import Applied, ChangeWriter
 from queue_tables import MissingDependencyError
 
@@ -71,11 +71,11 @@ class _Reader:
 
     async def run(self, follow: bool, should_stop: Callable[[], bool]) -> None:
         self._consumer = consumer = self._new_consumer()
+        self._check = TopicCheck(consumer)
         try:
             await consumer.start()
             await self._assign()
-            if await foreign_partition(consumer, self._offsets, self._landmarks) is not None:
-                raise _offsets_gone(self._address)
+            await self._check_topic()
             ends = await consumer.end_offsets(self._assigned)
             committed_at = looked_at = heard_at = time.monotonic()
             while not should_stop() and (
@@ -114,8 +114,14 @@ class _Reader:
                 )
             self._assigned = partitions
 
+    async def _check_topic(self) -> None:
+        if await self._check.foreign_partition(self._offsets, self._landmarks) is not None:
+            raise _offsets_gone(self._address)
+
     async def _poll(self) -> int:
         found = await self._consumer.getmany(timeout_ms=_WAIT_MS, max_records=_RECORDS_PER_POLL)
+        if found:
+            await self._check_topic()
         for partition, records in found.items():
             place = f"partition {partition.partition}"
             self._writer.add_batch(

@@ -4,7 +4,8 @@ Invariant: a topic is taken for another only on evidence. A landmark that retent
 says nothing.
 """
 
-import asyncio
+import math
+import time
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ Landmarks = dict[str, list[int]]  # by partition: the last record's offset, time
 
 _WAIT_MS = 200
 _PATIENCE_SECONDS = 60
+_SILENCE_SECONDS = 1.0  # a topic that is replaced sooner is still too short for the consumer's offsets
 
 
 def landmarks_of(records: Iterable[Any]) -> Landmarks:
@@ -20,34 +22,58 @@ def landmarks_of(records: Iterable[Any]) -> Landmarks:
     return {str(partition): _landmark(record) for partition, record in last.items()}
 
 
-async def foreign_partition(consumer: Any, offsets: Mapping[str, int], landmarks: Landmarks) -> str | None:
-    """One whose stored offset cannot be this topic's. The consumer stands at `offsets`, before and after."""
-    assigned = {str(one.partition): one for one in consumer.assignment()}
-    starts = await consumer.beginning_offsets(list(assigned.values()))
-    ends = await consumer.end_offsets(list(assigned.values()))
-    for name, offset in offsets.items():
-        if name not in assigned or offset > ends[assigned[name]]:
-            return name
-    unseen = {assigned[name]: mark for name, mark in landmarks.items() if mark[0] >= starts[assigned[name]]}
-    for partition, (offset, *_) in unseen.items():
-        consumer.seek(partition, offset)
-    gives_up = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
-    while unseen:
-        found = await consumer.getmany(*unseen, timeout_ms=_WAIT_MS)
-        for partition, mark in list(unseen.items()):
-            if partition in found and _contradicts(_landmark(found[partition][0]), mark):
-                return str(partition.partition)
-            if await consumer.position(partition) > mark[0]:
-                consumer.pause(partition)
-                del unseen[partition]
-        if unseen and asyncio.get_running_loop().time() > gives_up:
-            from aiokafka.errors import RequestTimedOutError  # optional
+class TopicCheck:
+    """For the start, and for each fetch that brings records, before they are used."""
 
-            raise RequestTimedOutError("no record has come for a minute")
-    for name in landmarks:
-        consumer.seek(assigned[name], offsets[name])
-        consumer.resume(assigned[name])
-    return None
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._asked_at = -math.inf
+
+    async def foreign_partition(self, offsets: Mapping[str, int], landmarks: Landmarks) -> str | None:
+        """One whose offset cannot be this topic's. It looks only after a silence, and moves no position."""
+        is_due = time.monotonic() - self._asked_at > _SILENCE_SECONDS
+        found = await self._look(offsets, landmarks) if is_due else None
+        self._asked_at = time.monotonic()
+        return found
+
+    async def _look(self, offsets: Mapping[str, int], landmarks: Landmarks) -> str | None:
+        consumer = self._consumer
+        assigned = {str(one.partition): one for one in consumer.assignment()}
+        starts = await consumer.beginning_offsets(list(assigned.values()))
+        ends = await consumer.end_offsets(list(assigned.values()))
+        for name, offset in offsets.items():
+            if name not in assigned or offset > ends[assigned[name]]:
+                return name
+        marks = {
+            assigned[name]: mark for name, mark in landmarks.items() if mark[0] >= starts[assigned[name]]
+        }
+        positions = {partition: await consumer.position(partition) for partition in marks}
+        found = await self._contradicted(marks)
+        for partition, position in positions.items():
+            consumer.seek(partition, position)
+            consumer.resume(partition)
+        return found
+
+    async def _contradicted(self, unseen: dict[Any, list[int]]) -> str | None:
+        from aiokafka.errors import OffsetOutOfRangeError, RequestTimedOutError  # optional
+
+        consumer, gives_up = self._consumer, time.monotonic() + _PATIENCE_SECONDS
+        for partition, (offset, *_) in unseen.items():
+            consumer.seek(partition, offset)
+        while unseen:
+            if time.monotonic() > gives_up:
+                raise RequestTimedOutError("no record has come for a minute")
+            try:
+                found, removed = await consumer.getmany(*unseen, timeout_ms=_WAIT_MS), ()
+            except OffsetOutOfRangeError as error:
+                found, removed = {}, error.args[0]
+            for partition, mark in list(unseen.items()):
+                if partition in found and _contradicts(_landmark(found[partition][0]), mark):
+                    return str(partition.partition)
+                if partition in removed or await consumer.position(partition) > mark[0]:
+                    consumer.pause(partition)
+                    del unseen[partition]
+        return None
 
 
 def _landmark(record: Any) -> list[int]:

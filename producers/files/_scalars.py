@@ -107,6 +107,10 @@ class ScalarParser:
         self.guarded: frozenset[str] = frozenset()
         self._number_styles, self._notify = number_styles, notify
 
+    @property
+    def has_guessed_date_order(self) -> bool:
+        return any([order] in self.settled.values() for order in DATE_ORDERS)
+
     def styles(self, type_: pa.DataType) -> list[str]:
         if is_moment(type_):
             return [self.options.date_order] if self.options.date_order else list(DATE_ORDERS)

@@ -13,7 +13,6 @@ import pyarrow.json
 from producers.files._numbers import PLAIN
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser
-from queue_gateway.http._json_bodies import has_guessed_date_order
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.rows.buffers import Numbers, numbers_of
@@ -85,7 +84,7 @@ def _typed(records: pa.Array, fields: list[pa.Field]) -> pa.Table | None:
         columns.append(
             column if column.type == field.type else parser.parse(column, field.type, field.name, rows)
         )
-    return None if has_guessed_date_order(parser) else pa.Table.from_arrays(columns, schema=pa.schema(fields))
+    return None if parser.has_guessed_date_order else pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
 def _are_ordinary(floats: Numbers) -> bool:

@@ -15,7 +15,7 @@ from producers.files._faults import LineError, bad_value
 from producers.files._json_columns import JsonColumns, kinds_of
 from producers.files._json_rows import Values, read_objects, to_text
 from producers.files._numbers import PLAIN
-from producers.files._options import DATE_ORDERS, ReadOptions
+from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_text
 from queue_gateway.http._errors import too_large
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
@@ -72,10 +72,6 @@ def to_columns(bodies: Sequence[Records], schema: pa.Schema) -> pa.Table:
         )
     except LineError as error:
         raise InvalidRecordError(error.field, _ADVICE_ON_FLAGS.sub("", error.fault), error.line) from None
-    if len(bodies) > 1 and has_guessed_date_order(parser):
+    if len(bodies) > 1 and parser.has_guessed_date_order:
         raise GuessedDateOrderError
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))
-
-
-def has_guessed_date_order(parser: ScalarParser) -> bool:
-    return any([order] in parser.settled.values() for order in DATE_ORDERS)

@@ -141,10 +141,15 @@ class _Fetch:
         start, end = head.state.range_of(bucket_id)
         if not part.batches and not start <= part.offset <= end:
             raise RefusalError(ErrorCode.offset_out_of_range)
+        gaps = head.state.gaps_of(bucket_id)
         has_room = self._size_bytes < self._max_bytes or not self._size_bytes
         while part.offset < end and has_room:
-            block = await feed.block(head, bucket_id, part.offset)
-            batches = await _encoded(log, block) or [encode_gap(part.offset, block.chunk.start)]
+            # A client may stand anywhere in what a rollback took back, and an error would reset its offset.
+            if gap := next((one for one in gaps if one.start <= part.offset < one.end), None):
+                batches = [encode_gap(part.offset, gap.end)]
+            else:
+                block = await feed.block(head, bucket_id, part.offset)
+                batches = await _encoded(log, block) or [encode_gap(part.offset, block.chunk.start)]
             has_room = all(
                 self._take(part, batch)
                 for batch in batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]

@@ -18,7 +18,7 @@ from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from producers._threads import result_within
 from producers.cdc._cluster import Cluster
-from producers.cdc._landmarks import foreign_partition, landmarks_of
+from producers.cdc._landmarks import TopicCheck, landmarks_of
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
@@ -99,6 +99,7 @@ class _Copy:
     def __init__(self, writer: Writer, consumer: Any, topic: str) -> None:
         self._writer, self._consumer, self._topic = writer, consumer, topic
         self._partitions: list[Any] = []
+        self._check = TopicCheck(consumer)
         self.count = 0
 
     async def assign(self, count: int) -> None:
@@ -110,7 +111,7 @@ class _Copy:
 
     async def check_topic(self) -> None:
         offsets = self._stored()
-        if (name := await foreign_partition(self._consumer, offsets, self._stored("landmarks"))) is not None:
+        if (name := await self._check.foreign_partition(offsets, self._stored("landmarks"))) is not None:
             raise self._gone({TopicPartition(self._topic, int(name)): offsets[name]})
 
     async def catch_up(self, should_stop: Callable[[], bool]) -> None:
@@ -142,6 +143,8 @@ class _Copy:
         except OffsetOutOfRangeError as error:
             raise self._gone(error.args[0]) from None
         records = [record for in_partition in fetched.values() for record in in_partition]
+        if records:
+            await self.check_topic()
         # These also pass what a consumer never sees, such as the markers of transactions.
         offsets = {str(one.partition): await self._consumer.position(one) for one in self._partitions}
         if offsets == self._stored():

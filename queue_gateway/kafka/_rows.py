@@ -4,7 +4,9 @@ A Kafka-shaped topic stores a record as it is. Any other table's record is its r
 checked on the way in as strictly as a file is.
 """
 
+from base64 import b64encode
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -136,8 +138,12 @@ def _json_rows(definition: Definition, records: Records) -> pa.Table:
     ]
     if not all(type(one) is dict for one in objects):
         raise InvalidRecordError(None, f"is not a JSON object, as table {definition.name} needs.")
-    columns = JsonColumns(ScalarParser(ReadOptions(), [PLAIN]), _refuse_to_coerce)
-    arrays = columns.fields(Values(objects, np.arange(len(objects))), list(schema))
+    parser = ScalarParser(ReadOptions(), [PLAIN])
+    arrays = JsonColumns(parser, _refuse_to_coerce).fields(
+        Values(objects, np.arange(len(objects))), list(schema)
+    )
+    if parser.has_guessed_date_order:  # by its neighbours in the batch, whom timing chose
+        raise InvalidRecordError(None, "has a date with the day or month first. Write it like 2025-03-31.")
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
@@ -146,13 +152,18 @@ def _deletion(definition: Definition, key: bytes | None) -> Any:
     names = definition.schema.primary_keys
     if not names or key is None:
         raise InvalidRecordError(None, "has no value. That deletes by key, in a table with a primary key.")
-    if len(names) > 1 or key.startswith(b"{"):
-        found = _parsed(key)
-    elif pa.types.is_string(definition.visible.field(names[0]).type):
-        found = {names[0]: _text(key)}
-    else:
-        found = {names[0]: _parsed(key)}
+    found = _parsed(key) if len(names) > 1 else _key_of_one(definition.visible.field(names[0]), key)
     return {**found, KIND_COLUMN: KINDS[DELETE]} if isinstance(found, dict) else found
+
+
+def _key_of_one(field: pa.Field, key: bytes) -> Any:
+    is_verbatim = pa.types.is_string(field.type) or pa.types.is_binary(field.type)
+    with suppress(InvalidRecordError):  # it is not JSON
+        if key.startswith(b"{"):
+            return _parsed(key)
+        if not is_verbatim:
+            return {field.name: _parsed(key)}
+    return {field.name: b64encode(key).decode() if pa.types.is_binary(field.type) else _text(key)}
 
 
 def _parsed(data: bytes) -> Any:

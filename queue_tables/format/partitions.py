@@ -28,14 +28,22 @@ def partition_path(
     types: Sequence[pa.DataType],
     default_name: str = DEFAULT_PARTITION_NAME,
     legacy_names: bool = True,
+    *,
+    is_unique: bool = False,
 ) -> str:
-    """A path such as `region=eu/day=19782/`, or the empty string for a table without partitions."""
+    """A path such as `region=eu/day=19782/`, or the empty string for a table without partitions.
+
+    Null shares its folder with blank text and the default name itself. `is_unique` spells those in escapes instead.
+    """
     path = ""
     for name, value, arrow in zip(names, values, types, strict=True):
         text = "" if value is None else _text(name, to_raw(value, arrow), arrow, legacy_names)
-        if not text.strip() and _NOT_BLANK_IN_JAVA.isdisjoint(text):
-            text = default_name
-        path += f"{name.translate(_ESCAPES)}={text.translate(_ESCAPES)}/"
+        shown = default_name if not text.strip() and _NOT_BLANK_IN_JAVA.isdisjoint(text) else text
+        if is_unique and value is not None and shown == default_name:
+            shown = "".join(f"%{byte:02X}" for byte in text.encode())
+        else:
+            shown = shown.translate(_ESCAPES)
+        path += f"{name.translate(_ESCAPES)}={shown}/"
     return path
 
 

@@ -72,8 +72,8 @@ class Definition:
         return dict(zip(self.schema.partition_keys, values, strict=True))
 
     def partition_text(self, bucket_id: BucketId) -> str:
-        """Its folders, such as `day=mon/hour=3`. Empty without partitions."""
-        return self.folder(bucket_id).rstrip("/").rpartition("/")[0]
+        """Its folders, such as `day=mon/hour=3`, but never another partition's text. Empty without partitions."""
+        return self.folder(bucket_id, is_unique=True).rstrip("/").rpartition("/")[0]
 
     def checked_bucket(self, bucket: int) -> int:
         return checked_integer("bucket", bucket, 0, self.bucket_limit - 1)
@@ -105,7 +105,7 @@ class Definition:
         except InvalidRecordError as error:
             raise InvalidArgumentError(f"In `partition`: {error}") from None
 
-    def _folder(self, bucket_id: BucketId) -> str:
+    def _folder(self, bucket_id: BucketId, *, is_unique: bool = False) -> str:
         partition = self.partition_of(bucket_id)
         parent = partition_path(
             list(partition),
@@ -113,5 +113,6 @@ class Definition:
             self.partition_types,
             self.options.default_partition_name,
             self.options.legacy_partition_names,
+            is_unique=is_unique,
         )
         return f"{parent}bucket-{bucket_id.bucket}/"

@@ -261,3 +261,15 @@ async def test_a_quiet_stream_gets_comments_so_that_proxies_keep_it(api, orders,
 
     async with api.socket(f"GET {ORDERS}/events HTTP/1.0\r\n\r\n".encode()) as (reader, _):
         assert b'"records":[]' in await reader.readuntil(b"\n\n:\n\n")
+
+
+async def test_partitions_that_share_a_folder_have_names_of_their_own(api, catalog):
+    table = catalog.create_table("orders", {"id": int, "day": str}, partition_by="day")
+    days = [None, "", " ", "__DEFAULT_PARTITION__", "%20"]
+    table.write([{"id": number, "day": day} for number, day in enumerate(days)])
+
+    names = {record["value"]["id"]: record["partition"] for record in (await api.get(RECORDS))["records"]}
+
+    assert [names[number] for number in range(3)] == ["day=__DEFAULT_PARTITION__", "day=", "day=%20"]
+    for number, name in names.items():
+        assert ids_in(await api.get(RECORDS, partition=name, bucket=0, offset=0)) == [number]

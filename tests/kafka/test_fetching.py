@@ -73,6 +73,17 @@ def test_a_client_steps_over_the_offsets_that_a_rollback_removed(gateway, catalo
     assert [(record.value, record.offset) for record in found] == [(b"0", 0), (b"3", 3)]
 
 
+def test_a_client_that_stands_within_what_a_rollback_removed_gets_all_that_follows(wire, catalog):
+    topic = catalog.create_topic("t")
+    kept = topic.write([{"value": b"0"}])
+    topic.write([{"value": b"-1"}] * 3)
+    topic.rollback(kept)
+    topic.write([{"value": b"4"}])
+
+    for offset in (1, 2, 3):
+        assert [(one.offset, one.value) for one in records_in(wire.fetch("t", offset).records)] == [(4, b"4")]
+
+
 def test_a_waiting_fetch_hears_that_its_topic_was_dropped(wire, catalog, topic):
     wire.send(Api.FETCH, **fetching("t", 0, max_wait=LONG_MS))
 

@@ -2,9 +2,11 @@
 
 import json
 import signal
+import time
 
 import pytest
 
+from producers.cdc._landmarks import _SILENCE_SECONDS
 from queue_gateway._tokens import Tokens
 from queue_tables import Catalog
 from queue_tables.log.commit import CommitDeadline
@@ -223,3 +225,31 @@ def test_a_position_from_a_newer_version_is_refused_and_left_as_it_is(qtab, url,
 
     assert "Upgrade queue_tables" in qtab.error("mirror", url, "copy")
     assert copy.snapshots() == snapshots
+
+
+def test_a_mirror_goes_on_after_its_source_was_rolled_back(qtab, url, remote, catalog):
+    source = remote.create_topic("t")
+    kept = source.write([{"value": b"kept"}])
+    fill(source, 0, 3)
+    qtab("mirror", url, "copy")
+    source.rollback(kept)
+    fill(source, 3, 5)
+
+    assert copied(qtab, url, "copy") == 2
+
+
+def test_a_follower_notices_a_topic_that_was_replaced_while_its_broker_was_down(qtab, serve, remote, catalog):
+    copy, broker = catalog.create_topic("copy"), serve(remote)
+    fill(remote.create_topic("t"), 0, 3)
+    follower = qtab.start("mirror", f"kafka://{broker.address}/t", "copy", "--follow")
+    wait_until(lambda: len(copy.read()) == 3)
+    noticed_from = time.monotonic() + _SILENCE_SECONDS
+
+    broker.close()
+    remote.drop_table("t")
+    fill(remote.create_topic("t"), 10, 16)
+    wait_until(lambda: time.monotonic() > noticed_from)
+    serve(remote, port=broker.port)
+
+    assert "created anew" in finish(follower)[2]
+    assert len(copy.read()) == 3

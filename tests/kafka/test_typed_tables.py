@@ -1,7 +1,7 @@
 """Tables that are not Kafka-shaped are served as JSON."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
@@ -182,3 +182,22 @@ def test_a_column_that_is_added_is_taken_and_served(wire, catalog):
 
     assert wire.produce("orders", batch(as_json({"id": 2, "user": "ada"}))).error_code == 0
     assert served(wire, "orders") == [(None, {"id": 1, "user": None}), (None, {"id": 2, "user": "ada"})]
+
+
+def test_a_dates_neighbours_in_the_batch_do_not_say_how_to_read_it(wire, catalog):
+    table = catalog.create_table("t", {"day": "DATE"})
+
+    answer = wire.produce("t", batch(as_json({"day": "13/01/2020"}, {"day": "01/02/2020"})))
+
+    assert (answer.error_code, len(table.read())) == (ErrorCode.invalid_record, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "key"),
+    [("DATE", date(2020, 1, 2), b"2020-01-02"), (bytes, b"\xff1", b"\xff1"), (str, "{c}", b"{c}")],
+)
+def test_a_tombstones_key_may_be_the_bare_value_of_any_type(wire, catalog, kind, value, key):
+    table = catalog.create_table("t", {"id": kind}, primary_key="id")
+    table.write({"id": value})
+
+    assert (wire.produce("t", batch([None], key=key)).error_code, len(table.read())) == (0, 0)
