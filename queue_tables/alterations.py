@@ -43,7 +43,7 @@ from queue_tables.log.commit import CommitDeadline, commit
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
 from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.scan import Scan
+from queue_tables.log.scan import Scan, new_scan
 from queue_tables.log.state import QueueState
 from queue_tables.log.tags import read_tags
 from queue_tables.maintenance.maintainer import Maintainer
@@ -115,6 +115,11 @@ def drop_column(log: Log, name: str) -> None:
         column, schema = _free_column(draft, name, "dropped"), draft.definition.schema
         if len(draft.definition.visible) == 1:
             raise InvalidArgumentError(f"Column {name!r} cannot be dropped, as it is the table's only one.")
+        is_last_value = len(schema.columns) == len(schema.primary_keys) + 1
+        if is_last_value and draft.definition.options.merge_engine in ("aggregation", "partial-update"):
+            raise InvalidArgumentError(
+                f"Column {name!r} cannot be dropped, as it is the last outside the key. Add another first."
+            )
         columns = tuple(other for other in schema.columns if other is not column)
         return replace(schema, columns=columns, options=options_without(schema.options, name))
 
@@ -270,7 +275,14 @@ def _check_name_is_free(draft: Draft, name: str, but_for: str | None = None) -> 
 
 def _check_exact_as_doubles(log: Log, draft: Draft, name: str) -> None:
     beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
-    if any(map(Scan(log, draft.definition, [name], beyond).may_match, _readable_files(log, draft))):
+    may_round = any(map(Scan(log, draft.definition, [name], beyond).may_match, _readable_files(log, draft)))
+    rule = log.rules.fields.get(name) if isinstance(log, KeyedLog) else None
+    if (
+        not may_round and rule is not None and rule.function in ("sum", "product")
+    ):  # no file need hold the result
+        merged = new_scan(log, draft.definition, [name], beyond)
+        may_round = any(merged.batches(merged.plan(log.files(draft.parent))))
+    if may_round:
         raise InvalidArgumentError(
             f"Column {name!r} cannot become a double: its files may hold integers beyond 2**53, which would be "
             "rounded. Widen it to 'DECIMAL(38, 18)' instead."

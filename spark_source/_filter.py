@@ -114,7 +114,7 @@ class _Parser:
             self._require("AND")
             test = (column >= low) & (column <= self._constant(kind))
         elif pa.types.is_string(kind) and self._take("LIKE"):
-            test = pc.match_like(column, self._constant(kind).as_py())
+            test = _like(column, self._constant(kind).as_py())
         elif pa.types.is_boolean(kind) and not has_not:
             test = column == pa.scalar(True)
         else:
@@ -142,6 +142,8 @@ class _Parser:
         while self._take(","):
             values.append(self._constant(kind))
         self._require(")")
+        if pa.types.is_floating(kind) and any(value.as_py() == 0 for value in values):
+            values += [pa.scalar(zero, kind) for zero in (0.0, -0.0)]  # equal, but not to `isin`
         return pa.array(values, kind)
 
     def _constant(self, kind: pa.DataType) -> pa.Scalar:
@@ -178,6 +180,15 @@ class _Parser:
         return InvalidArgumentError(
             f"Option 'filter': expected {what}, but found {found} at character {token.position + 1}."
         )
+
+
+def _like(column: pc.Expression, pattern: str) -> pc.Expression:
+    if "\\" not in pattern:
+        return pc.match_like(column, pattern)
+    # Arrow honours escapes in some patterns and not in others.
+    parts = re.findall(r"\\[\\%_]|.", pattern, re.DOTALL)
+    regex = "".join({"%": ".*", "_": "."}.get(part) or rf"\x{{{ord(part[-1]):x}}}" for part in parts)
+    return pc.match_substring_regex(column, rf"(?s)\A{regex}\z")
 
 
 def _value(token: _Token, kind: pa.DataType) -> Any:

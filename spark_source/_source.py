@@ -28,9 +28,9 @@ class QueueTablesSource(DataSource):
         super().__init__(options)
         self._options = Options(options)
         # Spark keeps this object for the life of a DataFrame, whose columns stay as they are now.
-        self._schema_id = 0
+        self._schema_id, self._identity = 0, ""
         if (handle := self._existing_table()) is not None:
-            self._schema_id = handle.latest_schema_id()
+            self._schema_id, self._identity = handle.latest_schema_id(), handle.identity
 
     @classmethod
     def name(cls) -> str:
@@ -80,6 +80,8 @@ class QueueTablesSource(DataSource):
     def _open_for(self, schema: StructType) -> TableHandle:
         """A schema that the user gives chooses among the `columns`."""
         handle = self._open()
+        if self._identity not in ("", handle.identity):
+            raise handle.log.schemas.dropped()
         if self._options.columns is not None:
             checked_columns(
                 "schema",

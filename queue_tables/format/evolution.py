@@ -7,6 +7,7 @@ a column that was dropped and added again starts empty.
 from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from queue_tables.errors import UnsupportedFeatureError
 from queue_tables.format.schema import TableSchema
@@ -63,7 +64,14 @@ def _convert(array: pa.Array, source: ColumnType, target: ColumnType) -> pa.Arra
     if target.elements and array.type != source.arrow:
         # Another kind of list. A direct cast would match the members inside it by name.
         return _convert(array.cast(source.arrow), source, target)
-    return array if array.type == target.arrow else array.cast(target.arrow)
+    if array.type == target.arrow:
+        return array
+    cast = array.cast(target.arrow)
+    if (array.type, cast.type) == (pa.float64(), pa.float32()):  # the one cast that Arrow does not check
+        is_changed = pc.and_not(pc.not_equal(cast.cast(array.type), array), pc.is_nan(array))
+        if is_changed.true_count:
+            raise pa.ArrowInvalid(f"{array.filter(is_changed)[0]} is no 32-bit float")
+    return cast
 
 
 def _convert_row(array: pa.StructArray, source: ColumnType, target: ColumnType) -> pa.Array:

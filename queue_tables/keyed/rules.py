@@ -128,6 +128,10 @@ class MergeRules:
             checked_columns("rowkind.field", options.kind_field, self._schema.arrow.names)
             if not _is.is_string(self._type(options.kind_field)):
                 raise InvalidArgumentError("`rowkind.field` must name a string column.")
+            if options.kind_field in self._schema.primary_keys:
+                raise InvalidArgumentError(
+                    "`rowkind.field` cannot be part of the key, or no delete would find its row."
+                )
         self._check_fields()
 
     def _check_fields(self) -> None:

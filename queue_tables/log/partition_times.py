@@ -11,7 +11,8 @@ from queue_tables.log.definition import Definition
 from queue_tables.options import TableOptions
 from queue_tables.times import to_ms
 
-_USUAL_FORMATS = ("%Y-%m-%d", "%Y-%m-%d %H:%M:%S")
+_USUAL_FORMATS = ("%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S")
+_UNSEPARATED = re.compile(r"%\w%\w")
 
 
 def expired_partitions(
@@ -46,7 +47,10 @@ def _time_of_values(values: Mapping[str, Any], options: TableOptions) -> int | N
         text = column_references(list(values)).sub(lambda match: str(values[match[1]]), pattern)
     for form in _USUAL_FORMATS if options.partition_time_format is None else [options.partition_time_format]:
         with suppress(ValueError):
-            return _utc_ms(datetime.strptime(text, form))
+            time = datetime.strptime(text, form)
+            # `strptime` takes one digit for two, and so would read 202612 as the second of January.
+            if not _UNSEPARATED.search(form) or time.strftime(form) == text:
+                return _utc_ms(time)
     return None
 
 

@@ -41,6 +41,8 @@ def removable(log: Log, live: LiveFiles, *, with_partitions: bool = True) -> Fro
 
     ends = log.state(live.snapshot).ends() if expired else {}
     expired -= {bucket_id.partition for bucket_id, end in ends.items() if not is_consumed(bucket_id, end)}
+    if positions:  # records that wait for a full compaction have no offsets yet
+        expired -= {file.bucket_id.partition for file in live if file.level < definition.options.told_level}
     consumed = {
         bucket_id: list(takewhile(lambda file: is_consumed(file.bucket_id, file.end), files))
         for bucket_id, files in live.by_bucket.items()

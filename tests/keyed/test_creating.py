@@ -95,3 +95,10 @@ def test_a_new_table_has_a_required_key_and_64_levels(catalog):
 
     assert not table.schema.field("id").nullable
     assert (table.primary_key, table.options["num-levels"]) == (("id",), "64")
+
+
+def test_the_kind_column_cannot_be_part_of_the_key(catalog):
+    with pytest.raises(InvalidArgumentError, match="cannot be part of the key"):
+        catalog.create_table(
+            "t", {"id": int, "op": str}, primary_key=["id", "op"], options={"rowkind.field": "op"}
+        )

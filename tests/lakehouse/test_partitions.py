@@ -137,6 +137,8 @@ async def test_old_partitions_expire_once_every_consumer_has_read_them(catalog, 
         (str, "2020-01-31", "not a day", {}),
         (str, "2020-01-31 10:00:00", "2999-01-31", {}),
         (int, 20200131, 29990131, {"partition.timestamp-formatter": "yyyyMMdd"}),
+        (str, "20200131", "202012", {"partition.timestamp-formatter": "yyyyMMdd"}),
+        (str, "2020-01-31T10:00:00", None, {}),
         (str, "2020-01", None, {"partition.timestamp-pattern": "$day-01"}),
         (str, "2020T01", "2020-01-31", {"partition.timestamp-formatter": "yyyy'T'MM"}),
     ],
@@ -147,6 +149,20 @@ def test_a_writer_expires_partitions_by_the_time_that_their_values_spell(catalog
     table.write([{"day": old, "n": 1}, {"day": other, "n": 2}])
 
     assert days_of(table) == [other]
+
+
+async def test_a_partition_does_not_expire_before_its_rows_reach_the_changelog(catalog):
+    options = {"changelog-producer": "full-compaction", "full-compaction.delta-commits": 5}
+    table = daily(catalog, KINDS["keyed"], **options, **{"partition.expiration-time": "1 d"})
+    table.reset_consumer("billing", "latest")
+    table.write({"day": "2020-01-01", "n": 1})
+
+    table.maintain()
+    table.compact(full=True)
+
+    assert len(await records_of(table, "billing")) == 1
+    table.maintain()
+    assert days_of(table) == []
 
 
 def test_partitions_can_expire_by_their_last_write(catalog, clock):

@@ -295,3 +295,17 @@ def test_a_filter_on_an_added_column_applies_to_merged_rows(catalog, options, la
     table.write({"n": 1, "a": later, "b": 5})
 
     assert table.read(filter=pc.field("b") == 5).to_pylist() == merged
+
+
+def test_a_sum_keeps_its_column_and_is_not_rounded_to_a_double(catalog):
+    options = {"merge-engine": "aggregation", "fields.total.aggregate-function": "sum"}
+    table = catalog.create_table("t", {"n": int, "total": int}, primary_key="n", options=options)
+    table.write({"n": 1, "total": 2**53})
+    table.write({"n": 1, "total": 1})
+
+    with pytest.raises(InvalidArgumentError, match="cannot become a double"):
+        table.widen_column("total", float)
+    with pytest.raises(InvalidArgumentError, match="the last outside the key"):
+        table.drop_column("total")
+
+    assert rows_of(table) == [{"n": 1, "total": 2**53 + 1}]

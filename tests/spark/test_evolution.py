@@ -202,3 +202,24 @@ def test_real_batches_read_a_tag_changes_and_a_system_table(spark, catalog):
     assert read({"scan.tag-name": "before"}) == [{"id": 1, "n": 1, "_kind": "+I"}]
     assert read({"changes": "before"}) == table.changes("before").to_pylist()
     assert len(read({"system-table": "schemas"})) == 3
+
+
+def test_a_frame_from_before_a_float_was_widened_rounds_nothing(spark, catalog):
+    table = catalog.create_table("t", {"x": "FLOAT"})
+    exact, rounded = (spark.read.format(FORMAT).load(table.location) for _ in range(2))
+    table.widen_column("x", float)
+
+    table.write([{"x": 0.5}, {"x": float("nan")}, {"x": None}])
+    assert [str(row.x) for row in exact.collect()] == ["0.5", "nan", "None"]
+    table.write({"x": 16777217.0})
+    with pytest.raises(Exception, match="was widened after `load`"):
+        rounded.collect()
+
+
+def test_a_frame_does_not_read_a_later_table_of_the_same_name(spark, catalog):
+    frame = spark.read.format(FORMAT).load(catalog.create_table("t", {"id": int}).location)
+    catalog.drop_table("t")
+    catalog.create_table("t", {"id": int}).write({"id": 1})
+
+    with pytest.raises(Exception, match="NotFoundError"):
+        frame.collect()

@@ -94,6 +94,26 @@ def sales(catalog):
     return table
 
 
+@pytest.mark.parametrize(
+    ("predicate", "kept"),
+    [
+        *(
+            (rf"path LIKE '{pattern}'", [0])
+            for pattern in (r"C:\\logs%", r"C:\logs%txt", r"%\\a._xt", r"%\logs%")
+        ),
+        (r"path LIKE '%0\%'", [1]),
+        ("ratio IN (0, 2)", [0]),
+        ("ratio NOT IN (0)", [1]),
+    ],
+)
+def test_a_filter_minds_backslashes_and_negative_zero(catalog, predicate, kept):
+    table = catalog.create_table("t", {"id": int, "path": str, "ratio": float})
+    table.write({"id": 0, "path": "C:\\logs\\a.txt", "ratio": -0.0})
+    table.write({"id": 1, "path": "100%", "ratio": 1.0})
+
+    assert ids(read_batch(table, {"filter": predicate})) == kept
+
+
 def test_a_filter_keeps_the_rows_that_sparks_own_where_keeps(spark, sales):
     predicates = [
         "n = -1 OR n >= 2",
