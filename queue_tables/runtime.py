@@ -9,6 +9,7 @@ from bisect import insort
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import count
 from typing import TypeVar
 
@@ -16,11 +17,18 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
-CPU_WIDTH = min(os.cpu_count() or 1, 8)
+_CORES = os.cpu_count() or 1
+CPU_WIDTH = min(_CORES, 8)
 _IO_WIDTH = 16
 _IDLE_THREAD_SECONDS = 30.0
 
 _Inbox = queue.SimpleQueue[Callable[[], None]]
+_fills_cores = ContextVar("fills_cores", default=False)
+
+
+def has_spare_cores() -> bool:
+    """False within a `map` that has a thread for each core, where further threads cost more than they gain."""
+    return not _fills_cores.get()
 
 
 class _Threads:
@@ -110,17 +118,19 @@ class Runtime:
         errors: list[BaseException] = []
         waiting = enumerate(items)
         finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+        workers = min(width, len(items))
 
         def work() -> None:
+            before = _fills_cores.set(workers >= _CORES or _fills_cores.get())
             try:
                 for index, item in waiting:
                     if not errors:
                         results[index] = function(item)
             except BaseException as error:  # noqa: BLE001 - raised again below
                 errors.append(error)
+            _fills_cores.reset(before)
             finished.put(None)
 
-        workers = min(width, len(items))
         for _ in range(workers - 1):
             _threads.run(work)
         work()

@@ -13,6 +13,7 @@ from queue_tables.format.file_names import check_content, written_ms
 from queue_tables.format.manifest import DataFile
 from queue_tables.log.blocks import BLOCKS_KEY, BlockSource, read_footer
 from queue_tables.log.definition import Definition
+from queue_tables.runtime import has_spare_cores
 from queue_tables.storage import Storage
 
 WHOLE_FILE_BYTES = 4 * 2**20  # a file up to this size is read with one request, and checked as a whole
@@ -87,9 +88,8 @@ class FileOpener:
         """`out_of` is how many columns we write in such a file."""
         count = opened.metadata.row_group(index).num_rows
         is_whole = len(columns) == out_of
-        rows = opened.read_row_group(
-            index, None if is_whole else columns, use_threads=count > _THREADS_ABOVE_ROWS
-        )
+        use_threads = count > _THREADS_ABOVE_ROWS and has_spare_cores()
+        rows = opened.read_row_group(index, None if is_whole else columns, use_threads=use_threads)
         if rows.num_rows != count:  # other writers' footers have no checksum
             raise CorruptFileError(self.describe(file), f"a row group has {rows.num_rows} rows, not {count}")
         return rows
