@@ -23,7 +23,7 @@ from queue_tables.table import log_of
 try:
     import duckdb
 except ImportError as error:
-    raise MissingDependencyError.for_extra("`qtab sql`", "sql") from error
+    raise MissingDependencyError.for_extra("`qtab sql`", "sql", error) from error
 
 _NAME = r'"(?:[^"]|"")+"|[\w$]+'
 _REFERENCE = re.compile(rf"'(?:[^']|'')*'|--.*|/\*[\s\S]*?\*/|(?:({_NAME})\s*\.\s*)?({_NAME})")

@@ -45,8 +45,10 @@ class MissingDependencyError(QueueTablesError):
     """An optional package or program is not installed. The message says how to get it."""
 
     @classmethod
-    def for_extra(cls, what: str, extra: str) -> "MissingDependencyError":
-        return cls(f"{what} needs the `{extra}` extra. Run: pip install 'queue-tables[{extra}]'")
+    def for_extra(cls, what: str, extra: str, cause: ImportError | None = None) -> "MissingDependencyError":
+        # A package that is installed can fail to load too, and then only its own error says why.
+        reason = f" ({cause})" if cause else ""
+        return cls(f"{what} needs the `{extra}` extra{reason}. Run: pip install 'queue-tables[{extra}]'")
 
 
 class StorageError(QueueTablesError):

@@ -37,7 +37,7 @@ def session(
 
         from spark_source._source import QueueTablesSource
     except ImportError as error:
-        raise MissingDependencyError.for_extra("Spark, with PySpark 4.2 or newer,", "spark") from error
+        raise MissingDependencyError.for_extra("Spark, with PySpark 4.2 or newer,", "spark", error) from error
     _require_java()
     # Spark reads these before any setting, and would otherwise take the `python3` on PATH.
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)

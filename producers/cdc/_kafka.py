@@ -36,7 +36,7 @@ def apply_kafka(
     try:
         import aiokafka  # optional
     except ImportError as error:
-        raise MissingDependencyError.for_extra("Reading Kafka", "kafka") from error
+        raise MissingDependencyError.for_extra("Reading Kafka", "kafka", error) from error
     cluster = Cluster(url)
     address = cluster.address
     try:

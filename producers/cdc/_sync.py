@@ -137,5 +137,5 @@ def _new_source(address: Address, plan: Plan, slot: str | None) -> Source:
 
             return MongoDb(*arguments)
     except ImportError as error:
-        raise MissingDependencyError.for_extra("Syncing a database", "cdc") from error
+        raise MissingDependencyError.for_extra("Syncing a database", "cdc", error) from error
     raise InvalidArgumentError(f"A {address.scheme}:// source cannot be synced. Use a URL like {_EXAMPLE}.")

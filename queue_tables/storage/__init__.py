@@ -22,7 +22,7 @@ def open_storage(location: str | os.PathLike[str], options: Mapping[str, str], r
         try:
             from queue_tables.storage.s3 import open_s3  # obstore is optional
         except ImportError as error:
-            raise MissingDependencyError.for_extra("S3", "s3") from error
+            raise MissingDependencyError.for_extra("S3", "s3", error) from error
         return open_s3(text, options, runtime)
     if text.startswith("file:/"):
         text = unquote(urlsplit(text).path)

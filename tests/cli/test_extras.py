@@ -53,3 +53,19 @@ def test_every_command_that_needs_an_extra_prints_its_install_command(tmp_path):
     for (command, extra), message in zip(extras.items(), json.loads(finished.stdout), strict=True):
         assert "pip install" in message, command
         assert f"[{extra}]" in message, command
+
+
+def test_a_package_that_is_installed_but_does_not_load_shows_its_own_error(tmp_path):
+    (tmp_path / "duckdb.py").write_text("raise ImportError('libduckdb.so is for another processor')")
+
+    finished = subprocess.run(
+        [sys.executable, "-m", "queue_cli", "--warehouse", tmp_path / "warehouse", "sql", "select 1"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+        check=False,
+    )
+
+    assert "libduckdb.so is for another processor" in finished.stderr
+    assert "Traceback" not in finished.stderr
