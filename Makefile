@@ -23,6 +23,8 @@ REFERENCES := .tools/references/ready.stamp
 MICROMAMBA := $(shell command -v micromamba)
 MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
 DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
+# So do those that need Kafka and Debezium, without Maven.
+KAFKA := $(if $(shell command -v mvn),.tools/kafka/ready.stamp)
 
 .PHONY: help demo test lint install-check soak fuzz bench docs interface setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
@@ -71,7 +73,7 @@ docs: $(DEV)
 interface: $(DEV)
 	$(BIN)/python -m scripts.interface record
 
-setup: jdk $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO) $(DATABASES)
+setup: jdk $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO) $(DATABASES) $(KAFKA)
 
 clean:
 	rm -rf .venv .tools
@@ -118,6 +120,13 @@ $(REFERENCES): requirements/references.txt | $(DEV)
 	@rm -rf $(@D)
 	@$(BIN)/python -m venv $(@D)
 	@$(@D)/bin/python $(PIP) install --no-compile --requirement $<
+	@touch $@
+
+.tools/kafka/ready.stamp: requirements/kafka.xml
+	@echo "Fetching Kafka and Debezium into $(@D)"
+	@rm -rf $(@D)
+	@mvn --quiet --batch-mode --file $< org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
+		-DincludeScope=runtime -DoutputDirectory="$(CURDIR)/$(@D)"
 	@touch $@
 
 # Each server gets a prefix of its own, because they are built against different libraries.
