@@ -15,9 +15,10 @@ from producers.cdc._event import Messages
 from producers.cdc._framing import split_events
 from producers.cdc._writer import Applied, ChangeWriter, intake_of, notifier_of
 from producers.files import ReadOptions
-from producers.files._decoding import decode
+from producers.files._formats import refuse_other_formats
 from producers.files._paths import Source, expand, is_file
-from producers.files._source import codec_of, decompress, open_path, peek, read_chunks, refuse_other_formats
+from producers.files._source import codec_of, decompress, open_path, peek, read_chunks
+from producers.files._text import decode
 from queue_tables import InvalidArgumentError
 
 _FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger
@@ -43,7 +44,7 @@ def apply_files(
     done = stored if isinstance(stored, dict) and stored.keys() == {"events", "crc32"} else None
     skipped = done["events"] if done and not again and (are_files or writer.producer_id) else 0
     while True:
-        with closing(_pieces(inputs, encoding, notify, interruptible)) as pieces:
+        with closing(_pieces(inputs, encoding, interruptible)) as pieces:
             if _apply(writer, pieces, skipped, done["crc32"] if done and skipped else 0):
                 return writer.applied
         if not are_files:
@@ -93,7 +94,6 @@ def _checksum(messages: Messages, crc: int) -> int:
 def _pieces(
     inputs: Sequence[Path | BinaryIO],
     encoding: str | None,
-    notify: Callable[[str], None],
     interruptible: Callable[[], AbstractContextManager[None]],
 ) -> Generator[tuple[str | None, Messages], None, None]:
     for one in inputs:
@@ -105,7 +105,7 @@ def _pieces(
                 refuse_other_formats(head)
                 if codec := codec_of(head):
                     chunks = decompress(chunks, codec)
-                pieces = split_events(decode(chunks, encoding, notify), file)
+                pieces = split_events(decode(chunks, encoding), file)
             while True:
                 with interruptible():
                     messages = next(pieces, None)

@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from producers.files._csv_columns import NO_VALUE
 from producers.files._csv_rows import LINE, Header, Row, one_column_advice, split_rows
-from producers.files._decoding import count_lines
 from producers.files._faults import Notify, bad_record, record_too_long, shown
 from producers.files._names import Names
 from producers.files._options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
+from producers.files._text import count_lines
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 
 _DELIMITERS = ",;\t|"

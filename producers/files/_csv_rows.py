@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from producers.files._decoding import count_lines
 from producers.files._faults import Lines as Lines
 from producers.files._faults import Notify, Reject, bad_record, record_too_long, shown
 from producers.files._options import MAX_RECORD_CHARS
+from producers.files._text import count_lines
 from queue_tables.errors import InvalidRecordError
 
 LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n)")

@@ -20,8 +20,8 @@ from producers.files._csv_columns import CsvColumns
 from producers.files._csv_header import read_header, skip_lines
 from producers.files._csv_repeats import without_repeated_headers
 from producers.files._csv_rows import Cells, Header, read_cells
-from producers.files._decoding import decode
 from producers.files._faults import Notify, Reject
+from producers.files._formats import refuse_other_formats, refuse_other_text
 from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values, read_objects
 from producers.files._names import Names
@@ -39,10 +39,10 @@ from producers.files._source import (
     open_path,
     peek,
     read_chunks,
-    refuse_other_formats,
     size_of,
     spool,
 )
+from producers.files._text import decode
 from producers.files._thousands import checking_thousands
 from queue_tables.errors import InvalidArgumentError
 
@@ -251,6 +251,7 @@ class Input:
             head += text
             if head.strip() or len(head) > MAX_RECORD_CHARS:
                 break
+        refuse_other_text(head, self._options)
         if self._options.format:
             is_json = self._options.format in _JSON_FORMATS
         else:
@@ -265,7 +266,7 @@ class Input:
 
     def _texts(self, chunks: Iterator[bytes]) -> Iterator[str]:
         """The text below the skipped lines. Its last line has a line end, like the others."""
-        texts = skip_lines(decode(chunks, self._options.encoding, self._notify), self._options.skip_rows or 0)
+        texts = skip_lines(decode(chunks, self._options.encoding), self._options.skip_rows or 0)
         text = "\n"
         while (more := next(texts, None)) is not None:
             text = more

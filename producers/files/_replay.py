@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import BinaryIO, TypeVar
 
-from producers.files._decoding import count_lines
 from producers.files._faults import Notify
 from producers.files._source import explaining_lack_of_room, is_ready, read_chunks, spool
+from producers.files._text import count_lines
 
 T = TypeVar("T")
 

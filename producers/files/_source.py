@@ -20,20 +20,13 @@ from queue_tables.errors import InvalidArgumentError, StorageError
 
 CHUNK_BYTES = 4 * 1024 * 1024
 
-_MAGIC_BYTES = 10
+_MAGIC_BYTES = 16
 _GATHER_SECONDS = 0.1
 _PAUSE_SECONDS = 0.01
 _CODECS = {
     "gzip": re.compile(rb"\x1f\x8b"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
     "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
-}
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\xfd7zXZ\x00": "compressed with xz. Pipe it through `xz -dc`",
-    b"Obj\x01": "an Avro file. Convert it to Parquet",
-    b"ARROW1\0": "an Arrow file. Convert it to Parquet",
 }
 
 
@@ -108,12 +101,6 @@ def decompress(chunks: Iterator[bytes], codec: str) -> Iterator[bytes]:
         raise InvalidArgumentError(
             f"The {codec} input is damaged or cut short ({error}). Get a complete copy."
         ) from error
-
-
-def refuse_other_formats(head: bytes) -> None:
-    for magic, advice in _UNREADABLE.items():
-        if head.startswith(magic):
-            raise InvalidArgumentError(f"The input is {advice}.")
 
 
 def spool(chunks: Iterable[bytes], cleanup: ExitStack) -> BinaryIO:

@@ -24,7 +24,6 @@ VARIANTS = {
     "clean": CLEAN.encode(),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16 with CRLF": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "cp1252": CLEAN.encode("cp1252"),
     "blank lines and no last line end": ("\n" + CLEAN.replace("\n", " \n\n")).rstrip().encode(),
     "tombstones": CLEAN.replace("\n", "\nnull\n").encode(),
     "gzip": gzip.compress(CLEAN.encode()),

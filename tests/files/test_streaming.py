@@ -5,7 +5,7 @@ import os
 import pyarrow as pa
 import pytest
 
-from producers.files import ReadOptions, _decoding, _source, open_records
+from producers.files import ReadOptions, _source, _text, open_records
 from producers.files._options import MAX_COLUMNS, MAX_NESTING, MAX_RECORD_CHARS
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from tests.files.reading import parquet_bytes, read
@@ -146,6 +146,6 @@ def test_inference_stops_waiting_for_a_slow_pipe_and_keeps_the_half_record(first
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_line_ends_are_counted_once_wherever_a_long_text_is_cut(end):
-    for length in range(_decoding._PIECE_BYTES - 5, _decoding._PIECE_BYTES + 2):
-        assert _decoding.count_lines(f"é{'x' * length}{end}") == 1
-        assert _decoding.count_lines(f"{end}{'x' * length}{end}{end}x") == 3
+    for length in range(_text._PIECE_BYTES - 5, _text._PIECE_BYTES + 2):
+        assert _text.count_lines(f"é{'x' * length}{end}") == 1
+        assert _text.count_lines(f"{end}{'x' * length}{end}{end}x") == 3

@@ -30,9 +30,6 @@ VARIANTS = {
     "clean": CLEAN,
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
-    "utf-32": CLEAN.encode("utf-32"),
-    "cp1252": CLEAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -73,7 +70,7 @@ def test_a_file_as_people_save_it_gives_the_rows_of_the_clean_one(variant, schem
 
 
 @pytest.mark.parametrize(
-    "variant", ["utf-16", "cp1252", "crlf", "title", "gzip in two members", "json array", "indented json"]
+    "variant", ["utf-16", "utf-8 mark", "crlf", "title", "gzip in two members", "json array", "indented json"]
 )
 def test_the_rows_are_the_same_when_bytes_arrive_one_by_one(variant):
     assert read(VARIANTS[variant], SCHEMA, step=1).to_pylist() == ROWS
@@ -95,7 +92,6 @@ def test_headers_match_whatever_their_case_spacing_and_order():
 @pytest.mark.parametrize(
     ("data", "notice"),
     [
-        (VARIANTS["cp1252"], "read as cp1252"),
         (VARIANTS["title"], "Line 2 is taken as the header"),
         (VARIANTS["blank rows"], "all empty are skipped"),
         (CLEAN.replace("Bob", "NA"), "NA is kept as written"),
@@ -130,6 +126,9 @@ def test_a_choice_that_the_user_may_overrule_is_announced_once(data, notice):
         ("1,2\n3,4\n", "Line 1 does not look like a header.*--skip-rows", {"skip_rows": 0}, [3, 4]),
         ("by,me\na,b,c\n1,2,3\n", "or line 2.*--skip-rows 1", {"skip_rows": 1}, [1, 2, 3]),
         (f"a\n{RUSSIAN}\n".encode("cp1251"), "line 2.*--encoding", {"encoding": "cp1251"}, [RUSSIAN]),
+        ("a\nŁódź\n".encode("cp1250"), "line 2.*--encoding", {"encoding": "cp1250"}, ["Łódź"]),
+        ("a\nZoë\n".encode("cp1252"), "line 2.*--encoding", {"encoding": "latin-1"}, ["Zoë"]),
+        ("a\nb\n".encode("utf-16-be"), "line 1.*--encoding", {"encoding": "utf-16-be"}, ["b"]),
     ],
 )
 def test_an_ambiguous_file_is_refused_with_the_flag_that_settles_it(data, message, flags, first_row):
@@ -147,6 +146,7 @@ def test_an_ambiguous_file_is_refused_with_the_flag_that_settles_it(data, messag
         (CLEAN + '3,"Cy,1,2025-01-01\n', "line 4 has a quote that is never closed"),
         (CLEAN + '3,"C"y,1,2025-01-01\n', "line 4 has text after the closing quote"),
         (CLEAN.encode() + "3,é,,\n".encode("cp1252"), "line 4 has the bytes e9"),
+        (CLEAN.encode("utf-32"), "line 1 has NUL characters.*save it as UTF-8"),
         ("id,id\n1,2\n", "'id' on line 1 is given twice"),
         (gzip.compress(CLEAN.encode())[:-12], "gzip input is damaged or cut short"),
         (b"PK\x03\x04 a workbook", "save it as CSV"),
