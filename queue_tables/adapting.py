@@ -15,7 +15,8 @@ from queue_tables.errors import InvalidRecordError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.log.staging import Stager
 from queue_tables.log.writer import Writer
-from queue_tables.rows.frames import is_data_frame
+from queue_tables.rows.inference import type_of_arrow, type_of_series, type_of_values
+from queue_tables.rows.sources import is_arrow, is_data_frame, normalized, open_arrow
 
 _PLAIN_TYPES = (bool, int, float, str, bytes, date, time, Decimal)
 
@@ -73,7 +74,7 @@ class Adapter:
             types = {name: _type_of(data, name) for name in _names_in(data) or () if name not in known}
             if new := {name: kind for name, kind in types.items() if kind is not None}:
                 add_columns(self._log, new, {}, exist_ok=True)
-            if len(new) < len(types):  # nulls tell no type, and lose nothing by waiting for one
+            if len(new) < len(types):  # a column waits for the first value that tells its type
                 data = _relabelled(
                     data,
                     lambda names: [None if name in types and name not in new else name for name in names],
@@ -96,15 +97,11 @@ class Adapter:
     def _inspectable(self, data: Any) -> Any:
         if isinstance(data, Mapping):
             return [data]
-        if not (self._adds_columns or self._former) or is_data_frame(data) or isinstance(data, pa.Table):
+        data = normalized(data)
+        if not (self._adds_columns or self._former) or is_data_frame(data):
             return data
-        if hasattr(data, "__arrow_c_stream__"):
-            try:
-                return (
-                    data if isinstance(data, pa.RecordBatchReader) else pa.RecordBatchReader.from_stream(data)
-                )
-            except pa.ArrowInvalid:
-                return data  # `conform` says what is wrong with it
+        if is_arrow(data):
+            return open_arrow(data)
         is_records = isinstance(data, Iterable) and not isinstance(data, str | bytes | bytearray)
         if not (is_records and self._adds_columns):
             return data
@@ -170,17 +167,11 @@ def _relabelled_record(record: Any, relabel: Callable[[list[Any]], list[Any]]) -
     }
 
 
-def _type_of(data: Any, name: str) -> Any:
-    """The type for a new column, or None if it has only nulls."""
-    try:
-        if isinstance(data, list | tuple):
-            values = [record.get(name) for record in data if isinstance(record, Mapping)]
-            kinds = {type(value) for value in values if value is not None}
-            if len(kinds) == 1 and kinds <= set(_PLAIN_TYPES):
-                return kinds.pop()
-            kind = pa.array(values).type
-        else:
-            kind = pa.array(data[name]).type if is_data_frame(data) else data.schema.field(name).type
-    except (pa.ArrowException, OverflowError, KeyError) as error:
-        raise InvalidRecordError(name, f"is new, and its values have no one type ({error}).") from None
-    return None if pa.types.is_null(kind) else kind
+def _type_of(data: Any, name: Any) -> pa.DataType | None:
+    """The type for a new column, or None if its values tell none."""
+    if isinstance(data, list | tuple):
+        return type_of_values(name, [one.get(name) if isinstance(one, Mapping) else None for one in data])
+    place = (_names_in(data) or []).index(name)
+    if is_data_frame(data):
+        return type_of_series(name, data.iloc[:, place])
+    return type_of_arrow(name, data.schema.field(place).type)

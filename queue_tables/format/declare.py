@@ -12,7 +12,13 @@ from typing import Any, Union, get_args, get_origin
 
 import pyarrow as pa
 
-from queue_tables.errors import InvalidArgumentError
+from queue_tables.errors import InvalidArgumentError, InvalidRecordError
+from queue_tables.format.logical_types import (
+    check_logical_types,
+    exportable_polars_type,
+    is_instance_of,
+    value_type,
+)
 from queue_tables.format.type_text import parse_field
 from queue_tables.format.types import MAX_NESTING, decimal_type
 
@@ -57,7 +63,10 @@ def declare_schema(spec: Any) -> pa.Schema:
     members, a `pyarrow.DataType`, or text such as `"DECIMAL(10, 2) NOT NULL"`. In text, `int` and
     `float` have 64 bits as in Python; `INT` and `FLOAT` have 32 as in SQL.
     """
-    columns = _named_types(spec)
+    try:
+        columns = _named_types(spec)
+    except InvalidRecordError as error:
+        raise InvalidArgumentError(f"Column {error.field!r} {error.problem}") from None
     try:
         _check_names([name for name, _ in columns], "column")
     except ValueError as error:
@@ -66,6 +75,8 @@ def declare_schema(spec: Any) -> pa.Schema:
 
 
 def _named_types(spec: Any) -> list[tuple[Any, Any]]:
+    if is_instance_of(spec, "polars", "Schema"):
+        spec = type(spec)({name: exportable_polars_type(name, dtype) for name, dtype in spec.items()})
     if hasattr(spec, "__arrow_c_schema__"):
         return _exported(spec)
     if isinstance(spec, Mapping):
@@ -95,6 +106,8 @@ def _column(name: str, declared: Any) -> pa.Field:
         raise InvalidArgumentError(f"The column name {name!r} is reserved. Choose another name.")
     try:
         return _field(name, declared, 0)
+    except InvalidRecordError as error:
+        raise InvalidArgumentError(f"Column {name!r} {error.problem}") from None
     except ValueError as error:
         raise InvalidArgumentError(
             f"Column {name!r} cannot be declared: {error}. Use a type such as int, float, str, bytes, bool, "
@@ -124,10 +137,11 @@ def _field(name: str, declared: Any, depth: int) -> pa.Field:
         raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
     if isinstance(declared, str):
         declared = parse_field(name, declared)
-    if isinstance(declared, pa.Field):
-        return pa.field(name, _from_arrow(declared.type, depth), declared.nullable)
     if isinstance(declared, pa.DataType):
-        return pa.field(name, _from_arrow(declared, depth))
+        declared = pa.field(name, declared)
+    if isinstance(declared, pa.Field):
+        check_logical_types([declared])
+        return pa.field(name, _from_arrow(declared.type, depth), declared.nullable)
     return pa.field(name, _from_python(declared, depth))
 
 
@@ -150,13 +164,13 @@ def _from_python(declared: Any, depth: int) -> pa.DataType:
 
 def _from_arrow(arrow: pa.DataType, depth: int) -> pa.DataType:
     if isinstance(arrow, pa.BaseExtensionType):
-        return _from_arrow(arrow.storage_type, depth)
+        return _from_arrow(value_type(arrow), depth)
     if pa.types.is_dictionary(arrow) or pa.types.is_run_end_encoded(arrow):
         return _from_arrow(arrow.value_type, depth)
     if pa.types.is_struct(arrow):
         return _struct(((member.name, member) for member in arrow), depth)
     if pa.types.is_map(arrow):
-        return _map(arrow.key_type, arrow.item_field, depth)
+        return _map(arrow.key_field, arrow.item_field, depth)
     if isinstance(arrow, _LISTS):
         return pa.list_(_field("item", arrow.value_field, depth + 1))
     if pa.types.is_decimal(arrow):

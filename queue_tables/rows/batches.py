@@ -4,19 +4,20 @@ Invariant: every piece holds only rows that `RecordChecker.check` could have pro
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError
+from queue_tables.errors import InvalidRecordError
 from queue_tables.rows.buffers import Numbers, running_total
 from queue_tables.rows.casts import cast_members
 from queue_tables.rows.checker import RecordChecker, Row
-from queue_tables.rows.frames import frame_batches, is_data_frame
+from queue_tables.rows.frames import frame_batches
 from queue_tables.rows.problems import MisfitError, OversizeError, check_names, shown
 from queue_tables.rows.sizes import extra_bytes, fixed_bytes
+from queue_tables.rows.sources import is_arrow, is_data_frame, normalized, not_rows, open_arrow
 
 PIECE_BYTES = 64 * 1024 * 1024
 _PIECE_RECORDS = 65_536  # As Python objects, small records take many times their size.
@@ -31,26 +32,20 @@ _INSERT = "+I"
 def conform(data: Any, checker: RecordChecker) -> Iterator[pa.Table]:
     """Yield `data` in order, as tables with exactly the checker's schema. No table is empty.
 
-    `data` is Arrow data or anything that exports it, a pandas DataFrame, one record or an iterable of
+    `data` is Arrow data or anything that exports it, a DataFrame or a Series, one record or an iterable of
     records. An `InvalidRecordError` may come after earlier pieces; its `row` counts from the start of `data`.
     """
     if isinstance(data, Mapping):
         return _from_records([data], checker)
+    data = normalized(data)
     if is_data_frame(data):
         fields = _fields_for(list(data.columns), checker.schema)
         return _from_batches(frame_batches(data, fields, checker.max_record_bytes), checker)
-    if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+    if is_arrow(data):
         return _from_arrow(data, checker)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes | bytearray):
         return _from_records(data, checker)
-    raise _not_rows(data)
-
-
-def _not_rows(data: object) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"Cannot take rows from {shown(data)} ({type(data).__name__}). "
-        "Pass an Arrow table or stream, a DataFrame, a dict or a list of dicts."
-    )
+    raise not_rows(data)
 
 
 def _not_an_insert(kind: object, row: int) -> InvalidRecordError:
@@ -88,26 +83,11 @@ def _without_kind(record: Mapping[Any, Any], row: int) -> dict[Any, Any]:
 
 
 def _from_arrow(data: Any, checker: RecordChecker) -> Iterator[pa.Table]:
-    with _open_arrow(data) as reader:
+    reader = open_arrow(data)
+    # Close only a stream that we opened. Left open after a refusal, it would block a DuckDB connection.
+    with nullcontext() if reader is data else reader:
         _fields_for(reader.schema.names, checker.schema)
         yield from _from_batches(reader, checker)
-
-
-def _open_arrow(data: Any) -> AbstractContextManager[pa.RecordBatchReader]:
-    """Close only a stream that we opened. Left open after a refusal, it would block a DuckDB connection."""
-    reader: AbstractContextManager[pa.RecordBatchReader]
-    try:
-        if isinstance(data, pa.RecordBatchReader):
-            reader = nullcontext(data)
-        elif isinstance(data, pa.Table):
-            reader = data.to_reader()
-        elif hasattr(data, "__arrow_c_stream__"):
-            reader = pa.RecordBatchReader.from_stream(data)
-        else:
-            reader = pa.Table.from_batches([pa.record_batch(data)]).to_reader()
-    except pa.ArrowInvalid as error:  # A single column.
-        raise _not_rows(data) from error
-    return reader
 
 
 def _fields_for(names: list[Any], schema: pa.Schema) -> list[pa.Field]:

@@ -54,6 +54,12 @@ def array_of(numbers: Numbers, target: pa.DataType, nulls: pa.Buffer | None = No
     return pa.Array.from_buffers(target, len(stored), [nulls, pa.py_buffer(stored)])
 
 
+def run_of_each_row(array: pa.Array) -> Numbers:
+    """For a run-end encoded array, the position of each row's value in `array.values`."""
+    rows = np.arange(array.offset, array.offset + len(array))
+    return np.searchsorted(numbers_of(array.run_ends), rows, "right")
+
+
 def running_total(numbers: Numbers) -> Numbers:
     """0, then the sum up to and including each number."""
     totals = np.zeros(len(numbers) + 1, np.int64)

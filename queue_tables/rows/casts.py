@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from queue_tables.format.logical_types import value_type
 from queue_tables.rows.buffers import (
     Numbers,
     array_of,
@@ -18,13 +18,14 @@ from queue_tables.rows.buffers import (
     items_of,
     null_bitmap,
     numbers_of,
+    run_of_each_row,
     validity,
 )
 from queue_tables.rows.builders import array_builder, blank
 from queue_tables.rows.instants import range_ns, tick_ns
 from queue_tables.rows.problems import MisfitError, check_names, limits_of, required, shown
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
-from queue_tables.rows.sizes import STRING_TYPES, is_any_binary
+from queue_tables.rows.sizes import STRING_TYPES, UUID_TEXT_BYTES, is_any_binary
 
 _Cast = Callable[[pa.Array, pa.DataType], pa.Array]
 
@@ -48,18 +49,29 @@ def _refuse_where(bad: Numbers, array: pa.Array, target: pa.DataType) -> None:
         raise _does_not_fit(array, int(bad.argmax()), target)
 
 
-def _decoded(array: pa.Array) -> pa.Array:
-    """The same values without dictionary or run-end encoding, and text or bytes without an extension type."""
+def _decoded(array: pa.Array, target: pa.DataType) -> pa.Array:
+    """The same values without dictionary or run-end encoding, and without an extension type."""
     source = array.type
     if pa.types.is_dictionary(source):
-        return _without_views(_decoded(array.dictionary)).take(array.indices)
+        return _without_views(_decoded(array.dictionary, target)).take(array.indices)
     if pa.types.is_run_end_encoded(source):
-        return pc.run_end_decode(array)
-    if isinstance(source, pa.BaseExtensionType) and (
-        source.storage_type in STRING_TYPES or is_any_binary(source.storage_type)
-    ):
-        return array.storage
+        values = _without_views(_decoded(array.values, target))
+        return values.take(array_of(run_of_each_row(array), pa.int64()))
+    if isinstance(source, pa.UuidType) and pa.types.is_string(target):
+        return _uuid_texts(array.storage)
+    if isinstance(source, pa.BaseExtensionType):
+        return array.storage.cast(value_type(source))
     return array
+
+
+def _uuid_texts(uuids: pa.Array) -> pa.Array:
+    """In the usual form, such as 12345678-1234-5678-1234-567812345678."""
+    count, start = len(uuids), 16 * uuids.offset
+    digits = np.frombuffer(uuids.buffers()[1][start : start + 16 * count].hex().lower(), np.uint8)
+    texts = np.insert(digits.reshape(count, 32), [8, 12, 16, 20], ord("-"), axis=1)
+    offsets = np.arange(count + 1, dtype=np.int64) * UUID_TEXT_BYTES
+    buffers = [null_bitmap(uuids), pa.py_buffer(offsets), pa.py_buffer(texts.tobytes())]
+    return pa.Array.from_buffers(pa.large_string(), count, buffers)
 
 
 def _without_views(array: pa.Array) -> pa.Array:
@@ -70,7 +82,7 @@ def _without_views(array: pa.Array) -> pa.Array:
 
 
 def _cast_field(array: pa.Array, field: pa.Field, visible: Numbers | None = None) -> pa.Array:
-    array = _cast(_decoded(array), field.type)
+    array = _cast(_decoded(array, field.type), field.type)
     if field.nullable or not array.null_count:
         return array
     valid = validity(array)
@@ -113,10 +125,17 @@ def _choose_cast(source: pa.DataType, target: pa.DataType) -> _Cast | None:
         return _validated if is_any_binary(source) else None
     if types.is_decimal(target):
         return _validated if types.is_decimal(source) or types.is_integer(source) else None
+    return _choose_number_cast(source, target)
+
+
+def _choose_number_cast(source: pa.DataType, target: pa.DataType) -> _Cast | None:
+    types = pa.types
     if types.is_floating(target) and types.is_floating(source):
         return _float_to_float
     if types.is_integer(source) and not types.is_boolean(target):
         return _int_to_int if types.is_integer(target) else _int_to_float
+    if types.is_decimal(source) and source.scale == 0 and types.is_integer(target):
+        return _validated  # the form of 128-bit integers, such as DuckDB's sums
     return _validated if source == target else None
 
 
@@ -237,7 +256,7 @@ def _is_much_ascii(array: pa.Array) -> bool:
 
 def _widened(array: pa.Array, target: pa.DataType) -> pa.Array:
     """An array from which Arrow's cast to `target` depends on the values alone."""
-    if pa.types.is_decimal(target):
+    if pa.types.is_decimal(target) or pa.types.is_decimal(array.type):
         return array.cast(pa.decimal256(76, getattr(array.type, "scale", 0)))
     if array.offset and not pa.types.is_string_view(array.type) and not pa.types.is_binary_view(array.type):
         return pa.concat_arrays([array])  # A slice keeps its parent's offsets, which may pass 32 bits.

@@ -4,13 +4,13 @@ Arrow's inference would merge a column of mixed Python objects into one type, so
 value by value. A value is null exactly where pandas says that it is missing.
 """
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.format.logical_types import check_logical_types, is_instance_of
 from queue_tables.rows.buffers import array_of, bitmap_of
 from queue_tables.rows.builders import array_builder, build_column
 from queue_tables.rows.problems import MisfitError, does_not_fit
@@ -19,13 +19,8 @@ from queue_tables.rows.values import field_converter
 _SLICE_ROWS = 65_536
 
 
-def is_data_frame(data: object) -> bool:
-    pandas = sys.modules.get("pandas")  # Whoever holds a DataFrame has imported pandas.
-    return isinstance(data, getattr(pandas, "DataFrame", ()))
-
-
 def frame_batches(frame: Any, fields: list[pa.Field], limit_bytes: int) -> Iterator[pa.RecordBatch]:
-    """The frame's rows, without its index. `fields` has the field that each of its columns is meant for."""
+    """A normalized frame's rows. `fields` has the field that each of its columns is meant for."""
     for start in range(0, len(frame), _SLICE_ROWS):
         part, columns = frame.iloc[start : start + _SLICE_ROWS], {}
         for at, field in enumerate(fields):
@@ -40,19 +35,36 @@ def frame_batches(frame: Any, fields: list[pa.Field], limit_bytes: int) -> Itera
 
 
 def _column(series: Any, field: pa.Field, limit_bytes: int) -> pa.Array | pa.ChunkedArray:
-    dtype = series.dtype.categories.dtype if series.dtype.name == "category" else series.dtype
+    dtype = _dtype_of_values(series)
     if isinstance(dtype, np.dtype) and dtype.kind == "f" and pa.types.is_integer(field.type):
         return _whole_numbers(series.to_numpy(), field.type)
-    if dtype.name == "object":
-        return _objects(series, field, limit_bytes)
+    array = typed_array(series, field.name)
+    return _objects(series, field, limit_bytes) if array is None else array
+
+
+def typed_array(series: Any, name: str) -> pa.Array | pa.ChunkedArray | None:
+    """The column as Arrow, or None if its values have to be taken one by one."""
+    if _dtype_of_values(series).name == "object":
+        return None
     try:
-        return pa.array(series, from_pandas=True)
-    except (
-        pa.ArrowException,
-        TypeError,
-        UnicodeEncodeError,
-    ):  # Sparse or complex, or text that is not valid.
-        return _objects(series, field, limit_bytes)
+        array = pa.array(series, from_pandas=True)
+    except (pa.ArrowException, TypeError, UnicodeEncodeError):  # sparse or complex, or text that is not valid
+        return None
+    check_logical_types([pa.field(str(name), array.type)])
+    return array
+
+
+def python_values(series: Any) -> list[Any]:
+    pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
+    return [None if missing else value for value, missing in pairs]
+
+
+def _dtype_of_values(series: Any) -> Any:
+    """The same whether or not the column is categorical or sparse."""
+    dtype = series.dtype
+    if dtype.name == "category":
+        return dtype.categories.dtype
+    return dtype.subtype if is_instance_of(dtype, "pandas", "SparseDtype") else dtype
 
 
 def _whole_numbers(floats: Any, target: pa.DataType) -> pa.Array:
@@ -77,8 +89,8 @@ def _objects(series: Any, field: pa.Field, limit_bytes: int) -> pa.Array | pa.Ch
     convert = field_converter(field, limit_bytes)
     values: list[Any] = []
     try:
-        for value, missing in zip(series.tolist(), series.isna().tolist(), strict=True):
-            values.append(convert(None if missing else value)[0])
+        for value in python_values(series):
+            values.append(convert(value)[0])
     except MisfitError as misfit:
         raise misfit.within("", len(values)) from None
     return build_column(array_builder(field.type), values)

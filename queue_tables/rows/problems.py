@@ -102,7 +102,9 @@ def unknown_field(name: object, known: Iterable[str]) -> MisfitError:
     label = name if isinstance(name, str) and len(name) <= _SHOWN_CHARACTERS else shown(name)
     by_lower_case = {each.lower(): each for each in known}
     nearest = difflib.get_close_matches(label.lower(), by_lower_case, n=1)
-    if not isinstance(name, str):
+    if isinstance(name, tuple):
+        remedy = "Columns with several levels need plain names, as from `frame.columns.map('_'.join)`."
+    elif not isinstance(name, str):
         remedy = f"Field names are strings, and this one is {type(name).__name__}."
     elif nearest:
         remedy = f"Did you mean {by_lower_case[nearest[0]]!r}?"

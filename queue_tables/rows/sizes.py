@@ -13,12 +13,14 @@ from queue_tables.rows.buffers import (
     is_any_list,
     items_of,
     numbers_of,
+    run_of_each_row,
     running_total,
     validity,
 )
 
 MAX_ARRAY_BYTES = 2**31 - 1  # Arrow's offsets have 32 bits.
 _OFFSET_BYTES = 4
+UUID_TEXT_BYTES = 36
 
 STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -41,13 +43,14 @@ def extra_bytes(array: pa.Array, target: pa.DataType) -> Numbers:
     source = array.type
     if array.null_count == len(array):
         return np.zeros(len(array), np.int64)
+    if isinstance(source, pa.UuidType) and pa.types.is_string(target):
+        return validity(array.storage) * np.int64(UUID_TEXT_BYTES)
     if isinstance(source, pa.BaseExtensionType):
         return extra_bytes(array.storage, target)
     if pa.types.is_dictionary(source):
         return extra_bytes(array.dictionary, target)[numbers_of(array.indices)] * validity(array)
     if pa.types.is_run_end_encoded(source):
-        rows = np.arange(array.offset, array.offset + len(array))
-        return extra_bytes(array.values, target)[np.searchsorted(numbers_of(array.run_ends), rows, "right")]
+        return extra_bytes(array.values, target)[run_of_each_row(array)]
     if source in STRING_TYPES or is_any_binary(source):
         return _lengths(array).astype(np.int64)
     if is_any_list(source) and (pa.types.is_list(target) or pa.types.is_map(target)):

@@ -51,7 +51,7 @@ def refusal(data, checker=EVENTS):
         pa.RecordBatch.from_pylist,
         pa.array,
         lambda rows: pa.Table.from_pylist(rows).to_reader(1),
-        lambda rows: pd.DataFrame(rows, index=["x", "y"]),
+        lambda rows: pd.DataFrame(rows, index=[7, 3]),
         lambda rows: pd.DataFrame(rows, dtype=object),
         lambda rows: pd.DataFrame(rows).convert_dtypes(),
         lambda rows: pd.DataFrame(rows).astype("category"),
