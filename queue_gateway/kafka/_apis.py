@@ -1,4 +1,4 @@
-"""The requests and versions that the gateway advertises. Later versions need topic IDs or newer features."""
+"""The requests and versions that the gateway advertises. Later versions name topics by ID, or add features."""
 
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
@@ -45,7 +45,8 @@ VERSIONS: dict[int, tuple[int, int]] = {
     Api.PRODUCE: (3, 11),
     Api.FETCH: (4, 12),
     Api.LIST_OFFSETS: (1, 6),
-    Api.METADATA: (0, 9),
+    # librdkafka parses this response into 4 times its size. Version 9 with short names is too small for that.
+    Api.METADATA: (0, 10),
     Api.OFFSET_COMMIT: (2, 8),
     Api.OFFSET_FETCH: (1, 8),
     Api.FIND_COORDINATOR: (0, 4),

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -56,14 +57,13 @@ class Topics:
     async def metadata(self, session: Session, request: Message) -> Message:
         asked = request["topics"]
         if asked is None or (not asked and session.version == 0):
-            counts = await by_topic(self._tables, _present_bucket_count)
-            topics = [{"name": name, **_partitions(count)} for name, count in counts.items() if count > 0]
+            found = await by_topic(self._tables, _present_description)
+            topics = [{"name": name, **topic} for name, topic in found.items() if topic["partitions"]]
         else:
             may_create = self._creates_topics and request.get("allow_auto_topic_creation", True)
             describe = partial(self._describe, may_create and session.permission is Permission.WRITE)
-            topics = [
-                await _named(name, describe(name)) for name in dict.fromkeys(one["name"] for one in asked)
-            ]
+            names = dict.fromkeys(one["name"] or "" for one in asked)  # a request by ID needs version 12
+            topics = [await _named(name, describe(name)) for name in names]
         return {"brokers": [session.broker], **self._cluster(), "topics": topics}
 
     async def describe_cluster(self, session: Session, request: Message) -> Message:
@@ -104,7 +104,7 @@ class Topics:
                 await off_loop(self._tables.catalog.create_topic, name)
             table = await self._tables.table(name, fresh=True)
         await (await self._tables.feed(name)).latest()  # which finds new dynamic buckets
-        return _partitions(log_of(table).bucket_count())
+        return _description(log_of(table))
 
     async def _create(self, session: Session, only_validates: bool, topic: Message) -> Message:
         session.require_write()
@@ -146,10 +146,10 @@ class Topics:
         ]
 
 
-def _present_bucket_count(log: Log) -> int:
+def _present_description(log: Log) -> Message:
     if log.definition.is_dynamic:
         log.latest()
-    return log.bucket_count()
+    return _description(log)
 
 
 async def _named(name: str, outcome: Awaitable[Message]) -> Message:
@@ -159,6 +159,10 @@ async def _named(name: str, outcome: Awaitable[Message]) -> Message:
         return {"name": name, **failure(error)}
 
 
-def _partitions(count: int) -> Message:
+def _description(log: Log) -> Message:
+    """A topic's ID is the same at every gateway, and changes when its table is dropped and created again."""
     here = {"leader_id": NODE_ID, "replica_nodes": [NODE_ID], "isr_nodes": [NODE_ID]}
-    return {"partitions": [{"partition_index": index, **here} for index in range(count)]}
+    return {
+        "topic_id": uuid.uuid5(uuid.NAMESPACE_OID, log.schemas.identity),
+        "partitions": [{"partition_index": index, **here} for index in range(log.bucket_count())],
+    }

@@ -32,7 +32,7 @@ _STORED_AS = {
     "records": "bytes",
     "bool": "boolean",
 }
-_EMPTY = {"string": "", "bytes": b"", "records": b"", "datetime_i64": -1}
+_EMPTY = {"string": "", "bytes": b"", "records": b"", "datetime_i64": -1, "uuid": None}
 
 
 class _Slot(NamedTuple):

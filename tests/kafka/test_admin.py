@@ -1,18 +1,20 @@
 """Topics, their settings and groups, through each client's admin interface."""
 
 import asyncio
+import string
 from contextlib import closing
 
 import kafka.admin
 import pytest
 from aiokafka import admin as aiokafka_admin
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._apis import Api
 from queue_tables import AccessDeniedError, StorageError
 from tests.kafka.clients import QUICK, Confluent, confluent_settings, numbered
+from tests.kafka.serving import PATIENCE_SECONDS
 
 
 @pytest.fixture
@@ -27,6 +29,32 @@ def result(futures):
 
 def metadata(wire, name, **more):
     return wire.ask(Api.METADATA, topics=[{"name": name}], **more).topics[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"client_rack": "a"}], ids=["plain", "with a rack"])
+def test_librdkafka_can_parse_the_metadata_of_many_topics_with_short_names(gateway, catalog, settings):
+    names = list(string.ascii_lowercase)
+    for name in names:
+        catalog.create_topic(name, 1)
+    admin = AdminClient(confluent_settings(gateway.address, **settings))
+    missing = [*string.digits, *(one + other for one in "abcd" for other in names)]
+
+    assert sorted(admin.list_topics(timeout=PATIENCE_SECONDS).topics) == names
+    for described in admin.describe_topics(TopicCollection(missing)).values():
+        assert described.exception().args[0].name() == "UNKNOWN_TOPIC_OR_PART"
+
+
+def test_a_topics_id_is_the_same_at_every_gateway_until_it_is_created_again(serve, connect, catalog, topic):
+    one, other = connect(serve()), connect(serve())
+    first = metadata(one, "t").topic_id
+    topic.add_column("note", str)
+    assert other.ask(Api.METADATA, topics=None).topics[0].topic_id == first
+
+    catalog.drop_table("t")
+    catalog.create_topic("t", 2)
+
+    assert len({None, first, metadata(one, "t").topic_id}) == 3
+    assert metadata(one, None, allow_auto_topic_creation=True).error_code == ErrorCode.invalid_topic_exception
 
 
 def test_a_topic_is_created_described_and_deleted(admin, catalog):

@@ -16,7 +16,7 @@ from kio.serial import entity_reader, entity_writer
 from queue_gateway.kafka._apis import VERSIONS, Api
 from tests.kafka.serving import PATIENCE_SECONDS
 
-_BLANKS = {"string": "", "bytes": b"", "records": b""}
+_BLANKS = {"string": "", "bytes": b"", "records": b"", "uuid": None}
 
 
 def _built(schema, given):
