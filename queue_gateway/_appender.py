@@ -16,13 +16,12 @@ import pyarrow as pa
 
 from producers._threads import result_within
 from queue_gateway._appended import Appended, Once
-from queue_gateway._errors import OverloadedError
-from queue_gateway._shared_commit import Outcome, Request, SharedCommits, check_buckets
-from queue_tables.errors import InvalidArgumentError, QueueTablesError
+from queue_gateway._errors import OverloadedError, logging_failure
+from queue_gateway._shared_commit import Outcome, Request, Rows, SharedCommits
+from queue_tables.errors import QueueTablesError
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.definition import Definition
 from queue_tables.log.log import Log
-from queue_tables.log.routing import Integers
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
 BUFFER_BYTES = 64 * 2**20
@@ -62,25 +61,23 @@ class Appender:
         return self._commits.stager.conform(data)
 
     def submit(
-        self, rows: pa.Table, *, buckets: Integers | None = None, once: Once | None = None
+        self, rows: Rows, read_again: Callable[[], Rows], *, once: Once | None = None
     ) -> asyncio.Future[Appended]:
-        """Queue conformed rows, to be stored all or none. The future ends once they are durable.
+        """Queue rows, to be stored all or none. The future ends once they are durable; cancelling undoes nothing.
 
-        Cancelling it undoes nothing. `buckets` has a bucket or ANY_BUCKET for each row, if there is no bucket key.
+        If the commit finds a newer schema than theirs, it calls `read_again`, off the event loop.
         """
         answer: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
-        if not rows.num_rows:
+        if not rows.table.num_rows:
             answer.set_result(Appended(self._log.snapshots.head.id, []))
             return answer
-        if buckets is not None and len(buckets) != rows.num_rows:
-            raise InvalidArgumentError(f"There are {len(buckets)} buckets for {rows.num_rows} rows.")
-        check_buckets(self._commits.stager, buckets)
-        return self._enqueue(Request(rows, buckets, once, rows.nbytes + REQUEST_BYTES, answer))
+        return self._enqueue(Request(rows, read_again, once, rows.table.nbytes + REQUEST_BYTES, answer))
 
     async def refuse_unless_stored(self, once: Once, refusal: Exception) -> Appended:
         """For rows that do not fit the table now, but may have been stored under this key when they did."""
         answer: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
-        return await self._enqueue(Request(pa.table({}), None, once, REQUEST_BYTES, answer, refusal))
+        rows = Rows(self.definition, pa.table({}))
+        return await self._enqueue(Request(rows, lambda: rows, once, REQUEST_BYTES, answer, refusal))
 
     def _enqueue(self, request: Request) -> asyncio.Future[Appended]:
         size_bytes = request.size_bytes
@@ -115,11 +112,12 @@ class Appender:
                 stored = [
                     one for one in outcomes.values() if isinstance(one, Appended) and not one.is_duplicate
                 ]
-                self._on_commit(
-                    sum(one.row_count for one in stored),
-                    self._log.runtime.monotonic() - started,
-                    [one for one in outcomes.values() if isinstance(one, Exception)],
-                )
+                with logging_failure(f"A commit to {self._log.name} could not be reported"):
+                    self._on_commit(
+                        sum(one.row_count for one in stored),
+                        self._log.runtime.monotonic() - started,
+                        [one for one in outcomes.values() if isinstance(one, Exception)],
+                    )
                 if len(outcomes) > _CROWD_REQUESTS:
                     await asyncio.sleep(min(self._log.runtime.monotonic() - started, _LONGEST_PAUSE_SECONDS))
         finally:

@@ -7,8 +7,8 @@ read and decoded once, and kept within a budget that all tables share.
 import asyncio
 from bisect import bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -139,7 +139,7 @@ class Feed:
         """Look for a commit now."""
         self._woken.set()
 
-    def release_waiters(self, error: QueueTablesError | None = None) -> None:
+    def release_waiters(self, error: Exception | None = None) -> None:
         waiters, self._waiters = self._waiters, set()
         for waiter in waiters:
             if waiter.done():
@@ -162,22 +162,21 @@ class Feed:
         return self._head
 
     async def _watch(self) -> None:
-        loop = asyncio.get_running_loop()
-
-        stop_watching: Callable[[], None] = self._log.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake))
+        """A failure goes to all who wait, and the next to wait starts a new watcher."""
+        loop, watching = asyncio.get_running_loop(), ExitStack()
         try:
+            watching.callback(self._log.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake)))
             while self._waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
                 self._woken.clear()
-                try:
-                    self._publish(await off_loop(self._poll))
-                except QueueTablesError as error:
-                    self.release_waiters(error)
+                self._publish(await off_loop(self._poll))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
                         await self._woken.wait()
+        except Exception as error:  # noqa: BLE001 - handed to all who wait
+            self.release_waiters(error)
         finally:
             self._watcher = None
-            stop_watching()
+            watching.close()
 
     def _poll(self) -> Head:
         snapshot = self._log.snapshots.poll()

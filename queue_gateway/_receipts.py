@@ -17,7 +17,7 @@ from queue_tables.log.state import ProducerMark, QueueState
 from queue_tables.log.tiers import crowded_runs
 
 PRODUCER_ID = "gateway-receipts"
-KEPT_MS = 24 * 3_600_000
+KEPT_MS = 26 * 3_600_000  # a day, even if the clock takes the longest step that is believed
 KEPT_BYTES = 32 * 2**20
 
 _VERSION = 1  # also of the values that the protocols store: idempotency keys' answers and Kafka's sequences
@@ -25,6 +25,7 @@ _FOLDER = "queue/receipts"
 _INLINE_BYTES = 2048
 _FULL_FILE_BYTES = 2**20  # merging larger ones would hold a commit up
 _FAN_IN = 8
+_LONGEST_STEP_MS = 2 * 3_600_000
 
 Texts = dict[str, str]  # values stay JSON text, which takes a fraction of the memory
 
@@ -64,9 +65,9 @@ class Receipts:
         recent, files = self._marker(draft.state)
         recent = recent | {key: json.dumps(value, separators=(",", ":")) for key, value in values.items()}
         if sum(len(key) + len(text) for key, text in recent.items()) > _INLINE_BYTES:
-            files, recent = [*files, self._new_file(draft, recent, draft.time_ms, unwritten)], {}
-            files = self._merged(draft, files, unwritten)
-        kept = _still_kept(files, draft.time_ms)
+            newest, recent = self._new_file(draft, recent, draft.time_ms, unwritten), {}
+            files = self._merged(draft, [*_redated(files, draft.time_ms), newest], unwritten)
+        kept = _still_kept(files)
         self.has_garbage |= len(kept) < len(files)
         marker = {"version": _VERSION, "recent": recent, "files": [list(file) for file in kept]}
         draft.editor.put("producers", PRODUCER_ID, ProducerMark("", draft.id, 0, marker))
@@ -118,11 +119,22 @@ class Receipts:
         return [*files[:start], merged, *files[stop:]]
 
 
-def _still_kept(files: list[_File], now_ms: int) -> list[_File]:
+def _redated(files: list[_File], now_ms: int) -> list[_File]:
+    """Move the files' times along with a large step of the clock, so that a wrong clock ages no receipt.
+
+    A long pause between requests looks the same, and only keeps receipts for longer.
+    """
+    step_ms = now_ms - files[-1].newest_ms if files else 0
+    if abs(step_ms) <= _LONGEST_STEP_MS:
+        return files
+    return [file._replace(newest_ms=file.newest_ms + step_ms) for file in files]
+
+
+def _still_kept(files: list[_File]) -> list[_File]:
     kept: list[_File] = []
     size_bytes = 0
     for file in reversed(files):
-        if size_bytes >= KEPT_BYTES or file.newest_ms < now_ms - KEPT_MS:
+        if size_bytes >= KEPT_BYTES or file.newest_ms < files[-1].newest_ms - KEPT_MS:
             break
         kept.insert(0, file)
         size_bytes += file.size_bytes

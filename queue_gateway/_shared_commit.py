@@ -1,31 +1,25 @@
 """One commit for many requests. Everything here blocks.
 
 Invariant: a request with a key is stored only by a snapshot on whose parent its check passed, and is called a
-duplicate, or refused, only by receipts that are durable and were the latest after it arrived.
+duplicate, or refused, only by receipts that are durable and were the latest after it arrived. Its rows are
+stored only under the schema that they were read under: after a change, they are read again from what was sent.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from queue_gateway._appended import Appended, Once, split_by_request
 from queue_gateway._receipts import Receipts
-from queue_tables.errors import (
-    CommitFailedError,
-    InvalidArgumentError,
-    InvalidRecordError,
-    MissingFileError,
-    QueueTablesError,
-)
-from queue_tables.format.row_kinds import KIND_COLUMN, kind_texts
-from queue_tables.keyed.records import KIND, column_numbers
+from queue_tables.errors import CommitFailedError, InvalidRecordError, MissingFileError, QueueTablesError
 from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.definition import Definition
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
 from queue_tables.log.routing import ANY_BUCKET, Integers
@@ -36,18 +30,26 @@ from queue_tables.log.writer import Writer
 Outcome = Appended | Exception
 
 
+class Rows(NamedTuple):
+    """A request's records, conformed to the table."""
+
+    definition: Definition  # the table's when the reading began
+    table: pa.Table
+    buckets: Integers | None = None  # a bucket or ANY_BUCKET for each row, if there is no bucket key
+
+
 @dataclass(eq=False)
 class Request:
-    rows: pa.Table
-    buckets: Integers | None
+    rows: Rows
+    read_again: Callable[[], Rows]
     once: Once | None
     size_bytes: int
     answer: asyncio.Future[Appended]
     refusal: Exception | None = None  # its outcome, unless it turns out to be a duplicate
 
 
-class _ReceiptsChangedError(QueueTablesError):
-    """Another server has committed under one of the keys since they were checked."""
+class _OvertakenError(QueueTablesError):
+    """Since the requests were checked, the schema has changed, or another server has used one of their keys."""
 
 
 class SharedCommits:
@@ -68,8 +70,9 @@ class SharedCommits:
             self._writer.stager = self.stager
             outcomes, new = self._screen(requests)
             try:
+                self._check_schema(self._log.definition)
                 return outcomes | dict(zip(new, self._store(new, deadline) if new else (), strict=True))
-            except _ReceiptsChangedError:
+            except _OvertakenError:
                 if not deadline.remaining:
                     raise deadline.abandon() from None
             except QueueTablesError as error:
@@ -90,6 +93,10 @@ class SharedCommits:
     def release_watermark(self, deadline: CommitDeadline) -> None:
         if self._writer.watermark_ms is not None:
             self._writer.commit(Staged(), deadline, is_last=True)
+
+    def _check_schema(self, definition: Definition) -> None:
+        if definition is not self._writer.stager.definition:
+            raise _OvertakenError
 
     def _is_overtaken_by_a_change(self, error: QueueTablesError) -> bool:
         """Nothing was stored, as some rows no longer fit. Screening again tells whose they are."""
@@ -116,15 +123,14 @@ class SharedCommits:
         stored, expected = self._stored(state, requests), dict[str, Any]()
         outcomes: dict[Request, Outcome] = {}
         new = []
-        schema = self._writer.stager.to_arrow([]).schema
         for request in requests:
             once = request.once
             value = None if once is None else expected.get(once.key, stored.get(once.key))
-            outcome = _checked(once, value) or request.refusal or self._refit(request, schema)
+            outcome = _checked(once, value) or request.refusal or self._refit(request)
             if outcome is None:
                 new.append(request)
                 if once is not None:
-                    stand_in = Appended.in_one_bucket(0, 0, 0, len(request.rows))
+                    stand_in = Appended.in_one_bucket(0, 0, 0, len(request.rows.table))
                     expected[once.key] = once.record(value, stand_in)
             elif once is not None and once.key in expected:
                 break  # its fate hangs on this commit's
@@ -132,21 +138,13 @@ class SharedCommits:
                 outcomes[request] = outcome
         return outcomes, new
 
-    def _refit(self, request: Request, schema: pa.Schema) -> QueueTablesError | None:
-        """Check again a request that was checked before the table's schema or buckets changed."""
-        rows, stager = request.rows, self._writer.stager
+    def _refit(self, request: Request) -> QueueTablesError | None:
+        """Bring a request's rows to the table's schema and buckets, or say why they do not fit."""
+        stager = self._writer.stager
         try:
-            check_buckets(stager, request.buckets)
-        except InvalidArgumentError as error:
-            return error
-        if rows.schema.equals(schema):
-            return None
-        if KIND.name in rows.column_names:
-            kinds, rows = kind_texts(column_numbers(rows, KIND)), rows.drop_columns(KIND.name)
-            if stager.definition.options.kind_field is None:
-                rows = rows.append_column(KIND_COLUMN, kinds)
-        try:
-            request.rows = pa.concat_tables(stager.conform(rows))
+            if request.rows.definition is not stager.definition:
+                request.rows = request.read_again()
+            _check_buckets(stager, request.rows.buckets)
         except QueueTablesError as error:
             return error
         return None
@@ -157,11 +155,13 @@ class SharedCommits:
 
     def _store(self, requests: Sequence[Request], deadline: CommitDeadline) -> list[Appended]:
         stager, staged = self._writer.stager, Staged()
-        row_counts = [len(request.rows) for request in requests]
-        stager.add(staged, pa.concat_tables(request.rows for request in requests), _chosen_buckets(requests))
+        row_counts = [len(request.rows.table) for request in requests]
+        rows = [request.rows for request in requests]
+        stager.add(staged, pa.concat_tables(one.table for one in rows), _chosen_buckets(rows))
         foreseen: dict[int, list[Appended]] = {}
 
-        def write_receipts(draft: Draft) -> None:
+        def prepare(draft: Draft) -> None:
+            self._check_schema(draft.definition)
             if not any(request.once for request in requests):
                 return
             placements = stager.placements(staged, _next_offsets(draft.state, staged))
@@ -170,17 +170,17 @@ class SharedCommits:
             for request, appended in zip(requests, foreseen[draft.id], strict=True):
                 if (once := request.once) is not None:
                     if _checked(once, values.get(once.key)) is not None:
-                        raise _ReceiptsChangedError
+                        raise _OvertakenError
                     values[once.key] = once.record(values.get(once.key), appended)
             self._receipts.store(draft, values, staged.unwritten)
 
-        snapshot_id, starts = self._writer.commit(staged, deadline, prepare=write_receipts)
+        snapshot_id, starts = self._writer.commit(staged, deadline, prepare=prepare)
         if foreseen and not stager.definition.is_dynamic:
             return foreseen[snapshot_id]
         return split_by_request(snapshot_id, stager.placements(staged, starts), row_counts)
 
 
-def check_buckets(stager: Stager, buckets: Integers | None) -> None:
+def _check_buckets(stager: Stager, buckets: Integers | None) -> None:
     if buckets is not None:
         for bucket in {int(buckets.min()), int(buckets.max())} - {ANY_BUCKET}:
             stager.router.checked_bucket(bucket)
@@ -203,9 +203,9 @@ def _next_offsets(state: QueueState, staged: Staged) -> list[int]:
     return starts
 
 
-def _chosen_buckets(requests: Sequence[Request]) -> Integers | None:
-    if all(request.buckets is None for request in requests):
+def _chosen_buckets(rows: Sequence[Rows]) -> Integers | None:
+    if all(one.buckets is None for one in rows):
         return None
     return np.concatenate(
-        [np.full(len(one.rows), ANY_BUCKET) if one.buckets is None else one.buckets for one in requests]
+        [np.full(len(one.table), ANY_BUCKET) if one.buckets is None else one.buckets for one in rows]
     )

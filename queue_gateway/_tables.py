@@ -1,17 +1,21 @@
 """The tables that a server has open, for every protocol that it speaks.
 
 All of it is a cache: a table that is dropped from here stays usable by whoever holds it, and is opened again
-for whoever asks next.
+for whoever asks next. Invariant: a table has one appender at a time, since a second could overtake the first.
+So a table stays open while anybody holds its appender, or a request waits in it.
 """
 
 import asyncio
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from queue_gateway._appender import Appender
+from queue_gateway._errors import logging_failure
 from queue_gateway._feed import BlockBudget, Feed
 from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables import Catalog, Table
@@ -38,8 +42,10 @@ class _Served:
         self.checked_at = time.monotonic()
 
     def maintain_if_ours(self) -> None:
+        """If its thread cannot be started, the next look at the table or commit to it tries again."""
         if self.maintenance is None and is_ours(self.log.snapshots.head):
-            self.maintenance = BackgroundMaintenance(maintainer_of(self.table))
+            with logging_failure(f"Maintenance of {self.log.name} could not start"):
+                self.maintenance = BackgroundMaintenance(maintainer_of(self.table))
 
     def is_current(self) -> bool:
         try:
@@ -50,11 +56,15 @@ class _Served:
         return True
 
     async def close(self) -> None:
+        failure = f"{self.log.name} could not be closed"
         if self.appender is not None:
-            await self.appender.close()
+            with logging_failure(failure):
+                await self.appender.close()
         await self.feed.close()
         if self.maintenance is not None:
-            await off_loop(self.maintenance.close, _LAST_MAINTENANCE_SECONDS)
+            self.maintenance.close(0)  # this stops it, even if there is no thread to wait in
+            with logging_failure(failure):
+                await off_loop(self.maintenance.close, _LAST_MAINTENANCE_SECONDS)
 
 
 class ServedTables:
@@ -67,6 +77,7 @@ class ServedTables:
         self._opening = SharedCalls[_Served]()
         self._closing: set[asyncio.Task[None]] = set()
         self._budget = BlockBudget()
+        self._appending = Counter[str]()  # how many hold each table's appender
 
     async def table(self, name: str, *, fresh: bool = False) -> Table:
         """Raises NotFoundError. Unless `fresh`, another process's drop or change may show a second late."""
@@ -75,11 +86,20 @@ class ServedTables:
     async def feed(self, name: str) -> Feed:
         return (await self._served(name, fresh=False)).feed
 
-    async def appender(self, name: str) -> Appender:
-        served = await self._served(name, fresh=False)
-        if served.appender is None:
-            served.appender = Appender(served.log, partial(self._committed, served))
-        return served.appender
+    @asynccontextmanager
+    async def appender(self, name: str) -> AsyncIterator[Appender]:
+        """The table's appender. Submit inside the block; the answer may be awaited after it."""
+        name = _full_name(name)
+        self._appending[name] += 1
+        try:
+            served = await self._served(name, fresh=False)
+            if served.appender is None:
+                served.appender = Appender(served.log, partial(self._committed, served))
+            yield served.appender
+        finally:
+            self._appending[name] -= 1
+            if not self._appending[name]:
+                del self._appending[name]
 
     @property
     def open_names(self) -> Collection[str]:
@@ -105,18 +125,17 @@ class ServedTables:
         await asyncio.gather(*map(visit, names))
         return {name: found[name] for name in names if name in found}, failed
 
-    def forget(self, name: str) -> None:
-        if served := self._open.pop(_full_name(name), None):
-            task = asyncio.create_task(served.close())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
-
     async def drop(self, name: str) -> None:
         """Drop a table, once our own commits and maintenance, which could bring its folder back, have ended."""
         if served := self._open.pop(_full_name(name), None):
             await served.close()
         await off_loop(self.catalog.drop_table, name)
-        self.forget(name)
+        await self.close_if_dropped(name)
+
+    async def close_if_dropped(self, name: str) -> None:
+        if _full_name(name) in self._open:
+            with suppress(NotFoundError):
+                await self.table(name, fresh=True)
 
     def release_waiters(self) -> None:
         for served in self._open.values():
@@ -125,7 +144,7 @@ class ServedTables:
     async def close(self) -> None:
         """Returns when every request that an appender took has its answer."""
         for name in list(self._open):
-            self.forget(name)
+            self._forget(name)
         await asyncio.gather(*self._closing)
 
     async def _served(self, name: str, fresh: bool) -> _Served:
@@ -141,14 +160,25 @@ class ServedTables:
     async def _check_or_open(self, name: str) -> _Served:
         served = self._open.get(name)
         if served is None or not await off_loop(served.is_current) or self._open.get(name) is not served:
-            self.forget(name)
+            self._forget(name)
             served = self._open[name] = _Served(await off_loop(self._opened, name), self._budget)
         served.checked_at = time.monotonic()
         served.maintain_if_ours()
         self._open.move_to_end(name)
-        while len(self._open) > self._max_open:
-            self.forget(next(iter(self._open)))
+        idle = (other for other in self._open if other != name and not self._is_appended_to(other))
+        for other in list(islice(idle, max(0, len(self._open) - self._max_open))):
+            self._forget(other)
         return served
+
+    def _is_appended_to(self, name: str) -> bool:
+        appender = self._open[name].appender
+        return name in self._appending or (appender is not None and appender.buffered_bytes > 0)
+
+    def _forget(self, name: str) -> None:
+        if served := self._open.pop(name, None):
+            task = asyncio.create_task(served.close())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
 
     def _opened(self, name: str) -> Table:
         table = self.catalog.table(name)

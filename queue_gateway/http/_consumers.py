@@ -120,7 +120,7 @@ def bucket_named(log: Log, state: QueueState, place: Mapping[str, Any]) -> Bucke
 def _is_going_stale(log: Log, position: Position) -> bool:
     """A client that polls a quiet table has nothing to commit, yet its ID is in use."""
     expiration_ms = log.definition.options.consumer_expiration_ms
-    return expiration_ms is not None and log.runtime.now_ms() - position.updated_ms > expiration_ms / 4
+    return expiration_ms is not None and abs(log.runtime.now_ms() - position.updated_ms) > expiration_ms / 4
 
 
 def _commit(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:

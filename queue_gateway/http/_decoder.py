@@ -8,6 +8,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -43,16 +44,11 @@ class Decoder:
         self._large = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
 
     async def from_arrow(self, appender: Appender, body: bytes, limit_bytes: int) -> pa.Table:
-        return await self._in_turn(
-            lambda: _conform(appender, read_stream(body, limit_bytes, _most(appender)))
-        )
+        return await self._in_turn(partial(arrow_rows, appender, body, limit_bytes))
 
     async def from_json(self, appender: Appender, body: bytes) -> pa.Table:
         if len(body) > _GROUP_BYTES:
-            [rows] = await self._in_turn(lambda: _decode(appender, [body]))
-            if isinstance(rows, Exception):
-                raise rows
-            return rows
+            return await self._in_turn(partial(json_rows, appender, body))
         waiting = _Waiting(appender, body, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
         self._task = self._task or asyncio.create_task(self._drain())
@@ -84,6 +80,19 @@ class Decoder:
                     await _answer(appender, group)
         finally:
             self._task = None
+
+
+def arrow_rows(appender: Appender, body: bytes, limit_bytes: int) -> pa.Table:
+    """An Arrow stream's rows. Blocks."""
+    return _conform(appender, read_stream(body, limit_bytes, _most(appender)))
+
+
+def json_rows(appender: Appender, body: bytes) -> pa.Table:
+    """A JSON body's rows. Blocks."""
+    [rows] = _decode(appender, [body])
+    if isinstance(rows, Exception):
+        raise rows
+    return rows
 
 
 async def _answer(appender: Appender, group: list[_Waiting]) -> None:

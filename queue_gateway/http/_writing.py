@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from queue_gateway._appended import Appended
+from queue_gateway._appender import Appender
+from queue_gateway._shared_commit import Rows
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
+from queue_gateway.http._decoder import arrow_rows, json_rows
 from queue_gateway.http._errors import RefusedError
 from queue_gateway.http._positions import PARTITION
 from queue_gateway.http._responses import JSON
@@ -91,33 +95,46 @@ async def send_records(call: Call) -> dict[str, Any]:
     """
     if call.request.content_type not in _BODIES:
         raise RefusedError(415, "MediaTypeError", f"`Content-Type` must be one of {', '.join(_BODIES)}.")
-    definition = log_of(await call.context.tables.table(call.name)).definition
+    tables = call.context.tables
+    definition = log_of(await tables.table(call.name)).definition
     async with held_body(call.request, call.context, call.context.limits.body_bytes) as body:
         try:
-            return await _store(call, body)
+            async with tables.appender(call.name) as appender:
+                return await _store(call, appender, body)
         except (InvalidArgumentError, InvalidRecordError, NotFoundError):
             if log_of(await call.table()).definition is definition:
                 raise
-        return await _store(call, body)  # another process had just changed or replaced the table
+        async with tables.appender(call.name) as appender:  # another process had just changed or replaced it
+            return await _store(call, appender, body)
 
 
-async def _store(call: Call, body: bytes) -> dict[str, Any]:
+async def _store(call: Call, appender: Appender, body: bytes) -> dict[str, Any]:
     context, bucket, key = call.context, call.arguments.get("bucket"), call.arguments.get(_IDEMPOTENCY_KEY)
-    appender = await context.tables.appender(call.name)
     once = None if key is None else _IdempotencyKey(f"http/{_digest(key.encode())}", _digest(body, bucket))
+    is_arrow, limit_bytes = call.request.content_type == _ARROW, context.limits.body_bytes
+
+    def placed(definition: Definition, table: pa.Table) -> Rows:
+        return Rows(definition, table, None if bucket is None else np.full(len(table), bucket))
+
+    def read_again() -> Rows:
+        definition = appender.definition
+        return placed(
+            definition, arrow_rows(appender, body, limit_bytes) if is_arrow else json_rows(appender, body)
+        )
+
     try:
-        if call.request.content_type == _ARROW:
-            rows = await context.decoder.from_arrow(appender, body, context.limits.body_bytes)
-        else:
-            rows = await context.decoder.from_json(appender, body)
-        buckets = None if bucket is None else np.full(len(rows), bucket)
-        stored: Awaitable[Appended] = appender.submit(rows, buckets=buckets, once=once)
+        definition, decoder = appender.definition, context.decoder
+        table = await (
+            decoder.from_arrow(appender, body, limit_bytes) if is_arrow else decoder.from_json(appender, body)
+        )
+        stored: Awaitable[Appended] = appender.submit(placed(definition, table), read_again, once=once)
     except (InvalidArgumentError, InvalidRecordError) as error:
         if once is None:
             raise
         # Without its traceback, which would keep the parsed body in memory while it waits.
         stored = appender.refuse_unless_stored(once, error.with_traceback(None))
-    return _acknowledgement(appender.definition, await stored)
+    appended = await stored
+    return _acknowledgement(appender.definition, appended)
 
 
 def _digest(data: bytes, bucket: int | None = None) -> str:

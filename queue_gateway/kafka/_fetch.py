@@ -110,7 +110,8 @@ class _Fetch:
             return
         tasks = list(map(asyncio.create_task, waits))
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)  # which raises their errors
         finally:
             for task in tasks:
                 task.cancel()

@@ -7,15 +7,17 @@ answered only when its commit is durable. So requests in flight share commits, a
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from kio.schema.errors import ErrorCode
 
 from queue_gateway._appended import Appended
 from queue_gateway._appender import REQUEST_BYTES, Appender
 from queue_gateway._errors import OverloadedError
+from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, Records, checked_header, decode_batch
@@ -36,6 +38,14 @@ _OVERLOAD_PAUSE_SECONDS, _OVERLOAD_PATIENCE_SECONDS = 0.02, 20.0
 _MAX_UNSTORED = 10_000
 
 Answer = Callable[[], Awaitable[Message]]
+
+
+class _Batch(NamedTuple):
+    """One partition's data, as it was sent."""
+
+    header: BatchHeader
+    data: bytes
+    partition: int
 
 
 async def init_producer_id(session: Session, request: Message) -> Message:
@@ -84,35 +94,49 @@ class Produce:
         once = self._sequenced(stream, header, partition)  # first, as any later step can fail
         log = log_of(await self._tables.table(name))
         check_partition(log, partition)
-        appender, share = await self._tables.appender(name), Share(self._session.memory.rows)
-        try:
-            await share.take(MAX_BATCH_BYTES if header.codec else len(data))
-            rows = await self._rows(log, appender, header, data)
-            share.resize(rows.get_total_buffer_size() + REQUEST_BYTES)
-            buckets = np.full(len(rows), partition) if may_choose(appender.definition, partition) else None
-            stored = await _with_room(partial(appender.submit, rows, buckets=buckets, once=once))
-        except (InvalidRecordError, RefusalError) as refusal:
-            share.release()
+
+        def forget_batch() -> None:
             if unstored.get(stream) == header.base_sequence:
                 del unstored[stream]  # it will not be sent again, so the next need not wait for it
-            if once is None or not isinstance(refusal, InvalidRecordError):
-                raise
-            # It may be a retry of a batch that was stored before the table's columns changed.
-            return _at_once(_acknowledgement(await appender.refuse_unless_stored(once, refusal), partition))
-        except BaseException:
-            share.release()
-            raise
-        stored.add_done_callback(lambda _: share.release())
+
+        async with self._tables.appender(name) as appender:
+            try:
+                stored = await self._append(log, appender, _Batch(header, data, partition), once)
+            except (InvalidRecordError, RefusalError) as refusal:
+                forget_batch()
+                if once is None or not isinstance(refusal, InvalidRecordError):
+                    raise
+                # It may be a retry of a batch that was stored before the table's columns changed.
+                appended = await appender.refuse_unless_stored(once, refusal)
+                return _at_once(_acknowledgement(appended, partition))
 
         async def answer() -> Message:
             try:
                 appended = await asyncio.shield(stored)  # its rows keep their room if the client leaves
             except QueueTablesError as error:
+                if isinstance(error, InvalidRecordError):
+                    forget_batch()
                 return _refusal(error)
             unstored.pop(stream, None)
             return _acknowledgement(appended, partition)
 
         return answer
+
+    async def _append(
+        self, log: Log, appender: Appender, batch: _Batch, once: Sequenced | None
+    ) -> asyncio.Future[Appended]:
+        share = Share(self._session.memory.rows)
+        try:
+            await share.take(MAX_BATCH_BYTES if batch.header.codec else 2 * len(batch.data))  # sent, and read
+            rows = await self._rows(log, appender, batch)
+            share.resize(len(batch.data) + rows.table.get_total_buffer_size() + REQUEST_BYTES)
+            read_again = partial(_read_again, appender, batch)
+            stored = await _with_room(partial(appender.submit, rows, read_again, once=once))
+        except BaseException:
+            share.release()
+            raise
+        stored.add_done_callback(lambda _: share.release())
+        return stored
 
     def _sequenced(self, stream: Stream, header: BatchHeader, partition: int) -> Sequenced | None:
         if header.producer_id < 0:
@@ -130,11 +154,13 @@ class Produce:
         if self._request["acks"] not in (-1, 0, 1):
             raise RefusalError(ErrorCode.invalid_required_acks)
 
-    async def _rows(self, log: Log, appender: Appender, header: BatchHeader, data: bytes) -> pa.Table:
+    async def _rows(self, log: Log, appender: Appender, batch: _Batch) -> Rows:
+        header, data, partition = batch
         is_small = len(data) <= _DECODED_IN_THREAD_ABOVE_BYTES and not header.codec
         if is_small and is_kafka_shaped(appender.definition):
-            return to_rows(appender.definition, self._records(header, data), appender.conform)
-        return await off_loop(lambda: _rows_as_of_now(log, appender, self._records(header, data)))
+            with suppress(InvalidRecordError):  # only a look at the latest schema can refuse it
+                return _read(appender, self._records(header, data), partition)
+        return await off_loop(lambda: _rows_as_of_now(log, appender, self._records(header, data), partition))
 
     def _records(self, header: BatchHeader, data: bytes) -> Records:
         room_bytes = self._room_bytes
@@ -145,15 +171,27 @@ class Produce:
         return batch.records
 
 
-def _rows_as_of_now(log: Log, appender: Appender, records: Records) -> pa.Table:
+def _read(appender: Appender, records: Records, partition: int) -> Rows:
+    definition = appender.definition
+    table = to_rows(definition, records, appender.conform)
+    return Rows(
+        definition, table, np.full(len(table), partition) if may_choose(definition, partition) else None
+    )
+
+
+def _read_again(appender: Appender, batch: _Batch) -> Rows:
+    return _read(appender, decode_batch(batch.header, batch.data, MAX_BATCH_BYTES).records, batch.partition)
+
+
+def _rows_as_of_now(log: Log, appender: Appender, records: Records, partition: int) -> Rows:
     """A record is not refused for a column that was added a moment ago."""
     known = appender.definition
     try:
-        return to_rows(known, records, appender.conform)
+        return _read(appender, records, partition)
     except InvalidRecordError:
         if log.schemas.refresh() is known:
             raise
-    return to_rows(appender.definition, records, appender.conform)
+    return _read(appender, records, partition)
 
 
 async def _with_room(submit: Callable[[], asyncio.Future[Appended]]) -> asyncio.Future[Appended]:

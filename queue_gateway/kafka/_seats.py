@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from kio.schema.errors import ErrorCode
 
+from queue_gateway._errors import logging_failure
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
@@ -87,19 +88,25 @@ class Seat:
         await asyncio.wait([self.task])
 
     async def _keep(self) -> None:
-        try:
-            self._observe(await off_loop(self._join))
-            while not await self._ends_before_next_tick():
-                with suppress(StorageError, DeadlineExceededError):  # a later tick tells what that has cost
-                    self._observe(await off_loop(self._member.tick))
-        except QueueTablesError as error:
-            self._error = error
-            self.lose()
-        finally:
-            self._ending.set()
-            self._decided.set()
+        """However this fails, the members are told to join again, which takes a new seat."""
+        failure = f"Consumer ID {self._name!r} of {self._log.name} could not be"
+        with logging_failure(f"{failure} kept for its Kafka group"):
+            try:
+                self._observe(await off_loop(self._join))
+                while not await self._ends_before_next_tick():
+                    with suppress(
+                        StorageError, DeadlineExceededError
+                    ):  # a later tick tells what that has cost
+                        self._observe(await off_loop(self._member.tick))
+            except QueueTablesError as error:
+                self._error = error
+            finally:
+                if self._has_members():
+                    self.lose()
+                self._ending.set()
+                self._decided.set()
         async with self._committing:
-            with suppress(QueueTablesError):  # then the leases run out
+            with logging_failure(f"{failure} released"), suppress(QueueTablesError):  # the leases run out
                 await off_loop(self._leave)
 
     async def _ends_before_next_tick(self) -> bool:

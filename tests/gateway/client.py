@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import pyarrow as pa
 
+from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
 from queue_gateway.http import HttpServer, Limits
@@ -116,6 +117,13 @@ async def served(catalog, tokens=None, allowed_hosts=(), **limits):
 
 def rows(*ids):
     return [{"id": one} for one in ids]
+
+
+def submit_records(appender, records, *, buckets=None, once=None):
+    def read():
+        return Rows(appender.definition, appender.conform(records), buckets)
+
+    return appender.submit(read(), read, once=once)
 
 
 def ids_in(page):

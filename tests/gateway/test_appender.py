@@ -13,7 +13,7 @@ from queue_gateway._appender import Appender
 from queue_gateway._errors import OverloadedError
 from queue_tables import CommitFailedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.table import log_of
-from tests.gateway.client import rows, stored_ids
+from tests.gateway.client import rows, stored_ids, submit_records
 from tests.producers.faults import MovableClock, catalog_with
 
 
@@ -48,7 +48,7 @@ def appender_of(catalog, **settings):
 
 
 def submit(appender, *ids, **more):
-    return appender.submit(appender.conform(rows(*ids)), **more)
+    return submit_records(appender, rows(*ids), **more)
 
 
 def receipt_files(table):
@@ -164,7 +164,11 @@ async def test_receipts_past_their_limits_are_forgotten_and_deleted(tmp_path, or
     await submit(appender, 1, once=old)
     [old_file] = receipt_files(orders)
     if limit == "age":
-        clock.ahead_seconds = 25 * 3600
+        monkeypatch.setattr(_receipts, "_FAN_IN", 100)  # a merged file is as new as its newest part
+        for hours in range(1, 28):
+            clock.ahead_seconds = hours * 3600
+            assert hours > 25 or (await submit(appender, 1, once=old)).is_duplicate
+            await submit(appender, 0, once=Key(f"{hours:03000}"))
     else:
         monkeypatch.setattr(_receipts, "KEPT_BYTES", 3000)
     await submit(appender, 2, once=new)
@@ -174,21 +178,46 @@ async def test_receipts_past_their_limits_are_forgotten_and_deleted(tmp_path, or
     assert not old_file.exists()
 
 
+@pytest.mark.parametrize("years", [-3, 3])
+async def test_no_receipt_is_forgotten_because_a_clock_was_wrong_by_years(tmp_path, orders, years):
+    clock, keys = MovableClock(), [Key(letter * 3000) for letter in "abcd"]
+    appender = appender_of(catalog_with(tmp_path, clock=clock))
+    for key, wrong in zip(keys, [years, 0, years, 0], strict=True):
+        clock.ahead_seconds = wrong * 365 * 86_400
+        await submit(appender, 1, once=key)
+
+    assert [(await submit(appender, 1, once=key)).is_duplicate for key in keys] == [True] * 4
+
+
 @pytest.mark.parametrize("primary_key", [None, "id"])
 async def test_rows_conformed_before_a_schema_change_are_stored_or_fail_alone(catalog, primary_key):
     table = catalog.create_table("orders", {"id": int}, primary_key=primary_key)
-    appender = Appender(log_of(table))
-    early = appender.conform(rows(1))
+    appender, noted = Appender(log_of(table)), {"id": 2, "note": "x"}
+    early = submit(appender, 1)
     table.add_column("note", str)
-    late = appender.conform([{"id": 2, "note": "x"}])
-    await asyncio.gather(appender.submit(early), appender.submit(late))
-    assert table.read().to_pylist() == [{"id": 1, "note": None}, {"id": 2, "note": "x"}]
+    await asyncio.gather(early, submit_records(appender, noted))
+    assert table.read().to_pylist() == [{"id": 1, "note": None}, noted]
+    late = submit_records(appender, noted)
     table.drop_column("note")
 
-    results = await asyncio.gather(appender.submit(late), submit(appender, 3), return_exceptions=True)
+    results = await asyncio.gather(late, submit(appender, 3), return_exceptions=True)
 
     assert isinstance(results[0], InvalidRecordError)
     assert stored_ids(table) == [1, 2, 3]
+
+
+async def test_a_listener_that_fails_leaves_no_request_unanswered(orders, disk, caplog):
+    def fail(*_):
+        raise RuntimeError("can't start new thread")
+
+    appender = Appender(log_of(orders), fail)
+    with disk.hanging("link", "snapshot-") as fault:
+        first = submit(appender, 1)
+        await fault.reached()
+        second = submit(appender, 2)
+
+    assert [one.offsets() for one in await asyncio.gather(first, second)] == [[0], [1]]
+    assert "can't start new thread" in caplog.text
 
 
 async def test_receipts_have_the_true_offsets_when_a_rescale_overtakes_the_commit(tmp_path, catalog, disk):
@@ -208,7 +237,7 @@ async def test_receipts_have_the_true_offsets_when_a_rescale_overtakes_the_commi
 async def test_a_closed_appender_no_longer_holds_the_watermark_back(catalog):
     table = catalog.create_table("orders", {"at": datetime}, event_time="at")
     appender, later = appender_of(catalog), datetime(2030, 1, 1, tzinfo=UTC)
-    await appender.submit(appender.conform({"at": datetime(2020, 1, 1, tzinfo=UTC)}))
+    await submit_records(appender, {"at": datetime(2020, 1, 1, tzinfo=UTC)})
 
     await appender.close()
     table.write({"at": later})

@@ -135,7 +135,8 @@ async def test_a_follower_that_takes_nothing_holds_about_a_page_and_is_then_let_
 
 
 async def test_a_table_that_cannot_keep_up_gives_429_and_stores_only_what_it_took(api, orders, disk):
-    (await api.tables.appender("orders"))._buffer_bytes = 1000
+    async with api.tables.appender("orders") as appender:
+        appender._buffer_bytes = 1000
     with disk.hanging("link", "snapshot-") as fault:
         taken = asyncio.create_task(api.post(RECORDS, rows(1)))
         await fault.reached()

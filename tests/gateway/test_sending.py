@@ -8,6 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+from queue_gateway import _tables
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.staging import Staged
 from queue_tables.log.writer import Writer
@@ -58,12 +59,12 @@ async def test_a_request_with_no_records_commits_nothing(api, orders, body, head
 
 
 async def test_the_answer_waits_for_the_commit_and_later_requests_share_the_next(api, orders, disk):
-    appender = await api.tables.appender("orders")
     with disk.hanging("link", "snapshot-") as fault:
         first = asyncio.create_task(api.post(RECORDS, rows(0)))
         await fault.reached()
         later = asyncio.gather(*[api.post(RECORDS, rows(n)) for n in range(1, 30)])
-        await until(lambda: len(appender._waiting) == 30)
+        async with api.tables.appender("orders") as appender:
+            await until(lambda: len(appender._waiting) == 30)
         assert not first.done()
 
     assert ((await first)["snapshot_id"], {reply["snapshot_id"] for reply in await later}) == (1, {2})
@@ -272,3 +273,33 @@ async def test_an_error_has_the_name_of_a_public_class(api, orders):
     reply = await api.post_bytes(b'{"id": 1}\n{"id": oops}')
 
     assert (reply.status, reply["error"]) == (400, "InvalidRecordError")
+
+
+@pytest.mark.parametrize("primary_key", [None, "id"])
+@pytest.mark.parametrize("is_arrow", [False, True], ids=["json", "arrow"])
+async def test_a_record_sent_after_a_schema_change_is_read_under_it(
+    api, catalog, monkeypatch, is_arrow, primary_key
+):
+    async def send(**record):
+        body = arrow_stream(pa.Table.from_pylist([record])) if is_arrow else json.dumps(record)
+        return await api.post_bytes(body, ARROW if is_arrow else JSON)
+
+    monkeypatch.setattr(_tables, "_TRUSTED_SECONDS", 600)
+    table = catalog.create_table(
+        "orders", {"id": int, "price": int, "weight": "FLOAT"}, primary_key=primary_key
+    )
+    await send(id=0)
+
+    table.rename_column("price", "old_price")
+    table.add_column("price", int)
+    await send(id=1, price=5)
+    table.widen_column("weight", float)
+    await send(id=2, weight=0.1)
+    table.rename_column("price", "cost")
+    refused = await send(id=3, price=5)
+
+    assert (refused.status, refused["field"]) == (400, "price")
+    assert table.read().to_pylist()[1:] == [
+        {"id": 1, "old_price": None, "weight": None, "cost": 5},
+        {"id": 2, "old_price": None, "weight": 0.1, "cost": None},
+    ]

@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
+from queue_gateway import _tables, _upkeep
 from queue_gateway._feed import BlockBudget, Feed
 from queue_gateway._tables import ServedTables
 from queue_gateway._upkeep import visit_every_table
@@ -11,7 +12,7 @@ from queue_tables import NotFoundError
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.writer import Writer
 from queue_tables.table import log_of
-from tests.gateway.client import ORDERS, RECORDS, ids_in, rows
+from tests.gateway.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
 from tests.producers.faults import until
 
 
@@ -22,6 +23,10 @@ async def served_tables(catalog, **settings):
         yield tables
     finally:
         await tables.close()
+
+
+def lack_threads(*_):
+    raise RuntimeError("can't start new thread")
 
 
 async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monkeypatch):
@@ -54,12 +59,79 @@ async def test_blocks_beyond_the_budget_are_dropped_and_read_again(orders):
 async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works(catalog):
     names = [catalog.create_table(name, {"id": int}).name for name in "abc"]
     async with served_tables(catalog, max_open=2) as tables:
-        first, *_ = [await tables.appender(name) for name in names]
+        first, *_ = [await tables.feed(name) for name in names]
+        catalog.table("a").write(rows(1))
 
-        await first.submit(first.conform(rows(1)))
+        assert ((await first.latest()).snapshot.id, list(tables.open_names)) == (1, names[1:])
 
-        assert list(tables.open_names) == names[1:]
-    assert len(catalog.table("a").read()) == 1
+
+async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(catalog, orders, disk):
+    async def open_others():
+        for name in others:
+            await tables.table(name)
+
+    others = [catalog.create_table(name, {"id": int}).name for name in "abc"]
+    async with served_tables(catalog, max_open=2) as tables:
+        with disk.hanging("link", "snapshot-") as fault:
+            async with tables.appender("orders") as first:
+                await open_others()
+                answers = [submit_records(first, rows(1))]
+            await fault.reached()
+            await open_others()
+            async with tables.appender("orders") as second:
+                answers.append(submit_records(second, rows(2)))
+        await asyncio.gather(*answers)
+        await open_others()
+
+        assert (second, stored_ids(orders), list(tables.open_names)) == (first, [1, 2], others[1:])
+
+
+async def test_a_table_that_is_created_while_upkeep_lists_the_others_keeps_its_appender(
+    catalog, orders, monkeypatch
+):
+    async with served_tables(catalog) as tables, tables.appender("orders") as first:
+        monkeypatch.setattr(catalog, "tables", list)
+
+        await visit_every_table(tables)
+
+        async with tables.appender("orders") as second:
+            assert second is first
+
+
+@pytest.mark.parametrize("step", ["watch", "poll"])
+async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(orders, monkeypatch, step):
+    log = log_of(orders)
+    feed = Feed(log, BlockBudget())
+    with monkeypatch.context() as patch:
+        patch.setattr(log.storage if step == "watch" else log.snapshots, step, lack_threads)
+        with pytest.raises(RuntimeError, match="new thread"):
+            await feed.after(0, 60)
+
+    orders.write(rows(1))
+
+    assert (await feed.after(0, 60)).snapshot.id == 1
+    await feed.close()
+
+
+async def test_upkeep_goes_on_after_any_failure(catalog, monkeypatch, caplog):
+    names, visited = [catalog.create_table(name, {"id": int}).name for name in "ab"], []
+    monkeypatch.setattr(_upkeep, "_maintain", lambda _, name: visited.append(name) or lack_threads())
+    async with served_tables(catalog) as tables:
+        await visit_every_table(tables)
+        monkeypatch.setattr(catalog, "tables", lack_threads)
+        await visit_every_table(tables)
+
+    assert (visited, [record.levelname for record in caplog.records]) == (names, ["ERROR"] * 3)
+
+
+async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(api, orders, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_tables, "BackgroundMaintenance", lack_threads)
+        assert (await api.post(RECORDS, rows(1))).status == (await api.get(RECORDS)).status == 200
+
+    await api.get(RECORDS)
+
+    assert api.tables._open["default.orders"].maintenance is not None
 
 
 async def test_a_table_that_another_process_replaces_is_opened_again(api, catalog, orders):

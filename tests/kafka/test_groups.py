@@ -271,3 +271,17 @@ def test_a_group_follows_a_table_that_gets_more_buckets(wire, topic):
     wire.ask(Api.JOIN_GROUP, **joining("g", "t", member["member_id"]))
     wire.ask(Api.LEAVE_GROUP, 2, **member)
     assert wire.commit("t", 0, 2, **join_when_free(wire)) == 0
+
+
+def test_members_must_join_again_after_any_failure_to_keep_their_leases(wire, topic, monkeypatch, caplog):
+    def fail(_):
+        raise RuntimeError("can't start new thread")
+
+    member = wire.become_sole_member("g", "t")
+    with monkeypatch.context() as patch:
+        patch.setattr(_seats.GroupMember, "tick", fail)
+        wait_until(lambda: beat(wire, member) == ErrorCode.unknown_member_id)
+        wait_until(lambda: "can't start new thread" in caplog.text)
+    caplog.clear()
+
+    assert wire.commit("t", 1, **wire.become_sole_member("g", "t")) == 0

@@ -17,9 +17,13 @@ GZIP = 1
 
 @pytest.fixture
 def gateway(serve, monkeypatch):
-    """Each pool has room for two of the values, and must be empty at the end."""
-    for name in ("FRAMES_BYTES", "ROWS_BYTES", "RESPONSES_BYTES"):
-        monkeypatch.setattr(_memory, name, 200_000)
+    """Each pool has room for two of the values, and must be empty at the end. A waiting value counts twice."""
+    for name, size_bytes in {
+        "FRAMES_BYTES": 200_000,
+        "ROWS_BYTES": 400_000,
+        "RESPONSES_BYTES": 200_000,
+    }.items():
+        monkeypatch.setattr(_memory, name, size_bytes)
     running = serve()
     yield running
     running.close()
@@ -36,7 +40,7 @@ def test_producers_wait_for_memory_while_commits_are_slow_and_all_are_stored(
     wait_until(
         lambda: (held_commits.submitted, len(memory.rows.waiters), len(memory.frames.waiters)) == (2, 2, 4)
     )
-    assert max(memory.rows.held_bytes, memory.frames.held_bytes) <= 200_000
+    assert max(memory.rows.held_bytes / 2, memory.frames.held_bytes) <= 200_000
     assert connect(gateway).offset_at("t", -1).offset == 0
 
     held_commits.released.set()
