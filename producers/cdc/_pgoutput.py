@@ -65,7 +65,9 @@ class Stream:
         slot: str,
         start: Position,
         column_for: Callable[[int, int], Column],
+        decode_errors: str = "strict",
     ) -> None:
+        self._decode_errors = decode_errors
         self._libpq, self._column_for = connection.pgconn, column_for
         self.position: Position = (start[0], 0)
         self._relations: dict[int, _Relation] = {}
@@ -106,7 +108,7 @@ class Stream:
     def release(self, lsn: int) -> None:
         if lsn > self._released_lsn:
             self._released_lsn = lsn
-            self._report(wants_reply=False)
+            self._report(wants_reply=False, flushed_lsn=lsn)
 
     def _receive(self) -> bytes | None:
         size, data = self._libpq.get_copy_data(1)
@@ -121,9 +123,12 @@ class Stream:
             raise psycopg.OperationalError("the server ended the replication stream")
         return bytes(data) if size else None
 
-    def _report(self, *, wants_reply: bool) -> None:
-        """Only the second LSN, the flushed one, moves the slot."""
-        lsns = self.position[0], self._released_lsn, self._released_lsn
+    def _report(self, *, wants_reply: bool, flushed_lsn: int = 0) -> None:
+        """Tell the server how far the log has been read. Only `flushed_lsn` moves the slot.
+
+        A server that shuts down waits until all it sent is flushed, or just read if no flush is reported.
+        """
+        lsns = self.position[0], flushed_lsn, flushed_lsn
         self._libpq.put_copy_data(struct.pack(">cQQQq?", b"r", *lsns, 0, wants_reply))
         self._libpq.flush()
 
@@ -139,9 +144,10 @@ class Stream:
     def _read_message(self, message: bytes) -> Entry | None:
         if message[:1] == b"k":
             sent_lsn, _, wants_reply = struct.unpack_from(">Qq?", message, 1)
+            entry = None if self._is_in_transaction else self._between_transactions(sent_lsn)
             if wants_reply:
                 self._report(wants_reply=False)
-            return None if self._is_in_transaction else self._between_transactions(sent_lsn)
+            return entry
         tag, body = message[_DATA_HEADER_BYTES : _DATA_HEADER_BYTES + 1], message[_DATA_HEADER_BYTES + 1 :]
         if tag == b"B":
             self.position, self._is_in_transaction = (struct.unpack_from(">Q", body)[0], 0), True
@@ -189,9 +195,9 @@ class Stream:
         if stale and expected and (expected.is_refused or not expected.key <= identity):
             return Entry(self.position, stale=stale.__contains__)  # the change could hit the wrong row
         before: Row | None = None
-        row, gaps, end = _read_tuple(body, 5, shape)
+        row, gaps, end = _read_tuple(body, 5, shape, self._decode_errors)
         if end < len(body):  # that was the old key, or the whole old row
-            before, (row, gaps, _) = row, _read_tuple(body, end + 1, shape)
+            before, (row, gaps, _) = row, _read_tuple(body, end + 1, shape, self._decode_errors)
             row |= {column: before[column] for column in gaps if before.get(column) is not None}
             gaps = [column for column in gaps if column not in row]
         changes = [Change(shape, kind, row, before, gaps)]
@@ -216,7 +222,7 @@ class Stream:
         return () if is_as_expected else (relation.name, expected.name)
 
 
-def _read_tuple(body: bytes, start: int, shape: TypedShape) -> tuple[Row, list[str], int]:
+def _read_tuple(body: bytes, start: int, shape: TypedShape, decode_errors: str) -> tuple[Row, list[str], int]:
     """The values, the columns whose TOAST value is unchanged and left out, and where the tuple ends."""
     row: Row = {}
     gaps, at = [], start + 2
@@ -224,7 +230,7 @@ def _read_tuple(body: bytes, start: int, shape: TypedShape) -> tuple[Row, list[s
         form, at = body[at : at + 1], at + 1
         if form == b"t":
             end = at + 4 + int.from_bytes(body[at : at + 4])
-            row[name], at = body[at + 4 : end].decode(), end
+            row[name], at = body[at + 4 : end].decode(errors=decode_errors), end
         elif form == b"u":
             gaps.append(name)
         elif form == b"n":

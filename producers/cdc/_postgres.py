@@ -1,9 +1,11 @@
 """PostgreSQL as a source: a replication slot, and a publication of the same name.
 
-Invariant: only tables whose updates name their primary key are published, because PostgreSQL refuses the
-application's own updates to a published table or partition that has no replica identity.
+Invariant: the application's writes neither fail nor wait for the sync. PostgreSQL refuses updates to a published
+table whose replica identity is missing or not sent in full, so such a table is never added to the publication, and
+each look at the catalog takes out those that have become so.
 """
 
+import json
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +21,7 @@ from producers.cdc._address import PASSWORD_VARIABLE, Address
 from producers.cdc._errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._gaps import Key
 from producers.cdc._pgoutput import Expected, Stream, lsn_number
-from producers.cdc._postgres_catalog import Catalog, Described
+from producers.cdc._postgres_catalog import Catalog, Described, settings_for
 from producers.cdc._postgres_types import SETTINGS, key_text
 from producers.cdc._shapes import Row, TypedShape
 from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable
@@ -29,6 +31,21 @@ _OLDEST_VERSION = 130000
 _SLOT_RELEASE_SECONDS = 5.0
 _KEEP_THE_SLOT = "A slot must not be dropped or shared, and `max_slot_wal_keep_size` must cover any downtime."
 
+# Whatever the server, the database or the role has set. Older servers lack some of these.
+_SESSION = SETTINGS | {
+    "row_security": "off",  # an error, where a policy would hide rows from the copy
+    "synchronous_commit": "local",
+    "default_transaction_isolation": "read committed",  # a serializable reader can make writers fail
+    "wal_sender_timeout": "5min",
+    "statement_timeout": "0",
+    "lock_timeout": "0",
+    "transaction_timeout": "0",
+    "idle_session_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+}
+_CONFIGURE = SQL(
+    "SELECT set_config(name, value, false) FROM json_each_text({}) given(name, value) JOIN pg_settings USING (name)"
+)
 _WRITERS = """
     SELECT virtualtransaction FROM pg_locks
     WHERE mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -62,8 +79,14 @@ class Postgres(Source):
                 f"{self.address} has wal_level={level}, so its log does not describe rows. "
                 "Run ALTER SYSTEM SET wal_level = logical, and restart the server."
             )
+        self._check_is_no_standby()
         self._catalog = Catalog(self._query, self._slot, self._sql.info.server_version)
-        self._replication = self._open(replication="database")
+        # A database without an encoding can hold any bytes, and one that is not UTF-8 would end the stream.
+        is_raw = self._sql.info.parameter_status("server_encoding") == "SQL_ASCII"
+        self._decode_errors = "surrogateescape" if is_raw else "strict"
+        self._replication = self._open(
+            replication="database", client_encoding="SQL_ASCII" if is_raw else "UTF8"
+        )
         system = self._replication.pgconn.exec_(b"IDENTIFY_SYSTEM").get_value(0, 0) or b""
         self.identity = f"postgresql:{system.decode()}/{self.address.name}"
         give_up_at = time.monotonic() + _SLOT_RELEASE_SECONDS
@@ -79,9 +102,6 @@ class Postgres(Source):
         found = {one.table.name: one for one in self._catalog.tables()}
         self._described |= found  # a table that has gone may still be asked for rows
         self._expected = {one.oid: one.expected for one in found.values()}
-        for name, one in found.items():
-            if one.breaks_writers:
-                self._alter_publication("DROP", name)
         return {name: one.table for name, one in found.items()}
 
     def start(self, position: Position | None) -> None:
@@ -99,13 +119,25 @@ class Postgres(Source):
         if position is not None and position[0] < kept_from:
             cause = f"The replication slot {self._slot} has moved past a table's position."
             raise PositionLostError(cause, _KEEP_THE_SLOT)
-        self._stream = Stream(self._replication, self._slot, position or (kept_from, 0), self._catalog.column)
+        self._stream = Stream(
+            self._replication,
+            self._slot,
+            position or (kept_from, 0),
+            self._catalog.column,
+            self._decode_errors,
+        )
         self.position = self._stream.position
+
+    def check(self, position: Position) -> None:
+        if position[0] > lsn_number(self._query("SELECT pg_current_wal_insert_lsn()::text")[0][0]):
+            cause = f"The log of {self.address} ends before a table's position."
+            raise PositionLostError(cause, "Restoring the server from a backup does that.")
 
     def watch(self, tables: Sequence[SourceTable]) -> bool:
         unpublished = [table.name for table in tables if not table.is_logged]
         for name in unpublished:
-            self._alter_publication("ADD", name)
+            add = SQL("ALTER PUBLICATION {} ADD TABLE {}")
+            self._sql.execute(add.format(Identifier(self._slot), self._relation(name)))
         return bool(unpublished)
 
     def settle(self, tables: Sequence[SourceTable]) -> None:
@@ -115,6 +147,8 @@ class Postgres(Source):
         while writers := writers.intersection(self._query(_WRITERS, oids)):
             if (waits := waits + 1) == 40:
                 self.notify("Waiting for open transactions to end before a copy can begin.")
+            if waits % 40 == 0:
+                self.tables()  # which mends the publication
             self.pause(0.05)
 
     def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
@@ -168,13 +202,6 @@ class Postgres(Source):
         address = self.address
         query = urlencode(address.parameters, quote_via=quote)
         given = conninfo_to_dict(f"postgresql://{address.hosts}/{quote(address.name, safe='')}?{query}")
-        # Row security would hide rows from the copy without a word. Off, it raises an error instead.
-        session = SETTINGS | {
-            "row_security": "off",
-            "synchronous_commit": "local",
-            "wal_sender_timeout": "5min",
-        }
-        options = " ".join([str(given.get("options", "")), *(f"-c {k}={v}" for k, v in session.items())])
         credentials = {"user": address.user, "password": address.password}
         settings: dict[str, Any] = {
             "connect_timeout": CONNECT_SECONDS,
@@ -182,12 +209,30 @@ class Postgres(Source):
             **given,
         }
         settings |= {name: value for name, value in credentials.items() if value is not None}
-        settings |= {"options": options, "client_encoding": "UTF8", **extra}
-        self._connections.append(psycopg.connect(autocommit=True, prepare_threshold=None, **settings))
-        return self._connections[-1]
+        settings |= {"client_encoding": "UTF8", **extra}
+        connection = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
+        self._connections.append(connection)
+        connection.execute("SET statement_timeout = 0")
+        connection.execute(_CONFIGURE.format(json.dumps(_SESSION)))
+        return connection
+
+    def _check_is_no_standby(self) -> None:
+        """The server takes any replication connection with a matching name for a synchronous standby."""
+        ((standbys, name),) = self._query(
+            "SELECT current_setting('synchronous_standby_names'), current_setting('application_name')"
+        )
+        listed = {
+            (quoted or bare).lower() for quoted, bare in re.findall(r'"([^"]*)"|([^\s,()"]+)', standbys)
+        }
+        if not listed.isdisjoint({"*", name.lower()}):
+            raise SourceError(
+                f"{self.address} has synchronous_standby_names={standbys}, so it would take the sync for a "
+                "standby, and commits would wait for it. List the real standbys by name in that setting."
+            )
 
     def _query(self, statement: str, *values: Any) -> list[tuple[Any, ...]]:
-        return self._sql.execute(statement.encode(), values or None).fetchall()
+        cursor = self._sql.execute(statement.encode(), values or None)
+        return cursor.fetchall() if cursor.description else []
 
     def _select(self, table: SourceTable, clauses: Composable) -> list[Row]:
         """Through COPY, whose text is the same as the log's."""
@@ -206,8 +251,9 @@ class Postgres(Source):
     def _create_slot(self, is_published: bool, *, replaces: bool) -> list[tuple[Any, ...]]:
         """The publication comes first: a slot cannot decode from before it."""
         if not is_published:
-            create = SQL("CREATE PUBLICATION {} WITH (publish_via_partition_root = true)")
-            self._sql.execute(create.format(Identifier(self._slot)))
+            create = SQL("CREATE PUBLICATION {} WITH ({})")
+            options = SQL(settings_for(self._sql.info.server_version))
+            self._sql.execute(create.format(Identifier(self._slot), options))
         if replaces:
             self._query("SELECT pg_drop_replication_slot(%s)", self._slot)
         created = self._query(
@@ -218,12 +264,6 @@ class Postgres(Source):
             f"SELECT pg_drop_replication_slot('{self._slot}')."
         )
         return created
-
-    def _alter_publication(self, action: str, name: str) -> None:
-        statement = SQL(
-            "ALTER PUBLICATION {} ADD TABLE {}" if action == "ADD" else "ALTER PUBLICATION {} DROP TABLE {}"
-        )
-        self._sql.execute(statement.format(Identifier(self._slot), self._relation(name)))
 
 
 def _listed(quoted: Callable[[str], Composable], texts: Sequence[str]) -> Composable:

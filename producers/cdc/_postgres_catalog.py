@@ -17,6 +17,10 @@ from producers.cdc._shapes import Column, TypedShape
 from producers.cdc._source import SourceTable, signature_of
 
 _FIRST_WITH_PUBLISHED_SCHEMAS = 150000
+_FIRST_TO_PUBLISH_GENERATED_COLUMNS = 180000
+_STORED, _VIRTUAL = "s", "v"  # the kinds of generated column
+_MONEY_TYPES, _FIRST_USER_TYPE = (790, 791), 16384
+_PLAIN_CURRENCY = "-$1,234,567.00"  # `lc_monetary` decides both the amount and the spelling of `money`
 _ACTIONS = ("insert", "update", "delete", "truncate")
 
 # `to_jsonb` reads the columns that older servers lack.
@@ -40,6 +44,8 @@ _RELATIONS = """
         c.relreplident = 'f' OR k.indimmediate AND (c.relreplident = 'd' OR k.indisreplident),
         has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'),
         NOT k.indimmediate,
+        ARRAY(SELECT DISTINCT attgenerated::text FROM pg_attribute
+            WHERE attrelid = c.oid AND c.relreplident = 'f' AND attgenerated <> '' AND NOT attisdropped),
         c.relispartition AND c.relfilenode IN (0, c.oid) AND EXISTS (
             SELECT FROM pg_attribute a JOIN pg_attribute s ON s.attrelid = c.oid AND s.attnum = -1
             WHERE a.attrelid = c.oid AND a.attnum > 0 AND a.xmin = s.xmin AND a.cmin = s.cmin),
@@ -49,7 +55,7 @@ _RELATIONS = """
         (k.indkey::int2[])[0:k.indnkeyatts - 1],
         (SELECT json_agg(json_build_array(attnum, attname, atttypid::int8, atttypmod) ORDER BY attnum)
             FROM pg_attribute
-            WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+            WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated::text IN ('', %s)
                 AND NOT c.relispartition)
     FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
         LEFT JOIN pg_index k ON k.indrelid = c.oid AND k.indisprimary AND k.indisvalid
@@ -78,7 +84,11 @@ _Query = Callable[..., list[tuple[Any, ...]]]
 
 
 class _Relation(NamedTuple):
-    """A table or a partition. `began_empty`: a partition whose rows have all come through its table's log."""
+    """A table or a partition.
+
+    `generated_in_identity` has the kinds of generated column that a full replica identity takes in.
+    `began_empty`: a partition whose rows have all come through its table's log.
+    """
 
     oid: int
     root: int | None  # None for a partition that was detached during the query
@@ -89,6 +99,7 @@ class _Relation(NamedTuple):
     has_identity: bool | None
     is_readable: bool
     has_deferrable_key: bool | None
+    generated_in_identity: list[str]
     began_empty: bool
     storage: str
     key_numbers: list[int] | None
@@ -100,28 +111,28 @@ class _Relation(NamedTuple):
 
 
 class Described(NamedTuple):
-    """`breaks_writers`: our own publication names it, and so the server refuses some updates to it."""
+    """A table, as a sync and as the replication stream need to know it."""
 
     oid: int
     identifier: Identifier
     is_partitioned: bool
     table: SourceTable
     expected: Expected
-    breaks_writers: bool
 
 
 class _Publication:
-    """Raises SourceError if it withholds changes from all tables. A missing one is made later, as needed."""
+    """The publication as the catalog has it. A missing one is made later, with `settings_for`."""
 
     def __init__(self, query: _Query, name: str, server_version: int) -> None:
         self._name = Identifier(name).as_string()
+        self._query, self._is_ours = query, False
+        self._knows_generated = server_version >= _FIRST_TO_PUBLISH_GENERATED_COLUMNS
         self._settings: dict[str, Any] = {}
         self._members: dict[int, int] = {}
         self._by_schema: dict[int, str] = {}
         self._filtered: set[int] = set()
         if found := query(_PUBLICATION, name):
             self._settings, self._version, self._is_ours = found[0]
-            self._check()
             members = query(_MEMBERS, self._settings["oid"])
             self._members = {table: oid for table, oid, _ in members}
             self._filtered = {table for table, _, is_filtered in members if is_filtered}
@@ -134,11 +145,46 @@ class _Publication:
             return self._version, self._members.get(oid), self._by_schema.get(oid)
         return None
 
-    def can_drop(self, oid: int) -> bool:
-        return oid in self._members and self._is_ours
+    @property
+    def sends_stored_columns(self) -> bool:
+        return self._knows_generated and self._settings.get("pubgencols", _STORED) == _STORED
 
-    def refusal(self, table: _Relation) -> str | None:
+    def mend(self, relations: Sequence[_Relation]) -> bool:
+        """Change it, if we own it, so that the server refuses no write on its account. True if it changed."""
+        if not self._is_ours:
+            return False
+        if self._knows_generated and not self.sends_stored_columns:
+            self._query(f"ALTER PUBLICATION {self._name} SET (publish_generated_columns = stored)")
+            return True
+        unwritable = {
+            one.root
+            for one in relations
+            if (one.oid == one.root or not one.is_partitioned)
+            and (not one.has_identity or self._unsent_in_identity(one))
+        }
+        # A table that has become a partition is followed through its root, if at all.
+        unwanted = [
+            one
+            for one in relations
+            if one.oid in self._members and (one.oid in unwritable or one.oid != one.root)
+        ]
+        for one in unwanted:
+            self._query(f"ALTER PUBLICATION {self._name} DROP TABLE ONLY {one.quoted}")
+        return bool(unwanted)
+
+    def refusal(self, table: _Relation, parts: Sequence[_Relation]) -> str | None:
         alter = f"ALTER PUBLICATION {self._name}"
+        for one in parts:
+            if unsent := self._unsent_in_identity(one):
+                return (
+                    f"PostgreSQL refuses updates to {one.quoted} while it is published, as its replica identity "
+                    "is FULL and has a generated column that is not sent. "
+                    + (
+                        f"Run ALTER TABLE {one.quoted} REPLICA IDENTITY DEFAULT."
+                        if _VIRTUAL in unsent
+                        else f"Run {alter} SET (publish_generated_columns = stored)."
+                    )
+                )
         if table.is_partitioned and not self._settings.get("pubviaroot", True):
             return (
                 "The publication sends its changes under the names of its partitions. "
@@ -151,17 +197,19 @@ class _Publication:
             )
         return None
 
-    def _check(self) -> None:
-        if missing := [action for action in _ACTIONS if not self._settings[f"pub{action}"]]:
-            fault, setting = f"leaves out {', '.join(missing)}", f"publish = '{', '.join(_ACTIONS)}'"
-        elif self._settings.get("pubgencols", "n") != "n":
-            fault, setting = "sends generated columns, which a copy omits", "publish_generated_columns = none"
-        else:
-            return
-        raise SourceError(
-            f"The publication {self._name} {fault}, so the tables would differ from the source. Run ALTER "
-            f"PUBLICATION {self._name} SET ({setting}), or give the sync a publication of its own with --slot."
-        )
+    def check(self) -> None:
+        """Raise SourceError if it withholds changes from all tables."""
+        if missing := [action for action in _ACTIONS if not self._settings.get(f"pub{action}", True)]:
+            raise SourceError(
+                f"The publication {self._name} leaves out {', '.join(missing)}, so the tables would differ from "
+                f"the source. Run ALTER PUBLICATION {self._name} SET (publish = '{', '.join(_ACTIONS)}'), or "
+                "give the sync a publication of its own with --slot."
+            )
+
+    def _unsent_in_identity(self, table: _Relation) -> set[str]:
+        """The kinds of generated column for which the server would refuse updates. Older servers refuse none."""
+        kinds = set(table.generated_in_identity if self._knows_generated else ())
+        return kinds - {_STORED} if self.sends_stored_columns else kinds
 
 
 class Catalog:
@@ -175,8 +223,15 @@ class Catalog:
         return column_for(oid, modifier)
 
     def tables(self) -> Iterator[Described]:
-        publication = _Publication(self._query, self._publication, self._server_version)
-        relations = [_Relation(*row) for row in self._query(_RELATIONS)]
+        """Every table. First the publication is mended, where it makes the server refuse writes."""
+        while True:
+            publication = _Publication(self._query, self._publication, self._server_version)
+            generated = _STORED if publication.sends_stored_columns else ""
+            relations = [_Relation(*row) for row in self._query(_RELATIONS, generated)]
+            if not publication.mend(relations):
+                break
+        publication.check()
+        ((self._currency,),) = self._query("SELECT (-1234567)::money::text")
         domains = self._query("SELECT oid, typbasetype, typtypmod FROM pg_type WHERE typtype = 'd'")
         self._domains = {oid: (base, modifier) for oid, base, modifier in domains}
         spellings: dict[int, str] = dict(self._query(_SPELLINGS))
@@ -201,9 +256,11 @@ class Catalog:
         layout = [(column, kind, modifier) for _, column, kind, modifier in columns]
         shape = TypedShape({column: self.column(kind, modifier) for column, kind, modifier in layout})
         parts = [root, *(one for one in partitions if not one.is_partitioned)]
-        refusal = _refusal(root, key, parts) or publication.refusal(root)
+        refusal = _refusal(root, key, parts) or publication.refusal(root, parts)
         membership = publication.membership(root.oid)
         own = signature_of(root.storage, columns, [spellings.get(kind) for _, kind, _ in layout], membership)
+        if self._currency != _PLAIN_CURRENCY and any(_may_hold_money(kind) for _, kind, _ in layout):
+            own = signature_of(own, self._currency)
         *earlier, signature = _signatures(own, partitions)
         return Described(
             root.oid,
@@ -211,8 +268,17 @@ class Catalog:
             root.is_partitioned,
             SourceTable(name, key, shape, signature, refusal, membership is not None, earlier),
             Expected(name, layout, frozenset(key), {one.oid for one in partitions}, refusal is not None),
-            publication.can_drop(root.oid) and not all(one.has_identity for one in parts),
         )
+
+
+def settings_for(server_version: int) -> str:
+    """The options of a new publication."""
+    knows_generated = server_version >= _FIRST_TO_PUBLISH_GENERATED_COLUMNS
+    return "publish_via_partition_root = true" + ", publish_generated_columns = stored" * knows_generated
+
+
+def _may_hold_money(kind: int) -> bool:
+    return kind in _MONEY_TYPES or kind >= _FIRST_USER_TYPE
 
 
 def _signatures(own: int, partitions: Sequence[_Relation]) -> list[int]:

@@ -1,4 +1,7 @@
-"""PostgreSQL's types. The copy and the log both give values as text, under the settings here."""
+"""PostgreSQL's types. The copy and the log both give values as text, under the settings here.
+
+`lc_monetary` stays the database's own: `money` is stored as a count of that locale's smallest coin.
+"""
 
 from collections.abc import Callable
 from datetime import UTC, date, datetime
@@ -15,7 +18,6 @@ SETTINGS = {
     "TimeZone": "UTC",
     "bytea_output": "hex",
     "extra_float_digits": "3",
-    "lc_monetary": "C",
 }
 _NUMERIC = 1700
 _MODIFIER_HEADER = 4

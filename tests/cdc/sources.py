@@ -118,6 +118,14 @@ class PostgresSource(SqlSource):
     def cut_connections(self):
         self.run(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{USER}'")
 
+    def __exit__(self, *_):
+        """The server has fewer slots than there are tests."""
+        with self.server.connect() as connection:
+            slots = f"FROM pg_replication_slots WHERE database = '{self.name}'"
+            wait_until(lambda: not connection.execute(f"SELECT 1 {slots} AND active").fetchall())
+            connection.execute(f"SELECT pg_drop_replication_slot(slot_name) {slots}")
+        super().__exit__()
+
     def slot(self):
         (slot,) = self.run(f"SELECT * FROM pg_replication_slots WHERE database = '{self.name}'")
         return slot

@@ -6,20 +6,10 @@ import secrets
 import pytest
 
 from producers.cdc import BadChangeError, SourceError, _session
-from tests.cli.running import wait_until
 
 pytestmark = pytest.mark.xdist_group("pg")
 
 COLUMNS = "(id int PRIMARY KEY, version int, note text)"
-
-
-@pytest.fixture(autouse=True)
-def _free_the_slot(pg):
-    """The server has fewer slots than there are tests."""
-    yield
-    slots = f"FROM pg_replication_slots WHERE database = '{pg.name}'"
-    wait_until(lambda: not pg.run(f"SELECT 1 {slots} AND active"))
-    pg.run(f"SELECT pg_drop_replication_slot(slot_name) {slots}")
 
 
 def create_partitioned(pg, name):
@@ -91,13 +81,6 @@ def test_a_publication_that_withholds_changes_is_refused_and_what_it_withheld_is
     pg.sync(slot=pg.name)
 
     assert pg.mirrored("t") == []
-
-
-def test_a_publication_that_sends_generated_columns_is_refused(pg):
-    pg.run(f"CREATE PUBLICATION {pg.name} WITH (publish_generated_columns = stored)")
-
-    with pytest.raises(SourceError, match="publish_generated_columns = none"):
-        pg.sync(slot=pg.name)
 
 
 def test_tables_that_a_publication_sends_in_part_are_left_out_until_the_advice_is_followed(pg):

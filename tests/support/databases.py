@@ -33,7 +33,7 @@ class Server:
     not_ready = ()
 
     def __init__(self, folder, options):
-        self._options = options
+        self._options, self.environment = options, {}
         self.folder, self.programs = folder, TOOLS / "databases" / self.package / "bin"
         with socket.create_server((HOST, 0)) as listener:
             self.port = listener.getsockname()[1]
@@ -57,6 +57,9 @@ class Server:
             self._process.send_signal(self.stop_signal)
             self._process.wait()
 
+    def signal(self, number):
+        self._process.send_signal(number)
+
     def restart(self, *options):
         self.stop()
         self._options = options
@@ -69,7 +72,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 cwd=self.folder,
-                env={"HOME": str(self.folder), "PATH": os.defpath},
+                env={"HOME": str(self.folder), "PATH": os.defpath, **self.environment},
                 **self._identity(),
             )
 
