@@ -29,6 +29,17 @@ class InvalidRecordError(QueueTablesError, ValueError):
         super().__init__(f"{subject} {problem}" if row is None else f"Row {row}: {subject} {problem}")
 
 
+class AggregateError(InvalidRecordError):
+    """A column cannot hold some keys' sum, count or product. A write that raises this has stored nothing.
+
+    `keys` is an Arrow table of those keys. A read raises it only for records that another program stored.
+    """
+
+    def __init__(self, field: str, problem: str, keys: Any) -> None:
+        self.keys = keys
+        super().__init__(field, problem)
+
+
 class NotFoundError(QueueTablesError, LookupError):
     """The database, table, snapshot or consumer ID does not exist."""
 

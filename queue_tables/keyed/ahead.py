@@ -38,7 +38,7 @@ def number_ahead(log: KeyedLog, files: Sequence[DataFile], place: int = 0) -> At
         base = Base(log.files(head).by_bucket, sequences, log.manifests.index_files(head), headroom)
     else:  # above every bucket's numbers, as that is where an overwrite goes on
         sequences = {target: max(sequences.values(), default=0)}
-        base = Base({}, sequences, (), headroom)
+        base = Base({}, sequences, (), headroom, is_known=False)
     streams = [reader.read_run([file]) for file in files]
     numbered = number_records(log, target, streams, base, lambda: None, is_small=False)
     log.storage.write_all(numbered.unwritten)

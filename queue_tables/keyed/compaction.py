@@ -4,11 +4,18 @@ Levels are places in line: the oldest run has the top level, the next one the le
 finds newer records on lower levels as it expects. Files whose keys meet no other file's only change their level.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
-from queue_tables.errors import CommitFailedError, CommitUnknownError, MergeConflictError, MissingFileError
+from queue_tables.errors import (
+    AggregateError,
+    CommitFailedError,
+    CommitUnknownError,
+    MergeConflictError,
+    MissingFileError,
+)
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import merge_stored
@@ -80,7 +87,10 @@ def _is_crowded(log: KeyedLog, files: Sequence[DataFile]) -> bool:
     return len({file.level or file.name for file in files}) >= options.stop_runs
 
 
-def plan_compactions(log: KeyedLog, live: LiveFiles, *, full: bool) -> list[Plan]:
+def plan_compactions(
+    log: KeyedLog, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
+) -> list[Plan]:
+    """In a bucket with a file that is `left_alone`, only the newer runs are merged."""
     options, state = log.definition.options, log.state(live.snapshot)
     every = options.full_compaction_writes or (1 if options.changelog_producer == "full-compaction" else None)
     plans = []
@@ -88,11 +98,14 @@ def plan_compactions(log: KeyedLog, live: LiveFiles, *, full: bool) -> list[Plan
         files = live.by_bucket[bucket_id]
         compacted_writes = state.keyed.get(bucket_id, KeyedBucket()).compacted_writes
         is_due = every is not None and state.writes // every > compacted_writes // every
-        if (full or is_due) and any(file.level < options.top_level for file in files):
+        is_whole = not any(file.name in left_alone for file in files)
+        if (full or is_due) and is_whole and any(file.level < options.top_level for file in files):
             plans.append(Plan(files, reaches_oldest=True, is_full=True, writes=state.writes))
-        elif len(files) >= options.compaction_runs and (plan := _plan(log, files, _choose_for_upkeep)):
+        elif len(files) >= options.compaction_runs and (
+            plan := _plan(log, files, partial(_choose_past, left_alone))
+        ):
             plans.append(plan)
-    return plans
+    return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
 
 
 def make_room(log: KeyedLog, buckets: Sequence[BucketId]) -> None:
@@ -102,11 +115,23 @@ def make_room(log: KeyedLog, buckets: Sequence[BucketId]) -> None:
     results = []
     for files in crowded:
         with suppress(MergeConflictError):
-            results.append(
-                compact(log, _plan(log, files, _choose_for_room) or Plan(files, reaches_oldest=True))
-            )
+            try:
+                results.append(
+                    compact(log, _plan(log, files, _choose_for_room) or Plan(files, reaches_oldest=True))
+                )
+            except AggregateError:  # stored by another program, and most likely in older runs than these
+                if (newest := _plan(log, files, lambda runs, _: range(len(runs))[-3:])) is None:
+                    raise
+                results.append(compact(log, newest))
     with suppress(MergeConflictError):
         commit_compactions(log, results)
+
+
+def _choose_past(left_alone: Container[str], runs: Sequence[Run], fan_in: int) -> range | None:
+    ends = (index + 1 for index, run in enumerate(runs) if any(file.name in left_alone for file in run))
+    start = max(ends, default=0)
+    chosen = _choose_for_upkeep(runs[start:], fan_in)
+    return chosen and range(start + chosen.start, start + chosen.stop)
 
 
 def _choose_for_upkeep(runs: Sequence[Run], fan_in: int) -> range | None:
@@ -162,13 +187,30 @@ def _affordable(runs: Sequence[Run], chosen: range, last_start: int) -> tuple[in
 
 
 def compact(log: KeyedLog, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:
-    """Write a plan's result to new files, which nothing refers to yet."""
-    log = log.frozen()
+    """Write a plan's result to new files, which nothing refers to yet.
+
+    Part of a key's sum may be out of range though the whole is not. Then the whole bucket is merged instead.
+    """
+    try:
+        return _merge(log.frozen(), plan, on_progress)
+    except AggregateError:
+        if plan.is_full:
+            raise
+    live = log.latest_files()
+    if not _is_live(live, plan):
+        raise MergeConflictError
+    files, writes = live.by_bucket[plan.files[0].bucket_id], log.state(live.snapshot).writes
+    whole = Plan(files, reaches_oldest=True, is_full=True, writes=writes)
+    return _merge(log.frozen(log.schemas.definition), whole, on_progress)
+
+
+def _merge(log: KeyedLog, plan: Plan, on_progress: Callable[[], None]) -> Compacted:
     rules, options, bucket_id = log.rules, log.definition.options, plan.files[0].bucket_id
     drops_tombstones = plan.reaches_oldest and not rules.keeps_tombstones
     reader, kept = RecordReader(log), []
     main, earlier = RecordWriter(log, bucket_id, rolls=True), RecordWriter(log, bucket_id, rolls=True)
     changelog = RecordWriter(log, bucket_id, prefix="changelog")
+    tombstone = None
     try:
         for section in sections(log, plan.files):
             first = section[0]
@@ -187,15 +229,26 @@ def compact(log: KeyedLog, plan: Plan, on_progress: Callable[[], None] = lambda:
                     changelog.write(changes_between(before, after, skips_equal_rows=options.row_deduplicate))
                 if before_them is not None and not plan.reaches_oldest:
                     earlier.write(before_them.table())
-                main.write((after.where(after.is_added()) if drops_tombstones else after).table())
+                if drops_tombstones:
+                    tombstone, after = after.rows.slice(0, 1), after.where(after.is_added())
+                main.write(after.table())
                 on_progress()
-        return Compacted(plan, earlier.finish(), main.finish(), kept, changelog.finish())
+        if not main.finish() and tombstone is not None and options.partition_age_from == "update-time":
+            main.write(tombstone)  # only a file can tell when the partition was last written
+        dated = partial(dated_as, plan.files)
+        return Compacted(plan, dated(earlier.finish()), dated(main.finish()), kept, changelog.finish())
     except BaseException as error:
         for writer in (main, earlier, changelog):
             writer.abandon()
         if isinstance(error, MissingFileError) and not _is_live(log.latest_files(), plan):
             raise MergeConflictError from error
         raise
+
+
+def dated_as(inputs: Sequence[DataFile], outputs: Sequence[DataFile]) -> list[DataFile]:
+    """Rewritten files get the time of the newest input, so that merging does not count as a write."""
+    times = [file.creation_ms for file in inputs if file.creation_ms is not None]
+    return [file._replace(creation_ms=max(times, default=file.creation_ms)) for file in outputs]
 
 
 def commit_compactions(log: KeyedLog, results: Sequence[Compacted]) -> None:

@@ -82,6 +82,12 @@ def merge_map(
     )
 
 
+def without_duplicates(lists: pa.Array) -> pa.Array:
+    """Each list with only the first of its equal items."""
+    has_list = validity(lists)
+    return collect(lists, Groups(np.arange(len(lists))), has_list, np.zeros_like(has_list), True)[0]
+
+
 def without_null_containers(records: pa.Table, retracts: Flags, rules: MergeRules) -> pa.Table:
     """Java Paimon 0.9 fails on a retraction of null, so that is stored as the retraction of no items."""
     for name, rule in rules.fields.items():

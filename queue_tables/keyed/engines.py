@@ -11,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.format.row_kinds import DELETE, INSERT
+from queue_tables.keyed.aggregate_errors import out_of_range
 from queue_tables.keyed.aggregates import Inputs, aggregate
+from queue_tables.keyed.arithmetic import OutOfRangeError
 from queue_tables.keyed.containers import without_null_containers
 from queue_tables.keyed.groups import Groups, ascending_by
 from queue_tables.keyed.keys import Keys
@@ -131,7 +133,10 @@ class _FieldMerge:
                 return take_or_null(values, np.where(is_cleared, -1, winner)), None
             has_row = self._has_row[groups.of_record]
             adds, retracts = np.where(has_row, adds, retracts) & counts, retracts & has_row & counts
-        return aggregate(Inputs(values, groups, adds, retracts, rule))
+        try:
+            return aggregate(Inputs(values, groups, adds, retracts, rule))
+        except OutOfRangeError as error:
+            raise out_of_range(self._rules, name, take(self._rows, groups.first[error.groups])) from None
 
     def _winner(self, ordered_by: tuple[str, ...]) -> tuple[Flags, Integers]:
         """Which records take part in a sequence group, and for each key the one that comes last in its order."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from queue_tables.errors import InvalidRecordError
 from queue_tables.format.row_kinds import KIND_COLUMN, KINDS, UPDATE_BEFORE, kind_texts
-from queue_tables.keyed.containers import without_null_containers
+from queue_tables.keyed.containers import without_duplicates, without_null_containers
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.records import KIND, SEQUENCE, Flags, Integers, column_numbers, take_or_null
 from queue_tables.rows import RecordChecker, conform
@@ -31,12 +31,6 @@ class Intake:
         self._schema = relaxed.append(KIND)
         self.to_arrow = RecordChecker(self._schema, limit).flat_to_arrow
         self._refusal = self._rules.refusal_of_retractions()
-        products = (
-            name
-            for name, rule in self._rules.fields.items()
-            if rule.function == "product" and not rule.ignores_retractions
-        )
-        self._divisors = [] if self._options.ignore_delete else list(products)
 
     def check_record(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
         self._only_from_field(kind)
@@ -48,7 +42,7 @@ class Intake:
             self._check_retraction(KINDS[number], None)
             if self._rules.keeps_retracted_rows:
                 self._checks[0](record)
-            for name in self._divisors:
+            for name in self._rules.divided:
                 if record.get(name) == 0:
                     raise _zero_divisor(name, None)
         return (*values, number), size_bytes
@@ -84,6 +78,9 @@ class Intake:
 
         for name in rules.counted:
             columns[name] = columns[name].is_valid().cast(columns[name].type)
+        for name, rule in rules.fields.items():
+            if rule.is_distinct and len(rows):  # a key's only record is never merged, which would do this
+                columns[name] = without_duplicates(columns[name].combine_chunks())
         # Paimon's versions disagree on whether these values count, so they are not stored.
         for ordering in rules.groups:
             is_ordered = np.logical_or.reduce([validity(columns[name].combine_chunks()) for name in ordering])
@@ -118,8 +115,8 @@ class Intake:
     def _check_retractions(self, piece: pa.Table, kinds: Integers, retracts: Flags, first_row: int) -> None:
         row = int(retracts.argmax())
         self._check_retraction(KINDS[kinds[row]], first_row + row)
-        for name in self._divisors:
-            values = piece[name].combine_chunks()
+        for name in self._rules.divided:
+            values = piece[name].combine_chunks().cast(pa.float64(), safe=False)
             if (is_zero := retracts & validity(values) & (numbers_of(values) == 0)).any():
                 raise _zero_divisor(name, first_row + int(is_zero.argmax()))
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.manifest import DataFile
@@ -26,6 +28,8 @@ class KeyedLog(Log):
         self._described: tuple[Definition, MergeRules, KeyCodec] | None = None
         self._key_ranges: Cache[tuple[int, bytes, bytes], tuple[Key, Key]] = Cache(20_000)
         self.decoded: Cache[Any, Any] = Cache(self.definition.options.lookup_cache_bytes)  # for lookups
+        # Bounds on the summed columns of files, by name and schema id.
+        self.magnitudes: Cache[tuple[str, int], NDArray[np.float64]] = Cache(20_000)
         self._stored_schemas: dict[int, pa.Schema] = {}
         self._describe()  # refuses rules that we cannot honour
 

@@ -22,6 +22,7 @@ from queue_tables.keyed.record_reader import in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import SEQUENCE, Sorted, combine, with_numbers
 from queue_tables.keyed.runs import Run
+from queue_tables.keyed.totals import Totals
 
 
 class Base(NamedTuple):
@@ -31,6 +32,7 @@ class Base(NamedTuple):
     sequences: Mapping[BucketId, int]
     index_files: Sequence[IndexFile]
     headroom: int  # numbers to skip, so that smaller commits can come first without undoing this work
+    is_known: bool = True  # or `files` are left out, and the commit has yet to check the totals
 
 
 class BucketWrite(NamedTuple):
@@ -102,6 +104,9 @@ class _BucketOutput:
         self._bucket_id, self._older_files = bucket_id, base.files.get(bucket_id, ())
         self._first = self._next = base.sequences.get(bucket_id, 0) + base.headroom
         self._lookup = Lookup(log) if log.definition.looks_up_on_write else None
+        # A lookup merges the new records with the older ones anyway, which checks all but the factors.
+        unchecked = log.rules.divided if self._lookup else log.rules.sums + log.rules.products
+        self._totals = Totals(log, self._older_files) if unchecked and base.is_known else None
         # A file of level 0 is a run of its own, so only a run that gets a level can have several.
         self._main = RecordWriter(log, bucket_id, rolls=self._lookup is not None, unwritten=unwritten)
         self._earlier = RecordWriter(log, bucket_id, unwritten=unwritten)
@@ -118,6 +123,8 @@ class _BucketOutput:
         if self._options.changelog_producer == "input":
             self._changelog.write(records.table())
         merged = merge_records(records, self._rules)
+        if self._totals is not None:
+            self._totals.check(records, merged.main)
         if self._lookup is not None:
             merged = self._against_older(self._lookup, merged)
         if merged.earlier is not None:

@@ -14,6 +14,7 @@ from queue_tables.errors import MergeConflictError
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.compaction import dated_as
 from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
 from queue_tables.keyed.engines import Merged
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
@@ -87,7 +88,7 @@ class Regrouping:
                     _as_oldest(log, merged) if level == log.definition.options.top_level else _whole(merged)
                 )
                 self._on_progress()
-            return [*earlier.finish(level + 1), *main.finish(level)]
+            return dated_as(mine, [*earlier.finish(level + 1), *main.finish(level)])
 
         by_partition: dict[bytes, list[DataFile]] = {}
         for file in files:

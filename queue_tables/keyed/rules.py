@@ -14,10 +14,19 @@ from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.schema import TableSchema
 from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options
 
+_COUNTS_BY_DEFAULT = "queue.counts-by-default"  # stands for the default function count, which is not stored
+_DEFAULT_FUNCTION = "fields.default-aggregate-function"
+
 _is = pa.types
+
+
+def _is_whole(kind: pa.DataType) -> bool:
+    return bool(_is.is_integer(kind) or (_is.is_decimal(kind) and not kind.scale))
+
+
 _TYPES_BY_FUNCTION = {
     "sum": lambda kind: _is.is_integer(kind) or _is.is_floating(kind) or _is.is_decimal(kind),
-    "product": lambda kind: _is.is_integer(kind) or _is.is_floating(kind),  # a decimal rounds at every step
+    "product": lambda kind: _is_whole(kind) or _is.is_floating(kind),  # decimal places round at every step
     "count": _is.is_integer,
     "min": lambda kind: not _is.is_nested(kind) and not _is.is_boolean(kind) and not _is.is_binary(kind),
     "max": lambda kind: not _is.is_nested(kind) and not _is.is_boolean(kind) and not _is.is_binary(kind),
@@ -45,7 +54,7 @@ class FieldRule(NamedTuple):
 
 class MergeRules:
     def __init__(self, schema: TableSchema, options: TableOptions) -> None:
-        self._schema, self._options = schema, options
+        self.schema, self._options = schema, options
         self.engine = options.merge_engine
         self.sequence_fields = checked_columns("sequence.field", options.sequence_fields, schema.arrow.names)
         self.removes_on_delete = self.engine == "partial-update" and options.remove_on_delete
@@ -59,6 +68,14 @@ class MergeRules:
             names = [name for name in schema.arrow.names if name not in schema.primary_keys]
             self.fields = {name: self._rule(name, groups.get(name, ())) for name in names}
         self.groups = sorted({rule.ordered_by for rule in self.fields.values() if rule.ordered_by})
+        self.sums, self.products = (
+            [name for name, rule in self.fields.items() if rule.function == one] for one in ("sum", "product")
+        )
+        self.divided = [  # the products that a retraction divides
+            name
+            for name in self.products
+            if not (self.fields[name].ignores_retractions or options.ignore_delete)
+        ]
 
     @property
     def deletes_rows(self) -> bool:
@@ -82,7 +99,8 @@ class MergeRules:
 
     def columns_needed(self, names: set[str]) -> set[str]:
         groups = (self.fields[name].ordered_by for name in names if name in self.fields)
-        return names.union(self.sequence_fields, *groups)
+        may_overflow = not names.isdisjoint([*self.sums, *self.products])  # an error then names the whole key
+        return names.union(self.sequence_fields, *groups, self.schema.primary_keys if may_overflow else ())
 
     def refusal_of_retractions(self) -> str | None:
         """Why -U and -D cannot be written, if so."""
@@ -98,7 +116,7 @@ class MergeRules:
                 return (
                     f"{rule.function} of {name!r} cannot be taken back. Set `fields.{name}.ignore-retract`."
                 )
-            if not self._schema.arrow.field(name).nullable and not (
+            if not self.schema.arrow.field(name).nullable and not (
                 rule.function == "sum" and not rule.ignores_retractions
             ):
                 return f"that could leave {name!r} null, which is declared NOT NULL. Let it be null."
@@ -125,10 +143,10 @@ class MergeRules:
                 "`changelog-producer.row-deduplicate` needs lookup or full-compaction."
             )
         if options.kind_field is not None:
-            checked_columns("rowkind.field", options.kind_field, self._schema.arrow.names)
+            checked_columns("rowkind.field", options.kind_field, self.schema.arrow.names)
             if not _is.is_string(self._type(options.kind_field)):
                 raise InvalidArgumentError("`rowkind.field` must name a string column.")
-            if options.kind_field in self._schema.primary_keys:
+            if options.kind_field in self.schema.primary_keys:
                 raise InvalidArgumentError(
                     "`rowkind.field` cannot be part of the key, or no delete would find its row."
                 )
@@ -142,7 +160,7 @@ class MergeRules:
                 )
             _known_function(default)
         for name, rule in self.fields.items():
-            if rule.ordered_by and not self._schema.arrow.field(name).nullable:
+            if rule.ordered_by and not self.schema.arrow.field(name).nullable:
                 raise InvalidArgumentError(
                     f"Column {name!r} is null until its sequence group is written, so it cannot be NOT NULL."
                 )
@@ -215,7 +233,7 @@ class MergeRules:
     def _sequence_groups(self) -> dict[str, tuple[str, ...]]:
         """The ordering fields of each field that is in a group, the ordering fields themselves included."""
         groups: dict[str, tuple[str, ...]] = {}
-        columns = [name for name in self._schema.arrow.names if name not in self._schema.primary_keys]
+        columns = [name for name in self.schema.arrow.names if name not in self.schema.primary_keys]
         for (heads, setting), members in self._given.items():
             if setting == "sequence-group":
                 key = f"fields.{heads}.sequence-group"
@@ -232,18 +250,23 @@ class MergeRules:
             raise InvalidArgumentError(f"Column {name!r} cannot order records, as it is {self._type(name)}.")
 
     def _type(self, name: str) -> pa.DataType:
-        return self._schema.arrow.field(name).type
+        return self.schema.arrow.field(name).type
 
 
-def with_counts_as_sums(options: Mapping[str, str], aggregated: list[str]) -> dict[str, str]:
+def with_counts_as_sums(options: Mapping[str, str], new_columns: list[str]) -> dict[str, str]:
     """Paimon's count adds one per stored record, merged or not. We store ones and zeros, and a sum."""
-    default = options.get("fields.default-aggregate-function")
-    keys = {name: f"fields.{name}.aggregate-function" for name in aggregated}
-    counted = [name for name, key in keys.items() if options.get(key, default) == "count"]
-    stored = {**options, **{keys[name]: "sum" for name in counted}}
-    if default == "count":
-        del stored["fields.default-aggregate-function"]
-    return stored | ({COUNTED_FIELDS: ",".join(counted)} if counted else {})
+    stored = dict(options)
+    if stored.get(_DEFAULT_FUNCTION) == "count":
+        del stored[_DEFAULT_FUNCTION]
+        stored[_COUNTS_BY_DEFAULT] = "true"
+    default = "count" if _COUNTS_BY_DEFAULT in stored else None
+    for name in new_columns:
+        if stored.get(key := f"fields.{name}.aggregate-function", default) == "count":
+            if "," in name:
+                raise InvalidArgumentError(f"Column {name!r} is counted, so its name cannot have a comma.")
+            stored[key] = "sum"
+            stored[COUNTED_FIELDS] = ",".join(filter(None, [stored.get(COUNTED_FIELDS), name]))
+    return stored
 
 
 def _known_function(function: str) -> str:

@@ -24,6 +24,7 @@ from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, number_rec
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.spills import merge_crowded, spill
+from queue_tables.keyed.totals import Totals
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.draft import Draft
 from queue_tables.log.early_writes import early_writes
@@ -198,7 +199,9 @@ class KeyedPlacing(Placing):
         self, draft: Draft, files: Mapping[BucketId, Sequence[DataFile]], index_files: Sequence[IndexFile]
     ) -> None:
         log, staged, sequences = self._log, self._staged, draft.state.next_sequences()
-        stale = [target for target in sorted(self._sources) if not self._still_holds(target, sequences)]
+        stale = [
+            target for target in sorted(self._sources) if not self._still_holds(target, sequences, files)
+        ]
         wants_headroom = bool(self._attempts) or staged.row_count >= _LARGE_COMMIT_ROWS
         base = Base(files, sequences, index_files, _HEADROOM_PER_ROW * staged.row_count * wants_headroom)
         reader = RecordReader(log)
@@ -227,7 +230,12 @@ class KeyedPlacing(Placing):
                 CPU_WIDTH if staged.row_count > _THREADS_ABOVE_ROWS else 8 if log.storage.remote else 1,
             )
 
-    def _still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
+    def _still_holds(
+        self,
+        target: BucketId,
+        sequences: Mapping[BucketId, int],
+        files: Mapping[BucketId, Sequence[DataFile]],
+    ) -> bool:
         attempt, definition = self._attempts.get(target), self._log.definition
         if attempt is None:
             return False
@@ -236,7 +244,10 @@ class KeyedPlacing(Placing):
         elif definition.looks_up_on_write:
             keys = [target]
         else:
-            return all(write.first_sequence >= sequences.get(target, 0) for write in attempt.numbered.buckets)
+            writes = attempt.numbered.buckets
+            new = (file for write in writes for run in write.runs for file in run)
+            is_newest = all(write.first_sequence >= sequences.get(target, 0) for write in writes)
+            return is_newest and Totals(self._log, [*files.get(target, ()), *new]).surely_fit
         return all(sequences.get(key) == attempt.parent_sequences.get(key) for key in keys)
 
     def _add(self, draft: Draft, write: BucketWrite, older: Sequence[DataFile]) -> None:

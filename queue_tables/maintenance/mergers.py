@@ -65,8 +65,7 @@ class _KeyedMerger:
     def plan(
         self, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
     ) -> Sequence[compaction.Plan]:
-        plans = compaction.plan_compactions(self._log, live, full=full)
-        return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
+        return compaction.plan_compactions(self._log, live, full=full, left_alone=left_alone)
 
     def inputs(self, plan: compaction.Plan) -> Sequence[DataFile]:
         return plan.files

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from consumers import Consumer
-from queue_tables.errors import UnsupportedFeatureError
+from queue_tables.errors import AggregateError, UnsupportedFeatureError
 from tests.interop.observing import take
 from tests.interop.samples import rows_of
 from tests.keyed.helpers import LOOKUP, SUM, accounts, changes, dicts, upsert, values, write_and_compact
@@ -197,6 +197,24 @@ def test_paimon_reads_a_looked_up_aggregation_of_ours_as_it_reads_javas(java, ca
     assert rows_of(paimon_rust.read(ours.location)) == rows_of(paimon_rust.read(javas))  # both wrongly
     ours.compact(full=True)
     assert rows_of(paimon_rust.read(ours.location)) == java.read(javas)
+
+
+@pytest.mark.parametrize("producer", ["none", "lookup"])
+def test_java_reads_the_same_aggregates_after_an_overflow_and_its_remedy(java, catalog, producer):
+    options = SUM | {"fields.p.aggregate-function": "product", "changelog-producer": producer}
+    table = catalog.create_table("t", {"id": int, "v": "INT", "p": int}, primary_key="id", options=options)
+    row = {"id": 1, "v": 2_000_000_000, "p": 2**40}
+    table.write(row)
+    with pytest.raises(AggregateError):
+        table.write(row)
+    assert java.read(table.location) == [row]
+
+    table.widen_column("v", "BIGINT")
+    table.widen_column("p", "DECIMAL(38, 0)")
+    table.write(row)
+    table.write({"id": 1, "v": 1, "p": 2}, "-U")
+
+    assert java.read(table.location) == dicts(table.read()) == [{"id": 1, "v": 3_999_999_999, "p": 2**79}]
 
 
 def test_java_reads_a_delete_that_leaves_out_a_required_column(java, catalog):

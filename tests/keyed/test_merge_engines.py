@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 import pytest
 
 from queue_tables.errors import InvalidRecordError
+from queue_tables.keyed import intake
 from tests.keyed.helpers import LOOKUP, SUM, WRITE_ONLY, accounts, changes, dicts, upsert, values
 
 PARTIAL = {"merge-engine": "partial-update"}
@@ -103,8 +104,8 @@ def test_a_filter_sees_the_sum_and_not_its_parts(catalog):
         (int, aggregating("sum"), [("-D", 5)], None),
         (int, aggregating("sum"), [("-D", 5), ("+I", 7)], (2,)),
         (int, aggregating("sum"), [("+I", 5), ("-D", 5)], (0,)),
-        (pa.int8(), aggregating("sum"), [("+I", 127), ("+I", 1)], (-128,)),
-        ("DECIMAL(3, 1)", aggregating("sum"), [("+I", Decimal("99.9")), ("+I", Decimal("0.1"))], (None,)),
+        (pa.int8(), aggregating("sum"), [("+I", -1), ("-D", -128)], (127,)),
+        ("DECIMAL(2, 0)", aggregating("sum"), [("+I", Decimal(-98)), ("-D", Decimal(1))], (Decimal(-99),)),
         (float, aggregating("product"), [("+I", 3.0), ("+I", 4.0), ("-U", 3.0)], (4.0,)),
         (int, aggregating("count"), [("+I", 7), ("+I", None), ("+I", 0), ("+I", 7), ("-D", 7)], (2,)),
         (float, aggregating("max"), [("+I", math.inf), ("+I", None), ("+I", 1.0)], (math.inf,)),
@@ -113,6 +114,7 @@ def test_a_filter_sees_the_sum_and_not_its_parts(catalog):
         (str, aggregating("listagg", list_agg_delimiter="|"), [("+I", "a"), ("+I",), ("+I", "b")], ("a|b",)),
         (list[int], aggregating("collect"), [("+I", [1, 2]), ("+I", [1]), ("-U", [1])], ([1, 2],)),
         (list[int], aggregating("collect", distinct=True), [("+I", [1, None]), ("+I", [1])], ([1, None],)),
+        (list[int], aggregating("collect", distinct=True), [("+I", [2, 1, 2])], ([2, 1],)),
         (int, {"merge-engine": "aggregation"}, [("+I", 1), ("+I", None)], (1,)),
     ],
 )
@@ -180,7 +182,8 @@ def test_a_bad_row_is_refused_by_its_field(catalog, row, problem):
     assert values(table) == {}
 
 
-def test_a_lone_list_keeps_its_duplicates_whatever_merges_beside_it(catalog):
+def test_a_stored_lone_list_keeps_its_duplicates_whatever_merges_beside_it(catalog, monkeypatch):
+    monkeypatch.setattr(intake, "without_duplicates", lambda lists: lists)  # as Paimon writes
     options = {
         "merge-engine": "aggregation",
         "fields.l.aggregate-function": "collect",
@@ -194,3 +197,17 @@ def test_a_lone_list_keeps_its_duplicates_whatever_merges_beside_it(catalog):
     table.compact(full=True)
 
     assert before == table.read()["l"].to_pylist() == [[7, 7], [1]]
+
+
+def test_an_added_first_value_is_null_for_every_stored_key_however_it_was_compacted(catalog):
+    table = accounts(catalog, SUM | WRITE_ONLY)
+    for ids in ([1], [1, 2]):
+        upsert(table, ids, 1, kind="-D")
+    table.compact(full=True)
+    for _ in range(2):
+        upsert(table, [3], 1, kind="-D")
+    table.add_column("first", str, options={"fields.first.aggregate-function": "first_value"})
+
+    table.write([{"id": key, "first": "a"} for key in (1, 2, 3, 4)])
+
+    assert table.read()["first"].to_pylist() == [None, None, None, "a"]

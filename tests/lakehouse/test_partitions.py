@@ -165,10 +165,11 @@ async def test_a_partition_does_not_expire_before_its_rows_reach_the_changelog(c
     assert days_of(table) == []
 
 
+BY_LAST_WRITE = {"partition.expiration-time": "1 d", "partition.expiration-strategy": "update-time"}
+
+
 def test_partitions_can_expire_by_their_last_write(catalog, clock):
-    table = daily(
-        catalog, {}, **{"partition.expiration-time": "1 d", "partition.expiration-strategy": "update-time"}
-    )
+    table = daily(catalog, {}, **BY_LAST_WRITE)
     table.write([{"day": "quiet", "n": 1}, {"day": "busy", "n": 2}])
     clock.advance(hours=20)
     table.write({"day": "busy", "n": 3})
@@ -177,6 +178,35 @@ def test_partitions_can_expire_by_their_last_write(catalog, clock):
     table.maintain()
 
     assert days_of(table) == ["busy"]
+
+
+@pytest.mark.parametrize("rewrite", [lambda table: table.compact(full=True), lambda table: table.rescale(3)])
+def test_rewriting_a_keyed_partition_does_not_put_off_its_expiry(catalog, clock, rewrite):
+    table = daily(catalog, KINDS["keyed"], **BY_LAST_WRITE)
+    for _ in range(2):
+        table.write({"day": "mon", "n": 1})
+    clock.advance(hours=20)
+    rewrite(table)
+    clock.advance(hours=20)
+
+    table.maintain()
+
+    assert days_of(table) == []
+
+
+def test_a_delete_that_empties_a_bucket_still_counts_as_a_write_after_compaction(catalog, clock):
+    table = daily(catalog, KINDS["keyed"], **BY_LAST_WRITE)
+    table.rescale(2)
+    table.write([{"day": "mon", "n": n} for n in range(10)])
+    one_bucket = table.read()[: table.files()["rows"][0].as_py()]
+    clock.advance(hours=20)
+    table.delete(one_bucket)
+    table.compact(full=True)
+    clock.advance(hours=20)
+
+    table.maintain()
+
+    assert len(table.read()) == 10 - len(one_bucket) > 0
 
 
 @pytest.mark.parametrize(
