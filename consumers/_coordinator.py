@@ -1,7 +1,8 @@
 """Keeping what a consumer reads in step with the leases that it holds.
 
 A bucket is handed over only when none of its rows is in the user's hands, and together with its final
-offset, so a planned move repeats nothing. A bucket whose lease was lost is dropped at once.
+offset, so a planned move repeats nothing. A bucket whose lease was lost is dropped at once, and while a lease
+may have been lost, as after a freeze, nothing is handed out.
 """
 
 import asyncio
@@ -12,8 +13,8 @@ from contextlib import suppress
 from consumers._delivery import Delivery
 from consumers._heartbeat import Heartbeat
 from consumers._hooks import HookCaller
-from consumers._threads import ended, in_thread, notifier
-from queue_tables.errors import CommitUnknownError, FencedError, NotFoundError
+from consumers._threads import ended, failure_of, in_thread, notifier
+from queue_tables.errors import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
 from queue_tables.log.group import GroupMember, Membership
 from queue_tables.log.log import Log
 from queue_tables.log.search import Offsets
@@ -22,7 +23,7 @@ _logger = logging.getLogger("queue_tables")
 
 
 class Coordinator:
-    """While `needs_attention` is set no record may be handed out; `on_change` tells when it has been given."""
+    """No record may be handed out unless `is_ready`; `on_change` tells when that may have changed."""
 
     def __init__(
         self,
@@ -36,6 +37,8 @@ class Coordinator:
         self._log, self.member, self._delivery = log, member, delivery
         self._hooks = hooks
         self._timeout, self._on_change = timeout, on_change
+        self._monotonic = log.runtime.monotonic
+        self._lapsed_at: float | None = None  # when a read first found that the leases had run out
         self.auto_commit = False
         self.needs_attention = False
         self.is_settled = False
@@ -49,6 +52,21 @@ class Coordinator:
         self._heartbeat: Heartbeat | None = None
         self._task: asyncio.Task[None] | None = None
 
+    def is_ready(self) -> bool:
+        heartbeat = self._heartbeat
+        return (
+            heartbeat is not None
+            and self._monotonic() < heartbeat.leases_last_until
+            and not self.needs_attention  # read last, as it is set before the leases are renewed
+        )
+
+    def has_confirmed_since(self, time: float) -> bool:
+        """Whether the buckets were still ours after this time. If that is not known yet, it is found out."""
+        if self._heartbeat is not None and self._heartbeat.confirmed_at < time:
+            self._heartbeat.confirm()
+            return False
+        return self.is_ready()
+
     async def start(self, commit_interval: float) -> None:
         """Call it once the member has joined."""
         wake = notifier(self._woken.set)
@@ -57,14 +75,20 @@ class Coordinator:
             self.needs_attention = True  # from the thread, as the user's loop may never yield otherwise
             wake()
 
-        self._heartbeat = Heartbeat(self._log, self.member, commit_interval, ask_for_attention)
+        self._heartbeat = Heartbeat(
+            self._log, self.member, commit_interval, ask_for_attention, notifier(self._on_change)
+        )
         await self._reconcile()
         self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(lambda _: self._on_change())
 
     def before_handing_out(self) -> None:
         if self._heartbeat is not None and self._heartbeat.error is not None:
             raise self._heartbeat.error
+        if not self._is_closing and (error := failure_of(self._task)):
+            raise error
         self._raise_hook_error()
+        self._raise_if_lapsed_for_long()
         if self._fenced:  # only a user who commits by hand is still to be told, and only of lost progress
             self._fenced = {
                 bucket: True for bucket, lost in self._fenced.items() if lost and not self.auto_commit
@@ -190,6 +214,20 @@ class Coordinator:
         done = self._delivery.done_offsets() if self.auto_commit else {}
         self.member.offer(done, self._held)
         return done
+
+    def _raise_if_lapsed_for_long(self) -> None:
+        """A member that cannot renew its leases would otherwise seem to have nothing to read."""
+        now, heartbeat = self._monotonic(), self._heartbeat
+        if heartbeat is None or now < heartbeat.leases_last_until:
+            return
+        if self._lapsed_at is None or self._lapsed_at < heartbeat.leases_last_until:
+            self._lapsed_at = now
+        elif now - self._lapsed_at > self._timeout:
+            self._lapsed_at, cause = now, heartbeat.passing_error or "The store does not answer."
+            raise DeadlineExceededError(
+                f"A consumer of {self._log.name} has not been able to renew its leases for {self._timeout:g} s. "
+                f"It goes on trying, so you can read again. {cause}"
+            )
 
     def _raise_hook_error(self) -> None:
         if error := self._hook_error:

@@ -2,18 +2,30 @@
 
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
+from consumers._threads import as_exception
 from queue_tables.errors import StorageError
+from queue_tables.forks import Lock
 from queue_tables.log.log import Log
 from queue_tables.log.snapshots import SNAPSHOT_FOLDER, snapshot_path
 from queue_tables.log.tail import Tail
+from queue_tables.runtime import start_thread
 
 _LOCAL_POLL_SECONDS = 0.25  # behind file events, which can be lost, and which network file systems never send
 _REMOTE_POLL_SECONDS = (0.025, 1.0)  # a tenth of the time since the last commit, within these bounds
 _MEETING_SECONDS = 0.003
 _MEETING_POLL_SECONDS = 0.0001
 
-_meeting = threading.Lock()  # many threads at it would only take the GIL from each other
+_meeting = Lock()  # many threads at it would only take the GIL from each other
+
+
+class Failure(NamedTuple):
+    """An error, with the time on the monotonic clock and the tail's course at which it arose."""
+
+    error: Exception
+    at: float
+    course: int
 
 
 class Fetcher:
@@ -26,13 +38,19 @@ class Fetcher:
         self._staged_path: str | None = None
         self._failing_since: float | None = None
         self._head_id, self._head_changed_at = 0, log.runtime.monotonic()
-        self.error: Exception | None = None
+        self._stop_watching: Callable[[], None] | None = None
+        self._failure: Failure | None = None
         self.wake = self._woken.set
-        self.thread = threading.Thread(target=self._run, name="queue_tables fetcher", daemon=True)
-        self.thread.start()
+        self.thread = start_thread("fetcher", self._run)
+
+    @property
+    def failure(self) -> Failure | None:
+        """None also if the buckets or the position have changed since."""
+        failure = self._failure
+        return failure if failure is not None and failure.course == self._tail.course else None
 
     def retry(self) -> None:
-        self.error = self._failing_since = None
+        self._failure = self._failing_since = None
         self.wake()
 
     def close(self) -> None:
@@ -40,14 +58,12 @@ class Fetcher:
         self.wake()
 
     def _run(self) -> None:
-        stop_watching = self._log.storage.watch(SNAPSHOT_FOLDER, self.wake, self._expect)
-        try:
-            while not self._is_closed:
-                if self.error is not None or not self._step():
-                    self._woken.wait(self._pause_seconds())
-                    self._woken.clear()
-        finally:
-            stop_watching()
+        while not self._is_closed:
+            if self.failure is not None or not self._step():
+                self._woken.wait(self._pause_seconds())
+                self._woken.clear()
+        if self._stop_watching is not None:
+            self._stop_watching()
 
     def _expect(self, staged_path: str) -> None:
         self._staged_path = staged_path
@@ -70,10 +86,12 @@ class Fetcher:
     def _step(self) -> bool:
         course = self._tail.course
         try:
+            if self._stop_watching is None:
+                self._stop_watching = self._log.storage.watch(SNAPSHOT_FOLDER, self.wake, self._expect)
             self._meet_staged_commit()
             self._log.snapshots.poll(self._tail.read_ahead)
             fetched = self._tail.fetch()
-        except Exception as error:  # noqa: BLE001 - raised to whoever asks for records
+        except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
             now = self._log.runtime.monotonic()
             self._failing_since = self._failing_since or now
             may_pass = (
@@ -81,8 +99,8 @@ class Fetcher:
                 and error.retriable
                 and now - self._failing_since < self._timeout
             )
-            if not may_pass and course == self._tail.course:
-                self.error = error
+            if not may_pass:
+                self._failure = Failure(as_exception(error), now, course)
                 self._notify()
             return False
         self._failing_since = None

@@ -3,10 +3,13 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 
+from consumers._threads import as_exception
 from queue_tables.errors import DeadlineExceededError, StorageError
 from queue_tables.log.group import GroupMember
 from queue_tables.log.log import Log
+from queue_tables.runtime import start_thread
 
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 0.75
 
@@ -14,51 +17,81 @@ _logger = logging.getLogger("queue_tables")
 
 
 class Heartbeat:
-    """Calls `notify` when the group has changed, on an error, and every `commit_interval`."""
+    """Calls `notify` when the group has changed, on an error, and every `commit_interval`.
+
+    `leases_last_until` and `confirmed_at` rise only after any change that was seen by then has been notified.
+    `on_renewal` tells those who wait for them.
+    """
 
     def __init__(
-        self, log: Log, member: GroupMember, commit_interval: float, notify: Callable[[], None]
+        self,
+        log: Log,
+        member: GroupMember,
+        commit_interval: float,
+        notify: Callable[[], None],
+        on_renewal: Callable[[], None],
     ) -> None:
-        self._log, self._member, self._commit_interval, self._notify = log, member, commit_interval, notify
+        self._log, self._member, self._commit_interval = log, member, commit_interval
+        self._notify, self._on_renewal = notify, on_renewal
         poll_seconds = _REMOTE_POLL_SECONDS if log.storage.remote else _LOCAL_POLL_SECONDS
         self._pause_seconds = min(poll_seconds, member.beat_seconds / 2)
         self._woken = threading.Event()
-        self._is_closed = False
-        self.error: Exception | None = None
+        self._is_closed = self._must_confirm = False
+        self._told: object = None
+        self._told_at = log.runtime.monotonic()
+        self.leases_last_until = member.leases_last_until
+        self.confirmed_at = float("-inf")  # when the last write that `confirm` asked for began
+        self.error: Exception | None = None  # one that has ended the thread
+        self.passing_error: Exception | None = None  # the last tick's, if it failed
         self.wake = self._woken.set
-        self.thread = threading.Thread(target=self._run, name="queue_tables heartbeat", daemon=True)
-        self.thread.start()
+        self.thread = start_thread("heartbeat", self._run)
+
+    def confirm(self) -> None:
+        """Ask for a write, which unlike a look cannot miss that a lease is lost."""
+        self._must_confirm = True
+        self.wake()
 
     def close(self) -> None:
         self._is_closed = True
         self.wake()
 
     def _run(self) -> None:
-        runtime = self._log.runtime
-        stop_watching = self._member.consumer_id.register.watch(self.wake)
-        told, told_at = None, runtime.monotonic()
-        while not self._is_closed and self.error is None:
-            self._tick()
-            now = self._member.membership
-            news = now.epochs, now.planned, now.is_settled, now.shared_buckets
-            if news != told or self.error or runtime.monotonic() - told_at >= self._commit_interval:
-                told, told_at = news, runtime.monotonic()
-                self._notify()
-            self._woken.wait(min(self._pause_seconds, told_at + self._commit_interval - runtime.monotonic()))
-            self._woken.clear()
-        stop_watching()
-
-    def _tick(self) -> None:
         try:
-            self._member.tick()
-        except Exception as error:  # noqa: BLE001 - raised to whoever asks for records
-            if isinstance(error, DeadlineExceededError) or (
-                isinstance(error, StorageError) and error.retriable
-            ):
-                _logger.warning(
-                    "A consumer of %s could not store its position, and will try again: %s",
-                    self._log.name,
-                    error,
-                )
-            else:
-                self.error = error
+            with ExitStack() as stack:
+                stack.callback(self._member.consumer_id.register.watch(self.wake))
+                while not self._is_closed:
+                    self._step()
+                    next_news = self._told_at + self._commit_interval - self._log.runtime.monotonic()
+                    self._woken.wait(min(self._pause_seconds, next_news))
+                    self._woken.clear()
+        except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
+            self.error = as_exception(error)
+            self._notify()
+
+    def _step(self) -> None:
+        member, monotonic = self._member, self._log.runtime.monotonic
+        started, is_confirming = monotonic(), self._must_confirm
+        self._write_or_look(member.flush if is_confirming else member.tick)
+        last_until, now = member.leases_last_until, member.membership  # in this order, as a commit also beats
+        news = now.epochs, now.planned, now.is_settled, now.shared_buckets
+        if news != self._told or monotonic() - self._told_at >= self._commit_interval:
+            self._told, self._told_at = news, monotonic()
+            self._notify()
+        before, self.leases_last_until = self.leases_last_until, last_until
+        if is_confirming and self.passing_error is None:
+            self.confirmed_at, self._must_confirm = started, False
+        if is_confirming or before <= monotonic():
+            self._on_renewal()
+
+    def _write_or_look(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except (DeadlineExceededError, StorageError) as error:
+            if isinstance(error, StorageError) and not error.retriable:
+                raise
+            self.passing_error = error
+            _logger.warning(
+                "A consumer of %s could not store its position, and will try again: %s", self._log.name, error
+            )
+        else:
+            self.passing_error = None

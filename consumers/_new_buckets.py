@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from consumers._delivery import Delivery
 from consumers._hooks import HookCaller
+from consumers._threads import failure_of
 from queue_tables.options import MAX_BUCKETS
 
 _LOOK_SECONDS = 0.25  # the fetcher is silent about paused buckets
@@ -26,8 +27,17 @@ class NewBuckets:
         self._task: asyncio.Task[None] | None = None
         self._hold_the_rest()
 
+    def is_ready(self) -> bool:
+        return not self.needs_attention
+
     def start(self) -> None:
         self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(lambda _: self._on_change())
+
+    def before_handing_out(self) -> None:
+        if not self._is_closing and (error := failure_of(self._task)):
+            raise error
+        self.raise_hook_error()
 
     def raise_hook_error(self) -> None:
         if error := self._hook_error:

@@ -1,5 +1,6 @@
 """Turning SIGTERM into an orderly stop, for any number of consumers at once."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from consumers._threads import notifier
 
 _listeners: list[Callable[[], None]] = []
 _program_handler: Any = None
+_forking = threading.local()  # `mask` has the signals that a thread had blocked before its fork
 
 
 @contextmanager
@@ -27,9 +29,15 @@ def on_sigterm(callback: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        _listeners.remove(listener)
-        if not _listeners and signal.getsignal(signal.SIGTERM) is _handle:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if _program_handler is None else _program_handler)
+        if listener in _listeners:  # not in a forked child
+            _listeners.remove(listener)
+        if not _listeners:
+            _restore_program_handler()
+
+
+def _restore_program_handler() -> None:
+    if signal.getsignal(signal.SIGTERM) is _handle:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if _program_handler is None else _program_handler)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -37,3 +45,24 @@ def _handle(number: int, frame: FrameType | None) -> None:
         listener()
     if callable(_program_handler):
         _program_handler(number, frame)
+
+
+def _hold_back_sigterm() -> None:
+    """One that reached a child before its handler was put back would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _let_sigterm_through() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _forget_listeners() -> None:
+    """A forked child has no consumer to stop, so it takes SIGTERM as the program would."""
+    _listeners.clear()
+    _restore_program_handler()
+    _let_sigterm_through()
+
+
+os.register_at_fork(
+    before=_hold_back_sigterm, after_in_parent=_let_sigterm_through, after_in_child=_forget_listeners
+)

@@ -15,12 +15,20 @@ from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from consumers._threads import ended, in_thread, notifier
 from queue_tables.arguments import check_flags, checked_integer, checked_seconds
-from queue_tables.errors import ClosedError, FencedError, InvalidArgumentError, QueueTablesError
+from queue_tables.errors import (
+    ClosedError,
+    FencedError,
+    InvalidArgumentError,
+    MissingFileError,
+    OffsetGoneError,
+    QueueTablesError,
+)
+from queue_tables.forks import after_fork, opened_by_parent
 from queue_tables.log.definition import Definition
 from queue_tables.log.group import GroupMember
 from queue_tables.log.position import Pin
 from queue_tables.log.search import Offsets, Start, checked_start, offsets_at
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
+from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, ThreadStartError
 from queue_tables.table import Table, log_of
 from queue_tables.times import to_ms
 
@@ -88,7 +96,7 @@ class Subscription:
         self._fetcher: Fetcher | None = None
         self._new_buckets: NewBuckets | None = None
         self._notify: Callable[[], None] = lambda: None  # sets `changed` from any thread
-        self._was_opened = self._is_driven = self.is_open = self.is_stopped = False
+        self._was_opened = self._is_driven = self._is_parents = self.is_open = self.is_stopped = False
 
     @property
     def is_finished(self) -> bool:
@@ -102,7 +110,7 @@ class Subscription:
     @property
     def is_ready(self) -> bool:
         assigner = self.coordinator or self._new_buckets
-        return not self.is_stopped and (assigner is None or not assigner.needs_attention)
+        return not self.is_stopped and (assigner is None or assigner.is_ready())
 
     def checked_buckets(self, buckets: Iterable[int]) -> tuple[int, ...]:
         if not isinstance(buckets, Iterable):
@@ -110,6 +118,8 @@ class Subscription:
         return tuple(sorted({self._checked(Definition.checked_bucket, bucket) for bucket in buckets}))
 
     def require_open(self) -> None:
+        if self._is_parents:
+            raise opened_by_parent("consumer")
         if not self.is_open:
             raise ClosedError("The consumer is not open. Use it inside `async with`.")
 
@@ -125,6 +135,7 @@ class Subscription:
         if self._was_opened:
             raise ClosedError("A consumer can be opened only once. Create a new one.")
         self._was_opened, self._notify = True, notifier(self.changed.set)
+        after_fork(self._leave_to_parent)
         try:
             offsets = await in_thread(self.log, self._find_start, self.timeout)
             self._fetcher = fetcher = Fetcher(self.log, self.delivery.tail, self.timeout, self._notify)
@@ -138,7 +149,8 @@ class Subscription:
             if self.is_open:
                 await self.close(error)
             elif self.coordinator is not None:  # the join may yet go through, and must not hold buckets
-                self.log.runtime.submit(self.coordinator.member.leave)
+                with suppress(ThreadStartError):  # then they move after `session_timeout`
+                    self.log.runtime.submit(self.coordinator.member.leave)
             raise
 
     async def close(self, error: BaseException | None) -> None:
@@ -180,14 +192,12 @@ class Subscription:
         if self.coordinator is not None and not self.is_stopped:
             self.coordinator.before_handing_out()
         elif self._new_buckets is not None and not self.is_stopped:
-            self._new_buckets.raise_hook_error()
-        if not self.is_ready:
+            self._new_buckets.before_handing_out()
+        if self.is_stopped:
             return False
         if self.delivery.has_rows:
-            return True
-        if self._fetcher is not None and (error := self._fetcher.error):
-            self._fetcher.retry()
-            raise error
+            return self.is_ready
+        self._raise_fetch_error()
         return False
 
     async def wait_for_rows(self, timeout: float | None) -> bool:
@@ -226,6 +236,22 @@ class Subscription:
     def wake_fetcher(self) -> None:
         if self._fetcher is not None:
             self._fetcher.wake()
+
+    def _raise_fetch_error(self) -> None:
+        if self._fetcher is None or (failure := self._fetcher.failure) is None:
+            return
+        # The rows may be gone only because their bucket's new owner has consumed them.
+        may_be_anothers = isinstance(failure.error, OffsetGoneError | MissingFileError)
+        if may_be_anothers and self.coordinator and not self.coordinator.has_confirmed_since(failure.at):
+            return
+        if (assigner := self.coordinator or self._new_buckets) is None or not assigner.needs_attention:
+            self._fetcher.retry()
+            raise failure.error
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child, reading raises and closing does nothing."""
+        self._is_parents, self.is_open, self._notify = True, False, lambda: None
+        self.delivery.records = iter(())
 
     def _checked(self, check: Callable[[Definition, Any], T], argument: object) -> T:
         """Blocks only where it would otherwise raise: the handle may not have seen a new column or bucket."""

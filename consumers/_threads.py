@@ -4,16 +4,19 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from queue_tables.errors import DeadlineExceededError, QueueTablesError
 from queue_tables.log.log import Log
+from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, ThreadStartError
 
 T = TypeVar("T")
 
 _THREAD_END_SECONDS = 2.0
+_THREAD_RETRY_SECONDS = 0.05
 
 
 async def in_thread(
@@ -22,7 +25,7 @@ async def in_thread(
     timeout: float | None,
     on_timeout: Callable[[], QueueTablesError] | None = None,
 ) -> T:
-    work = log.runtime.submit(function)
+    work = await _submitted(log, function, DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout)
     try:
         async with asyncio.timeout(timeout) as limit:
             return await asyncio.wrap_future(work)
@@ -35,6 +38,35 @@ async def in_thread(
             f"The store of {log.name} did not answer within {timeout:g} s. Try again, or raise `timeout`."
         )
         raise (on_timeout() if on_timeout else DeadlineExceededError(problem)) from None
+
+
+async def _submitted(log: Log, function: Callable[[], T], seconds: float) -> Future[T]:
+    """Waits that long for a thread, if they are short."""
+    deadline = Deadline(log.runtime, seconds)
+    while True:
+        try:
+            return log.runtime.submit(function)
+        except ThreadStartError:
+            if not deadline.remaining:
+                raise
+            await asyncio.sleep(_THREAD_RETRY_SECONDS)
+
+
+def as_exception(error: BaseException) -> Exception:
+    """What ended a thread or task of ours, in a form that can be raised to the user, who must hear of it."""
+    if isinstance(error, Exception):
+        return error
+    failure = RuntimeError(f"The consumer's background work ended with {error!r}. Open a new consumer.")
+    failure.__cause__ = error
+    return failure
+
+
+def failure_of(task: asyncio.Task[None] | None) -> Exception | None:
+    """Why a task that should run until closing has ended, if it has."""
+    if task is None or not task.done():
+        return None
+    error = asyncio.CancelledError() if task.cancelled() else task.exception()
+    return error and as_exception(error)
 
 
 async def ended(log: Log, thread: threading.Thread) -> None:

@@ -19,6 +19,7 @@ from consumers._threads import call_user, in_thread
 from queue_tables.arguments import checked_columns
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.log.row_source import Chunk
+from queue_tables.runtime import ThreadStartError
 from queue_tables.table import Table
 
 Key = str | Iterable[str] | Callable[[Record], Hashable]
@@ -153,6 +154,8 @@ class WorkerPool:
             except Exception as error:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise  # from the handler's clean-up, which says nothing of the record
+                if isinstance(error, ThreadStartError):
+                    raise  # which says nothing of it either
                 if pause is None:
                     await self._give_up(job, error, attempt)
                 else:

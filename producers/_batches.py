@@ -1,6 +1,7 @@
 """Turning a user's batch into a parcel, off the event loop."""
 
 import asyncio
+import os
 from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -30,7 +31,8 @@ async def pack_batch(
         if bucket is not None:
             stager.router.checked_bucket(bucket)
         pieces = (piece for piece in conformed if piece.num_rows)
-        return stager, pieces, *taken_up_to(pieces, max_bytes)
+        first, size_bytes = taken_up_to(pieces, max_bytes)
+        return stager, pieces, first if size_bytes > max_bytes else iter([*map(_copied, first)]), size_bytes
 
     stager, pieces, first, size_bytes = await asyncio.wrap_future(log.runtime.submit(begin))
     if size_bytes > max_bytes:
@@ -45,10 +47,19 @@ async def pack_batch(
     return parcel, batch.num_rows
 
 
+def _copied(rows: pa.Table) -> pa.Table:
+    """Rows in memory of our own. The commit outlives a cancelled call, whose caller may then change theirs."""
+    columns = (
+        pa.chunked_array([pa.concat_arrays([chunk]) for chunk in column.chunks], column.type)
+        for column in rows.columns
+    )
+    return pa.Table.from_arrays(list(columns), schema=rows.schema)
+
+
 async def _stage(
     log: Log, stager: Stager, pieces: Iterator[pa.Table], bucket: int | None, timeout: float
 ) -> Staged:
-    submit, staged = log.runtime.submit, Staged()
+    submit, staged, process_id = log.runtime.submit, Staged(), os.getpid()
     writing: Future[None] | None = None
 
     def too_slow() -> DeadlineExceededError:
@@ -63,7 +74,8 @@ async def _stage(
             writing = submit(partial(_write, log, stager, staged, rows, bucket, timeout))
             await result_within(writing, timeout, too_slow)
     except BaseException:
-        if writing is not None:  # it may still be running, and would write files after they were deleted
+        if writing is not None and os.getpid() == process_id:  # a forked child leaves them to its parent
+            # It may still be running, and would write files after they were deleted.
             writing.add_done_callback(lambda _: submit(partial(stager.discard, staged)))
         raise
     return staged

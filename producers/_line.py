@@ -39,6 +39,7 @@ class Line:
     async def joined(self, *, is_busy: bool = False) -> AsyncIterator[None]:
         """What is put in the outbox right after the block keeps its place. A busy task lets commits run."""
         if not self.is_open:
+            self._outbox.require_own()
             raise ClosedError("The producer is not open. Use it inside `async with`.")
         has_kept_others_waiting = is_busy and (not self._waiting or self._turn_of is asyncio.current_task())
         self._waiting += 1

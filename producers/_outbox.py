@@ -8,6 +8,7 @@ committed, so what a producer has stored is always a prefix of what it was given
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -15,10 +16,13 @@ from producers._parcels import Parcel, commit_parcels
 from producers._pending import Places
 from producers._threads import result_within
 from queue_tables.errors import CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
+from queue_tables.forks import opened_by_parent
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.writer import Writer
+from queue_tables.runtime import ThreadStartError
 
 _HANDOVER_SECONDS = 0.0002
+_THREAD_RETRY_SECONDS = 0.05
 
 
 class Outbox:
@@ -33,6 +37,16 @@ class Outbox:
         self._is_committing = False
         self._room_changed = asyncio.Event()
         self.failure: QueueTablesError | None = None
+        self._is_parents = False
+
+    def leave_to_parent(self) -> None:
+        """In a forked child. The parent commits what waits, so the child must neither store nor delete it."""
+        self._is_parents, self.open_parcel = True, None
+        self._parcels.clear()
+
+    def require_own(self) -> None:
+        if self._is_parents:
+            raise opened_by_parent("producer")
 
     @property
     def _buffered_bytes(self) -> int:
@@ -86,8 +100,9 @@ class Outbox:
 
     def discard(self, parcel: Parcel) -> None:
         """Delete the files of a parcel that will never be committed."""
-        if parcel.staged is not None:
-            self._writer.log.runtime.submit(partial(self._writer.stager.discard, parcel.staged))
+        if parcel.staged is not None and not self._is_parents:
+            with suppress(ThreadStartError):  # orphan clean-up takes them
+                self._writer.log.runtime.submit(partial(self._writer.stager.discard, parcel.staged))
 
     def _refusal(self) -> QueueTablesError:
         """The error for whatever comes after the failure."""
@@ -127,8 +142,11 @@ class Outbox:
                 self._fail(parcels, error)
             except Exception as error:  # noqa: BLE001 - handed to all who wait, who would otherwise hang
                 self._fail(parcels, deadline.abandon(error))
-            except asyncio.CancelledError:
-                self._fail(parcels, deadline.abandon(RuntimeError("The producer's task was cancelled.")))
+            except GeneratorExit:  # the event loop has gone, and nobody waits
+                raise
+            except BaseException as error:
+                fate = "was cancelled" if isinstance(error, asyncio.CancelledError) else f"met {error!r}"
+                self._fail(parcels, deadline.abandon(RuntimeError(f"The producer's task {fate}.")))
                 raise
 
     def _take(self) -> list[Parcel]:
@@ -148,7 +166,7 @@ class Outbox:
     ) -> tuple[int | None, list[Places]]:
         if not any(parcel.changes_the_table for parcel in parcels):
             return None, []
-        work = self._writer.log.runtime.submit(partial(commit_parcels, self._writer, parcels, deadline))
+        work = await self._begin_commit(parcels, deadline)
         self._is_committing = True
         try:
             committed = await result_within(work, self._timeout, deadline.abandon)
@@ -157,6 +175,20 @@ class Outbox:
         self._closed_bytes -= sum(parcel.size_bytes for parcel in parcels)
         self._room_changed.set()
         return committed
+
+    async def _begin_commit(
+        self, parcels: list[Parcel], deadline: CommitDeadline
+    ) -> Future[tuple[int, list[Places]]]:
+        """Waits for a thread, if they are short."""
+        while True:
+            try:
+                return self._writer.log.runtime.submit(
+                    partial(commit_parcels, self._writer, parcels, deadline)
+                )
+            except ThreadStartError as error:
+                if not deadline.remaining:
+                    raise deadline.abandon(error) from error
+                await asyncio.sleep(_THREAD_RETRY_SECONDS)
 
     def _fail(self, parcels: Sequence[Parcel], error: QueueTablesError) -> None:
         self.failure = error

@@ -20,16 +20,18 @@ from queue_tables.adapting import Adapter
 from queue_tables.arguments import check_flags, checked_integer, checked_name, checked_seconds
 from queue_tables.errors import (
     ClosedError,
+    DeadlineExceededError,
     InvalidArgumentError,
     InvalidRecordError,
     QueueTablesError,
     StorageError,
 )
+from queue_tables.forks import after_fork
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.staging import Stager
 from queue_tables.log.writer import Writer
 from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
+from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline
 from queue_tables.table import INSERT, Table, log_of, maintainer_of
 from queue_tables.times import to_ms
 
@@ -74,7 +76,7 @@ class Producer:
         self._timeout = checked_seconds("timeout", timeout)
         self._buffer_bytes = checked_integer("buffer_bytes", buffer_bytes, 1)
         self._adapter = Adapter(self._writer, keeps_names=True, adds_columns=add_columns)
-        self._schemas = self._writer.log.schemas
+        self._schemas, self._monotonic = self._writer.log.schemas, self._writer.log.runtime.monotonic
         self._use(self._writer.stager)
         self._outbox = Outbox(
             self._writer,
@@ -101,6 +103,7 @@ class Producer:
             await self._claim_the_id()
         self._maintenance = BackgroundMaintenance(self._maintainer)
         self._line.is_open = True
+        after_fork(self._leave_to_parent)
         return self
 
     async def __aexit__(
@@ -125,9 +128,15 @@ class Producer:
         `bucket` routes a record of a table without a bucket key. `marker` is any JSON value, stored with the
         record for `last_commit`, such as how far the source has been read.
         """
-        parcel, size_bytes = self._outbox.open_parcel, _NO_ROOM
-        is_plain = kind is INSERT and bucket is None and marker is None
-        if is_plain and parcel is not None and parcel.definition is self._schemas.definition:
+        parcel, size_bytes, schemas = self._outbox.open_parcel, _NO_ROOM, self._schemas
+        if (
+            parcel is not None
+            and kind is INSERT
+            and bucket is None
+            and marker is None
+            and self._monotonic() < schemas.trusted_until
+            and parcel.definition is schemas.definition
+        ):
             try:
                 values, size_bytes = self._check_insert(record)
             except (InvalidRecordError, InvalidArgumentError):
@@ -156,8 +165,8 @@ class Producer:
         """Send any Arrow table or stream, DataFrame or list of dicts, and wait until it is durable.
 
         The batch lands in one commit, however large. If a row is bad, or the call is cancelled, it is stored
-        whole or not at all. Later sends wait while it is being read. Arrow and NumPy memory is not copied, so
-        after a cancellation, `flush` before you change it.
+        whole or not at all. Later sends wait while it is being read. However the call ends, `data` is then
+        yours to change.
         """
         marker = self._checked_marker(marker)
         async with self._line.joined():
@@ -183,6 +192,7 @@ class Producer:
 
     async def flush(self) -> None:
         """Wait until everything sent so far is durable. Raises if any of it is not."""
+        self._outbox.require_own()
         async with self._line.lock:
             failure = self._outbox.failure
         try:
@@ -207,8 +217,13 @@ class Producer:
             await self._stop_holding_the_watermark()
             maintenance_seconds = self._timeout if self._outbox.failure is None else 0.0
         finally:
-            closing = self._writer.log.runtime.submit(partial(self._maintenance.close, maintenance_seconds))
+            closing = self._maintenance.close_in_thread(maintenance_seconds)
         await asyncio.shield(asyncio.wrap_future(closing))
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child, sending raises and closing does nothing."""
+        self._line.is_open, self._has_flushed_last = False, True
+        self._outbox.leave_to_parent()
 
     async def _flush_last(self) -> None:
         try:
@@ -225,7 +240,7 @@ class Producer:
         outbox, line, stager, parcel = self._outbox, self._line, self._stager, self._outbox.open_parcel
         try:
             values, size_bytes = _checked(stager, record, kind, bucket)
-            fits = stager.definition is self._schemas.definition
+            fits = self._schemas.is_trusted and stager.definition is self._schemas.definition
         except (InvalidRecordError, InvalidArgumentError):
             size_bytes, fits = _NO_ROOM, False
         marker = None if marker is None else self._checked_marker(marker)
@@ -270,6 +285,8 @@ class Producer:
 
     async def _check_afresh(self, record: Mapping[str, Any], kind: str, bucket: int | None) -> Checked:
         """For a record that does not fit: it may have a column's former name, or one that is yet to be heard of."""
+        if not self._schemas.is_trusted and self._outbox.failure is None:
+            await self._look_at_the_schema()
         try:
             return _checked(self._use(self._adapter.follow()), self._adapter.renamed(record), kind, bucket)
         except (InvalidRecordError, InvalidArgumentError) as error:
@@ -280,6 +297,18 @@ class Producer:
         except StorageError:
             raise refusal from None
         return _checked(self._use(stager), record, kind, bucket)
+
+    async def _look_at_the_schema(self) -> None:
+        log = self._writer.log
+
+        def too_slow() -> DeadlineExceededError:
+            return DeadlineExceededError(
+                f"The store of {log.name} did not answer within {self._timeout:g} s, so this was not sent. "
+                "Send it again."
+            )
+
+        look = partial(self._schemas.refresh_within, Deadline(log.runtime, self._timeout))
+        await result_within(log.runtime.submit(look), self._timeout, too_slow)
 
     def _use(self, stager: Stager) -> Stager:
         needs_more = stager.definition.is_keyed or stager.router.text_partitions

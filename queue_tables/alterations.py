@@ -224,18 +224,34 @@ def _commit_schema(
     given: Iterable[str] = (),
     deadline: CommitDeadline | None = None,
 ) -> None:
-    def announce(draft: Draft) -> None:
+    def announce(draft: Draft) -> bool:
         if (schema := change(draft)) == draft.definition.schema:
             raise _NoChangeError
         check_schema(schema, given)
         draft.next_schema = replace(schema, id=schema.id + 1, time_ms=draft.time_ms)
+        return _gives_records_another_meaning(log, draft.definition.schema, schema)
 
     log.schemas.refresh()
     try:
-        snapshot_id = commit(log, announce, deadline).snapshot_id
+        snapshot_id, must_reach_writers = commit(log, announce, deadline)
     except _NoChangeError:
         return
     _store_schema_file(log, snapshot_id)
+    if must_reach_writers:
+        log.runtime.sleep(log.schemas.trusted_seconds)
+
+
+def _gives_records_another_meaning(log: Log, old: TableSchema, new: TableSchema) -> bool:
+    """Whether a column gets another type, or a name that an earlier column had."""
+    for column in new.columns:
+        before = old.columns_by_id.get(column.id)
+        if before is not None and before.type != column.type:
+            return True
+        if before is None or before.name != column.name:
+            ids = {log.schemas.get(one).field_ids.get(column.name) for one in range(old.id + 1)}
+            if ids - {None, column.id}:
+                return True
+    return False
 
 
 def _store_schema_file(log: Log, snapshot_id: int) -> None:

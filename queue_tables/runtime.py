@@ -10,8 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from itertools import count
 from typing import TypeVar
+
+from queue_tables.errors import StorageError
+from queue_tables.forks import after_fork
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,6 +35,22 @@ def has_spare_cores() -> bool:
     return not _fills_cores.get()
 
 
+class ThreadStartError(StorageError):
+    """The system refused another thread, so the work was not begun. Like a busy store, that usually passes."""
+
+
+def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
+    """Run a function in a daemon thread of its own. Raises ThreadStartError."""
+    thread = threading.Thread(target=function, name=f"queue_tables {name}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise ThreadStartError(
+            f"Cannot start a thread ({error}). Try again, or raise the limit on processes and threads."
+        ) from error
+    return thread
+
+
 class _Threads:
     """Daemon threads, started on demand.
 
@@ -39,9 +59,10 @@ class _Threads:
     """
 
     def __init__(self) -> None:
-        self.forget()
+        self._forget()
+        after_fork(self._forget)
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[tuple[int, _Inbox]] = []  # by age
         self._ages = count()
@@ -53,8 +74,7 @@ class _Threads:
                 return
         inbox = _Inbox()
         inbox.put(job)
-        arguments = next(self._ages), inbox
-        threading.Thread(target=self._work, args=arguments, name="queue_tables worker", daemon=True).start()
+        start_thread("worker", partial(self._work, next(self._ages), inbox))
 
     def _work(self, age: int, inbox: _Inbox) -> None:
         while True:
@@ -70,8 +90,6 @@ class _Threads:
 
 
 _threads = _Threads()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.forget)
 
 
 class Runtime:
@@ -81,8 +99,7 @@ class Runtime:
         """Wall-clock time. It decides when things are due, never whether they are safe."""
         return time.time_ns() // 1_000_000
 
-    def monotonic(self) -> float:
-        return time.monotonic()
+    monotonic = staticmethod(time.monotonic)  # with no call in between, as each record reads it
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -97,7 +114,7 @@ class Runtime:
         return self.random_bytes(8).hex()
 
     def submit(self, function: Callable[[], R]) -> Future[R]:
-        """Run a function in another thread."""
+        """Run a function in another thread. Raises ThreadStartError."""
         future: Future[R] = Future()
 
         def job() -> None:
@@ -131,10 +148,13 @@ class Runtime:
             _fills_cores.reset(before)
             finished.put(None)
 
-        for _ in range(workers - 1):
-            _threads.run(work)
+        started = 1
+        with suppress(ThreadStartError):  # those that did start do it all
+            while started < workers:
+                _threads.run(work)
+                started += 1
         work()
-        for _ in range(workers):
+        for _ in range(started):
             finished.get()
         if errors:
             raise errors[0]

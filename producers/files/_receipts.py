@@ -7,7 +7,6 @@ and only if no other load has changed it since it was read. So no row is stored 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import pyarrow as pa
 from producers.files._faults import Lines
 from producers.files._versions import FILE_PREFIX, FileVersion
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.forks import cached_property
 from queue_tables.log.state import ProducerMark
 from queue_tables.table import Table, log_of
 

@@ -5,16 +5,16 @@ import hashlib
 import os
 import struct
 import sys
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from producers.files._source import open_path, read_chunks
 from queue_tables.errors import InvalidArgumentError, QueueTablesError
+from queue_tables.forks import cached_property
+from queue_tables.runtime import ThreadStartError, start_thread
 
 FILE_PREFIX = "file:"
 _HASH_AHEAD_ABOVE_BYTES = 64 * 2**20
@@ -54,7 +54,8 @@ class FileVersion:
             return None
 
         if self.status["size"] > _HASH_AHEAD_ABOVE_BYTES:
-            threading.Thread(target=prepare, name="queue_tables-hash", daemon=True).start()
+            with suppress(ThreadStartError):  # then the commit does the hashing
+                start_thread("hash", prepare)
 
     def starts_with(self, marker: Mapping[str, Any]) -> bool:
         if self.status["size"] == marker["size"]:

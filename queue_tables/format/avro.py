@@ -9,13 +9,14 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any
 
 import pyarrow as pa
 
 from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
+from queue_tables.forks import cached_property
 
 _MAGIC = b"Obj\x01"
 _SYNC = b"queue_tables\x00\xf7\x9c\x51"

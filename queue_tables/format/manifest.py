@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from queue_tables.errors import CorruptFileError
+from queue_tables.forks import cached_property
 from queue_tables.format.avro import AvroWriter, array_type, record_type
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.statistics import EMPTY_STATS, Stats

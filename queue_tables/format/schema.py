@@ -7,12 +7,12 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
 
 from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
+from queue_tables.forks import cached_property
 from queue_tables.format.types import Column, column_from_arrow, columns_from_json
 
 __all__ = ["Column", "TableSchema"]

@@ -1,12 +1,12 @@
 """Sorted records seen as one group for each key."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from queue_tables.forks import cached_property
 from queue_tables.keyed.keys import Keys
 from queue_tables.keyed.records import Flags, Integers
 from queue_tables.rows.buffers import numbers_of

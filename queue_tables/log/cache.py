@@ -1,9 +1,10 @@
 """A bounded cache for things that never change once written."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from queue_tables.forks import Lock
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -15,7 +16,7 @@ class Cache(Generic[K, V]):
     def __init__(self, capacity: int) -> None:
         self._room = capacity
         self._values: OrderedDict[K, tuple[V, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def get(self, key: K) -> V | None:
         with self._lock:

@@ -1,13 +1,14 @@
 """A table's schema and options, and what follows from them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from queue_tables.arguments import checked_columns, checked_integer
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
+from queue_tables.forks import cached_property
 from queue_tables.format.binary_row import decode_row, encode_row
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.partitions import partition_path

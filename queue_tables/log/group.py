@@ -5,11 +5,11 @@ place. So however wrong a guess about who is dead, a stale owner commits nothing
 shared clock: a member is dropped when its beat has stood still for its timeout on the observer's own clock.
 """
 
-import threading
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from queue_tables.forks import Lock, after_fork
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.consumer_ids import ConsumerId
 from queue_tables.log.log import Log
@@ -52,13 +52,19 @@ class GroupMember:
         self._beat_at = self._wrote_at = float("-inf")  # when its last write began, and ended
         self._seen: dict[str, tuple[int, float]] = {}  # each member's beat, and since when it has stood
         self._unproven: set[str] = set()
-        self._turn, self._offer_lock = threading.Lock(), threading.Lock()
+        self._turn, self._offer_lock = Lock(), Lock()
         self._offered: dict[BucketId, tuple[int, int]] = {}  # offset and epoch
         self._releasing: dict[int, int] = {}
         self._has_left = False
         self._planned_for = 0  # the number of buckets at its last write
         self.stored_by_me: Offsets = {}  # each bucket's offset when we last saw it under our lease
         self.membership = Membership({}, frozenset(), {}, 0, is_settled=False)
+        after_fork(self._become_another)
+
+    @property
+    def leases_last_until(self) -> float:
+        """Up to this time on the monotonic clock, no other member can have taken this one for dead."""
+        return self._beat_at + self._self.timeout_ms / 1000
 
     def join(self, start: Start, pin: Pin) -> Membership:
         with self._turn:
@@ -112,6 +118,12 @@ class GroupMember:
             if self._self.beat:
                 self._write(is_leaving=True)
             return self.membership.offsets
+
+    def _become_another(self) -> None:
+        """In a forked child: a new member if it has yet to join, or else one that has left and writes nothing."""
+        self._name = self._runtime.token()
+        if self._self.beat:
+            self._has_left, self._self = True, self._self._replace(beat=0)
 
     def _make_way(self) -> None:
         """Whoever wrote last has a head start, and by committing without a pause could drown others' beats."""

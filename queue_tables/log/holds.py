@@ -4,6 +4,7 @@ A hold is written before a look at the expiry boundary, and expiry reads the hol
 hold spares is left to orphan clean-up. One that is not renewed lapses, so a reader that dies keeps nothing.
 """
 
+import os
 from contextlib import suppress
 
 from queue_tables.errors import AccessDeniedError, CorruptFileError
@@ -26,6 +27,7 @@ class Hold:
         """
         self._log, self.live = log, live
         self._token = None if is_shared else log.runtime.token()
+        self._process_id = os.getpid()
         self._write()
         while may_move_on and self.live.snapshot.id < log.snapshots.gate.look():
             self.live = log.latest_files()
@@ -36,7 +38,8 @@ class Hold:
             self._write()
 
     def release(self) -> None:
-        if self._token is not None:
+        """A forked child leaves the hold to its parent, who may still be reading."""
+        if self._token is not None and self._process_id == os.getpid():
             self._log.storage.discard([self._path])
 
     @property

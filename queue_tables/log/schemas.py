@@ -2,18 +2,26 @@
 
 A schema change is ordered with the commits: the snapshot that announces the new schema decides it, and its file
 follows. Whoever commits next writes that file if it is still missing, so a crash leaves no change half made.
+
+A writer checks records against the schema that it knows, and trusts that for `trusted_seconds` after each look.
+Most changes need no more: a record for the new schema does not fit the old one, which makes the writer look.
+A change that gives a fitting record another meaning waits out that time before it returns.
 """
 
 import hashlib
-import threading
 
-from queue_tables.errors import NotFoundError
+from queue_tables.errors import NotFoundError, StorageError
+from queue_tables.forks import Lock
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.definition import Definition
+from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
 
 NEXT_SCHEMA_PROPERTY = "queue.next-schema"
+
+# All versions that share a table must agree on these: a later one may trust for less, or wait for longer.
+_LOCAL_TRUSTED_SECONDS, _REMOTE_TRUSTED_SECONDS = 0.25, 7.0
 
 
 def schema_path(schema_id: int) -> str:
@@ -33,10 +41,17 @@ class Schemas:
         first = storage.read(schema_path(0))
         if first is None:
             raise NotFoundError(f"There is no table {name} at {storage.location}. Create it first.")
-        self._first, self._lock = first, threading.Lock()
+        self._first, self._lock = first, Lock()
         self.identity = hashlib.sha256(first).hexdigest()[:16]
         self._known = {0: TableSchema.from_json(first, storage.describe(schema_path(0)))}
+        self.trusted_seconds = _REMOTE_TRUSTED_SECONDS if storage.remote else _LOCAL_TRUSTED_SECONDS
+        self.trusted_until = storage.runtime.monotonic() + self.trusted_seconds  # read it before `definition`
         self.definition = Definition(name, self._newest_after(self._known[0]))
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether a record may be checked against `definition` without another look."""
+        return self._storage.runtime.monotonic() < self.trusted_until
 
     def get(self, schema_id: int) -> TableSchema:
         if schema_id not in self._known:
@@ -50,8 +65,24 @@ class Schemas:
         )
 
     def refresh(self) -> Definition:
+        started = self._storage.runtime.monotonic()
         self._put_in_force(self._newest_after(self.definition.schema))
+        self.confirm(started)
         return self.definition
+
+    def refresh_within(self, deadline: Deadline) -> Definition:
+        """Like `refresh`, but outlasts a store that fails for a while."""
+        while True:
+            try:
+                return self.refresh()
+            except StorageError as error:
+                if not (error.retriable and deadline.remaining):
+                    raise
+                deadline.back_off()
+
+    def confirm(self, as_of: float) -> None:
+        """Note that `definition` has every change that was made before this time on the monotonic clock."""
+        self.trusted_until = max(self.trusted_until, as_of + self.trusted_seconds)
 
     def follow(self, snapshot: Snapshot) -> None:
         """Make the definition at least as new as a snapshot's. Usually that takes no request."""

@@ -4,7 +4,6 @@ Invariant: a snapshot handed out here is part of the table's history and is dura
 look at the expiry boundary that did not rule it out, and its folder was synced after it appeared.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
@@ -12,6 +11,7 @@ from operator import call
 from typing import Literal
 
 from queue_tables.errors import CorruptFileError, NotFoundError, StorageError
+from queue_tables.forks import Lock
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
 from queue_tables.log.cache import Cache
 from queue_tables.log.gate import Gate
@@ -37,7 +37,7 @@ class Snapshots:
         self.gate = Gate(storage)
         self.head = NO_SNAPSHOT  # the latest that we know of
         self._cache: Cache[int, Snapshot] = Cache(1024)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._refreshed_at = self._checked_at = float("-inf")
         self._last_parsed: tuple[bytes | None, Snapshot] = None, NO_SNAPSHOT
         self._hinted_id = 0

@@ -4,7 +4,6 @@ Rows are always found by offset in the latest snapshot, so a reader far behind g
 never repeats a row. A watermark enters the buffer only behind all the rows committed up to it.
 """
 
-import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import NamedTuple, cast
 import pyarrow as pa
 
 from queue_tables.errors import QueueTablesError
+from queue_tables.forks import Lock
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.log import Log
@@ -56,7 +56,7 @@ class Tail:
         self._log, self._prefetch_bytes = log, prefetch_bytes
         self._selection = Selection(log, names)
         self._every_bucket = 0  # how many that was, for a reader of all
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
         self._buffer: deque[Chunk | _Progress] = deque()
         self._buffered_bytes = 0

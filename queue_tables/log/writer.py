@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from queue_tables.errors import CommitUnknownError, FencedError, QueueTablesError
+from queue_tables.forks import after_fork
 from queue_tables.log.commit import CommitDeadline, Committed, commit
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
@@ -31,6 +32,7 @@ class Writer:
         self._has_claimed = False
         self.watermark_ms: int | None = None
         self.mark = ProducerMark(owner="")  # what has been committed under the name
+        after_fork(self._become_another)
 
     def follow_schema(self) -> Stager:
         """Stage under the newest definition that is known, from now on. Makes no request."""
@@ -71,7 +73,7 @@ class Writer:
         what it returns, unless None, becomes the name's marker. After `is_last` this writer no longer holds
         the table's watermark back. If the commit fails for certain, the staged files are deleted.
         """
-        stager, watermark_before = self.stager, self.watermark_ms
+        stager, watermark_before, started = self.stager, self.watermark_ms, self.log.runtime.monotonic()
         placing = stager.placing(staged, deadline)
         if self._follows_event_time and staged.max_event_ms is not None:
             self.raise_watermark(staged.max_event_ms - self.log.definition.options.watermark_delay_ms)
@@ -104,8 +106,13 @@ class Writer:
                 self.watermark_ms = watermark_before
                 placing.clean_up(is_committed=False)
                 raise
+            self.log.schemas.confirm(started)  # the new snapshot is built on every change before it
             placing.clean_up(is_committed=True)
             return Committed(snapshot_id, starts)
+
+    def _become_another(self) -> None:
+        """In a forked child: it has a watermark of its own, and is fenced until it claims the name itself."""
+        self._token = self.log.runtime.token()
 
     def _note_commit(self, draft: Draft, staged: Staged, marker: Any, *, is_last: bool) -> None:
         if self.name is not None:

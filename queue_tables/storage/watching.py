@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 _logger = logging.getLogger("queue_tables")
@@ -20,35 +21,44 @@ class _Listener:
 
 class _SharedObserver:
     def __init__(self) -> None:
-        self.forget()
+        self._forget()
+        # A child that is forked in the middle of the imports below would wait for ever to make them itself.
+        os.register_at_fork(
+            before=lambda: self._lock.acquire(),
+            after_in_parent=lambda: self._lock.release(),
+            after_in_child=self._forget,
+        )
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         self._lock = threading.Lock()
         self._observer: Any = None
         self._listeners: dict[str, int] = {}
 
     def watch(self, folder: str, on_file: Callable[[str], None]) -> Callable[[], None]:
-        # Imported here to keep it off the start-up path of programs that only write.
-        from watchdog.events import FileCreatedEvent, FileMovedEvent
-        from watchdog.observers import Observer
-
+        """Gives a function that ends the watch. There may be no events at all, so callers also poll."""
         listener = _Listener(on_file)
         with self._lock:
-            if self._observer is None:
-                self._observer = Observer()
-                self._observer.start()
+            # Imported here to keep it off the start-up path of programs that only write.
+            from watchdog.events import FileCreatedEvent, FileMovedEvent
+            from watchdog.observers import Observer
+
             try:
+                if self._observer is None or not self._observer.is_alive():
+                    self._observer, self._listeners = Observer(), {}
+                    self._observer.start()
                 events = [FileCreatedEvent, FileMovedEvent]
                 handle = self._observer.schedule(listener, folder, event_filter=events)
-            except OSError as error:
+            except (OSError, RuntimeError) as error:  # the system is short of watches or threads
                 _logger.warning("Cannot watch %s (%s); polling it instead.", folder, error)
                 return lambda: None
             self._listeners[folder] = self._listeners.get(folder, 0) + 1
-        return lambda: self._unwatch(folder, listener, handle)
+            return partial(self._unwatch, self._observer, folder, listener, handle)
 
-    def _unwatch(self, folder: str, listener: _Listener, handle: Any) -> None:
+    def _unwatch(self, observer: Any, folder: str, listener: _Listener, handle: Any) -> None:
         # watchdog forgets a watch by itself when its folder is deleted.
         with self._lock, suppress(KeyError):
+            if observer is not self._observer:  # it has died, or stayed with the parent process
+                return
             self._listeners[folder] -= 1
             if self._listeners[folder]:
                 self._observer.remove_handler_for_watch(listener, handle)
@@ -57,6 +67,4 @@ class _SharedObserver:
                 self._observer.unschedule(handle)
 
 
-_shared = _SharedObserver()
-os.register_at_fork(after_in_child=_shared.forget)
-watch = _shared.watch
+watch = _SharedObserver().watch

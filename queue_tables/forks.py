@@ -1,0 +1,77 @@
+"""State that a forked child must not share with its parent.
+
+A child has a copy of every object, but only the thread that forked. So a lock that another thread held stays
+locked for ever, and a random token names two processes.
+"""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar, cast
+from weakref import WeakMethod
+
+from queue_tables.errors import ClosedError
+
+T = TypeVar("T")
+
+_renewals: dict[int, WeakMethod[Callable[[], None]]] = {}  # by the id of the reference
+
+
+def after_fork(method: Callable[[], None]) -> None:
+    """Call a bound method in each forked child, for as long as its object lives. It must not block or do I/O."""
+    reference = WeakMethod(cast(MethodType, method), lambda dead, live=_renewals: live.pop(id(dead), None))
+    _renewals[id(reference)] = reference
+
+
+def _renew_all() -> None:
+    for reference in list(_renewals.values()):
+        if method := reference():
+            method()
+
+
+os.register_at_fork(after_in_child=_renew_all)
+
+
+def opened_by_parent(client: str) -> ClosedError:
+    """The error for a producer or consumer that was open when this process was forked."""
+    return ClosedError(
+        f"This {client} was opened before a fork, and belongs to the parent process. Open a new one in the child."
+    )
+
+
+class Lock:
+    """A `threading.Lock` that is free in a forked child. The thread that holds it must not fork."""
+
+    def __init__(self) -> None:
+        self._renew()
+        after_fork(self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.Lock()
+
+    def acquire(self, *, blocking: bool = True) -> bool:
+        return self._lock.acquire(blocking)
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class cached_property(functools.cached_property[T]):  # noqa: N801 - it stands in for its namesake
+    """Python 3.11's holds one lock for all instances while it computes. This one's is free in a forked child."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        after_fork(self._renew)
+
+    def _renew(self) -> None:
+        name = self.attrname
+        super().__init__(self.func)
+        self.attrname = name
