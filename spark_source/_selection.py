@@ -96,7 +96,7 @@ class Selection:
 
     def _appended(self, span: Span) -> Iterator[Chunk]:
         offset = span.start
-        for rows in FileReader(self._log, self._log.definition, self._stored).read_span(span):
+        for rows in FileReader(self._log, self._log.definition, self._stored).read_as_planned(span):
             yield Chunk(span.bucket_id, offset, rows)
             offset += rows.num_rows
 

@@ -4,14 +4,14 @@ A row's offset never changes, so when a file has been merged away and deleted th
 from wherever the latest snapshot keeps them. That is how a long read outlives its snapshot.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from queue_tables.errors import CorruptFileError, MissingFileError
+from queue_tables.errors import CorruptFileError, MissingFileError, NotFoundError
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.log.commit_times import TimeMark, marks_of
@@ -80,7 +80,29 @@ class FileReader:
             room -= self._ahead[file.name].get_total_buffer_size()
 
     def read_span(self, span: Span) -> Iterator[pa.Table]:
-        """The span's rows in order, at most a row group at a time."""
+        """The span's rows in order, at most a row group at a time. A column dropped meanwhile may become null."""
+        return self._read_span(span, lambda _: None)
+
+    def read_as_planned(self, span: Span) -> Iterator[pa.Table]:
+        """As `read_span`, but raises if values of a column that was dropped meanwhile are lost."""
+
+        def check(replanned: Span) -> None:
+            planned = (file for file in span.files if file.end > replanned.start)
+            stored = {column for file in planned for column in self._columns_of(file)}
+            for file in (one for one in replanned.files if one.schema_id > self._definition.schema.id):
+                if lost := stored - self._columns_of(file):
+                    raise NotFoundError(
+                        f"Column {min(lost)!r} of {self._log.name} was dropped during this read, and its values "
+                        "have expired. Read again, with the present columns."
+                    )
+
+        return self._read_span(span, check)
+
+    def _columns_of(self, file: DataFile) -> set[str]:
+        stored = self._log.schemas.get(file.schema_id).columns_by_id
+        return {name for name in self._names if self._definition.schema.field_ids[name] in stored}
+
+    def _read_span(self, span: Span, on_replanned: Callable[[Span], None]) -> Iterator[pa.Table]:
         position, end = span.start, span.end
         while position < end:
             if position >= span.end:  # planning again has met a gap, so this raises
@@ -96,6 +118,7 @@ class FileReader:
                 span = plan_span(self._log, live, span.bucket_id, position, end)
                 if any(error.path.endswith(file.name) for file in span.files):
                     raise
+                on_replanned(span)
 
     def read_files(self, files: Sequence[DataFile], start: int, end: int) -> Iterator[pa.Table]:
         """Rows from exactly these files."""

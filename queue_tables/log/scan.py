@@ -72,7 +72,7 @@ class Scan:
         return pa.Table.from_batches([batch for part in parts for batch in part], self.schema)
 
     def _rows(self, span: Span) -> Iterator[pa.Table]:
-        return self._reader.read_span(span)
+        return self._reader.read_as_planned(span)
 
 
 @singledispatch

@@ -159,3 +159,18 @@ def test_a_keyed_scan_of_a_snapshot_that_expires_as_it_begins_says_so_at_once(ca
 
     with pytest.raises(NotFoundError, match="no snapshot 1"):
         table.scan(snapshot=1)
+
+
+@pytest.mark.parametrize("moment", [{}, {"snapshot": 2}], ids=["now", "past"])
+def test_a_scan_never_gives_nulls_for_values_that_were_dropped_and_expired_under_it(catalog, moment):
+    table = catalog.create_table("t", {"n": int, "note": str})
+    for number in (1, 2):
+        table.write({"n": number, "note": "kept"})
+    with_notes, without = table.scan(**moment), table.scan(["n"], **moment)
+
+    table.drop_column("note")
+    squeeze(table)
+
+    with pytest.raises(NotFoundError, match=r"'note' .* was dropped during this read"):
+        with_notes.read_all()
+    assert without.read_all()["n"].to_pylist() == [1, 2]
