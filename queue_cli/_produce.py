@@ -32,9 +32,18 @@ from queue_tables.new_tables import KAFKA_SCHEMA
 if TYPE_CHECKING:
     from producers.files import FileLoader, LoadResult
 
-_TEXT_FLAGS = ("delimiter", "date_order", "decimal_comma", "timezone", "null", "skip_rows")
+_TEXT_FLAGS = (
+    "delimiter",
+    "date_order",
+    "decimal_comma",
+    "timezone",
+    "null",
+    "skip_rows",
+    "quoting",
+    "as_numbers",
+)
 _CHANGE_FLAGS = ("source_table", "decimal_encoding", "follow")
-_FILE_FLAGS = ("watch", "settle", "topic", "overwrite", "partition", "force")
+_FILE_FLAGS = ("hive_partitioning", "watch", "settle", "topic", "overwrite", "partition", "force")
 
 
 def produce(
@@ -73,6 +82,19 @@ def produce(
         list[str] | None, typer.Option(metavar="TEXT", help="A CSV cell that means null; repeatable.")
     ] = None,
     skip_rows: Annotated[int | None, typer.Option(metavar="N", help="The lines above the header.")] = None,
+    quoting: Annotated[
+        bool | None,
+        typer.Option("--quoting/--no-quoting", help="Quotes enclose cells, or are part of their values."),
+    ] = None,
+    hive_partitioning: Annotated[
+        bool,
+        typer.Option(
+            "--hive-partitioning/--no-hive-partitioning", help="Take columns from folders such as day=mon."
+        ),
+    ] = True,
+    as_numbers: Annotated[
+        bool, typer.Option("--as-numbers", help="Store 007 as 7 in a column of numbers that a file created.")
+    ] = False,
     dead_letter: Annotated[
         str | None, typer.Option(metavar="TABLE", help="Store bad rows there, and the others as usual.")
     ] = None,
@@ -127,6 +149,9 @@ def produce(
         timezone=timezone,
         null=tuple(null or ()),
         skip_rows=skip_rows,
+        quoting=quoting,
+        hive_partitioning=hive_partitioning,
+        as_numbers=as_numbers,
     )
     layout = Layout(buckets, bucket_key, primary_key, partition_by, event_time, options, topic)
     if format is not None and is_change_format(format):

@@ -47,10 +47,13 @@ def _is_among(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
 
 
 class CsvColumns:
-    def __init__(self, header: Header, schema: pa.Schema, parser: ScalarParser, notify: Notify) -> None:
+    def __init__(
+        self, header: Header, schema: pa.Schema, parser: ScalarParser, notify: Notify, in_path: frozenset[str]
+    ) -> None:
+        """`in_path` are the columns that the file's folders give."""
         self._header, self._schema, self._parser, self._notify = header, schema, parser, notify
         self._json = JsonColumns(ScalarParser(parser.options, [PLAIN]), notify)
-        self._positions = self._match_header()
+        self._positions = self._match_header(in_path)
         self._unnamed = sorted(set(range(len(header.names))) - set(self._positions.values()))
 
     @property
@@ -74,7 +77,7 @@ class CsvColumns:
                 "record. If it sums the others, remove it."
             )
 
-    def _match_header(self) -> dict[str, int]:
+    def _match_header(self, in_path: frozenset[str]) -> dict[str, int]:
         names, line = Names(self._schema.names), self._header.line
         positions: dict[str, int] = {}
         for position, written in enumerate(column_names(self._header)):
@@ -85,7 +88,9 @@ class CsvColumns:
                 positions[name] = position
             elif self._header.names[position]:
                 raise names.unknown(written, line)
-        missing = [field for field in self._schema if field.name not in positions]
+        missing = [
+            field for field in self._schema if field.name not in positions and field.name not in in_path
+        ]
         if required := [field.name for field in missing if not field.nullable]:
             raise InvalidRecordError(
                 required[0], f"is required, but not in the header on line {line}. Add it."

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from producers.files._csv_columns import NO_VALUE
-from producers.files._csv_rows import LINE, Header, Row, one_column_advice, split_rows
+from producers.files._csv_grammar import LINE, Row, split_rows
+from producers.files._csv_quotes import OFTEN_UNQUOTED
+from producers.files._csv_rows import Header, one_column_advice
 from producers.files._faults import Notify, bad_record, record_too_long, shown
 from producers.files._names import Names
 from producers.files._options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
@@ -21,8 +23,11 @@ from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
 _EXCEL_HINT = re.compile(r'"?sep=([,;\t|:^~ ])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
-# Years are left out because they often head columns.
-_NUMBER_OR_DATE = re.compile(r"(?!(?:19|20)\d\d$)[+-]?\d[\d.,:/TZ +-]*")
+# A number, a date, an email address, a URL or a UUID. Years are left out because they often head columns.
+_NEVER_A_NAME = re.compile(
+    r"(?!(?:19|20)\d\d$)[+-]?\d[\d.,:/TZ +-]*|[\w.+-]++@[\w-]++(?:\.[a-z]++)++|https?://\S+"
+    r"|(?i:[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12})"
+)
 _VALUE = re.compile(r"[+-]?\d[\d.,:/TZ +-]*")
 _VALUE_WORDS = {word.casefold() for word in (*NO_VALUE, "true", "false", "nan", "inf", "infinity")}
 _MAX_TITLE_ROWS = 10
@@ -45,7 +50,7 @@ def read_header(
         text += more
         if hint := _EXCEL_HINT.match(text):
             text, line, delimiters = text[hint.end() :], line + 1, options.delimiter or hint[1]
-        samples = {delimiter: _sample(text, line, delimiter) for delimiter in delimiters}
+        samples = {delimiter: _sample(text, line, delimiter, options) for delimiter in delimiters}
         if options.skip_rows is not None and names:
             samples = {mark: list(filter(_extent, rows))[:1] for mark, rows in samples.items()}
         found = _by_names(samples, names) if names else None
@@ -62,7 +67,9 @@ def read_header(
             f"starting with {shown(delimiter.join(skipped[0].cells))}. If that is wrong, pass --skip-rows."
         )
     rest = itertools.chain([text[row.end :]], texts)
-    return _header(row, delimiter), line + count_lines(text[: row.end]), rest
+    start = max((above.end for above in samples[delimiter] if above.end < row.end), default=0)
+    header = _header(row, delimiter, _quoting(text[start : row.end], row, delimiter, options))
+    return header, line + count_lines(text[: row.end]), rest
 
 
 def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
@@ -74,11 +81,32 @@ def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
             yield text[start:]
 
 
-def _sample(text: str, line: int, delimiter: str) -> list[Row]:
+def _quoting(written: str, header: Row, delimiter: str, options: ReadOptions) -> bool | None:
+    """Whether quotes enclose cells, as far as the header tells. `written` is its text."""
+    if options.quoting is not None:
+        return options.quoting
+    is_quoted = written.count('"') > sum(cell.count('"') for cell in header.cells)
+    return True if is_quoted or delimiter not in OFTEN_UNQUOTED else None
+
+
+def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> list[Row]:
+    """The first rows. Where quoting is in doubt, they are read in the way that gives more of one width."""
+    rows = _first_rows(text, line, delimiter, quoting=options.quoting is not False)
+    if options.quoting is None and delimiter in OFTEN_UNQUOTED and '"' in text and delimiter in text:
+        plain = _first_rows(text, line, delimiter, quoting=False)
+        return max(rows, plain, key=_count_of_one_width)
+    return rows
+
+
+def _count_of_one_width(rows: list[Row]) -> int:
+    return max(Counter(len(row.cells) for row in rows if len(row.cells) > 1).values(), default=0)
+
+
+def _first_rows(text: str, line: int, delimiter: str, *, quoting: bool) -> list[Row]:
     rows: list[Row] = []
     # With the wrong delimiter quotes seem misplaced. With the right one the fault is met again later.
     with suppress(InvalidRecordError):
-        for row in split_rows(text, line, delimiter):
+        for row in split_rows(text, line, delimiter, quoting=quoting):
             rows.append(row)
             if len(rows) >= _SAMPLE_ROWS and _extent(row):
                 break
@@ -119,7 +147,7 @@ def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str,
         [one for one in filled if one.line >= row.line], samples[delimiter], delimiter, options
     )
     unnamed = sum(not cell.strip() for cell in row.cells[:usual])
-    if any(_NUMBER_OR_DATE.fullmatch(cell.strip()) for cell in row.cells) or unnamed > max(1, usual // 3):
+    if any(_NEVER_A_NAME.fullmatch(cell.strip()) for cell in row.cells) or unnamed > max(1, usual // 3):
         if row is not filled[0] and len(filled[0].cells) == 1:
             raise InvalidArgumentError(
                 f"Line {filled[0].line} has one cell, but line {row.line} has {len(row.cells)} and is no header: "
@@ -129,7 +157,24 @@ def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str,
             f"Line {row.line} does not look like a header that names each column: "
             f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
         )
+    _check_is_not_one_column(filled, row, delimiter, options)
     return delimiter, row
+
+
+def _check_is_not_one_column(filled: list[Row], header: Row, delimiter: str, options: ReadOptions) -> None:
+    """Lone cells right above a header are its title only if numbers or dates below it show that it is one."""
+    above = [row for row in filled if row.line < header.line]
+    if options.delimiter or options.format == "tsv" or not above or any(len(row.cells) > 1 for row in above):
+        return
+    is_title_apart = (
+        len(above) == 1 and header.line > above[0].line + 1 and len(above[0].cells[0].split()) > 1
+    )
+    if not is_title_apart and not _typed_columns(filled[len(above) + 1 :], _extent(header), options):
+        raise InvalidArgumentError(
+            f"The header could be line {above[0].line}, {shown(above[0].cells[0])}, or line {header.line}, "
+            f"{shown(delimiter.join(header.cells))}. {one_column_advice(delimiter)} "
+            f"If the first is a title, pass --skip-rows {header.line - 1}."
+        )
 
 
 def _commonest(counts: list[int]) -> int:
@@ -212,8 +257,8 @@ def _typed_columns(rows: list[Row], width: int, options: ReadOptions) -> int:
     return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
 
 
-def _header(row: Row, delimiter: str) -> Header:
+def _header(row: Row, delimiter: str, quoting: bool | None) -> Header:
     if len(row.cells) > MAX_COLUMNS:
         raise bad_record(row.line, f"has more than the limit of {MAX_COLUMNS:,} columns. Split the file.")
     padded = len(row.cells) > 1 and any(cell.startswith(" ") for cell in row.cells[1:])
-    return Header(row.line, [cell.strip() for cell in row.cells], delimiter, padded)
+    return Header(row.line, [cell.strip() for cell in row.cells], delimiter, padded, quoting)

@@ -6,9 +6,9 @@ every line is one well-quoted row of the right width.
 
 import csv
 import io
-import re
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +16,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from producers.files._csv_grammar import Row, split_rows
+from producers.files._csv_quotes import shows_quoting
 from producers.files._faults import Lines as Lines
 from producers.files._faults import Notify, Reject, bad_record, record_too_long, shown
 from producers.files._options import MAX_RECORD_CHARS
 from producers.files._text import count_lines
 from queue_tables.errors import InvalidRecordError
-
-LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n)")
-
-
-class Row(NamedTuple):
-    line: int
-    end: int
-    cells: list[str]
 
 
 class Cells(NamedTuple):
@@ -55,61 +49,8 @@ class Header:
     delimiter: str
     padded: bool
     """Spaces follow the delimiters here, so those around an unquoted cell are not part of its value."""
-
-
-def split_rows(
-    text: str, line: int, delimiter: str, padded: bool = False, reject: Reject | None = None
-) -> Iterator[Row]:
-    """Yield the complete rows at the start of `text`: those with a line end, and no quote left open."""
-    mark = re.escape(delimiter)
-    space = "" if delimiter == " " else " *+"
-    cell = re.compile(rf'{space}"((?:[^"]++|"")*+)("?){space}|([^{mark}\r\n]*+)')
-    start = 0
-    while whole := LINE.match(text, start):
-        if '"' in whole[1]:
-            try:
-                row = _quoted_row(text, start, line, cell, delimiter, padded)
-            except InvalidRecordError as error:
-                if reject is None:
-                    raise
-                reject(line, error, whole[1])
-                row = Row(line, whole.end(), [])
-            if row is None:
-                return
-            line += count_lines(text[start : row.end])
-        else:
-            cells = whole[1].split(delimiter)
-            row = Row(line, whole.end(), [cell.strip(" ") for cell in cells] if padded else cells)
-            line += 1
-        if row.end - start > MAX_RECORD_CHARS:
-            raise record_too_long(row.line)
-        yield row
-        start = row.end
-
-
-def _quoted_row(
-    text: str, position: int, line: int, cell: re.Pattern[str], delimiter: str, padded: bool
-) -> Row | None:
-    cells = []
-    while match := cell.match(text, position):
-        quoted, closed, bare = match.groups()
-        position = match.end()
-        if position == len(text):
-            break
-        if closed:
-            cells.append(quoted.replace('""', '"'))
-        else:
-            cells.append(bare.strip(" ") if padded else bare)
-        if text[position] in "\r\n":
-            return Row(line, position + 1 + text.startswith("\r\n", position), cells)
-        if text[position] != delimiter:
-            raise bad_record(
-                line,
-                f"has text after the closing quote in cell {len(cells)}: "
-                f'{shown(text[match.start() : position + 10])}. Write a quote inside quotes as "".',
-            )
-        position += 1
-    return None
+    quoting: bool | None
+    """Whether quotes enclose cells. None until the rows show it."""
 
 
 def read_cells(
@@ -117,10 +58,12 @@ def read_cells(
 ) -> Iterator[Cells]:
     """Yield the rows below the header, each block as soon as its text arrives. Blank rows are left out."""
     pending = ""
-    for text in texts:
-        pending += text
+    for text in itertools.chain(texts, [None]):
+        pending += text or ""
         end = pending.rfind("\n") + 1
         block = pending[: max(end, pending.rfind("\r", end) + 1)]
+        if header.quoting is None:
+            header = _with_quoting_of(block, header, notify, is_all=text is None)
         data = block.encode()
         line_count = count_lines(data)
         if columns := _parse_regular(block, data, line_count, header):
@@ -135,20 +78,32 @@ def read_cells(
         if len(pending) > MAX_RECORD_CHARS:
             raise record_too_long(line)
     if pending:
-        raise bad_record(line, f"has a quote that is never closed: {shown(pending)}. Close or remove it.")
+        raise bad_record(
+            line,
+            f"has a quote that is never closed: {shown(pending)}. Close or remove it, "
+            "or pass --no-quoting if quotes are part of the values.",
+        )
+
+
+def _with_quoting_of(block: str, header: Header, notify: Notify, *, is_all: bool) -> Header:
+    quoting = shows_quoting(block, header.delimiter, len(header.names), notify, is_all=is_all)
+    if quoting is False:
+        notify("Quotes are kept as part of the values. If they enclose cells, pass --quoting.")
+    return replace(header, quoting=quoting)
 
 
 def _parse_regular(block: str, data: bytes, line_count: int, header: Header) -> list[pa.Array] | None:
     if header.padded or not 0 < len(block) <= MAX_RECORD_CHARS or block.startswith("\ufeff"):
         return None
-    if '"' in block and not _well_quoted(block, header.delimiter):
+    is_quoted = header.quoting is not False
+    if is_quoted and '"' in block and not _well_quoted(block, header.delimiter):
         return None
     names = [str(index) for index in range(len(header.names))]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=header.delimiter),
+            pyarrow.csv.ParseOptions(delimiter=header.delimiter, quote_char=is_quoted and '"'),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
     except pa.ArrowInvalid:  # A row of another width, which the slower parser accepts or explains.
@@ -169,7 +124,9 @@ def _well_quoted(block: str, delimiter: str) -> bool:
 def _parse_irregular(block: str, line: int, header: Header, reject: Reject | None) -> tuple[Cells, int]:
     rows, lines, end = [], [], 0
     width = len(header.names)
-    for row in split_rows(block, line, header.delimiter, header.padded, reject):
+    for row in split_rows(
+        block, line, header.delimiter, header.padded, reject, quoting=header.quoting is not False
+    ):
         start, end = end, row.end
         try:
             if len(row.cells) == width or any(map(str.strip, row.cells)):

@@ -97,7 +97,9 @@ class ScalarGuess:
         if doubles := [values for reading, values in results.items() if pa.types.is_floating(reading.type)]:
             self.has_bare_exponents |= any_match(distinct, _BARE_EXPONENT)
             self.has_fractions |= surely_numbers or any_match(distinct, _FRACTION)
-            self.has_twins |= not surely_numbers and _has_twins(distinct, doubles[0])
+            self.has_twins |= not (surely_numbers or self._parser.options.as_numbers) and _has_twins(
+                distinct, doubles[0]
+            )
         self.may_be_day_numbers = self.may_be_day_numbers and all_match(distinct, _DAY_NUMBER)
         by_type: dict[pa.DataType, pa.Array] = {}
         for reading, values in results.items():
@@ -173,9 +175,10 @@ def common_type(guesses: list[ScalarGuess], types: list[pa.DataType], notify: No
         return pa.string()
     if any(guess.has_twins for guess in guesses):
         notify(
-            f"Column {column!r} is read as numbers, so values such as 1.1 and 1.10 become equal. "
-            "If they are codes or versions, create the table with a text column first."
+            f"Column {column!r} is read as text, to keep values such as 1.1 and 1.10 apart. "
+            "If they are the same number, pass --as-numbers."
         )
+        return pa.string()
     if all(guess.may_be_day_numbers for guess in guesses):
         notify(
             f"Column {column!r} is read as numbers. If they are a spreadsheet's dates, "

@@ -124,8 +124,7 @@ class Load:
 
     def _plan(self, sources: list[Path | BinaryIO], producer_id: str | None) -> list[_Part]:
         receipts, parts = Receipts.read(self._target.table if self._target.exists else None), []
-        if self._is_watching:  # where nobody is at hand to read a notice
-            self._guarded = receipts.inferred
+        self._guarded = receipts.inferred
         for source in sources:
             file = FileVersion(source) if isinstance(source, Path) and is_file(source) else None
             if file and producer_id is not None:

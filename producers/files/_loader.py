@@ -12,7 +12,7 @@ from producers.files._dead_letters import check_dead_letter_name
 from producers.files._entry import Overwrite
 from producers.files._faults import Notify
 from producers.files._load import Load, LoadResult
-from producers.files._options import ReadOptions
+from producers.files._options import ReadOptions, check_functions, check_read_arguments
 from producers.files._paths import Source, expand
 from producers.files._reader import Progress
 from producers.files._target import Create
@@ -26,7 +26,7 @@ from queue_tables import (
     QueueTablesError,
     UnsupportedFeatureError,
 )
-from queue_tables.arguments import checked_name, checked_seconds
+from queue_tables.arguments import check_flags, checked_name, checked_seconds
 
 _FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError, UnsupportedFeatureError
 
@@ -58,6 +58,14 @@ class FileLoader:
         if not isinstance(self.catalog, Catalog):
             raise InvalidArgumentError(f"Expected a Catalog and a table's name, not {self.catalog!r:.80}.")
         checked_name("table name", self.table)
+        check_read_arguments(self.read_options, self.schema)
+        check_flags(add_columns=self.add_columns)
+        check_functions(
+            create=self.create,
+            on_progress=self.on_progress,
+            on_notice=self.on_notice,
+            interruptible=self.interruptible,
+        )
         if self.dead_letter is not None:
             check_dead_letter_name(self.dead_letter, self.table)
 
@@ -79,6 +87,7 @@ class FileLoader:
         `overwrite`, `partition` and `force` are those of `Table.write`: the whole input, also a pipe's or
         one stored before, replaces those rows in one commit.
         """
+        check_flags(again=again, overwrite=overwrite, force=force)
         if producer_id is not None:
             checked_name("producer ID", producer_id)
         if not overwrite and (partition is not None or force):
@@ -106,6 +115,9 @@ class FileLoader:
         A file is finished when it has not changed for `settle` seconds and is not open for writing.
         A file's own fault is raised, or given to `on_error`; that file is then left until it changes.
         """
+        if not isinstance(folder, str | os.PathLike):
+            raise InvalidArgumentError(f"`folder` must be a path, not {folder!r:.80}.")
+        check_functions(should_stop=should_stop, on_error=on_error)
         inbox = Inbox(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
         return self._watch(inbox, on_error)
 

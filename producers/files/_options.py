@@ -1,8 +1,13 @@
 """What a user can say about a file, and the limits on what a file may hold."""
 
+import re
 import zoneinfo
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import pyarrow as pa
+
+from queue_tables.arguments import check_flags, checked_integer
 from queue_tables.errors import InvalidArgumentError
 
 MAX_RECORD_CHARS = 16 * 1024 * 1024
@@ -11,6 +16,7 @@ MAX_COLUMNS = 4096
 
 FORMATS = ("csv", "tsv", "json", "jsonl", "parquet")
 DATE_ORDERS = ("dmy", "mdy")
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # how Python passes on an argument that is not UTF-8
 
 
 @dataclass(frozen=True)
@@ -32,21 +38,58 @@ class ReadOptions:
     """Cells that mean "no value" in any column. In text columns they take the place of the empty cell."""
     skip_rows: int | None = None
     """The number of lines above the header."""
+    quoting: bool | None = None
+    """True reads quotes around a cell as CSV does, and False as part of its value."""
+    hive_partitioning: bool = True
+    """Folders such as `day=mon` in a file's path give it columns."""
+    as_numbers: bool = False
+    """Store `007` as 7 in a column of numbers that a file created, and infer numbers from `1.1` and `1.10`."""
 
     def __post_init__(self) -> None:
+        for name in ("delimiter", "encoding", "timezone"):
+            check_type(name, getattr(self, name), str, "text")
+        check_flags(hive_partitioning=self.hive_partitioning, as_numbers=self.as_numbers)
+        check_type("decimal_comma", self.decimal_comma, bool, "True, False or None")
+        check_type("quoting", self.quoting, bool, "True, False or None")
         _check_choice("--format", self.format, FORMATS)
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         if self.delimiter in ("\\t", "tab"):
             object.__setattr__(self, "delimiter", "\t")
-        object.__setattr__(self, "null", (self.null,) if isinstance(self.null, str) else tuple(self.null))
+        object.__setattr__(self, "null", _checked_markers(self.null))
         if self.delimiter is not None:
             _check_delimiter(self.delimiter)
         if self.encoding is not None:
             _check_encoding(self.encoding)
         if self.timezone is not None:
             _check_timezone(self.timezone)
-        if self.skip_rows is not None and self.skip_rows < 0:
-            raise InvalidArgumentError(f"--skip-rows must be 0 or more, not {self.skip_rows}.")
+        if self.skip_rows is not None:
+            checked_integer("--skip-rows", self.skip_rows, 0)
+
+
+def check_type(name: str, value: object, kind: type, wanted: str) -> None:
+    """For an argument that may be None."""
+    if value is not None and not isinstance(value, kind):
+        raise InvalidArgumentError(f"`{name}` must be {wanted}, not {value!r:.80}.")
+
+
+def check_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise InvalidArgumentError(f"`{name}` must be a function, not {function!r:.80}.")
+
+
+def check_read_arguments(read_options: object, schema: object) -> None:
+    if not isinstance(read_options, ReadOptions):
+        raise InvalidArgumentError(f"`read_options` must be a ReadOptions, not {read_options!r:.80}.")
+    check_type("schema", schema, pa.Schema, "a pyarrow.Schema")
+
+
+def _checked_markers(given: str | Iterable[str]) -> tuple[str, ...]:
+    markers = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+    for marker in markers:
+        if not isinstance(marker, str) or _HALF_A_CHARACTER.search(marker):
+            raise InvalidArgumentError(f"--null takes text such as NA, not {marker!r:.80}.")
+    return markers
 
 
 def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:

@@ -17,14 +17,10 @@ def expand(sources: Iterable[Source]) -> list[Path | BinaryIO]:
     found: dict[object, Path | BinaryIO] = {}
     for source in sources:
         if isinstance(source, str | os.PathLike):
-            for path in _matches(os.fspath(source)):
+            for path in _matches(_checked_path(source)):
                 found.setdefault(os.path.realpath(path), path)
-        elif hasattr(source, "read") and not hasattr(source, "encoding"):
-            found[id(source)] = source
         else:
-            raise InvalidArgumentError(
-                f"Cannot load {source!r:.60}. Pass paths, patterns or a stream opened in binary mode."
-            )
+            found[id(source)] = checked_source(source)
     if not found:
         raise InvalidArgumentError("There is nothing to load. Name a file, a pattern or a stream.")
     if len(found) > 1 and not all(map(is_file, found.values())):
@@ -32,6 +28,30 @@ def expand(sources: Iterable[Source]) -> list[Path | BinaryIO]:
             "A pipe or stream cannot be loaded along with other inputs. Load it alone."
         )
     return list(found.values())
+
+
+def checked_source(source: Source) -> Path | BinaryIO:
+    """A path, which is no pattern, or a binary stream that can be read."""
+    if isinstance(source, str | os.PathLike):
+        return Path(_checked_path(source))
+    if not hasattr(source, "read") or hasattr(source, "encoding"):
+        raise InvalidArgumentError(
+            f"Cannot load {source!r:.60}. Pass paths, patterns or a stream opened in binary mode."
+        )
+    if getattr(source, "closed", False) or getattr(source, "mode", None) in ("wb", "ab", "xb"):
+        raise InvalidArgumentError(f"Cannot load {source!r:.60}, as it is not open for reading.")
+    return source
+
+
+def _checked_path(path: str | os.PathLike[str]) -> str:
+    text = os.fsdecode(path)
+    try:
+        is_valid = b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        is_valid = False
+    if not is_valid:
+        raise InvalidArgumentError(f"{text!r:.80} cannot be a file's name. Check the path.")
+    return text
 
 
 def is_file(source: Path | BinaryIO) -> bool:

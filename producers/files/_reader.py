@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -22,12 +23,13 @@ from producers.files._csv_repeats import without_repeated_headers
 from producers.files._csv_rows import Cells, Header, read_cells
 from producers.files._faults import Notify, Reject
 from producers.files._formats import refuse_other_formats, refuse_other_text
+from producers.files._hive import HiveColumns, hive_folders, inferred_type
 from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values, read_objects
 from producers.files._names import Names
 from producers.files._numbers import PLAIN
-from producers.files._options import MAX_RECORD_CHARS, ReadOptions
-from producers.files._paths import Source
+from producers.files._options import MAX_RECORD_CHARS, ReadOptions, check_functions, check_read_arguments
+from producers.files._paths import Source, checked_source, is_file
 from producers.files._records import Columns, Records
 from producers.files._replay import Replay
 from producers.files._scalars import ScalarParser, number_styles
@@ -44,6 +46,7 @@ from producers.files._source import (
 )
 from producers.files._text import decode
 from producers.files._thousands import checking_thousands
+from queue_tables.arguments import checked_seconds
 from queue_tables.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -77,9 +80,12 @@ def open_records(
     `on_progress` is told the bytes done and the input's size, if known; where there are two passes, each
     counts for half. `on_notice` is told, once each, of choices that the user may want to overrule.
     """
+    check_read_arguments(read_options, schema)
+    check_functions(on_progress=on_progress, on_notice=on_notice)
+    if infer_within is not None:
+        infer_within = checked_seconds("infer_within", infer_within, allow_zero=True)
     with ExitStack() as cleanup:
-        opened = Path(source) if isinstance(source, str | os.PathLike) else source
-        input_ = Input(opened, read_options, cleanup, on_progress, on_notice)
+        input_ = Input(checked_source(source), read_options, cleanup, on_progress, on_notice)
         yield input_.open(Columns(schema, Sketch(None) if schema is None else None), infer_within)
 
 
@@ -107,6 +113,7 @@ class Input:
         self._reject = sieve.reject if sieve else None
         self._pass_over: Reject | None = (lambda *_: None) if sieve else None  # for the first of two passes
         self._extension = format_named_by(source)
+        self._folders = hive_folders(self._path, options) if self._path and is_file(self._path) else []
         self._size = size_of(self._stream)
         self._position, self._passes, self._passes_done = 0, 1, 0
         self._notices: set[str] = set()
@@ -114,8 +121,9 @@ class Input:
 
     def survey(self, schema: pa.Schema | None, sketch: Sketch) -> None:
         """Only add to a sketch that several files share."""
+        sketch.observe_folders(self._folders, self._options)
         if (chunks := self._text_chunks()[0]) is None:
-            sketch.observe_schema(self._open_parquet(schema).schema)
+            sketch.observe_schema(self._read_parquet(schema)[0])
             return
         is_json, texts = self._sniff(self._texts(chunks))
         if is_json:
@@ -128,7 +136,9 @@ class Input:
     def open(self, wanted: Columns, infer_within: float | None = None) -> Records:
         chunks, is_compressed = self._text_chunks()
         if chunks is None:
-            return self._open_parquet(wanted.schema)
+            return self._open_parquet(wanted)
+        if wanted.sketch:
+            wanted.sketch.observe_folders(self._folders, self._options)
         self._passes = 2 if wanted.sketch else 1
         if wanted.sketch and self._size is None:
             self._replay = Replay(
@@ -149,15 +159,34 @@ class Input:
             self._spool(chunks)
         return None, compressed
 
-    def _open_parquet(self, known: pa.Schema | None) -> Records:
-        if self._options not in (_DEFAULTS, ReadOptions(format="parquet")):
+    def _open_parquet(self, wanted: Columns) -> Records:
+        own, blocks = self._read_parquet(wanted.schema)
+        fields, known = list(own), wanted.schema
+        for folder in self._folders:
+            if Names(field.name for field in fields).find(folder.column) is not None:
+                continue
+            if known is None:
+                fields.append(pa.field(folder.column, inferred_type([folder.value], self._options)))
+            elif name := Names(known.names).find(folder.column):
+                fields.append(known.field(name))
+        schema = pa.schema(fields, own.metadata)
+        hive = self._hive_columns(schema, wanted)
+        return Records(schema, self._converted(blocks, lambda rows: hive.fill(rows.renamed(own))))
+
+    def _read_parquet(self, known: pa.Schema | None) -> tuple[pa.Schema, Iterator[_parquet.Rows]]:
+        """The file's own columns, with their names spelled as in `known`."""
+        if replace(self._options, format=None, hive_partitioning=True) != _DEFAULTS and not self._folders:
             self._notify("Parquet is read as it is, so the flags for text files have no effect.")
         size = self._size or 0
         schema, blocks = _parquet.read_parquet(
             self._stream, lambda rows, total: self._report(size * rows // total)
         )
-        renamed = schema if known is None else named_like(schema, known)
-        return Records(renamed, self._converted(blocks, lambda rows: rows.renamed(renamed)))
+        return schema if known is None else named_like(schema, known), blocks
+
+    def _hive_columns(self, schema: pa.Schema, wanted: Columns) -> HiveColumns:
+        parser = self._json_parser()
+        parser.guarded = self._guarded(wanted)
+        return HiveColumns(self._folders, schema, parser)
 
     def _open_json(self, texts: Iterator[str], wanted: Columns) -> Records:
         schema, sketch, styles = wanted.schema, wanted.sketch, wanted.styles
@@ -169,6 +198,7 @@ class Input:
             sketch.observe_json(self._sample(self._objects(texts, self._pass_over)), parser)
             schema, texts = sketch.settle(self._notify), self._read_again()
         parser.guarded = self._guarded(wanted)
+        hive = self._hive_columns(schema, wanted)
         columns, blocks = JsonColumns(parser, self._notify), self._objects(texts, self._reject)
 
         def grow(objects: Values) -> Values:
@@ -176,11 +206,12 @@ class Input:
             later = Sketch(schema)
             later.observe_json(iter([objects]), self._json_parser())
             schema = later.settle(self._notify)
-            parser.guarded |= later.inferred
+            parser.guarded |= frozenset() if self._options.as_numbers else later.inferred
             return objects
 
         def convert(objects: Values) -> pa.RecordBatch:
-            return pa.RecordBatch.from_arrays(columns.fields(objects, list(schema or ())), schema=schema)
+            own = hive.file_schema if self._folders else schema
+            return hive.fill(pa.RecordBatch.from_arrays(columns.fields(objects, list(own or ())), schema=own))
 
         blocks = map(grow, blocks) if wanted.may_grow and self._is_live else blocks
         return Records(schema, self._converted(blocks, convert), self._is_live)
@@ -204,10 +235,13 @@ class Input:
             schema = sketch.settle(self._notify)
             texts = skip_lines(self._read_again(), line - 1 - (self._options.skip_rows or 0))
         parser.guarded = self._guarded(wanted)
-        columns = CsvColumns(header, schema, parser, self._notify)
+        hive = self._hive_columns(schema, wanted)
+        columns = CsvColumns(header, hive.file_schema, parser, self._notify, hive.names)
         blocks = columns.noting_totals(self._cells(texts, line, header, self._reject))
         blocks = checking_thousands(blocks, columns.fields, self._options)
-        return Records(schema, self._converted(blocks, columns.convert), self._is_live)
+        return Records(
+            schema, self._converted(blocks, lambda cells: hive.fill(columns.convert(cells))), self._is_live
+        )
 
     def _cells(
         self, texts: Iterator[str], line: int, header: Header, reject: Reject | None
@@ -217,6 +251,8 @@ class Input:
 
     def _guarded(self, wanted: Columns) -> frozenset[str]:
         """Inference has seen only the first rows of a live pipe."""
+        if self._options.as_numbers:
+            return frozenset()
         return wanted.guarded | (wanted.sketch.inferred if wanted.sketch and self._is_live else frozenset())
 
     def _converted(

@@ -180,8 +180,7 @@ class ScalarParser:
             if is_guarded and (loss := _numbers.loss_in(texts, type_, style)):
                 raise MisfitError(
                     f"would be changed: earlier rows made the column {type_}, which does not keep {loss}. "
-                    "To keep them, create the table with a text column. To store the number, load it "
-                    "into the table that now exists, without --watch"
+                    "To keep them, create the table with a text column. To store the number, pass --as-numbers"
                 )
             return values
 

@@ -15,10 +15,12 @@ from producers.files._csv_columns import bare_cells, column_names, filled_cells
 from producers.files._csv_guess import CsvGuess
 from producers.files._csv_rows import Cells, Header
 from producers.files._faults import Notify
+from producers.files._hive import HiveFolder, inferred_type
 from producers.files._inference import JsonGuess
 from producers.files._json_columns import keys_of
 from producers.files._json_rows import Values
 from producers.files._names import Names
+from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_number
 from producers.files._schemas import declarable, merged
 from queue_tables.errors import InvalidArgumentError
@@ -36,8 +38,11 @@ class Sketch:
         self._unused: set[str] = set()  # columns with neither a name nor a value
         self._json: JsonGuess | None = None
         self._typed: pa.Schema | None = None
+        self._hive: dict[str, list[str | None]] = {}
+        self._hive_options = ReadOptions()
         self._widest = 0
         self._from_text: list[pa.Field] = []
+        self._from_paths: list[pa.Field] = []
         self.has_rows = False
         self.csv_styles: dict[Path | None, dict[str, list[str]]] = {}
         self.json_styles: dict[str, list[str]] = {}
@@ -54,7 +59,7 @@ class Sketch:
     @property
     def inferred(self) -> frozenset[str]:
         """The new columns whose types could change a later value."""
-        fields = self._from_text
+        fields = self._from_text + self._from_paths
         return frozenset(one.name for one in fields if is_number(one.type) or pa.types.is_nested(one.type))
 
     def observe_csv(
@@ -100,6 +105,14 @@ class Sketch:
         new = pa.schema(field for field in schema if self._is_new(field.name))
         self._typed = new if self._typed is None else merged(self._typed, new)
 
+    def observe_folders(self, folders: list[HiveFolder], options: ReadOptions) -> None:
+        self._hive_options = options
+        for folder in folders:
+            if self._is_new(folder.column):
+                self._hive.setdefault(Names(self._hive).find(folder.column) or folder.column, []).append(
+                    folder.value
+                )
+
     def settle(self, notify: Notify) -> pa.Schema:
         """The known columns, and then the new ones."""
         found = []
@@ -110,6 +123,13 @@ class Sketch:
         self._from_text = [field for schema in found for field in schema]
         found += [] if self._typed is None else [self._typed]
         new = list(declarable(reduce(merged, found))) if found else []
+        in_files = Names(field.name for field in new)
+        self._from_paths = [
+            pa.field(name, inferred_type(values, self._hive_options))
+            for name, values in self._hive.items()
+            if in_files.find(name) is None
+        ]
+        new += self._from_paths
         if self._known is not None:
             return pa.schema([*self._known, *(field.with_nullable(True) for field in new)])
         if not new:

@@ -9,6 +9,7 @@ import re
 import select
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -39,10 +40,11 @@ def open_path(path: Path) -> BinaryIO:
 
 def size_of(stream: BinaryIO) -> int | None:
     """The size of a stream that stands at its start and can be read again, else None."""
-    if not stream.seekable() or stream.tell() != 0:
-        return None
-    size = stream.seek(0, io.SEEK_END)
-    stream.seek(0)
+    with _explaining_failed_read():
+        if not hasattr(stream, "seekable") or not stream.seekable() or stream.tell() != 0:
+            return None
+        size = stream.seek(0, io.SEEK_END)
+        stream.seek(0)
     return size
 
 
@@ -53,21 +55,35 @@ def read_chunks(
     read = getattr(stream, "read1", stream.read)
     position, ended, max_bytes = 0, False, max_bytes or CHUNK_BYTES
     while not ended:
-        try:
-            pieces = [read(max_bytes)]
+        with _explaining_failed_read():
+            pieces = [_checked(read(max_bytes))]
             size, ended = len(pieces[0]), not pieces[0]
             # A pipe holds only 64 KiB, which would make a fast writer's batches tiny.
             deadline = time.monotonic() + _GATHER_SECONDS
             while not ended and size < max_bytes and time.monotonic() < deadline and is_ready(stream):
-                pieces.append(read(max_bytes - size))
+                pieces.append(_checked(read(max_bytes - size)))
                 size, ended = size + len(pieces[-1]), not pieces[-1]
-        except OSError as error:
-            raise StorageError(f"Reading the input failed: {error}. Check it and try again.") from error
         position += size
         if on_read:
             on_read(position)
         if size:
             yield b"".join(pieces)
+
+
+def _checked(piece: object) -> bytes:
+    if not isinstance(piece, bytes | bytearray | memoryview):
+        raise InvalidArgumentError(
+            f"The stream gave {piece!r:.40} instead of bytes. Open it in binary mode, and let it block."
+        )
+    return bytes(piece)
+
+
+@contextmanager
+def _explaining_failed_read() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:  # the last two come from a stream that decompresses
+        raise StorageError(f"Reading the input failed: {error}. Check it and try again.") from error
 
 
 def is_ready(stream: BinaryIO, seconds: float = _PAUSE_SECONDS) -> bool | None:

@@ -4,7 +4,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers.files import _source, open_records
+from producers.files import FileLoader, ReadOptions, _source, open_records
 from queue_tables import InvalidArgumentError, InvalidRecordError, QueueTablesError
 from tests.files.reading import read, read_column, stored
 
@@ -156,3 +156,35 @@ def test_one_column_of_decimal_commas_gets_advice_about_the_delimiter(schema):
         read("price\n1,5\n2,25\n", schema)
 
     assert read("price\n1,5\n2,25\n", schema, delimiter=";")["price"].to_pylist() == [1.5, 2.25]
+
+
+@pytest.mark.parametrize("first", [["red"], []])
+@pytest.mark.parametrize("mark", ["|", ";", ", "])
+def test_a_value_of_a_single_column_is_not_taken_for_the_header(mark, first):
+    values = [*first, f"red{mark}blue", f"green{mark}blue", f"pink{mark}red"]
+    text = "\n".join(["tags", *values])
+
+    with pytest.raises(InvalidArgumentError, match=r"line 1, 'tags'.*--delimiter.*--skip-rows"):
+        read(text)
+
+    assert read(text, delimiter="\t").to_pydict() == {"tags": values}
+    assert read(text, {"tags": pa.string()}, delimiter="\t").to_pydict() == {"tags": values}
+
+
+@pytest.mark.parametrize(
+    "value", ["ann@example.com", "https://example.com/a", "f81d4fae-7dec-11d0-a765-00a0c91e6bf6"]
+)
+def test_a_first_line_of_addresses_or_ids_is_not_taken_for_the_header(value):
+    with pytest.raises(InvalidArgumentError, match="does not look like a header"):
+        read(f"Ann,{value}\nBob,{value}\n")
+
+
+def test_a_later_file_does_not_lose_its_zeros_to_a_type_that_was_inferred(catalog, loader, save):
+    loader.load(save("a.csv", "zip\n10001\n"))
+    path = save("b.csv", "zip\n00501\n")
+
+    with pytest.raises(InvalidRecordError, match=r"'00501'.*--as-numbers"):
+        loader.load(path)
+    FileLoader(catalog, "t", read_options=ReadOptions(as_numbers=True)).load(path)
+
+    assert stored(catalog, "zip") == [10001, 501]

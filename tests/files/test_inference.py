@@ -52,13 +52,14 @@ def test_values_that_a_type_would_damage_stay_text(cells):
     assert read_column(cells).to_pylist() == cells
 
 
-def test_versions_stay_text_by_their_name_and_are_announced_otherwise():
+def test_versions_stay_text_by_their_name_or_where_numbers_would_make_them_equal():
     notices = []
 
     table = read("app_version,v\n1.10,1.10\n1.1,1.1\n", notices=notices)
 
-    assert table["app_version"].to_pylist() == ["1.10", "1.1"]
-    assert "1.1 and 1.10 become equal" in notices[-1]
+    assert table["app_version"].to_pylist() == table["v"].to_pylist() == ["1.10", "1.1"]
+    assert "1.1 and 1.10 apart" in notices[-1]
+    assert read("v\n1.10\n1.1\n", as_numbers=True)["v"].to_pylist() == [1.1, 1.1]
 
 
 def test_json_keys_that_differ_in_case_are_one_column_unless_an_object_has_both():

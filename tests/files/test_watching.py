@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from producers.files import FileLoader
+from producers.files import FileLoader, ReadOptions
 from tests.cli.running import wait_until
 from tests.files.reading import stored
 
@@ -125,7 +125,8 @@ def test_a_value_that_an_inferred_type_would_change_is_refused_also_after_a_rest
 
     assert stored(catalog, "zip") == [10001, 10002]
     assert "'00501', which would be changed" in str(errors[0])
-    assert (loader.load(refused).rows, "leading zeros" in notices[0]) == (1, True)
+    lenient = FileLoader(catalog, "t", read_options=ReadOptions(as_numbers=True), on_notice=notices.append)
+    assert (lenient.load(refused).rows, "leading zeros" in notices[0]) == (1, True)
 
 
 def test_a_declared_integer_column_takes_padded_numbers(catalog, save, results):
