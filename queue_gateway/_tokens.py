@@ -13,7 +13,7 @@ class Permission(IntEnum):
 
 
 class Tokens:
-    """With no tokens at all, everyone may write."""
+    """With no tokens at all, whoever is let in may write. Each protocol then lets in only the server's own user."""
 
     def __init__(self, read_write: Iterable[str] = (), read_only: Iterable[str] = ()) -> None:
         self._digests = [

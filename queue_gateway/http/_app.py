@@ -76,7 +76,7 @@ class Front:
         permission = (
             Permission.NONE
             if route.needs == Permission.NONE
-            else self._guard.permission(request, route.needs)
+            else await self._guard.permission(request, route.needs)
         )
         return await route.respond(request, self._context, permission)
 

@@ -2,16 +2,19 @@
 
 Invariant: a web page of another origin gets nothing and changes nothing, even with no tokens. A browser names
 the page's origin, or says that the request is cross-site; and a page whose own name has been pointed at this
-machine gives itself away by the Host header.
+machine gives itself away by the Host header. With no tokens, other users of the machine get nothing either.
 """
 
+import asyncio
 import ipaddress
 import re
 import socket
 from collections.abc import Iterable
+from weakref import WeakSet
 
 from aiohttp import web
 
+from queue_gateway._peers import OTHER_USER, is_own_user
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.http._errors import RefusedError
 
@@ -24,6 +27,7 @@ class Guard:
         own = [] if is_loopback else [socket.gethostname()]
         self._allowed = {_host_in(name.lower()) or name.lower() for name in allowed_hosts}
         self._names = self._allowed | {name.lower() for name in ("localhost", host, *own)}
+        self._own_connections = WeakSet[asyncio.Transport]()
 
     def check_origin(self, request: web.Request, *, is_page: bool) -> None:
         authority = request.headers.get("Host", "localhost").lower()
@@ -41,7 +45,9 @@ class Guard:
                 "A web page of another origin may not use this server. Call it from your backend."
             )
 
-    def permission(self, request: web.Request, needed: Permission) -> Permission:
+    async def permission(self, request: web.Request, needed: Permission) -> Permission:
+        if not self._tokens.are_required:
+            await self._check_user(request.transport)
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         permission = self._tokens.permission_of(token.strip() if scheme.lower() == "bearer" else None)
         if permission >= needed:
@@ -51,6 +57,15 @@ class Guard:
                 401, "UnauthorizedError", "Send a valid token as `Authorization: Bearer TOKEN`."
             )
         raise _forbidden("This token is read-only. Use a read-write one.")
+
+    async def _check_user(self, transport: asyncio.Transport | None) -> None:
+        if transport in self._own_connections:
+            return
+        if transport is None or not await is_own_user(
+            *map(transport.get_extra_info, ("sockname", "peername"))
+        ):
+            raise _forbidden(OTHER_USER)
+        self._own_connections.add(transport)
 
     def _is_our_name(self, host: str | None) -> bool:
         if host is None or host in self._names:

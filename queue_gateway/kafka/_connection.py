@@ -2,6 +2,7 @@
 
 Invariant: whatever a connection sends can end only that connection. Until it has authenticated, it may send
 only a few small frames, for a short time. One that holds shared memory and stalls is closed if others need it.
+When the gateway stops, every request that has begun is answered, because a client sends the others again.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 from kio.schema.errors import ErrorCode
 
+from queue_gateway._peers import OTHER_USER, is_own_user
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.kafka._apis import ADVERTISED, VERSIONS, Api, Handler
@@ -33,10 +35,17 @@ _SMALL_FRAME_BYTES = 2**16  # these never wait for memory, so groups keep their 
 _PIECE_BYTES = 2**18
 _MAX_IN_FLIGHT = 256
 _LAST_REQUESTS_SECONDS = 0.5  # for those that a client sent just before it closed
+_LINGER_SECONDS = 2.0  # for a client to read its last answers
 
 _MECHANISM = "PLAIN"
 # These can say that the whole request failed. After any other fails as a whole, its connection is closed.
 _HAVE_AN_ERROR_CODE = {Api.JOIN_GROUP, Api.SYNC_GROUP, Api.HEARTBEAT, Api.LIST_GROUPS, Api.INIT_PRODUCER_ID}
+# These can wait long, and store no records, so a gateway that stops cuts them short.
+_ANSWERS_WHEN_STOPPING: dict[int, Message] = {
+    Api.FETCH: {},
+    Api.JOIN_GROUP: {"error_code": ErrorCode.not_coordinator},
+    Api.SYNC_GROUP: {"error_code": ErrorCode.not_coordinator},
+}
 
 Reply = Callable[[], Awaitable[bytes]]
 
@@ -53,13 +62,22 @@ class Connection:
         self._reader, self._writer = streams
         self._session, self._tables, self._tokens, self._handlers = session, tables, tokens, handlers
         self._replies: asyncio.Queue[Reply] = asyncio.Queue(_MAX_IN_FLIGHT)
-        self._is_authenticating = False
+        self._is_authenticating = self._is_submitting = self._is_stopping = False
+        self._reading: asyncio.Task[None] | None = None
+        self._waiting: asyncio.Timeout | None = (
+            None  # of a request that waits for records or for other members
+        )
 
     async def serve(self) -> None:
-        tasks = [asyncio.create_task(self._read_requests()), asyncio.create_task(self._write_replies())]
+        self._reading = asyncio.create_task(self._read_requests())
+        writing = asyncio.create_task(self._write_replies())
+        tasks = [self._reading, writing]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for error in [task.exception() for task in done]:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if self._is_stopping and not writing.done():
+                tasks.append(asyncio.create_task(self._finish()))
+                await asyncio.wait(tasks[1:], return_when=asyncio.FIRST_COMPLETED)
+            for error in [task.exception() for task in tasks if task.done() and not task.cancelled()]:
                 if isinstance(error, QueueTablesError):
                     logger.warning("Closed a Kafka connection from %s: %s", self._session.client_host, error)
                 elif error is not None and not isinstance(error, OSError):
@@ -69,12 +87,32 @@ class Connection:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    def stop(self) -> None:
+        """Take no more requests. `serve` returns once those that were taken have been answered."""
+        self._is_stopping = True
+        if self._reading is not None and not self._is_submitting:
+            self._reading.cancel()
+        if self._waiting is not None and not self._waiting.expired():
+            self._waiting.reschedule(0)
+
+    async def _finish(self) -> None:
+        """Let the client close first. Closing on unread requests resets the connection, which can lose answers."""
+        await self._replies.join()
+        if self._writer.can_write_eof():
+            self._writer.write_eof()
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while await self._reader.read(_PIECE_BYTES):
+                pass
+
     async def _read_requests(self) -> None:
+        ends = map(self._writer.get_extra_info, ("sockname", "peername"))
+        if not self._tokens.are_required and not await is_own_user(*ends):
+            raise CloseConnectionError(OTHER_USER)
         with suppress(asyncio.IncompleteReadError):
             async with asyncio.timeout(AUTHENTICATION_SECONDS):
-                while self._session.permission is Permission.NONE:
+                while self._session.permission is Permission.NONE and not self._is_stopping:
                     await self._accept(await self._login_frame())
-            while True:
+            while not self._is_stopping:
                 await self._accept_next()
         async with asyncio.timeout(_LAST_REQUESTS_SECONDS):
             await self._replies.join()
@@ -174,8 +212,10 @@ class Connection:
             raise CloseConnectionError("The client did not authenticate. Give it a token by SASL/PLAIN.")
         elif header.api_key == Api.PRODUCE:
             produce = Produce(self._tables, self._session, request)
+            self._is_submitting = True
             await produce.submit()
             await self._replies.put(partial(_produced, header, produce, is_awaited=request["acks"] != 0))
+            self._is_submitting = False
         else:
             if not self._replies.empty():  # so that at most two requests are held
                 await self._replies.join()
@@ -184,12 +224,26 @@ class Connection:
     async def _handled(self, header: Header, client_id: str, request: Message) -> bytes:
         self._session.client_id, self._session.version = client_id, header.version
         try:
-            response = await self._handlers[header.api_key](self._session, request)
+            response = await self._response(header.api_key, request)
         except QueueTablesError as error:
             if header.api_key not in _HAVE_AN_ERROR_CODE or isinstance(error, CloseConnectionError):
                 raise
             response = group_failure(error)
         return encode_response(header, response)
+
+    async def _response(self, api_key: int, request: Message) -> Message:
+        handle = partial(self._handlers[api_key], self._session, request)
+        if api_key not in _ANSWERS_WHEN_STOPPING:
+            return await handle()
+        try:
+            async with asyncio.timeout(0 if self._is_stopping else None) as self._waiting:
+                return await handle()
+        except TimeoutError:
+            if not self._is_stopping:
+                raise
+            return _ANSWERS_WHEN_STOPPING[api_key]
+        finally:
+            self._waiting = None
 
     async def _send(self, header: Header, response: Message) -> None:
         await self._send_bytes(encode_response(header, response))

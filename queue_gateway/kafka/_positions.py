@@ -43,6 +43,11 @@ def in_use_elsewhere(log: Log, name: str) -> RefusalError:
     )
 
 
+def noted_names(log: Log) -> list[str]:
+    """The consumer IDs that have ever been a Kafka group's."""
+    return log.storage.folders(_NOTES_FOLDER)
+
+
 class GroupPosition:
     """Not safe to share between threads."""
 
@@ -60,6 +65,16 @@ class GroupPosition:
         self._check_has_offsets(position)
         self._notes.refresh()
         return self._committed_in(position)
+
+    def if_never_committed(self) -> Position | None:
+        """The position, if a Kafka group created it and nobody has moved it since."""
+        if (position := self._id.read()) is None:
+            return None
+        self._notes.refresh()
+        stored = {
+            bucket_id.bucket for bucket_id in position.offsets
+        }  # a bucket added since has no note either
+        return position if stored <= (uncommitted := self._uncommitted(position)) and uncommitted else None
 
     def create_if_missing(self) -> Position:
         if (position := self._id.read()) is not None:
@@ -126,6 +141,11 @@ class GroupPosition:
 
     def delete(self) -> None:
         self._id.delete(force=False, deadline=Deadline(self._log.runtime))
+
+    def delete_if_still(self, position: Position) -> None:
+        """Delete the ID if it is as `if_never_committed` gave it. Any member's heartbeat changes it."""
+        if self.if_never_committed() == position:
+            self._id.delete(force=True, deadline=Deadline(self._log.runtime))
 
     def _committed_in(self, position: Position) -> dict[int, Committed]:
         notes, found = self._valid(self._notes.value, position), {}

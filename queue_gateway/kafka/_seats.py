@@ -18,6 +18,7 @@ from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_else
 from queue_tables.errors import DeadlineExceededError, QueueTablesError, StorageError
 from queue_tables.log.group import Epochs, GroupMember, Membership
 from queue_tables.log.log import Log
+from queue_tables.log.position import Member
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
@@ -26,8 +27,17 @@ _WAIT_SECONDS = 3.0  # in one request
 _KEPT_FOR_RETRY_SECONDS = 10.0
 
 
+def is_seat(member: Member) -> bool:
+    """Whether a member of a consumer ID asks for what a gateway does: its lease time, and all the buckets."""
+    buckets = member.fixed_buckets or ()
+    return member.timeout_ms == SESSION_SECONDS * 1000 and buckets == tuple(range(len(buckets) or 1))
+
+
 class Seat:
-    """It is given up once `has_members` is false. `on_lost` is called if it is taken away."""
+    """A gateway's lease on a Kafka group's consumer ID in one table.
+
+    It is released once `has_members` is false. `on_lost` is called if it is taken away.
+    """
 
     def __init__(
         self, log: Log, name: str, has_members: Callable[[], bool], on_lost: Callable[[], None]
@@ -129,5 +139,5 @@ class Seat:
 
     def _leave(self) -> None:
         self._member.leave()
-        if self._position.exists() and not self._position.committed():
+        if self._position.if_never_committed() is not None:
             self._position.delete()  # as in Kafka, a group that never committed leaves nothing behind

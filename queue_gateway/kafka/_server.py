@@ -6,6 +6,7 @@ import ssl
 
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
+from queue_gateway.kafka._abandoned import keep_deleting_abandoned_groups
 from queue_gateway.kafka._apis import handlers
 from queue_gateway.kafka._connection import AUTHENTICATION_SECONDS, Connection
 from queue_gateway.kafka._coordinator import Coordinator
@@ -14,6 +15,7 @@ from queue_gateway.kafka._session import Session
 from queue_tables.errors import InvalidArgumentError
 
 MAX_CONNECTIONS = 2000
+_LAST_ANSWERS_SECONDS = 30.0
 _READ_AHEAD_BYTES = 2**16  # outside the shared limits, so it is small
 
 
@@ -41,7 +43,9 @@ class KafkaServer:
         self._coordinator = Coordinator(tables)
         self._handlers = handlers(tables, self._coordinator, create_topics)
         self._memory = Memory()
-        self._connections: set[asyncio.Task[None]] = set()
+        self._connections: dict[asyncio.Task[None], Connection] = {}
+        self._sweep: asyncio.Task[None] | None = None
+        self._is_closing = False
         self._server: asyncio.Server | None = None
 
     async def start(self) -> None:
@@ -60,19 +64,26 @@ class KafkaServer:
                 f"Kafka's protocol cannot be served on {self._host}:{self.port} ({error}). Choose another address."
             ) from None
         self.port = self._server.sockets[0].getsockname()[1]
+        self._sweep = asyncio.create_task(keep_deleting_abandoned_groups(self._tables))
 
     async def close(self) -> None:
-        """Clients retry what was not answered. Groups are handed on at once."""
+        """Stop listening, answer the requests that have begun, and hand the groups on."""
+        self._is_closing = True
         if self._server is not None:
             self._server.close()
-        for connection in self._connections:
-            connection.cancel()
-        await asyncio.gather(*self._connections, return_exceptions=True)
+        for connection in self._connections.values():
+            connection.stop()
+        if self._connections:
+            await asyncio.wait(self._connections, timeout=_LAST_ANSWERS_SECONDS)
+        tasks = [*self._connections, *filter(None, [self._sweep])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self._coordinator.close()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         local, peer = writer.get_extra_info("sockname"), writer.get_extra_info("peername")
-        if len(self._connections) >= MAX_CONNECTIONS or not local or not peer:
+        if self._is_closing or len(self._connections) >= MAX_CONNECTIONS or not local or not peer:
             writer.transport.abort()
             return
         host, port = self._advertised or (local[0], None)
@@ -80,8 +91,8 @@ class KafkaServer:
         session = Session(permission, peer[0], host, port or local[1], self._memory, response)
         connection = Connection((reader, writer), session, self._tables, self._tokens, self._handlers)
         task = asyncio.create_task(connection.serve())
-        self._connections.add(task)
-        task.add_done_callback(self._connections.discard)
+        self._connections[task] = connection
+        task.add_done_callback(self._connections.pop)
         task.add_done_callback(lambda _: _hang_up(writer))
 
 
