@@ -18,7 +18,8 @@ import pyarrow.compute as pc
 
 from producers.files._bad_rows import BadRow
 from producers.files._entry import Entry
-from producers.files._receipts import Receipt, Receipts
+from producers.files._receipt_search import Receipts
+from producers.files._receipts import Receipt
 from producers.files._source import explaining_lack_of_room, spool
 from producers.files._versions import path_in
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table

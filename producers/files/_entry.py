@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from producers.files._receipts import Receipt, Receipts
+from producers.files._partitions import partition_of_each, partitions_of
+from producers.files._receipt_search import Receipts
+from producers.files._receipts import Receipt
 from producers.files._versions import FILE_PREFIX, path_in
 from queue_tables.errors import FencedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.log.commit import CommitDeadline
@@ -39,6 +41,13 @@ class Entry:
     def checked(self, data: Any) -> Iterator[pa.Table]:
         return self._writer.stager.conform(data)
 
+    def noting_partitions(self, pieces: Iterator[pa.Table], receipt: Receipt) -> Iterator[pa.Table]:
+        definition = self._writer.stager.definition
+        for piece in pieces:
+            if receipt.file and definition.schema.partition_keys:
+                receipt.partitions = (receipt.partitions or set()).union(partitions_of(piece, definition)[0])
+            yield piece
+
     def store(
         self, pieces: Iterable[pa.Table], receipts: Sequence[Receipt], overwrite: Overwrite | None = None
     ) -> int | None:
@@ -51,7 +60,9 @@ class Entry:
             raise InvalidArgumentError("The input has no rows, so it replaces none. Check its source.")
         if not self.rows and not any(receipt.file for receipt in receipts):
             return None
-        markers = [(one.id, one, one.marker()) for one in receipts if one.id]
+        named = {one.id: one for one in receipts if one.id}
+        for receipt in named.values():  # a marker needs its file's hashes, which must not hold up the commit
+            receipt.marker(receipt.mark.marker if receipt.mark else {})
         marks: dict[str, ProducerMark] = {}
 
         def record(draft: Draft) -> None:
@@ -59,18 +70,20 @@ class Entry:
                 raise InvalidRecordError(
                     None, f"lies outside the partition {partition} that is being overwritten."
                 )
-            if overwrite:
-                remove_rows(log, draft, rewrites, scope, force=overwrite.force)
             now = Receipts(draft.state.producers)
-            for name, receipt, _ in markers:
+            for name, receipt in named.items():
                 if now.have_overtaken(receipt):
                     raise FencedError(
                         f"Another load has stored rows of {name.removeprefix(FILE_PREFIX)} in {self._table.name} "
-                        "meanwhile. Run this one again to store what is left, if anything."
+                        "meanwhile, or its rows were removed. Run this one again to store what is left."
                     )
+            if overwrite:
+                remove_rows(log, draft, rewrites, scope, force=overwrite.force)
             if draft.id % _COMMITS_BETWEEN_FORGETTING == 0:
                 _forget_old_files(draft)
-            for name, _, marker in markers:
+            for name, receipt in named.items():
+                replaced = draft.state.producers.get(name)
+                marker = receipt.marker(replaced.marker if replaced else {})
                 marks[name] = ProducerMark("", draft.id, marker["rows"], marker)
                 draft.editor.put("producers", name, marks[name])
 
@@ -78,12 +91,17 @@ class Entry:
         deadline = CommitDeadline(log)
         with Rewrites(log, deadline) as rewrites:
             snapshot_id = self._writer.commit(staged, deadline, prepare=record, is_last=True).snapshot_id
-        for name, receipt, _ in markers:
+        for name, receipt in named.items():
             receipt.mark = marks[name]
         return snapshot_id
 
     def maintain(self) -> None:
         maintainer_of(self._table).after_write()
+
+
+def partitions_in(table: Table, batch: pa.RecordBatch) -> list[str]:
+    """The key of each row's partition."""
+    return partition_of_each(Entry(table).checked(batch), log_of(table).definition)
 
 
 def _forget_old_files(draft: Draft) -> None:

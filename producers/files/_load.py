@@ -14,15 +14,16 @@ import pyarrow as pa
 
 from producers.files._bad_rows import BadRow, Sieve
 from producers.files._dead_letters import DeadLetters, existing_dead_letter_table
-from producers.files._entry import Entry, Overwrite
+from producers.files._entry import Entry, Overwrite, partitions_in
 from producers.files._paths import is_file
 from producers.files._reader import Input, format_named_by
-from producers.files._receipts import Receipt, Receipts
+from producers.files._receipt_search import Receipts
+from producers.files._receipts import Receipt
 from producers.files._records import Columns, Records
 from producers.files._schemas import declarable
 from producers.files._sketch import Sketch
 from producers.files._target import Target
-from producers.files._versions import FileVersion
+from producers.files._versions import FileVersion, path_in
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
 
 if TYPE_CHECKING:
@@ -51,6 +52,28 @@ class _Part(NamedTuple):
     @property
     def size_bytes(self) -> int:
         return self.receipt.file.status["size"] if self.receipt.file else 0
+
+
+def _described(receipt: Receipt) -> str | None:
+    """What will be done with an input, unless it is simply new."""
+    if receipt.original:
+        return (
+            f"is skipped, as it is a copy of {receipt.original}. To add its rows, load it alone with --again."
+        )
+    if receipt.is_complete:
+        other = (
+            f" as {path_in(receipt.earlier_id)}"
+            if receipt.earlier_id and receipt.earlier_id != receipt.id
+            else ""
+        )
+        return f"is skipped, as it was loaded before{other}. To add its rows again, pass --again."
+    if receipt.was_removed:
+        return "has rows that an overwrite or a dropped partition has removed, which are stored again."
+    if receipt.rows_before:
+        return f"goes on after the {receipt.rows_before:,} row(s) stored before."
+    if receipt.mark and receipt.mark.rows and not receipt.earlier and not receipt.is_again:
+        return "has changed since it was loaded, so all its rows are added."
+    return None
 
 
 def _set_aside(receipt: Receipt, letters: DeadLetters, place: int, row: BadRow) -> None:
@@ -116,6 +139,8 @@ class Load:
             Entry(self._target.table).store((), renamed)
         if parts := [part for part in parts if not part.receipt.is_complete]:
             self._store(parts)
+        if copies := [part.receipt for part in skipped if part.receipt.original]:
+            Entry(self._target.table).store((), copies)  # only now that their originals are stored
         paths = (
             tuple(one.receipt.file.path for one in some if one.receipt.file) for some in (parts, skipped)
         )
@@ -129,18 +154,15 @@ class Load:
             file = FileVersion(source) if isinstance(source, Path) and is_file(source) else None
             if file and producer_id is not None:
                 raise InvalidArgumentError("A file is known by its path, so leave out --producer-id.")
-            receipt = receipts.of(file.id if file else producer_id, file, again=self._again)
-            parts.append(_Part(source, receipt))
-            name = source if file else "The input"
-            if receipt.is_complete and not self._is_watching:
-                self._notify(
-                    f"{name} is skipped, as it was loaded before. To add its rows again, also after a rollback "
-                    "or an overwrite has removed them, pass --again."
-                )
-            elif receipt.rows_before and not receipt.is_complete:
-                self._notify(f"{name} goes on after the {receipt.rows_before:,} row(s) stored before.")
-            elif receipt.mark and not receipt.earlier and not self._again:
-                self._notify(f"{name} has changed since it was loaded, so all its rows are added.")
+            # A watcher that restarts must not undo an overwrite, or bring a dropped partition back.
+            name, restores = file.id if file else producer_id, not self._is_watching
+            parts.append(_Part(source, receipts.of(name, file, again=self._again, restores=restores)))
+        ids = {part.receipt.id for part in parts if part.receipt.id}
+        for source, receipt in parts:
+            if not receipt.is_complete:
+                receipt.original = receipts.original_of(receipt, ids)
+            if (plan := _described(receipt)) and not (self._is_watching and receipt.is_complete):
+                self._notify(f"{source if receipt.file else 'The input'} {plan}")
         return parts
 
     def _store(self, parts: list[_Part]) -> None:
@@ -213,7 +235,7 @@ class Load:
             return input_.open(wanted, _INFER_WITHIN_SECONDS)
 
     def _batches(self, part: _Part, records: Records) -> Iterator[pa.RecordBatch]:
-        batches = part.receipt.new_rows(records)
+        batches = part.receipt.new_rows(records, lambda batch: partitions_in(self._target.table, batch))
         while True:
             with self._loader.interruptible():
                 batch = next(batches, None)
@@ -228,7 +250,8 @@ class Load:
     ) -> Iterator[pa.Table]:
         rows_before = part.receipt.rows_before + (0 if part.receipt.file else self._rows)
         try:
-            yield from entry.checked(pa.RecordBatchReader.from_batches(schema, batches))
+            pieces = entry.checked(pa.RecordBatchReader.from_batches(schema, batches))
+            yield from entry.noting_partitions(pieces, part.receipt)
         except InvalidRecordError as error:
             if error.row is None:
                 raise

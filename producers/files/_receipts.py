@@ -5,24 +5,26 @@ and only if no other load has changed it since it was read. So no row is stored 
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from producers.files._faults import Lines
-from producers.files._versions import FILE_PREFIX, FileVersion
+from producers.files._versions import FileVersion
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.forks import cached_property
 from queue_tables.log.state import ProducerMark
-from queue_tables.table import Table, log_of
+from queue_tables.maintenance.load_receipts import ALL_PARTITIONS, last_place, listed_partitions
 
 Marker = Mapping[str, Any]
 
 _VERSION = 1
-_FORMER_FILES = 8
+_FORMER_FILES = 16
+_LISTED_PARTITIONS = 1000
+_NO_INODE = -1
 # These keys of a marker stay with its path. The others are about the file, and follow it to a new name.
 _OF_THE_PATH = ("former", "inferred")
 
@@ -39,7 +41,11 @@ class Receipt:
     mark: ProducerMark | None = None  # as the table has it
     earlier: Marker = field(default_factory=dict)  # the marker, if it is about this same input
     earlier_id: str | None = None  # under which that was found
-    known_contents: frozenset[str] = frozenset()  # of this file under any name, when the receipt was read
+    found: Marker = field(default_factory=dict)  # the same, even if all its rows have been removed
+    is_again: bool = False  # no earlier marker was looked for
+    was_removed: bool = False  # some stored rows were, and this load stores them again
+    original: Path | None = None  # the file that has all the rows of this copy, and stores them in its place
+    partitions: set[str] | None = None  # of the rows that this load stores, if the table has any
     reached: dict[str, Any] = field(default_factory=dict)  # what this load changes in the marker
     inferred: Iterable[str] = ()  # the columns whose types this input chose
     _passed: int = 0
@@ -47,7 +53,8 @@ class Receipt:
 
     @property
     def is_under_another_name(self) -> bool:
-        return bool(self.earlier) and (self.mark is None or self.mark.marker is not self.earlier)
+        is_own = self.mark is not None and self.mark.marker is self.earlier
+        return bool(self.earlier) and not is_own and not self.original
 
     @property
     def rows_before(self) -> int:
@@ -55,16 +62,20 @@ class Receipt:
 
     @property
     def is_complete(self) -> bool:
-        return self.file is not None and self.earlier.get("size") == self.file.status["size"]
+        if self.original:
+            return True
+        return bool(self.file and self.earlier and not self.was_removed and self.file.equals(self.earlier))
 
     def note_bad_row(self, place: int) -> bool:
         """Ahead of the batch that lacks it. False if an earlier load went past it, and so has dealt with it."""
         self._bad_places.append(place)
         return bool(place > self.earlier.get("place", 0))
 
-    def new_rows(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The batches without the rows up to the last that an earlier load stored."""
-        stop, good, rows = self.earlier.get("place", self.rows_before), 0, self.rows_before
+    def new_rows(
+        self, batches: Iterable[pa.RecordBatch], partition_of_each: Callable[[pa.RecordBatch], list[str]]
+    ) -> Iterator[pa.RecordBatch]:
+        """The batches without the rows that an earlier load stored, unless those were removed since."""
+        stop, good, rows = last_place(self.earlier), 0, self.rows_before
         is_found = not stop
         for batch in batches:
             places, known = self._places(len(batch)), 0
@@ -76,6 +87,8 @@ class Receipt:
                     if stop not in numbers or _digest(batch, known - 1) != self.earlier["last"]:
                         raise self._not_the_same(f"its row {stop:,} differs")
                     is_found = True
+                if self.was_removed and known:
+                    yield self._removed_rows(batch[:known], numbers[:known], partition_of_each)
             rows += len(batch) - known
             if is_found and len(batch) and self.id:
                 self.reached = {
@@ -87,19 +100,43 @@ class Receipt:
         if not is_found:
             raise self._not_the_same(f"it has only {good:,}")
 
-    def marker(self) -> dict[str, Any]:
-        """Never behind the earlier one."""
-        marker = {"rows": 0, "last": None, **_of_the_file(self.earlier), "version": _VERSION, **self.reached}
+    def marker(self, replaced: Marker) -> dict[str, Any]:
+        """Never behind the earlier one. `replaced` is what the table has under this ID."""
+        earlier = {"is_copy": True} if self.original else _of_the_file(self.earlier)
+        marker = {"rows": 0, "last": None, **earlier, "version": _VERSION, **self.reached}
+        if self.was_removed:
+            marker.pop("removed", None)
         if self.file is None:
             return marker
-        replaced = self.mark.marker if self.mark else {}
-        # The file that had this path may have been rotated away, and turn up under its new name.
-        former = [one for one in _files_in(replaced) if not self.file.is_same_file(one)]
+        marker.pop("text", None)
+        if self.partitions is not None:
+            listed = listed_partitions(self.earlier) if self.rows_before else []
+            if listed is not None and len(keys := self.partitions.union(listed)) <= _LISTED_PARTITIONS:
+                marker.update(partitions=sorted(keys), partitions_place=last_place(marker))
         of_the_path = {
-            "former": list(map(_of_the_file, former[:_FORMER_FILES])),
+            "former": self._former_files(self.file, replaced),
             "inferred": sorted({*replaced.get("inferred", ()), *self.inferred}),
         }
         return marker | self.file.identity() | {key: value for key, value in of_the_path.items() if value}
+
+    def _former_files(self, file: FileVersion, replaced: Marker) -> list[Marker]:
+        """What this path held before. It may have been rotated away, and turn up under a new name."""
+        former: list[Marker] = []
+        for one in files_in(replaced):
+            if not file.is_same_file(one):
+                former.append(_of_the_file(one))
+            elif not file.starts_with(one):  # it was truncated, so only a copy has that content now
+                former.append({**_of_the_file(one), "inode": _NO_INODE})
+        return former[:_FORMER_FILES]
+
+    def _removed_rows(
+        self, batch: pa.RecordBatch, places: Lines, partition_of_each: Callable[[pa.RecordBatch], list[str]]
+    ) -> pa.RecordBatch:
+        removed = self.earlier["removed"]
+        is_gone = places <= removed.get(ALL_PARTITIONS, 0)
+        if removed.keys() - {ALL_PARTITIONS}:
+            is_gone |= places <= np.array([removed.get(key, 0) for key in partition_of_each(batch)])
+        return batch.filter(is_gone)
 
     def _places(self, good_rows: int) -> Lines:
         first, bad, self._bad_places = self._passed + 1, self._bad_places, []
@@ -113,69 +150,14 @@ class Receipt:
         )
 
 
-class Receipts:
-    """Those among a table's producers."""
-
-    def __init__(self, marks: Mapping[str, ProducerMark]) -> None:
-        self._marks = marks
-
-    @classmethod
-    def read(cls, table: Table | None) -> "Receipts":
-        return cls({} if table is None else log_of(table).latest()[1].producers)
-
-    @property
-    def inferred(self) -> frozenset[str]:
-        """The columns whose types a file has chosen."""
-        return frozenset(name for _, marker in self._of_files() for name in marker.get("inferred", ()))
-
-    def of(self, name: str | None, file: FileVersion | None, *, again: bool) -> Receipt:
-        if name is None:
-            return Receipt(None, file)
-        mark = self._marks.get(name)
-        found = [] if mark is None else [(name, _checked_marker(name, mark))]
-        if file is None:
-            return Receipt(name, None, mark, found[0][1] if found and not again else {})
-        contents = self._contents(name, file)
-        others = [one for one in self._about(name, file) if one not in found]
-        furthest_first = sorted(found + others, key=lambda one: -one[1]["size"])
-        for earlier_id, marker in [] if again else furthest_first:
-            if file.starts_with(marker):
-                return Receipt(name, file, mark, marker, earlier_id, contents)
-        return Receipt(name, file, mark, known_contents=contents)
-
-    def have_overtaken(self, receipt: Receipt) -> bool:
-        """Whether another load has stored some of that input since, be it under another name."""
-        if receipt.id is None:
-            return False
-        if receipt.file and not self._contents(receipt.id, receipt.file) <= receipt.known_contents:
-            return True
-        return self._marks.get(receipt.id) != receipt.mark
-
-    def _of_files(self) -> Iterator[tuple[str, Marker]]:
-        for name, mark in self._marks.items():
-            if name.startswith(FILE_PREFIX) and isinstance(mark.marker, dict):
-                yield name, mark.marker
-
-    @cached_property
-    def _by_inode(self) -> dict[int, list[tuple[str, Marker]]]:
-        found: dict[int, list[tuple[str, Marker]]] = {}
-        for name, latest in self._of_files():
-            for marker in _files_in(latest):
-                found.setdefault(marker["inode"], []).append((name, marker))
-        return found
-
-    def _contents(self, name: str, file: FileVersion) -> frozenset[str]:
-        return frozenset(marker["sha256"] for _, marker in self._about(name, file))
-
-    def _about(self, name: str, file: FileVersion) -> Iterator[tuple[str, Marker]]:
-        for other, marker in self._by_inode.get(file.status["inode"], ()):
-            if other.partition("#")[2] == name.partition("#")[2]:  # a dead letter's origin table
-                _checked_marker(other, self._marks[other])
-                if file.is_same_file(marker):
-                    yield other, marker
+def is_all_removed(marker: Marker) -> bool:
+    removed, place = marker.get("removed", {}), last_place(marker)
+    listed = listed_partitions(marker)
+    is_each_gone = listed is not None and all(removed.get(key) == place for key in listed)
+    return bool(removed) and (removed.get(ALL_PARTITIONS) == place or is_each_gone)
 
 
-def _files_in(marker: Marker) -> list[Marker]:
+def files_in(marker: Marker) -> list[Marker]:
     """The markers of the files that have had a path, the newest first."""
     return [marker, *marker.get("former", ())] if "inode" in marker else []
 
@@ -184,7 +166,7 @@ def _of_the_file(marker: Marker) -> Marker:
     return {key: value for key, value in marker.items() if key not in _OF_THE_PATH}
 
 
-def _checked_marker(name: str, mark: ProducerMark) -> Marker:
+def checked_marker(name: str, mark: ProducerMark) -> Marker:
     if mark.owner or not isinstance(mark.marker, dict) or "version" not in mark.marker:
         raise InvalidArgumentError(
             f"The producer ID {name!r} belongs to another kind of producer. Choose another."
