@@ -14,7 +14,7 @@ from consumers._hooks import HookCaller, Hooks
 from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from consumers._threads import ended, in_thread, notifier
-from queue_tables.arguments import check_flags, checked_integer, checked_seconds
+from queue_tables.arguments import check_choice, check_flags, checked_integer, checked_seconds
 from queue_tables.errors import (
     ClosedError,
     FencedError,
@@ -67,8 +67,7 @@ class Subscription:
         self._commit_interval = checked_seconds("commit_interval", settings.commit_interval)
         session_seconds = checked_seconds("session_timeout", settings.session_timeout)
         checked_start("start", settings.start)
-        if settings.pin not in ("snapshot", "rows"):
-            raise InvalidArgumentError(f'`pin` must be "snapshot" or "rows", not {settings.pin!r}.')
+        check_choice("pin", settings.pin, ("snapshot", "rows"))
         self._buckets = None if settings.buckets is None else self.checked_buckets(settings.buckets)
         if self._buckets == ():
             raise InvalidArgumentError(

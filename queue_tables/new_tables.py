@@ -49,14 +49,14 @@ def first_schema(
 ) -> tuple[TableSchema, set[str]]:
     """The schema, and the options that were asked for. `arguments` are keyed by the options they stand for."""
     arrow = declare_schema(columns)
-    primary_keys = checked_columns("primary_key", arguments.get("primary-key") or (), arrow.names)
+    primary_keys = checked_columns("primary_key", _or_none(arguments.get("primary-key")), arrow.names)
     arrow = pa.schema(field.with_nullable(False) if field.name in primary_keys else field for field in arrow)
-    given = _with_arguments(options, arguments, arrow)
+    given = _with_arguments(options, {**arguments, "primary-key": primary_keys}, arrow)
     stored = options_to_store({"bucket": 1, **given}, has_primary_key=bool(primary_keys))
     parsed = TableOptions.parse(stored)
     if parsed.buckets != DYNAMIC_BUCKETS or not primary_keys:
         checked_integer("buckets", parsed.buckets, 1, MAX_BUCKETS)
-    partition_keys = checked_columns("partition_by", partition_by or (), arrow.names)
+    partition_keys = checked_columns("partition_by", _or_none(partition_by), arrow.names)
     _check_keys(arrow, parsed, partition_keys)
     _check_event_time(arrow, parsed.event_time)
     if primary_keys:
@@ -78,6 +78,11 @@ def first_schema(
     check_schema(schema, given)
     counted = [COUNTED_FIELDS] if any(key.endswith("aggregate-function") for key in given) else []
     return schema, {*given, *counted, "bucket-key", "queue.routing"}
+
+
+def _or_none(names: str | Iterable[str] | None) -> str | Iterable[str]:
+    """Not by its truth, which a pandas Index or an array of names does not have."""
+    return () if names is None or (isinstance(names, str) and not names) else names
 
 
 def check_schema(schema: TableSchema, given_options: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from producers.files._dead_letters import check_dead_letter_name
 from producers.files._entry import Overwrite
 from producers.files._faults import Notify
 from producers.files._load import Load, LoadResult
-from producers.files._options import ReadOptions, check_functions, check_read_arguments
+from producers.files._options import ReadOptions, check_read_arguments
 from producers.files._paths import Source, expand
 from producers.files._reader import Progress
 from producers.files._target import Create
@@ -26,7 +26,7 @@ from queue_tables import (
     QueueTablesError,
     UnsupportedFeatureError,
 )
-from queue_tables.arguments import check_flags, checked_name, checked_seconds
+from queue_tables.arguments import check_flags, check_functions, checked_name, checked_seconds
 
 _FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError, UnsupportedFeatureError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from queue_tables.arguments import check_flags, checked_integer
+from queue_tables.arguments import check_flags, check_type, checked_integer
 from queue_tables.errors import InvalidArgumentError
 
 MAX_RECORD_CHARS = 16 * 1024 * 1024
@@ -64,18 +64,6 @@ class ReadOptions:
             _check_timezone(self.timezone)
         if self.skip_rows is not None:
             checked_integer("--skip-rows", self.skip_rows, 0)
-
-
-def check_type(name: str, value: object, kind: type, wanted: str) -> None:
-    """For an argument that may be None."""
-    if value is not None and not isinstance(value, kind):
-        raise InvalidArgumentError(f"`{name}` must be {wanted}, not {value!r:.80}.")
-
-
-def check_functions(**functions: object) -> None:
-    for name, function in functions.items():
-        if function is not None and not callable(function):
-            raise InvalidArgumentError(f"`{name}` must be a function, not {function!r:.80}.")
 
 
 def check_read_arguments(read_options: object, schema: object) -> None:

@@ -1,4 +1,4 @@
-"""Stream a Parquet file's rows as they are, in batches of bounded size."""
+"""Stream a Parquet file's rows, in batches of bounded size."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from producers.files._faults import Lines
+from producers.files._faults import Lines, Notify
+from producers.files._parquet_columns import ParquetColumns
+from producers.files._parquet_types import int96_unit, int128_refusal, row_count
 from producers.files._source import CHUNK_BYTES
-from queue_tables.errors import InvalidArgumentError
+from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.rows.json_text import plain_rows, to_json
 
 # The byte after the mark opens a Thrift struct, which tells Parquet from a CSV column called PAR1.
@@ -34,38 +36,64 @@ class Rows(NamedTuple):
     def take(self, rows: Lines) -> "Rows":
         return Rows(self.batch.take(rows), self.lines[rows])
 
-    def renamed(self, schema: pa.Schema) -> pa.RecordBatch:
-        if schema == self.batch.schema:
-            return self.batch
-        pairs = zip(self.batch.columns, schema.types, strict=True)
-        columns = [column if column.type == type_ else column.view(type_) for column, type_ in pairs]
-        return pa.RecordBatch.from_arrays(columns, schema=schema)
-
     def text_of(self, row: int) -> str:
         try:
             return to_json(plain_rows(self.batch.slice(row, 1))[0])
-        except (ValueError, TypeError, OverflowError):  # the bad value may be one that Python cannot hold
+        except (
+            ValueError,
+            TypeError,
+            OverflowError,
+            UnsupportedFeatureError,
+        ):  # Python cannot hold the value
             return str(self.batch.slice(row, 1))
 
 
-def read_parquet(stream: BinaryIO, on_read: Callable[[int, int], None]) -> tuple[pa.Schema, Iterator[Rows]]:
-    """The schema and the batches. `on_read` is told the rows so far and the rows in all."""
+class Parquet(NamedTuple):
+    """An open file: its rows as pyarrow reads them, and the function that brings those to `schema`."""
+
+    schema: pa.Schema
+    blocks: Iterator[Rows]
+    convert: Callable[[Rows], pa.RecordBatch]
+
+
+def read_parquet(
+    stream: BinaryIO,
+    known: pa.Schema | None,
+    timezone: str | None,
+    on_read: Callable[[int, int], None],
+    notify: Notify,
+) -> Parquet:
+    """`known` is the table's schema, if there is one. `on_read` is told the rows so far and the rows in all."""
     with _explaining_damage():
+        metadata = _read_metadata(stream)
         file = pq.ParquetFile(
-            stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            stream,
+            metadata=metadata,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit=int96_unit(stream, metadata, _BUFFER_BYTES),
         )
-        return file.schema_arrow, _batches(stream, file, on_read)
+        columns = ParquetColumns(file, known, timezone, notify)
+    return Parquet(columns.schema, _batches(stream, file, on_read), lambda rows: columns.convert(*rows))
+
+
+def _read_metadata(stream: BinaryIO) -> pq.FileMetaData:
+    try:
+        return pq.read_metadata(stream)
+    except pa.ArrowNotImplementedError as error:
+        raise int128_refusal(stream) or error from None
 
 
 def _batches(stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int], None]) -> Iterator[Rows]:
-    total, done = file.metadata.num_rows, 0
+    total, done = row_count(file.metadata), 0
     with _explaining_damage():
         sizes = _batch_rows(stream, file.metadata)
         for rows, groups in itertools.groupby(range(len(sizes)), sizes.__getitem__):
             batches = file.iter_batches(rows, list(groups), use_threads=False)
             for batch in _gathered(batches) if rows < _FEW_ROWS else batches:
                 done += len(batch)
-                on_read(done, total)
+                on_read(done, max(done, total, 1))
                 yield Rows(batch, np.arange(done - len(batch), done) + 1)
 
 

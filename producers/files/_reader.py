@@ -28,12 +28,11 @@ from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values, read_objects
 from producers.files._names import Names
 from producers.files._numbers import PLAIN
-from producers.files._options import MAX_RECORD_CHARS, ReadOptions, check_functions, check_read_arguments
+from producers.files._options import MAX_RECORD_CHARS, ReadOptions, check_read_arguments
 from producers.files._paths import Source, checked_source, is_file
 from producers.files._records import Columns, Records
 from producers.files._replay import Replay
 from producers.files._scalars import ScalarParser, number_styles
-from producers.files._schemas import named_like
 from producers.files._sketch import Sketch
 from producers.files._source import (
     codec_of,
@@ -46,7 +45,7 @@ from producers.files._source import (
 )
 from producers.files._text import decode
 from producers.files._thousands import checking_thousands
-from queue_tables.arguments import checked_seconds
+from queue_tables.arguments import check_functions, checked_seconds
 from queue_tables.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -123,7 +122,7 @@ class Input:
         """Only add to a sketch that several files share."""
         sketch.observe_folders(self._folders, self._options)
         if (chunks := self._text_chunks()[0]) is None:
-            sketch.observe_schema(self._read_parquet(schema)[0])
+            sketch.observe_schema(self._read_parquet(schema).schema)
             return
         is_json, texts = self._sniff(self._texts(chunks))
         if is_json:
@@ -160,7 +159,7 @@ class Input:
         return None, compressed
 
     def _open_parquet(self, wanted: Columns) -> Records:
-        own, blocks = self._read_parquet(wanted.schema)
+        own, blocks, convert = self._read_parquet(wanted.schema)
         fields, known = list(own), wanted.schema
         for folder in self._folders:
             if Names(field.name for field in fields).find(folder.column) is not None:
@@ -171,17 +170,21 @@ class Input:
                 fields.append(known.field(name))
         schema = pa.schema(fields, own.metadata)
         hive = self._hive_columns(schema, wanted)
-        return Records(schema, self._converted(blocks, lambda rows: hive.fill(rows.renamed(own))))
+        return Records(schema, self._converted(blocks, lambda rows: hive.fill(convert(rows))))
 
-    def _read_parquet(self, known: pa.Schema | None) -> tuple[pa.Schema, Iterator[_parquet.Rows]]:
+    def _read_parquet(self, known: pa.Schema | None) -> _parquet.Parquet:
         """The file's own columns, with their names spelled as in `known`."""
-        if replace(self._options, format=None, hive_partitioning=True) != _DEFAULTS and not self._folders:
-            self._notify("Parquet is read as it is, so the flags for text files have no effect.")
+        for_text = replace(self._options, format=None, timezone=None, hive_partitioning=True)
+        if for_text != _DEFAULTS and not self._folders:
+            self._notify("Parquet has its own types, so the flags for text files have no effect.")
         size = self._size or 0
-        schema, blocks = _parquet.read_parquet(
-            self._stream, lambda rows, total: self._report(size * rows // total)
+        return _parquet.read_parquet(
+            self._stream,
+            known,
+            self._options.timezone,
+            lambda rows, total: self._report(size * rows // total),
+            self._notify,
         )
-        return schema if known is None else named_like(schema, known), blocks
 
     def _hive_columns(self, schema: pa.Schema, wanted: Columns) -> HiveColumns:
         parser = self._json_parser()

@@ -6,6 +6,9 @@ import pyarrow as pa
 
 from producers.files._names import Names
 from queue_tables.errors import InvalidArgumentError
+from queue_tables.format.logical_types import value_type
+from queue_tables.rows.buffers import is_any_list
+from queue_tables.rows.inference import with_text_for_null
 
 
 def named_like(schema: pa.Schema, known: pa.Schema) -> pa.Schema:
@@ -21,7 +24,7 @@ def merged(first: pa.Schema, second: pa.Schema) -> pa.Schema:
             fields[field.name] = field.with_nullable(True)
             continue
         earlier = first.field(field.name)
-        both = [pa.schema([one.with_type(_plain(one.type, pa.null()))]) for one in (earlier, field)]
+        both = [pa.schema([one.with_type(_plain(one.type))]) for one in (earlier, field)]
         try:
             fields[field.name] = pa.unify_schemas(both, promote_options="permissive").field(0)
         except pa.ArrowException:
@@ -34,24 +37,25 @@ def merged(first: pa.Schema, second: pa.Schema) -> pa.Schema:
 
 def declarable(schema: pa.Schema) -> pa.Schema:
     """A column without values has no type of its own. It becomes text, as in CSV."""
-    return pa.schema((field.with_type(_plain(field.type, pa.string())) for field in schema), schema.metadata)
+    fields = (field.with_type(with_text_for_null(_plain(field.type))) for field in schema)
+    return pa.schema(fields, schema.metadata)
 
 
-def _plain(type_: pa.DataType, for_null: pa.DataType) -> pa.DataType:
+def _plain(type_: pa.DataType) -> pa.DataType:
     """Without the differences that are only about the layout in memory."""
 
     def member(field: pa.Field) -> pa.Field:
-        return field.with_type(_plain(field.type, for_null))
+        return field.with_type(_plain(field.type))
 
-    if pa.types.is_null(type_):
-        return for_null
+    if isinstance(type_, pa.BaseExtensionType):
+        return _plain(value_type(type_))
     if pa.types.is_dictionary(type_):
-        return _plain(type_.value_type, for_null)
+        return _plain(type_.value_type)
     if pa.types.is_struct(type_):
         return pa.struct(map(member, type_))
     if pa.types.is_map(type_):
         return pa.map_(member(type_.key_field), member(type_.item_field))
-    if pa.types.is_list(type_) or pa.types.is_large_list(type_):
+    if is_any_list(type_):
         return pa.list_(member(type_.value_field))
     if type_ in (pa.large_string(), pa.string_view()):
         return pa.string()

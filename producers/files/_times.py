@@ -115,9 +115,14 @@ def _to_utc(local: pa.Array, zones: pa.Array, timezone: str | None) -> pa.Array:
         return stated.cast(utc)
     if timezone is None:
         raise MisfitError("has no time zone, but the column needs one (name it with --timezone, such as UTC)")
-    seconds = pc.floor_temporal(pc.if_else(zoneless, local, None), unit="second").dictionary_encode()
-    assumed = _offsets_in(ZoneInfo(timezone), seconds.dictionary).take(seconds.indices)
+    assumed = zone_offsets(pc.if_else(zoneless, local, None), timezone)
     return pc.coalesce(pc.subtract(local, assumed), stated).cast(utc)
+
+
+def zone_offsets(local: pa.Array, timezone: str) -> pa.Array:
+    """How far each of these times, read on a clock in that zone, is ahead of UTC."""
+    seconds = pc.floor_temporal(local, unit="second").cast(pa.timestamp("s")).dictionary_encode()
+    return _offsets_in(ZoneInfo(timezone), seconds.dictionary).take(seconds.indices)
 
 
 def _offsets_in(zone: ZoneInfo, local: pa.Array) -> pa.Array:

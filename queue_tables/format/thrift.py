@@ -1,6 +1,7 @@
 """Thrift's compact encoding, as far as the footers of our own Parquet files use it.
 
-pyarrow reads and writes these footers but cannot change one. Only bytes that have passed a checksum come here.
+pyarrow reads and writes these footers but cannot change one. Only bytes that have passed a checksum, or that
+pyarrow has decoded, come here.
 """
 
 from typing import Any, NamedTuple

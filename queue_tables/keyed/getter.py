@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.arguments import checked_columns
+from queue_tables.arguments import check_choice, checked_columns
 from queue_tables.errors import InvalidArgumentError, MissingFileError
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.keys import positions_in
@@ -17,6 +17,7 @@ from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.routing import Share
 from queue_tables.log.search import surviving_expiry
 from queue_tables.rows import RecordChecker, conform, to_dicts
+from queue_tables.rows.sources import as_arrow_table
 from queue_tables.runtime import CPU_WIDTH
 
 _THREADS_ABOVE_KEYS = 2000
@@ -55,13 +56,12 @@ class Getter:
         how: str,
     ) -> pa.Table:
         """A null key matches nothing."""
-        if how not in ("left", "inner"):
-            raise InvalidArgumentError(f'`how` must be "left" or "inner", not {how!r}.')
+        check_choice("how", how, ("left", "inner"))
         if not hasattr(rows, "__arrow_c_stream__"):
             raise InvalidArgumentError(
                 f"`rows` must be a batch, an Arrow table or a DataFrame, not {rows!r:.80}."
             )
-        left, keys = pa.RecordBatchReader.from_stream(rows).read_all(), self._key_schema.names
+        left, keys = as_arrow_table(rows), self._key_schema.names
         given = (
             [on.get(name, name) for name in keys] if isinstance(on, Mapping) else keys if on is None else on
         )

@@ -77,6 +77,34 @@ def open_arrow(data: Any) -> pa.RecordBatchReader:
     return reader
 
 
+def as_arrow_table(data: Any) -> pa.Table:
+    """All the rows in the types that they have, for a result that is not stored."""
+    data = data if is_data_frame(data) else normalized(data)
+    if is_data_frame(data):
+        return _frame_as_table(data)
+    if not hasattr(data, "__arrow_c_stream__"):
+        raise not_rows(data)
+    try:
+        reader = pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowInvalid as error:  # A single column.
+        raise not_rows(data) from error
+    return reader.read_all()
+
+
+def _frame_as_table(frame: Any) -> pa.Table:
+    errors = (pa.ArrowException, TypeError, ValueError, OverflowError)
+    try:
+        return pa.Table.from_pandas(frame, preserve_index=True if any(frame.index.names) else None)
+    except errors as error:
+        for name, series in frame.items():
+            try:
+                pa.Table.from_pandas(series.to_frame(), preserve_index=False)
+            except errors:
+                problem = f"has no one Arrow type ({error.args[0]:.200}). Convert it first."
+                raise InvalidRecordError(str(name), problem) from None
+        raise InvalidArgumentError(f"The DataFrame has no Arrow form: {error!s:.200}") from None
+
+
 def not_rows(data: object) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"Cannot take rows from {shown(data)} ({type(data).__name__}). "

@@ -1,11 +1,13 @@
 import io
+from datetime import UTC, datetime
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from producers.files import FileLoader, open_records
-from queue_tables import InvalidArgumentError
+from producers.files import FileLoader, ReadOptions, open_records
+from queue_tables import InvalidArgumentError, InvalidRecordError
+from queue_tables.format import thrift
 from tests.files.reading import parquet_bytes, read
 
 LONG = "x" * 20_000
@@ -86,3 +88,97 @@ def test_every_kind_of_column_comes_through_row_groups_of_any_size():
 
     assert read(file.getvalue()).to_pylist() == table.to_pylist()
     assert len(read(parquet_bytes(table[:0]))) == 0
+
+
+def with_footer(data, change):
+    """The file with its footer as another writer would have left it."""
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    footer = thrift.decode(data[start:-8])
+    change(footer)
+    encoded = thrift.encode(footer)
+    return data[:start] + encoded + len(encoded).to_bytes(4, "little") + b"PAR1"
+
+
+def test_a_footer_that_counts_no_rows_hides_none(loader, save):
+    data = with_footer(parquet_bytes(pa.table({"id": [7, 8, 9]})), lambda footer: footer.update({3: 0}))
+
+    assert loader.load(save("a.parquet", data)).table.read().to_pydict() == {"id": [7, 8, 9]}
+
+
+def test_an_enum_is_text():
+    def annotate(footer):
+        column = footer[2].values[1]
+        column[6], column.kinds[6] = 4, column.kinds[1]  # converted_type = ENUM
+
+    file = io.BytesIO()
+    pq.write_table(pa.table({"v": [b"RED"]}), file, store_schema=False)
+
+    assert read(with_footer(file.getvalue(), annotate)).to_pydict() == {"v": ["RED"]}
+
+
+def int96_bytes(values, unit="us"):
+    """As Hive and Impala write times: with nothing that tells their zone."""
+    file, times = io.BytesIO(), pa.array(values, pa.timestamp(unit))
+    rows = pa.table({"v": times, "in": pa.array([{"list": [one]} for one in times.to_pylist()])})
+    pq.write_table(rows, file, use_deprecated_int96_timestamps=True, store_schema=False)
+    return file.getvalue()
+
+
+def test_int96_times_span_the_years_1_to_9999(loader, save):
+    times = [datetime.min, None, datetime(2025, 3, 1), datetime.max]
+
+    table = loader.load(save("a.parquet", int96_bytes(times))).table
+
+    assert table.read().to_pylist() == [{"v": one, "in": {"list": [one]}} for one in times]
+
+
+def test_the_nanoseconds_of_an_int96_time_are_never_cut_off(loader, save):
+    data = int96_bytes([0, 1], "ns")
+
+    assert read(data)["v"].cast(pa.int64()).to_pylist() == [0, 1]
+    with pytest.raises(InvalidRecordError, match="Row 2: Field 'v'"):
+        loader.load(save("a.parquet", data))
+
+
+def test_int96_times_that_no_one_unit_holds_are_refused():
+    file, rows = io.BytesIO(), {"fine": pa.array([1], pa.timestamp("ns")), "far": [datetime.max]}
+    pq.write_table(pa.table(rows), file, use_deprecated_int96_timestamps=True)
+
+    with pytest.raises(InvalidRecordError, match="'far' has a time outside"):
+        read(file.getvalue())
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_times_without_a_zone_are_given_the_one_that_is_named(catalog, save, exists):
+    path = save("a.parquet", int96_bytes([datetime(2100, 7, 1, 12), None]))
+    if exists:
+        catalog.create_table("t", {"V": datetime, "in": {"LIST": list[datetime]}})
+        with pytest.raises(InvalidArgumentError, match=r"'V' has no time zone.*--timezone"):
+            FileLoader(catalog, "t").load(path)
+
+    table = FileLoader(catalog, "t", read_options=ReadOptions(timezone="Europe/Oslo")).load(path).table
+
+    moments = [datetime(2100, 7, 1, 10, tzinfo=UTC), None]
+    assert table.read()[0].to_pylist() == moments
+    assert table.read()[1].flatten()[0].to_pylist() == [[one] for one in moments]
+
+
+def test_a_time_that_a_clock_change_skips_is_a_bad_row(catalog, save):
+    path = save(
+        "a.parquet", parquet_bytes(pa.table({"v": [datetime(2025, 3, 30, hour) for hour in (1, 2, 3)]}))
+    )
+    oslo = ReadOptions(timezone="Europe/Oslo")
+
+    with pytest.raises(InvalidRecordError, match="'v' in row 2 has a time that is skipped"):
+        FileLoader(catalog, "t", read_options=oslo).load(path)
+    result = FileLoader(catalog, "t", read_options=oslo, dead_letter="bad").load(path)
+
+    assert (result.rows, catalog.table("bad").read()["_line"].to_pylist()) == (2, [2])
+
+
+def test_a_date_that_python_cannot_hold_is_a_bad_row(catalog, save):
+    path = save("a.parquet", parquet_bytes(pa.table({"v": pa.array([2**31 - 1, 0], pa.date32())})))
+
+    result = FileLoader(catalog, "t", dead_letter="bad").load(path)
+
+    assert (result.rows, result.bad_rows) == (1, 1)
