@@ -21,6 +21,7 @@ from queue_tables.column_options import (
     with_new_name,
 )
 from queue_tables.errors import (
+    AggregateError,
     AlreadyExistsError,
     CommitFailedError,
     CommitUnknownError,
@@ -38,7 +39,6 @@ from queue_tables.format.widening import is_widening
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.rewriting import Regrouping
 from queue_tables.keyed.rules import with_counts_as_sums
-from queue_tables.log.changes import change_files
 from queue_tables.log.commit import CommitDeadline, commit
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
@@ -49,7 +49,7 @@ from queue_tables.log.tags import read_tags
 from queue_tables.maintenance.maintainer import Maintainer
 from queue_tables.maintenance.removal import refuse_if_unconsumed
 from queue_tables.new_tables import check_option_values, check_schema
-from queue_tables.options import COUNTED_FIELDS, MAX_BUCKETS, MOST_BUCKETS, with_options
+from queue_tables.options import MAX_BUCKETS, MOST_BUCKETS, with_options
 from queue_tables.runtime import Deadline
 
 _EXACT_IN_A_DOUBLE = 2**53
@@ -86,12 +86,7 @@ def add_columns(
                 "`options` may only be about the new column. Change others with `set_options`."
             )
         check_new_groups(schema.options, stored, names)
-        counted = [
-            field.name for field in new if stored.get(f"fields.{field.name}.aggregate-function") == "count"
-        ]
-        if counted:
-            stored = with_counts_as_sums(stored, counted)
-            stored[COUNTED_FIELDS] = ",".join([*draft.definition.options.counted_fields, *counted])
+        stored = with_counts_as_sums(stored, [field.name for field in new])
         return replace(schema, columns=columns, highest_field_id=next(ids) - 1, options=stored)
 
     _commit_schema(log, change)
@@ -194,6 +189,9 @@ def rescale(log: Log, maintainer: Maintainer, buckets: int, *, force: bool) -> N
             with maintainer.paused() as on_progress:
                 return _regroup(log, buckets, change, on_progress)
         except (MergeConflictError, MissingFileError) as error:
+            cause: QueueTablesError = error
+        except AggregateError as error:  # the newest records do not fit without the older ones
+            maintainer.compact(full=True)
             cause = error
     raise CommitFailedError(
         f"Table {log.name} was not rescaled, as writers kept compacting it meanwhile. Pause them, and try again."
@@ -301,15 +299,19 @@ def _check_exact_as_doubles(log: Log, draft: Draft, name: str) -> None:
     if may_round:
         raise InvalidArgumentError(
             f"Column {name!r} cannot become a double: its files may hold integers beyond 2**53, which would be "
-            "rounded. Widen it to 'DECIMAL(38, 18)' instead."
+            "rounded. Widen it to 'DECIMAL(38, 18)' instead. If only old snapshots or tags have them, remove those."
         )
 
 
 def _readable_files(log: Log, draft: Draft) -> Iterator[DataFile]:
-    """Those that are read under the newest schema: the live and tagged ones, and a keyed table's changes."""
-    for kept in (draft.parent, *(tag.snapshot for tag in read_tags(log))):
-        yield from log.files(kept)
-    for snapshot_id in range(log.snapshots.earliest_id(), draft.id) if draft.definition.is_keyed else ():
+    """Those that a read, a rollback or `changes` can meet under the newest schema: of any snapshot or tag."""
+    yield from log.files(draft.parent)
+    earliest_id = log.snapshots.earliest_id()
+    for snapshot_id in range(earliest_id, draft.id):
         if snapshot := log.snapshots.get(snapshot_id):
             with suppress(MissingFileError):  # it has expired
-                yield from itertools.chain(*change_files(log.manifests, draft.definition, snapshot).values())
+                yield from (entry.file for entry in log.manifests.changelog(snapshot))
+                delta = log.manifests.delta(snapshot)
+                yield from (entry.file for entry in delta if snapshot_id > earliest_id or not entry.is_delete)
+    for tag in read_tags(log):  # last, as a snapshot that expired meanwhile may have been tagged first
+        yield from log.files(tag.snapshot)

@@ -246,6 +246,35 @@ def test_an_integer_that_only_a_tag_keeps_forbids_a_double_too(catalog):
         table.widen_column("v", float)
 
 
+@both_kinds
+def test_an_integer_that_a_rollback_could_bring_back_forbids_a_double_until_it_expires(catalog, key):
+    table = catalog.create_table("t", {"n": int, "v": int}, **key)
+    table.write({"n": 1, "v": 2**53 + 1})
+    table.write({"n": 2, "v": 1})
+    table.expire_snapshots(retain=1)
+    table.write({"n": 3, "v": 1}, overwrite=True)
+
+    with pytest.raises(InvalidArgumentError, match="only old snapshots"):
+        table.widen_column("v", float)
+    table.write({"n": 4, "v": 1})
+    table.expire_snapshots(retain=1)
+    table.widen_column("v", float)
+
+    assert [row["v"] for row in rows_of(table)] == [1.0, 1.0]
+
+
+def test_the_default_count_counts_added_columns_too(catalog):
+    options = {"merge-engine": "aggregation", "fields.default-aggregate-function": "count"}
+    table = catalog.create_table("t", {"n": int, "a": int}, primary_key="n", options=options)
+    table.add_column("b", int)
+    table.add_column("c", int, options={"fields.c.aggregate-function": "max"})
+
+    for _ in range(2):
+        table.write(dict.fromkeys("nabcd", 7), add_columns=True)
+
+    assert rows_of(table) == [{"n": 7, "a": 2, "b": 2, "c": 7, "d": 2}]
+
+
 def test_adding_columns_takes_each_record_of_a_generator_that_reuses_its_dict(catalog):
     table, record = catalog.create_table("reused", {"id": int}), {"tags": []}
 
