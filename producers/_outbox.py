@@ -2,10 +2,12 @@
 
 Invariant: parcels are committed in the order they were put in, one commit at a time. The next commit starts
 as soon as the last one ends, with whatever has arrived. Once a commit fails for good nothing later is
-committed, so what a producer has stored is always a prefix of what it was given.
+committed, so what a producer has stored is always a prefix of what it was given, less what it has refused
+as invalid.
 """
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -24,6 +26,8 @@ from queue_tables.runtime import ThreadStartError
 _HANDOVER_SECONDS = 0.0002
 _THREAD_RETRY_SECONDS = 0.05
 
+_logger = logging.getLogger("queue_tables")
+
 
 class Outbox:
     def __init__(self, writer: Writer, timeout: float, linger: float, buffer_bytes: int) -> None:
@@ -37,6 +41,7 @@ class Outbox:
         self._is_committing = False
         self._room_changed = asyncio.Event()
         self.failure: QueueTablesError | None = None
+        self._unheard: QueueTablesError | None = None  # a refusal that no sender was waiting for
         self._is_parents = False
 
     def leave_to_parent(self) -> None:
@@ -104,6 +109,10 @@ class Outbox:
             with suppress(ThreadStartError):  # orphan clean-up takes them
                 self._writer.log.runtime.submit(partial(self._writer.stager.discard, parcel.staged))
 
+    def take_unheard_refusal(self) -> QueueTablesError | None:
+        unheard, self._unheard = self._unheard, None
+        return unheard
+
     def _refusal(self) -> QueueTablesError:
         """The error for whatever comes after the failure."""
         if isinstance(self.failure, FencedError):
@@ -137,7 +146,7 @@ class Outbox:
             parcels = self._take()
             deadline = CommitDeadline(self._writer.log, self._timeout)
             try:
-                _acknowledge(parcels, *await self._commit(parcels, deadline))
+                self._acknowledge(parcels, *await self._commit(parcels, deadline))
             except QueueTablesError as error:
                 self._fail(parcels, error)
             except Exception as error:  # noqa: BLE001 - handed to all who wait, who would otherwise hang
@@ -199,14 +208,24 @@ class Outbox:
         self.open_parcel, self._closed_bytes = None, 0
         self._room_changed.set()
 
-
-def _acknowledge(parcels: Sequence[Parcel], snapshot_id: int | None, places: list[Places]) -> None:
-    remaining = iter(places)
-    for parcel in parcels:
-        if parcel.records:
-            parcel.outcome.settle(next(remaining))
-        if parcel.done is not None and not parcel.done.done():
-            parcel.done.set_result(snapshot_id)
+    def _acknowledge(self, parcels: Sequence[Parcel], snapshot_id: int | None, places: list[Places]) -> None:
+        remaining = iter(places)
+        for parcel in parcels:
+            is_awaited = parcel.done is not None and not parcel.done.done()
+            unheard = [
+                error
+                for index, error in parcel.refused.items()
+                if not (parcel.outcome.refuse(index, error) if parcel.records else is_awaited)
+            ]
+            if unheard:
+                _logger.error("Records for %s were not stored: %s", self._writer.log.name, unheard[0])
+                self._unheard = self._unheard or unheard[0]
+            if parcel.records:
+                parcel.outcome.settle(next(remaining))
+            elif parcel.refused:
+                _reject([parcel], parcel.refused[0])
+            if parcel.done is not None and not parcel.done.done():
+                parcel.done.set_result(snapshot_id)
 
 
 def _reject(parcels: Sequence[Parcel], error: QueueTablesError) -> None:

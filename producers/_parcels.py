@@ -10,6 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from producers._pending import Outcome, Places
+from queue_tables.errors import AggregateError
+from queue_tables.keyed.aggregate_errors import rows_concerned
+from queue_tables.keyed.records import Flags, take
 from queue_tables.log.commit import CommitDeadline, Committed
 from queue_tables.log.definition import Definition
 from queue_tables.log.routing import ANY_BUCKET
@@ -37,6 +40,7 @@ class Parcel:
     is_last: bool = False
     is_urgent: bool = False  # its commit does not linger
     done: asyncio.Future[int | None] | None = None  # gives the snapshot id
+    refused: dict[int, AggregateError] = field(default_factory=dict)  # by record, or at 0 for its batch
 
     @property
     def changes_the_table(self) -> bool:
@@ -47,21 +51,55 @@ class Parcel:
 def commit_parcels(
     writer: Writer, parcels: Sequence[Parcel], deadline: CommitDeadline
 ) -> tuple[int, list[Places]]:
-    """Blocks. Returns the snapshot id, and the places of each parcel that has single records."""
+    """Blocks. Returns the snapshot id, and the places of each parcel that has single records.
+
+    Keys whose aggregates do not fit are left out, as the parcels' `refused` then tells. A named producer fails
+    instead, as its marker would claim their records.
+    """
     stager = next((parcel.stager for parcel in parcels if parcel.stager), writer.stager)
     tables = [stager.to_arrow(parcel.values) if parcel.records else parcel.batch for parcel in parcels]
-    staged = parcels[0].staged or Staged()
-    if any(tables):
-        rows = pa.concat_tables(table for table in tables if table)
-        stager.add(staged, rows, _chosen_buckets(parcels, tables))
-    marker = None
+    bounds = list(accumulate((len(table or ()) for table in tables), initial=0))
+    spans, is_stored = [slice(*span) for span in pairwise(bounds)], np.ones(bounds[-1], bool)
+    rows = pa.concat_tables(table for table in tables if table) if any(tables) else None
+    staged, marker = parcels[0].staged or Staged(), None
     for parcel in parcels:
         writer.raise_watermark(parcel.watermark_ms)
         marker = marker if parcel.marker is None else parcel.marker
-    committed = writer.commit(staged, deadline, prepare=lambda draft: marker, is_last=parcels[-1].is_last)
-    bounds = list(accumulate((len(table or ()) for table in tables), initial=0))
-    spans = [slice(*span) for parcel, span in zip(parcels, pairwise(bounds), strict=True) if parcel.records]
-    return committed.snapshot_id, _places(writer, staged, committed, bounds[-1], spans) if spans else []
+    while True:
+        if rows is not None and is_stored.any():
+            kept = rows if is_stored.all() else take(rows, np.flatnonzero(is_stored))
+            stager.add(staged, kept, _chosen_buckets(parcels, tables))
+        try:
+            committed = writer.commit(staged, deadline, prepare=lambda _: marker, is_last=parcels[-1].is_last)
+        except AggregateError as error:
+            if writer.name is not None:
+                raise
+            staged = Staged()
+            _refuse(
+                parcels, spans, is_stored, is_stored if rows is None else rows_concerned(error, rows), error
+            )
+        else:
+            singles = [span for parcel, span in zip(parcels, spans, strict=True) if parcel.records]
+            return committed.snapshot_id, _places(
+                writer, staged, committed, is_stored, singles
+            ) if singles else []
+
+
+def _refuse(
+    parcels: Sequence[Parcel],
+    spans: Sequence[slice],
+    is_stored: Flags,
+    concerned: Flags,
+    error: AggregateError,
+) -> None:
+    """Take the rows concerned out of `is_stored`, and with them the rest of their batches."""
+    for parcel, span in zip(parcels, spans, strict=True):
+        indexes = np.flatnonzero(concerned[span] & is_stored[span])
+        if parcel.records:
+            parcel.refused |= dict.fromkeys(indexes.tolist(), error)
+            is_stored[span.start + indexes] = False
+        elif len(indexes) or parcel.staged is not None:
+            parcel.refused[0], is_stored[span] = error, False
 
 
 def _chosen_buckets(parcels: Sequence[Parcel], tables: Sequence[pa.Table | None]) -> Any:
@@ -76,12 +114,13 @@ def _chosen_buckets(parcels: Sequence[Parcel], tables: Sequence[pa.Table | None]
 
 
 def _places(
-    writer: Writer, staged: Staged, committed: Committed[list[int]], count: int, spans: Sequence[slice]
+    writer: Writer, staged: Staged, committed: Committed[list[int]], is_stored: Flags, spans: Sequence[slice]
 ) -> list[Places]:
-    definition = writer.stager.definition
+    definition, count, stored = writer.stager.definition, len(is_stored), np.flatnonzero(is_stored)
     partitions = np.empty(count, object)
     buckets, offsets = np.empty(count, np.int64), np.empty(count, np.int64)
-    for bucket_id, rows, start in writer.stager.placements(staged, committed.result):
+    for bucket_id, share, start in writer.stager.placements(staged, committed.result):
+        rows = stored[share]
         partitions[rows], buckets[rows] = definition.partition_of(bucket_id), bucket_id.bucket
         offsets[rows] = np.arange(start or 0, (start or 0) + len(rows))
     return [

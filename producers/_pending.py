@@ -46,6 +46,15 @@ class Outcome:
             for index in sorted(self.futures):
                 self._tell(index)
 
+    def refuse(self, index: int, error: QueueTablesError) -> bool:
+        """Fail one record, ahead of the others' result. True if someone was waiting to hear of it."""
+        is_asked, future = index in self.futures, self.future(index)
+        if future.done():
+            return False
+        future.set_exception(error)
+        future.exception()
+        return is_asked
+
     def future(self, index: int) -> asyncio.Future[Ack]:
         if index not in self.futures:
             self.futures[index] = self._loop.create_future()

@@ -200,7 +200,7 @@ class Producer:
                 await self._outbox.deliver(Parcel(is_urgent=True))
         except QueueTablesError:
             failure = self._outbox.failure
-        if failure is not None:
+        if (failure := failure or self._outbox.take_unheard_refusal()) is not None:
             raise failure
 
     async def close(self) -> None:

@@ -17,7 +17,14 @@ import pyarrow as pa
 
 from queue_gateway._appended import Appended, Once, split_by_request
 from queue_gateway._receipts import Receipts
-from queue_tables.errors import CommitFailedError, InvalidRecordError, MissingFileError, QueueTablesError
+from queue_tables.errors import (
+    AggregateError,
+    CommitFailedError,
+    InvalidRecordError,
+    MissingFileError,
+    QueueTablesError,
+)
+from queue_tables.keyed.aggregate_errors import rows_concerned
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.definition import Definition
 from queue_tables.log.draft import Draft
@@ -75,6 +82,10 @@ class SharedCommits:
             except _OvertakenError:
                 if not deadline.remaining:
                     raise deadline.abandon() from None
+            except AggregateError as error:  # the requests without its keys are tried again
+                for request in new:
+                    if rows_concerned(error, request.rows.table).any():
+                        request.refusal = error
             except QueueTablesError as error:
                 if not (deadline.remaining and self._is_overtaken_by_a_change(error)):
                     return outcomes | dict.fromkeys(new, error)

@@ -115,16 +115,19 @@ def make_room(log: KeyedLog, buckets: Sequence[BucketId]) -> None:
     results = []
     for files in crowded:
         with suppress(MergeConflictError):
-            try:
-                results.append(
-                    compact(log, _plan(log, files, _choose_for_room) or Plan(files, reaches_oldest=True))
-                )
-            except AggregateError:  # stored by another program, and most likely in older runs than these
-                if (newest := _plan(log, files, lambda runs, _: range(len(runs))[-3:])) is None:
-                    raise
-                results.append(compact(log, newest))
+            results.append(_compact_for_room(log, files))
     with suppress(MergeConflictError):
         commit_compactions(log, results)
+
+
+def _compact_for_room(log: KeyedLog, files: Sequence[DataFile]) -> Compacted:
+    """An overflow here is another program's, and most likely in older runs than the last few."""
+    for choose in (_choose_for_room, lambda runs, _: range(len(runs))[-3:]):
+        try:
+            return compact(log, _plan(log, files, choose) or Plan(files, reaches_oldest=True))
+        except AggregateError as error:
+            cause = error
+    raise CommitFailedError(f"Nothing was stored, as a full bucket cannot be compacted. {cause}") from cause
 
 
 def _choose_past(left_alone: Container[str], runs: Sequence[Run], fan_in: int) -> range | None:

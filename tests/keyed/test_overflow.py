@@ -1,5 +1,6 @@
 """Sums, counts and products at the limits of their types: the right number, or an error that names the key."""
 
+import asyncio
 import math
 import re
 from contextlib import contextmanager
@@ -8,10 +9,13 @@ from random import Random
 
 import pytest
 
+from producers import Producer
+from queue_gateway._appender import Appender
 from queue_tables.errors import AggregateError
 from queue_tables.keyed import compaction, totals
 from queue_tables.table import log_of
 from tests.engine.harness import another_handle
+from tests.gateway.client import submit_records
 from tests.keyed.helpers import WRITE_ONLY, begin_compaction, changes, replayed, values
 
 every_producer = pytest.mark.parametrize("producer", ["none", "input", "lookup", "full-compaction"])
@@ -175,7 +179,7 @@ def test_keys_far_from_a_limit_are_not_looked_up(catalog, disk):
     assert not disk.paths("read", "data-")
 
 
-@pytest.mark.parametrize("producer", ["none"])
+@pytest.mark.parametrize("producer", ["none", "full-compaction"])
 def test_newer_records_that_fit_only_with_the_older_are_compacted_and_rescaled(catalog, producer):
     table = aggregating(catalog, producer=producer, options=WRITE_ONLY)
     add(table, -BIG, 0, BIG, BIG)
@@ -252,3 +256,73 @@ def test_an_overflow_that_another_program_stored_is_an_error_until_the_column_is
     table.compact(full=True)
 
     assert values(table) == {1: 11_005, 2: 70}
+
+
+@every_producer
+async def test_a_producer_refuses_the_key_and_stores_the_others_of_the_same_commit(catalog, producer):
+    table = aggregating(catalog, producer=producer, buckets=2)
+    table.write([{"id": key, "v": BIG} for key in (1, 3)])
+
+    async with Producer(table) as sender:
+        pending = [await sender.send({"id": key, "v": BIG}) for key in (1, 2, 3, 4)]
+        batches = [sender.send_batch([{"id": key, "v": 1} for key in keys]) for keys in ([5, 6], [7, 8])]
+        results = await asyncio.gather(*pending, *batches, return_exceptions=True)
+        assert [isinstance(result, AggregateError) for result in results] == [1, 0, 1, 0, 0, 0]
+        assert results[3].bucket == (await sender.send_and_wait({"id": 4, "v": 0})).bucket
+        table.widen_column("v", "BIGINT")
+        await sender.send({"id": 1, "v": BIG})
+
+    assert values(table) == {1: 2 * BIG, 2: BIG, 3: BIG, 4: BIG, 5: 1, 6: 1, 7: 1, 8: 1}
+
+
+@pytest.mark.parametrize("buffer_bytes", [1, 2**20], ids=["staged", "buffered"])
+async def test_a_batch_that_overflows_is_refused_whole(catalog, buffer_bytes):
+    table = aggregating(catalog)
+    add(table, BIG)
+
+    async with Producer(table, buffer_bytes=buffer_bytes) as sender:
+        with pytest.raises(AggregateError):
+            await sender.send_batch([{"id": key, "v": BIG} for key in (1, 2)])
+        await sender.send_and_wait({"id": 3, "v": 1})
+
+    assert values(table) == {1: BIG, 3: 1}
+
+
+async def test_flush_reports_a_refusal_that_nobody_waited_for(catalog, caplog):
+    table = aggregating(catalog)
+    add(table, BIG)
+
+    async with Producer(table) as sender:
+        await sender.send({"id": 1, "v": BIG})
+        with pytest.raises(AggregateError):
+            await sender.flush()
+
+    assert "were not stored" in caplog.text
+
+
+async def test_a_named_producer_stops_at_an_overflow_and_resumes_there(catalog):
+    table = aggregating(catalog)
+
+    async def send_the_rest():
+        async with Producer(table, producer_id="importer") as sender:
+            for index in range(sender.last_commit.marker if sender.last_commit else 0, 3):
+                await sender.send_and_wait({"id": 1, "v": BIG}, marker=index + 1)
+
+    with pytest.raises(AggregateError) as refusal:
+        await send_the_rest()
+    follow_advice(table, refusal.value)
+    await send_the_rest()
+
+    assert values(table) == {1: 3 * BIG}
+
+
+async def test_the_gateway_refuses_only_the_request_with_the_key(catalog):
+    table = aggregating(catalog)
+    add(table, BIG)
+    appender = Appender(log_of(table))
+
+    answers = [submit_records(appender, [{"id": key, "v": BIG}]) for key in (2, 1, 3)]
+    results = await asyncio.gather(*answers, return_exceptions=True)
+
+    assert [isinstance(result, AggregateError) for result in results] == [False, True, False]
+    assert values(table) == dict.fromkeys([1, 2, 3], BIG)
