@@ -3,8 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from queue_tables.errors import QueueTablesError
+
+E = TypeVar("E", bound=BaseException)
 
 _logger = logging.getLogger("queue_tables")
 
@@ -22,3 +25,14 @@ def logging_failure(what: str) -> Iterator[None]:
         _logger.warning("%s: %s", what, error)
     except Exception as error:
         _logger.exception("%s: %r", what, error)
+
+
+def without_frames(error: E) -> E:
+    """Drop the tracebacks of a refusal and its causes.
+
+    They hold the request's data in a cycle, which only a rare pass of the garbage collector would free.
+    """
+    link: BaseException | None = error
+    while link is not None and link.__traceback__ is not None:
+        link = link.with_traceback(None).__cause__ or link.__context__
+    return error

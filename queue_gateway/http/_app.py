@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from queue_gateway._errors import without_frames
 from queue_gateway._tokens import Permission
 from queue_gateway.http import (
     _catalog,
@@ -104,7 +105,7 @@ class Front:
                 raise unavailable("The server is stopping.")
             return await handler(request)
         except QueueTablesError as error:
-            return error_response(error)
+            return error_response(without_frames(error))
         except web.HTTPMethodNotAllowed as error:
             response = error_response(RefusedError(405, "MethodError", f"Use {error.headers['Allow']} here."))
             response.headers["Allow"] = error.headers["Allow"]

@@ -6,7 +6,7 @@ are converted together. If that fails, they are halved until the fault is with o
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
@@ -19,7 +19,7 @@ from queue_gateway._threads import off_loop
 from queue_gateway.http._arrow_bodies import read_stream
 from queue_gateway.http._errors import too_large
 from queue_gateway.http._flat_json import read_flat
-from queue_gateway.http._json_bodies import Records, parse_records, to_columns
+from queue_gateway.http._json_bodies import Records, parse_records, read_in_batches, to_columns
 from queue_gateway.http._limits import MAX_DECODED_BYTES, MAX_RECORDS_PER_REQUEST, MAX_VALUES_PER_REQUEST
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.row_kinds import KIND_COLUMN
@@ -70,12 +70,13 @@ class Decoder:
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                groups, size_bytes = defaultdict[Appender, list[_Waiting]](list), 0
-                while self._waiting and size_bytes < _GROUP_BYTES:
+                groups, size_bytes, values = defaultdict[Appender, list[_Waiting]](list), 0, 0
+                while self._waiting and size_bytes < _GROUP_BYTES and values < MAX_VALUES_PER_REQUEST:
                     waiting = self._waiting.popleft()
                     if not waiting.rows.done():
                         groups[waiting.appender].append(waiting)
                         size_bytes += len(waiting.body)
+                        values += waiting.body.count(b"{") * len(waiting.appender.definition.visible)
                 for appender, group in groups.items():
                     await _answer(appender, group)
         finally:
@@ -89,10 +90,10 @@ def arrow_rows(appender: Appender, body: bytes, limit_bytes: int) -> pa.Table:
 
 def json_rows(appender: Appender, body: bytes) -> pa.Table:
     """A JSON body's rows. Blocks."""
-    [rows] = _decode(appender, [body])
-    if isinstance(rows, Exception):
-        raise rows
-    return rows
+    if flat := _decode_flat(appender, [body]):
+        return flat[0]
+    pieces = _within_limit(read_in_batches(body, appender.definition.visible, _most(appender)))
+    return _conform(appender, pa.concat_tables(pieces, promote_options="default")) if pieces else pa.table({})
 
 
 async def _answer(appender: Appender, group: list[_Waiting]) -> None:
@@ -109,10 +110,16 @@ async def _answer(appender: Appender, group: list[_Waiting]) -> None:
             waiting.rows.set_result(result)
 
 
-def _decode(appender: Appender, bodies: Sequence[bytes]) -> list[Decoded]:
+def _decode_flat(appender: Appender, bodies: Sequence[bytes]) -> list[pa.Table] | None:
     with suppress(QueueTablesError):
         if flat := read_flat(bodies, appender.definition.visible, _most(appender)):
             return _split(_conform(appender, flat[0]), flat[1])
+    return None
+
+
+def _decode(appender: Appender, bodies: Sequence[bytes]) -> list[Decoded]:
+    if flat := _decode_flat(appender, bodies):
+        return flat
     parsed = [_parsed(body, _most(appender)) for body in bodies]
     converted = iter(_convert_or_halve(appender, [one for one in parsed if isinstance(one, list)]))
     return [next(converted) if isinstance(one, list) else one for one in parsed]
@@ -144,12 +151,17 @@ def _split(rows: pa.Table, counts: list[int]) -> list[pa.Table]:
 def _conform(appender: Appender, rows: pa.Table) -> pa.Table:
     if not appender.definition.is_keyed and KIND_COLUMN in rows.column_names:
         rows = _with_default_kind(rows)
+    pieces = _within_limit(appender.conform_in_pieces(rows))
+    return pa.concat_tables(pieces) if pieces else rows
+
+
+def _within_limit(tables: Iterable[pa.Table]) -> list[pa.Table]:
     pieces, size_bytes = [], 0
-    for piece in appender.conform_in_pieces(rows):
+    for piece in tables:
         pieces.append(piece)
         if (size_bytes := size_bytes + piece.nbytes) > MAX_DECODED_BYTES:
             raise too_large(f"The records take more than {MAX_DECODED_BYTES:,} bytes in the table's types.")
-    return pa.concat_tables(pieces) if pieces else rows
+    return pieces
 
 
 def _with_default_kind(rows: pa.Table) -> pa.Table:

@@ -4,7 +4,7 @@ Invariant: a body gives the same rows whether it is converted alone or along wit
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -17,6 +17,7 @@ from producers.files._json_rows import Values, read_objects, to_text
 from producers.files._numbers import PLAIN
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_text
+from queue_gateway._json_slices import TooManyValuesError, record_slices
 from queue_gateway.http._errors import too_large
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from queue_tables.format.row_kinds import KIND_COLUMN
@@ -44,34 +45,56 @@ class _StrictColumns(JsonColumns):
 
 def parse_records(body: bytes, max_records: int) -> Records:
     """An array of objects, or objects one after another."""
-    try:
-        text = body.decode()
-    except UnicodeDecodeError as error:
-        raise InvalidArgumentError(
-            f"The body is not UTF-8 at byte {error.start}. Encode it as UTF-8."
-        ) from None
-    records: Records = []
-    for batch in read_objects(iter([text + "\n"]), 1):
-        records += batch.items
-        if len(records) > max_records:
-            raise too_large(f"The request has more than {max_records:,} records.")
-    return records
+    return list(chain.from_iterable(_batches(body, max_records)))
 
 
 def to_columns(bodies: Sequence[Records], schema: pa.Schema) -> pa.Table:
     """All the bodies' records, and their `_kind` if any has one. Required values are checked by the engine."""
-    records = list(chain.from_iterable(bodies))
+    parser = ScalarParser(_OPTIONS, [PLAIN])
+    columns = _columns(list(chain.from_iterable(bodies)), 0, schema, parser)
+    if len(bodies) > 1 and parser.has_guessed_date_order:
+        raise GuessedDateOrderError
+    return columns
+
+
+def read_in_batches(body: bytes, schema: pa.Schema, max_records: int) -> Iterator[pa.Table]:
+    """What `to_columns` gives for one body, with only a part of it parsed at a time."""
+    parser, first_row = ScalarParser(_OPTIONS, [PLAIN]), 0
+    for records in _batches(body, max_records):
+        yield _columns(records, first_row, schema, parser)
+        first_row += len(records)
+        records.clear()  # before the next are parsed
+
+
+def _batches(body: bytes, max_records: int) -> Iterator[Records]:
+    count = 0
+    try:
+        for batch in read_objects(_texts(body), 1):
+            if (count := count + len(batch.items)) > max_records:
+                raise too_large(f"The request has more than {max_records:,} records.")
+            yield batch.items
+    except TooManyValuesError as error:
+        raise InvalidRecordError(None, str(error), count) from None
+
+
+def _texts(body: bytes) -> Iterator[str]:
+    for part in record_slices(body):
+        try:
+            yield (body[part] if part.stop < len(body) else body[part] + b"\n").decode()
+        except UnicodeDecodeError as error:
+            raise InvalidArgumentError(
+                f"The body is not UTF-8 at byte {part.start + error.start}. Encode it as UTF-8."
+            ) from None
+
+
+def _columns(records: Records, first_row: int, schema: pa.Schema, parser: ScalarParser) -> pa.Table:
     fields = [field.with_nullable(True) for field in schema]
     if KIND_COLUMN not in schema.names and any(KIND_COLUMN in record for record in records):
         fields.append(pa.field(KIND_COLUMN, pa.string()))
-    parser = ScalarParser(_OPTIONS, [PLAIN])
+    # Rows stand in for lines, since an array of records is often all on one line.
+    rows = np.arange(first_row, first_row + len(records))
     try:
-        # Rows stand in for lines, since an array of records is often all on one line.
-        columns = _StrictColumns(parser, lambda notice: None).fields(
-            Values(records, np.arange(len(records))), fields
-        )
+        columns = _StrictColumns(parser, lambda notice: None).fields(Values(records, rows), fields)
     except LineError as error:
         raise InvalidRecordError(error.field, _ADVICE_ON_FLAGS.sub("", error.fault), error.line) from None
-    if len(bodies) > 1 and parser.has_guessed_date_order:
-        raise GuessedDateOrderError
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))

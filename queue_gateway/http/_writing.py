@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from queue_gateway._appended import Appended
 from queue_gateway._appender import Appender
+from queue_gateway._errors import without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
@@ -131,8 +132,7 @@ async def _store(call: Call, appender: Appender, body: bytes) -> dict[str, Any]:
     except (InvalidArgumentError, InvalidRecordError) as error:
         if once is None:
             raise
-        # Without its traceback, which would keep the parsed body in memory while it waits.
-        stored = appender.refuse_unless_stored(once, error.with_traceback(None))
+        stored = appender.refuse_unless_stored(once, without_frames(error))
     appended = await stored
     return _acknowledgement(appender.definition, appended)
 

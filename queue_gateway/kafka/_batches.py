@@ -16,6 +16,7 @@ from queue_gateway.kafka._compression import decompressed, too_large
 from queue_gateway.kafka._errors import RefusalError
 
 MAX_BATCH_BYTES = 32 * 2**20  # decompressed
+MAX_BATCH_RECORDS = 1_000_000  # as many as librdkafka can be set to send
 
 Headers = Sequence[tuple[str, bytes | None]]
 
@@ -143,4 +144,6 @@ def checked_header(data: bytes) -> BatchHeader:
         raise RefusalError(ErrorCode.invalid_txn_state, "Kafka's transactions are not supported.")
     if not 0 < header.record_count == header.last_offset_delta + 1:
         raise RefusalError(ErrorCode.invalid_record, "A batch's offsets do not match its number of records.")
+    if header.record_count > MAX_BATCH_RECORDS:
+        raise RefusalError(ErrorCode.message_too_large, f"A batch has over {MAX_BATCH_RECORDS:,} records.")
     return header

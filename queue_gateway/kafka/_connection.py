@@ -35,7 +35,7 @@ _SMALL_FRAME_BYTES = 2**16  # these never wait for memory, so groups keep their 
 _PIECE_BYTES = 2**18
 _MAX_IN_FLIGHT = 256
 _LAST_REQUESTS_SECONDS = 0.5  # for those that a client sent just before it closed
-_LINGER_SECONDS = 2.0  # for a client to read its last answers
+_LINGER_SECONDS = 1.0  # for a client to read its last answers
 
 _MECHANISM = "PLAIN"
 # These can say that the whole request failed. After any other fails as a whole, its connection is closed.

@@ -7,7 +7,7 @@ from typing import Any
 
 from kio.schema.errors import ErrorCode
 
-from queue_gateway._errors import OverloadedError
+from queue_gateway._errors import OverloadedError, without_frames
 from queue_tables import errors
 from queue_tables.errors import QueueTablesError
 
@@ -70,6 +70,7 @@ class RefusalError(QueueTablesError):
 
 def failure(error: QueueTablesError) -> dict[str, Any]:
     """The fields that report an error. Most versions have no room for a message, so some are also logged."""
+    without_frames(error)
     code = next((code for kind, code in _CODES if isinstance(error, kind)), ErrorCode.unknown_server_error)
     code = error.code if isinstance(error, RefusalError) else code
     if code in _LOGGED:

@@ -16,7 +16,7 @@ from kio.schema.errors import ErrorCode
 
 from queue_gateway._appended import Appended
 from queue_gateway._appender import REQUEST_BYTES, Appender
-from queue_gateway._errors import OverloadedError
+from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
@@ -34,6 +34,7 @@ from queue_tables.table import log_of
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
 _DECODED_IN_THREAD_ABOVE_BYTES = 8192
+_DECODED_RECORD_BYTES = 256  # what even an empty record takes while it is converted
 _OVERLOAD_PAUSE_SECONDS, _OVERLOAD_PATIENCE_SECONDS = 0.02, 20.0
 _MAX_UNSTORED = 10_000
 
@@ -107,7 +108,7 @@ class Produce:
                 if once is None or not isinstance(refusal, InvalidRecordError):
                     raise
                 # It may be a retry of a batch that was stored before the table's columns changed.
-                appended = await appender.refuse_unless_stored(once, refusal)
+                appended = await appender.refuse_unless_stored(once, without_frames(refusal))
                 return _at_once(_acknowledgement(appended, partition))
 
         async def answer() -> Message:
@@ -127,7 +128,10 @@ class Produce:
     ) -> asyncio.Future[Appended]:
         share = Share(self._session.memory.rows)
         try:
-            await share.take(MAX_BATCH_BYTES if batch.header.codec else 2 * len(batch.data))  # sent, and read
+            size_bytes = (
+                MAX_BATCH_BYTES if batch.header.codec else 2 * len(batch.data)
+            )  # as sent, and as rows
+            await share.take(max(size_bytes, batch.header.record_count * _DECODED_RECORD_BYTES))
             rows = await self._rows(log, appender, batch)
             share.resize(len(batch.data) + rows.table.get_total_buffer_size() + REQUEST_BYTES)
             read_again = partial(_read_again, appender, batch)

@@ -5,7 +5,7 @@ checked on the way in as strictly as a file is.
 """
 
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -19,6 +19,8 @@ from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values, parse_cell
 from producers.files._numbers import PLAIN
 from producers.files._scalars import ScalarParser
+from queue_gateway._errors import without_frames
+from queue_gateway._json_slices import TooManyValuesError, check_value_count
 from queue_gateway.kafka._batches import Headers, Records
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables.errors import InvalidRecordError
@@ -33,6 +35,7 @@ from queue_tables.rows.builders import array_builder
 from queue_tables.rows.json_text import plain_rows, to_json
 
 YEAR_10000_MS = 253_402_300_800_000
+_PARSED_AT_ONCE_BYTES, _RECORD_BYTES = 2**20, 16
 _BUILDERS = [array_builder(field.type) for field in KAFKA_SCHEMA]
 
 Conform = Callable[[pa.Table], pa.Table]
@@ -75,18 +78,35 @@ def to_rows(definition: Definition, records: Records, conform: Conform) -> pa.Ta
         is_small = rows.get_total_buffer_size() < definition.options.max_record_bytes // 2
         return rows if is_small and definition.visible.equals(KAFKA_SCHEMA) else conform(rows)
 
-    good, bad = 0, len(records.values)
+    if is_kafka_shaped(definition):
+        return _converted(convert, 0, len(records.values))
+    return pa.concat_tables(_converted(convert, *span) for span in _spans(records.values))
+
+
+def _spans(values: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
+    """Runs of records that are small enough to parse at once, as parsed JSON takes many times its size."""
+    start = size_bytes = 0
+    for index, value in enumerate(values):
+        if size_bytes > _PARSED_AT_ONCE_BYTES:
+            yield start, index
+            start, size_bytes = index, 0
+        size_bytes += len(value or b"") + _RECORD_BYTES
+    yield start, len(values)
+
+
+def _converted(convert: Callable[[int, int], pa.Table], good: int, bad: int) -> pa.Table:
+    """The rows of the records from `good` up to `bad`. If that fails, halving finds the first at fault."""
     try:
         return convert(good, bad)
     except InvalidRecordError as error:
-        fault = error
+        fault = without_frames(error)
     while bad - good > 1:
         middle = (good + bad) // 2
         try:
             convert(good, middle)
             good = middle
         except InvalidRecordError as error:
-            bad, fault = middle, error
+            bad, fault = middle, without_frames(error)
     raise InvalidRecordError(
         fault.field, fault.fault if isinstance(fault, LineError) else fault.problem, good
     )
@@ -168,8 +188,9 @@ def _key_of_one(field: pa.Field, key: bytes) -> Any:
 
 def _parsed(data: bytes) -> Any:
     try:
+        check_value_count(data)
         return parse_cell(_text(data).strip(" \t\r\n\ufeff"))
-    except MisfitError as error:
+    except (MisfitError, TooManyValuesError) as error:
         raise InvalidRecordError(None, str(error)) from None
 
 

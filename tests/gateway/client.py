@@ -1,8 +1,10 @@
 """Talking to a gateway of the test's own, as a program in another language would."""
 
 import asyncio
+import gc
 import json
-from contextlib import asynccontextmanager
+import tracemalloc
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -144,3 +146,15 @@ def arrow_stream(table, **options):
 def post_head(size_bytes):
     lines = [f"POST {RECORDS} HTTP/1.1", "Host: localhost", "Content-Type: application/json"]
     return "\r\n".join([*lines, f"Content-Length: {size_bytes}", "", ""]).encode()
+
+
+@contextmanager
+def memory_traced():
+    """Gives a function for the bytes that Python holds now, and held at most. No garbage is collected meanwhile."""
+    gc.disable()
+    tracemalloc.start()
+    try:
+        yield tracemalloc.get_traced_memory
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -1,6 +1,9 @@
 import asyncio
 import gzip
+import io
+import json
 import os
+import random
 import ssl
 from contextlib import AsyncExitStack
 
@@ -16,6 +19,7 @@ from tests.gateway.client import (
     ORDERS,
     RECORDS,
     arrow_stream,
+    memory_traced,
     post_head,
     rows,
     served,
@@ -181,3 +185,47 @@ async def test_a_client_that_leaves_keeps_its_turn_until_its_large_body_is_decod
     assert begun.empty()
     may_end.set()
     assert len(await staying) == 1
+
+
+@pytest.mark.parametrize("form", ["array", "lines"])
+async def test_a_large_json_body_gives_its_rows_wherever_it_is_cut(api, catalog, form):
+    table = catalog.create_table("orders", {"id": int, "notes": list[str]}, primary_key="id")
+    pick = random.Random(0)
+    records = [{"id": n, "notes": ["".join(pick.choices('{}[],:"\\é\n', k=300))]} for n in range(4000)]
+    texts = [json.dumps(one, ensure_ascii=False) for one in [*records, {"id": 0, "_kind": "-D"}]]
+
+    def body(*more):
+        return (
+            "\r\n".join([*texts, *more]) if form == "lines" else f"[{','.join([*texts, *more])}]"
+        ).encode()
+
+    refused = await api.post_bytes(body('{"id": "x"}'))
+    assert (refused["row"], refused["field"], (await api.post_bytes(body()))["rows"]) == (4001, "id", 4001)
+    assert table.read().to_pylist() == records[1:]
+
+
+async def test_a_json_record_with_too_many_values_is_refused_but_punctuation_in_text_is_not_counted(
+    api, orders
+):
+    refused = await api.post_bytes(b'[{"id": 1}, {"user": [%b{}]}]' % (b"{}," * 600_000))
+    stored = await api.post(RECORDS, {"ID": 1, "user": '\\"{},' * 600_000})
+
+    assert (refused.status, refused["row"], "keys and values" in refused["message"]) == (400, 1, True)
+    assert stored.status == 200
+
+
+@pytest.mark.parametrize("headers", [JSON, {**JSON, "Idempotency-Key": "a"}], ids=["plain", "with a key"])
+async def test_a_refused_body_is_never_parsed_whole_and_is_freed_at_once(api, catalog, headers):
+    catalog.create_table("orders", {"lists": list[list[int]]})
+    body = io.BytesIO((b'{"lists": [%b[]]}\n' % (b"[]," * 200)) * 5000 + b'{"unknown": 1}')
+    size_bytes = len(body.getvalue())
+    await api.post(RECORDS, {"unknown": 1}, headers)
+
+    with memory_traced() as traced:
+        assert (await api.post_bytes(body, headers))["row"] == 5000
+        held_bytes, most_bytes = traced()
+
+    assert (held_bytes < size_bytes / 2, most_bytes < 12 * size_bytes) == (True, True), (
+        held_bytes,
+        most_bytes,
+    )

@@ -8,8 +8,9 @@ import pytest
 from queue_gateway.kafka import _connection, _memory
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._memory import Pool, Share
+from tests.gateway.client import memory_traced
 from tests.kafka.serving import wait_until
-from tests.kafka.wire import batch, fetching, producing, records_in, request
+from tests.kafka.wire import batch, fetching, producing, records_in, request, resealed
 
 VALUE = bytes(70_000)
 GZIP = 1
@@ -126,3 +127,41 @@ async def test_room_goes_to_the_first_who_asked_and_passes_over_one_who_has_left
     await waits[1]
 
     assert (pool.held_bytes, large.size_bytes, small.size_bytes) == (6, 0, 1)
+
+
+def test_a_refused_batch_of_json_is_never_parsed_whole_and_is_freed_at_once(wire, catalog):
+    catalog.create_table("t", {"lists": list[list[int]]})
+    values = [b'{"lists": [%b[]]}' % (b"[]," * 200)] * 7000
+    data, size_bytes = batch([b'{"unknown": 1}', *values], codec=GZIP), sum(map(len, values))
+    wire.produce("t", batch([b"x"]))
+
+    with memory_traced() as traced:
+        assert wire.produce("t", data).record_errors[0].batch_index == 0
+        held_bytes, most_bytes = traced()
+
+    assert (held_bytes < size_bytes / 2, most_bytes < 12 * size_bytes) == (True, True), (
+        held_bytes,
+        most_bytes,
+    )
+
+
+def test_a_large_batch_of_json_is_stored_whole_or_names_its_bad_record(wire, catalog):
+    table = catalog.create_table("t", {"id": int, "note": str})
+    values = [b'{"id": %d, "note": "%b"}' % (n, b"x" * 1000) for n in range(3000)]
+
+    for bad in (b'{"id": "x"}', b'{"note": [%b0]}' % (b"0," * 2**20)):
+        (error,) = wire.produce("t", batch([*values, bad])).record_errors
+        assert (error.batch_index, "keys and values" in error.batch_index_error_message) == (
+            3000,
+            len(bad) > 20,
+        )
+    wire.produce("t", batch(values))
+
+    assert table.read()["id"].to_pylist() == list(range(3000))
+
+
+def test_a_batch_of_too_many_records_is_refused_by_its_header(wire, topic):
+    data, count = batch([b""]), 1_000_001
+    claiming = data[:23] + (count - 1).to_bytes(4) + data[27:57] + count.to_bytes(4) + data[61:]
+
+    assert wire.produce("t", resealed(claiming)).error_code.name == "message_too_large"
