@@ -30,7 +30,7 @@ from queue_cli import (
 )
 from queue_cli._output import tell, tell_error
 from queue_cli._signals import Interrupted
-from queue_cli._text import without_passwords
+from queue_cli._text import printable_lines, without_passwords
 from queue_tables import QueueTablesError
 
 _KILLED_BY = 128  # plus a signal's number, as a shell reports it
@@ -50,13 +50,16 @@ class _Commands(TyperGroup):
             raise typer.Exit(_KILLED_BY + signal.SIGPIPE) from None
         except Exception as error:
             if isinstance(message := vars(error).get("message"), str):  # a usage error repeats the arguments
-                vars(error)["message"] = without_passwords(message)
+                vars(error)["message"] = printable_lines(without_passwords(message))
             raise
 
 
-class _Warnings(logging.Handler):
+class _Log(logging.Handler):
+    """Prints a record with the traceback of its cause, if it has one."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        tell(f"Warning: {record.getMessage()}")
+        with suppress(OSError):  # a closed standard error must not end the thread that logs
+            tell(f"{'Error' if record.levelno >= logging.ERROR else 'Warning'}: {self.format(record)}")
 
 
 app = typer.Typer(
@@ -120,7 +123,8 @@ app.add_typer(_alter.partitions, name="partitions")
 
 
 def main() -> None:
-    logging.getLogger("queue_tables").addHandler(_Warnings(logging.WARNING))
+    logging.lastResort = _Log(logging.WARNING)  # for the libraries that we use, too
+    logging.getLogger("queue_tables").addHandler(logging.lastResort)
     try:
         app(prog_name="qtab")
     except Exception as error:

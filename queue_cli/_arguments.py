@@ -1,5 +1,6 @@
 """Arguments that several commands share, and turning their text into the API's values."""
 
+import os
 import re
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from queue_tables import Catalog, InvalidArgumentError
+from queue_tables import Catalog, InvalidArgumentError, NotFoundError
 from queue_tables.log.search import Start
 from queue_tables.options import parse_duration_ms
 
@@ -24,6 +25,19 @@ Force = Annotated[bool, typer.Option("--force", help="Even if a consumer ID has 
 
 def catalog_of(context: typer.Context) -> Catalog:
     return Catalog("warehouse" if context.obj is None else context.obj)
+
+
+def existing_catalog(context: typer.Context, *, may_be_empty: bool = True) -> Catalog:
+    """For a command over all tables, which would otherwise take a mistyped path for a warehouse with none.
+
+    A health check also refuses an empty folder, as that is what a lost mount leaves.
+    """
+    catalog = catalog_of(context)
+    if not (may_be_empty and os.path.isdir(catalog.location)) and not catalog.databases():
+        raise NotFoundError(
+            f"There is no warehouse at {catalog.location}. Check --warehouse and QTAB_WAREHOUSE, or create a table."
+        )
+    return catalog
 
 
 def column_names(values: Iterable[str] | None, known: Collection[str]) -> list[str] | None:

@@ -6,11 +6,11 @@ from typing import Annotated
 import pyarrow as pa
 import typer
 
-from queue_cli._arguments import START_FORMS, TableName, TableNames, catalog_of, parse_start
+from queue_cli._arguments import START_FORMS, TableName, TableNames, catalog_of, existing_catalog, parse_start
 from queue_cli._each_table import EachTable
 from queue_cli._output import print_report, print_result
 from queue_cli._text import counted
-from queue_tables import Table
+from queue_tables import Catalog, Table
 from queue_tables.rows import to_dicts
 
 ConsumerId = Annotated[str, typer.Argument(metavar="ID", help="The consumer ID.")]
@@ -29,10 +29,11 @@ def lag(
     per_bucket: Annotated[bool, typer.Option("--per-bucket", help="Show each bucket's offset.")] = False,
 ) -> None:
     """Show each consumer ID's lag and what it holds back."""
+    catalog = existing_catalog(context, may_be_empty=False)
     if per_bucket:
-        _report(context, names, Table.lag, _BUCKET_LAG)
+        _report(catalog, names, Table.lag, _BUCKET_LAG)
     else:
-        _report(context, names, Table.consumers, _LAG)
+        _report(catalog, names, Table.consumers, _LAG)
 
 
 @group.callback(invoke_without_command=True)
@@ -45,7 +46,7 @@ def consumers(context: typer.Context) -> None:
 @group.command("list")
 def list_ids(context: typer.Context, names: TableNames = None) -> None:
     """List the consumer IDs and count their members."""
-    _report(context, names, Table.consumers, _MEMBERS)
+    _report(existing_catalog(context), names, Table.consumers, _MEMBERS)
 
 
 @group.command()
@@ -77,9 +78,9 @@ def delete(context: typer.Context, name: TableName, consumer_id: ConsumerId, for
 
 
 def _report(
-    context: typer.Context, names: list[str] | None, source: Callable[[Table], pa.Table], shown: Sequence[str]
+    catalog: Catalog, names: list[str] | None, source: Callable[[Table], pa.Table], shown: Sequence[str]
 ) -> None:
-    with EachTable(catalog_of(context), names or None) as each:
+    with EachTable(catalog, names or None) as each:
         rows = [{"table": table.name, **row} for table, found in each.map(source) for row in to_dicts(found)]
         columns = [name for name in shown if name != "partition" or any(row[name] for row in rows)]
         if not names or len(names) > 1:

@@ -10,12 +10,13 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_cli._output import is_terminal, write
+from queue_cli._text import printable_json, printable_lines
 from queue_tables import InvalidArgumentError, StorageError
 from queue_tables.rows.json_text import json_lines, plain_rows
 
@@ -34,18 +35,19 @@ def chosen_format(given: str | None, output: Path | None) -> str:
             raise InvalidArgumentError(f"{output} names no format. Pass --format with {', '.join(_FORMATS)}.")
     if given not in _FORMATS:
         raise InvalidArgumentError(f"--format must be one of {', '.join(_FORMATS)}, not {given!r}.")
-    if given == "parquet" and output is None and is_terminal():
-        raise InvalidArgumentError("Parquet is not for a terminal. Name a file with --output.")
     return given
 
 
 def export(pages: Iterable[pa.Table], schema: pa.Schema, format: str, output: Path | None) -> None:
     if output is None:
-        _encode(pages, schema, format, write)
+        _encode(pages, schema, format, _escaping(write, format) if is_terminal() else write)
         return
     try:
-        with _replacing(output) as write_bytes:
-            if codec := _CODECS.get(output.suffix.lower()):
+        with _replacing(output) as file:
+            write_bytes: Write = file.write
+            if file.isatty():
+                _encode(pages, schema, format, _escaping(write_bytes, format))
+            elif codec := _CODECS.get(output.suffix.lower()):
                 with pa.CompressedOutputStream(_Sink(write_bytes), codec) as compressed:
                     _encode(pages, schema, format, compressed.write)
             else:
@@ -54,6 +56,14 @@ def export(pages: Iterable[pa.Table], schema: pa.Schema, format: str, output: Pa
         raise StorageError(
             f"Cannot write {output}: {error.strerror or error}. Check where it goes."
         ) from error
+
+
+def _escaping(write_bytes: Write, format: str) -> Write:
+    """For a terminal, which would obey the control sequences in stored text."""
+    if format == "parquet":
+        raise InvalidArgumentError("Parquet is not for a terminal. Name a file with --output.")
+    escape = printable_lines if format == "csv" else printable_json
+    return lambda lines: write_bytes(escape(lines.decode()).encode())
 
 
 def _encode(pages: Iterable[pa.Table], schema: pa.Schema, format: str, write_bytes: Write) -> None:
@@ -100,10 +110,10 @@ class _Sink(io.RawIOBase):
 
 
 @contextmanager
-def _replacing(output: Path) -> Iterator[Write]:
+def _replacing(output: Path) -> Iterator[BinaryIO]:
     if output.exists() and (not output.is_file() or str(output).startswith(("/dev/std", "/dev/fd/"))):
         with output.open("ab") as device:
-            yield device.write
+            yield device
         return
     final = output.resolve()
     temporary = final.with_name(f".{secrets.token_hex(8)}.tmp")
@@ -111,7 +121,7 @@ def _replacing(output: Path) -> Iterator[Write]:
         with temporary.open("xb") as file:
             with suppress(FileNotFoundError):
                 shutil.copymode(final, temporary)
-            yield file.write
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(final)

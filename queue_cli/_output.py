@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_cli._text import printable, without_passwords
+from queue_cli._text import printable, printable_json, printable_lines, without_passwords
 from queue_tables import StorageError
 from queue_tables.rows.json_text import Row, json_lines, plain_rows
 
@@ -30,7 +30,7 @@ def is_terminal() -> bool:
 
 def tell(message: str) -> None:
     if sys.stderr is not None:
-        print("\n".join(map(printable, without_passwords(message).split("\n"))), file=sys.stderr, flush=True)
+        print(printable_lines(without_passwords(message)), file=sys.stderr, flush=True)
 
 
 def tell_note(notice: str) -> None:
@@ -77,7 +77,11 @@ class RowPrinter:
 
     def print(self, rows: pa.Table | pa.RecordBatch) -> None:
         plain = plain_rows(rows)
-        write(_for_terminal(self._grid.render(plain)) if self._grid else json_lines(plain), self._is_stopping)
+        if self._grid:
+            data = _for_terminal(self._grid.render(plain))
+        else:
+            data = printable_json(json_lines(plain).decode()).encode() if is_terminal() else json_lines(plain)
+        write(data, self._is_stopping)
 
 
 def write(data: bytes, is_stopping: Callable[[], bool] = lambda: False) -> None:

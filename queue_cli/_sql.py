@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import AsJson, catalog_of
+from queue_cli._arguments import AsJson, existing_catalog
 from queue_cli._read import Format, Output, print_rows
 
 
@@ -23,5 +23,5 @@ def sql(
     """
     from queue_cli._duckdb import results_of  # slow to import, and optional
 
-    with results_of(catalog_of(context), sys.stdin.read() if query == "-" else query) as rows:
+    with results_of(existing_catalog(context), sys.stdin.read() if query == "-" else query) as rows:
         print_rows(rows, None, as_json, format, output)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import TableName, catalog_of, name_and_type, unique
+from queue_cli._arguments import TableName, catalog_of, existing_catalog, name_and_type, unique
 from queue_cli._each_table import EachTable
 from queue_cli._layout import (
     BucketKey,
@@ -63,7 +63,7 @@ def tables(
     database: Annotated[str | None, typer.Argument(metavar="DATABASE", help="By default, all.")] = None,
 ) -> None:
     """List the tables."""
-    catalog = catalog_of(context)
+    catalog = existing_catalog(context)
     with EachTable(catalog, catalog.tables(database)) as each:
         rows = [facts for _, facts in each.map(description)]
         print_report(rows, f"There are no tables in {catalog.location}.", _LISTED)

@@ -21,6 +21,15 @@ def printable(text: str) -> str:
     return _OBEYED.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def printable_json(text: str) -> str:
+    """The same JSON Lines, with JSON's own escapes."""
+    return _OBEYED.sub(lambda match: match[0] if match[0] == "\n" else f"\\u{ord(match[0]):04x}", text)
+
+
 def without_passwords(text: str) -> str:
     """For a message that may repeat a URL, as when one is typed in the wrong place."""
     return _PASSWORD.sub(r"\1\2***", text)

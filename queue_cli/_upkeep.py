@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import TableNames, catalog_of
+from queue_cli._arguments import TableNames, catalog_of, existing_catalog
 from queue_cli._each_table import EachTable
 from queue_cli._follow import Follower
 from queue_cli._output import print_result, tell
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._spark import spark_session
 from queue_cli._text import counted
-from queue_tables import MaintenanceReport, Table
+from queue_tables import Catalog, MaintenanceReport, Table
 
 
 def maintain(
@@ -33,7 +33,7 @@ def maintain(
         with StopSignals() as signals, suppress(Interrupted):
             Follower(catalog_of(context), names or None, _print_maintenance).run(signals)
         return
-    with _each_table(context, names) as each:
+    with _each_table(existing_catalog(context), names) as each:
         for table, report in each.map(Table.maintain):
             _print_maintenance(table, report)
 
@@ -50,7 +50,7 @@ def compact(
 ) -> None:
     """Merge small files now."""
     with ExitStack() as stack:
-        each = stack.enter_context(_each_table(context, names))
+        each = stack.enter_context(_each_table(existing_catalog(context), names))
         merge: Callable[[Table], int] = partial(Table.compact, full=full)
         if spark and each.names:
             merge = stack.enter_context(_spark_merger(full))
@@ -62,13 +62,12 @@ def compact(
 
 def verify(context: typer.Context, names: TableNames = None) -> None:
     """Read every file, and check counts and offsets."""
-    with _each_table(context, names) as each:
+    with _each_table(existing_catalog(context, may_be_empty=False), names) as each:
         for table, _ in each.map(Table.verify):
             print_result(f"{table.name} has no faults.", table=table.name, faults=0)
 
 
-def _each_table(context: typer.Context, names: list[str] | None) -> EachTable:
-    catalog = catalog_of(context)
+def _each_table(catalog: Catalog, names: list[str] | None) -> EachTable:
     each = EachTable(catalog, names or None)
     if not each.names:
         tell(f"There are no tables in {catalog.location}.")

@@ -1,6 +1,7 @@
 import re
 
 import pyarrow as pa
+import pytest
 from rich.cells import cell_len
 
 from queue_cli._terminal import progress_bar
@@ -82,3 +83,38 @@ def test_drop_asks_first(qtab, catalog, orders):
 
     qtab.on_terminal("drop", "orders", typed="y\n")
     assert catalog.tables() == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("read", "t", "--format", "csv"),
+        ("read", "t", "--format", "csv", "--output", "/dev/stdout"),
+        ("read", "t", "--format", "jsonl"),
+        ("consume", "t", "--json"),
+    ],
+    ids=" ".join,
+)
+def test_no_format_lets_stored_text_control_a_terminal(qtab, catalog, arguments):
+    catalog.create_table("t", {HOSTILE: str}).write({HOSTILE: HOSTILE})
+
+    screen = qtab.on_terminal(*arguments)
+
+    assert not any(code in screen for code in ("\x1b", "\x07", "\x9b", "\u202e"))
+    if "csv" in arguments:
+        assert screen.count(SHOWN.removesuffix(r"\n")) == 2
+    else:
+        assert objects_in(screen) == [{HOSTILE: HOSTILE}]
+
+
+def test_csv_in_a_pipe_keeps_its_control_characters(qtab, catalog):
+    catalog.create_table("t", {"s": str}).write({"s": HOSTILE})
+
+    assert qtab.run("read", "t", "--format", "csv").stdout_bytes.decode() == f'"s"\n"{HOSTILE}"\n'
+
+
+def test_parquet_and_a_mistaken_argument_do_not_reach_a_terminal_raw(qtab, orders):
+    parquet = "read", "orders", "--format", "parquet", "--output", "/dev/stdout"
+
+    assert "not for a terminal" in qtab.on_terminal(*parquet, status=1)
+    assert "\x1b]" not in qtab.on_terminal("describe", "orders", HOSTILE, status=2)
