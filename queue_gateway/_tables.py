@@ -93,6 +93,10 @@ class ServedTables:
         self._appending[name] += 1
         try:
             served = await self._served(name, fresh=False)
+            if (
+                not served.log.schemas.is_trusted
+            ):  # a change that has returned may give records another meaning
+                served = await self._served(name, fresh=True)
             if served.appender is None:
                 served.appender = Appender(served.log, partial(self._committed, served))
             yield served.appender

@@ -64,7 +64,8 @@ class Adapter:
         data = self._inspectable(data)
         names = _names_in(data)
         known = {*self._writer.stager.definition.visible.names, *self._former, KIND_COLUMN}
-        if looks_afresh or not self._log.storage.remote or names is None or not known.issuperset(names):
+        may_skip_look = self._log.storage.remote and self._log.schemas.is_trusted and not looks_afresh
+        if not may_skip_look or names is None or not known.issuperset(names):
             self._log.schemas.refresh()
         stager = self.follow()
         if self._former and (names is None or not self._former.keys().isdisjoint(names)):

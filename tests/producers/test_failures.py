@@ -1,12 +1,14 @@
 import asyncio
 import errno
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 from producers import Producer
 from queue_tables import CommitFailedError, CommitUnknownError, DeadlineExceededError, QueueTablesError
 from queue_tables.table import log_of
-from tests.producers.faults import until
+from tests.producers.faults import PATIENCE_SECONDS, until
 from tests.producers.reading import batch_of, data_files_on_disk, stored
 
 SHORT = 0.3  # for a deadline that is meant to pass
@@ -270,3 +272,16 @@ async def test_a_program_that_cancels_all_its_tasks_can_still_close_the_producer
         await asyncio.sleep(0)
 
     assert stored(numbers) == [1]
+
+
+async def test_memory_that_is_changed_after_a_cancelled_batch_is_not_what_is_stored(numbers):
+    values = np.arange(1, 4)
+    async with Producer(numbers, linger=PATIENCE_SECONDS) as producer:
+        before = asyncio.all_tasks()
+        sending = asyncio.create_task(producer.send_batch(pa.table({"n": values})))
+        await until(lambda: asyncio.all_tasks() - before - {sending})  # the one that lingers over the batch
+        sending.cancel()
+        await asyncio.wait([sending])
+        values[:] = 0
+
+    assert numbers.read()["n"].to_pylist() == [1, 2, 3]
