@@ -6,7 +6,7 @@ against its parent, and deletes the temporary files when it is over.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,7 +200,9 @@ class KeyedPlacing(Placing):
     ) -> None:
         log, staged, sequences = self._log, self._staged, draft.state.next_sequences()
         stale = [
-            target for target in sorted(self._sources) if not self._still_holds(target, sequences, files)
+            target
+            for target in sorted(self._sources)
+            if not (self._still_holds(target, sequences) and self._still_fits(target, files.get(target, ())))
         ]
         wants_headroom = bool(self._attempts) or staged.row_count >= _LARGE_COMMIT_ROWS
         base = Base(files, sequences, index_files, _HEADROOM_PER_ROW * staged.row_count * wants_headroom)
@@ -230,12 +232,7 @@ class KeyedPlacing(Placing):
                 CPU_WIDTH if staged.row_count > _THREADS_ABOVE_ROWS else 8 if log.storage.remote else 1,
             )
 
-    def _still_holds(
-        self,
-        target: BucketId,
-        sequences: Mapping[BucketId, int],
-        files: Mapping[BucketId, Sequence[DataFile]],
-    ) -> bool:
+    def _still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
         attempt, definition = self._attempts.get(target), self._log.definition
         if attempt is None:
             return False
@@ -244,11 +241,15 @@ class KeyedPlacing(Placing):
         elif definition.looks_up_on_write:
             keys = [target]
         else:
-            writes = attempt.numbered.buckets
-            new = (file for write in writes for run in write.runs for file in run)
-            is_newest = all(write.first_sequence >= sequences.get(target, 0) for write in writes)
-            return is_newest and Totals(self._log, [*files.get(target, ()), *new]).surely_fit
+            return all(write.first_sequence >= sequences.get(target, 0) for write in attempt.numbered.buckets)
         return all(sequences.get(key) == attempt.parent_sequences.get(key) for key in keys)
+
+    def _still_fits(self, target: BucketId, older: Sequence[DataFile]) -> bool:
+        """Whether an attempt that holds needs no new check of its totals, though `older` may have grown."""
+        if self._log.definition.is_dynamic or self._log.definition.looks_up_on_write:
+            return True  # it holds only on the rows that it was checked against
+        runs = (run for write in self._attempts[target].numbered.buckets for run in write.runs)
+        return Totals(self._log, chain(older, *runs)).surely_fit
 
     def _add(self, draft: Draft, write: BucketWrite, older: Sequence[DataFile]) -> None:
         definition = self._log.definition
