@@ -215,7 +215,7 @@ class Load:
                 )
                 sieve = Sieve(partial(_set_aside, part.receipt, letters), self._check)
             records = self._open(stack.enter_context(self._input(part, sieve)), wanted)
-            self._check(pa.RecordBatch.from_pylist([], records.schema))
+            self._check(pa.Table.from_batches([], records.schema))
 
             def then_bad_rows(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
                 yield from pieces
@@ -258,7 +258,7 @@ class Load:
             # The engine counts from 0, and from the start of what it was given.
             raise InvalidRecordError(error.field, error.problem, rows_before + error.row + 1) from None
 
-    def _check(self, batch: pa.RecordBatch) -> None:
+    def _check(self, batch: pa.RecordBatch | pa.Table) -> None:
         self._fit(batch.schema)
         for _ in Entry(self._target.table).checked(batch):
             pass

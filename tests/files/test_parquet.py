@@ -182,3 +182,13 @@ def test_a_date_that_python_cannot_hold_is_a_bad_row(catalog, save):
     result = FileLoader(catalog, "t", dead_letter="bad").load(path)
 
     assert (result.rows, result.bad_rows) == (1, 1)
+
+
+def test_an_extension_type_outlasts_another_spelling_of_its_struct(catalog, save):
+    table = catalog.create_table("t", {"v": {"id": bytes, "on": bool}})
+    members = [pa.array([bytes(16)], pa.uuid()), pa.array([1], pa.bool8())]
+    rows = pa.table({"v": pa.StructArray.from_arrays(members, ["ID", "ON"])})
+
+    FileLoader(catalog, "t").load(save("a.parquet", parquet_bytes(rows)))
+
+    assert table.read().to_pylist() == [{"v": {"id": bytes(16), "on": True}}]
