@@ -1,7 +1,7 @@
 """Fitting a writer's rows to a table whose schema changes while it runs."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from datetime import date, time
@@ -16,7 +16,8 @@ from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.log.staging import Stager
 from queue_tables.log.writer import Writer
 from queue_tables.rows.inference import type_of_arrow, type_of_series, type_of_values
-from queue_tables.rows.sources import is_arrow, is_data_frame, normalized, open_arrow
+from queue_tables.rows.problems import unknown_field
+from queue_tables.rows.sources import is_arrow, is_data_frame, may_be_records, normalized, open_arrow
 
 _PLAIN_TYPES = (bool, int, float, str, bytes, date, time, Decimal)
 
@@ -72,7 +73,10 @@ class Adapter:
             data = _relabelled(self._inspectable(data), self._present_names)
         if self._adds_columns:
             known = {*stager.definition.visible.names, KIND_COLUMN}
-            types = {name: _type_of(data, name) for name in _names_in(data) or () if name not in known}
+            limit_bytes = stager.definition.checker.max_record_bytes
+            types = {
+                name: _type_of(data, name, limit_bytes) for name in _names_in(data) or () if name not in known
+            }
             if new := {name: kind for name, kind in types.items() if kind is not None}:
                 add_columns(self._log, new, {}, exist_ok=True)
             if len(new) < len(types):  # a column waits for the first value that tells its type
@@ -103,8 +107,7 @@ class Adapter:
             return data
         if is_arrow(data):
             return open_arrow(data)
-        is_records = isinstance(data, Iterable) and not isinstance(data, str | bytes | bytearray)
-        if not (is_records and self._adds_columns):
+        if not (may_be_records(data) and self._adds_columns):
             return data
         return list(data if isinstance(data, list | tuple) else map(_as_it_is_now, data))
 
@@ -152,7 +155,7 @@ def _relabelled(data: Any, relabel: Callable[[list[Any]], list[Any]]) -> Any:
         return pa.RecordBatchReader.from_batches(
             schema, (one.select(places).rename_columns(names) for one in batches)
         )
-    if not isinstance(data, Iterable) or isinstance(data, str | bytes | bytearray):
+    if not may_be_records(data):
         return data
     records = (_relabelled_record(record, relabel) for record in data)
     return list(records) if isinstance(data, list | tuple) else records
@@ -168,11 +171,14 @@ def _relabelled_record(record: Any, relabel: Callable[[list[Any]], list[Any]]) -
     }
 
 
-def _type_of(data: Any, name: Any) -> pa.DataType | None:
+def _type_of(data: Any, name: Any, limit_bytes: int) -> pa.DataType | None:
     """The type for a new column, or None if its values tell none."""
+    if not isinstance(name, str):
+        raise unknown_field(name, ()).for_caller()
     if isinstance(data, list | tuple):
-        return type_of_values(name, [one.get(name) if isinstance(one, Mapping) else None for one in data])
+        values = [record.get(name) if isinstance(record, Mapping) else None for record in data]
+        return type_of_values(name, values, limit_bytes)
     place = (_names_in(data) or []).index(name)
     if is_data_frame(data):
-        return type_of_series(name, data.iloc[:, place])
+        return type_of_series(name, data.iloc[:, place], limit_bytes)
     return type_of_arrow(name, data.schema.field(place).type)

@@ -17,7 +17,14 @@ from queue_tables.rows.checker import RecordChecker, Row
 from queue_tables.rows.frames import frame_batches
 from queue_tables.rows.problems import MisfitError, OversizeError, check_names, shown
 from queue_tables.rows.sizes import extra_bytes, fixed_bytes
-from queue_tables.rows.sources import is_arrow, is_data_frame, normalized, not_rows, open_arrow
+from queue_tables.rows.sources import (
+    is_arrow,
+    is_data_frame,
+    may_be_records,
+    normalized,
+    not_rows,
+    open_arrow,
+)
 
 PIECE_BYTES = 64 * 1024 * 1024
 _PIECE_RECORDS = 65_536  # As Python objects, small records take many times their size.
@@ -43,7 +50,7 @@ def conform(data: Any, checker: RecordChecker) -> Iterator[pa.Table]:
         return _from_batches(frame_batches(data, fields, checker.max_record_bytes), checker)
     if is_arrow(data):
         return _from_arrow(data, checker)
-    if isinstance(data, Iterable) and not isinstance(data, str | bytes | bytearray):
+    if may_be_records(data):
         return _from_records(data, checker)
     raise not_rows(data)
 
@@ -94,7 +101,7 @@ def _fields_for(names: list[Any], schema: pa.Schema) -> list[pa.Field]:
     """The field that each named column is meant for."""
     fields = {_KIND: _KIND_FIELD} | {field.name: field for field in schema}
     try:
-        check_names(names, fields.values() if _KIND in names else schema)
+        check_names(names, fields.values() if _KIND in set(names) else schema)
     except MisfitError as misfit:
         raise misfit.for_caller() from None
     return [fields[name] for name in names]

@@ -4,7 +4,7 @@
 hundreds of milliseconds. Nothing here does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,19 @@ def is_any_list(source: pa.DataType) -> bool:
             pa.LargeListViewType,
         ),
     )
+
+
+def with_leaf_types(source: pa.DataType, replace: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The type with each type in it that is not nested replaced, and each kind of list a plain one."""
+
+    def member(field: pa.Field) -> pa.Field:
+        return field.with_type(with_leaf_types(field.type, replace))
+
+    if pa.types.is_struct(source):
+        return pa.struct(map(member, source))
+    if pa.types.is_map(source):
+        return pa.map_(member(source.key_field), member(source.item_field))
+    return pa.list_(member(source.value_field)) if is_any_list(source) else replace(source)
 
 
 def items_of(array: pa.Array) -> tuple[pa.Array, Numbers]:

@@ -20,6 +20,7 @@ from queue_tables.rows.buffers import (
     numbers_of,
     run_of_each_row,
     validity,
+    with_leaf_types,
 )
 from queue_tables.rows.builders import array_builder, blank
 from queue_tables.rows.instants import range_ns, tick_ns
@@ -28,6 +29,7 @@ from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.rows.sizes import STRING_TYPES, UUID_TEXT_BYTES, is_any_binary
 
 _Cast = Callable[[pa.Array, pa.DataType], pa.Array]
+_FOR_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
 def cast_members(
@@ -76,9 +78,8 @@ def _uuid_texts(uuids: pa.Array) -> pa.Array:
 
 def _without_views(array: pa.Array) -> pa.Array:
     """`take` does not accept views."""
-    if pa.types.is_string_view(array.type):
-        return array.cast(pa.large_string())
-    return array.cast(pa.large_binary()) if pa.types.is_binary_view(array.type) else array
+    plain = with_leaf_types(array.type, lambda leaf: _FOR_VIEWS.get(leaf.id, leaf))
+    return array if plain == with_leaf_types(array.type, lambda leaf: leaf) else array.cast(plain)
 
 
 def _cast_field(array: pa.Array, field: pa.Field, visible: Numbers | None = None) -> pa.Array:

@@ -4,6 +4,7 @@ Arrow's inference would merge a column of mixed Python objects into one type, so
 value by value. A value is null exactly where pandas says that it is missing.
 """
 
+import decimal
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,7 +56,8 @@ def typed_array(series: Any, name: str) -> pa.Array | pa.ChunkedArray | None:
 
 
 def python_values(series: Any) -> list[Any]:
-    pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
+    with decimal.localcontext(traps=[]):  # pandas compares a Decimal with itself, which sNaN would trap
+        pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
     return [None if missing else value for value, missing in pairs]
 
 

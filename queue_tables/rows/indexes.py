@@ -44,7 +44,7 @@ def with_index_as_columns(frame: Any) -> Any:
 
 def _repeats_a_column(frame: Any, name: Any, values: Any) -> bool:
     """As after `set_index(name, drop=False)`."""
-    places = [at for at, column in enumerate(frame.columns) if column == name]
+    places = [at for at, column in enumerate(frame.columns) if isinstance(column, str) and column == name]
     if places and not frame.iloc[:, places[0]].equals(values.to_series(index=frame.index)):
         raise index_differs_from_column(str(name))
     return bool(places)

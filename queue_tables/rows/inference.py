@@ -12,14 +12,13 @@ import pyarrow as pa
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from queue_tables.format.declare import declare_schema
 from queue_tables.format.types import MAX_NESTING
-from queue_tables.rows.buffers import is_any_list
+from queue_tables.rows.buffers import with_leaf_types
 from queue_tables.rows.frames import python_values, typed_array
-from queue_tables.rows.problems import MisfitError, shown
-from queue_tables.rows.sizes import MAX_ARRAY_BYTES
+from queue_tables.rows.problems import MisfitError, OversizeError, shown
 from queue_tables.rows.values import field_converter
 
 
-def type_of_values(name: str, values: Sequence[Any]) -> pa.DataType | None:
+def type_of_values(name: str, values: Sequence[Any], limit_bytes: int) -> pa.DataType | None:
     """A type that holds all these Python values. None if they are all None, `[]` or `{}`, which tell none."""
     if all(value is None or (_is_container(value) and not len(value)) for value in values):
         return None
@@ -27,20 +26,25 @@ def type_of_values(name: str, values: Sequence[Any]) -> pa.DataType | None:
         kind = _stored(name, _declared(values, 0))
     except MisfitError as misfit:
         raise misfit.within(f".{name}").for_caller() from None
-    convert = field_converter(pa.field(name, kind), MAX_ARRAY_BYTES)
+    convert = field_converter(pa.field(name, kind), limit_bytes)
     for row, value in enumerate(values):
         try:
             convert(value)
         except MisfitError as misfit:
-            misfit.problem = f"is new, and its values have no one type: it {misfit.problem}"
+            if not isinstance(misfit, OversizeError):
+                misfit.problem = f"is new, and its values have no one type: it {misfit.problem}"
             raise misfit.within(f".{name}").for_caller(row) from None
     return kind
 
 
-def type_of_series(name: str, series: Any) -> pa.DataType | None:
+def type_of_series(name: str, series: Any, limit_bytes: int) -> pa.DataType | None:
     """The same for a pandas column."""
     array = typed_array(series, name)
-    return type_of_values(name, python_values(series)) if array is None else type_of_arrow(name, array.type)
+    return (
+        type_of_values(name, python_values(series), limit_bytes)
+        if array is None
+        else type_of_arrow(name, array.type)
+    )
 
 
 def type_of_arrow(name: str, kind: pa.DataType) -> pa.DataType | None:
@@ -52,24 +56,14 @@ def type_of_arrow(name: str, kind: pa.DataType) -> pa.DataType | None:
 
 def with_text_for_null(kind: pa.DataType) -> pa.DataType:
     """A member or an item that has no values has no type of its own. It becomes text."""
-
-    def member(field: pa.Field) -> pa.Field:
-        return field.with_type(with_text_for_null(field.type))
-
-    if pa.types.is_struct(kind):
-        return pa.struct(map(member, kind))
-    if pa.types.is_map(kind):
-        return pa.map_(kind.key_field, member(kind.item_field))
-    if is_any_list(kind):
-        return pa.list_(member(kind.value_field))
-    return pa.string() if pa.types.is_null(kind) else kind
+    return with_leaf_types(kind, lambda leaf: pa.string() if pa.types.is_null(leaf) else leaf)
 
 
 def _stored(name: str, declared: Any) -> pa.DataType:
     try:
         return declare_schema({name: declared}).field(0).type
     except InvalidArgumentError as error:
-        raise InvalidRecordError(str(name), f"is new, and cannot be added. {error}") from None
+        raise InvalidRecordError(name, f"is new, and cannot be added. {error}") from None
 
 
 def _is_container(value: Any) -> bool:
@@ -80,7 +74,8 @@ def _declared(values: Sequence[Any], depth: int) -> Any:
     """A type as `declare_schema` takes it. The first value decides, but a float or a Decimal outranks an int."""
     if depth > MAX_NESTING:
         raise MisfitError(f"is nested more than {MAX_NESTING} levels deep. Flatten it.")
-    present = [value for value in values if value is not None]
+    # Each object once, or a list that holds itself twice would double the work at every level.
+    present = list({id(value): value for value in values if value is not None}.values())
     if not present:
         return str
     if isinstance(present[0], Mapping):
@@ -88,11 +83,14 @@ def _declared(values: Sequence[Any], depth: int) -> Any:
     if _is_container(present[0]):
         items = list(chain.from_iterable(filter(_is_container, present)))
         return list[_declared(items, depth + 1)]  # type: ignore[misc]
-    if isinstance(present[0], int | np.integer) and not isinstance(present[0], bool):
-        return _declared_scalar(
-            next((one for one in present if isinstance(one, float | np.floating | Decimal)), present[0])
-        )
-    return _declared_scalar(present[0])
+    first = present[0]
+    if isinstance(first, np.integer | np.floating) and first.dtype.kind != "m":
+        if first.dtype.itemsize <= 8 and all(type(value) is type(first) for value in present):
+            return pa.from_numpy_dtype(first.dtype)
+        first = int(first) if isinstance(first, np.integer) else float(first)
+    if type(first) is int:
+        first = next((one for one in present if isinstance(one, float | np.floating | Decimal)), first)
+    return _declared_scalar(first)
 
 
 def _declared_mapping(mappings: list[Mapping[Any, Any]], depth: int) -> Any:
@@ -118,8 +116,8 @@ def _declared_scalar(value: Any) -> Any:
         return pa.timestamp("us", None if value.utcoffset() is None else "UTC")
     if isinstance(value, np.datetime64):
         return date if np.datetime_data(value.dtype)[0] == "D" else pa.timestamp("us")
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8:
-        return pa.from_numpy_dtype(value.dtype)
+    if isinstance(value, np.bool_ | np.floating):
+        return bool if isinstance(value, np.bool_) else float
     if isinstance(value, bytearray | memoryview):
         return bytes
     for kind in (bool, int, float, str, bytes, Decimal, date, time):  # a bool is an int too

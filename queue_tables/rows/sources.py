@@ -5,9 +5,10 @@ that its library would export as something other than its values.
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
@@ -35,6 +36,11 @@ def is_arrow(data: object) -> bool:
     return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
 
 
+def may_be_records(data: object) -> bool:
+    is_iterable = isinstance(data, Iterable) and getattr(data, "ndim", 1) != 0  # numpy cannot iterate that
+    return is_iterable and not isinstance(data, str | bytes | bytearray)
+
+
 def normalized(data: Any) -> Any:
     """The same rows with all their data in their columns. Normalizing the result changes nothing."""
     if isinstance(data, list | pa.Table | pa.RecordBatch):
@@ -45,8 +51,13 @@ def normalized(data: Any) -> Any:
         data = _as_frame(data)
     if is_data_frame(data):
         return with_index_as_columns(data)
-    if is_instance_of(data, "polars", "Series"):
-        data = data.struct.unnest() if data.dtype.base_type().__name__ == "Struct" else _as_frame(data)
+    if is_instance_of(data, "polars", "Series") and data.dtype.base_type().__name__ == "Struct":
+        _check_no_null_rows(data.is_null())
+        data = data.struct.unnest()
+    elif is_instance_of(data, "polars", "Series"):
+        data = _as_frame(data)
+    elif isinstance(data, pa.Array | pa.ChunkedArray) and data.null_count and pa.types.is_struct(data.type):
+        _check_no_null_rows(data.is_null())
     if is_instance_of(data, "polars", "DataFrame"):
         return _exportable_polars_frame(data)
     if is_instance_of(data, "duckdb", "DuckDBPyRelation"):
@@ -121,6 +132,11 @@ def _check_schema(schema: pa.Schema) -> None:
             "is a pandas index that only the schema's metadata holds. Pass the DataFrame itself, or convert "
             "it with `preserve_index=True`. To leave the index out, call `replace_schema_metadata()`.",
         )
+
+
+def _check_no_null_rows(is_null: Any) -> None:
+    if (flags := np.asarray(is_null, bool)).any():
+        raise InvalidRecordError(None, "is null. Leave it out, or give it fields.", int(flags.argmax()))
 
 
 def _as_frame(series: Any) -> Any:

@@ -79,6 +79,13 @@ def test_every_form_of_batch_meets_the_same_rules(form):
         assert words in str(error)
 
 
+@pytest.mark.parametrize("form", [list, pa.array, lambda rows: pa.chunked_array([rows]), pl.Series])
+def test_a_null_in_place_of_a_record_is_refused(form):
+    error = refusal(form([{"id": 1}, None]))
+
+    assert (error.field, error.row) == (None, 1)
+
+
 def test_one_mapping_is_one_record():
     assert rows_of({"id": 1}) == [{"id": 1, "name": None}]
 
@@ -91,7 +98,9 @@ def test_columns_are_matched_by_name():
     assert "more than once" in str(refusal(pa.table([[1], [2]], names=["id", "id"])))
 
 
-@pytest.mark.parametrize("data", ["text", b"bytes", 5, None, pa.array([1]), pa.chunked_array([[1]])])
+@pytest.mark.parametrize(
+    "data", ["text", b"bytes", 5, None, np.array(1), pa.array([1]), pa.chunked_array([[1]])]
+)
 def test_something_that_holds_no_rows_is_refused(data):
     with pytest.raises(InvalidArgumentError, match="list of dicts"):
         rows_of(data)
@@ -111,6 +120,11 @@ def test_something_that_holds_no_rows_is_refused(data):
         (pa.array(["a", None, "a"]).dictionary_encode(), pa.string(), ["a", None, "a"]),
         (pc.run_end_encode(pa.array(["a", "a", None]))[1:], pa.string(), ["a", None]),
         (pa.array([b"x" * 16], pa.uuid()), pa.binary(), [b"x" * 16]),
+        (
+            pa.DictionaryArray.from_arrays([0], pa.array([["a"]], pa.list_(pa.string_view()))),
+            pa.list_(pa.string()),
+            [["a"]],
+        ),
         (pa.nulls(1), POINT, [None]),
         (pa.array([86_400_000], pa.date64()), pa.date32(), [date(1970, 1, 2)]),
         (pa.array([10**9], pa.time64("ns")), pa.time32("ms"), [time(0, 0, 1)]),

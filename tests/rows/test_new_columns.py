@@ -4,6 +4,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import reduce
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -11,6 +12,9 @@ import pytest
 from producers import Producer
 from queue_tables import InvalidRecordError
 from tests.rows.routes import rows_of
+
+CYCLE = []
+CYCLE += [CYCLE, CYCLE]
 
 both_forms = pytest.mark.parametrize(
     "form", [list, lambda rows: pd.DataFrame(rows, dtype=object)], ids=["dicts", "pandas"]
@@ -61,6 +65,8 @@ async def test_a_producer_takes_empty_containers_one_by_one(table):
         [{"a": 1, "b": None, "c": [], "d": {}}],
         [{1: "a"}, {2: None}],
         [1, 0.5],
+        [np.float32(1), 0.1],
+        [np.int8(1), 2**40],
         [1, Decimal("0.5")],
         [[{"at": datetime(2025, 3, 1, tzinfo=UTC), "price": Decimal("1.5")}]],
     ],
@@ -86,6 +92,7 @@ def test_the_values_of_a_new_column_come_back(table, form, values):
         ([[1], {"a": 1}], "v", 1),
         ([{"a": [1]}, {"a": [2, "x"]}], "v.a[1]", 1),
         ([{"a": timedelta(1)}], "v.a", None),
+        ([CYCLE], "v", None),
         ([{"a": 1, "A": 2}], "v", None),
         ([reduce(lambda inner, _: [inner], range(40), 1)], "v", None),
     ],
