@@ -10,15 +10,6 @@ import pytest
 from tests.cli.running import PATIENCE_SECONDS
 
 OVER_ALL_TABLES = ["lag", "verify", "tables", "consumers", "maintain", "compact", "sql from(values(1))"]
-    "lag",
-    "verify",
-    "tables",
-    "consumers",
-    "consumers list",
-    "maintain",
-    "compact",
-    "sql from(values(1))",
-]
 
 LOGGING_COMMAND = """
 import logging

@@ -23,6 +23,7 @@ from tests.consumers.helpers import (
     take,
     until,
 )
+from tests.engine.harness import wait_until
 from tests.producers.faults import FaultyDisk, MovableClock
 
 
@@ -183,30 +184,35 @@ async def test_a_member_that_cannot_renew_its_lease_says_so_and_goes_on_once_it_
         assert offsets_of(await take(consumer, 1)) == [0]
 
 
-class FrozenHeartbeat(Disk):
-    """While `is_running` is clear, only the heartbeat stands still. So the fetcher is the first to wake."""
+class FreezingDisk(Disk):
+    """The threads whose names are in `frozen` stand still at their next request."""
 
     def __init__(self):
-        self.is_running, self.is_frozen = threading.Event(), False
-        self.is_running.set()
+        self.frozen, self.standing = set(), set()
 
     def names(self, path):
-        if threading.current_thread().name.endswith("heartbeat"):
-            self.is_frozen = not self.is_running.is_set()
-            self.is_running.wait(PATIENCE_SECONDS)
+        self._wait()
         return super().names(path)
+
+    def read(self, path):
+        self._wait()
+        return super().read(path)
+
+    def _wait(self):
+        if (name := threading.current_thread().name.split()[-1]) in self.frozen:
+            self.standing.add(name)
+            wait_until(lambda: name not in self.frozen)
 
 
 @pytest.mark.parametrize("session_timeout", [0.5, 600], ids=["taken over", "reset by force"])
 async def test_a_member_that_lost_its_bucket_is_not_told_that_the_rows_are_gone(catalog, session_timeout):
-    table, disk = catalog.create_table("t", {"n": int}, primary_key="n"), FrozenHeartbeat()
+    table, disk = catalog.create_table("t", {"n": int}, primary_key="n"), FreezingDisk()
     table.write({"n": 0})
     ours = catalog_with(catalog, disk=disk).table("t")
     async with Consumer(ours, "billing", session_timeout=session_timeout, auto_commit=False) as consumer:
         await take(consumer, 1)
-        consumer.pause()
-        disk.is_running.clear()
-        await until(lambda: disk.is_frozen)
+        disk.frozen = {"fetcher", "heartbeat"}
+        await until(lambda: disk.standing == disk.frozen)
         for number in range(1, 4):
             table.write({"n": number})
         if session_timeout == 600:
@@ -215,11 +221,12 @@ async def test_a_member_that_lost_its_bucket_is_not_told_that_the_rows_are_gone(
             await read_all(Consumer(table, "billing", follow=False))
         table.write({"n": 4})
         table.expire_snapshots(retain=1)
-        consumer.resume()
+
+        disk.frozen = {"heartbeat"}  # the fetcher is the first to wake
         try:
             assert not len(await consumer.poll(0.5))
         finally:
-            disk.is_running.set()
+            disk.frozen = set()
 
         assert [record.value for record in await take(consumer, 1)] == [{"n": 4}]
 
