@@ -67,9 +67,21 @@ def check_type(name: str, value: object, kind: type, wanted: str) -> None:
 
 def check_functions(**functions: object) -> None:
     """For arguments that may be None."""
+    check_required_functions(**{name: one for name, one in functions.items() if one is not None})
+
+
+def check_required_functions(**functions: object) -> None:
     for name, function in functions.items():
-        if function is not None and not callable(function):
+        if not callable(function):
             raise InvalidArgumentError(f"`{name}` must be a function, not {function!r:.80}.")
+
+
+def checked_names(what: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidArgumentError(f"`{what}` must be a name or a list of names, not {given!r:.80}.")
+    return names
 
 
 def checked_columns(what: str, given: str | Iterable[str], known: Sequence[str]) -> tuple[str, ...]:

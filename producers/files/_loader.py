@@ -26,7 +26,13 @@ from queue_tables import (
     QueueTablesError,
     UnsupportedFeatureError,
 )
-from queue_tables.arguments import check_flags, check_functions, checked_name, checked_seconds
+from queue_tables.arguments import (
+    check_flags,
+    check_functions,
+    check_required_functions,
+    checked_name,
+    checked_seconds,
+)
 
 _FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError, UnsupportedFeatureError
 
@@ -60,12 +66,8 @@ class FileLoader:
         checked_name("table name", self.table)
         check_read_arguments(self.read_options, self.schema)
         check_flags(add_columns=self.add_columns)
-        check_functions(
-            create=self.create,
-            on_progress=self.on_progress,
-            on_notice=self.on_notice,
-            interruptible=self.interruptible,
-        )
+        check_functions(create=self.create, on_progress=self.on_progress, on_notice=self.on_notice)
+        check_required_functions(interruptible=self.interruptible)
         if self.dead_letter is not None:
             check_dead_letter_name(self.dead_letter, self.table)
 
@@ -117,7 +119,8 @@ class FileLoader:
         """
         if not isinstance(folder, str | os.PathLike):
             raise InvalidArgumentError(f"`folder` must be a path, not {folder!r:.80}.")
-        check_functions(should_stop=should_stop, on_error=on_error)
+        check_required_functions(should_stop=should_stop)
+        check_functions(on_error=on_error)
         inbox = Inbox(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
         return self._watch(inbox, on_error)
 

@@ -46,7 +46,7 @@ class ReadOptions:
     """Store `007` as 7 in a column of numbers that a file created, and infer numbers from `1.1` and `1.10`."""
 
     def __post_init__(self) -> None:
-        for name in ("delimiter", "encoding", "timezone"):
+        for name in ("format", "delimiter", "encoding", "date_order", "timezone"):
             check_type(name, getattr(self, name), str, "text")
         check_flags(hive_partitioning=self.hive_partitioning, as_numbers=self.as_numbers)
         check_type("decimal_comma", self.decimal_comma, bool, "True, False or None")
