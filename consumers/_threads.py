@@ -66,7 +66,7 @@ def failure_of(task: asyncio.Task[None] | None) -> Exception | None:
     if task is None or not task.done():
         return None
     error = asyncio.CancelledError() if task.cancelled() else task.exception()
-    return error and as_exception(error)
+    return None if error is None else as_exception(error)
 
 
 async def ended(log: Log, thread: threading.Thread) -> None:

@@ -78,7 +78,7 @@ def consume(
 async def _print_rows(
     consumer: "Consumer", limit: int, signals: StopSignals, *, offsets: bool, as_json: bool
 ) -> None:
-    printer = None
+    printer, schema = None, None
     async with consumer:
         while limit and not consumer.finished and not signals.is_requested:
             batch = await consumer.poll(_POLL_SECONDS, min(limit, _ROWS_AT_ONCE))
@@ -86,6 +86,7 @@ async def _print_rows(
                 check_reader()
                 continue
             rows = batch.to_arrow(offsets=offsets)
-            printer = printer or RowPrinter(rows.schema, as_json, lambda: signals.is_requested)
+            if printer is None or rows.schema != schema:  # a terminal's heading follows the table's columns
+                printer, schema = RowPrinter(rows.schema, as_json, lambda: signals.is_requested), rows.schema
             printer.print(rows)
             limit -= len(rows)

@@ -8,8 +8,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 from weakref import WeakMethod
 
 from queue_tables.errors import ClosedError
@@ -21,8 +20,9 @@ _renewals: dict[int, WeakMethod[Callable[[], None]]] = {}  # by the id of the re
 
 def after_fork(method: Callable[[], None]) -> None:
     """Call a bound method in each forked child, for as long as its object lives. It must not block or do I/O."""
-    reference = WeakMethod(cast(MethodType, method), lambda dead, live=_renewals: live.pop(id(dead), None))
-    _renewals[id(reference)] = reference
+    renewals = _renewals  # a module's names may be gone when its last objects die
+    reference = WeakMethod(method, lambda dead: renewals.pop(id(dead), None))
+    renewals[id(reference)] = reference
 
 
 def _renew_all() -> None:

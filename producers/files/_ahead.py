@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
+from queue_tables.runtime import start_thread
+
 T = TypeVar("T")
 
 _END = object()
@@ -33,8 +35,7 @@ def read_ahead(items: Iterator[T], depth: int, cleanup: ExitStack) -> Iterator[T
                 ready.get_nowait()
         thread.join()
 
-    thread = threading.Thread(target=fill, name="queue_tables-read-ahead", daemon=True)
-    thread.start()
+    thread = start_thread("read-ahead", fill)
     cleanup.callback(stop)
     while (item := ready.get()) is not _END:
         if isinstance(item, BaseException):

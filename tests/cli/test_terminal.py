@@ -1,11 +1,12 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
 from rich.cells import cell_len
 
 from queue_cli._terminal import progress_bar
-from tests.cli.running import objects_in, unstyled
+from tests.cli.running import objects_in, unstyled, wait_until
 
 HOSTILE = "[red]x[/] :smile: \x1b]0;t\x07\x9b\u202e\n"
 SHOWN = r"[red]x[/] :smile: \x1b]0;t\x07\x9b\u202e\n"
@@ -118,3 +119,15 @@ def test_parquet_and_a_mistaken_argument_do_not_reach_a_terminal_raw(qtab, order
 
     assert "not for a terminal" in qtab.on_terminal(*parquet, status=1)
     assert "\x1b]" not in qtab.on_terminal("describe", "orders", HOSTILE, status=2)
+
+
+def test_the_heading_of_a_followed_table_changes_with_its_columns(qtab, orders):
+    def add_a_column_once_the_rows_are_shown():
+        wait_until(lambda: len(orders.consumers()) and not orders.consumers()["rows_behind"][0].as_py())
+        orders.write({"id": 10, "note": "new"}, add_columns=True)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(add_a_column_once_the_rows_are_shown)
+        screen = qtab.on_terminal("consume", "orders", "--consumer-id", "me", "--follow", "--limit", 11)
+
+    assert words(screen)[-2:] == [["id", "user", "note"], ["10", "null", "new"]]
