@@ -42,7 +42,7 @@ _TEXT_FLAGS = (
     "quoting",
     "as_numbers",
 )
-_CHANGE_FLAGS = ("source_table", "decimal_encoding", "follow")
+_CHANGE_FLAGS = ("source_table", "decimal_encoding", "toast_nulls", "follow", "allow_missing_start")
 _FILE_FLAGS = ("hive_partitioning", "watch", "settle", "topic", "overwrite", "partition", "force")
 
 
@@ -129,6 +129,15 @@ def produce(
         str | None,
         typer.Option(metavar="NAME", help="base64 or plain, for Debezium's decimals without an envelope."),
     ] = None,
+    toast_nulls: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHAT", help="keep or store, for a Debezium null that may be an unchanged value."
+        ),
+    ] = None,
+    allow_missing_start: Annotated[
+        bool, typer.Option("--allow-missing-start", help="Apply a topic whose first change events are gone.")
+    ] = False,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep waiting for a topic's change events.")
     ] = False,
@@ -168,6 +177,8 @@ def produce(
             producer_id,
             again,
             follow,
+            toast_nulls,
+            allow_missing_start,
         )
         load.run([_source(file) for file in files or ["-"]])
         return

@@ -59,10 +59,12 @@ class Canal:
     def decode_key(self, text: str) -> Event | None:
         return None
 
+    def key_columns(self, text: str) -> tuple[str, ...]:
+        return ()
+
     def _add_rows(self, events: list[Event], message: _Message, kind: str, index: int) -> None:
         if message.mysqlType != self._types_as_sent:
             self._learn_types(message.mysqlType)
-        shape, types = self._shape, self._types
         rows, befores = message.data or message.old, message.old if kind == UPDATE else None
         if not rows or type(rows) is not list:
             raise BadChangeError(f"The event's 'data' is {message.data!r:.40}, but must be a list of rows.")
@@ -74,18 +76,21 @@ class Canal:
                 raise no_row(row, "data")
             if (before := befores[at] if befores else None) and type(before) is not dict:
                 raise no_row(before, "old")
-            if types and not row.keys() <= types.keys():
-                lacking = [name for name in row if name not in types]
-                raise BadChangeError(f"The event's 'mysqlType' lacks {', '.join(lacking)}.")
-            events.append(Event(shape, kind, row, before, (), False, index, table, message.pkNames))
+            if self._types and not row.keys() <= self._types.keys():  # Canal's own schema is behind
+                self._use_types(self._types | {name: "text" for name in row if name not in self._types})
+            events.append(
+                Event(self._shape, kind, row, before, (), False, None, index, table, message.pkNames)
+            )
 
-    def _learn_types(self, sent: Any) -> None:
+    def _learn_types(self, sent: msgspec.Raw) -> None:
         """They seldom change, so they are parsed only when they do."""
-        types = parse_json(bytes(sent).decode()) if isinstance(sent, msgspec.Raw) else sent
-        if types != self._types:
-            columns = {name: _column(sql_type) for name, sql_type in (types or {}).items()}
-            self._types, self._shape = types, TypedShape(columns) if columns else UntypedShape()
+        if (types := parse_json(bytes(sent).decode())) != self._types:
+            self._use_types(types)
         self._types_as_sent = sent
+
+    def _use_types(self, types: Any) -> None:
+        columns = {name: _column(sql_type) for name, sql_type in (types or {}).items()}
+        self._types, self._shape = types, TypedShape(columns) if columns else UntypedShape()
 
 
 def _column(sql_type: str) -> Column:

@@ -1,21 +1,23 @@
 """Debezium's JSON events, with or without the schema envelope."""
 
 import base64
+import hashlib
 import re
+import uuid
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 import msgspec
 
-from producers.cdc._debezium_types import columns_of
+from producers.cdc._debezium_types import EnvelopeShape
 from producers.cdc._decimal_text import DecimalText
 from producers.cdc._errors import BadChangeError
-from producers.cdc._event import TRUNCATE, Event, Fields, no_row
+from producers.cdc._event import TRUNCATE, Event, Fields, members_of, no_row
 from producers.cdc._pending import DELETE, INSERT, UPDATE
-from producers.cdc._shapes import Row, Shape, TypedShape
+from producers.cdc._shapes import Row, Shape
 from producers.cdc._untyped import UntypedShape
-from producers.cdc._values import parse_json, parse_json_from
+from producers.cdc._values import parse_json
 
 _KINDS = {"c": INSERT, "r": INSERT, "u": UPDATE, "d": DELETE}
 _NOT_ROWS = {"ddl", "tableChanges", "event_count"}  # schema changes and transactions' bounds
@@ -23,12 +25,15 @@ _MAX_SCHEMAS = 256
 _ENVELOPE_START = re.compile(r'\{\s*"schema"\s*:\s*')
 _PAYLOAD_START = re.compile(r'\s*,\s*"payload"\s*:\s*')
 
-# What stands in for an unchanged TOAST value: in text, bytes, arrays of each, integer arrays and maps.
+# What stands in for an unchanged TOAST value: in text, bytes, arrays of each, integer and UUID arrays, and maps.
 _UNAVAILABLE = "__debezium_unavailable_value"
 _UNAVAILABLE_BYTES = base64.b64encode(_UNAVAILABLE.encode()).decode()
+_UNAVAILABLE_UUID = uuid.UUID(
+    bytes=hashlib.md5(_UNAVAILABLE.encode(), usedforsecurity=False).digest(), version=3
+)
 _PLACEHOLDERS = (
     *(_UNAVAILABLE, [_UNAVAILABLE], {_UNAVAILABLE: _UNAVAILABLE}, f'{{"{_UNAVAILABLE}":"{_UNAVAILABLE}"}}'),
-    *(_UNAVAILABLE_BYTES, [_UNAVAILABLE_BYTES], list(_UNAVAILABLE.encode())),
+    *(_UNAVAILABLE_BYTES, [_UNAVAILABLE_BYTES], list(_UNAVAILABLE.encode()), [str(_UNAVAILABLE_UUID)]),
 )
 _TEXT_PLACEHOLDERS = frozenset(one for one in _PLACEHOLDERS if isinstance(one, str))
 
@@ -37,17 +42,26 @@ class _Source(msgspec.Struct, gc=False):
     db: Any = None
     schema: Any = None
     table: Any = None
-    lsn: Any = None
+    connector: Any = None
+    name: Any = None
+    ts_ms: Any = None
+    lsn: Any = None  # PostgreSQL's place in its log, with `sequence`
+    sequence: Any = None
+    gtid: Any = None  # MySQL's, with `file` and `pos`
+    file: Any = None
+    pos: Any = None
 
 
 class _Message(msgspec.Struct, gc=False):
     op: Any
     before: Any = None
     after: Any = None
-    source: _Source = msgspec.field(default_factory=_Source)
+    source: _Source | None = None
+    ts_ms: Any = None
 
 
 _FIELDS = Fields(_Message, "debezium-json")
+_NO_SOURCE = _Source()
 
 
 class Debezium:
@@ -56,16 +70,27 @@ class Debezium:
         self._shapes: dict[str, Shape] = {}
         self._envelope, self.shared_characters = "", 0
         self._enveloped_shape: Shape = self._untyped
-        self._deleted_at: Any = None
+        self._is_postgres = False  # as the last envelope said; a message key's does not
+        self._deleted: tuple[Any, Row] | None = None  # the last event's LSN and row, if it was a delete
 
     def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
         events = []
         for index, shape, message in self._opened(texts):
-            source, kind = message.source, _KINDS.get(message.op)
+            source, kind = message.source or _NO_SOURCE, _KINDS.get(message.op)
             table = source.db, source.schema, source.table
             if kind is None:
                 if message.op == "t":
-                    events.append(Event(shape, TRUNCATE, {}, index=index, table=table))
+                    events.append(
+                        Event(
+                            shape,
+                            TRUNCATE,
+                            {},
+                            index=index,
+                            table=table,
+                            source=source,
+                            sent_ms=message.ts_ms,
+                        )
+                    )
                 elif message.op != "m":
                     raise BadChangeError(
                         f"The event's 'op' is {message.op!r:.20}, but must be c, r, u, d, t or m."
@@ -73,24 +98,41 @@ class Debezium:
                 continue
             row = message.before if kind is DELETE else message.after
             if type(row) is not dict:
-                raise no_row(row, "before" if kind is DELETE else "after")
+                if row is not None or kind is not DELETE:
+                    raise no_row(row, "before" if kind is DELETE else "after")
+                row = {}  # its message key has to say which row
             if (before := message.before if kind is UPDATE else None) and type(before) is not dict:
                 raise no_row(before, "before")
-            is_moved = self._deleted_at is not None and kind is INSERT and self._deleted_at == source.lsn
-            self._deleted_at = source.lsn if kind is DELETE else None
-            events.append(Event(shape, kind, row, before, (), is_moved, index, table))
+            is_partial, old_key = False, None
+            if source.lsn is not None or source.connector == "postgresql":
+                is_partial = kind is UPDATE and not before
+                if (deleted := self._deleted) and message.op == "c" and deleted[0] == source.lsn:
+                    is_partial, old_key = True, deleted[1]
+                self._deleted = (source.lsn, row) if kind is DELETE and source.lsn is not None else None
+            sent_ms = (
+                None if message.op == "r" else message.ts_ms
+            )  # a snapshot has no place in the log's order
+            events.append(
+                Event(shape, kind, row, before, (), is_partial, old_key, index, table, None, source, sent_ms)
+            )
         _take_out_placeholders(events)
         return events
 
     def decode_key(self, text: str) -> Event | None:
         key, shape = parse_json(text), self._untyped
         if isinstance(key, dict) and key.keys() == {"schema", "payload"}:
-            key, shape = key["payload"], TypedShape(columns_of(key["schema"])) if key["schema"] else shape
+            key, shape = key["payload"], self._shape_of_row(key["schema"]) if key["schema"] else shape
         return Event(shape, DELETE, key) if isinstance(key, dict) else None
+
+    def key_columns(self, text: str) -> tuple[str, ...]:
+        members = members_of(text)
+        if len(members) == 2 and "payload" in members and "schema" in members:
+            members = members_of(bytes(members["payload"]).decode())
+        return tuple(members)
 
     def _opened(self, texts: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Shape, _Message]]:
         """The schema is most of an event and seldom changes, so it is parsed only when it does."""
-        read, shared = _FIELDS.read_strictly, 0
+        read, shared = _FIELDS.decode, 0
         envelope, start = self._envelope, len(self._envelope)
         for index, text in texts:
             try:
@@ -99,53 +141,52 @@ class Debezium:
                     yield index, self._enveloped_shape, read(text[start:-1])
                 else:
                     yield index, self._untyped, read(text)
-            except (ValueError, RecursionError):  # a new schema, no row, another layout, or damage
-                shape, message = self._parsed(text)
+            except msgspec.DecodeError:  # a new schema, no row, another layout, or damage
+                shape, payload = self._unwrapped(text)
                 envelope, start = self._envelope, len(self._envelope)
-                if not _is_about_no_row(message):
-                    yield index, shape, _message_of(message)
+                if not _is_about_no_row(parse_json(payload)):
+                    yield index, shape, _FIELDS.read(payload)
         self.shared_characters = shared
 
-    def _parsed(self, text: str) -> tuple[Shape, Any]:
-        if (self._envelope and text.startswith(self._envelope)) or self._learn_envelope(text):
-            return self._enveloped_shape, parse_json(text)["payload"]
-        message = parse_json(text)
-        if not isinstance(message, dict) or "payload" not in message or "op" in message:
-            return self._untyped, message
-        return self._shape(message.get("schema")), message["payload"]
-
-    def _learn_envelope(self, text: str) -> bool:
-        if not (start := _ENVELOPE_START.match(text)):
-            return False
-        schema, end = parse_json_from(text, start.end())
-        if not (payload := _PAYLOAD_START.match(text, end)):
-            return False
-        self._envelope, self._enveloped_shape = text[: payload.end()], self._shape(schema)
-        return True
+    def _unwrapped(self, text: str) -> tuple[Shape, str]:
+        """The event's shape, and its text without the envelope, which is remembered for the next events."""
+        members = members_of(text)
+        if "payload" not in members or "op" in members:
+            return self._untyped, text
+        schema = bytes(members.get("schema", b"null")).decode()
+        shape = self._shape(parse_json(schema))
+        if (start := _ENVELOPE_START.match(text)) and (
+            payload := _PAYLOAD_START.match(text, start.end() + len(schema))
+        ):
+            self._envelope, self._enveloped_shape = text[: payload.end()], shape
+        return shape, bytes(members["payload"]).decode()
 
     def _shape(self, schema: Any) -> Shape:
-        """Equal schemas give the same object, so that their rows are converted together."""
-        fields = (schema or {}).get("fields", ())
-        row = next((field for field in fields if field.get("field") in ("after", "before")), None)
+        fields = {field.get("field"): field for field in (schema or {}).get("fields", ())}
+        row = fields.get("after") or fields.get("before")
         if row is None or row.get("type") != "struct":
             return self._untyped
-        if (name := repr(row["fields"])) not in self._shapes:
+        self._is_postgres = ".postgresql." in fields.get("source", {}).get("name", "")
+        return self._shape_of_row(row)
+
+    def _shape_of_row(self, struct: Any) -> Shape:
+        """Equal schemas give the same object, so that their rows are converted together."""
+        if (name := repr((struct["fields"], self._is_postgres))) not in self._shapes:
             if len(self._shapes) >= _MAX_SCHEMAS:
                 self._shapes.clear()
-            self._shapes[name] = TypedShape(columns_of(row))
+            self._shapes[name] = EnvelopeShape(struct, is_postgres=self._is_postgres)
         return self._shapes[name]
+
+
+def may_be_half_of_a_move(event: Event) -> bool:
+    """PostgreSQL's connector sends a changed key as a delete and an insert, which lacks the unchanged values."""
+    return event.kind != UPDATE and event.source is not None and event.source.lsn is not None
 
 
 def _is_about_no_row(message: Any) -> bool:
     if not isinstance(message, dict) or "op" in message:
         return message is None
     return bool(_NOT_ROWS & message.keys()) or message.keys() == {"ts_ms"}
-
-
-def _message_of(parsed: Any) -> _Message:
-    message = _FIELDS.of(parsed)
-    message.source = _Source(*map((parsed.get("source") or {}).get, _Source.__struct_fields__))
-    return message
 
 
 def _may_have_placeholders(rows: list[Row]) -> bool:

@@ -3,7 +3,7 @@
 What is made for each event is a msgspec struct: quick to build, and unseen by the garbage collector.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
 import msgspec
@@ -16,6 +16,8 @@ TRUNCATE = "truncate"  # an event's kind, beside those of rows
 
 S = TypeVar("S", bound=msgspec.Struct)
 Text = str | bytes | None
+
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Messages(NamedTuple):
@@ -33,11 +35,14 @@ class Event(Change, gc=False):
     """A change from the message at `index` of a batch.
 
     `table` has the parts of a name like `shop.orders`, and `key` the key columns, if the message says them.
+    Debezium's also have their `source`, and the time at which the connector sent them.
     """
 
     index: int = 0
     table: tuple[Any, ...] = (None,)
     key: Any = None
+    source: Any = None
+    sent_ms: Any = None
 
 
 class Origin(msgspec.Struct, frozen=True, gc=False):
@@ -51,6 +56,12 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
         return f"{self.unit} {self.number}" + (f" of {self.place}" if self.place else "")
 
 
+class RecordOrigin(Origin, frozen=True, gc=False):
+    """The origin of a topic's record, which also carries the record's headers."""
+
+    headers: Sequence[tuple[str, bytes | None]] = ()
+
+
 class Decoder(Protocol):
     """A shallow copy goes on from the same point, and leaves the original where it was."""
 
@@ -62,25 +73,24 @@ class Decoder(Protocol):
     def decode_key(self, text: str) -> Event | None:
         """The delete that a tombstone with this message key stands for."""
 
+    def key_columns(self, text: str) -> tuple[str, ...]:
+        """The columns that a message key names. A key that is not the format's names none."""
+
 
 class Fields(Generic[S]):
     """Reads a struct's fields from a JSON object, and builds none of the others. The first must be there."""
 
-    def __init__(self, struct: type[S], format: str) -> None:
-        self._struct, self._format = struct, format
-        self.read_strictly = msgspec.json.Decoder(struct, float_hook=exact_number).decode
+    def __init__(
+        self, struct: type[S], format: str, read_fraction: Callable[[str], Any] = exact_number
+    ) -> None:
+        self._format = format
+        self.decode = msgspec.json.Decoder(struct, float_hook=read_fraction).decode
 
     def read(self, text: str) -> S:
         try:
-            return self.read_strictly(text)
-        except (ValueError, RecursionError):
-            return self.of(parse_json(text))
-
-    def of(self, message: Any) -> S:
-        names = self._struct.__struct_fields__
-        if not isinstance(message, dict) or names[0] not in message:
-            self.refuse(message)
-        return self._struct(*map(message.get, names))
+            return self.decode(text)
+        except msgspec.ValidationError:
+            self.refuse(parse_json(text))
 
     def refuse(self, message: Any) -> NoReturn:
         """The message is in another format, which the error names if it can."""
@@ -91,6 +101,14 @@ class Fields(Generic[S]):
         )
         advice = f"It looks like {guess}." if guess not in (None, self._format) else "Check the format."
         raise BadChangeError(f"This is no {self._format} event: {message!r:.80}. {advice}")
+
+
+def members_of(text: str) -> dict[str, msgspec.Raw]:
+    """A JSON object's members, unparsed. Any other text has none."""
+    try:
+        return _decode_members(text)
+    except (ValueError, RecursionError):
+        return {}
 
 
 def no_row(value: Any, field: str) -> BadChangeError:

@@ -25,24 +25,42 @@ def keys_of(rows: pa.Table, key: Sequence[str]) -> list[Key]:
 
 
 def fill_gaps(
-    rows: pa.Table, key: Sequence[str], gaps: Mapping[int, Gap], in_table: Find, in_source: Find | None
+    rows: pa.Table,
+    key: Sequence[str],
+    gaps: Mapping[int, Gap],
+    in_table: Find,
+    in_source: Find | None,
+    old_keys: Mapping[int, pa.Table] | None = None,
+    deleted_rows: Sequence[pa.Table] = (),
 ) -> tuple[pa.Table, list[int]]:
     """The rows with their gaps filled, and the indexes of those for which nothing was found.
 
     A value comes from the source if the gap asks for that, or else from the key's last row among `rows`, or
     else from the table. The source is the last resort, as it may be ahead of the log.
+
+    `old_keys` has the earlier key of each moved row whose delete came by itself. If the new key has a row
+    already, the move is a repeat, and the values are taken from there. `deleted_rows` are those that such a
+    delete took out of the table in an earlier commit.
     """
     keys, kinds = keys_of(rows, key), rows[KIND_COLUMN].to_pylist()
     pool = [rows.drop_columns(KIND_COLUMN)]
+    old_keys = old_keys or {}
+    moved_from = {index: keys_of(old, key)[0] for index, old in old_keys.items()}
 
-    def look_up(find: Find | None, indexes: list[int]) -> dict[Key, int]:
+    def look_up(find: Find | None, indexes: list[int], *others: pa.Table) -> dict[Key, int]:
         if find is None or not indexes:
             return {}
         start = sum(map(len, pool))
-        pool.append(find(rows.select(key).take(indexes)).cast(pool[0].schema))
+        wanted = pa.concat_tables([rows.select(key).take(indexes), *others])
+        pool.append(find(wanted).cast(pool[0].schema))
         return {found: start + index for index, found in enumerate(keys_of(pool[-1], key))}
 
-    latest = look_up(in_table, [index - gap.is_moved for index, gap in gaps.items()])
+    latest = look_up(in_table, [index - gap.is_moved for index, gap in gaps.items()], *old_keys.values())
+    gone = {keys_of(row, key)[0]: row for row in deleted_rows}
+    deleted = gone.keys() - latest.keys()
+    for old in deleted:
+        latest[old] = sum(map(len, pool))
+        pool.append(gone[old])
     asking = [index for index, gap in gaps.items() if gap.asks_source or keys[index] not in latest]
     current = look_up(in_source, asking)
     names = {name.lower() for gap in gaps.values() for name in gap.columns}  # as tables ignore case
@@ -50,15 +68,21 @@ def fill_gaps(
     unfilled = []
     for index, kind in enumerate(kinds):
         if gap := gaps.get(index):
-            choices = [latest.get(keys[index - gap.is_moved]), current.get(keys[index])]
+            earlier = keys[index - gap.is_moved]
+            if index in moved_from and (earlier not in latest or earlier in deleted):
+                earlier = moved_from[index]
+            choices = [latest.get(earlier), current.get(keys[index])]
             found = [choice for choice in choices if choice is not None]
             if not found:
                 unfilled.append(index)
                 continue
             for name in map(str.lower, gap.columns):
                 places[name][index] = places[name][found[-1 if gap.asks_source else 0]]
-        if kind != KINDS[DELETE]:
+        if kind == KINDS[DELETE]:
+            deleted.add(keys[index])
+        else:
             latest[keys[index]] = index
+            deleted.discard(keys[index])
     everything = pa.concat_tables(pool)
     for name in rows.column_names:
         if taken := places.get(name.lower()):

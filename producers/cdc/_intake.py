@@ -4,21 +4,25 @@ Invariant: the outcome is that of taking the messages one by one. A batch is tak
 that has a bad message, or that may fill the intake before its end, is halved.
 """
 
-import json
 from bisect import bisect
+from collections.abc import Mapping, Sequence
 from copy import copy
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from typing import Any
 
+import msgspec
+
 from producers.cdc._canal import Canal
 from producers.cdc._dead_letters import DeadLetters, Letter
-from producers.cdc._debezium import Debezium
+from producers.cdc._debezium import Debezium, may_be_half_of_a_move
 from producers.cdc._errors import BadChangeError
-from producers.cdc._event import TRUNCATE, Decoder, Event, Messages, Text
+from producers.cdc._event import TRUNCATE, Decoder, Event, Messages, RecordOrigin, Text, no_row
 from producers.cdc._maxwell import Maxwell
 from producers.cdc._pending import DELETE, Pending
+from producers.cdc._replays import Replays
 from producers.cdc._shapes import UNREADABLE
+from producers.cdc._source_table import Names, SourceTable
 from queue_tables import InvalidArgumentError, QueueTablesError
 
 DECODERS: dict[str, type[Decoder]] = {"debezium-json": Debezium, "canal-json": Canal, "maxwell-json": Maxwell}
@@ -26,10 +30,14 @@ DECODERS: dict[str, type[Decoder]] = {"debezium-json": Debezium, "canal-json": C
 _MAX_PENDING_ROWS = 100_000
 _MAX_PENDING_BYTES = 64 * 2**20
 _BATCH_MESSAGES = 512  # stays in the processor's cache, and is soon halved
+_OTHER_KEY_HEADERS = ("__debezium.oldkey", "__debezium.newkey")
 
 
 class Intake:
-    """What waits for a commit. An empty `key` or `only_table` is learnt from the first event that says it."""
+    """What waits for a commit. An empty `key` or `only_table` is learnt from the first event that says it.
+
+    A topic's reader sets `places` to the names of its partitions, and gives each message a `RecordOrigin`.
+    """
 
     def __init__(
         self,
@@ -39,6 +47,8 @@ class Intake:
         only_table: str | None,
         dead_letters: DeadLetters | None,
         decimal_encoding: str | None,
+        source: SourceTable,
+        saved: Mapping[str, Any],
     ) -> None:
         self._format = format
         self._decoder = Debezium(decimal_encoding) if decimal_encoding else DECODERS[format]()
@@ -46,6 +56,9 @@ class Intake:
         self.passed_over: str | None = None  # one of the tables that the pattern has left out
         self._dead_letters = dead_letters
         self._deleted_key: Text = None  # the message key of the last event, if that was a delete
+        self.source, self.replays = source, Replays(saved)
+        self.places: Sequence[str] = ()
+        self.may_end_in_move = False
         self.clear()
 
     def clear(self) -> None:
@@ -65,8 +78,6 @@ class Intake:
         taken, size, count = 0, _BATCH_MESSAGES, len(messages.values)
         while taken < count and not (until_full and taken and self.is_full):
             batch = messages.cut(taken, taken + size)
-            if self._dead_letters is not None:
-                batch = batch._replace(origins=list(map(Letter, *batch)))
             if len(batch.values) == 1:
                 self._add_alone(batch)
             elif not self._try_together(batch, until_full):
@@ -99,13 +110,13 @@ class Intake:
             problem = error.problem
         except QueueTablesError:
             raise
-        except json.JSONDecodeError as error:
-            problem = f"The event is not JSON: {error.msg} at character {error.pos + 1}."
+        except msgspec.DecodeError as error:
+            problem = f"The event is not JSON: {str(error).removeprefix('JSON is malformed: ')}."
         except UNREADABLE as error:
             problem = f"The event is not laid out as {self._format} ({type(error).__name__}: {error!s:.80})."
         if self._dead_letters is None:
             raise BadChangeError(problem, batch.origins[0])
-        return self._dead_letters.reject(batch.origins[0], problem)
+        return self._dead_letters.reject(next(map(Letter, *batch)), problem)
 
     def _shared_characters(self, decoder: Decoder) -> int:
         return decoder.shared_characters if self._dead_letters is None else 0  # a letter keeps the whole text
@@ -115,6 +126,8 @@ class Intake:
         texts = [value.decode() if isinstance(value, bytes) else value for value in batch.values]
         filled = [(index, text) for index, text in enumerate(texts) if text and text != "null"]
         events = decoder.decode(filled)
+        if any(not event.row for event in events):
+            self._take_rows_from_keys(events, batch)
         deleted_key = self._deleted_before(len(texts), events, batch)
         # Among several tables, a message key need not say whose a tombstone is.
         if len(filled) < len(texts) and self._pattern is None:
@@ -124,6 +137,15 @@ class Intake:
             )
         return events, deleted_key
 
+    def _take_rows_from_keys(self, events: list[Event], batch: Messages) -> None:
+        """For the deletes that have no before image."""
+        for event in events:
+            if event.kind == DELETE and not event.row:
+                key = batch.keys[event.index]
+                if not key or not (delete := self._decoder.decode_key(_text_of(key))) or not delete.row:
+                    raise no_row(None, "before")
+                event.shape, event.row = delete.shape, delete.row
+
     def _deletes(self, tombstones: list[int], events: list[Event], batch: Messages) -> list[Event]:
         """A tombstone counts only if it does not follow its delete, as in a compacted topic."""
         deletes = []
@@ -131,7 +153,7 @@ class Intake:
             key = batch.keys[index]
             if not key or key == self._deleted_before(index, events, batch):
                 continue
-            if delete := self._decoder.decode_key(key.decode() if isinstance(key, bytes) else key):
+            if delete := self._decoder.decode_key(_text_of(key)):
                 delete.index, delete.key = index, list(delete.row)
                 deletes.append(delete)
         return deletes
@@ -143,15 +165,37 @@ class Intake:
 
     def _hold(self, events: list[Event], batch: Messages) -> None:
         """If it raises, nothing is held."""
+        replays, source = copy(self.replays), copy(self.source)
+        if self.places and isinstance(self._decoder, Debezium):
+            records: Sequence[Any] = batch.origins
+            events = replays.without(events, records, self.places)
+            self._pair_moves(events, records)
         tables = dict.fromkeys([event.table for event in events])
         if others := {table for table in tables if not self._choose(table)}:
             events = [event for event in events if event.table not in others]
-        if not self.key and (first := next((one for one in events if one.kind != TRUNCATE), None)):
-            self.key = self._key_of(first, batch.keys[first.index])
-        if truncations := [at for at, event in enumerate(events) if event.kind == TRUNCATE]:
+        truncations = [at for at, event in enumerate(events) if event.kind == TRUNCATE]
+        changes = [event for event in events if event.kind != TRUNCATE] if truncations else events
+        if changes:
+            named = self._keys_named_by(changes, batch)
+            if not (key := self.key or tuple(name for name in named[0] if name in changes[0].row)):
+                raise InvalidArgumentError(
+                    "The events do not say which columns are the key. Name them with --primary-key."
+                )
+            source.follow(changes, named, key)
+            self.key, self.may_end_in_move = key, may_be_half_of_a_move(changes[-1])
+        self.replays, self.source = replays, source
+        if truncations:
             self.pending, self.truncates, events = Pending(), True, events[truncations[-1] + 1 :]
-        origins = batch.origins
+        origins = batch.origins if self._dead_letters is None else list(map(Letter, *batch))
         self.pending.extend(events, self.key, [origins[event.index] for event in events])
+
+    def _pair_moves(self, events: list[Event], origins: Sequence[RecordOrigin]) -> None:
+        """A header names the other half's key, wherever and whenever that half arrives."""
+        for event in filter(may_be_half_of_a_move, events):
+            for name, text in origins[event.index].headers:
+                if name in _OTHER_KEY_HEADERS and text and (other := self._decoder.decode_key(text.decode())):
+                    event.other_key = (event.other_key or {}) | other.row
+                    event.is_partial = event.kind != DELETE
 
     def _choose(self, names: tuple[Any, ...]) -> bool:
         if not names[-1]:
@@ -171,18 +215,28 @@ class Intake:
         self.only_table = table
         return True
 
-    def _key_of(self, event: Event, message_key: Text) -> tuple[str, ...]:
-        if event.key:
-            if not isinstance(event.key, list) or not all(isinstance(name, str) for name in event.key):
-                raise BadChangeError(f"The event's key is {event.key!r:.40}, but must be a list of columns.")
-            return tuple(event.key)
-        text = message_key.decode(errors="replace") if isinstance(message_key, bytes) else message_key
-        delete = self._decoder.decode_key(text) if text and text.startswith("{") else None
-        if delete is None or not delete.row:
-            raise InvalidArgumentError(
-                "The events do not say which columns are the key. Name them with --primary-key."
-            )
-        return tuple(delete.row)
+    def _keys_named_by(self, events: list[Event], batch: Messages) -> list[Names]:
+        """For each event, the key columns that it names itself, or else its message key."""
+        named: list[Names] = []
+        listed: Any = None
+        names: Names = ()
+        for event in events:
+            if not event.key:
+                key = batch.keys[event.index]
+                named.append(self._decoder.key_columns(_text_of(key)) if key else ())
+                continue
+            if event.key != listed:
+                if not isinstance(listed := event.key, list) or not all(
+                    isinstance(one, str) for one in listed
+                ):
+                    raise BadChangeError(f"The event's key is {listed!r:.40}, but must be a list of columns.")
+                names = tuple(listed)
+            named.append(names)
+        return named
+
+
+def _text_of(key: str | bytes) -> str:
+    return key.decode(errors="surrogateescape") if isinstance(key, bytes) else key
 
 
 def _size_of(batch: Messages) -> int:

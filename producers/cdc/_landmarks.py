@@ -2,6 +2,9 @@
 
 Invariant: a topic is taken for another only on evidence. A landmark that retention or compaction has removed
 says nothing.
+
+A topic's ID tells that for certain. Landmarks are for brokers and stored positions that have none, and for a topic
+that kept its ID but lost its end.
 """
 
 import math

@@ -1,14 +1,15 @@
 """Maxwell's JSON events, which carry no types."""
 
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 
-from producers.cdc._event import Event, Fields, no_row, unknown_operation
+from producers.cdc._event import Event, Fields, members_of, no_row, unknown_operation
 from producers.cdc._pending import DELETE, INSERT, UPDATE
 from producers.cdc._untyped import UntypedShape
-from producers.cdc._values import parse_json
+from producers.cdc._values import exact_number, parse_json
 
 _KINDS = {"insert": INSERT, "bootstrap-insert": INSERT, "update": UPDATE, "delete": DELETE}
 _NOT_ROWS = ("bootstrap-", "table-", "database-", "heartbeat")
@@ -24,7 +25,14 @@ class _Message(msgspec.Struct, gc=False):
     primary_key_columns: Any = None
 
 
-_FIELDS = Fields(_Message, "maxwell-json")
+def _read_fraction(text: str) -> float | Decimal:
+    """Maxwell pads a DECIMAL to its scale, and never a DOUBLE, so 12.50 shows which its column is."""
+    if text[-1] == "0" and text[-2] != "." and "e" not in text and "E" not in text:
+        return Decimal(text)
+    return exact_number(text)
+
+
+_FIELDS = Fields(_Message, "maxwell-json", _read_fraction)
 
 
 class Maxwell:
@@ -49,7 +57,8 @@ class Maxwell:
             if old and type(old) is not dict:
                 raise no_row(old, "old")
             table = message.database, message.table
-            events.append(Event(shape, kind, row, old, (), False, index, table, message.primary_key_columns))
+            key = message.primary_key_columns
+            events.append(Event(shape, kind, row, old, (), False, None, index, table, key))
         return events
 
     def decode_key(self, text: str) -> Event | None:
@@ -59,3 +68,7 @@ class Maxwell:
             name.removeprefix(_KEY_PREFIX): value for name, value in fields if name.startswith(_KEY_PREFIX)
         }
         return Event(self._shape, DELETE, row, table=(key.get("database"), key.get("table"))) if row else None
+
+    def key_columns(self, text: str) -> tuple[str, ...]:
+        names = members_of(text)
+        return tuple(name.removeprefix(_KEY_PREFIX) for name in names if name.startswith(_KEY_PREFIX))

@@ -16,7 +16,8 @@ INSERT, UPDATE, DELETE = "+I", "+U", "-D"
 class Change(msgspec.Struct, gc=False):
     """`before` need only hold the key columns that changed. `gaps` names the columns that the log left out.
 
-    `continues_move`: this insert and the delete before it are the two halves of a changed key.
+    `is_partial`: the log had no old row for it, so a null may also be a value that was left out.
+    `other_key`: it is one half of a changed key that comes as a delete and an insert, and this is the other's.
     """
 
     shape: Shape
@@ -24,7 +25,8 @@ class Change(msgspec.Struct, gc=False):
     row: Row
     before: Row | None = None
     gaps: Sequence[str] = ()
-    continues_move: bool = False
+    is_partial: bool = False
+    other_key: Row | None = None
 
 
 class Run(NamedTuple):
@@ -40,13 +42,15 @@ class Pending:
         self.kinds: list[str] = []
         self.origins: list[object] = []
         self.gaps: dict[int, Gap] = {}
+        self.partial: set[int] = set()
+        self.other_keys: dict[int, Run] = {}  # each change's row, under the key of its other half
 
     def __len__(self) -> int:
         return len(self.kinds)
 
     def extend(self, changes: Sequence[Change], key: Sequence[str], origins: Sequence[object]) -> None:
         """The same as `add` for each. Only those that have gaps or may change their key need it."""
-        special = {at for at, change in enumerate(changes) if change.gaps}
+        special = {at for at, change in enumerate(changes) if change.gaps or change.other_key}
         for name in key:
             special.update(
                 at
@@ -61,7 +65,8 @@ class Pending:
         for stop in [*sorted(special), len(changes)]:
             plain = changes[start:stop]
             for shape, alike in groupby(plain, attrgetter("shape")):
-                self._rows_for(shape).extend([change.row for change in alike])
+                self.rows_for(shape).extend([change.row for change in alike])
+            self.partial.update([at for at, one in enumerate(plain, len(self.kinds)) if one.is_partial])
             self.kinds += [change.kind for change in plain]
             self.origins += origins[start:stop]
             if stop < len(changes):
@@ -71,7 +76,7 @@ class Pending:
     def add(self, change: Change, key: Sequence[str], origin: object, *, asks_source: bool = False) -> None:
         """A changed key becomes a delete and an insert."""
         kind, row, before = change.kind, change.row, change.before
-        rows, is_moved = self._rows_for(change.shape), False
+        rows, is_moved = self.rows_for(change.shape), False
         if before:
             for name in key:
                 if name not in row:
@@ -88,10 +93,13 @@ class Pending:
                 self.origins.append(origin)
                 kind = INSERT
         if change.gaps and kind != DELETE:
-            is_moved = is_moved or (change.continues_move and self.kinds[-1:] == [DELETE])
             # The old key may have had another row by the time it was copied, so a moved row asks the source.
             names = [column_name(name) for name in change.gaps]
             self.gaps[len(self.kinds)] = Gap(names, is_moved, asks_source or is_moved)
+        if change.is_partial:
+            self.partial.add(len(self.kinds))
+        if change.other_key:
+            self.other_keys[len(self.kinds)] = Run(change.shape, [row | change.other_key])
         rows.append(row)
         self.kinds.append(kind)
         self.origins.append(origin)
@@ -102,10 +110,14 @@ class Pending:
             if gap := self.gaps.get(index):
                 has_its_delete = len(taken) > 0 and indexes[len(taken) - 1] == index - 1
                 taken.gaps[len(taken)] = gap._replace(is_moved=gap.is_moved and has_its_delete)
-            taken.add(Change(rows[index][0], self.kinds[index], rows[index][1]), (), self.origins[index])
+            if index in self.other_keys:
+                taken.other_keys[len(taken)] = self.other_keys[index]
+            shape, row = rows[index]
+            change = Change(shape, self.kinds[index], row, is_partial=index in self.partial)
+            taken.add(change, (), self.origins[index])
         return taken
 
-    def _rows_for(self, shape: Shape) -> list[Row]:
+    def rows_for(self, shape: Shape) -> list[Row]:
         if not self.runs or self.runs[-1].shape is not shape:
             self.runs.append(Run(shape, []))
         return self.runs[-1].rows

@@ -3,7 +3,7 @@
 Invariant: text never becomes a number or a time unless the table declares that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import partial
 from itertools import chain
@@ -22,11 +22,15 @@ from producers.cdc._shapes import (
     same_but_for_case,
 )
 from producers.cdc._values import (
+    days_or_end,
+    decimal_text,
     from_base64,
+    instant_or_end,
     json_text,
     parse_date,
-    parse_instant,
     parse_local_time,
+    scaled_decimal,
+    ticks_or_end,
     to_decimal,
 )
 
@@ -35,7 +39,7 @@ _MILLISECONDS_BELOW = 10**13  # the year 2286, or as microseconds April 1970
 
 
 class UntypedShape:
-    """With `decimal_text`, a decimal may be the base64 of its unscaled value, as Debezium sends it."""
+    """With `decimal_text`, a decimal may be Debezium's: the base64 of its unscaled value, or `{scale, value}`."""
 
     def __init__(self, decimal_text: DecimalText | None = None) -> None:
         self._decimal_text = decimal_text
@@ -53,8 +57,20 @@ class UntypedShape:
                 arrays[column_name(name)] = column.array(name, values)
         return arrays
 
+    def misfits(self, name: str, rows: Sequence[Row], stored: pa.DataType) -> Iterator[int]:
+        """The indexes of the rows whose value of `name` a column of type `stored` refuses."""
+        values = [row.get(name) for row in rows]
+        if kinds := set(map(type, values)) - {type(None)}:
+            for index, _ in self._column(name.lower(), values, kinds, stored).misfits(name, values):
+                yield index
+
     def _column(self, name: str, values: list[Any], kinds: set[type], stored: pa.DataType | None) -> Column:
         types = pa.types
+        if self._decimal_text and kinds == {dict} and all(map(_is_scaled, values)):
+            if stored is not None and types.is_decimal(stored):
+                return Column(stored, _scaled)
+            if stored is None or types.is_string(stored):
+                return Column(pa.string(), lambda pair: decimal_text(_scaled(pair)))
         if stored is None:
             return _inferred(values, kinds)
         if types.is_string(stored):
@@ -66,6 +82,14 @@ class UntypedShape:
             text = self._decimal_text
             return text.column(name, stored, values) if text and str in kinds else Column(stored, to_decimal)
         return Column(stored, _parser_for(stored, kinds))
+
+
+def _is_scaled(value: Row | None) -> bool:
+    return value is None or (value.keys() == {"scale", "value"} and type(value["scale"]) is int)
+
+
+def _scaled(pair: Row) -> Decimal:
+    return scaled_decimal(pair["scale"], pair["value"])
 
 
 def _in_any_case(rows: Sequence[Row], spellings: list[str]) -> list[Any]:
@@ -88,7 +112,7 @@ def _parser_for(stored: pa.DataType, kinds: set[type]) -> Any:
     if types.is_binary(stored):
         return from_base64
     if types.is_date(stored):
-        return lambda value: parse_date(value) if isinstance(value, str) else value
+        return lambda value: parse_date(value) if isinstance(value, str) else days_or_end(value)
     return partial(_timestamp, stored) if types.is_timestamp(stored) else None
 
 
@@ -124,6 +148,8 @@ def _text(kinds: set[type]) -> Column:
 def _float(value: Any) -> float:
     if value in ("NaN", "Infinity", "-Infinity") or type(value) is float:
         return float(value)
+    if type(value) is Decimal and to_decimal(float(value)) == value:
+        return float(value)
     if type(value) is not int or float(value) != value:
         raise ValueError
     return float(value)
@@ -131,7 +157,7 @@ def _float(value: Any) -> float:
 
 def _timestamp(stored: pa.DataType, value: Any) -> Any:
     if isinstance(value, str):
-        return parse_instant(value) if stored.tz else parse_local_time(value)
+        return instant_or_end(value) if stored.tz else parse_local_time(value)
     if stored.unit == "us" and 0 < abs(value) < _MILLISECONDS_BELOW:
         raise ExplainedError("It looks like milliseconds. If so, declare the column as TIMESTAMP(3).")
-    return value
+    return ticks_or_end(stored.unit, value)

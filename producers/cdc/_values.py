@@ -18,6 +18,8 @@ LOCAL_TIME, INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
 _ALWAYS_EXACT_CHARACTERS = 15
 _DOUBLE_DIGITS = 17
 _MAX_TEXT_DIGITS = 131_072  # on either side of the point, which is the most that a database has
+_INFINITE_DAYS, _INFINITE_TICKS = 2_146_000_000, 9 * 10**18
+_ENDS = {"infinity": "9999-12-31T23:59:59.999999Z", "-infinity": "0001-01-01T00:00:00Z"}
 _BELOW_MICROSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 _ZERO_DATE = re.compile(r"0000-|\d{4}-00|\d{4}-\d\d-00")
 
@@ -34,17 +36,7 @@ def exact_number(text: str) -> float | Decimal:
     return number if digits <= _DOUBLE_DIGITS and exact == Decimal(f"{number:.{digits - 1}e}") else exact
 
 
-_DECODER = json.JSONDecoder(parse_float=exact_number)
-_decode_quickly = msgspec.json.Decoder(float_hook=exact_number).decode
-parse_json_from = _DECODER.raw_decode
-
-
-def parse_json(text: str) -> Any:
-    """msgspec is several times faster. What it refuses, such as NaN, `json` reads or explains."""
-    try:
-        return _decode_quickly(text)
-    except (ValueError, RecursionError):
-        return _DECODER.decode(text)
+parse_json: Callable[[str], Any] = msgspec.json.Decoder(float_hook=exact_number).decode
 
 
 def json_text(value: Any) -> str:
@@ -115,6 +107,24 @@ def clock_text(count: int | timedelta, digits: int = 6) -> str:
     seconds, fraction = divmod(abs(ticks), 10**digits)
     text = f"{'-' * (ticks < 0)}{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
     return f"{text}.{fraction:0{digits}d}".rstrip("0") if fraction else text
+
+
+def days_or_end(days: Any) -> Any:
+    """Debezium's date. It sends PostgreSQL's infinity as a day beyond any real one."""
+    return days if abs(days) < _INFINITE_DAYS else date.max if days > 0 else date.min
+
+
+def ticks_or_end(unit: str, ticks: Any) -> Any:
+    """Debezium's timestamp, in `ms` or `us`. It sends PostgreSQL's infinity as a number just below 2**63."""
+    if abs(ticks) < _INFINITE_TICKS:
+        return ticks
+    return (
+        datetime.min if ticks < 0 else datetime.max.replace(microsecond=999_000 if unit == "ms" else 999_999)
+    )
+
+
+def instant_or_end(text: str) -> datetime | None:
+    return parse_instant(_ENDS.get(text, text))
 
 
 def scaled_decimal(scale: int, value: Any) -> Decimal:

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
 from producers.cdc._dead_letters import DeadLetters
 from producers.cdc._decimal_text import ENCODINGS
 from producers.cdc._event import Messages, Origin
-from producers.cdc._gaps import fill_gaps, keys_of
 from producers.cdc._intake import DECODERS, Intake
 from producers.cdc._mirror import Marker, Mirror, Notify
+from producers.cdc._placement import Placement
 from producers.cdc._shapes import column_name
+from producers.cdc._source_table import SourceTable
+from producers.cdc._unchanged import TOAST_NULLS, UnchangedValues
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
 from queue_tables.arguments import checked_name
@@ -43,6 +43,7 @@ class ChangeWriter:
     - `primary_key` is needed to create the table, unless the events or their message keys name it.
     - `source_table` is a name or a pattern that picks among the events of several tables.
     - `decimal_encoding` is `base64` or `plain`, for Debezium's decimals where no envelope says which.
+    - `toast_nulls` is `keep` or `store`, for a null from Debezium that may be an unchanged large value.
     - `create` makes a missing table from its name, columns and key, if it needs buckets or options.
     - `dead_letter` names a table for the events that cannot be applied, which then stop nothing.
     """
@@ -56,6 +57,7 @@ class ChangeWriter:
         primary_key: str | Iterable[str] = (),
         source_table: str | None = None,
         decimal_encoding: str | None = None,
+        toast_nulls: str | None = None,
         producer_id: str | None = None,
         create: Create | None = None,
         dead_letter: str | None = None,
@@ -69,7 +71,12 @@ class ChangeWriter:
             raise InvalidArgumentError(
                 f"The decimal encoding is {' or '.join(ENCODINGS)}, and only for debezium-json."
             )
+        if toast_nulls is not None and (format != "debezium-json" or toast_nulls not in TOAST_NULLS):
+            raise InvalidArgumentError(
+                f"--toast-nulls (`toast_nulls`) is {' or '.join(TOAST_NULLS)}, and only for debezium-json."
+            )
         self._notify = on_notice
+        self._said: set[str] = set()
         self.producer_id = producer_id
         name = _USUAL_ID if producer_id is None else checked_name("producer ID", producer_id)
         self._mirror = Mirror(catalog, table, name, create, on_notice)
@@ -89,9 +96,20 @@ class ChangeWriter:
         self.position: Any = marker.get("position")
         self.applied = Applied()
         key = given or self._mirror.key
+        saved = marker.get("learnt", {})
+        source = SourceTable(saved, is_key_chosen=bool(given))
         self._intake = Intake(
-            format, key, source_table, marker.get("table"), self._dead_letters, decimal_encoding
+            format,
+            key,
+            source_table,
+            marker.get("table"),
+            self._dead_letters,
+            decimal_encoding,
+            source,
+            saved,
         )
+        self._placement = Placement(saved)
+        self._unchanged = UnchangedValues(self._mirror, self._placement, saved, toast_nulls, on_notice)
 
     @property
     def table(self) -> Table | None:
@@ -130,23 +148,40 @@ class ChangeWriter:
         """Store what was added, in one snapshot with `position`: any JSON value that says where to resume."""
         mirror, intake, applied, stored = self._mirror, self._intake, self.applied, _copy_of(position)
         mirror.key = mirror.key or tuple(map(column_name, intake.key))
+        intake.pending.runs = self._placement.placed(intake.pending.runs, mirror.key)
         if self._dead_letters is not None:
             intake.pending = self._dead_letters.sift(intake.pending, mirror)
             applied.bad_events += self._dead_letters.store(mirror.name)
         pending = intake.pending
         rows = mirror.rows_of(pending) if pending else None
-        if rows is not None and pending.gaps:
-            rows = self._filled(rows)
+        if rows is not None:
+            rows = self._unchanged.filled(
+                rows, pending, truncates=intake.truncates, may_end_in_move=intake.may_end_in_move
+            )
         self._has_matched |= rows is not None or intake.truncates
         if not self._has_matched:  # a mistyped name must not use the events up
             self._warn_of_no_match()
         elif mirror.table is not None and (rows is not None or intake.truncates or stored != self.position):
             marker = {"position": stored, "table": intake.only_table, "source_table": self._source_table}
-            mirror.commit(rows, marker, pending.origins, truncates=intake.truncates)
+            self._tell_notices()
+            mirror.commit(
+                rows, marker | {"learnt": self._learnt()}, pending.origins, truncates=intake.truncates
+            )
             self.position = stored
             applied.changes += len(pending)
             applied.snapshot, applied.created = mirror.snapshot_id, mirror.is_new
         intake.clear()
+
+    def _learnt(self) -> Any:
+        """What the next run has to know of the events so far."""
+        parts = self._intake.source, self._intake.replays, self._placement, self._unchanged
+        return _copy_of({name: value for part in parts for name, value in part.saved().items() if value})
+
+    def _tell_notices(self) -> None:
+        for notice in (*self._intake.source.notices, *self._placement.notices):
+            if notice not in self._said:
+                self._said.add(notice)
+                self._notify(notice)
 
     def _check_same_choice(self, marker: Marker, source_table: str | None) -> None:
         if (earlier := marker.get("source_table")) not in (None, source_table):
@@ -161,18 +196,6 @@ class ChangeWriter:
             self._notify(
                 f"No event so far is for {self._source_table!r}; some are for {self._intake.passed_over}."
             )
-
-    def _filled(self, rows: pa.Table) -> pa.Table:
-        mirror, gaps = self._mirror, self._intake.pending.gaps
-        in_table = (lambda keys: mirror.find(keys.slice(0, 0))) if self._intake.truncates else mirror.find
-        rows, unfilled = fill_gaps(rows, mirror.key, gaps, in_table, None)
-        if unfilled:
-            self._notify(
-                f"{len(unfilled)} change(s) left out unchanged values of rows that {mirror.name} does not have, so "
-                f"those are null; the first is {', '.join(gaps[unfilled[0]].columns)} of key "
-                f"{keys_of(rows.slice(unfilled[0], 1), mirror.key)[0]}. Have the source send a snapshot."
-            )
-        return rows
 
 
 def intake_of(writer: ChangeWriter) -> Intake:

@@ -4,6 +4,8 @@ Invariant: each commit stores rows together with the topic's offsets after them,
 an earlier mirror. So however a run ends, the next one stores each record exactly once.
 """
 
+import asyncio
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +21,7 @@ from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 from producers._threads import result_within
 from producers.cdc._cluster import Cluster
 from producers.cdc._landmarks import TopicCheck, landmarks_of
+from producers.cdc._topic_metadata import describe_topic, is_outage, metadata_client
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
@@ -38,6 +41,9 @@ _MARKER_VERSION = 1
 _POLL_MS = 250
 _NEW_PARTITIONS_SECONDS = 30.0
 _SILENCE_SECONDS = 60.0
+_RETRY_SECONDS = 1.0
+
+_logger = logging.getLogger("queue_tables")
 
 
 async def mirror_from_kafka(
@@ -62,11 +68,14 @@ async def mirror_from_kafka(
         await _committing(writer, partial(_take_over, writer))
         maintenance = BackgroundMaintenance(maintainer_of(table))
         try:
-            async with connected(cluster, AIOKafkaConsumer, **settings) as consumer:
-                copy = _Copy(writer, consumer, topic)
+            async with (
+                connected(cluster, AIOKafkaConsumer, **settings) as consumer,
+                metadata_client(cluster) as metadata,
+            ):
+                copy = _Copy(writer, consumer, metadata, topic)
                 await copy.assign(partitions)
                 await copy.check_topic()
-                await (copy.follow(admin, should_stop) if follow else copy.catch_up(should_stop))
+                await (copy.follow(should_stop) if follow else copy.catch_up(should_stop))
                 return copy.count
         finally:
             await off_loop(maintenance.close, DEFAULT_TIMEOUT_SECONDS / 2)
@@ -96,8 +105,9 @@ def _conformed(stager: Stager, rows: pa.Table) -> pa.Table:
 
 
 class _Copy:
-    def __init__(self, writer: Writer, consumer: Any, topic: str) -> None:
-        self._writer, self._consumer, self._topic = writer, consumer, topic
+    def __init__(self, writer: Writer, consumer: Any, metadata: Any, topic: str) -> None:
+        self._writer, self._consumer, self._metadata, self._topic = writer, consumer, metadata, topic
+        self._topic_id: str | None = (writer.mark.marker or {}).get("topic_id")
         self._partitions: list[Any] = []
         self._check = TopicCheck(consumer)
         self.count = 0
@@ -107,12 +117,22 @@ class _Copy:
         self._consumer.assign(self._partitions)
         starts, stored = await self._consumer.beginning_offsets(self._partitions), self._stored()
         for one in self._partitions:
-            self._consumer.seek(one, stored.get(str(one.partition), starts[one]))
+            # A partition that was added since the last commit must be there from its start.
+            self._consumer.seek(one, stored.get(str(one.partition), 0 if stored else starts[one]))
+        if not stored and (removed := sum(starts.values())):
+            _logger.warning(
+                f"Kafka has removed the first {removed:,} record(s) of {self._topic!r}; the rest is copied."
+            )
 
-    async def check_topic(self) -> None:
-        offsets = self._stored()
+    async def check_topic(self) -> int:
+        """Raises unless it is the topic that the offsets belong to. Returns its number of partitions."""
+        topic, offsets = await describe_topic(self._metadata, self._topic), self._stored()
+        if topic is None or (topic.id and self._topic_id not in (None, topic.id)):
+            raise self._gone({self._partitions[0]: offsets.get("0", 0)})
         if (name := await self._check.foreign_partition(offsets, self._stored("landmarks"))) is not None:
             raise self._gone({TopicPartition(self._topic, int(name)): offsets[name]})
+        self._topic_id = topic.id or self._topic_id
+        return topic.partitions
 
     async def catch_up(self, should_stop: Callable[[], bool]) -> None:
         ends, heard_at = await self._consumer.end_offsets(self._partitions), time.monotonic()
@@ -127,15 +147,21 @@ class _Copy:
                     f"Kafka has sent nothing for {_SILENCE_SECONDS:g} s. Run the mirror again."
                 )
 
-    async def follow(self, admin: Any, should_stop: Callable[[], bool]) -> None:
-        counted_at = time.monotonic()
+    async def follow(self, should_stop: Callable[[], bool]) -> None:
+        counted_at, was_cut_off = time.monotonic(), False
         while not should_stop():
-            await self._step()
-            if time.monotonic() - counted_at > _NEW_PARTITIONS_SECONDS:
-                counted_at = time.monotonic()
-                with suppress(KafkaError):  # the consumer outlasts a broker's restart, and so must this
-                    if (count := await partition_count(admin, self._topic)) > len(self._partitions):
-                        await self.assign(count)
+            try:
+                if was_cut_off or time.monotonic() - counted_at > _NEW_PARTITIONS_SECONDS:
+                    count = await self.check_topic()
+                    if was_cut_off or count > len(self._partitions):
+                        await self.assign(count)  # which goes back to what was fetched, but not stored
+                    counted_at, was_cut_off = time.monotonic(), False
+                await self._step()
+            except KafkaError as error:
+                if not is_outage(error):
+                    raise
+                was_cut_off = True
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def _step(self) -> bool:
         try:
@@ -167,7 +193,12 @@ class _Copy:
             where = f"at offset {bad.offset} of partition {bad.partition}"
             raise InvalidRecordError(error.field, f"{where} {error.problem}") from None
         landmarks = self._stored("landmarks") | landmarks_of(records)
-        marker = {"version": _MARKER_VERSION, "offsets": offsets, "landmarks": landmarks}
+        marker = {
+            "version": _MARKER_VERSION,
+            "offsets": offsets,
+            "landmarks": landmarks,
+            "topic_id": self._topic_id,
+        }
         self._writer.commit(staged, deadline, prepare=lambda _: marker)
 
     def _buckets(self, definition: Definition, records: Sequence[Any]) -> Integers | None:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+from datetime import UTC, datetime
 
 import pytest
 
@@ -159,14 +160,60 @@ def test_a_kafka_topic_that_was_created_anew_or_has_lost_events_is_refused(qtab,
     assert keys_in(catalog) == [1, 2, 3]
 
 
-def test_a_topic_that_was_rescaled_before_its_first_use_gets_a_notice(qtab, catalog):
-    topic = catalog.create_topic("events", 2)
-    send(topic, 1)
+def test_a_keys_newer_event_wins_in_a_topic_that_was_rescaled_before_its_first_use(qtab, catalog):
+    topic = catalog.create_topic("events", 3)
+    for version, buckets in enumerate([3, 5, 2]):
+        topic.rescale(buckets)
+        topic.write(
+            {
+                "key": b'{"id":%d}' % key,
+                "value": json.dumps(debezium(None, {"id": key, "version": version})).encode(),
+                "timestamp": datetime(2025, 1, 1 + version, tzinfo=UTC),
+            }
+            for key in range(20)
+        )
+
+    result = qtab.run("produce", "items", "topic://events", *FLAGS)
+
+    assert (stored(catalog), result.stderr) == ([{"id": key, "version": 2} for key in range(20)], "")
+    assert sum(topic.lag()["offset"].to_pylist()) == 60
+
+
+def test_a_rescaled_topic_without_timestamps_gets_a_notice(qtab, catalog):
+    topic = catalog.create_table("events", {"value": str}, buckets=2)
+    topic.write([{"value": json.dumps(*inserts(1))}])
     topic.rescale(3)
 
     notices = [qtab.run("produce", "items", "topic://events", *FLAGS).stderr for _ in range(2)]
 
     assert ["has been rescaled" in notice for notice in notices] == [True, False]
+
+
+def test_a_topic_whose_start_is_gone_is_applied_only_on_request(qtab, catalog):
+    topic = catalog.create_topic("events")
+    send(topic, 1, 2)
+    topic.write([{"value": json.dumps(*inserts(3)).encode()}], overwrite=True)
+    command = ("produce", "items", "topic://events", *FLAGS)
+
+    assert "starts at offset 2" in qtab.error(*command)
+    assert (keys_in(catalog), len(topic.consumers())) == ([], 0)
+    qtab(*command, "--allow-missing-start")
+    send(topic, 4)
+    qtab(*command)
+
+    assert keys_in(catalog) == [3, 4]
+
+
+def test_a_topic_is_applied_to_its_end_though_its_last_records_were_rolled_back(qtab, catalog):
+    topic = catalog.create_topic("events", 2)
+    send(topic, 1, 2, 3, 4)
+    snapshot = max(topic.snapshots()["snapshot_id"].to_pylist())
+    send(topic, 5, 6, 7, 8)
+    topic.rollback(snapshot)
+
+    qtab("produce", "items", "topic://events", *FLAGS)
+
+    assert keys_in(catalog) == [1, 2, 3, 4]
 
 
 def test_a_mistyped_source_table_uses_no_event_up_and_another_choice_is_refused(qtab, catalog, file):
@@ -208,6 +255,8 @@ def test_a_url_in_the_wrong_place_or_with_a_typo_does_not_show_its_password(qtab
         (("--format", "debezuim-json"), "debezium-json, canal-json, maxwell-json"),
         ((*FLAGS, "--delimiter", ";"), "--delimiter"),
         ((*FLAGS, "--follow"), "--follow is for topic://"),
+        ((*FLAGS, "--allow-missing-start"), "--allow-missing-start is for topic://"),
+        ((*FLAGS, "--toast-nulls", "drop"), "keep or store"),
         (("--source-table", "items"), "--source-table"),
         (("--decimal-encoding", "plain"), "--decimal-encoding"),
         ((*FLAGS, "--decimal-encoding", "hex"), "base64 or plain"),

@@ -1,0 +1,153 @@
+"""Change events from one of our own topics.
+
+Invariant: the offsets are stored with the rows. The consumer ID only keeps unread events from being removed.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from consumers import Batch, Consumer
+from producers.cdc import ChangeWriter
+from producers.cdc._merge import Merge, Offsets, missing_start
+from queue_cli._output import tell_note
+from queue_tables import InvalidArgumentError, Table
+from queue_tables.new_tables import KAFKA_SCHEMA
+from queue_tables.rows.json_text import plain_rows, to_json
+from queue_tables.table import log_of
+
+_WAIT_SECONDS = 0.2
+_RECORDS_PER_POLL = 50_000
+
+
+@dataclass(slots=True)
+class _Record:
+    partition: int
+    offset: int
+    timestamp: int
+    key: Any
+    value: Any
+    headers: Any
+
+
+class TopicReader:
+    """Reads in rounds, each up to the ends that the buckets had when it began."""
+
+    def __init__(self, topic: Table, writer: ChangeWriter, *, allow_missing_start: bool) -> None:
+        if topic.primary_key or topic.partition_by:
+            raise InvalidArgumentError(
+                f"Table {topic.name} has a primary key or partitions, so it does not keep events in order. "
+                "Use a topic made with `qtab create --topic`."
+            )
+        self._topic, self._writer, self._allow_missing_start = topic, writer, allow_missing_start
+        self._identity = topic.options.get("queue.table-id")
+        stored = writer.position if isinstance(writer.position, dict) else {}
+        self._stored = stored.get("offsets", {}) if stored.get("topic") == self._identity else {}
+        self._merge = Merge(writer, "bucket")
+        self._may_be_unordered = not self._stored and _was_rescaled(topic)
+
+    async def run(self, consumer_id: str, *, follow: bool, should_stop: Callable[[], bool]) -> None:
+        ends = await self._ends()  # before the consumer ID is made, as this may refuse the topic
+        async with Consumer(self._topic, consumer_id, auto_commit=False, pin="rows") as consumer:
+            await consumer.seek(to="earliest")
+            for bucket, offset in self._merge.fetched.items():
+                await consumer.seek(bucket, offset)
+            while not should_stop():
+                await self._read_to(ends, consumer, should_stop)
+                if not follow:
+                    break
+                if self._merge.is_empty:
+                    consumer.resume()
+                    if not await self._fetch(consumer):
+                        continue
+                ends = await self._ends()
+
+    async def _ends(self) -> Offsets:
+        buckets = (await asyncio.to_thread(self._topic.offsets)).to_pylist()
+        for one in buckets:
+            self._start(one["bucket"], one["start_offset"])
+        for bucket in range(self._topic.buckets):  # those that have had no row are not listed
+            self._start(bucket, 0)
+        return {one["bucket"]: one["end_offset"] for one in buckets}
+
+    def _start(self, bucket: int, first_offset: int) -> None:
+        if bucket not in self._merge.fetched:
+            stored = self._stored.get(str(bucket))
+            if stored is None and first_offset and not self._allow_missing_start:
+                raise missing_start(f"Bucket {bucket} of {self._topic.name}", first_offset)
+            self._merge.start(bucket, first_offset if stored is None else stored)
+
+    async def _read_to(self, ends: Offsets, consumer: Consumer, should_stop: Callable[[], bool]) -> None:
+        merge, has_applied = self._merge, False
+        while True:
+            if merge.apply(ends):
+                await asyncio.to_thread(
+                    self._writer.commit, {"topic": self._identity, "offsets": merge.offsets}
+                )
+                has_applied = True
+            if should_stop() or not (wanted := merge.wanted(ends)):
+                break
+            consumer.pause()
+            consumer.resume(*wanted)
+            await self._fetch(consumer)
+        if has_applied:
+            await self._release_applied(consumer)
+
+    async def _fetch(self, consumer: Consumer) -> bool:
+        batch, merge = await consumer.poll(_WAIT_SECONDS, _RECORDS_PER_POLL), self._merge
+        found = _records_by_bucket(batch) if batch else {}
+        for bucket, records in found.items():
+            self._start(bucket, records[0].offset)
+            if self._may_be_unordered and not records[0].timestamp:
+                self._may_be_unordered = False
+                tell_note(
+                    f"Topic {self._topic.name} has been rescaled, and its records have no timestamp to order a "
+                    "key's events from before and after. Rows may end up stale: have the source send a snapshot."
+                )
+        for bucket in merge.fetched.keys() & consumer.assignment:  # the position also moves past a rollback
+            merge.add(bucket, found.get(bucket, ()), consumer.position(bucket) or 0)
+        return bool(found)
+
+    async def _release_applied(self, consumer: Consumer) -> None:
+        """Commit the consumer ID at the stored offsets. What was fetched beyond them is fetched again."""
+        for name, offset in self._merge.offsets.items():
+            if offset < self._merge.fetched[bucket := int(name)]:
+                self._merge.start(bucket, offset)
+                await consumer.seek(bucket, offset)
+        await consumer.commit()
+
+
+def _was_rescaled(topic: Table) -> bool:
+    log = log_of(topic)
+    earlier = map(log.schemas.get, range(log.definition.schema.id))
+    return any(schema.options.get("bucket") != str(topic.buckets) for schema in earlier)
+
+
+def _records_by_bucket(batch: Batch) -> dict[int, list[_Record]]:
+    """A row holds an event in its `value`, or is one."""
+    rows = batch.to_arrow(offsets=True)
+    buckets, offsets = rows["_bucket"].to_pylist(), rows["_offset"].to_pylist()
+    rows = rows.drop_columns(["_bucket", "_offset"])
+    columns = {field.name: field.type for field in rows.schema}
+    values = rows["value"].to_pylist() if "value" in columns else map(to_json, plain_rows(rows))
+    keys = rows["key"].to_pylist() if "key" in columns else [None] * len(rows)
+    times = [0] * len(rows)
+    headers: list[Any] = [()] * len(rows)
+    if all(columns.get(field.name) == field.type for field in KAFKA_SCHEMA):
+        times = (
+            rows["timestamp"]
+            .cast(pa.timestamp("ms", "UTC"), safe=False)
+            .cast(pa.int64())
+            .fill_null(0)
+            .to_pylist()
+        )
+        headers = [
+            [(one["key"], one["value"]) for one in row or () if one] for row in rows["headers"].to_pylist()
+        ]
+    found: dict[int, list[_Record]] = {}
+    for record in map(_Record, buckets, offsets, times, keys, values, headers):
+        found.setdefault(record.partition, []).append(record)
+    return found

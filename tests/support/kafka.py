@@ -1,0 +1,212 @@
+"""The `broker` and `connect` fixtures: Apache Kafka, and a Kafka Connect worker that has Debezium, on loopback.
+
+Each takes a while to start, so mark their tests with `on_kafka`, which keeps them in one process.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+
+from tests.support import TOOLS
+
+HOST = "127.0.0.1"
+_JARS = TOOLS / "kafka"
+_WAIT_SECONDS = 240
+
+on_kafka = pytest.mark.xdist_group("kafka-broker")
+
+
+def _free_port():
+    with socket.create_server((HOST, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class _JavaServer:
+    main_class = ""
+
+    def __init__(self, folder, settings):
+        self._folder, self._process = folder, None
+        self._settings_file = folder / "settings.properties"
+        self._settings_file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+
+    def start(self):
+        self._process = self._spawn(self.main_class, self._settings_file)
+        self.wait_until(self._answers)
+
+    def stop(self):
+        """As in a crash."""
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while not condition():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                log = (self._folder / "log").read_text()[-6000:]
+                raise ChildProcessError(f"Waited in vain on {self.main_class}:\n{log}")
+            time.sleep(0.1)
+
+    def _spawn(self, *arguments):
+        java = Path(home, "bin", "java") if (home := os.environ.get("JAVA_HOME")) else "java"
+        options = ["-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Duser.timezone=UTC"]
+        options += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{_JARS}/*"]
+        with (self._folder / "log").open("ab") as log:
+            return subprocess.Popen([java, *options, *arguments], stdout=log, stderr=log, cwd=self._folder)
+
+
+class Broker(_JavaServer):
+    main_class = "kafka.Kafka"
+
+    def __init__(self, folder):
+        self.address, controller = f"{HOST}:{_free_port()}", f"{HOST}:{_free_port()}"
+        settings = {
+            "node.id": 1,
+            "process.roles": "broker,controller",
+            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "controller.listener.names": "CONTROLLER",
+            "controller.quorum.voters": f"1@{controller}",
+            "log.dirs": folder / "data",
+            "log.retention.ms": -1,
+            "log.cleaner.dedupe.buffer.size": 2**21,
+            "log.index.size.max.bytes": 2**16,
+            "offsets.topic.num.partitions": 1,
+            "offsets.topic.replication.factor": 1,
+            "group.initial.rebalance.delay.ms": 0,
+        }
+        super().__init__(folder, settings)
+        self._client = {"bootstrap.servers": self.address, "enable.metrics.push": False, "log_level": 0}
+        self._admin = AdminClient(self._client | {"reconnect.backoff.max.ms": 200})
+        formatting = ("format", "--cluster-id", "cXVldWUtdGFibGVzLXRlc3", "--config", self._settings_file)
+        if self._spawn("kafka.tools.StorageTool", *formatting).wait():
+            raise ChildProcessError((folder / "log").read_text())
+
+    def url(self, topic):
+        return f"kafka://{self.address}/{topic}"
+
+    def topics(self):
+        return self._admin.list_topics(timeout=_WAIT_SECONDS).topics
+
+    def create_topic(self, topic, partitions=1):
+        self._admin.create_topics([NewTopic(topic, partitions)])[topic].result()
+        self._wait_for_partitions(topic, partitions)
+
+    def add_partitions(self, topic, total):
+        self._admin.create_partitions([NewPartitions(topic, total)])[topic].result()
+        self._wait_for_partitions(topic, total)
+
+    def delete_topic(self, topic):
+        self._admin.delete_topics([topic])[topic].result()
+        self.wait_until(lambda: topic not in self.topics())
+
+    def remove_records(self, topic, before):
+        """As retention does, in the first partition."""
+        (removal,) = self._admin.delete_records([TopicPartition(topic, 0, before)]).values()
+        removal.result()
+
+    def send(self, topic, records):
+        """Each record is a dict of `value`, and perhaps `key`, `partition`, `timestamp` and `headers`."""
+        producer = Producer(self._client | {"enable.idempotence": True})
+        for record in records:
+            producer.produce(topic, **record)
+        assert producer.flush(_WAIT_SECONDS) == 0
+
+    def records(self, topic):
+        """All that the topic has now, one partition after another."""
+        if (found := self.topics().get(topic)) is None:
+            return []
+        settings = {"group.id": "tests", "enable.auto.commit": False, "enable.partition.eof": True}
+        consumer, records = Consumer(self._client | settings | {"fetch.wait.max.ms": 10}), []
+        for partition in sorted(found.partitions):
+            consumer.assign([TopicPartition(topic, partition, 0)])
+            while not (record := consumer.poll(_WAIT_SECONDS)).error():
+                records.append(record)
+        consumer.close()
+        return records
+
+    def _wait_for_partitions(self, topic, count):
+        self.wait_until(lambda: topic in (topics := self.topics()) and len(topics[topic].partitions) == count)
+
+    def _answers(self):
+        with suppress(KafkaException):
+            return bool(self._admin.list_topics(timeout=1).brokers)
+        return False
+
+
+class Connect(_JavaServer):
+    main_class = "org.apache.kafka.connect.cli.ConnectStandalone"
+
+    def __init__(self, folder, broker):
+        self.broker, self._port = broker, _free_port()
+        settings = {
+            "bootstrap.servers": broker.address,
+            "listeners": f"http://{HOST}:{self._port}",
+            "plugin.discovery": "service_load",
+            "offset.storage.file.filename": folder / "offsets",
+            "key.converter": "org.apache.kafka.connect.json.JsonConverter",
+            "value.converter": "org.apache.kafka.connect.json.JsonConverter",
+        }
+        super().__init__(folder, settings)
+
+    @contextmanager
+    def running(self, name, settings):
+        """A connector, for the length of the block."""
+        status, answer = self._call("PUT", f"/connectors/{name}/config", settings)
+        assert status == 201, answer
+        try:
+            yield
+        finally:
+            self._call("DELETE", f"/connectors/{name}")
+
+    def check(self, name):
+        """A worker outlives a task that has failed, so ask."""
+        for task in json.loads(self._call("GET", f"/connectors/{name}/status")[1]).get("tasks", ()):
+            assert task["state"] != "FAILED", task["trace"]
+
+    def _call(self, method, path, body=None):
+        connection = HTTPConnection(HOST, self._port, timeout=_WAIT_SECONDS)
+        try:
+            connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+    def _answers(self):
+        with suppress(ConnectionError):
+            return self._call("GET", "/health")[0] == 200
+        return False
+
+
+@contextmanager
+def _running(kind, *arguments):
+    if not (_JARS / "ready.stamp").exists():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("Kafka is not installed. Put mvn on PATH, and `make test` will install it.")
+    server = kind(*arguments)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    with _running(Broker, tmp_path_factory.mktemp("broker")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def connect(tmp_path_factory, broker):
+    with _running(Connect, tmp_path_factory.mktemp("connect"), broker) as server:
+        yield server
