@@ -164,7 +164,9 @@ def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str,
 def _check_is_not_one_column(filled: list[Row], header: Row, delimiter: str, options: ReadOptions) -> None:
     """Lone cells right above a header are its title only if numbers or dates below it show that it is one."""
     above = [row for row in filled if row.line < header.line]
-    if options.delimiter or options.format == "tsv" or not above or any(len(row.cells) > 1 for row in above):
+    if options.delimiter or delimiter == "\t" or any(len(row.cells) > 1 for row in above):
+        return
+    if all(row.cells[0].startswith("# ") for row in above):  # comments, or nothing
         return
     is_title_apart = (
         len(above) == 1 and header.line > above[0].line + 1 and len(above[0].cells[0].split()) > 1

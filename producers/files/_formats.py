@@ -28,6 +28,8 @@ _TEXT_FORMATS = {
         "an SQL script"
     ),
     r"\[?\s*\{\s*'[^'\r\n]*':": "Python's way to print a dict, with single quotes",
+    r'\[\s*(?:"[^"]*+"|-?[\d.]++)\s*,': "a JSON array of values, where records are objects",
+    "```": "a Markdown code block",
     # As psql, mysql, sqlcmd and Markdown draw them: a rule above the header, or below it.
     r"(?:[^\r\n]++[\r\n]++)?[ |+:]*+---[-:]*+(?:[ |+,;\t:]++-[-:]*+)++[ |+]*+[\r\n]": "a table drawn with lines",
 }

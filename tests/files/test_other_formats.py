@@ -23,6 +23,8 @@ from tests.files.reading import read
         ("| name | city |\n|---|:-:|\n| Ann | Oslo |\n", "drawn with lines"),
         ("+----+------+\n| id | name |\n+----+------+\n", "drawn with lines"),
         ("name,city\n----,----\nAnn,Oslo\n", "drawn with lines"),
+        ('["name","city"]\n["Ann","Oslo"]\n', "JSON array of values"),
+        ("```csv\nname\nAnn\n```\n", "Markdown"),
         ("%PDF-1.4\n1 0 obj\n", "PDF"),
     ],
 )
