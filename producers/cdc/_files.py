@@ -13,13 +13,14 @@ from typing import Any, BinaryIO
 
 from producers.cdc._event import Messages
 from producers.cdc._framing import split_events
-from producers.cdc._writer import Applied, ChangeWriter, intake_of, notifier_of
+from producers.cdc._writer import Applied, ChangeWriter, check_writer, intake_of, notifier_of
 from producers.files import ReadOptions
 from producers.files._formats import refuse_other_formats
 from producers.files._paths import Source, expand, is_file
 from producers.files._source import codec_of, decompress, open_path, peek, read_chunks
 from producers.files._text import decode
 from queue_tables import InvalidArgumentError
+from queue_tables.arguments import check_flags, check_required_functions
 
 _FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger
 
@@ -37,6 +38,9 @@ def apply_files(
     was given a `producer_id`, so does a stream, which must then be a replay. Waiting for input happens inside
     `interruptible`.
     """
+    check_writer(writer)
+    check_flags(again=again)
+    check_required_functions(interruptible=interruptible)
     inputs, notify = expand(sources), notifier_of(writer)
     encoding = ReadOptions(encoding=encoding).encoding  # which checks it
     are_files = all(map(is_file, inputs))

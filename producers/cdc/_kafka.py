@@ -7,8 +7,9 @@ import logging
 from collections.abc import Callable
 
 from producers.cdc._cluster import Cluster
-from producers.cdc._writer import Applied, ChangeWriter
+from producers.cdc._writer import Applied, ChangeWriter, check_writer
 from queue_tables import MissingDependencyError
+from queue_tables.arguments import check_flags, check_required_functions
 
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())  # its failures reach us as errors too
 
@@ -26,6 +27,9 @@ def apply_kafka(
     It blocks, and runs an event loop of its own. Following, it waits out an outage of the brokers. A topic whose
     first events are gone is refused, unless `allow_missing_start`.
     """
+    check_writer(writer)
+    check_flags(follow=follow, allow_missing_start=allow_missing_start)
+    check_required_functions(should_stop=should_stop)
     try:
         from producers.cdc._kafka_reader import KafkaReader  # needs aiokafka, which is optional
     except ImportError as error:

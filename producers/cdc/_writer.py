@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,13 @@ from producers.cdc._source_table import SourceTable
 from producers.cdc._unchanged import TOAST_NULLS, UnchangedValues
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
-from queue_tables.arguments import checked_name
+from queue_tables.arguments import (
+    check_functions,
+    check_required_functions,
+    check_type,
+    checked_name,
+    checked_names,
+)
 
 _USUAL_ID = "changes"
 
@@ -63,6 +69,14 @@ class ChangeWriter:
         dead_letter: str | None = None,
         on_notice: Notify = _logger.warning,
     ) -> None:
+        if not isinstance(catalog, Catalog):
+            raise InvalidArgumentError(f"`catalog` must be a Catalog, not {catalog!r:.80}.")
+        texts = {"format": format, "decimal_encoding": decimal_encoding, "toast_nulls": toast_nulls}
+        for argument, text in (texts | {"source_table": source_table}).items():
+            check_type(argument, text, str, "text")
+        check_functions(create=create)
+        check_required_functions(on_notice=on_notice)
+        given = checked_names("primary_key", primary_key)
         if format not in DECODERS:
             raise InvalidArgumentError(
                 f"{format!r} is no format of change events. Use {', '.join(DECODERS)}."
@@ -80,7 +94,6 @@ class ChangeWriter:
         self.producer_id = producer_id
         name = _USUAL_ID if producer_id is None else checked_name("producer ID", producer_id)
         self._mirror = Mirror(catalog, table, name, create, on_notice)
-        given = (primary_key,) if isinstance(primary_key, str) else tuple(primary_key)
         if given and self._mirror.key and tuple(map(column_name, given)) != self._mirror.key:
             raise InvalidArgumentError(
                 f"The primary key of {self._mirror.name} is ({', '.join(self._mirror.key)}), not "
@@ -135,10 +148,7 @@ class ChangeWriter:
         origins: Sequence[object] | None = None,
     ) -> None:
         """The same as `add` for each message, and several times faster."""
-        if isinstance(values, str | bytes) or any(
-            given is not None and len(given) != len(values) for given in (keys, origins)
-        ):
-            raise InvalidArgumentError("Pass a list of `values`, and as many `keys` and `origins`, or none.")
+        _check_messages(values, keys, origins)
         first, self._added = self._added + 1, self._added + len(values)
         if origins is None:
             origins = [Origin(None, number, "event") for number in range(first, self._added + 1)]
@@ -200,6 +210,27 @@ class ChangeWriter:
 
 def intake_of(writer: ChangeWriter) -> Intake:
     return writer._intake
+
+
+def _check_messages(values: Any, keys: Any, origins: Any) -> None:
+    lists = [values, *(given for given in (keys, origins) if given is not None)]
+    if not all(
+        isinstance(one, Collection)
+        and not isinstance(one, str | bytes | Mapping | Set)
+        and len(one) == len(values)
+        for one in lists
+    ):
+        raise InvalidArgumentError("Pass a list of `values`, and as many `keys` and `origins`, or none.")
+    for kind in {*map(type, values), *map(type, () if keys is None else keys)}:
+        if not issubclass(kind, str | bytes | bytearray | memoryview | None):
+            raise InvalidArgumentError(
+                f"A message's value and key are text, bytes or None, not {kind.__name__}."
+            )
+
+
+def check_writer(writer: ChangeWriter) -> None:
+    if not isinstance(writer, ChangeWriter):
+        raise InvalidArgumentError(f"`writer` must be a ChangeWriter, not {writer!r:.80}.")
 
 
 def notifier_of(writer: ChangeWriter) -> Notify:
