@@ -157,10 +157,16 @@ class Catalog:
                 f"Database {name} holds more than tables: {', '.join(others)}. Move that away first."
             )
         self._storage.remove_tree(f"{name}.db", last=_DATABASE_MARKER)
+        if self._storage.remote and name in self.databases() and not self._storage.walk(f"{name}.db"):
+            raise InvalidArgumentError(
+                f"Database {name} is empty, but another tool has made the object {self.location}/{name}.db/ for "
+                "its folder. Delete that with the store's own tools."
+            )
 
     def _existing_database(self, name: str) -> str:
         if _checked_part("database name", name) != _DEFAULT_DATABASE and name not in self.databases():
             raise NotFoundError(f"There is no database {name} in {self.location}.")
+        self._storage.check_spelling(f"{name}.db")
         return name
 
     def _create(
@@ -174,6 +180,7 @@ class Catalog:
     ) -> Table:
         full_name, folder = _locate(name)
         schema, asked = first_schema(columns, partition_by, arguments, options, self._storage.runtime)
+        self._storage.check_spelling(folder)
         path = f"{folder}/{schema_path(0)}"
         # The schema is read last, so that a racing creator's first commit is not taken for remains.
         has_commits = self._storage.read(path) is None and self._storage.names(f"{folder}/snapshot")

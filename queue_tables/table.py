@@ -226,7 +226,8 @@ class Table(TableInfo):
 
     def set_options(self, options: Mapping[str, object]) -> None:
         """Change options; None restores the default. Those that the stored rows depend on are refused."""
-        alterations.set_options(self._log, options)
+        with self._log.storage.freeing_space():  # a shorter retention is one way off a full disk
+            alterations.set_options(self._log, options)
 
     def rescale(self, buckets: int, *, force: bool = False) -> None:
         """Change the number of buckets. Offsets and consumers' positions stay.

@@ -19,7 +19,6 @@ from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Call, Handler, Routes
 from queue_gateway.http._shapes import ANY_OBJECT
 from queue_tables import Table
-from queue_tables.arguments import is_name
 from queue_tables.errors import InvalidArgumentError, NotFoundError
 from queue_tables.table import log_of
 
@@ -130,7 +129,8 @@ def _tags(call: Call, table: Table) -> dict[str, Any]:
 @_of_table("/tags/{tag}")
 def _tag(call: Call, table: Table) -> Answer:
     name = call.request.match_info["tag"]
-    data = log_of(table).storage.read(f"tag/tag-{name}") if is_name(name) else None
+    storage = log_of(table).storage
+    data = storage.read(f"tag/tag-{name}") if f"tag-{name}" in storage.names("tag") else None
     if data is None:
         return _missing("TAG", name)
     snapshot = {key: value for key, value in json.loads(data).items() if not key.startswith("tag")}

@@ -59,6 +59,7 @@ def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None)
         )
     tag = Tag(name, snapshot, started_ms := log.runtime.now_ms(), lifetime_ms)
     taken = AlreadyExistsError(f"Table {log.name} has a tag {name!r}. Delete it, or choose another name.")
+    log.storage.check_spelling(tag_path(name))
     if log.storage.read(tag_path(name)) is not None:
         raise taken
     hold, may_yet_land = Hold(log, LiveFiles(snapshot), may_move_on=False), False

@@ -137,7 +137,8 @@ def drop_unused_consumer_ids(log: Log) -> None:
         now_ms = log.runtime.now_ms()
         for claim in read_claims(log):
             if claim.updated_ms < now_ms - expiration_ms:
-                claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(log.runtime))
+                with log.storage.freeing_space():
+                    claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(log.runtime))
 
 
 def _lowest_pin(claims: list[Claim]) -> int:

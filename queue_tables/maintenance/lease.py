@@ -10,6 +10,7 @@ from queue_tables.log.documents import decode_document, encode_document
 from queue_tables.log.register import Register
 from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
+from queue_tables.storage.base import DiskFullError
 
 _LEASE_MS = 15_000
 
@@ -33,9 +34,12 @@ class MaintenanceLease:
     def held(self) -> Iterator[bool]:
         """Gives False, without waiting, if another process is at work."""
         self._register.refresh()
-        is_ours = self._write(self._name)
         try:
-            yield is_ours
+            may_work = is_ours = self._write(self._name)
+        except DiskFullError:  # the work may be what frees the disk
+            may_work, is_ours = True, False
+        try:
+            yield may_work
         finally:
             self._renewed_at = None
             if is_ours:
@@ -54,7 +58,8 @@ class MaintenanceLease:
     def _write(self, holder: str, deadline: Deadline | None = None) -> bool:
         def change(value: bytes | None) -> bytes | None:
             turn, now_ms = self._decode(value), self._runtime.now_ms()
-            self.swept_ms = max(self.swept_ms, turn.swept_ms)
+            # The nearest to now, and not the highest, which may be from a clock that was fast.
+            self.swept_ms = min(self.swept_ms, turn.swept_ms, key=lambda time_ms: abs(now_ms - time_ms))
             if turn.holder not in ("", self._name) and abs(now_ms - turn.taken_ms) < _LEASE_MS:
                 return None
             return encode_document(_Turn(holder, now_ms, self.swept_ms)._asdict())

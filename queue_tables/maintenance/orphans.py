@@ -36,10 +36,12 @@ def sweep_orphans(log: Log, older_than_ms: int) -> int:
         and (written_ms(file.path) or 0) <= now_ms
     }
     live = log.latest_files()
-    orphans -= data_paths(log, live)  # usually nearly all, which spares reading every snapshot
+    orphans = _without(
+        orphans, data_paths(log, live)
+    )  # usually nearly all, which spares reading every snapshot
     references = _References(log)
     if orphans:
-        orphans -= references.collect()
+        orphans = _without(orphans, references.collect())
     if orphans:
         data_times = [
             written_ms(path)
@@ -47,11 +49,21 @@ def sweep_orphans(log: Log, older_than_ms: int) -> int:
             if posixpath.basename(path).startswith(("data-", "changelog-", "index-"))
         ]
         fence_ms = max((time_ms + 1 for time_ms in data_times if time_ms is not None), default=0)
-        commit(log, lambda draft: draft.editor.raise_counter("swept_before_ms", fence_ms))
-        orphans -= references.collect()
+        with log.storage.freeing_space():
+            commit(log, lambda draft: draft.editor.raise_counter("swept_before_ms", fence_ms))
+        orphans = _without(orphans, references.collect())
     doomed = [*_stray_snapshots(log), *sorted(orphans)]
     log.storage.delete(doomed)
     return len(doomed)
+
+
+def _without(listed: set[str], used: set[str]) -> set[str]:
+    """The listed paths that are not in use, going by the files' own names, which are unique.
+
+    A store may list a partition's folder under another spelling: on macOS, `c=us` can be in `c=US`.
+    """
+    used_names = set(map(posixpath.basename, used))
+    return {path for path in listed if posixpath.basename(path) not in used_names}
 
 
 class _References:

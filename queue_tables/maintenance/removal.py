@@ -65,7 +65,7 @@ def drop_partitions(log: Log, scope: Scope, *, force: bool) -> int:
                 f"Table {log.name} has no rows in such a partition. `partitions()` lists them."
             )
 
-    with Rewrites(log, deadline) as rewrites:
+    with log.storage.freeing_space(), Rewrites(log, deadline) as rewrites:
         return commit(log, drop, deadline).snapshot_id
 
 

@@ -9,6 +9,7 @@ from queue_tables.runtime import Runtime
 from queue_tables.storage.base import FileInfo, Storage
 from queue_tables.storage.disk import Disk
 from queue_tables.storage.local import LocalStorage
+from queue_tables.storage.reserve import Reserve
 
 __all__ = ["FileInfo", "Storage", "open_storage"]
 
@@ -30,4 +31,5 @@ def open_storage(location: str | os.PathLike[str], options: Mapping[str, str], r
         raise InvalidArgumentError(f"Cannot open {text!r}. Give a folder or s3://bucket/prefix.")
     if options:
         raise InvalidArgumentError(f"Storage options apply to S3 only, and {text!r} is a folder.")
-    return LocalStorage(os.path.abspath(os.path.expanduser(text)), runtime, Disk())
+    root = os.path.abspath(os.path.expanduser(text))
+    return LocalStorage(root, runtime, Disk(), reserve=Reserve(root))

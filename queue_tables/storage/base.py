@@ -2,11 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, Protocol
 
 from queue_tables.errors import MissingFileError, StorageError
 from queue_tables.runtime import Runtime
+
+# An object store lists keys in XML, which has no way to write these. Nor control characters, which we escape.
+NOT_IN_XML = frozenset("\ufffe\uffff")
+
+
+class DiskFullError(StorageError):
+    """The disk, or the user's quota, has no room left."""
+
+
+class SyncFailedError(StorageError):
+    """A folder could not be made durable. A disk reports that once, so a retry's success would prove nothing."""
+
+    retriable = False
 
 
 class FileInfo(NamedTuple):
@@ -100,6 +113,20 @@ class Storage(ABC):
     def check_exclusive_create(self) -> None:  # noqa: B027 - a disk needs no check
         """Raise UnsupportedFeatureError if a file that is created only if absent can be overwritten."""
 
+    def check_spelling(self, path: str) -> None:  # noqa: B027 - an object store tells all names apart
+        """Raise InvalidArgumentError if a name in `path` would be taken for another that is stored.
+
+        That is on a disk that ignores case or Unicode form. `child` and `remove_tree` check their folder, and
+        every write checks the folders that it goes into, except a partition's.
+        """
+
+    def keep_reserve(self) -> None:  # noqa: B027 - an object store does not fill up
+        """Set some space aside for `freeing_space`, if that has not been done."""
+
+    def freeing_space(self) -> AbstractContextManager[None]:
+        """For work that must write a little before it can delete. On a full disk, this thread uses the reserve."""
+        return nullcontext()
+
     def describe(self, path: str) -> str:
         return f"{self.location}/{path}"
 
@@ -116,6 +143,8 @@ class Storage(ABC):
             if staged.publish():
                 return True
             stored = self.read(path)
+        except SyncFailedError:
+            raise
         except StorageError:
             stored = self.read(path)
             if stored is None:

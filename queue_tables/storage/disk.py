@@ -2,28 +2,34 @@
 
 import errno
 import fcntl
+import io
 import os
 import shutil
+import stat
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from queue_tables.storage import watching
 
+T = TypeVar("T")
+
 _WRITE_BYTES = 128 * 2**10  # for more, Linux finds huge pages, at several times the cost
+_NO_FULL_SYNC = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 
 class Disk:
     """Paths are absolute, and failures are OSErrors."""
 
     def read(self, path: str) -> bytes:
-        with open(path, "rb", buffering=0) as file:
+        with _looked_up(_open_to_read, path) as file:
             return file.readall()
 
     def open(self, path: str) -> Any:
-        return pa.OSFile(path)
+        return _looked_up(pa.OSFile, path)
 
     def create(self, path: str) -> int:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
@@ -40,12 +46,13 @@ class Disk:
         os.close(descriptor)
 
     def sync_folder(self, path: str) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = _looked_up(_open_folder, path)
         try:
             _flush_to_medium(descriptor)
         except OSError as error:
-            # Read-only mounts, and file systems whose folders need no sync.
-            if error.errno not in (errno.EINVAL, errno.EROFS):
+            # EINVAL is from a file system whose folders have no sync. EROFS is a failure: ext4 gives it once its
+            # journal has aborted, and not on a read-only mount.
+            if error.errno != errno.EINVAL:
                 raise
         finally:
             os.close(descriptor)
@@ -57,19 +64,41 @@ class Disk:
         os.replace(source, target)
 
     def unlink(self, path: str) -> None:
-        os.unlink(path)
+        _looked_up(os.unlink, path)
 
     def make_folder(self, path: str) -> None:
         os.mkdir(path)
 
+    def remove_folder(self, path: str) -> None:
+        os.rmdir(path)
+
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        try:
+            return stat.S_ISDIR(_looked_up(os.stat, path).st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def names(self, path: str) -> list[str]:
-        return os.listdir(path)
+        return _looked_up(os.listdir, path)
+
+    def folders(self, path: str) -> list[str]:
+        with _looked_up(os.scandir, path) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    def other_spelling(self, path: str) -> str | None:
+        """The name of the entry that a path leads to, if it differs from the path's in case or Unicode form."""
+        folder, name = os.path.split(path)
+        # On a disk that tells case apart, this spares listing the folder.
+        probe = name.swapcase() if name.isascii() else name
+        if not os.path.lexists(f"{folder}/{probe}") or not os.path.lexists(path):
+            return None
+        names, folded = self.names(folder), _folded(name)
+        return None if name in names else next((other for other in names if _folded(other) == folded), None)
 
     def walk(self, path: str) -> Iterator[tuple[str, int, int]]:
         """The path, size and modification time in milliseconds of each file below a folder."""
+        if not self.is_folder(path):
+            return
         for folder, _, names in os.walk(path, onerror=_raise_unless_missing):
             for name in names:
                 with suppress(FileNotFoundError):
@@ -83,15 +112,46 @@ class Disk:
         return watching.watch(path, on_file)
 
 
+def _looked_up(call: Callable[[str], T], path: str) -> T:
+    """Call with a path, and believe "no such file" only from a folder that has just been opened.
+
+    An NFS client remembers that answer for up to a minute, but asks its server again when the folder is opened.
+    """
+    try:
+        return call(path)
+    except FileNotFoundError:
+        if (folder := os.path.dirname(path)) == path:
+            raise
+    with suppress(PermissionError):  # a folder may let us reach its files but not list them
+        os.close(_looked_up(_open_folder, folder))
+    return call(path)
+
+
+def _open_to_read(path: str) -> io.FileIO:
+    return io.FileIO(path)
+
+
+def _open_folder(path: str) -> int:
+    return os.open(path, os.O_RDONLY)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKD", name).upper().casefold()
+
+
 def _raise_unless_missing(error: OSError) -> None:
     if not isinstance(error, FileNotFoundError):
         raise error
 
 
 def _flush_to_medium(descriptor: int) -> None:
-    # On macOS fsync stops at the drive's cache.
+    # On macOS fsync stops at the drive's cache, so it serves only a file system that has nothing better.
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        with suppress(OSError):
+        try:
             fcntl.fcntl(descriptor, full_sync)
+        except OSError as error:
+            if error.errno not in _NO_FULL_SYNC:
+                raise
+        else:
             return
     os.fsync(descriptor)

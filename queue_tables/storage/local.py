@@ -2,47 +2,71 @@
 
 A file is durable once its content, its folder and every folder above it have been synced. A hard link
 from a synced temporary file makes a name appear whole, and fails if the name exists.
+
+A disk reports a failed sync once, and may then drop what it could not write. So a sync that failed is never just
+tried again: what it was for is removed, to be made anew, or else the failure is final.
 """
 
 import errno
 import posixpath
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from operator import call
 from typing import Any
 
-from queue_tables.errors import AccessDeniedError, MissingFileError, StorageError
+from queue_tables.arguments import is_name
+from queue_tables.errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    MissingFileError,
+    StorageError,
+    UnsupportedFeatureError,
+)
 from queue_tables.runtime import Runtime
-from queue_tables.storage.base import FileInfo, StagedFile, Storage
+from queue_tables.storage.base import DiskFullError, FileInfo, StagedFile, Storage, SyncFailedError
 from queue_tables.storage.disk import Disk
+from queue_tables.storage.reserve import FULL_DISK, Reserve, with_room
 
 _OPEN_FILES_AT_ONCE = 64
 _SYNC_AHEAD_BYTES = 2 * 2**20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EOPNOTSUPP)
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_LOST_WRITES = (errno.EIO, errno.EROFS, *FULL_DISK)
 
 
 class LocalStorage(Storage):
     remote = False
 
-    def __init__(self, root: str, runtime: Runtime, disk: Disk, *, creates_root: bool = True) -> None:
+    def __init__(
+        self,
+        root: str,
+        runtime: Runtime,
+        disk: Disk,
+        *,
+        creates_root: bool = True,
+        reserve: Reserve | None = None,
+    ) -> None:
         self.location, self.runtime = root, runtime
         self._disk = disk
-        self._creates_root = creates_root
+        self._creates_root, self._reserve = creates_root, reserve
         self._durable_folders: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(LocalStorage, creates_root=self._creates_root), (
+        return partial(LocalStorage, creates_root=self._creates_root, reserve=self._reserve), (
             self.location,
             self.runtime,
             self._disk,
         )
 
     def child(self, folder: str) -> Storage:
+        self.check_spelling(folder)
+        reserve = self._reserve if folder else None  # a table opened by its own location has no warehouse
         # A writer that outlives its table must not bring the table's folder back.
-        return LocalStorage(self._full(folder), self.runtime, self._disk, creates_root=False)
+        return LocalStorage(self._full(folder), self.runtime, self._disk, creates_root=False, reserve=reserve)
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -93,37 +117,45 @@ class LocalStorage(Storage):
 
     def stage(self, path: str, data: bytes, alongside: Mapping[str, bytes]) -> StagedFile:
         staged = _StagedLink(self, self._temporary(path), path)
-        try:
-            self._write_durably({**alongside, staged.temporary: data}, unlisted=staged.temporary)
-        except StorageError:
-            staged.discard()
-            raise
+        self._write_durably({**alongside, staged.temporary: data}, unlisted=staged.temporary)
         return staged
 
     def link(self, source: str, target: str, while_syncing: Callable[[], None]) -> bool:
         with self._doing("create", target):
             try:
-                self._disk.link(self._full(source), self._full(target))
+                with_room(partial(self._disk.link, self._full(source), self._full(target)))
             except FileExistsError:
                 return False
+            except OSError as error:
+                if error.errno not in _NO_HARD_LINKS:
+                    raise
+                raise UnsupportedFeatureError(
+                    f"The file system of {self.location} makes no hard links ({error.strerror}), without which "
+                    "two writers would overwrite each other's commits. Move the warehouse to one that does, such "
+                    "as ext4, XFS or APFS, or use an s3:// location."
+                ) from error
             while_syncing()
-            self._disk.sync_folder(posixpath.dirname(self._full(target)))
+            self._sync_published(posixpath.dirname(target))
         return True
 
     def replace(self, path: str, data: bytes, *, durable: bool) -> None:
-        temporary = self._temporary(path)
-        with self._doing("write", path), ExitStack() as stack:
-            descriptor = self._create(temporary, stack)
+        def write_and_rename() -> None:
+            temporary = self._temporary(path)
             try:
-                self._disk.write(descriptor, data)
-                if durable:
-                    self._disk.sync_file(descriptor)
+                with ExitStack() as stack:
+                    descriptor = self._create(temporary, stack)
+                    self._disk.write(descriptor, data)
+                    if durable:
+                        self._disk.sync_file(descriptor)
                 self._disk.rename(self._full(temporary), self._full(path))
             except OSError:
                 self.discard([temporary])
                 raise
-        if durable:
-            self.sync(posixpath.dirname(path))
+
+        with self._doing("write", path):
+            with_room(write_and_rename)
+            if durable:
+                self._disk.sync_folder(posixpath.dirname(self._full(path)))
 
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -143,7 +175,9 @@ class LocalStorage(Storage):
             raise self._translate(error, "list", folder) from error
 
     def folders(self, folder: str) -> list[str]:
-        return [name for name in self.names(folder) if self._disk.is_folder(f"{self._full(folder)}/{name}")]
+        with self._doing("list", folder), suppress(FileNotFoundError, NotADirectoryError):
+            return self._disk.folders(self._full(folder))
+        return []
 
     def walk(self, folder: str) -> list[FileInfo]:
         root_length = len(self.location) + 1
@@ -154,13 +188,14 @@ class LocalStorage(Storage):
 
     def sync(self, folder: str) -> None:
         with self._doing("sync", folder), suppress(FileNotFoundError):
-            self._disk.sync_folder(self._full(folder))
+            self._sync_published(folder)
 
     def remove_tree(self, folder: str, *, last: str) -> None:
+        self.check_spelling(folder)
         parent = posixpath.dirname(folder)
         hidden = self._full(posixpath.join(parent, f".dropped-{self.runtime.token()}"))
-        with self._doing("remove", folder), suppress(FileNotFoundError):
-            self._disk.rename(self._full(folder), hidden)
+        with self.freeing_space(), self._doing("remove", folder), suppress(FileNotFoundError):
+            with_room(partial(self._disk.rename, self._full(folder), hidden))
             self.sync(parent)
             self._disk.remove_tree(hidden)
         self._durable_folders.clear()
@@ -178,11 +213,50 @@ class LocalStorage(Storage):
             self._make_durable_folder(self._full(folder))
         return self._disk.watch(self._full(folder), on_file)
 
+    def check_spelling(self, path: str) -> None:
+        full = self.location
+        with self._doing("look up", path):
+            for name in filter(None, path.split("/")):
+                self._check_last_name(full := f"{full}/{name}")
+
+    def keep_reserve(self) -> None:
+        if self._reserve is not None:
+            self._reserve.fill()
+
+    def freeing_space(self) -> AbstractContextManager[None]:
+        return super().freeing_space() if self._reserve is None else self._reserve.in_use()
+
+    def _check_last_name(self, full: str) -> None:
+        other, name = self._disk.other_spelling(full), posixpath.basename(full)
+        # HFS+ lists "é" as "e" and an accent. Nobody can give that as a name, so it stands for no other.
+        if other is not None and (is_name(other) or other != unicodedata.normalize("NFD", name)):
+            raise InvalidArgumentError(
+                f"The disk takes {name!r} for {other!r}, which is in {posixpath.dirname(full)}: it ignores "
+                "case or Unicode form. Use that spelling, or a name that differs in more."
+            )
+
+    def _sync_published(self, folder: str) -> None:
+        """Sync names that others may have seen, and that therefore cannot be made anew."""
+        try:
+            self._disk.sync_folder(self._full(folder))
+        except OSError as error:
+            if error.errno not in _LOST_WRITES:
+                raise
+            raise SyncFailedError(
+                f"Cannot sync {self._full(folder)}: {error.strerror}. A power cut could undo its latest changes. "
+                "Check the disk and the system's log."
+            ) from error
+
     def _write_durably(self, files: Mapping[str, bytes], unlisted: str | None) -> None:
-        """Write everything and then sync side by side, so that the syncs share one journal commit."""
         remaining = iter(files.items())
         while group := dict(islice(remaining, _OPEN_FILES_AT_ONCE)):
-            with self._doing("write", next(iter(group))), ExitStack() as stack:
+            with self._doing("write", next(iter(group))):
+                with_room(partial(self._write_group, group, unlisted))
+
+    def _write_group(self, group: Mapping[str, bytes], unlisted: str | None) -> None:
+        """Write everything and then sync side by side, so that the syncs share one journal commit."""
+        try:
+            with ExitStack() as stack:
                 syncs = []
                 for path, data in group.items():
                     descriptor = self._create(path, stack)
@@ -191,6 +265,9 @@ class LocalStorage(Storage):
                 folders = {posixpath.dirname(self._full(path)) for path in group if path != unlisted}
                 syncs += [partial(self._disk.sync_folder, folder) for folder in sorted(folders)]
                 self.runtime.map(call, syncs)
+        except OSError:
+            self.discard(list(group))
+            raise
 
     def _create(self, path: str, stack: ExitStack) -> int:
         full = self._full(path)
@@ -211,11 +288,23 @@ class LocalStorage(Storage):
         if is_inside or (self._creates_root and not self._disk.is_folder(folder)):
             parent = posixpath.dirname(folder)
             self._make_durable_folder(parent)
-            with suppress(FileExistsError):
+            try:
                 self._disk.make_folder(folder)
-            # Also if it existed: the process that made it may not have synced it yet.
-            self._disk.sync_folder(parent)
+            except FileExistsError:
+                if is_inside and "=" not in posixpath.basename(folder):  # partitions may share a folder
+                    self._check_last_name(folder)
+                self._disk.sync_folder(parent)  # the process that made it may not have synced it yet
+            else:
+                self._sync_new_folder(folder)
         self._durable_folders.add(folder)
+
+    def _sync_new_folder(self, folder: str) -> None:
+        try:
+            self._disk.sync_folder(posixpath.dirname(folder))
+        except OSError:
+            with suppress(OSError):
+                self._disk.remove_folder(folder)
+            raise
 
     def _temporary(self, path: str) -> str:
         # Paimon lists `snapshot/` by prefix, and fails on a stray name unless it starts with a dot.
@@ -233,7 +322,8 @@ class LocalStorage(Storage):
 
     def _translate(self, error: OSError, action: str, path: str) -> StorageError:
         kind = AccessDeniedError if error.errno in _REFUSALS else StorageError
-        return kind(f"Cannot {action} {self._full(path)}: {error.strerror or error}.")
+        message = f"Cannot {action} {self._full(path)}: {error.strerror or error}."
+        return DiskFullError(message) if error.errno in FULL_DISK else kind(message)
 
 
 class _StagedLink:

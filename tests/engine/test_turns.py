@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from queue_tables import CommitUnknownError
 from queue_tables.format import manifest
 from queue_tables.table import log_of
 from tests.engine.harness import WatchedDisk, another_handle, numbers, snapshot_ids, write_each
@@ -32,7 +33,7 @@ def test_the_turn_passes_on_once_the_snapshot_is_visible_and_the_ack_waits_for_i
     assert list(gate.iterdir()) == []
 
 
-def test_a_sync_that_fails_after_the_turn_has_passed_on_stores_the_rows_once(table, disk, gate):
+def test_a_sync_that_fails_after_the_turn_has_passed_on_leaves_the_commit_unknown(table, disk, gate):
     def fail_once(path):
         del disk.sync_folder
         another_handle(table).write([{"n": 3}])
@@ -40,7 +41,8 @@ def test_a_sync_that_fails_after_the_turn_has_passed_on_stores_the_rows_once(tab
 
     disk.once("after link", "snapshot-2", lambda: setattr(disk, "sync_folder", fail_once))
 
-    assert table.write([{"n": 2}]) == 2
+    with pytest.raises(CommitUnknownError, match="Cannot sync"):
+        table.write([{"n": 2}])
     assert (numbers(table), snapshot_ids(table)) == ([1, 2, 3], [1, 2, 3])
     assert list(gate.iterdir()) == []
 

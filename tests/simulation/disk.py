@@ -152,6 +152,12 @@ class SimulatedDisk(Disk):
             raise _error(errno.EEXIST)
         self._set(path, _Folder())
 
+    def remove_folder(self, path):
+        self._begin("remove folder", path)
+        if self._existing(path).entries:
+            raise _error(errno.ENOTEMPTY)
+        self._set(path, None)
+
     def is_folder(self, path):
         self._process.require_life()
         return isinstance(self._drive.find(path), _Folder)
@@ -159,6 +165,12 @@ class SimulatedDisk(Disk):
     def names(self, path):
         self._begin("list", path)
         return list(self._existing(path).entries)
+
+    def folders(self, path):
+        return [name for name in self.names(path) if self.is_folder(f"{path}/{name}")]
+
+    def other_spelling(self, path):
+        return None
 
     def walk(self, path):
         self._begin("walk", path)

@@ -1,0 +1,79 @@
+"""Disk space that is kept back, so that a warehouse on a full disk can still be cleaned up.
+
+Deleting a consumer ID or expiring snapshots must write a few small files before it may delete any. When such a
+write finds the disk full, the reserve gives up one of its files, and so both blocks and an inode.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+
+_FOLDER = ".queue-reserve-v1"
+_FILES = 16
+_FILE_BYTES = 32 * 2**10
+
+_in_use: ContextVar["Reserve | None"] = ContextVar("reserve_in_use", default=None)
+
+
+class Reserve:
+    """The reserve of one warehouse. All its tables and processes share it."""
+
+    def __init__(self, warehouse: str) -> None:
+        self._folder = Path(warehouse, _FOLDER)
+        self._is_filled = False
+
+    def fill(self) -> None:
+        """Write the files that are missing, as far as there is room. Once they are there, this does nothing."""
+        if self._is_filled:
+            return
+        with suppress(OSError):  # no room or no permission, which must not fail the work that we are part of
+            self._folder.mkdir(exist_ok=True)
+            for path in self._paths():
+                if not path.exists() or path.stat().st_size < _FILE_BYTES:
+                    path.write_bytes(os.urandom(_FILE_BYTES))  # zeros take no room on a disk that compresses
+            self._is_filled = True
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Let this thread's calls of `with_room` draw on the reserve, and fill it again afterwards."""
+        if _in_use.get() is not None:
+            yield
+            return
+        before = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(before)
+            self._is_filled = False  # another process may have drawn on it too
+            if os.path.isdir(self._folder):
+                self.fill()
+
+    def release_one(self) -> bool:
+        """Delete one of its files. False if none is left."""
+        for path in self._paths():
+            with suppress(OSError):
+                path.unlink()
+                return True
+        return False
+
+    def _paths(self) -> list[Path]:
+        return [self._folder / str(number) for number in range(_FILES)]
+
+
+def with_room(write: Callable[[], T]) -> T:
+    """Call `write`, and again for as long as the disk is full and a reserve in use can make room."""
+    while True:
+        try:
+            return write()
+        except OSError as error:
+            reserve = _in_use.get()
+            if error.errno not in FULL_DISK or reserve is None or not reserve.release_one():
+                raise
