@@ -18,6 +18,7 @@ from queue_tables.format.partitions import partition_path
 from queue_tables.log.definition import ROUTE_COLUMN, Definition
 from queue_tables.rows.buffers import array_of, numbers_of, validity
 from queue_tables.runtime import Runtime
+from queue_tables.storage.base import NOT_IN_XML
 
 Integers = NDArray[np.integer[Any]]
 ANY_BUCKET = -1
@@ -51,8 +52,8 @@ def in_few_chunks(rows: pa.Table, shares: Sequence[Share]) -> pa.Table:
 
 
 class Router:
-    def __init__(self, definition: Definition, runtime: Runtime) -> None:
-        self._definition, self._runtime = definition, runtime
+    def __init__(self, definition: Definition, runtime: Runtime, *, is_remote: bool = False) -> None:
+        self._definition, self._runtime, self._is_remote = definition, runtime, is_remote
         self._buckets = max(1, definition.options.buckets)  # dynamic buckets are chosen at the commit
         self._next_bucket = int.from_bytes(runtime.random_bytes(2)) % self._buckets
         visible = definition.visible
@@ -72,12 +73,12 @@ class Router:
     def check_record(self, values: Sequence[Any]) -> None:
         """Refuse now what would later fail the whole commit."""
         for name, index in self.text_partitions:
-            _check_folder_name(name, values[index])
+            self._check_partition(name, values[index])
 
     def check_rows(self, rows: pa.Table) -> None:
         for name, index in self.text_partitions:
             for value in pc.unique(rows.column(index)).to_pylist():
-                _check_folder_name(name, value)
+                self._check_partition(name, value)
 
     def split(self, rows: pa.Table, chosen: Integers | None) -> tuple[pa.Table, list[Share]]:
         """The rows as they are stored, and each bucket's share. `chosen` has a bucket or ANY_BUCKET per row."""
@@ -98,6 +99,15 @@ class Router:
             Share(BucketId(self._partition(rows, group[0]), int(buckets[group[0]])), group)
             for group in groups
         ]
+
+    def _check_partition(self, name: str, value: str | None) -> None:
+        _check_folder_name(name, value)
+        if self._is_remote and value and not NOT_IN_XML.isdisjoint(value):
+            raise InvalidRecordError(
+                name,
+                f"names a partition's folder, and an object store cannot list the U+FFFE or U+FFFF in {value!r}. "
+                "Remove that character, which is usually a byte-order mark that was decoded wrongly.",
+            )
 
     def _route_without_key(self, rows: pa.Table, chosen: Integers | None) -> Integers:
         buckets = np.full(rows.num_rows, ANY_BUCKET, np.int32) if chosen is None else chosen.astype(np.int32)

@@ -111,7 +111,7 @@ class Stager:
         self._log = log
         self.definition = log.definition
         _check_writable(log, self.definition)
-        self.router = Router(self.definition, log.runtime)
+        self.router = Router(self.definition, log.runtime, is_remote=log.storage.remote)
 
     def check_record(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
         """A record's checked values, for `to_arrow`, and its size."""

@@ -6,21 +6,26 @@ use S3 and is told so.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from obstore.exceptions import BaseError
+from obstore.store import S3Store
 
-from queue_tables.errors import MissingFileError, UnsupportedFeatureError
+from queue_tables.errors import MissingFileError, StorageError, UnsupportedFeatureError
 from queue_tables.runtime import Runtime
-from queue_tables.storage.base import FileInfo, StagedFile, Storage
+from queue_tables.storage.base import NOT_IN_XML, FileInfo, StagedFile, Storage
 from queue_tables.storage.s3_client import Reply, client_for
 from queue_tables.storage.s3_settings import Settings, parse_location
 from queue_tables.storage.s3_transfers import PIECE_BYTES, RangedFile, Upload
 
+T = TypeVar("T")
+
 _PARTS_AT_ONCE = 3
+_NO_BULK_DELETE = (HTTPStatus.BAD_REQUEST, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED)
+_REPLACEMENT_CHARACTER = "\ufffd"
 _PROBE_WAIT_SECONDS = 2.0
 
 
@@ -48,8 +53,7 @@ class S3Storage(Storage):
     def read(self, path: str) -> bytes | None:
         key = self._key(path)
         try:
-            with self._client.doing("read", key) as store:
-                return bytes(store.get(key).bytes())
+            return self._retrying("read", key, lambda store: bytes(store.get(key).bytes()))
         except MissingFileError:
             return None
 
@@ -79,24 +83,28 @@ class S3Storage(Storage):
 
     def delete(self, paths: Sequence[str]) -> None:
         if keys := [self._key(path) for path in paths]:
-            with self._client.doing("delete", keys[0]) as store:
-                store.delete(keys)
+            self._retrying("delete", keys[0], partial(self._delete_keys, keys))
+
+    def discard(self, paths: Sequence[str]) -> None:
+        # Without retries, as this often follows a failure that its caller is waiting to hear of.
+        if keys := [self._key(path) for path in paths]:
+            with suppress(StorageError), self._client.doing("delete", keys[0]) as store:
+                self._delete_keys(keys, store)
 
     def names(self, folder: str) -> list[str]:
         key = self._key(folder)
-        with self._client.doing("list", key) as store:
-            objects = store.list_with_delimiter(key or None)["objects"]
+        objects = self._retrying("list", key, lambda store: store.list_with_delimiter(key or None))["objects"]
         return [one["path"].rpartition("/")[2] for one in objects if one["path"] != key]
 
     def folders(self, folder: str) -> list[str]:
         key = self._key(folder)
-        with self._client.doing("list", key) as store:
-            prefixes = store.list_with_delimiter(key or None)["common_prefixes"]
-        return [prefix.rpartition("/")[2] for prefix in prefixes]
+        listing = self._retrying("list", key, lambda store: store.list_with_delimiter(key or None))
+        return [prefix.rpartition("/")[2] for prefix in listing["common_prefixes"]]
 
     def walk(self, folder: str) -> list[FileInfo]:
         key, root_length = self._key(folder), len(self._prefix) + 1 if self._prefix else 0
-        with self._client.doing("list", key) as store:
+
+        def list_all(store: S3Store) -> list[FileInfo]:
             return [
                 FileInfo(one["path"][root_length:], one["size"], int(one["last_modified"].timestamp() * 1000))
                 for page in store.list(key or None, chunk_size=1000)
@@ -104,13 +112,25 @@ class S3Storage(Storage):
                 if one["path"] != key  # the empty object that some tools make to stand for the folder
             ]
 
+        files = self._retrying("list", key, list_all)
+        doubtful = [file.path for file in files if _REPLACEMENT_CHARACTER in file.path]
+        true_paths = dict(zip(doubtful, self.runtime.map(self._true_path, doubtful), strict=True))
+        return [
+            file._replace(path=true_paths[file.path]) if file.path in true_paths else file for file in files
+        ]
+
     def sync(self, folder: str) -> None:
         """Whatever a store shows is already durable."""
 
     def remove_tree(self, folder: str, *, last: str) -> None:
-        paths, final = [file.path for file in self.walk(folder)], f"{_joined(folder, last)}/"
+        files, final = self.walk(folder), f"{_joined(folder, last)}/"
+        paths = [file.path for file in files]
         self.delete([path for path in paths if not f"{path}/".startswith(final)])
         self.delete([path for path in paths if f"{path}/".startswith(final)])
+        # A store confirms the deletion of a key that it does not have, such as one that it listed wrongly.
+        # Empty objects are let be: those that stand for folders end in "/", which obstore cannot ask for.
+        if left := [file.path for file in set(files).intersection(self.walk(folder)) if file.size_bytes]:
+            raise self._client.odd_key("finish removing", self._key(folder), self._key(min(left)))
 
     def check_exclusive_create(self) -> None:
         client = self._client
@@ -164,13 +184,47 @@ class S3Storage(Storage):
 
     def _read_range(self, path: str, start: int, end: int) -> bytes:
         key = self._key(path)
-        with self._client.doing("read", key) as store:
+
+        def get_range(store: S3Store) -> bytes:
             try:
                 return bytes(store.get_range(key, start=start, end=end))
             except BaseError as error:
                 if Reply.of(error).status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     return b""
                 raise
+
+        return self._retrying("read", key, get_range)
+
+    def _delete_keys(self, keys: list[str], store: S3Store) -> None:
+        """In bulk, or else one by one: a bulk request is XML, and not every store has it."""
+        client = self._client
+        if client.has_bulk_delete and (plain := [key for key in keys if NOT_IN_XML.isdisjoint(key)]):
+            try:
+                store.delete(plain)
+            except BaseError as error:
+                if Reply.of(error).status not in _NO_BULK_DELETE:
+                    raise
+                self.runtime.map(self._delete_key, keys)
+                client.has_bulk_delete = False  # only now, as single requests might have been refused too
+                return
+            keys = [key for key in keys if not NOT_IN_XML.isdisjoint(key)]
+        self.runtime.map(self._delete_key, keys)
+
+    def _delete_key(self, key: str) -> None:
+        with suppress(MissingFileError), self._client.doing("delete", key):
+            self._client.store_without_bulk_delete.delete(key)
+
+    def _true_path(self, listed: str) -> str:
+        """The path behind a listed one, in which a store may have put U+FFFD for what XML cannot carry."""
+        for character in (_REPLACEMENT_CHARACTER, *sorted(NOT_IN_XML)):
+            path = listed.replace(_REPLACEMENT_CHARACTER, character)
+            with suppress(MissingFileError):
+                self._read_range(path, 0, 1)
+                return path
+        return listed
+
+    def _retrying(self, action: str, key: str, request: Callable[[S3Store], T]) -> T:
+        return self._client.retrying(self.runtime, action, key, request)
 
     def _key(self, path: str) -> str:
         return _joined(self._prefix, path.rstrip("/"))

@@ -8,14 +8,14 @@ import html
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from obstore.exceptions import BaseError, UnknownConfigurationKeyError
+from obstore.exceptions import BaseError, InvalidPathError, UnknownConfigurationKeyError
 from obstore.store import S3Store
 
 from queue_tables.errors import (
@@ -26,7 +26,10 @@ from queue_tables.errors import (
     StorageError,
     UnsupportedFeatureError,
 )
+from queue_tables.runtime import Deadline, Runtime
 from queue_tables.storage.s3_settings import CLIENT_KEYS, Settings
+
+T = TypeVar("T")
 
 # One hung request leaves a commit a third of its 30 s to find out what happened.
 _TIMEOUTS = {"timeout": "20s", "connect_timeout": "4s"}
@@ -35,9 +38,11 @@ _RETRIES: Any = {
     "retry_timeout": timedelta(seconds=5),
     "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 4},
 }
+_RETRY_SECONDS = 10.0  # for requests that are safe to repeat
 _PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "BadDigest")
 _STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})")
+_INVALID_KEY = re.compile(r'Path "(.*)"(?:: Encountered| contained)', re.DOTALL)
 
 
 class Reply(NamedTuple):
@@ -69,7 +74,13 @@ class Client:
         self.settings = settings
         self.probe_lock = threading.Lock()
         self.honours_conditions = False
+        self.has_bulk_delete = True  # until the store says otherwise
+        self._has_answered = False
         self._store = _new_store(settings)
+
+    @cached_property
+    def store_without_bulk_delete(self) -> S3Store:
+        return _new_store(self.settings, disable_bulk_delete="true")
 
     @property
     def place(self) -> str:
@@ -83,10 +94,38 @@ class Client:
             yield self._store
         except QueueTablesError:
             raise
+        except InvalidPathError as error:
+            match = _INVALID_KEY.search(str(error).partition("\n\nDebug source:")[0])
+            raise self.odd_key(action, key, match[1] if match else key) from None
         except (BaseError, OSError) as error:
-            raise self._translate(Reply.of(error), action, f"s3://{self.settings.bucket}/{key}") from None
+            reply = Reply.of(error)
+            self._has_answered |= bool(reply.status)
+            raise self._translate(reply, action, f"s3://{self.settings.bucket}/{key}") from None
         except ValueError:
             raise AccessDeniedError(f"Cannot {action} {key!r}: it is not a valid S3 key.") from None
+        self._has_answered = True
+
+    def retrying(self, runtime: Runtime, action: str, key: str, request: Callable[[S3Store], T]) -> T:
+        """Make a request that is safe to repeat, until it succeeds or has been failing for too long.
+
+        An endpoint that has never answered is more likely mistyped than down, so that fails at once.
+        """
+        deadline: Deadline | None = None
+        while True:
+            try:
+                with self.doing(action, key) as store:
+                    return request(store)
+            except StorageError as error:
+                deadline = deadline or Deadline(runtime, _RETRY_SECONDS)  # a listing alone may take longer
+                if not (error.retriable and self._has_answered and deadline.remaining):
+                    raise
+                deadline.back_off()
+
+    def odd_key(self, action: str, folder: str, key: str) -> StorageError:
+        return AccessDeniedError(
+            f"Cannot {action} s3://{self.settings.bucket}/{folder}: it holds the object {key!r}, whose key the S3 "
+            "client cannot handle. Delete or rename that object with the store's own tools."
+        )
 
     def _translate(self, reply: Reply, action: str, url: str) -> QueueTablesError:
         if reply.code == "NoSuchKey":
@@ -104,6 +143,8 @@ class Client:
                 f"{start} refused ({said}). Check `access_key_id` and `secret_access_key`, and that they may "
                 "list the bucket and get, put and delete its objects."
             )
+        if reply.status == HTTPStatus.NOT_IMPLEMENTED:
+            return AccessDeniedError(f"{start} does not implement the request ({said}). Upgrade the store.")
         is_passing = reply.status in _PASSING_STATUSES or reply.code in _PASSING_CODES
         if is_passing or reply.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return StorageError(f"{start} failed ({said}). Try again later.")
@@ -126,8 +167,8 @@ def client_for(settings: Settings) -> Client:
     return Client(settings)
 
 
-def _new_store(settings: Settings) -> S3Store:
-    options = dict(settings.options)
+def _new_store(settings: Settings, **overrides: str) -> S3Store:
+    options = dict(settings.options) | overrides
     client: Any = {**_TIMEOUTS, **{key: options.pop(key) for key in CLIENT_KEYS & options.keys()}}
     client["allow_http"] = options.pop("allow_http", options.get("endpoint", "").startswith("http://"))
     config: Any = {**options, "conditional_put": "etag"}

@@ -2,7 +2,7 @@ import pytest
 
 from queue_tables import Catalog
 from queue_tables.runtime import Runtime
-from queue_tables.storage import open_storage
+from queue_tables.storage import open_storage, s3_client
 from tests.support.slow_proxy import SlowProxy
 
 
@@ -10,6 +10,12 @@ from tests.support.slow_proxy import SlowProxy
 def proxy(minio):
     with SlowProxy(minio) as running:
         yield running
+
+
+@pytest.fixture
+def brief_retries(monkeypatch):
+    """For a test that waits until a request is given up."""
+    monkeypatch.setattr(s3_client, "_RETRY_SECONDS", 0.3)
 
 
 @pytest.fixture

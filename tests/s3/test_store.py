@@ -46,12 +46,39 @@ def test_wrong_keys_are_reported_without_being_shown(s3_warehouse, options, key,
 
 
 @pytest.mark.parametrize("fault", [Fault.REFUSE, Fault.DROP_REQUEST])
-def test_a_failing_store_gets_three_tries_and_gives_a_retriable_error(storage, proxy, fault):
+@pytest.mark.parametrize("call", ["read", "range", "delete", "names", "folders", "walk"])
+def test_a_request_that_is_safe_to_repeat_outlasts_an_outage(storage, proxy, fault, call):
+    storage.write_all({"a/f": bytes(10)})
+    outage = proxy.inject(fault, times=7)
+    CALLS[call](storage)
+    assert outage.hits == 7
+
+
+@pytest.mark.usefixtures("brief_retries")
+@pytest.mark.parametrize("fault", [Fault.REFUSE, Fault.DROP_REQUEST])
+def test_a_store_that_goes_on_failing_gives_a_retriable_error(storage, proxy, fault):
+    storage.read("a/f")
     proxy.inject(fault, times=None)
     with pytest.raises(StorageError, match=storage.describe("a/f")) as raised:
         storage.read("a/f")
     assert raised.value.retriable
+
+
+def test_an_endpoint_that_has_never_answered_gets_only_three_tries(storage, proxy):
+    proxy.inject(Fault.DROP_REQUEST, times=None)
+    with pytest.raises(StorageError, match="Check the endpoint"):
+        storage.read("a/f")
     assert len(proxy.requests) <= 3
+
+
+def test_a_store_without_bulk_delete_is_asked_for_it_once_and_then_gets_single_deletes(storage, proxy):
+    storage.write_all({"a/1": b"", "a/2": b"", "a/3": b"", "a/4": b""})
+    proxy.inject(Fault.NOT_IMPLEMENTED, "POST", "?delete", times=None)
+    storage.delete(["a/1", "a/2"])
+    proxy.requests.clear()
+    storage.delete(["a/3", "a/absent"])
+    assert [request.method for request in proxy.requests] == ["DELETE", "DELETE"]
+    assert storage.names("a") == ["4"]
 
 
 def test_options_win_over_an_endpoint_and_a_token_in_the_variables(s3_warehouse, proxy, monkeypatch):

@@ -76,6 +76,7 @@ def test_large_files_merge_into_a_multipart_one_that_is_read_with_few_requests(c
 
 @pytest.mark.parametrize("passing", [0, 1], ids=["footer", "row group"])
 @pytest.mark.parametrize("rows", [5000, 20_000], ids=["one thread", "many threads"])
+@pytest.mark.usefixtures("brief_retries")
 def test_a_store_that_fails_in_the_middle_of_a_large_file_is_not_taken_for_damage(
     catalog, proxy, passing, rows
 ):

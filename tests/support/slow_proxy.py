@@ -34,6 +34,7 @@ class Fault(Enum):
     # The store never sees the request:
     DROP_REQUEST = auto()  # the connection closes
     REFUSE = auto()  # the client is told 503
+    NOT_IMPLEMENTED = auto()  # the client is told 501
     HANG = auto()  # the connection closes on `release`
     # The store sees it late, or changed:
     HOLD_REQUEST = auto()  # on `release`, even if the client has given up
@@ -201,6 +202,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return _error(HTTPStatus.INTERNAL_SERVER_ERROR, "InternalError")
             case Fault.REFUSE:
                 return _error(HTTPStatus.SERVICE_UNAVAILABLE, "ServiceUnavailable")
+            case Fault.NOT_IMPLEMENTED:
+                return _error(HTTPStatus.NOT_IMPLEMENTED, "NotImplemented")
             case Fault.HOLD_REQUEST:
                 return self._forward(headers, body)
             case Fault.IGNORE_CONDITION:
