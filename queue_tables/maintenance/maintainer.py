@@ -20,9 +20,11 @@ from queue_tables.maintenance.expire import Expiry, drop_unused_consumer_ids
 from queue_tables.maintenance.lease import MaintenanceLease
 from queue_tables.maintenance.mergers import merger_for
 from queue_tables.maintenance.orphans import sweep_orphans
+from queue_tables.maintenance.pacing import RemovalPacing
 from queue_tables.maintenance.retention import apply_retention, removable
 from queue_tables.maintenance.tagging import AutomaticTags, delete_outlived_tags
 from queue_tables.runtime import CPU_WIDTH
+from queue_tables.storage.base import DiskFullError
 
 _STEP_BYTES = 512 * 2**20
 _STEP_FILES = 4000
@@ -53,7 +55,7 @@ class Maintainer:
     def __init__(self, log: Log) -> None:
         self.log = log
         self._expiry, self._merger = Expiry(log), merger_for(log)
-        self._tags = AutomaticTags(log)
+        self._tags, self._pacing = AutomaticTags(log), RemovalPacing(log)
         self._next_look_at_pins = self._next_look_at_partitions = 0.0
         self._swept_on_request_ms = 0
         self._unreadable: dict[str, QueueTablesError] = {}  # by file name
@@ -104,7 +106,7 @@ class Maintainer:
 
         def sweep() -> None:
             age_ms, now_ms = self.log.definition.options.orphan_age_ms, self.log.runtime.now_ms()
-            if now_ms - self._swept_on_request_ms >= min(age_ms, _SWEEP_ON_REQUEST_MS):
+            if abs(now_ms - self._swept_on_request_ms) >= min(age_ms, _SWEEP_ON_REQUEST_MS):
                 report.removed_orphans = sweep_orphans(self.log, age_ms)
                 self._swept_on_request_ms = now_ms
 
@@ -122,8 +124,11 @@ class Maintainer:
         log = self.log
         head = log.snapshots.poll()
         if self._watermark_can_advance(head):  # a producer has gone idle
-            commit(log, lambda draft: None)
-        log.snapshots.hint_at_head()
+            with log.storage.freeing_space():  # or it would stand in the way of expiry
+                commit(log, lambda draft: None)
+        with suppress(DiskFullError):
+            log.snapshots.hint_at_head()
+        log.storage.keep_reserve()
         if not log.storage.remote:  # there it would cost two requests a round, so it waits for `catch_up`
             self._expiry.mend_latest_hint()
         return log.snapshots.head
@@ -168,12 +173,13 @@ class Maintainer:
             raise next(iter(self._unreadable.values()))
 
     def _expire_all(self, retain: int | None, report: MaintenanceReport) -> None:
-        drop_unused_consumer_ids(self.log)
-        self._tags.create_due()
-        delete_outlived_tags(self.log)
-        wanted = self._expiry.wanted_survivor(self.log.snapshots.refresh(), retain)
-        while (survivor := self._expiry.next_survivor(wanted)) and self._expire(survivor, report):
-            pass
+        with self.log.storage.freeing_space():
+            drop_unused_consumer_ids(self.log)
+            self._tags.create_due()
+            delete_outlived_tags(self.log)
+            wanted = self._expiry.wanted_survivor(self.log.snapshots.refresh(), retain)
+            while (survivor := self._expiry.next_survivor(wanted)) and self._expire(survivor, report):
+                pass
 
     def _due_jobs(self, head: Snapshot, report: MaintenanceReport) -> list[Job]:
         log, options = self.log, self.log.definition.options
@@ -189,30 +195,29 @@ class Maintainer:
                 jobs += self._due_removals(head, report)
             except CorruptFileError as error:  # such as a position: nothing may go, but merging is safe
                 jobs.append(partial(_raise, error))
-        last_sweep_ms = max(self._lease.swept_ms, log.schemas.get(0).time_ms)
-        if log.runtime.now_ms() - last_sweep_ms >= options.orphan_age_ms:
+        now_ms, created_ms = log.runtime.now_ms(), log.schemas.get(0).time_ms
+        if min(abs(now_ms - self._lease.swept_ms), abs(now_ms - created_ms)) >= options.orphan_age_ms:
             jobs.append(partial(self._sweep, report))
         return jobs
 
     def _due_removals(self, head: Snapshot, report: MaintenanceReport) -> list[Job]:
         log, options = self.log, self.log.definition.options
         jobs: list[Job] = []
+        is_expiry_due = self._expiry.is_due(head)
+        may_remove = is_expiry_due or options.has_retention or options.consumer_expiration_ms is not None
+        if not may_remove or not self._pacing.take_turn(head):
+            return jobs
         drop_unused_consumer_ids(log)
         with_partitions = log.runtime.monotonic() >= self._next_look_at_partitions
         if options.has_retention and removable(log, log.files_from(head), with_partitions=with_partitions):
             jobs.append(partial(self._retain, report))
         elif with_partitions and options.partition_lifetime_ms is not None:
             self._next_look_at_partitions = log.runtime.monotonic() + options.partition_check_ms / 1000
-        is_expiry_due = self._expiry.is_due(head)
         if is_expiry_due and (
             survivor := self._expiry.next_survivor(self._expiry.wanted_survivor(head, None))
         ):
             jobs.append(partial(self._expire, survivor, report))
-        if (
-            log.storage.remote
-            and not jobs
-            and (is_expiry_due or options.has_retention or options.consumer_expiration_ms)
-        ):
+        if log.storage.remote and not jobs:
             self._next_look_at_pins = log.runtime.monotonic() + _HELD_BACK_SECONDS  # each look costs requests
         return jobs
 
@@ -273,20 +278,24 @@ class Maintainer:
             return None
 
     def _retain(self, report: MaintenanceReport) -> bool:
-        rows = apply_retention(self.log)
+        with self.log.storage.freeing_space():
+            rows = apply_retention(self.log)
         report.removed_rows += rows
         return rows > 0
 
     def _expire(self, survivor: int, report: MaintenanceReport) -> bool:
-        self._tags.create_due()
-        delete_outlived_tags(self.log)
-        count = self._expiry.expire_to(survivor)
+        with self.log.storage.freeing_space():
+            self._tags.create_due()
+            delete_outlived_tags(self.log)
+            count = self._expiry.expire_to(survivor)
+        if count >= self.log.definition.options.expire_limit:
+            self._pacing.allow_another()
         report.expired_snapshots += count
         return count > 0
 
     def _sweep(self, report: MaintenanceReport) -> bool:
         age_ms, now_ms = self.log.definition.options.orphan_age_ms, self.log.runtime.now_ms()
-        if now_ms - self._lease.swept_ms >= age_ms:  # taking the lease told us of others' sweeps
+        if abs(now_ms - self._lease.swept_ms) >= age_ms:  # taking the lease told us of others' sweeps
             self._lease.swept_ms = now_ms
             report.removed_orphans += sweep_orphans(self.log, age_ms)
         return False

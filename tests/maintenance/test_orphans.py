@@ -92,3 +92,14 @@ def test_a_commit_that_lands_while_its_files_are_taken_for_orphans_keeps_them(ta
 
     assert numbers(another_handle(table)) == [1, -1]
     table.verify()
+
+
+def test_a_sweep_under_a_fast_clock_does_not_put_off_later_ones(catalog, clock):
+    table = catalog.create_table("t", {"n": int})
+    clock.advance(days=365)
+    table.write({"n": 1})
+    clock.advance(days=-363)
+    orphan = Path(table.location, "bucket-0/data-left-behind.parquet")
+    orphan.touch()
+    another_handle(table, clock).write({"n": 2})
+    assert not orphan.exists()
