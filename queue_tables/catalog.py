@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_tables.arguments import checked_name, is_name
+from queue_tables.arguments import check_flags, check_type, checked_name, is_name
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from queue_tables.keyed.opening import open_log
 from queue_tables.log.commit import commit
@@ -37,6 +37,7 @@ class Catalog:
     def __init__(
         self, warehouse: str | os.PathLike[str], *, storage_options: Mapping[str, str] | None = None
     ) -> None:
+        check_type("storage_options", storage_options, Mapping, "a dict")
         self._storage = open_storage(warehouse, storage_options or {}, Runtime())
 
     def __repr__(self) -> str:
@@ -71,7 +72,7 @@ class Catalog:
             "queue.event-time": event_time,
             "primary-key": primary_key,
         }
-        return self._create(name, schema, partition_by, arguments, options or {}, exist_ok)
+        return self._create(name, schema, partition_by, arguments, options, exist_ok)
 
     def create_topic(
         self,
@@ -83,7 +84,7 @@ class Catalog:
     ) -> Table:
         """Create a table with Kafka's columns, whose keys go to the buckets that Kafka's Java client picks."""
         return self._create(
-            name, KAFKA_SCHEMA, None, {"bucket": buckets, "queue.routing": "kafka"}, options or {}, exist_ok
+            name, KAFKA_SCHEMA, None, {"bucket": buckets, "queue.routing": "kafka"}, options, exist_ok
         )
 
     def create_dead_letter_table(self, name: str, source: Table, *, exist_ok: bool = False) -> Table:
@@ -127,6 +128,7 @@ class Catalog:
 
     def drop_table(self, name: str, *, missing_ok: bool = False) -> None:
         """Delete a table with all its rows and consumer positions."""
+        check_flags(missing_ok=missing_ok)
         full_name, folder = _locate(name)
         if _TABLE_FOLDERS.intersection(self._storage.folders(folder)):  # a table, or the remains of one
             self._storage.remove_tree(folder, last="schema")
@@ -134,6 +136,7 @@ class Catalog:
             raise NotFoundError(f"There is no table {full_name} in {self.location}.")
 
     def create_database(self, name: str, *, exist_ok: bool = False) -> None:
+        check_flags(exist_ok=exist_ok)
         if _checked_part("database name", name) not in self.databases():
             self._storage.write_all({f"{name}.db/{_DATABASE_MARKER}": b""})
         elif not exist_ok:
@@ -145,6 +148,7 @@ class Catalog:
 
     def drop_database(self, name: str, *, missing_ok: bool = False) -> None:
         """Delete a database that has no tables."""
+        check_flags(missing_ok=missing_ok)
         if _checked_part("database name", name) not in self.databases() and missing_ok:
             return
         if tables := self.tables(name):
@@ -175,9 +179,11 @@ class Catalog:
         columns: Any,
         partition_by: Names | None,
         arguments: Mapping[str, Any],
-        options: Mapping[str, object],
+        options: Mapping[str, object] | None,
         exist_ok: bool,
     ) -> Table:
+        check_flags(exist_ok=exist_ok)
+        options = {} if options is None else options
         full_name, folder = _locate(name)
         schema, asked = first_schema(columns, partition_by, arguments, options, self._storage.runtime)
         self._storage.check_spelling(folder)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from queue_tables import alterations
 from queue_tables.adapting import Adapter
-from queue_tables.arguments import check_flags, checked_integer, checked_seconds
+from queue_tables.arguments import check_flags, check_type, checked_integer, checked_seconds
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError, NotFoundError, VerificationError
 from queue_tables.increments import read_changes
 from queue_tables.keyed.deletions import Deletions
@@ -281,6 +281,7 @@ class Table(TableInfo):
 
     def delete_producer(self, producer_id: str) -> None:
         """Forget what a named producer committed. If it runs again, it starts from nothing."""
+        check_type("producer_id", producer_id, str, "text")
 
         def forget(draft: Draft) -> None:
             if producer_id not in draft.state.producers:

@@ -231,7 +231,7 @@ def new_stager(log: Log) -> Stager:
 
 
 def _check_insert(kind: str) -> None:
-    if kind != "+I":
+    if not isinstance(kind, str) or kind != "+I":
         raise InvalidRecordError("_kind", f"is {kind!r}, but an append-only table takes only inserts ('+I').")
 
 
