@@ -7,26 +7,41 @@ An XA transaction is logged when it is prepared, but no query sees it until it i
 until then, and meanwhile the position to store ends in the file number and offset from which to read them again.
 """
 
-import secrets
+import struct
 import zlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-import pymysql
-from pymysqlreplication import BinLogStreamReader, event, row_event
-
+from producers.cdc import _binlog_events as events
+from producers.cdc._binlog_events import Event, read_events
 from producers.cdc._errors import PositionLostError
-from producers.cdc._mysql_rows import RowReader
+from producers.cdc._mysql_catalog import Cascade, TableName
+from producers.cdc._mysql_charsets import BINARY, Charsets
+from producers.cdc._mysql_rows import ROW_KINDS, RowReader
 from producers.cdc._mysql_statements import with_effects_of
-from producers.cdc._source import Entry, Position
+from producers.cdc._mysql_table_map import table_of
+from producers.cdc._pending import DELETE, UPDATE, Change
+from producers.cdc._shapes import UNREADABLE
+from producers.cdc._source import Doubt, Entry, Position
 
-_HEARTBEAT_SECONDS = 0.1
 _FIRST_OFFSET = 4
-_TRANSACTION_HEADERS = (33, 34, 42)  # a GTID: plain, anonymous or tagged
-_COMPRESSED_TRANSACTION = 40
+_TRANSACTION_HEADERS = (events.GTID, events.ANONYMOUS_GTID, events.TAGGED_GTID)
+_TABLE_ID_BYTES = 6
 _MAX_HELD_BYTES = 32 * 2**20
+
+_CASCADED = (
+    "This server does not log what a foreign key's CASCADE or SET NULL does, as MySQL does from 9.6 on."
+)
+_ROLLED_BACK = (
+    "The log has rows that were rolled back, as their transaction also wrote a table that cannot be."
+)
+_UNREADABLE = "The log has rows in a form that this version cannot read."
+_RESTARTED = Doubt(
+    "The server was restarted, and may have lost or left out a part of its log.", lambda _: True
+)
+_INCIDENT = Doubt("The server reports that it could not log some changes.", lambda _: True)
 
 
 def file_number(name: str) -> int:
@@ -53,21 +68,33 @@ class Stamp:
     def __int__(self) -> int:
         return self.created_at ^ self.first
 
-    def after(self, found: Any) -> "Stamp":
-        if self.first or found.event_type not in _TRANSACTION_HEADERS:
+    def after(self, found: Event) -> "Stamp":
+        if self.first or found.type not in _TRANSACTION_HEADERS:
             return self
-        data = found.packet.get_all_data()[:-4]  # with its own checksum, every event would give the same
+        data = found.packet[:-4]  # with its own checksum, every event would give the same
         return Stamp(self.created_at, zlib.crc32(data) or 1)
 
 
 def stamp_at(settings: Mapping[str, Any], file: str, offset: int) -> Stamp:
-    with closing(_open(settings, file, _FIRST_OFFSET, [])) as reader:
-        while not isinstance(found := _next_event(reader), event.FormatDescriptionEvent):
-            pass
+    with closing(read_events(settings, file, _FIRST_OFFSET)) as log:
+        found = next(one for one in log if one.type == events.FORMAT_DESCRIPTION)
         stamp = Stamp(found.timestamp)
-        while not stamp.first and reader.log_pos < offset and reader.log_file == file:
-            stamp = stamp.after(_next_event(reader))
+        while not stamp.first and found.end < offset and found.file == file:
+            stamp = stamp.after(found := next(log))
         return stamp
+
+
+@dataclass
+class Scope:
+    """The tables whose rows are wanted, and the foreign keys that change them unlogged.
+
+    Both go by names after `fold`, which lowers them on a server that ignores their case.
+    """
+
+    database: str
+    fold: Callable[[str], str]
+    wanted: dict[TableName, str] = field(default_factory=dict)
+    cascades: Mapping[TableName, list[Cascade]] = field(default_factory=dict)
 
 
 @dataclass
@@ -83,19 +110,20 @@ class Binlog:
     def __init__(
         self,
         settings: Mapping[str, Any],
-        database: str,
         start: tuple[str, int],
         stamp: Stamp,
-        wanted: Container[str],
+        scope: Scope,
+        charsets: Charsets,
     ) -> None:
-        self._settings, self._database, self._wanted = settings, database, wanted
+        self._scope, self._charsets, self._rows = scope, charsets, RowReader(charsets)
         (self._file, offset), self._stamp = start, stamp
         self._position: Position = (file_number(self._file), offset, 0, int(stamp))
-        self._has_connected = self._is_in_transaction = False
         self._undecided: dict[str, _XaTransaction] = {}  # oldest first
         self._open_xid: str | None = None
-        self._rows = RowReader()
-        self._reader = _open(settings, self._file, offset, [database])
+        self._is_in_transaction = False
+        self._logged_at = 0.0
+        self._table_maps: dict[bytes, tuple[TableName, bytes]] = {}  # of this transaction, by table ID
+        self._events = read_events(settings, self._file, offset)
         self._steps = self._read()
 
     @property
@@ -111,65 +139,109 @@ class Binlog:
                 return
 
     def close(self) -> None:
-        self._reader.close()
+        self._events.close()
 
     def _read(self) -> Iterator[tuple[Entry, bool]]:
         """Each entry, and whether it only says that the log is silent."""
-        while True:
-            found = _next_event(self._reader)
-            is_idle = isinstance(found, event.HeartbeatLogEvent)
-            self._follow_file(found)
-            is_rows = isinstance(found, row_event.RowsEvent)
-            for entry in self._read_rows(found) if is_rows else self._read_other(found):
-                yield entry, is_idle
+        for found in self._events:
+            if (
+                not self._logged_at and found.type == events.QUERY
+            ):  # reading began after a transaction's header
+                self._logged_at = found.timestamp + 1
+            if found.type == events.TABLE_MAP:
+                database, table = map(self._scope.fold, table_of(found.body))
+                self._table_maps[found.body[:_TABLE_ID_BYTES]] = (database, table), found.body
+                continue
+            for entry in self._read_rows(found) if found.type in ROW_KINDS else self._read_other(found):
+                yield entry, found.type == events.HEARTBEAT
 
-    def _follow_file(self, found: Any) -> None:
-        if not isinstance(found, event.FormatDescriptionEvent):
-            self._stamp = self._stamp.after(found)
-        elif self._reader.log_file != self._file:
-            self._file, self._stamp = self._reader.log_file, Stamp(found.timestamp)
-        elif not self._has_connected:
-            self._has_connected = True
-        # The driver has connected again without a word, as it does after a reset.
-        elif stamp_at(self._settings, self._file, self._reader.log_pos) != self._stamp:
-            raise replaced_log(self._file)
-
-    def _read_rows(self, found: Any) -> Iterator[Entry]:
-        self._advance_within(found.packet.log_pos)
-        entry, is_wanted = Entry(self._position, found.table), found.table in self._wanted
-        if self._open_xid is None:
-            if is_wanted:
-                yield entry._replace(changes=self._rows.changes(found), size_bytes=found.event_size)
+    def _read_rows(self, found: Event) -> Iterator[Entry]:
+        self._advance_within(found.progress)
+        name, table_map = self._table_maps[found.body[:_TABLE_ID_BYTES]]
+        held = None if self._open_xid is None else self._undecided[self._open_xid]
+        if held is not None and name[0] == self._scope.database:
+            # The table may be wanted by the time of the commit.
+            if name not in self._scope.wanted or held.size_bytes >= _MAX_HELD_BYTES:
+                held.entries.append(Entry(self._position, stale=lambda one: self._scope.fold(one) == name[1]))
+                held.entries.append(self._entry_of(found, name, table_map, None))
+                return
+            held.size_bytes += len(found.body)
+        entry = self._entry_of(found, name, table_map, self._scope.wanted.get(name))
+        if entry.table is None and entry.doubt is None:
             return
-        held = self._undecided[self._open_xid]
-        if is_wanted and held.size_bytes < _MAX_HELD_BYTES:
-            held.size_bytes += found.event_size
-            held.entries.append(
-                entry._replace(changes=self._rows.changes(found), size_bytes=found.event_size)
-            )
+        if held is None:
+            yield entry
         else:
-            held.entries.append(Entry(self._position, stale={found.table}.__contains__))
+            held.entries.append(entry)
 
-    def _read_other(self, found: Any) -> Iterator[Entry]:
-        if found.event_type == _COMPRESSED_TRANSACTION:
-            cause = "The binary log holds a compressed transaction, which cannot be read."
-            raise PositionLostError(cause, "Keep binlog_transaction_compression OFF in every session.")
-        query = found.query if isinstance(found, event.QueryEvent) else ""
+    def _entry_of(self, found: Event, name: TableName, table_map: bytes, table: str | None) -> Entry:
+        """With the changes of `table`, and a doubt about the tables to which they cascade."""
+        kind, cascades = ROW_KINDS[found.type], self._scope.cascades.get(name, ())
+        may_cascade = kind == UPDATE and any(one.on_update for one in cascades)
+        changes: list[Change] = []
+        try:
+            changes = self._rows.changes(found, table_map) if table or may_cascade else []
+        except (*UNREADABLE, struct.error, StopIteration):
+            cause, reached = _UNREADABLE, {name}.union(*(one.reached for one in cascades))
+        else:
+            acting = [
+                one.reached
+                for one in cascades
+                if (kind == DELETE and one.on_delete) or (kind == UPDATE and one.follows(changes))
+            ]
+            cause, reached = _CASCADED, set().union(*acting)
+        return Entry(
+            self._position,
+            table,
+            changes if table else (),
+            len(found.body),
+            doubt=self._doubt(cause, reached),
+            logged_at=self._logged_at,
+        )
+
+    def _doubt(self, cause: str, tables: set[TableName]) -> Doubt | None:
+        scope = self._scope
+        return Doubt(cause, lambda table: (scope.database, scope.fold(table)) in tables) if tables else None
+
+    def _read_other(self, found: Event) -> Iterator[Entry]:
+        doubt = _INCIDENT if found.type == events.INCIDENT else None
+        if found.type == events.FORMAT_DESCRIPTION and found.file != self._file:
+            self._file, self._stamp = found.file, Stamp(found.timestamp)
+            doubt = _RESTARTED if events.marks_server_start(found) else None
+        elif found.type in _TRANSACTION_HEADERS:
+            self._stamp, self._logged_at = self._stamp.after(found), events.commit_time(found)
+            self._table_maps = {}
+        statement, query = None, ""
+        if found.type in (events.QUERY, events.LOAD_QUERY):
+            statement = events.statement_in(found)
+            query = self._text_of(statement)
+        if query.startswith("ROLLBACK"):  # also to a savepoint
+            doubt = self._doubt(_ROLLED_BACK, {name for name, _ in self._table_maps.values()})
         yield from self._follow_transaction(found, query)
         if self._is_in_transaction:
-            self._advance_within(found.packet.log_pos)
-        elif self._reader.log_file == self._file:  # or else the next file's stamp is yet to come
-            place = (file_number(self._file), self._reader.log_pos, 0, int(self._stamp))
-            self._position = max(self._position, place)
-        entry = Entry(self._position, ends_transaction=not self._is_in_transaction)
-        if query:
-            entry = with_effects_of(query, found.schema.decode(errors="replace"), self._database, entry)
+            self._advance_within(found.progress)
+        elif found.file == self._file:  # or else the next file's stamp is yet to come
+            self._position = max(self._position, (file_number(self._file), found.end, 0, int(self._stamp)))
+        entry = Entry(
+            self._position,
+            ends_transaction=not self._is_in_transaction,
+            doubt=doubt,
+            logged_at=self._logged_at,
+        )
+        if statement is not None and query != "BEGIN":
+            entry = with_effects_of(query, statement, self._scope.database, entry)
         if self._open_xid is not None:
-            self._undecided[self._open_xid].entries += [entry] if entry.stale else []
+            self._undecided[self._open_xid].entries += [entry] if entry.stale or entry.doubt else []
         elif query or entry.ends_transaction:
             yield entry
 
-    def _follow_transaction(self, found: Any, query: str) -> Iterator[Entry]:
+    def _text_of(self, statement: events.Statement) -> str:
+        """A statement is in its client's character set. It can hold bytes that are no text, but not in names."""
+        if statement.text.isascii():
+            return statement.text.decode()
+        return self._charsets.decoder(statement.collation or BINARY)(statement.text)
+
+    def _follow_transaction(self, found: Event, query: str) -> Iterator[Entry]:
         if query.startswith("XA START "):
             self._is_in_transaction, self._open_xid = True, query.split(" ", 2)[2]
             self._undecided.pop(self._open_xid, None)
@@ -177,52 +249,25 @@ class Binlog:
         elif query == "BEGIN" or query.endswith("START TRANSACTION"):
             self._is_in_transaction = True
         elif query.startswith("XA COMMIT "):
-            yield from self._commit_xa(query.split(" ", 2)[2], found.packet.log_pos)
+            yield from self._commit_xa(query.split(" ", 2)[2], found)
         elif query.startswith("XA ROLLBACK "):
             self._undecided.pop(query.split(" ", 2)[2], None)
-        elif query in ("COMMIT", "ROLLBACK") or isinstance(found, event.XidEvent | event.XAPrepareEvent):
+        elif query in ("COMMIT", "ROLLBACK") or found.type in (events.XID, events.XA_PREPARE):
             xid, self._open_xid, self._is_in_transaction = self._open_xid, None, False
-            if xid is not None and getattr(found, "one_phase", True):
-                yield from self._commit_xa(xid, found.packet.log_pos)
+            if xid is not None and (found.type != events.XA_PREPARE or found.body[0]):  # in one phase
+                yield from self._commit_xa(xid, found)
 
-    def _commit_xa(self, xid: str, end: int) -> Iterator[Entry]:
+    def _commit_xa(self, xid: str, found: Event) -> Iterator[Entry]:
         if xid not in self._undecided:  # prepared before the part of the log that was read, in any table
-            self._position = (self._position[0], end, 0, int(self._stamp))
+            self._position = (self._position[0], found.end, 0, int(self._stamp))
             yield Entry(self._position, stale=lambda _: True)
             return
         for count, entry in enumerate(self._undecided[xid].entries):
-            self._advance_within(end + count)
-            yield entry._replace(position=self._position)
+            self._advance_within(found.progress + count)
+            yield entry._replace(position=self._position, logged_at=self._logged_at)
         del self._undecided[xid]
 
     def _advance_within(self, end: int) -> None:
         """To the event's last byte: a stored position that has its end and no stamp must not sort before this."""
         number, offset, _, stamp = self._position
         self._position = max(self._position, (number, offset, end - 1, stamp))
-
-
-def _open(settings: Mapping[str, Any], file: str, offset: int, databases: list[str]) -> Any:
-    return BinLogStreamReader(
-        dict(settings),
-        server_id=2**30 + secrets.randbelow(2**30),  # the server drops a replica whose id another takes
-        log_file=file,
-        log_pos=offset,
-        resume_stream=True,
-        blocking=True,
-        only_schemas=databases,
-        filter_non_implemented_events=False,
-        slave_heartbeat=_HEARTBEAT_SECONDS,
-        enable_logging=False,
-        pymysql_wrapper=_connect,
-    )
-
-
-def _next_event(reader: Any) -> Any:
-    if (found := reader.fetchone()) is None:
-        raise ConnectionError("the server ended the binary log stream")
-    return found
-
-
-def _connect(db: str | None = None, **settings: Any) -> Any:
-    """The log's driver passes `db`, which PyMySQL has deprecated."""
-    return pymysql.connect(database=db, **settings)

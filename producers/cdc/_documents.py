@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
 from decimal import Context, Decimal
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -40,6 +41,7 @@ _EXACT_IN_DOUBLE = 2**53
 _LONGS = 2**63
 _DECIMAL_128 = Context(prec=34)
 _MADE_UP_ENDING = re.compile(rf"__(?:{'|'.join(_TYPES)}|[0-9a-f]{{8}})\Z", re.IGNORECASE)
+_TYPE_ENDING = re.compile(rf"__(?:{'|'.join(_TYPES)})\Z")
 _OBJECT_ID = re.compile(r"[0-9a-f]{24}")
 _JSON_START = re.compile(r'["{\d-]|true$|false$|null$')
 
@@ -48,7 +50,7 @@ def key_text(value: Any) -> str:
     """An `_id` of any type as text. A string is quoted if it could be taken for something else."""
     if isinstance(value, ObjectId) or (type(value) is str and key_value(value) is value):
         return str(value)
-    return _json(_with_plain_numbers(value))
+    return json_text(_with_plain_numbers(value))
 
 
 def key_value(text: str) -> Any:
@@ -73,7 +75,7 @@ class DocumentShape:
             name = column_name(field)
             # Tables ignore case, and MongoDB does not.
             if _looks_made_up(field) or spelled.setdefault(name.lower(), name) != name:
-                name = f"{name}__{zlib.crc32(field.encode()):08x}"
+                name = _with_hash(field)
             own = stored.get(name, _TYPES[next(iter(by_type))])
             # Drivers store 5 and 5.5 as different types, but they belong in one column.
             if own == pa.int64() and "double" in by_type and stored.try_doubles(name):
@@ -85,6 +87,26 @@ class DocumentShape:
                 cells = [convert(values[index]) if index in values else None for index in range(len(rows))]
                 arrays[name if kind == own else f"{name}__{type_name}"] = pa.array(cells, kind)
         return arrays
+
+
+def document_of(row: Row) -> Row:
+    """A document that gives this row of a table. What the row has as text stays text."""
+    return {_field_of(name): value for name, value in row.items() if value is not None}
+
+
+@lru_cache(4096)
+def _field_of(column: str) -> str:
+    name = _TYPE_ENDING.sub("", column)
+    unhashed = name.rpartition("__")[0]
+    for field in (unhashed, unhashed.partition("_")[2]):
+        if _with_hash(field) == name:
+            return field
+    unprefixed = name.partition("_")[2]
+    return unprefixed if column_name(unprefixed) == name else name
+
+
+def _with_hash(field: str) -> str:
+    return f"{column_name(field)}__{zlib.crc32(field.encode()):08x}"
 
 
 def _looks_made_up(field: str) -> bool:
@@ -118,8 +140,8 @@ def _make_doubles(by_type: dict[str, dict[int, Any]]) -> None:
 
 
 def _text(value: Any) -> str:
-    return str(value) if isinstance(value, str | ObjectId | Decimal128) else _json(value)
+    return str(value) if isinstance(value, str | ObjectId | Decimal128) else json_text(value)
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json_util.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -8,21 +8,28 @@ no row goes back in time, and a row that the table already has is not written ag
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from producers.cdc._errors import BadChangeError, SourceError
+from producers.cdc._activity import Activity
+from producers.cdc._errors import BadChangeError, SourceUnavailableError
 from producers.cdc._gaps import Key, fill_gaps, keys_of
 from producers.cdc._mirror import Marker, Mirror
-from producers.cdc._misfits import IN_THE_LOG, IN_THE_SOURCE, misfits_in, naming_rows, row_name
+from producers.cdc._misfits import misfits_in, naming_rows, row_name
 from producers.cdc._pending import DELETE, INSERT, UPDATE, Pending, Run
 from producers.cdc._shapes import Row, column_name
-from producers.cdc._source import Entry, Position, Source, SourceTable
+from producers.cdc._source import Entry, Position, Source, SourceTable, TableError
+from queue_tables import InvalidArgumentError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.rows import to_dicts
 
+TABLE_ERRORS = (BadChangeError, InvalidArgumentError, TableError)  # which concern no other table
+
+_UNLOGGED = "The table has changed without a trace in the log, as under sql_log_bin=0."
 _FIRST_CHUNK_ROWS = 1000
 _CHUNK_BYTES = 16 * 2**20
 _KEYS_PER_QUERY = 1000
@@ -33,7 +40,8 @@ _VISIBILITY_SECONDS = 30.0
 class Follower:
     """`copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`.
 
-    `signature` is None while the table may differ from the source in a way that only a new copy mends.
+    `signature` is None while the table may differ from the source in a way that only a new copy mends. A table
+    that `is_in_doubt` needs a new copy too, but one that is under way may finish first.
     """
 
     def __init__(self, source: Source, table: SourceTable, mirror: Mirror, marker: Marker) -> None:
@@ -43,7 +51,10 @@ class Follower:
         self.signature: int | None = marker.get("signature")
         self.copy: dict[str, Any] | None = marker.get("copy")
         self.is_in_source = True
-        self.pending = Pending()
+        self.is_in_doubt: bool = marker.get("doubt", False)
+        self.pending: list[Entry] = []
+        self._activity = Activity(*marker.get("activity", ()))
+        self._causes_told: set[str] = set()
         self.copied_rows = self.changes = 0
         self._touched: deque[tuple[float, set[Key]]] = deque()
         self._chunk_read_at: float | None = None
@@ -54,42 +65,63 @@ class Follower:
     def stored_position(self) -> Position:
         return tuple(self._stored["position"])
 
+    @property
+    def needs_copy(self) -> bool:
+        return self.position is None or self.signature is None
+
+    @property
+    def was_left_behind(self) -> bool:
+        """Whether the table says that it has missed changes, and so needs a copy wherever the log is read from."""
+        return bool(self._stored) and self._stored["signature"] is None
+
+    @property
+    def has_unexplained_times(self) -> bool:
+        return self.table.times is not None and not self._activity.explains(self.table.times)
+
     def see(self, table: SourceTable) -> None:
         """Take in the source's latest description of the table."""
         is_level = self.signature == table.signature or self.signature in table.earlier_signatures
         self.table, self.signature = table, table.signature if is_level else None
-        key = tuple(map(column_name, self.table.key))
-        self.mirror.key = self.mirror.key or key
-        if {name.lower() for name in key} != {name.lower() for name in self.mirror.key}:
-            raise SourceError(
-                f"The primary key of {self.table.name} is ({', '.join(key)}) in the source, but "
-                f"({', '.join(self.mirror.key)}) in {self.mirror.name}. Drop that table, and it is copied anew."
-            )
+
+    def check_times(self) -> None:
+        """Doubt the table if its times show a change that the log lacks. The log must have been read past them."""
+        if self.has_unexplained_times:
+            is_known = self.is_in_doubt or self.signature is None or not self._activity.defined_at
+            if not is_known:
+                self._doubt(_UNLOGGED)
+            self.is_in_doubt = True
+        if self.table.times is not None:
+            self._activity.accept(self.table.times)
 
     def begin_copy(self) -> None:
-        """Compare the whole table with the source, from the first key. The next commit stores that."""
+        """Compare the whole table with the source, from the first key. The log must have been read to its end."""
         self.commit()
         self.mirror.conform([Run(self.table.shape, [])])
         assert self.mirror.table is not None
         self._restart({"after": None, "sweep": bool(len(self.mirror.table.files()))})
+        self.position = max(self.position or (), self._source.position)
+        self.signature, self.is_in_doubt = self.table.signature, False
+        self.commit()
 
     def take(self, entry: Entry) -> None:
         """Take in what an entry says about this table, unless that is stored already."""
         if self.position is None or entry.position <= self.position:
             return
-        if entry.stale is not None and entry.stale(self.table.name):
+        name = self.table.name
+        if entry.stale is not None and entry.stale(name):
             self.signature = None
-        if self.table.name in entry.truncated:
+        if entry.doubt is not None and entry.doubt.concerns(name):
+            self._doubt(entry.doubt.cause)
+        if entry.redefined is not None and entry.redefined(name):
+            self._activity.definition_logged_at = entry.logged_at
+        if name in entry.truncated:
             self.commit()
             self._restart(None)  # every row from here on is in the log
             self.position = entry.position
             self._commit(None, truncates=True)
-        elif entry.table == self.table.name:
-            asks_source = (
-                self.copy is not None or self.signature is None or not self._source.gaps_are_unchanged
-            )
-            for change in entry.changes:
-                self.pending.add(change, self.table.key, self.mirror.name, asks_source=asks_source)
+        elif entry.table == name:
+            self.pending.append(entry)
+            self._activity.write_logged_at = entry.logged_at
             self.changes += len(entry.changes)
         self.position = entry.position
 
@@ -97,21 +129,26 @@ class Follower:
         """Store the changes taken in. `position` says that the log has no more for this table up to there."""
         if self.position is None:
             return
-        self.position = max(self.position, position or self.position)
-        pending, self.pending = self.pending, Pending()
+        end = max(self.position, position or self.position)
+        entries, self.pending = self.pending, []
         try:
-            rows = self._rows_of(pending)
-        except BadChangeError:
-            pending = self._without_misfits(pending)
-            rows = self._rows_of(pending)
-        if rows is not None and pending.gaps:
-            rows = self._filled(rows, pending)
-        if rows is not None and self.copy is not None:
-            self._touched.append((time.monotonic(), set(keys_of(rows, self.mirror.key))))
-        horizon = (self._chunk_read_at or time.monotonic()) - _VISIBILITY_SECONDS
-        while self._touched and self._touched[0][0] < horizon:
-            self._touched.popleft()
-        self._commit(rows, IN_THE_LOG)
+            while entries:
+                is_level = self.signature is not None and not (self.copy and self.copy["sweep"])
+                whole, is_exact = self._source.complete(self.table, entries, self._find, is_level=is_level)
+                entries = entries[len(whole) :]
+                self.position = whole[-1].position if entries else end
+                self._store(whole, is_exact=is_exact)
+        except TABLE_ERRORS as error:  # the log would bring the same changes for ever
+            self._source.notify(
+                f"Changes to {self.table.name} are passed over, and it is compared with the source again. {error}"
+            )
+            self.signature = None
+        self.position = end
+        self._commit(None)
+
+    def rewind(self) -> None:
+        """After a step of the copy has failed: the next one reads the same rows again."""
+        self.copy, self._leftovers, self._chunk_read_at = self._stored.get("copy"), None, None
 
     def copy_some(self, max_rows: int, catch_up: Callable[[], None]) -> None:
         """Take one step of the copy. `catch_up` applies the log up to the present."""
@@ -132,8 +169,56 @@ class Follower:
                 self._restart(None)
         self._chunk_read_at = None
 
+    def _doubt(self, cause: str) -> None:
+        self.is_in_doubt = True
+        if cause not in self._causes_told:
+            self._causes_told.add(cause)
+            self._source.notify(f"Table {self.table.name} will be compared with the source again. {cause}")
+
+    def _store(self, entries: Sequence[Entry], *, is_exact: bool) -> None:
+        if any(entry.stale and entry.stale(self.table.name) for entry in entries) or not (
+            is_exact or self.copy
+        ):
+            self.signature = None
+        pending = Pending()
+        asks_source = self.copy is not None or self.signature is None or not self._source.gaps_are_unchanged
+        for entry in entries:
+            for change in entry.changes:
+                pending.add(change, self.table.key, self.mirror.name, asks_source=asks_source)
+        try:
+            rows = self._rows_of(pending)
+        except BadChangeError:
+            pending = self._without_misfits(pending)
+            rows = self._rows_of(pending)
+        if rows is not None and pending.gaps:
+            rows = self._filled(rows, pending)
+        if self.copy is not None and not is_exact:  # the copy has to bring those rows, from a later read
+            self._restart(dict(self.copy))
+        elif self.copy is not None and rows is not None:
+            self._touched.append((time.monotonic(), set(keys_of(rows, self.mirror.key))))
+        horizon = (self._chunk_read_at or time.monotonic()) - _VISIBILITY_SECONDS
+        while self._touched and self._touched[0][0] < horizon:
+            self._touched.popleft()
+        self._commit(rows)
+
+    def _find(self, keys: Sequence[Key]) -> list[Row]:
+        return to_dicts(
+            self.mirror.find(pa.table(list(zip(*keys, strict=True)), names=list(self.mirror.key)))
+        )
+
+    @contextmanager
+    def _reading_source(self) -> Iterator[None]:
+        """For a query of this table. If the server refuses it for good, the other tables can still be read."""
+        try:
+            yield
+        except self._source.driver_errors as error:
+            explained = self._source.explain(error)
+            if isinstance(explained, SourceUnavailableError):
+                raise
+            raise TableError(f"Table {self.table.name} cannot be read. {explained}") from None
+
     def _rows_of(self, pending: Pending) -> pa.Table | None:
-        return _with_kind(self._conform(pending.runs, IN_THE_LOG), pending.kinds) if pending else None
+        return _with_kind(self._conform(pending.runs), pending.kinds) if pending else None
 
     def _without_misfits(self, pending: Pending) -> Pending:
         """The log keeps a bad value for ever. A copy finds the row corrected, or stops until it is."""
@@ -150,11 +235,11 @@ class Follower:
         kept.gaps = {index: gap._replace(asks_source=True) for index, gap in kept.gaps.items()}
         return kept
 
-    def _conform(self, runs: Sequence[Run], remedy: str) -> pa.Table:
+    def _conform(self, runs: Sequence[Run]) -> pa.Table:
         def row_at(index: int) -> Row:
             return [row for run in runs for row in run.rows][index]
 
-        with naming_rows(self.mirror.name, self.table.key, row_at, remedy):
+        with naming_rows(self.mirror.name, self.table.key, row_at):
             return self.mirror.conform(runs, range(sum(len(run.rows) for run in runs)))
 
     def _restart(self, copy: dict[str, Any] | None) -> None:
@@ -163,8 +248,9 @@ class Follower:
 
     def _read_chunk(self, copy: dict[str, Any], max_rows: int) -> tuple[pa.Table, dict[str, Any] | None]:
         limit = min(self._chunk_rows, max_rows)
-        found, last = self._source.chunk(self.table, copy["after"], limit)
-        rows = self._conform([Run(self.table.shape, found)], IN_THE_SOURCE)
+        with self._reading_source():
+            found, last = self._source.chunk(self.table, copy["after"], limit)
+        rows = self._conform([Run(self.table.shape, found)])
         self._chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(1, rows.nbytes))
         if len(found) >= limit:
             return rows, copy | {"after": last}
@@ -213,14 +299,15 @@ class Follower:
         spelled = {name.lower(): name for name in keys.column_names}
         wanted = keys_of(keys, [spelled[column_name(name).lower()] for name in self.table.key])
         wanted = list(dict.fromkeys(wanted)) if self.is_in_source else []
-        found = [
-            row
-            for start in range(0, len(wanted), _KEYS_PER_QUERY)
-            for row in self._source.fetch(self.table, wanted[start : start + _KEYS_PER_QUERY])
-        ]
-        return self._conform([Run(self.table.shape, found)], IN_THE_SOURCE)
+        with self._reading_source():
+            found = [
+                row
+                for start in range(0, len(wanted), _KEYS_PER_QUERY)
+                for row in self._source.fetch(self.table, wanted[start : start + _KEYS_PER_QUERY])
+            ]
+        return self._conform([Run(self.table.shape, found)])
 
-    def _commit(self, rows: pa.Table | None, remedy: str = IN_THE_SOURCE, *, truncates: bool = False) -> None:
+    def _commit(self, rows: pa.Table | None, *, truncates: bool = False) -> None:
         marker = {
             "source": self._source.identity,
             "table": self.table.name,
@@ -228,11 +315,11 @@ class Follower:
             "signature": self.signature,
             "copy": self.copy,
         }
+        if self.table.times is not None:
+            marker |= {"doubt": self.is_in_doubt, "activity": list(astuple(self._activity))}
         if rows is not None or truncates or marker != self._stored:
             given = pa.table({}) if rows is None else rows
-            with naming_rows(
-                self.mirror.name, self.mirror.key, lambda at: to_dicts(given.slice(at, 1))[0], remedy
-            ):
+            with naming_rows(self.mirror.name, self.mirror.key, lambda at: to_dicts(given.slice(at, 1))[0]):
                 self.mirror.commit(rows, marker, range(len(given)), truncates=truncates)
             self._stored = marker
 

@@ -7,8 +7,7 @@ from producers.cdc._errors import BadChangeError
 from producers.cdc._pending import Run
 from producers.cdc._shapes import Row, TypedShape
 
-IN_THE_SOURCE = "Correct the row in the source, and run the sync again."
-IN_THE_LOG = "Correct the row in the source, and run the sync once with --recopy (recopy=True)."
+_REMEDY = "Correct the row in the source, and run the sync again."
 
 
 def misfits_in(runs: Sequence[Run]) -> Iterator[tuple[int, Row, str]]:
@@ -27,7 +26,7 @@ def row_name(table: str, key: Sequence[str], row: Row) -> str:
 
 
 @contextmanager
-def naming_rows(table: str, key: Sequence[str], row_at: Callable[[int], Row], remedy: str) -> Iterator[None]:
+def naming_rows(table: str, key: Sequence[str], row_at: Callable[[int], Row]) -> Iterator[None]:
     """For a call whose origins are the rows' indexes."""
     try:
         yield
@@ -37,4 +36,4 @@ def naming_rows(table: str, key: Sequence[str], row_at: Callable[[int], Row], re
         if "--recopy" in error.problem:  # the fault is a whole column's, and has its own remedy
             raise BadChangeError(error.problem, table) from None
         origin = row_name(table, key, row_at(error.origin))
-        raise BadChangeError(f"{error.problem} {remedy}", origin) from None
+        raise BadChangeError(f"{error.problem} {_REMEDY}", origin) from None

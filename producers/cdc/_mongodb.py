@@ -5,39 +5,55 @@ what a majority has, as the stream does, so neither sees a write that is later r
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import bson
 from bson import Timestamp, json_util
+from bson.errors import BSONError, InvalidBSON
+from bson.raw_bson import RawBSONDocument
 from pymongo import MongoClient, errors
 
 from producers.cdc._address import PASSWORD_VARIABLE
-from producers.cdc._documents import KEY, DocumentShape, key_text, key_value
+from producers.cdc._documents import KEY, DocumentShape, key_value
 from producers.cdc._errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._gaps import Key
+from producers.cdc._mongodb_updates import Update, Versions
 from producers.cdc._pending import DELETE, INSERT, UPDATE, Change
 from producers.cdc._shapes import Row
-from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, signature_of
+from producers.cdc._source import (
+    CONNECT_SECONDS,
+    Completed,
+    Entry,
+    FindStored,
+    Position,
+    Source,
+    SourceTable,
+    signature_of,
+)
 
 _WAIT_MS = 100
-_EVENTS_PER_LOOKUP = 500
-_CHUNK_BYTES = 64 * 2**20
+_READ_BYTES = 16 * 2**20
 _OLDEST_WIRE_VERSION = 17  # of MongoDB 6.0
 _UNAUTHORIZED, _BAD_PASSWORD, _HISTORY_LOST = 13, 18, (280, 286)
 _PASSING = (2, 43, 175, 237)  # a collection was dropped under a query, or a cursor was killed
 _NO_SNAPSHOT = (72, 239, 246)  # the server cannot read as of that time, or no longer
 _KINDS = {"insert": INSERT, "update": UPDATE, "replace": UPDATE, "delete": DELETE}
 _SHAPE = DocumentShape()
+# An event of over 16 MiB would end the stream, so an update keeps its description only if that is needed and fits.
+_NEEDS_NO_DESCRIPTION = {"$or": ["$fullDocument", {"$gt": [{"$bsonSize": "$updateDescription"}, 15 * 2**20]}]}
+_PIPELINE: list[Row] = [
+    {"$match": {"operationType": {"$in": [*_KINDS, "drop", "rename", "dropDatabase", "invalidate"]}}},
+    {"$set": {"updateDescription": {"$cond": [_NEEDS_NO_DESCRIPTION, "$$REMOVE", "$updateDescription"]}}},
+]
 
 
 class MongoDb(Source):
-    driver_errors = (errors.PyMongoError,)
+    driver_errors = (errors.PyMongoError, BSONError)
 
     @cached_property
     def _closers(self) -> ExitStack:
@@ -65,7 +81,6 @@ class MongoDb(Source):
         )
         self._database = self._closers.enter_context(client)[address.name]
         self._watched: set[str] = set()
-        self._read_ahead_to = Timestamp(0, 0)
         hello = self._database.command("hello")
         if "setName" not in hello and hello.get("msg") != "isdbgrid":
             raise SourceError(
@@ -74,6 +89,7 @@ class MongoDb(Source):
             )
         if hello["maxWireVersion"] < _OLDEST_WIRE_VERSION:
             raise SourceError(f"{address} is older than MongoDB 6.0. Upgrade it.")
+        self._check_spelling()
         self.identity = f"mongodb:{hello.get('setName', 'sharded')}/{address.name}"
 
     def tables(self) -> dict[str, SourceTable]:
@@ -90,19 +106,21 @@ class MongoDb(Source):
         }
 
     def start(self, position: Position | None) -> None:
-        self._stream = self._closers.enter_context(
-            self._database.watch(
-                [{"$project": {"updateDescription": 0}}],
+        raw: Any = self._database.codec_options.with_options(document_class=RawBSONDocument)
+        self._stream: Any = self._closers.enter_context(
+            self._database.with_options(raw).watch(
+                _PIPELINE,
+                show_expanded_events=True,  # for the paths of fields with dots in their names
                 full_document="whenAvailable",
                 start_after=None if position is None else {"_data": position[0]},
                 max_await_time_ms=_WAIT_MS,
             )
         )
-        self._unread: list[Entry] = []
+        self._unread: deque[Entry] = deque()
         self.position = position or ("",)
         if position is None:
             self._read_some()
-            self.position, self._unread = self._unread[-1].position, []
+            self.position, self._unread = self._unread[-1].position, deque()
 
     def watch(self, tables: Sequence[SourceTable]) -> bool:
         self._watched |= {table.name for table in tables}
@@ -116,7 +134,7 @@ class MongoDb(Source):
                 is_drained = self._read_some()
                 reached = _time_of(self._unread[-1].position)
                 is_done = (is_drained and reached >= end) or (to_the_end and reached > end)
-            entry = self._unread.pop(0)
+            entry = self._unread.popleft()
             self.position = max(self.position, entry.position)
             yield entry
 
@@ -130,7 +148,12 @@ class MongoDb(Source):
         return rows, _exact_json(rows[-1][KEY]) if rows else after
 
     def fetch(self, table: SourceTable, keys: Sequence[Key]) -> list[Row]:
-        return self._find(table.name, [key_value(text) for (text,) in keys])
+        return list(self._database[table.name].find({KEY: {"$in": [key_value(text) for (text,) in keys]}}))
+
+    def complete(
+        self, table: SourceTable, entries: Sequence[Entry], find: FindStored, *, is_level: bool
+    ) -> Completed:
+        return Versions(find, partial(self._find_as_of, table.name), is_level=is_level).complete(entries)
 
     def explain(self, error: Exception) -> SourceError:
         details, code = getattr(error, "details", None), getattr(error, "code", None)
@@ -161,97 +184,69 @@ class MongoDb(Source):
         )
         return latest
 
-    def _find(self, collection: str, ids: Sequence[Any]) -> list[Row]:
-        return list(self._database[collection].find({KEY: {"$in": ids}}))
+    def _check_spelling(self) -> None:
+        """MongoDB forbids two names that differ only in case, but finds nothing under the wrong one."""
+        name = self.address.name
+        listed = self._database.client.list_databases(nameOnly=True, authorizedDatabases=True)
+        for other in (one["name"] for one in listed):
+            if other != name and other.lower() == name.lower():
+                raise SourceError(
+                    f"The server spells the database of {self.address} as {other}. Correct the URL."
+                )
 
     def _read_some(self) -> bool:
         """Queue some entries, at least one. True if the stream has no more for now."""
         if not self._stream.alive:  # the database was dropped
             self.start((self._token(),))
-        events: list[Row] = []
         size_bytes, due_at = 0, time.monotonic() + _WAIT_MS / 1000
-        while not events or (
-            len(events) < _EVENTS_PER_LOOKUP
-            and size_bytes < _CHUNK_BYTES
-            and time.monotonic() < due_at
-            and self._stream.alive
+        while not self._unread or (
+            size_bytes < _READ_BYTES and time.monotonic() < due_at and self._stream.alive
         ):
             if (event := self._stream.try_next()) is None:
-                self._unread += [*self._entries_of(events), Entry((self._token(),), ends_transaction=True)]
+                self._unread.append(Entry((self._token(),), ends_transaction=True))
                 return True
-            event["size_bytes"] = len(bson.encode(event.get("fullDocument") or {}))
-            size_bytes += event["size_bytes"]
-            events.append(event)
-        self._unread += self._entries_of(events)
+            self._unread.append(self._entry_of(event))
+            size_bytes += len(event.raw)
         return False
 
     def _token(self) -> str:
         assert self._stream.resume_token is not None
         return str(self._stream.resume_token["_data"])
 
-    def _add_post_images(self, events: Sequence[Row]) -> None:
-        """Unless its collection keeps them, an updated document is read as of a time before it changed again.
-
-        Of a document's updates that no read can tell apart, as in one transaction, only the last gets it.
-        """
-        waiting: dict[tuple[str, str], Row] = {}
-        at = Timestamp(0, 0)
-        writes = (
-            one for one in events if one["operationType"] in _KINDS and one["ns"]["coll"] in self._watched
-        )
-        for when, group in groupby(writes, itemgetter("clusterTime")):
-            last = {(one["ns"]["coll"], key_text(one["documentKey"][KEY])): one for one in group}
-            if when > self._read_ahead_to and not waiting.keys().isdisjoint(last):
-                self._look_up(waiting, at)
-                if when > self._read_ahead_to:  # or else that read came too late
-                    waiting = {}
-            for document, event in last.items():
-                if overtaken := waiting.pop(document, None):
-                    overtaken["fullDocument"] = None
-                if event["operationType"] == "update" and not event.get("fullDocument"):
-                    waiting[document], at = event, when
-        self._look_up(waiting, at)
-
-    def _look_up(self, updates: Mapping[tuple[str, str], Row], at: Timestamp) -> None:
-        wanted: dict[str, list[Any]] = {}
-        for (name, _), event in updates.items():
-            wanted.setdefault(name, []).append(event["documentKey"][KEY])
-        for name, ids in wanted.items():
-            for row in self._find_as_of(name, ids, at):
-                if update := updates.get((name, key_text(row[KEY]))):
-                    update["fullDocument"] = row
-
-    def _find_as_of(self, collection: str, ids: Sequence[Any], at: Timestamp) -> list[Row]:
-        """Or as they are now, if the server has forgotten. No later read then goes back before that."""
+    def _find_as_of(self, collection: str, ids: Sequence[Any], at: Timestamp) -> list[Row] | None:
+        """None if the server has forgotten that time."""
         command = {
             "find": collection,
             "filter": {KEY: {"$in": ids}},
             "batchSize": len(ids) + 1,
-            "readConcern": {"level": "snapshot", "atClusterTime": max(at, self._read_ahead_to)},
+            "readConcern": {"level": "snapshot", "atClusterTime": at},
         }
         try:
             return list(self._database.cursor_command(command, codec_options=self._database.codec_options))
         except errors.OperationFailure as error:
             if error.code not in _NO_SNAPSHOT:
                 raise
-        rows = self._find(collection, ids)
-        self._read_ahead_to = self._majority_time()
-        return rows
+        return None
 
-    def _entries_of(self, events: Sequence[Row]) -> Iterator[Entry]:
-        self._add_post_images(events)
-        for event in events:
-            entry = Entry((event["_id"]["_data"],), ends_transaction="txnNumber" not in event)
-            name, kind = event.get("ns", {}).get("coll"), _KINDS.get(event["operationType"])
-            if kind is None:  # dropped or renamed
-                names = {name, event.get("to", {}).get("coll")}
-                yield entry._replace(stale=names.__contains__)
-                continue
-            row = {KEY: event["documentKey"][KEY]} if kind == DELETE else event.get("fullDocument")
-            size_bytes = event["size_bytes"] or len(bson.encode(row or {}))
-            yield entry._replace(
-                table=name, changes=[Change(_SHAPE, kind, row)] if row else (), size_bytes=size_bytes
+    def _entry_of(self, raw: RawBSONDocument) -> Entry:
+        """Only the documents of watched collections are decoded, as any can hold text that is not UTF-8."""
+        entry = Entry((raw["_id"]["_data"],), ends_transaction="txnNumber" not in raw)
+        name, kind = raw.get("ns", {}).get("coll"), _KINDS.get(raw["operationType"])
+        if kind is None:  # dropped or renamed
+            return entry._replace(stale={name, raw.get("to", {}).get("coll")}.__contains__)
+        if name not in self._watched:
+            return entry
+        try:
+            event = bson.decode(raw.raw, self._database.codec_options)
+        except InvalidBSON:
+            return entry._replace(stale={name}.__contains__)
+        row = event.get("fullDocument") or {KEY: event["documentKey"][KEY]}
+        change = Change(_SHAPE, kind, row)
+        if kind == UPDATE and not event.get("fullDocument"):
+            change = Update(
+                _SHAPE, kind, row, description=event.get("updateDescription"), at=event["clusterTime"]
             )
+        return entry._replace(table=name, changes=[change], size_bytes=len(raw.raw))
 
 
 def _exact_json(value: Any) -> str:

@@ -1,8 +1,7 @@
 """MySQL as a source. It only reads, and takes no lock beyond those of a plain SELECT."""
 
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -13,12 +12,14 @@ from urllib.parse import urlsplit
 import pymysql
 
 from producers.cdc._address import PASSWORD_VARIABLE
-from producers.cdc._binlog import Binlog, Stamp, file_number, replaced_log, stamp_at
+from producers.cdc._binlog import Binlog, Scope, Stamp, file_number, replaced_log, stamp_at
 from producers.cdc._errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._gaps import Key
-from producers.cdc._mysql_types import base_name, column_for
-from producers.cdc._shapes import Row, TypedShape
-from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, signature_of
+from producers.cdc._mysql_catalog import quoted, read_cascades, read_tables
+from producers.cdc._mysql_charsets import Charsets
+from producers.cdc._mysql_types import base_name
+from producers.cdc._shapes import Row
+from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, TableError
 from producers.cdc._values import clock_text
 from queue_tables import InvalidArgumentError
 
@@ -26,32 +27,28 @@ _NEEDED = {
     "binlog_format": "ROW",
     "binlog_row_image": "FULL",
     "binlog_row_metadata": "FULL",
-    "binlog_transaction_compression": "OFF",
 }
-_CONSULTED = ("log_bin", "server_uuid", "version", "innodb_native_foreign_keys", "lower_case_table_names")
 _PARAMETERS = ("ssl_ca", "ssl_cert", "ssl_key", "ssl_verify_identity", "unix_socket")
 _ANSWER_SECONDS = 300
 _SETTLE_SECONDS = 30.0
-_LOGS_CASCADES_FROM = (9, 6)
+_UNLIMITED = 2**64 - 1
 _KEEP_THE_LOG = "Set binlog_expire_logs_seconds above the longest downtime."
 
 _BAD_PASSWORD, _NO_DATABASE, _BAD_SYNTAX, _LOG_UNREADABLE = 1045, 1049, 1064, 1236
 _DENIED = (1044, 1142, 1143, 1227)
 _PASSING = (1040, 1053, 1054, 1146, 1205, 1317, 1412, 2003, 2006, 2013, 4031)
 
-_COLUMNS = """
-    SELECT c.TABLE_NAME, c.COLUMN_NAME, c.COLUMN_TYPE FROM information_schema.COLUMNS c
-        JOIN information_schema.TABLES t USING (TABLE_SCHEMA, TABLE_NAME)
-    WHERE c.TABLE_SCHEMA = DATABASE() AND t.TABLE_TYPE = 'BASE TABLE' ORDER BY c.ORDINAL_POSITION
-"""
-_KEYS = """
-    SELECT TABLE_NAME, COLUMN_NAME FROM information_schema.STATISTICS
-    WHERE TABLE_SCHEMA = DATABASE() AND INDEX_NAME = 'PRIMARY' ORDER BY SEQ_IN_INDEX
-"""
-_CASCADES = """
-    SELECT DISTINCT TABLE_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE CONSTRAINT_SCHEMA = DATABASE()
-        AND (DELETE_RULE IN ('CASCADE', 'SET NULL') OR UPDATE_RULE IN ('CASCADE', 'SET NULL'))
-"""
+# Whatever the server has set for new sessions. Older servers lack some of these.
+_SESSION = {
+    "time_zone": "+00:00",
+    "sql_mode": "",
+    "autocommit": "ON",
+    "transaction_isolation": "READ-COMMITTED",
+    "max_execution_time": 0,
+    "wait_timeout": 86_400,
+    "information_schema_stats_expiry": 0,
+    "show_gipk_in_create_table_and_information_schema": "ON",
+}
 _COMMITTING = """
     SELECT ID FROM information_schema.PROCESSLIST
     WHERE STATE = 'waiting for handler commit' OR STATE LIKE 'Waiting for semi-sync ACK%'
@@ -67,13 +64,8 @@ class MySql(Source):
         return ExitStack()
 
     def connect(self) -> None:
-        self._sql = self._closers.enter_context(
-            pymysql.connect(**self._settings(), database=self.address.name)
-        )
-        self._watched: set[str] = set()
-        self._query("SET time_zone = '+00:00', sql_mode = ''")
-        names = (*_NEEDED, *_CONSULTED)
-        self._variables = dict(self._query("SHOW GLOBAL VARIABLES WHERE Variable_name IN %s", [names]))
+        self._types: dict[str, dict[str, str]] = {}
+        self._open_session()
         if "server_uuid" not in self._variables or "binlog_row_metadata" not in self._variables:
             raise SourceError(
                 f"{self.address} is version {self._variables['version']}. Use MySQL 8.0 or later."
@@ -85,28 +77,19 @@ class MySql(Source):
                 f"{self.address} has {', '.join(f'{name}={self._variables[name]}' for name in wrong)}. "
                 f"Run SET PERSIST {', '.join(f'{name} = {_NEEDED[name]!r}' for name in wrong)}."
             )
+        fold: Callable[[str], str] = str if self._variables["lower_case_table_names"] == "0" else str.lower
+        self._scope = Scope(fold(self.address.name), fold)
         self._check_filters()
+        self._check_replica()
         self.identity = f"mysql:{self._variables['server_uuid']}/{self.address.name}"
 
     def tables(self) -> dict[str, SourceTable]:
-        self._types: dict[str, dict[str, str]] = defaultdict(dict)
-        keys: dict[str, tuple[str, ...]] = defaultdict(tuple)
-        for table, column, sql_type in self._query(_COLUMNS):
-            self._types[table][column] = sql_type
-        for table, column in self._query(_KEYS):
-            keys[table] += (column,)
-        return {
-            name: SourceTable(
-                name,
-                keys[name],
-                TypedShape({column: column_for(sql_type) for column, sql_type in types.items()}),
-                signature_of(types),
-                None
-                if keys[name]
-                else f"It has no primary key. Run ALTER TABLE {_quoted(name)} ADD PRIMARY KEY (...).",
-            )
-            for name, types in self._types.items()
-        }
+        tables, types = read_tables(self._query)
+        self._types |= types  # a table that has gone may still be asked for rows
+        # Before 9.6 there is no such variable, and InnoDB always carries out the cascades.
+        if self._variables.get("innodb_native_foreign_keys", "ON") == "ON":
+            self._scope.cascades = read_cascades(self._query, self.address.name, self._scope.fold)
+        return tables
 
     def start(self, position: Position | None) -> None:
         position = position or self._end()
@@ -117,7 +100,7 @@ class MySql(Source):
             number, offset = position[4:]
             stamp = stamp_at(self._settings(), logs[number][0], offset)
         self._binlog = Binlog(
-            self._settings(), self.address.name, (logs[number][0], offset), stamp, self._watched
+            self._settings(), (logs[number][0], offset), stamp, self._scope, Charsets(self._query)
         )
         self._closers.callback(self._binlog.close)
         self.position = self._binlog.position
@@ -126,16 +109,8 @@ class MySql(Source):
         self._checked_stamp(position, self._logs())
 
     def watch(self, tables: Sequence[SourceTable]) -> bool:
-        names = {table.name for table in tables}
-        version = tuple(int(part) for part in self._variables["version"].split(".")[:2])
-        is_native = version < _LOGS_CASCADES_FROM or self._variables.get("innodb_native_foreign_keys") == "ON"
-        if is_native and (new := names - self._watched):
-            for name in new.intersection(name for (name,) in self._query(_CASCADES)):
-                self.notify(
-                    f"This server does not log what a foreign key's CASCADE or SET NULL does to {name}. "
-                    "Only --recopy brings those changes over."
-                )
-        self._watched |= names
+        scope = self._scope
+        scope.wanted |= {(scope.database, scope.fold(table.name)): table.name for table in tables}
         return False
 
     def settle(self, tables: Sequence[SourceTable]) -> None:
@@ -146,6 +121,10 @@ class MySql(Source):
             committing := committing.intersection(self._query(_COMMITTING))
         ) and time.monotonic() < give_up_at:
             self.pause(0.01)
+        # A later change within the same second would not show in a table's times.
+        latest = {second for table in tables for second in table.times or ()}
+        while self._query("SELECT UNIX_TIMESTAMP()")[0][0] in latest and time.monotonic() < give_up_at:
+            self.pause(0.02)
 
     def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
         for entry in self._binlog.entries(self._end() if to_the_end else None):
@@ -153,7 +132,7 @@ class MySql(Source):
             yield entry
 
     def chunk(self, table: SourceTable, after: Any, limit: int) -> tuple[list[Row], Any]:
-        types, key = self._types[table.name], [_quoted(name) for name in table.key]
+        types, key = self._types[table.name], [quoted(name) for name in table.key]
         start = ""
         if after is not None:  # spelled out, as MySQL does not use the index to compare rows
             values = [self._sql.escape(_from_json(value)) for value in after]
@@ -171,7 +150,7 @@ class MySql(Source):
             return str(self._sql.escape(value.replace(tzinfo=None) if isinstance(value, datetime) else value))
 
         listed = ", ".join(f"({', '.join(map(literal, key))})" for key in keys)
-        return self._select(table, f"WHERE ({', '.join(map(_quoted, table.key))}) IN ({listed})", [])[0]
+        return self._select(table, f"WHERE ({', '.join(map(quoted, table.key))}) IN ({listed})", [])[0]
 
     def explain(self, error: Exception) -> SourceError:
         code = error.args[0] if error.args else None
@@ -195,6 +174,15 @@ class MySql(Source):
     def close(self) -> None:
         with suppress(pymysql.MySQLError):  # a lost connection counts as closed already
             self._closers.close()
+
+    def _open_session(self) -> None:
+        self._sql = pymysql.connect(**self._settings(), database=self.address.name)
+        self._closers.callback(_disconnect, self._sql)
+        # These come first, as the server's own settings could garble or cut the next answer.
+        self._query("SET NAMES utf8mb4, sql_select_limit = %s, sql_big_selects = ON", [_UNLIMITED])
+        self._variables = dict(self._query("SHOW GLOBAL VARIABLES"))
+        session = {name: value for name, value in _SESSION.items() if name in self._variables}
+        self._query(f"SET {', '.join(f'{name} = %s' for name in session)}", list(session.values()))
 
     def _settings(self) -> dict[str, Any]:
         address, place = self.address, urlsplit(f"//{self.address.hosts}")
@@ -224,20 +212,27 @@ class MySql(Source):
 
     def _check_filters(self) -> None:
         only, ignored = self._log_status()[2:4]
-        if not (only or ignored):
-            return
         option, listed = ("--binlog-do-db", only) if only else ("--binlog-ignore-db", ignored)
-        fold = str if self._variables["lower_case_table_names"] == "0" else str.lower
-        if (fold(f",{self.address.name},") in fold(f",{listed},")) != bool(only):
+        if (f",{self._scope.database}," in self._scope.fold(f",{listed},")) != bool(only):
             raise SourceError(
                 f"{self.address} runs with {option}={listed}, so it logs no change to {self.address.name}. "
                 "Restart the server without that option. If tables were synced before, then run the sync once "
                 "with --recopy (recopy=True)."
             )
-        self.notify(
-            f"This server runs with {option}={listed}. It does not log a TRUNCATE or an ALTER TABLE from a "
-            "session whose default database is filtered out. Only --recopy brings those changes over."
-        )
+        if listed:
+            self.notify(
+                f"This server runs with {option}={listed}, so it logs no TRUNCATE or ALTER TABLE from a session "
+                "whose default database is filtered out. Remove that option."
+            )
+
+    def _check_replica(self) -> None:
+        is_new = "log_replica_updates" in self._variables
+        name = "log_replica_updates" if is_new else "log_slave_updates"
+        if self._variables[name] != "ON" and self._query(f"SHOW {'REPLICA' if is_new else 'SLAVE'} STATUS"):
+            raise SourceError(
+                f"{self.address} is a replica with {name}=OFF, so its log lacks the changes that it replicates. "
+                f"Restart it with {name}=ON, or sync from its source."
+            )
 
     def _checked_stamp(self, position: Position, logs: Mapping[int, tuple[str, int]]) -> Stamp:
         """A position of three parts has no stamp to compare."""
@@ -275,20 +270,31 @@ class MySql(Source):
         selected = ", ".join(
             [*(_selected(name, sql_type, ("bit",)) for name, sql_type in types.items()), *extras]
         )
-        found = self._query(f"SELECT {selected} FROM {_quoted(table.name)} {clauses}")
+        try:
+            found = self._query(f"SELECT {selected} FROM {quoted(table.name)} {clauses}")
+        except UnicodeDecodeError as error:
+            _disconnect(self._sql)  # the driver has left the rest of the answer unread
+            self._open_session()
+            raise TableError(
+                f"Table {table.name} has text that is not valid Unicode: {error.object!r:.60}. Correct it in "
+                "the source, and run the sync again."
+            ) from None
         return [dict(zip(types, values, strict=False)) for values in found], found[-1][
             len(types) :
         ] if found else ()
 
 
-def _quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
+def _disconnect(connection: Any) -> None:
+    if connection.open:
+        connection.close()
 
 
 def _selected(name: str, sql_type: str, as_numbers: Sequence[str]) -> str:
     if base_name(sql_type) == "float":
-        return f"{_quoted(name)} + 0e0"  # or it is sent rounded to six digits
-    return f"CAST({_quoted(name)} AS UNSIGNED)" if base_name(sql_type) in as_numbers else _quoted(name)
+        return f"{quoted(name)} + 0e0"  # or it is sent rounded to six digits
+    if base_name(sql_type) == "vector":
+        return f"CAST({quoted(name)} AS BINARY)"  # or PyMySQL takes it for text
+    return f"CAST({quoted(name)} AS UNSIGNED)" if base_name(sql_type) in as_numbers else quoted(name)
 
 
 def _to_json(value: Any) -> Any:

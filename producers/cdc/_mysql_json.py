@@ -1,22 +1,18 @@
-"""MySQL's binary JSON, read into what parsing the server's own text of the document gives.
-
-The log's driver has a reader too, but that garbles dates, times and bytes, and fails on some.
-"""
+"""MySQL's binary JSON, read into what parsing the server's own text of the document gives."""
 
 import base64
 import struct
 from typing import Any
 
-from pymysqlreplication.constants import FIELD_TYPE
+from pymysql.constants import FIELD_TYPE
 
+from producers.cdc._mysql_packed import calendar_fields, decimal_digits
 from producers.cdc._values import parse_json
 
 _SMALL_OBJECT, _LARGE_OBJECT, _SMALL_ARRAY, _LARGE_ARRAY, _LITERAL, _STRING = 0, 1, 2, 3, 4, 12
 _LITERALS = (None, True, False)
 _NUMBERS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("hHiIqQd", 5)}
 _TEMPORAL = (FIELD_TYPE.DATE, FIELD_TYPE.TIME, FIELD_TYPE.DATETIME, FIELD_TYPE.TIMESTAMP)
-_GROUP_DIGITS = 9
-_GROUP_BYTES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4)  # by the number of digits
 
 
 def parse_binary_json(data: bytes) -> Any:
@@ -64,7 +60,7 @@ def _counted_bytes(data: bytes, at: int) -> bytes:
 
 def _sql_value(sql_type: int, data: bytes) -> Any:
     if sql_type == FIELD_TYPE.NEWDECIMAL:
-        return parse_json(_decimal_text(data[0], data[1], data[2:]))
+        return parse_json(decimal_digits(data[0], data[1], data[2:]))
     if sql_type in _TEMPORAL:
         return _temporal_text(sql_type, int.from_bytes(data, "little", signed=True))
     if sql_type == FIELD_TYPE.VAR_STRING:
@@ -72,23 +68,11 @@ def _sql_value(sql_type: int, data: bytes) -> Any:
     return f"base64:type{sql_type}:{base64.encodebytes(data).decode().rstrip()}"
 
 
-def _decimal_text(precision: int, scale: int, data: bytes) -> str:
-    """The digits are in groups of nine, counted from the point. A negative number has every bit inverted."""
-    is_negative = data[0] < 0x80
-    data = bytes(byte ^ (0xFF * is_negative) for byte in (data[0] ^ 0x80, *data[1:]))
-    whole, digits, at = precision - scale, "", 0
-    full_groups = [_GROUP_DIGITS] * (whole // _GROUP_DIGITS + scale // _GROUP_DIGITS)
-    for count in filter(None, (whole % _GROUP_DIGITS, *full_groups, scale % _GROUP_DIGITS)):
-        digits += f"{int.from_bytes(data[at : at + _GROUP_BYTES[count]]):0{count}d}"
-        at += _GROUP_BYTES[count]
-    return f"{'-' * is_negative}{int(digits[:whole] or 0)}.{digits[whole:]}".rstrip(".")
-
-
 def _temporal_text(sql_type: int, packed: int) -> str:
     seconds, microseconds = divmod(abs(packed), 1 << 24)
-    below_hours = f"{seconds >> 6 & 63:02d}:{seconds & 63:02d}.{microseconds:06d}"
+    year, month, day, hour, minute, second = calendar_fields(seconds)
+    below_hours = f"{minute:02d}:{second:02d}.{microseconds:06d}"
     if sql_type == FIELD_TYPE.TIME:
         return f"{'-' * (packed < 0)}{seconds >> 12:02d}:{below_hours}"
-    year, month = divmod(seconds >> 22, 13)
-    day = f"{year:04d}-{month:02d}-{seconds >> 17 & 31:02d}"
-    return day if sql_type == FIELD_TYPE.DATE else f"{day} {seconds >> 12 & 31:02d}:{below_hours}"
+    date = f"{year:04d}-{month:02d}-{day:02d}"
+    return date if sql_type == FIELD_TYPE.DATE else f"{date} {hour:02d}:{below_hours}"

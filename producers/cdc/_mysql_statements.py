@@ -6,7 +6,8 @@ comparison with the source only takes time.
 
 import re
 
-from producers.cdc._source import Entry
+from producers.cdc._binlog_events import Statement
+from producers.cdc._source import Doubt, Entry
 
 _NAME = r"`(?:[^`]|``)+`|\"(?:[^\"]|\"\")+\"|[\w$]+"
 _TEXT = r"'(?:[^'\\]|\\.)*+'"
@@ -16,21 +17,23 @@ _QUOTED = re.compile(rf"(?=[`\"])(?:{_NAME})|(?:{_TEXT})+", re.DOTALL)
 _BRACKETS = re.compile(r"\([^()]*\)")
 _TRUNCATE = re.compile(rf"TRUNCATE\s*(?:TABLE\b\s*)?(?:({_NAME})\s*\.\s*)?({_NAME})[\s;]*", re.IGNORECASE)
 _DROP_DATABASE = re.compile(r"DROP\s+(?:DATABASE|SCHEMA)\b", re.IGNORECASE)
-_CHANGES_ROWS = re.compile(
-    r"TRUNCATE|(?:ALTER|RENAME|DROP)\s+TABLE|REPAIR|INSERT|REPLACE|UPDATE|DELETE|WITH", re.IGNORECASE
-)
+_REWRITES = re.compile(r"TRUNCATE|(?:ALTER|RENAME|DROP)\s+TABLE|REPAIR", re.IGNORECASE)
+_REDEFINES = re.compile(r"ALTER\s+TABLE|OPTIMIZE|(?:CREATE|DROP)\s+(?:\w+\s+)?INDEX\b", re.IGNORECASE)
+_WRITES = re.compile(r"INSERT|REPLACE|UPDATE|DELETE|WITH|LOAD|SELECT", re.IGNORECASE)
+_AS_STATEMENT = "A session has logged a write as a statement. Keep binlog_format=ROW in every session."
 _ALTER_TABLE = re.compile(r"ALTER TABLE [\w$]+(?: ?\. ?[\w$]+)? (.*)", re.IGNORECASE)
 _HARMLESS_CLAUSE = re.compile(
-    r"(?:ADD|DROP|ALTER|RENAME) (?:CONSTRAINT (?:[\w$]+ )?)?(?:INDEX|KEY|UNIQUE|FULLTEXT|SPATIAL|FOREIGN|CHECK) .*"
+    r"(?:ADD|DROP|ALTER|RENAME) (?:CONSTRAINT (?:[\w$]+ )?)?(?:INDEX|KEY|UNIQUE|FULLTEXT|SPATIAL|CHECK) .*"
     r"|ALTER (?:COLUMN )?[\w$]+ (?:SET|DROP) DEFAULT\b.*|ADD PARTITION .*|(?:ENABLE|DISABLE) KEYS"
     r"|(?:ALGORITHM|LOCK|COMMENT|AUTO_INCREMENT)[ =]+\w+",
     re.IGNORECASE,
 )
 
 
-def with_effects_of(query: str, default_database: str, database: str, entry: Entry) -> Entry:
+def with_effects_of(query: str, statement: Statement, database: str, entry: Entry) -> Entry:
     """The entry, saying which tables of `database` the statement empties or may have changed."""
     plain, ours = _COMMENTS.sub(lambda match: match[1] or " ", query).strip(), database.lower()
+    default_database = statement.default_database
     if match := _TRUNCATE.fullmatch(plain):
         owner, name = _unquoted(match[1]) if match[1] else default_database, _unquoted(match[2])
         if owner.lower() != ours:
@@ -38,14 +41,26 @@ def with_effects_of(query: str, default_database: str, database: str, entry: Ent
         exact = [name] if owner == database else []
         # A server with `lower_case_table_names` takes other spellings too.
         return entry._replace(
-            truncated=exact, stale=lambda table: table.lower() == name.lower() and table not in exact
+            truncated=exact,
+            redefined=exact.__contains__,
+            stale=lambda table: table.lower() == name.lower() and table not in exact,
         )
     if _DROP_DATABASE.match(plain) and ours in _names_in(plain):
         return entry._replace(stale=lambda _: True)
-    if _CHANGES_ROWS.match(plain) and not _alters_no_row(plain):
+    if _WRITES.match(
+        plain
+    ):  # through a trigger, a view or a function it can write tables that it does not name
+        is_ours = not statement.databases or ours in map(str.lower, statement.databases)
+        return entry._replace(doubt=Doubt(_AS_STATEMENT, lambda _: True)) if is_ours else entry
+    rewrites = _REWRITES.match(plain) and not _alters_no_row(plain)
+    if rewrites or _REDEFINES.match(plain):
         names = _names_in(query) | _names_in(plain)
+
+        def is_named(table: str) -> bool:
+            return table.lower() in names
+
         if ours in names | {default_database.lower()}:
-            return entry._replace(stale=lambda table: table.lower() in names)
+            return entry._replace(stale=is_named if rewrites else None, redefined=is_named)
     return entry
 
 

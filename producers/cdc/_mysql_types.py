@@ -1,4 +1,4 @@
-"""MySQL's types, by their SQL names, and the one spelling for values that its drivers give in several."""
+"""MySQL's types, by their SQL names, and the one spelling for values that a query and the log give differently."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from producers.cdc._shapes import Column
-from producers.cdc._values import INSTANT, LOCAL_TIME, clock_text, decimal_column, json_text, parse_json
+from producers.cdc._values import (
+    INSTANT,
+    LOCAL_TIME,
+    clock_text,
+    decimal_column,
+    json_text,
+    parse_date,
+    parse_json,
+)
 
 _UNSIGNED_64 = pa.decimal128(20, 0)
 _INTEGERS = {  # signed and unsigned
@@ -73,8 +81,8 @@ def _parts(sql_type: str) -> tuple[str, int | None, int]:
 
 
 def _valid_date(value: Any) -> date | None:
-    """PyMySQL leaves a zero date as text."""
-    return value if isinstance(value, date) else None
+    """A date that is in no calendar comes as text. A zero date is null, and 31 April is refused."""
+    return value if isinstance(value, date) else parse_date(value[:10])
 
 
 def _instant(value: Any) -> datetime | None:
@@ -88,8 +96,6 @@ def _json(value: str | JsonValue) -> str | None:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "bit": lambda value: int(value, 2) if isinstance(value, str) else value,
-    "year": lambda value: 0 if value == 1900 else value,  # the log's driver adds 1900 to the zero year too
     "date": _valid_date,
     "datetime": _valid_date,
     "timestamp": _instant,

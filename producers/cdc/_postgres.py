@@ -79,7 +79,7 @@ class Postgres(Source):
                 f"{self.address} has wal_level={level}, so its log does not describe rows. "
                 "Run ALTER SYSTEM SET wal_level = logical, and restart the server."
             )
-        self._check_is_no_standby()
+        self._check_synchronous_standbys()
         self._catalog = Catalog(self._query, self._slot, self._sql.info.server_version)
         # A database without an encoding can hold any bytes, and one that is not UTF-8 would end the stream.
         is_raw = self._sql.info.parameter_status("server_encoding") == "SQL_ASCII"
@@ -183,6 +183,8 @@ class Postgres(Source):
             return SourceError(f"{said} Run ALTER ROLE ... REPLICATION, and allow the user in pg_hba.conf.")
         if "password" in said:
             return SourceError(f"{said} Check the user, and the password in {PASSWORD_VARIABLE}.")
+        if "row-level security" in said:
+            return SourceError(f"{said} Run ALTER ROLE ... BYPASSRLS, so that the user sees every row.")
         if isinstance(error, errors.InsufficientPrivilege):
             return SourceError(
                 f"{said} Let the user own the tables and CREATE in the database, or have their owner run CREATE "
@@ -216,7 +218,7 @@ class Postgres(Source):
         connection.execute(_CONFIGURE.format(json.dumps(_SESSION)))
         return connection
 
-    def _check_is_no_standby(self) -> None:
+    def _check_synchronous_standbys(self) -> None:
         """The server takes any replication connection with a matching name for a synchronous standby."""
         ((standbys, name),) = self._query(
             "SELECT current_setting('synchronous_standby_names'), current_setting('application_name')"

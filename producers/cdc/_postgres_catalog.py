@@ -14,7 +14,7 @@ from producers.cdc._errors import SourceError
 from producers.cdc._pgoutput import Expected, table_name
 from producers.cdc._postgres_types import column_for
 from producers.cdc._shapes import Column, TypedShape
-from producers.cdc._source import SourceTable, signature_of
+from producers.cdc._source import SourceTable, name_clash, signature_of
 
 _FIRST_WITH_PUBLISHED_SCHEMAS = 150000
 _FIRST_TO_PUBLISH_GENERATED_COLUMNS = 180000
@@ -256,7 +256,7 @@ class Catalog:
         layout = [(column, kind, modifier) for _, column, kind, modifier in columns]
         shape = TypedShape({column: self.column(kind, modifier) for column, kind, modifier in layout})
         parts = [root, *(one for one in partitions if not one.is_partitioned)]
-        refusal = _refusal(root, key, parts) or publication.refusal(root, parts)
+        refusal = _refusal(root, key, parts) or publication.refusal(root, parts) or name_clash(shape.columns)
         membership = publication.membership(root.oid)
         own = signature_of(root.storage, columns, [spellings.get(kind) for _, kind, _ in layout], membership)
         if self._currency != _PLAIN_CURRENCY and any(_may_hold_money(kind) for _, kind, _ in layout):

@@ -4,16 +4,20 @@ Invariant: the log is read from the oldest position that a table has stored, eac
 already, and the server may discard only what all tables have stored.
 """
 
+import logging
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from producers.cdc._errors import SourceError
-from producers.cdc._follower import Follower
+from producers.cdc._errors import PositionLostError, SourceError
+from producers.cdc._follower import TABLE_ERRORS, Follower
 from producers.cdc._mirror import Marker, Mirror, Notify
-from producers.cdc._source import Source, SourceTable, StoppedError
+from producers.cdc._shapes import column_name
+from producers.cdc._source import Source, SourceTable, StoppedError, TableError
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError
 
@@ -24,6 +28,10 @@ _MAX_PENDING_BYTES = 32 * 2**20
 _COMMIT_SECONDS = 0.5
 _LOOK_SECONDS = 2.0  # for new tables and columns, which not every log announces
 _CHECKPOINT_SECONDS = 60.0  # tables without changes store their position too, or the log would outrun them
+_RETRY_SECONDS = 60.0  # for a table that has failed
+_REST_FACTOR = 10  # tables that are always in doubt are compared a tenth of the time
+
+_logger = logging.getLogger("queue_tables")
 
 
 @dataclass
@@ -43,29 +51,39 @@ class Plan:
     has_started: bool = False
 
 
+class _Failure(NamedTuple):
+    """Why a table cannot be synced for now."""
+
+    error: Exception
+    retry_at: float
+
+
 class Session:
     def __init__(self, source: Source, plan: Plan) -> None:
         self._source, self._plan = source, plan
         self.followers: dict[str, Follower] = {}
         self._refused: set[str] = set()
+        self._failures: dict[str, _Failure] = {}
+        self._doubted: set[str] = set()  # the tables that have been compared for a doubt
+        self._rests_until = 0.0
         self._pending_rows = self._pending_bytes = 0
         self._looked_at = self._checkpoint_at = time.monotonic()
 
     def run(self, *, follow: bool) -> None:
+        """A table that fails is left behind. Its error is raised once no other table has anything to do."""
         self._start()
         while not self._plan.should_stop():
-            copying = [one for one in self.followers.values() if one.copy is not None and one.is_in_source]
+            copying = [one for one in self._workable() if one.copy is not None]
             if self._is_time_to_look():
                 self._look()
             elif copying:
-                copying[0].copy_some(self._plan.chunk_rows, self._catch_up)
-                if copying[0].copy is None:
-                    self._plan.notify(f"Copied {copying[0].table.name} to {copying[0].mirror.name}.")
-            elif follow:
+                self._copy_some(copying[0])
+            elif follow and self._has_table_to_follow():
                 self._read(to_the_end=False)
             else:
-                break
-        self._checkpoint()
+                self._checkpoint()
+                return self._raise_any_failure()
+        return self._checkpoint()
 
     def _start(self) -> None:
         self._source.connect()
@@ -73,13 +91,25 @@ class Session:
         if not self._plan.has_started:
             self._check_named_tables(tables)
         self._enrol(tables)
+        if not self._has_table_to_follow():
+            self._raise_any_failure()
+        try:
+            self._open_log()
+        except PositionLostError:
+            if not (behind := [one for one in self.followers.values() if one.was_left_behind]):
+                raise
+            for one in behind:
+                one.position = None
+            self._open_log()
+        self._plan.has_started = True
+        self._look()
+        self._catch_up()
+
+    def _open_log(self) -> None:
         positions = [one.position for one in self.followers.values() if one.position is not None]
         for position in set(positions):
             self._source.check(position)
         self._source.start(min(positions, default=None))
-        self._plan.has_started = True
-        self._look()
-        self._catch_up()
 
     def _check_named_tables(self, tables: Mapping[str, SourceTable]) -> None:
         for pattern in self._plan.patterns:
@@ -92,9 +122,54 @@ class Session:
                     f"It has: {', '.join(sorted(tables)[:50]) or 'none'}."
                 )
 
+    def _workable(self) -> list[Follower]:
+        return [one for name, one in self.followers.items() if one.is_in_source and not self._waits(name)]
+
+    def _waits(self, name: str) -> bool:
+        return name in self._failures and time.monotonic() < self._failures[name].retry_at
+
+    def _has_table_to_follow(self) -> bool:
+        """Or else all have failed. With no table at all, one may yet be created."""
+        return not self._failures or any(
+            one.is_in_source and name not in self._failures for name, one in self.followers.items()
+        )
+
+    def _fail(self, name: str, error: Exception) -> None:
+        if name not in self._failures or str(self._failures[name].error) != str(error):
+            _logger.warning("Table %s is left behind, and the others go on. %s", name, error)
+        self._failures[name] = _Failure(error, time.monotonic() + _RETRY_SECONDS)
+
+    def _raise_any_failure(self) -> None:
+        for failure in self._failures.values():
+            raise failure.error
+
+    def _copy_some(self, one: Follower) -> None:
+        name, began_at = one.table.name, time.monotonic()
+        try:
+            one.copy_some(self._plan.chunk_rows, self._catch_up)
+        except TABLE_ERRORS as error:
+            one.rewind()
+            return self._fail(name, error)
+        self._failures.pop(name, None)
+        if name in self._doubted:
+            self._rests_until = max(self._rests_until, began_at) + _REST_FACTOR * (
+                time.monotonic() - began_at
+            )
+        if one.copy is None:
+            self._plan.notify(f"Copied {name} to {one.mirror.name}.")
+        return None
+
+    def _due_for_a_copy(self) -> list[Follower]:
+        """Doubts can come with every write, so their comparisons take only a share of the time."""
+        resting = self._doubted if time.monotonic() < self._rests_until else ()
+        return [
+            one
+            for one in self._workable()
+            if one.needs_copy or (one.is_in_doubt and one.copy is None and one.table.name not in resting)
+        ]
+
     def _is_time_to_look(self) -> bool:
-        is_stale = any(one.signature is None and one.is_in_source for one in self.followers.values())
-        return is_stale or time.monotonic() - self._looked_at > _LOOK_SECONDS
+        return time.monotonic() - self._looked_at > _LOOK_SECONDS or bool(self._due_for_a_copy())
 
     def _look(self) -> None:
         """Begin a copy of each table that is new, or whose rows may have changed behind the log's back."""
@@ -104,18 +179,28 @@ class Session:
             present = [one for one in self.followers.values() if one.is_in_source]
             if not self._source.watch([one.table for one in present]):
                 break
-        if due := [one for one in present if one.position is None or one.signature is None]:
+        due = self._due_for_a_copy()
+        if due or any(one.has_unexplained_times for one in present):
             self._catch_up()
+        for one in present:
+            one.check_times()
+        if due:
             self._source.settle([one.table for one in due])
-            for one in due:
-                one.begin_copy()
-                one.position, one.signature = (
-                    max(one.position or (), self._source.position),
-                    one.table.signature,
-                )
-                one.commit()
-                self._plan.recopied.add(one.table.name)
+        for one in due:
+            self._begin_copy(one)
         self._looked_at = time.monotonic()
+
+    def _begin_copy(self, one: Follower) -> None:
+        name = one.table.name
+        if not one.needs_copy:
+            self._doubted.add(name)
+            self._rests_until = max(self._rests_until, time.monotonic() + _LOOK_SECONDS)
+        try:
+            one.begin_copy()
+        except TABLE_ERRORS as error:
+            self._fail(name, error)
+        else:
+            self._plan.recopied.add(name)
 
     def _enrol(self, tables: Mapping[str, SourceTable]) -> list[Follower]:
         """Bring the followers up to date with the source's tables, and return the new ones."""
@@ -124,19 +209,46 @@ class Session:
             if table.refusal and name not in self._refused:
                 self._refused.add(name)
                 self._plan.notify(f"Table {name} is left out. {table.refusal}")
+                self._mark_as_behind(table)
         usable = {name: table for name, table in chosen.items() if not table.refusal}
         self._refused.difference_update(usable)
+        level = {name for name, one in self.followers.items() if not one.needs_copy and one.copy is None}
+        self._failures = {
+            name: one for name, one in self._failures.items() if name in usable and name not in level
+        }
         for name, one in self.followers.items():
             if one.is_in_source and name not in usable:
                 one.signature = None
                 state = "no longer followed" if name in chosen else "gone from the source"
                 self._plan.notify(f"Table {name} is {state}. {one.mirror.name} keeps its rows.")
             one.is_in_source = name in usable
-        joined = {name: self._follower(table) for name, table in usable.items() if name not in self.followers}
-        self.followers |= joined
+        joined = []
         for name, table in usable.items():
-            self.followers[name].see(table)
-        return list(joined.values())
+            try:
+                if name in self.followers:
+                    _check_key(self.followers[name].mirror, table)
+                elif self._waits(name):
+                    continue
+                else:
+                    joined.append(self.followers.setdefault(name, self._follower(table)))
+                    self._failures.pop(name, None)
+                self.followers[name].see(table)
+            except TABLE_ERRORS as error:
+                self.followers.pop(name, None)
+                self._plan.mirrors.pop(name, None)
+                self._fail(name, error)
+                self._mark_as_behind(table)
+        return joined
+
+    def _mark_as_behind(self, table: SourceTable) -> None:
+        """Store that a table which is left out needs a copy, so that it can return after the log has moved on."""
+        if table.name in self.followers:
+            return
+        with suppress(*TABLE_ERRORS):
+            mirror = self._new_mirror(table)
+            marker = mirror.stored_marker()
+            if self._is_ours(marker, table) and marker["signature"] is not None:
+                mirror.commit(None, mirror.claim() | {"signature": None})
 
     def _is_chosen(self, name: str) -> bool:
         return not self._plan.patterns or any(
@@ -145,7 +257,7 @@ class Session:
             for spelling in _spellings(name)
         )
 
-    def _follower(self, table: SourceTable) -> Follower:
+    def _new_mirror(self, table: SourceTable) -> Mirror:
         plan, name = self._plan, f"{self._plan.database}.{storable_name(table.name)}"
         for other, mirror in plan.mirrors.items():
             if mirror.name == name and other != table.name:
@@ -153,25 +265,35 @@ class Session:
                     f"The tables {other!r} and {table.name!r} would both be {name}. Choose tables with --table, "
                     "and sync one of these into another --database."
                 )
-        if table.name not in plan.mirrors:
-            plan.mirrors[table.name] = Mirror(plan.catalog, name, PRODUCER_ID, plan.create, plan.notify)
-        mirror = plan.mirrors[table.name]
-        if plan.recopy and table.name not in plan.recopied:
-            mirror.claim()
-            return Follower(self._source, table, mirror, {})
-        self._check_is_ours(mirror, table, mirror.stored_marker())
-        return Follower(self._source, table, mirror, mirror.claim())
+        return plan.mirrors.get(table.name) or Mirror(
+            plan.catalog, name, PRODUCER_ID, plan.create, plan.notify
+        )
 
-    def _check_is_ours(self, mirror: Mirror, table: SourceTable, marker: Marker) -> None:
-        if marker:
-            is_ours = (marker.get("source"), marker.get("table")) == (self._source.identity, table.name)
-        else:
-            is_ours = mirror.table is None or not len(mirror.table.files())
-        if not is_ours:
-            raise SourceError(
-                f"Table {mirror.name} holds rows that did not come from this server's {table.name}. Sync into "
-                "another --database, or pass --recopy (recopy=True) to replace them."
-            )
+    def _follower(self, table: SourceTable) -> Follower:
+        mirror, starts_over = (
+            self._new_mirror(table),
+            self._plan.recopy and table.name not in self._plan.recopied,
+        )
+        if not starts_over:
+            self._check_is_ours(mirror, table)
+        _check_key(mirror, table)
+        marker = mirror.claim()
+        self._plan.mirrors[table.name] = mirror
+        return Follower(self._source, table, mirror, {} if starts_over else marker)
+
+    def _is_ours(self, marker: Marker, table: SourceTable) -> bool:
+        return (marker.get("source"), marker.get("table")) == (self._source.identity, table.name)
+
+    def _check_is_ours(self, mirror: Mirror, table: SourceTable) -> None:
+        """Rows from another server stop the whole sync, as its URL is likely to be wrong."""
+        marker = mirror.stored_marker()
+        if self._is_ours(marker, table) if marker else mirror.table is None or not len(mirror.table.files()):
+            return
+        is_from_elsewhere = marker.get("source", self._source.identity) != self._source.identity
+        raise (SourceError if is_from_elsewhere else TableError)(
+            f"Table {mirror.name} holds rows that did not come from this server's {table.name}. Sync into "
+            "another --database, or pass --recopy (recopy=True) to replace them."
+        )
 
     def _catch_up(self) -> None:
         self._read(to_the_end=True)
@@ -180,7 +302,7 @@ class Session:
         """Commits fall between transactions, unless one is too large to hold."""
         due_at = time.monotonic() + _COMMIT_SECONDS
         for entry in self._source.entries(to_the_end=to_the_end):
-            if entry.truncated or entry.stale:
+            if entry.truncated or entry.stale or entry.doubt or entry.redefined:
                 for one in self.followers.values():
                     one.take(entry)
             elif entry.table in self.followers:
@@ -216,6 +338,18 @@ class Session:
         self._pending_rows = self._pending_bytes = 0
         stored = [one.stored_position for one in self.followers.values() if one.position is not None]
         self._source.release(min(stored, default=self._source.position))
+
+
+def _check_key(mirror: Mirror, table: SourceTable) -> None:
+    """A table that is yet to be created takes the source's key."""
+    key = tuple(map(column_name, table.key))
+    if mirror.table is None:
+        mirror.key = key
+    elif {name.lower() for name in key} != {name.lower() for name in mirror.key}:
+        raise TableError(
+            f"The primary key of {table.name} is ({', '.join(key)}) in the source, but "
+            f"({', '.join(mirror.key)}) in {mirror.name}. Drop that table, and it is copied anew."
+        )
 
 
 def storable_name(name: str) -> str:

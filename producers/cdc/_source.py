@@ -2,16 +2,18 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from producers.cdc._activity import Times
 from producers.cdc._address import Address
 from producers.cdc._errors import SourceError
 from producers.cdc._gaps import Key
 from producers.cdc._pending import Change
-from producers.cdc._shapes import Row, Shape
+from producers.cdc._shapes import Row, Shape, column_name
 
 Position = tuple[Any, ...]  # JSON values that compare in the log's order
+FindStored = Callable[[Sequence[Key]], list[Row]]
 
 CONNECT_SECONDS = 15
 
@@ -20,11 +22,16 @@ class StoppedError(Exception):
     """The sync was asked to stop while it waited for the source."""
 
 
+class TableError(SourceError):
+    """One table cannot be synced as it is. The others can go on."""
+
+
 class SourceTable(NamedTuple):
     """`signature` changes whenever rows may have changed without the log saying so, as with a new column.
 
     `refusal` says why the table cannot be followed, and what to do. Until it `is_logged`, by `watch`, a
     position that it has stored means nothing. Since any of `earlier_signatures`, the log has missed no row.
+    `times` come from a server whose sessions can turn logging off.
     """
 
     name: str
@@ -34,13 +41,22 @@ class SourceTable(NamedTuple):
     refusal: str | None = None
     is_logged: bool = True
     earlier_signatures: Sequence[int] = ()
+    times: Times | None = None
+
+
+class Doubt(NamedTuple):
+    """Some rows of the tables that it `concerns` may have changed unlogged. `cause` is a sentence for the user."""
+
+    cause: str
+    concerns: Callable[[str], bool]
 
 
 class Entry(NamedTuple):
     """A step in the log. Reading from `position` gives everything after it, and perhaps some before it.
 
     `stale` tells the tables that were changed in a way that the log does not spell out. Any `changes` and
-    truncations still apply.
+    truncations still apply. A `doubt` says the same of routine writes, which must not restart a copy each time.
+    `redefined` tells the tables that were altered at `logged_at`, if only in their indexes.
     """
 
     position: Position
@@ -50,6 +66,16 @@ class Entry(NamedTuple):
     truncated: Sequence[str] = ()
     stale: Callable[[str], bool] | None = None
     ends_transaction: bool = False
+    doubt: Doubt | None = None
+    redefined: Callable[[str], bool] | None = None
+    logged_at: float = 0
+
+
+class Completed(NamedTuple):
+    """Entries whose updates have whole rows. Unless it `is_exact`, some row's previous version was unknown."""
+
+    entries: Sequence[Entry]
+    is_exact: bool = True
 
 
 class Source(ABC):
@@ -108,8 +134,28 @@ class Source(ABC):
     def settle(self, tables: Sequence[SourceTable]) -> None:  # noqa: B027
         """Wait until queries see every change to these tables that the log will not deliver any more."""
 
+    def complete(
+        self, table: SourceTable, entries: Sequence[Entry], find: FindStored, *, is_level: bool
+    ) -> Completed:
+        """The first of a table's entries, as many as fit in memory, where the log gives updates as differences.
+
+        `find` gives the table's rows from before those entries. They are the source's only if it `is_level`.
+        """
+        return Completed(entries)
+
     def release(self, position: Position) -> None:  # noqa: B027
         """Let the server discard its log before a position."""
+
+
+def name_clash(columns: Iterable[str]) -> str | None:
+    """The refusal of a table with two columns that would be one in ours, as `code` and `Code` would."""
+    spelled: dict[str, str] = {}
+    for name in columns:
+        if (other := spelled.setdefault(column_name(name).lower(), name)) != name:
+            return (
+                f"Its columns {other!r} and {name!r} would be one, as tables ignore case. Rename one of them."
+            )
+    return None
 
 
 def signature_of(*facts: object) -> int:

@@ -8,6 +8,8 @@ import pymysql
 import pytest
 
 from producers.cdc import sync
+from producers.cdc._mirror import Mirror
+from queue_tables.table import log_of
 from tests.cli.running import wait_until
 from tests.support.databases import USER, new_name
 
@@ -50,6 +52,17 @@ class Source:
 
     def mirrored(self, name):
         return by_key(self.table(name).read().to_pylist())
+
+    def marker(self, name):
+        if f"{self.name}.{name}" not in self.catalog.tables():
+            return {}
+        mark = log_of(self.table(name)).latest()[1].producers.get("sync")
+        return (mark and mark.marker) or {}
+
+    def store_marker(self, name, marker):
+        mirror = Mirror(self.catalog, f"{self.name}.{name}", "sync", None, print)
+        mirror.claim()
+        mirror.commit(None, marker)
 
     def is_level(self, name):
         return f"{self.name}.{name}" in self.catalog.tables() and self.mirrored(name) == self.rows(name)

@@ -1,9 +1,14 @@
+import random
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
+import bson
 import pytest
 from bson import Decimal128, Int64, ObjectId
+from bson.raw_bson import RawBSONDocument
+from pymongo.errors import WriteError
 
-from producers.cdc import PositionLostError, SourceError, _mongodb, sync
+from producers.cdc import PositionLostError, SourceError, _mongodb, _mongodb_updates, sync
 from tests.cdc.sources import by_key
 from tests.support.databases import HOST, MongoDb, running
 
@@ -112,7 +117,8 @@ def sync_keeping_every_change(mongo):
 
 
 def test_without_post_images_each_update_arrives_once_as_it_was(mongo, monkeypatch):
-    monkeypatch.setattr(_mongodb, "_EVENTS_PER_LOOKUP", 2)
+    monkeypatch.setattr(_mongodb_updates, "_ENTRIES_PER_LOOKUP", 2)
+    monkeypatch.setattr(_mongodb_updates, "_MAX_BYTES", 100)
     mongo.insert("t", 1)
     sync_keeping_every_change(mongo)
     for version in (1, 2, 3):
@@ -122,7 +128,7 @@ def test_without_post_images_each_update_arrives_once_as_it_was(mongo, monkeypat
     assert sync_keeping_every_change(mongo) == [0, 1, 2, 3]
 
 
-def test_without_post_images_a_transaction_brings_each_document_once(mongo):
+def test_without_post_images_a_transaction_brings_each_of_its_updates(mongo):
     mongo.insert("t", 1, 2)
     sync_keeping_every_change(mongo)
     mongo.update("t", 1, version=1)
@@ -130,19 +136,133 @@ def test_without_post_images_a_transaction_brings_each_document_once(mongo):
         for number, version in [(2, 2), (1, 3), (1, 4)]:
             mongo.database.t.update_one({"_id": number}, {"$set": {"version": version}}, session=session)
 
-    assert sorted(sync_keeping_every_change(mongo)) == [0, 0, 1, 2, 4]
+    assert sorted(sync_keeping_every_change(mongo)) == [0, 0, 1, 2, 3, 4]
 
 
-def test_updates_older_than_the_servers_history_bring_the_present_document_once(mongo):
+@contextmanager
+def history_forgotten():
+    """The server keeps five minutes of history, so a sync's reads of it are answered as if those had passed."""
+    with pytest.MonkeyPatch.context() as patch:
+        find_as_of = _mongodb.MongoDb._find_as_of
+        patch.setattr(
+            _mongodb.MongoDb, "_find_as_of", lambda *given: find_as_of(*given[:-1], bson.Timestamp(1, 1))
+        )
+        yield
+
+
+def test_updates_older_than_the_servers_history_arrive_in_order(mongo):
     mongo.insert("t", 1)
     sync_keeping_every_change(mongo)
-    for version in (1, 2, 3):
-        mongo.update("t", 1, version)
-    # The server keeps five minutes of history, so it is told to answer as if those had passed.
-    too_old = {"failCommands": ["find"], "errorCode": 239, "namespace": f"{mongo.name}.t"}
-    mongo.client.admin.command("configureFailPoint", "failCommand", mode={"times": 1}, data=too_old)
+    mongo.update("t", 1, version=1)
+    mongo.database.t.replace_one({"_id": 1}, {"version": 2})
+    mongo.update("t", 1, version=3)
+    mongo.update("t", 1, version=4)
 
-    assert sync_keeping_every_change(mongo) == [0, 3]
+    with history_forgotten():
+        assert sync_keeping_every_change(mongo) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("is_comparing", [False, True])
+def test_updates_older_than_the_servers_history_are_kept_when_they_fall_in_a_copy(mongo, is_comparing):
+    mongo.insert("t", 1, 2, 3)
+    if is_comparing:
+        mongo.sync()
+        mongo.table("t").write([{"_id": "3", "note": "tampered"}])
+    mongo.sync(
+        recopy=True, chunk_rows=1, should_stop=lambda: (mongo.marker("t").get("copy") or {}).get("after")
+    )
+    for number in (1, 3):
+        mongo.update("t", number, version=1)
+
+    with history_forgotten():
+        mongo.sync()
+
+    assert mongo.is_level("t")
+
+
+def random_update(chance):
+    fields = [
+        "n",
+        "N",
+        "_kind",
+        "n__string",
+        "doc",
+        "doc.a",
+        "doc.a.b",
+        "doc.7",
+        "list",
+        "list.1",
+        "list.4.x",
+    ]
+    values = [
+        None,
+        1,
+        2.5,
+        "text",
+        [],
+        [1, {"x": 2}, 3],
+        {"a": {"b": 1}},
+        ObjectId(OBJECT_ID),
+        b"\0",
+        float("nan"),
+    ]
+    field, value = chance.choice(fields), chance.choice([*values, datetime(2024, 1, 1), Decimal128("1.10")])
+    dotted = {"$setField": {"field": "doc.a", "input": "$$ROOT", "value": {"$literal": value}}}
+    shortened = {"$cond": [{"$isArray": "$list"}, {"$slice": ["$list", 2]}, list(range(40))]}
+    return chance.choice(
+        [
+            *[{"$set": {field: value}}] * 4,
+            {"$unset": {field: ""}},
+            {"$push": {"list": value}},
+            {"$pop": {"list": 1}},
+            {"$inc": {field: 1}},
+            {"$rename": {field: "moved"}},
+            [{"$replaceWith": dotted}],
+            [{"$set": {"list": shortened}}],
+        ]
+    )
+
+
+def test_any_update_applied_to_the_previous_version_gives_the_servers_document(mongo):
+    chance, ids = random.Random(3), range(12)
+    mongo.database.t.insert_many({"_id": number, "padding": "x" * 500} for number in ids)
+    mongo.sync()
+    for _ in range(4):
+        for _ in range(150):
+            with suppress(WriteError):  # the path leads through a value that has no parts
+                mongo.database.t.update_one({"_id": chance.choice(ids)}, random_update(chance))
+
+        with history_forgotten():
+            assert mongo.sync()["t"].copied_rows == 0
+
+        patched = stored(mongo)
+        mongo.sync(recopy=True)
+        assert repr(patched) == repr(stored(mongo))
+
+
+def test_a_document_that_is_not_utf8_stops_only_its_own_collection(mongo):
+    mongo.insert("bad", 1)
+    mongo.insert("good", 1)
+    mongo.sync()
+    broken = RawBSONDocument(bson.encode({"_id": 2, "note": "abc"}).replace(b"abc", b"a\xffc"))
+    for name in ("bad", "unsynced"):
+        mongo.database.command("insert", name, documents=[broken])
+    mongo.insert("good", 2)
+
+    with pytest.raises(SourceError, match="Table bad cannot be read"):
+        mongo.sync("good", "bad")
+
+    assert mongo.is_level("good")
+    mongo.delete("bad", 2)
+    mongo.sync("good", "bad")
+    assert mongo.is_level("bad")
+
+
+def test_a_database_spelled_in_another_case_is_refused_with_the_servers_spelling(mongo):
+    mongo.insert("t", 1)
+
+    with pytest.raises(SourceError, match=f"as {mongo.name}. Correct the URL"):
+        sync(mongo.catalog, mongo.server.url(mongo.name.upper()), follow=False)
 
 
 def test_without_post_images_an_update_brings_the_whole_document(mongo):

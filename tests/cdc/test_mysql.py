@@ -1,15 +1,17 @@
 import json
+import struct
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from itertools import product
 
 import pytest
 
-from producers.cdc import PositionLostError, SourceError, sync
+from producers.cdc import BadChangeError, SourceError, _session, sync
 from tests.support.databases import PASSWORD, MySql, running
 
 pytestmark = pytest.mark.xdist_group("my")
 
+LONG_LABEL = "é" * 130
 VALUES = [  # the column's type, a literal, and what the table holds
     ("TINYINT UNSIGNED", "255", 255),
     ("MEDIUMINT", "-8388608", -8388608),
@@ -49,6 +51,21 @@ VALUES = [  # the column's type, a literal, and what the table holds
         '{"a":{"x":false},"bb":[1,2.5,null,"é"]}',
     ),
     ("JSON", "'{}'", "{}"),
+    ("VECTOR(2)", "STRING_TO_VECTOR('[1, -2]')", struct.pack("<2f", 1, -2)),
+    ("CHAR(255)", "'wide'", "wide"),
+    ("TINYTEXT CHARSET sjis", "'日本 a'", "日本 a"),
+    ("LONGTEXT CHARSET gbk", "'中文'", "中文"),
+    ("CHAR(3) CHARSET utf32", "'🙂'", "🙂"),
+    ("VARCHAR(3) CHARSET latin1", "x'81'", "\x81"),
+    (f"ENUM('a', '{LONG_LABEL}', 'b')", "'b'", "b"),
+    (f"SET('a', '{LONG_LABEL}', 'b')", f"'b,{LONG_LABEL}'", f"{LONG_LABEL},b"),
+    ("ENUM('a')", "'unlisted'", ""),
+    ("BIT(64)", "18446744073709551615", Decimal(2**64 - 1)),
+    ("YEAR", "2155", 2155),
+    ("SMALLINT", "-1", -1),
+    ("TIME(1)", "'-01:02:03.9'", "-01:02:03.9"),
+    ("TIME(6)", "'-00:00:00.000001'", "-00:00:00.000001"),
+    ("DATETIME", "'2024-00-00 00:00:00'", None),
     ("POINT", "POINT(0, 0)", bytes(4) + b"\1\1\0\0\0" + bytes(16)),
 ]
 
@@ -66,8 +83,11 @@ def test_every_type_comes_the_same_by_the_copy_and_by_the_log(my, is_spelled_out
         my.run("SET binlog_row_image = MINIMAL", "UPDATE t SET id = 2 WHERE id = 9")
     my.run("INSERT INTO t (id) VALUES (3)")
 
+    my.notices.clear()
+
     assert my.sync()["t"].copied_rows == 0
 
+    assert my.notices == []
     expected = {f"c{index}": value for index, (_, _, value) in enumerate(VALUES)}
     copied, logged, empty = my.mirrored("t")
     assert copied == {"id": 1, **expected}
@@ -101,6 +121,69 @@ def test_typed_values_inside_json_come_the_same_by_the_copy_and_by_the_log(my):
     copied, logged = my.mirrored("t")
     assert logged["small"].split(",") == copied["small"].split(",")
     assert logged["large"] == copied["large"]
+
+
+def test_long_names_hidden_columns_and_keys_in_an_old_character_set_are_read_from_the_log(my):
+    name = "項" * 64
+    my.run(
+        f"CREATE TABLE t (id VARCHAR(9) CHARSET koi8r PRIMARY KEY, {name} INT, doc JSON, unseen INT INVISIBLE, "
+        f"INDEX (({name} + 1)), INDEX ((CAST(doc AS UNSIGNED ARRAY))))"
+    )
+    my.sync()
+    my.notices.clear()
+    my.run("INSERT INTO t VALUES ('Жук', 1, '[1]'), ('Ёж', 2, '[2]')", "DELETE FROM t WHERE id = 'Жук'")
+
+    assert my.sync()["t"].changes == 3
+
+    assert my.mirrored("t") == [{"id": "Ёж", name: 2, "doc": "[2]", "unseen": None}]
+    assert my.notices == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "bad", "shown"),
+    [
+        ("DATE", "'2024-04-31'", "key id=1.*2024-04-31"),
+        ("DATETIME", "'2023-02-29 01:02:03'", "key id=1.*2023-02-29"),
+        ("VARCHAR(9) CHARSET ucs2", "x'd800'", "not valid Unicode"),
+    ],
+)
+def test_a_value_that_no_column_can_hold_is_named_and_stops_no_other_table(my, kind, bad, shown):
+    my.run("SET sql_mode = 'ALLOW_INVALID_DATES'", f"CREATE TABLE bad (id INT PRIMARY KEY, x {kind})")
+    my.create("good")
+    my.sync()
+    my.run(f"INSERT INTO bad VALUES (1, {bad}), (2, NULL)")
+    my.insert("good", 1)
+
+    with pytest.raises((BadChangeError, SourceError), match=shown):
+        my.sync()
+
+    assert my.is_level("good")
+    my.run("UPDATE bad SET x = '20240430'")
+    my.sync()
+    assert my.is_level("bad")
+
+
+def test_a_copy_does_not_depend_on_the_settings_that_new_sessions_get(my):
+    settings = {
+        "sql_select_limit": "1",
+        "max_join_size": "1",
+        "transaction_isolation": "'READ-UNCOMMITTED'",
+        "init_connect": "'SET NAMES latin1, autocommit = OFF'",
+        "show_gipk_in_create_table_and_information_schema": "OFF",
+    }
+    my.create("t")
+    my.insert("t", 1, 2, 3, note="Жук")
+    my.run("SET sql_generate_invisible_primary_key = ON", "CREATE TABLE keyless (n INT)")
+    my.run(*(f"SET GLOBAL {name} = {value}" for name, value in settings.items()))
+    try:
+        my.run("BEGIN", "UPDATE t SET version = 1")
+        assert list(my.sync()) == ["keyless", "t"]
+        my.run("ROLLBACK")
+        assert my.sync("t", recopy=True)["t"].copied_rows == 0
+    finally:
+        my.run(*(f"SET GLOBAL {name} = DEFAULT" for name in settings))
+
+    assert my.is_level("t")
 
 
 def test_a_copy_resumes_in_the_servers_order_of_any_key(my):
@@ -189,14 +272,22 @@ def test_an_alteration_of_indexes_or_defaults_starts_no_copy(my):
     assert my.notices == []
 
 
-def test_a_compressed_transaction_is_not_passed_over(my):
+def test_a_compressed_transaction_is_read_and_can_be_resumed_in_its_middle(my, monkeypatch):
     my.create("t")
     my.sync()
-    my.run("SET binlog_transaction_compression = ON")
-    my.insert("t", *range(100))
-
-    with pytest.raises(PositionLostError, match="binlog_transaction_compression"):
+    my.run("SET binlog_transaction_compression = ON", "BEGIN")
+    for number in range(25):
+        my.insert("t", number)
+    my.run("COMMIT", "XA START 'x'", "DELETE FROM t WHERE id = 1", "XA END 'x'", "XA COMMIT 'x' ONE PHASE")
+    monkeypatch.setattr(_session, "_MAX_PENDING_ROWS", 10)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        patch.setattr(_session.Session, "_release", lambda _: 1 / (len(my.mirrored("t")) - 10))
         my.sync()
+
+    result = my.sync()["t"]
+
+    assert (result.copied_rows, result.changes) == (0, 16)
+    assert my.is_level("t")
 
 
 @pytest.mark.parametrize(
@@ -205,7 +296,6 @@ def test_a_compressed_transaction_is_not_passed_over(my):
         ("binlog_format", "MIXED", "ROW"),
         ("binlog_row_image", "MINIMAL", "FULL"),
         ("binlog_row_metadata", "MINIMAL", "FULL"),
-        ("binlog_transaction_compression", "ON", "OFF"),
     ],
 )
 def test_a_server_that_is_not_set_up_gets_the_statement_that_sets_it_up(my, name, wrong, needed):
@@ -252,15 +342,3 @@ def test_a_copy_does_not_wait_for_a_writers_row_locks(my):
     my.sync()
 
     assert my.is_level("t")
-
-
-def test_what_a_foreign_key_cascades_to_arrives(my):
-    my.create("parents", rows=2)
-    my.run("CREATE TABLE t (id INT PRIMARY KEY, FOREIGN KEY (id) REFERENCES parents (id) ON DELETE CASCADE)")
-    my.run("INSERT INTO t VALUES (0), (1)")
-    my.sync()
-    my.delete("parents", 0)
-
-    my.sync()
-
-    assert my.mirrored("t") == [{"id": 1}]

@@ -3,7 +3,6 @@
 import pytest
 
 from producers.cdc import PositionLostError, _binlog
-from producers.cdc._mirror import Mirror
 from tests.cli.running import wait_until
 
 pytestmark = pytest.mark.xdist_group("my")
@@ -88,9 +87,8 @@ def test_a_position_without_a_stamp_is_resumed_even_inside_a_transaction(my):
     file, offset, *_ = my.run("SHOW BINARY LOG STATUS")[0].values()
     my.run("BEGIN", "INSERT INTO t (id) VALUES (1)", "INSERT INTO t (id) VALUES (2)", "COMMIT")
     _, begin, _, first_insert, *_ = my.run(f"SHOW BINLOG EVENTS IN '{file}' FROM {offset}")
-    mirror = Mirror(my.catalog, f"{my.name}.t", "sync", None, print)
     position = [_binlog.file_number(file), begin["Pos"], first_insert["End_log_pos"]]
-    mirror.commit(None, mirror.claim() | {"position": position})
+    my.store_marker("t", my.marker("t") | {"position": position})
 
     my.sync()
 

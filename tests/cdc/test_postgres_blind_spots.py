@@ -261,7 +261,7 @@ def test_a_bad_value_stops_the_sync_with_its_key_until_it_is_corrected(pg, recop
     assert pg.is_level("t")
 
 
-def test_a_change_that_the_table_itself_refuses_is_named_by_its_key_and_a_recopy_gets_past_it(pg):
+def test_a_change_that_the_table_itself_refuses_is_named_by_its_key_and_a_comparison_gets_past_it(pg):
     def create(name, schema, key):
         return pg.catalog.create_table(name, schema.set(2, schema[2].with_nullable(False)), primary_key=key)
 
@@ -269,8 +269,7 @@ def test_a_change_that_the_table_itself_refuses_is_named_by_its_key_and_a_recopy
     pg.sync(create=create)
     pg.run("INSERT INTO t VALUES (4)", "UPDATE t SET note = 'corrected'")
 
-    with pytest.raises(BadChangeError, match=r"key id=4: .*--recopy"):
-        pg.sync()
-    pg.sync(recopy=True)
+    pg.sync()
 
+    assert any(re.search(r"are passed over.*key id=4: ", notice) for notice in pg.notices)
     assert pg.is_level("t")

@@ -15,7 +15,6 @@ import pytest
 from producers.cdc import SourceError, SourceUnavailableError, _session, sync
 from producers.cdc._address import PASSWORD_VARIABLE
 from queue_tables import InvalidArgumentError, MissingDependencyError
-from queue_tables.table import log_of
 from tests.cdc.sources import on_each_database, on_sql_databases
 from tests.cli.running import finish, objects_in, wait_until
 from tests.support.databases import HOST, PASSWORD, USER
@@ -26,13 +25,6 @@ KEEP_ALL_CHANGES = ("-o", "changelog-producer=input", "-o", "snapshot.time-retai
 @pytest.fixture(autouse=True)
 def _look_often(monkeypatch):
     monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.2)
-
-
-def marker_of(source, name):
-    if f"{source.name}.{name}" not in source.catalog.tables():
-        return {}
-    mark = log_of(source.table(name)).latest()[1].producers.get("sync")
-    return (mark and mark.marker) or {}
 
 
 def write_at_random(source, tables, rows, turns):
@@ -88,20 +80,20 @@ def test_tables_equal_their_source_after_kills_under_random_writes_and_no_change
 
     def has_moved_on(times):
         seen = set()
-        return lambda: seen.add(str([marker_of(source, table) for table in tables])) or len(seen) > times
+        return lambda: seen.add(str([source.marker(table) for table in tables])) or len(seen) > times
 
     def is_copied():
-        return all(marker and marker["copy"] is None for marker in (marker_of(source, one) for one in tables))
+        return all(marker and marker["copy"] is None for marker in (source.marker(one) for one in tables))
 
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(write_at_random, source, tables, 60, turns)
         try:
             kill_once(
-                lambda: any((marker_of(source, one).get("copy") or {}).get("after") for one in tables),
+                lambda: any((source.marker(one).get("copy") or {}).get("after") for one in tables),
                 chunk_rows=1,
             )
             assert not is_copied()
-            began_before = {table: marker_of(source, table) for table in tables}
+            began_before = {table: source.marker(table) for table in tables}
             kill_once(has_moved_on(4), chunk_rows=5)
             first_followed = max(row["version"] for table in tables for row in source.mirrored(table))
             kill_once(is_copied)
@@ -145,7 +137,7 @@ def test_a_copy_blocks_no_writer(source):
     )
 
     def write_once_after_each_chunk():
-        after = (marker_of(source, "items").get("copy") or {}).get("after")
+        after = (source.marker("items").get("copy") or {}).get("after")
         if after and after not in chunks:
             chunks.append(after)
             source.run(f"UPDATE items SET version = {len(chunks)}")

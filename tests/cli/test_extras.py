@@ -10,7 +10,7 @@ from tests.cli.running import PATIENCE_SECONDS
 
 PROGRAM = """
 import json, sys
-extras = "aiokafka cramjam crc32c duckdb kio obstore psycopg pymongo pymysql pymysqlreplication pyspark"
+extras = "aiokafka cramjam crc32c duckdb kio obstore psycopg pymongo pymysql pyspark"
 sys.modules.update(dict.fromkeys(extras.split()))
 
 from tests.cli.running import Qtab

@@ -97,7 +97,11 @@ class MySql(Server):
 
     def connect(self, database=None):
         return pymysql.connect(
-            unix_socket=str(self.folder / "socket"), user="root", database=database, autocommit=True
+            unix_socket=str(self.folder / "socket"),
+            user="root",
+            database=database,
+            autocommit=True,
+            local_infile=True,
         )
 
     def _probe(self):
