@@ -56,16 +56,19 @@ def reset(
     consumer_id: ConsumerId,
     to: Annotated[str, typer.Option(metavar="WHERE", help=f"One of {START_FORMS}.")],
     force: Force = False,
+    create: Annotated[bool, typer.Option("--create", help="Create the ID if it does not exist.")] = False,
 ) -> None:
-    """Move a consumer ID, or create it."""
+    """Move a consumer ID."""
     table = catalog_of(context).table(name)
-    table.reset_consumer(consumer_id, parse_start("--to", to), force=force)
+    is_new = table.reset_consumer(consumer_id, parse_start("--to", to), force=force, create=create)
     behind = sum(row["rows_behind"] for row in to_dicts(table.lag()) if row["consumer_id"] == consumer_id)
+    subject = f"Created {consumer_id}, which" if is_new else f"{consumer_id} now"
     print_result(
-        f"{consumer_id} now has {counted(behind, 'row')} of {table.name} to read.",
+        f"{subject} has {counted(behind, 'row')} of {table.name} to read.",
         table=table.name,
         consumer_id=consumer_id,
         rows_behind=behind,
+        created=is_new,
     )
 
 

@@ -51,8 +51,8 @@ class Lock:
     def _renew(self) -> None:
         self._lock = threading.Lock()
 
-    def acquire(self, *, blocking: bool = True) -> bool:
-        return self._lock.acquire(blocking)
+    def acquire(self, *, blocking: bool = True, timeout: float = -1) -> bool:
+        return self._lock.acquire(blocking, timeout)
 
     def release(self) -> None:
         self._lock.release()

@@ -1,5 +1,6 @@
 """The blocking face of a table."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
@@ -21,6 +22,7 @@ from queue_tables.log.commit import CommitDeadline, commit
 from queue_tables.log.consumer_ids import ConsumerId
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
+from queue_tables.log.resets import check_creation
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.search import Start, checked_start
 from queue_tables.log.writer import Writer
@@ -36,6 +38,8 @@ from queue_tables.table_info import TableInfo
 
 INSERT = "+I"
 _LONGEST_LIFETIME = timedelta(days=365_250)
+
+_logger = logging.getLogger("queue_tables")
 
 
 class Table(TableInfo):
@@ -265,13 +269,26 @@ class Table(TableInfo):
         if faults := find_faults(open_log(self._log.storage, self.name)):
             raise VerificationError(self.name, faults)
 
-    def reset_consumer(self, consumer_id: str, to: Start, *, force: bool = False) -> None:
-        """Move or create a consumer ID. `to` is like a consumer's `start`. `force` fences running members."""
-        check_flags(force=force)
-        deadline = Deadline(self._log.runtime)
-        ConsumerId.named(self._log, consumer_id).reset(
-            checked_start("to", to), force=force, deadline=deadline
-        )
+    def reset_consumer(
+        self, consumer_id: str, to: Start, *, force: bool = False, create: bool | None = None
+    ) -> bool:
+        """Move a consumer ID. `to` is like a consumer's `start`. `force` fences running members.
+
+        An ID that does not exist is created, and then the result is True. That logs a warning unless you pass
+        `create=True`; with `create=False` it raises NotFoundError instead.
+        """
+        check_flags(force=force, create=False if create is None else create)
+        stored, start = ConsumerId.named(self._log, consumer_id), checked_start("to", to)
+        is_new = check_creation(self._log, stored, is_allowed=create is not False)
+        stored.reset(start, force=force, deadline=Deadline(self._log.runtime))
+        if is_new and create is None:
+            _logger.warning(
+                "Created consumer ID %r of %s, which holds back retention until it is deleted. If you meant to, "
+                "pass create=True.",
+                consumer_id,
+                self.name,
+            )
+        return is_new
 
     def delete_consumer(self, consumer_id: str, *, force: bool = False) -> None:
         """Forget a consumer ID's position, and release what it holds back."""

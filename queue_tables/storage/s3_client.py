@@ -7,7 +7,6 @@ ours, because S3 repeats keys and tokens in the body of a refusal.
 import html
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -26,6 +25,7 @@ from queue_tables.errors import (
     StorageError,
     UnsupportedFeatureError,
 )
+from queue_tables.forks import Lock
 from queue_tables.runtime import Deadline, Runtime
 from queue_tables.storage.s3_settings import CLIENT_KEYS, Settings
 
@@ -72,7 +72,7 @@ class Client:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.probe_lock = threading.Lock()
+        self.probe_lock = Lock()
         self.honours_conditions = False
         self.has_bulk_delete = True  # until the store says otherwise
         self._has_answered = False

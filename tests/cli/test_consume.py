@@ -102,12 +102,21 @@ def test_lag_shows_rows_and_time_behind_and_what_each_pin_holds(qtab, catalog, o
 
 
 def test_consumer_ids_are_listed_reset_and_deleted(qtab, orders):
-    assert qtab("consumers", "reset", "orders", "billing", "--to", 2)[0]["rows_behind"] == 5
+    assert qtab("consumers", "reset", "orders", "billing", "--to", 2, "--create")[0]["rows_behind"] == 5
     assert [one["consumer_id"] for one in qtab("consumers")] == ["billing"]
     assert ids(qtab("consume", "orders", "--consumer-id", "billing")) == [5, 6, 7, 8, 9]
 
     qtab("consumers", "delete", "orders", "billing")
     assert qtab("consumers", "list", "orders") == []
+
+
+def test_a_reset_creates_an_id_only_when_asked_and_then_says_so(qtab, orders):
+    reset = "consumers", "reset", "orders", "biling", "--to", "latest"
+
+    assert "no consumer ID 'biling'" in qtab.error(*reset)
+    assert not len(orders.consumers())
+    assert [qtab(*reset, "--create")[0]["created"] for _ in range(2)] == [True, False]
+    assert qtab(*reset)[0]["created"] is False
 
 
 async def test_an_id_in_use_is_reset_only_by_force(qtab, orders):

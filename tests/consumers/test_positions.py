@@ -361,3 +361,15 @@ async def test_a_position_does_not_pass_to_a_new_table_of_the_same_name(any_cata
             await old.commit()
 
     assert offsets_of(await rest_of(table)) == list(range(6))
+
+
+def test_a_reset_never_creates_an_id_in_silence(catalog, caplog):
+    table = numbers(catalog, rows=1)
+    with pytest.raises(NotFoundError, match="'biling'"):
+        table.reset_consumer("biling", "earliest", create=False)
+    assert table.reset_consumer("billing", "earliest", create=True)
+    assert not table.reset_consumer("billing", "latest")
+    assert not caplog.records
+
+    assert table.reset_consumer("biling", "earliest")
+    assert "Created consumer ID 'biling'" in caplog.text
