@@ -15,7 +15,15 @@ from producers.cdc._session import Plan, Session, storable_name
 from producers.cdc._source import Source, StoppedError
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError
-from queue_tables.arguments import checked_integer, checked_name
+from queue_tables.arguments import (
+    check_flags,
+    check_functions,
+    check_required_functions,
+    check_type,
+    checked_integer,
+    checked_name,
+    checked_names,
+)
 
 _EXAMPLE = "postgresql://user@host:5432/shop, mysql://user@host/shop or mongodb://user@host/shop"
 _RECONNECT_SECONDS = 300.0
@@ -59,11 +67,17 @@ def sync(
     - `slot` names PostgreSQL's replication slot and publication.
     - `create` makes a missing table from its name, columns and key, with the buckets and options that you want.
     """
+    if not isinstance(catalog, Catalog):
+        raise InvalidArgumentError(f"`catalog` must be a Catalog, not {catalog!r:.80}.")
+    check_type("slot", slot, str, "text")
+    check_flags(follow=follow, recopy=recopy)
+    check_functions(create=create)
+    check_required_functions(should_stop=should_stop, on_notice=on_notice)
     address = Address.parse(url, _EXAMPLE)
     plan = Plan(
         catalog,
         storable_name(address.name) if database is None else checked_name("database name", database),
-        [tables] if isinstance(tables, str) else list(tables),
+        list(checked_names("tables", tables)),
         create,
         checked_integer("chunk_rows", chunk_rows, 1),
         recopy,
