@@ -62,6 +62,7 @@ class AlignedConsumer:
         self._current = self._parts[0]
         self._watermark_ms = _NO_WATERMARK
         self._assignment: set[tuple[Subscription, int]] = set()  # to which that watermark applies
+        self._reached: list[int] = []  # each table's watermark at that time
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -125,14 +126,16 @@ class AlignedConsumer:
     def watermark(self) -> datetime | None:
         """The lowest among the tables that are not idle, or the highest if all are.
 
-        It never goes back, except that it starts again when a bucket is gained.
+        It never goes back, except that it starts again when a bucket is gained or a table's is reset.
         """
         self._settle()
         assignment = {(part, bucket) for part in self._parts for bucket in part.delivery.tail.buckets}
-        before = self._watermark_ms if assignment <= self._assignment else _NO_WATERMARK
+        reached = list(map(_reached_ms, self._parts))
+        was_reset = any(now < earlier for now, earlier in zip(reached, self._reached, strict=False))
+        before = self._watermark_ms if assignment <= self._assignment and not was_reset else _NO_WATERMARK
         waited_for = [_reached_ms(part) for part in self._parts if not self._is_idle(part)]
-        self._watermark_ms = max(before, min(waited_for, default=max(map(_reached_ms, self._parts))))
-        self._assignment = assignment
+        self._watermark_ms = max(before, min(waited_for, default=max(reached)))
+        self._assignment, self._reached = assignment, reached
         return None if self._watermark_ms == _NO_WATERMARK else to_datetime(self._watermark_ms)
 
     @property

@@ -39,7 +39,7 @@ class Transform:
             )
         self._generation = self._member.membership.generation
         self._transactions = Transactions(
-            subscription.log, self._member.consumer_id.name, self._generation, self._output
+            subscription.log, self._member.consumer_id, self._generation, self._output
         )
         self._adapter = Adapter(self._transactions.writer, keeps_names=True, adds_columns=add_columns)
         self._checked_course = -1

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import Force, TableName, catalog_of, name_and_type, pairs
+from queue_cli._arguments import Force, TableName, catalog_of, name_and_type, pairs, parse_time
 from queue_cli._layout import Options
 from queue_cli._output import print_report, print_result
 from queue_cli._partitions import partition_values
@@ -14,8 +14,27 @@ from queue_tables.rows import to_dicts
 ColumnName = Annotated[str, typer.Argument(metavar="COLUMN")]
 TypedColumn = Annotated[str, typer.Argument(metavar="NAME:TYPE", help="Such as note:str or n:BIGINT.")]
 
-alter = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="Change a table's columns or options.")
+alter = typer.Typer(
+    rich_markup_mode=None, no_args_is_help=True, help="Change a table's columns, options or watermark."
+)
 partitions = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help="List and drop partitions.")
+
+
+@alter.command()
+def reset_watermark(
+    context: typer.Context,
+    name: TableName,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="By default, its last value that is not far beyond the clock."),
+    ] = None,
+) -> None:
+    """Take the watermark back."""
+    table = catalog_of(context).table(name)
+    watermark = table.reset_watermark(None if to is None else parse_time("--to", to))
+    print_result(
+        f"The watermark of {table.name} is {watermark or 'unset'}.", table=table.name, watermark=watermark
+    )
 
 
 @alter.command()

@@ -31,7 +31,7 @@ from queue_cli import (
 from queue_cli._output import tell, tell_error
 from queue_cli._signals import Interrupted
 from queue_cli._text import printable_lines, without_passwords
-from queue_tables import QueueTablesError
+from queue_tables import QueueTablesError, __version__
 
 _KILLED_BY = 128  # plus a signal's number, as a shell reports it
 
@@ -72,6 +72,12 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        typer.echo(f"qtab {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
 def _choose_warehouse(
     context: typer.Context,
@@ -85,6 +91,10 @@ def _choose_warehouse(
             help="A folder or s3://bucket/prefix; ./warehouse by default.",
         ),
     ] = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
 ) -> None:
     """A message queue with no broker: topics are Apache Paimon tables in a folder or on S3.
 

@@ -13,6 +13,7 @@ from queue_tables.errors import (
     CorruptFileError,
     DeadlineExceededError,
     FencedError,
+    HistoryMismatchError,
     InvalidArgumentError,
     InvalidRecordError,
     MissingDependencyError,
@@ -28,6 +29,8 @@ from queue_tables.errors import (
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.table import Table
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AccessDeniedError",
     "AlreadyExistsError",
@@ -38,6 +41,7 @@ __all__ = [
     "CorruptFileError",
     "DeadlineExceededError",
     "FencedError",
+    "HistoryMismatchError",
     "InvalidArgumentError",
     "InvalidRecordError",
     "MaintenanceReport",

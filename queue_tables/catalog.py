@@ -23,6 +23,15 @@ from queue_tables.table import Table, log_of
 _DEFAULT_DATABASE = "default"
 _DATABASE_MARKER = ".queue-database-v1"  # an object store has no empty folders
 _TABLE_FOLDERS = {"schema", "snapshot", "manifest", "queue"}
+# What a new table would take for its own. On an object store, clients can write these while it is being dropped.
+_INHERITED = (
+    "schema/schema-",
+    "snapshot/snapshot-",
+    "tag/tag-",
+    "consumer/",
+    "queue/consumers/",
+    "queue/gate/v1-bound",
+)
 
 Names = str | Iterable[str]
 
@@ -189,14 +198,18 @@ class Catalog:
         self._storage.check_spelling(folder)
         path = f"{folder}/{schema_path(0)}"
         # The schema is read last, so that a racing creator's first commit is not taken for remains.
-        has_commits = self._storage.read(path) is None and self._storage.names(f"{folder}/snapshot")
+        has_remains = self._storage.read(path) is None and any(
+            file.path.removeprefix(f"{folder}/").startswith(_INHERITED) for file in self._storage.walk(folder)
+        )
         if self._storage.read(path) is None:
-            if has_commits:
+            if has_remains:
                 raise AlreadyExistsError(f"The remains of a table {full_name} are in the way. Drop it first.")
             self._storage.check_exclusive_create()
             self.create_database(full_name.partition(".")[0], exist_ok=True)
             if self._storage.create(path, schema.to_json()):
-                return self.table(name)
+                table = self.table(name)
+                log_of(table).snapshots.gate.publish_identity(log_of(table).schemas.identity)
+                return table
         if not exist_ok:
             raise AlreadyExistsError(
                 f"Table {full_name} exists. Open it with `table()`, or pass exist_ok=True."

@@ -3,6 +3,7 @@
 from typing import Any
 
 from queue_tables.format.type_text import type_text
+from queue_tables.log.clock import timeline_of
 from queue_tables.table import Table, log_of
 from queue_tables.times import to_datetime
 
@@ -23,7 +24,7 @@ def description(table: Table) -> dict[str, Any]:
         "topic": definition.options.routing == "kafka",
         "watermark": to_datetime(head.watermark),
         "snapshot_id": head.id or None,
-        "committed_at": to_datetime(head.time_ms if head.id else None),
+        "committed_at": to_datetime(timeline_of(log, head).snapshot_ms(head) if head.id else None),
         "committed_rows": sum(log.state(head).ends().values()),
         "rows": sum(file.row_count for file in files),
         "files": len(files),

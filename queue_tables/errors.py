@@ -142,6 +142,10 @@ class OffsetGoneError(QueueTablesError):
         )
 
 
+class HistoryMismatchError(QueueTablesError):
+    """A stored position counts rows that a table no longer has, because it was restored from an older copy."""
+
+
 class UnconsumedRowsError(QueueTablesError):
     """An operation would remove rows that the consumer IDs in `consumer_ids` have yet to read."""
 

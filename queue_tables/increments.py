@@ -21,6 +21,7 @@ from queue_tables.keyed.differences import Comparison, comparisons, difference, 
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.records import as_rows
 from queue_tables.log.changes import change_files
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.definition import Definition
 from queue_tables.log.file_reader import FileReader, Span
 from queue_tables.log.live_files import LiveFiles
@@ -121,7 +122,8 @@ def _snapshot_id_at(log: Log, what: str, point: int | datetime, most: int) -> in
     if not isinstance(point, datetime):
         return checked_integer(what, point, 0, most)
     time_ms, earliest = to_ms(what, point), log.snapshots.earliest_id()
-    later = log.snapshots.first(lambda snapshot: snapshot.time_ms > time_ms, max(1, earliest), most)
+    time_of = timeline_of(log, sought_ms=time_ms).snapshot_ms
+    later = log.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, max(1, earliest), most)
     if later == earliest > 1:
         raise NotFoundError(
             f"The snapshots of {log.name} from {point} have expired. Use tags to look back so far."

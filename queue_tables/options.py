@@ -147,6 +147,7 @@ class TableOptions:
     most_buckets: int = _option(MOST_BUCKETS, _integer(1), 0)
     event_time: str | None = _option("queue.event-time", str, None)
     watermark_delay_ms: int = _option("queue.watermark-delay", parse_duration_ms, 0)
+    watermark_lead_ms: int = _option("queue.watermark-max-lead", parse_duration_ms, 86_400_000)
     watermark_idle_ms: int = _option("queue.watermark-idle-timeout", parse_duration_ms, 60_000)
     retention_ms: int | None = _option("queue.retention-time", parse_duration_ms, None)
     retention_bytes: int | None = _option("queue.retention-size", parse_size_bytes, None)

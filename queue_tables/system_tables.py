@@ -13,6 +13,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.type_text import type_text
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.consumer_ids import Claim, read_claims
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
@@ -37,14 +38,14 @@ def _table(rows: Iterator[tuple[Any, ...]], /, **types: pa.DataType) -> pa.Table
 
 def snapshots(log: Log) -> pa.Table:
     def rows() -> Iterator[tuple[Any, ...]]:
-        head = log.snapshots.refresh()
+        timeline, head = timeline_of(log), log.snapshots.head
         found = log.runtime.map(log.snapshots.peek, range(max(1, log.snapshots.earliest_id()), head.id + 1))
         boundary = log.snapshots.gate.look()
         for one in found:
             if one is not None and one.id >= boundary:
                 counts = one.total_record_count, one.delta_record_count
                 facts = one.watermark, _late_rows(log, one), schema_id_after(one)
-                yield one.id, one.commit_kind, one.time_ms, *counts, *facts
+                yield one.id, one.commit_kind, timeline.snapshot_ms(one), *counts, *facts
 
     return _table(
         rows(),
@@ -60,6 +61,7 @@ def snapshots(log: Log) -> pa.Table:
 
 
 def files(log: Log) -> pa.Table:
+    timeline = timeline_of(log)
     rows = (
         (
             *_place(log, file.bucket_id),
@@ -68,7 +70,7 @@ def files(log: Log) -> pa.Table:
             file.size_bytes,
             *((None, None) if log.definition.is_keyed else (file.start, file.end)),
             file.level,
-            file.creation_ms,
+            file.creation_ms and timeline.stored_ms(file.creation_ms),
         )
         for file in log.latest_files()
     )
@@ -88,6 +90,7 @@ def files(log: Log) -> pa.Table:
 
 def partitions(log: Log) -> pa.Table:
     grouped: dict[str, list[DataFile]] = {}
+    timeline = timeline_of(log)
     for file in log.latest_files() if log.definition.schema.partition_keys else ():
         grouped.setdefault(_place(log, file.bucket_id)[0], []).append(file)
     rows = (
@@ -97,7 +100,7 @@ def partitions(log: Log) -> pa.Table:
             sum(file.row_count for file in files),
             len(files),
             sum(file.size_bytes for file in files),
-            max((file.creation_ms for file in files if file.creation_ms is not None), default=None),
+            max((timeline.stored_ms(file.creation_ms) for file in files if file.creation_ms), default=None),
         )
         for name, files in sorted(grouped.items())
     )

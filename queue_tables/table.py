@@ -35,6 +35,7 @@ from queue_tables.reads import Read
 from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
 from queue_tables.table_info import TableInfo
+from queue_tables.times import to_datetime, to_ms
 
 INSERT = "+I"
 _LONGEST_LIFETIME = timedelta(days=365_250)
@@ -240,6 +241,22 @@ class Table(TableInfo):
         """
         check_flags(force=force)
         alterations.rescale(self._log, self._maintainer, buckets, force=force)
+
+    def reset_watermark(self, to: datetime | None = None) -> datetime | None:
+        """Set the watermark, also to an earlier time, and return it. Open producers and consumers follow.
+
+        By default it goes back to its last value that is not beyond the clock by `queue.watermark-max-lead`.
+        """
+        watermark_ms = None if to is None else to_ms("to", to)
+
+        def reset(draft: Draft) -> int | None:
+            if watermark_ms is None:
+                draft.reset_watermark_if_ahead()
+            else:
+                draft.reset_watermark(watermark_ms)
+            return draft.watermark
+
+        return to_datetime(commit(self._log, reset).result)
 
     def compact(self, full: bool = False) -> int:
         """Merge small files now; with `full`, into as few as their target size allows. Returns how many."""

@@ -1,6 +1,7 @@
 """Paimon's snapshot file."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -31,6 +32,11 @@ class Snapshot(NamedTuple):
     def manifest_lists(self) -> tuple[str, ...]:
         """The lists that give the table's files, in the order to replay them."""
         return (self.base_manifest_list, self.delta_manifest_list) if self.id else ()
+
+    @property
+    def fingerprint(self) -> int:
+        """A number, never 0, that tells this commit from another with the same id. The list's name is random."""
+        return zlib.crc32(self.delta_manifest_list.encode(errors="replace")) or 1
 
     def to_json(self) -> bytes:
         document = {key: getattr(self, name) for name, (key, _) in _FIELDS.items()}

@@ -4,7 +4,8 @@ Invariant: a commit is reported only once a durable snapshot in the table's hist
 does. An id can be created once, so of racing writers one wins and the rest build on its snapshot. The
 exception is an id that has expired, which is why a put counts only if it is not below the expiry boundary.
 Every other attempt is in doubt until the latest snapshot, which carries each writer's last sequence number,
-settles it. Files are deleted only when no attempt that names them can have landed.
+settles it. A put also counts only if the folder still holds the table that the commit was built on.
+Files are deleted only when no attempt that names them can have landed.
 """
 
 import threading
@@ -139,7 +140,7 @@ class _Commit(Generic[T]):
                         raise self._deadline.abandon(error) from error
                     self._deadline.back_off()
                 except QueueTablesError as error:
-                    if self._in_doubt:
+                    if self._in_doubt and not self._log.schemas.is_dropped:
                         raise self._deadline.abandon(error) from error
                     raise
                 if not self._deadline.remaining:
@@ -197,7 +198,10 @@ class _Commit(Generic[T]):
                 self._storage.discard(list(sealed.metadata))
                 return None
             self._in_doubt.append((sealed, result))
-            if not staged.publish(self._turn.close) or snapshot.id < snapshots.gate.look():
+            if snapshot.id in snapshots.foreign_ids:
+                snapshots.take_over(snapshot)
+                return None
+            if not staged.publish(self._turn.close) or not self._counts(parent):
                 self._losses += 1
                 self._writer.lost_a_race_at = self._log.runtime.monotonic()
                 return None
@@ -207,25 +211,33 @@ class _Commit(Generic[T]):
         snapshots.adopt(snapshot)
         return Committed(snapshot.id, result)
 
+    def _counts(self, parent: Snapshot) -> bool:
+        """Whether the snapshot just put after `parent` is in the table's history."""
+        gate, schemas = self._log.snapshots.gate, self._log.schemas
+        boundary = gate.look()
+        if self._storage.remote and gate.identities != {schemas.identity}:  # a disk guards the folder itself
+            schemas.check_identity()
+        return parent.id + 1 >= boundary
+
     def _stage(self, parent: Snapshot, sealed: Sealed) -> StagedFile | None:
         """Write all that the snapshot names. None if its parent has expired or the table has gone."""
         snapshots, snapshot = self._log.snapshots, sealed.snapshot
         files = {**self._unwritten, **sealed.metadata}
-        steps: list[Callable[[], Any]] = [
-            lambda: self._storage.stage(snapshot_path(snapshot.id), snapshot.to_json(), files)
-        ]
-        if self._storage.remote:  # on a disk, finding the head has just made this check
-            steps.append(lambda: snapshots.is_intact(parent))
-        try:
-            staged, *checks = self._log.runtime.map(call, steps)
-        except QueueTablesError:
-            self._storage.discard(list(sealed.metadata))
-            raise
-        self._unwritten.clear()
-        if all(checks):
-            return cast(StagedFile, staged)
-        staged.discard()
-        self._storage.discard(list(sealed.metadata))
+
+        def stage() -> StagedFile:
+            staged = self._storage.stage(snapshot_path(snapshot.id), snapshot.to_json(), files)
+            undo.callback(staged.discard)
+            return staged
+
+        steps: list[Callable[[], Any]] = [stage, lambda: snapshots.is_intact(parent)]
+        with ExitStack() as undo:
+            undo.callback(self._storage.discard, list(sealed.metadata))
+            # On a disk the check comes second, so that it vouches for the folder that holds the staged file.
+            staged, is_intact = self._log.runtime.map(call, steps, width=2 if self._storage.remote else 1)
+            self._unwritten.clear()
+            if is_intact:
+                undo.pop_all()
+                return cast(StagedFile, staged)
         snapshots.refresh()
         return None
 

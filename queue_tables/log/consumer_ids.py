@@ -13,7 +13,9 @@ from typing import Literal, NamedTuple
 
 from queue_tables.arguments import checked_name
 from queue_tables.errors import CorruptFileError, FencedError, InvalidArgumentError, NotFoundError
+from queue_tables.log.anchors import Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.log.changes import InitialPosition
+from queue_tables.log.clock import SKEW_MS
 from queue_tables.log.commit import CommitDeadline, commit
 from queue_tables.log.log import Log
 from queue_tables.log.position import Pin, Position
@@ -25,6 +27,14 @@ _POSITION_FOLDER = "queue/consumers"
 _PIN_FOLDER = "consumer"
 _PIN_PREFIX = f"{_PIN_FOLDER}/consumer-"
 _UNKNOWN = 0  # no snapshot has this id
+
+
+class StoredResults(NamedTuple):
+    """The commit in a transform's output that holds the results of what a consumer ID has consumed."""
+
+    generation: int
+    output: str
+    anchor: Anchor
 
 
 class ConsumerId:
@@ -39,6 +49,7 @@ class ConsumerId:
         self.register = Register(log.storage, f"{_POSITION_FOLDER}/{name}")
         self._pin_path = _PIN_PREFIX + name
         self._mirrored: int | None = _UNKNOWN  # what we last put in Paimon's pin file
+        self.results: StoredResults | None = None  # goes into the next write; any thread may set it
 
     @classmethod
     def named(cls, log: Log, name: str, *, keeps_last_step: bool = False) -> "ConsumerId":
@@ -53,6 +64,11 @@ class ConsumerId:
     def read(self) -> Position | None:
         self.register.refresh()
         return self.position
+
+    def check_history(self, position: Position) -> None:
+        """Raise HistoryMismatchError if the position counts rows that the table has lost."""
+        remedy = "Choose where it goes on with `reset_consumer`, or `qtab consumers reset`."
+        check_anchor(self._log, position.anchor, f"Consumer ID {self.name!r}", remedy)
 
     def open(
         self, start: Start, pin: Pin, change: Callable[[Position], Position], deadline: Deadline
@@ -69,6 +85,7 @@ class ConsumerId:
                 paimon_pin = self.read_pin()
                 fresh = self._starting_at(start if paimon_pin is None else paimon_pin)
                 stored = replace(fresh, generation=stored.generation, epoch=stored.epoch)
+            self.check_history(stored)
             return change(replace(stored, pin=pin))
 
         self.register.refresh()
@@ -86,6 +103,7 @@ class ConsumerId:
                     f"Consumer ID {self.name!r} of table {self._log.name} was deleted, or dropped by "
                     "`consumer.expiration-time`. Open the consumer again to start anew."
                 )
+            self.check_history(stored)
             changed = change(stored)
             if any(
                 changed.offsets.get(bucket_id, 0) < offset for bucket_id, offset in stored.offsets.items()
@@ -105,7 +123,7 @@ class ConsumerId:
 
     def reset(self, to: Start, *, force: bool, deadline: Deadline) -> None:
         fresh = self._starting_at(to)
-        generation = self._stored_if_idle(force, deadline).generation + 1
+        generation = self._generation_after(self._stored_if_idle(force, deadline))
         position = self._write(
             lambda stored: replace(fresh, pin=stored.pin, generation=generation, epoch=stored.epoch), deadline
         )
@@ -115,13 +133,13 @@ class ConsumerId:
         stored = self._stored_if_idle(force, deadline)
         if stored.is_deleted and self._log.storage.read(self._pin_path) is None:
             raise NotFoundError(f"Table {self._log.name} has no consumer ID {self.name!r}.")
-        self._bury(lambda _: stored.generation + 1, deadline)
+        self._bury(lambda _: self._generation_after(stored), deadline)
 
     def drop_if_unused_since(self, cutoff_ms: int, deadline: Deadline) -> None:
         now_ms = self._log.runtime.now_ms()
 
         def generation(stored: Position) -> int | None:
-            is_used = stored.updated_ms >= cutoff_ms or stored.has_live_members(now_ms)
+            is_used = stored.last_used_ms(now_ms) >= cutoff_ms or stored.has_live_members(now_ms)
             return None if is_used and not stored.is_deleted else stored.generation
 
         self._bury(generation, deadline)
@@ -134,6 +152,10 @@ class ConsumerId:
             raise CorruptFileError(
                 self._log.storage.describe(self._pin_path), "it names no snapshot"
             ) from error
+
+    def _generation_after(self, stored: Position) -> int:
+        """By the clock, so that it is also above the generations that a restore has lost."""
+        return max(stored.generation + 1, self._log.runtime.now_ms())
 
     def _stored_if_idle(self, force: bool, deadline: Deadline) -> Position:
         """For a reset or a deletion. By force, these also replace a file that is damaged."""
@@ -189,18 +211,30 @@ class ConsumerId:
         if _pin_of(stored) != self._mirrored:
             self._mirrored = _UNKNOWN  # someone else has moved it
         before = self._with_pin_checked(stored) if stored.is_pin_unchecked else stored
-        position = change(before)
+        position = self._anchored(change(before), before)
         pin = self._first_needed(position)
         if self._keeps_last_step and not stored.is_deleted and not stored.is_pin_unchecked:
             has_moved = position.offsets != stored.offsets
             pin = min(pin, self._first_needed(stored) if has_moved else stored.next_snapshot)
         is_new = pin < (_pin_of(before) or 2**63) or (log.definition.is_keyed and bool(position.unconfirmed))
+        now_ms = log.runtime.now_ms()
+        seen_ms = [stored.updated_ms, stored.later_ms, log.snapshots.head.time_ms]
+        seen_ms += [step.from_ms for step in log.known_state().clock_steps.values()]
         return replace(
             position,
             next_snapshot=pin,
             is_pin_unchecked=is_new and position.pin == "snapshot",
-            updated_ms=log.runtime.now_ms(),
+            updated_ms=now_ms,
+            later_ms=max(seen_ms) if max(seen_ms) > now_ms + SKEW_MS else 0,
         )
+
+    def _anchored(self, position: Position, before: Position) -> Position:
+        if position.offsets != before.offsets or not position.anchor.snapshot_id:
+            position = replace(position, anchor=anchor_for(self._log, position.offsets, position.anchor))
+        if (results := self.results) and results.generation == position.generation:
+            earlier = position.output_anchor if position.output == results.output else Anchor()
+            position = replace(position, output=results.output, output_anchor=max(earlier, results.anchor))
+        return position
 
     def _first_needed(self, position: Position) -> int:
         snapshots = self._log.snapshots
@@ -315,14 +349,15 @@ def read_claims(log: Log) -> list[Claim]:
     def read(name: str) -> Claim:
         consumer_id = ConsumerId(log, name)
         position = consumer_id.read()
+        if position is not None and not is_in_history(log, position.anchor):
+            position = replace(position, offsets={}, next_snapshot=1)  # it may have consumed none of the rows
         pins = [
             consumer_id.read_pin() if name in pin_times else None,
             _pin_of(position) if position else None,
         ]
         lowest = min((pin for pin in pins if pin is not None), default=None)
-        return Claim(
-            consumer_id, position, lowest, position.updated_ms if position else pin_times.get(name, 0)
-        )
+        used_ms = position.last_used_ms(log.runtime.now_ms()) if position else pin_times.get(name, 0)
+        return Claim(consumer_id, position, lowest, used_ms)
 
     names = sorted({*pin_times, *log.storage.folders(_POSITION_FOLDER)})
     claims = log.runtime.map(read, names, width=16 if log.storage.remote else 1)

@@ -1,4 +1,7 @@
-"""Our own stored JSON: versioned, checksummed, and parsed into an error that names the file."""
+"""Our own stored JSON: versioned, checksummed, and parsed into an error that names the file.
+
+Beside its body a document can have optional fields, which a reader that does not know them passes over.
+"""
 
 import json
 import zlib
@@ -16,9 +19,11 @@ _BODY_KEY = b',"body":'
 _OFFSETS = range(-(2**126), 2**63)  # those below zero are within a primary-key table's initial state
 
 
-def encode_document(body: Mapping[str, Any]) -> bytes:
-    text = json.dumps(body, separators=(",", ":")).encode()
-    return b'{"version":%d,"crc32":%d%b%b}' % (_VERSION, zlib.crc32(text), _BODY_KEY, text)
+def encode_document(body: Mapping[str, Any], optional: Mapping[str, Any] | None = None) -> bytes:
+    text, header = _compact(body), b""
+    if optional:
+        header = b',"optional":[%d,%b]' % (zlib.crc32(_compact(optional)), _compact(optional))
+    return b'{"version":%d,"crc32":%d%b%b%b}' % (_VERSION, zlib.crc32(text), header, _BODY_KEY, text)
 
 
 def decode_document(data: bytes, path: str, build: Callable[[dict[str, Any]], T]) -> T:
@@ -30,10 +35,17 @@ def decode_document(data: bytes, path: str, build: Callable[[dict[str, Any]], T]
             )
         if document["crc32"] != zlib.crc32(data.partition(_BODY_KEY)[2][:-1]):
             raise CorruptFileError(path, "its checksum is wrong")
-        return build(document["body"])
+        checksum, optional = document.get("optional", (None, {}))
+        if optional and checksum != zlib.crc32(_compact(optional)):
+            raise CorruptFileError(path, "its checksum is wrong")
+        return build(document["body"] | optional)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         problem = f"it cannot be parsed ({error!r})" if data else "it is empty"
         raise CorruptFileError(path, problem) from error
+
+
+def _compact(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode()
 
 
 def bucket_text(bucket_id: BucketId) -> str:

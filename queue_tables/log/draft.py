@@ -9,21 +9,25 @@ from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile, ManifestEntry
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import CommitKind, Snapshot
+from queue_tables.log.clock import next_commit_time
 from queue_tables.log.log import Log
 from queue_tables.log.schemas import NEXT_SCHEMA_PROPERTY
-from queue_tables.log.snapshots import TABLE_PROPERTY
+from queue_tables.log.snapshots import PARENT_PROPERTY, TABLE_PROPERTY
 from queue_tables.log.state import (
     STATE_PROPERTY,
     OffsetRange,
     QueueState,
     StateEditor,
+    WatermarkReset,
     WatermarkSource,
     WriterMark,
 )
-from queue_tables.log.watermarks import is_idle, table_watermark
+from queue_tables.log.sweep_fence import is_behind_fence
+from queue_tables.log.watermarks import highest, is_idle, last_watermark_up_to, table_watermark
 
 _REMEMBER_WRITERS_MS = 15 * 60_000
 _MAX_WRITERS = 1000
+_MAX_WATERMARK_RESETS = 16
 _CLOSED_SOURCES = ""  # one watermark stands for all the writers that have closed
 
 
@@ -38,7 +42,7 @@ class Draft:
         self._log, self.parent = log, parent
         self.id = parent.id + 1
         self._now_ms = log.runtime.now_ms()
-        self.time_ms = max(self._now_ms, parent.time_ms)  # searches by time rely on the order
+        self.watermark = parent.watermark  # before this commit's rows
         self.kind: CommitKind = "APPEND"
         self.editor = StateEditor(log.state(parent))
         self.index_files: Sequence[IndexFile] | None = None  # None keeps the parent's
@@ -49,6 +53,7 @@ class Draft:
         log.require_offsets(self.state)
         if self.state.dropped_at:
             raise NotFoundError(f"Table {log.name} is being dropped. If that was cut short, drop it again.")
+        self.time_ms = self._follow_clock()
 
     @property
     def state(self) -> QueueState:
@@ -114,6 +119,27 @@ class Draft:
                 "watermarks", source, WatermarkSource(watermark_ms, 0 if is_closing else self._now_ms)
             )
 
+    def reset_watermark(self, watermark_ms: int | None) -> None:
+        """Set the table's watermark, and take back what its sources have reported beyond that."""
+        self.watermark = watermark_ms
+        resets = sorted(self.state.watermark_resets.items())[1 - _MAX_WATERMARK_RESETS :]
+        self.editor.put_all("watermark_resets", {**dict(resets), self.id: WatermarkReset(watermark_ms)})
+        sources = {} if watermark_ms is None else self.state.watermarks
+        self.editor.put_all(
+            "watermarks",
+            {
+                name: source._replace(watermark_ms=min(source.watermark_ms, watermark_ms or 0))
+                for name, source in sources.items()
+            },
+        )
+
+    def reset_watermark_if_ahead(self) -> None:
+        """Take a watermark that is far beyond the clock back to its last value that is not."""
+        most_ms = self._now_ms + self.definition.options.watermark_lead_ms
+        reported = [self.watermark or 0, *(source.watermark_ms for source in self.state.watermarks.values())]
+        if max(reported) > most_ms:
+            self.reset_watermark(last_watermark_up_to(self._log, self.parent, most_ms))
+
     def seal(self, writer: str, sequence: int) -> Sealed:
         log, parent, definition = self._log, self.parent, self.definition
         self._forget_old_writers()
@@ -128,6 +154,8 @@ class Draft:
             -one.file.row_count if one.is_delete else one.file.row_count for one in self._entries
         )
         properties = {TABLE_PROPERTY: log.schemas.identity, STATE_PROPERTY: state_text}
+        if parent.id:
+            properties[PARENT_PROPERTY] = str(parent.fingerprint)
         if self.next_schema is not None:
             properties[NEXT_SCHEMA_PROPERTY] = self.next_schema.to_json().decode()
         snapshot = Snapshot(
@@ -152,11 +180,24 @@ class Draft:
         return Sealed(snapshot, state, metadata)
 
     def check_not_swept(self, name: str) -> None:
-        if (written_ms(name) or 0) < self.state.swept_before_ms:
+        if is_behind_fence(self.state, written_ms(name) or 0):
             raise CommitFailedError(
                 f"Nothing was stored in {self._log.name}: the data files waited so long for their commit that "
                 "orphan clean-up may have taken them. Write the rows again, and check this machine's clock."
             )
+
+    def _follow_clock(self) -> int:
+        """This commit's time. The watermark goes back with the clock, and returns if the step is undone."""
+        before = self.state.clock_steps
+        time_ms, steps = next_commit_time(before, self.parent, self._now_ms)
+        if self.id in steps:
+            self.reset_watermark_if_ahead()
+        for step_id, step in steps.items():
+            if step.last_id == self.parent.id and step_id in self.state.watermark_resets:
+                self.editor.put("watermark_resets", step_id, None)
+                self.watermark = highest(self.watermark, step.watermark_ms)
+        self.editor.put_all("clock_steps", steps)
+        return time_ms
 
     def _forget_old_writers(self) -> None:
         """In batches. A writer that is forgotten with an attempt in doubt reports an unknown outcome."""
@@ -171,7 +212,7 @@ class Draft:
 
     def _settle_watermark(self) -> int | None:
         idle_ms = self.definition.options.watermark_idle_ms
-        watermark = table_watermark(self.state, self.parent.watermark, self._now_ms, idle_ms)
+        watermark = table_watermark(self.state, self.watermark, self._now_ms, idle_ms)
         for name, source in list(self.state.watermarks.items()):
             if (
                 watermark is not None

@@ -6,7 +6,8 @@ The boundary is the highest number among the file names, so a slow expirer canno
 boundary comes an intent, which tells whoever pins a snapshot just then that the expirer may not see the pin.
 
 Tickets share the folder so that a writer learns of them with no further request. They only make commits
-fair: nothing is lost if one is ignored.
+fair: nothing is lost if one is ignored. On an object store the table's identity is here too, as a file's name, so
+that the same listing shows that the table has not been dropped.
 """
 
 import re
@@ -20,6 +21,7 @@ from queue_tables.storage import Storage
 
 _FOLDER = "queue/gate"
 _BOUNDARY = re.compile(r"v1-boundary-(\d+)")
+_IDENTITY = "v1-table-"
 _INTENT = re.compile(r"v1-intent-(\d+)")
 _TICKET = re.compile(r"v1-ticket-(\d+)-\w+")
 
@@ -29,6 +31,7 @@ class Gate:
         self._storage = storage
         self._tickets: list[tuple[int, str]] = []
         self._poll_seconds, self._patience_seconds = (0.02, 3.0) if storage.remote else (0.0003, 0.5)
+        self.identities: set[str] = set()  # as last seen
         self.boundary = self.intent = 0  # as last seen; the intent is never below the boundary
 
     @property
@@ -43,6 +46,11 @@ class Gate:
     def sync(self) -> None:
         """Make the boundary that was last seen durable. Whoever published it may not have got that far."""
         self._storage.sync(_FOLDER)
+
+    def publish_identity(self, identity: str) -> None:
+        """Only the table's creator may: any other writer could be that of a dropped namesake."""
+        if self._storage.remote:
+            self._storage.replace(f"{_FOLDER}/{_IDENTITY}{identity}", b"", durable=True)
 
     def publish_intent(self, snapshot_id: int) -> None:
         self._publish("intent", snapshot_id)
@@ -100,6 +108,7 @@ class Gate:
     def _list(self) -> list[tuple[int, str]]:
         names = self._storage.names(_FOLDER)
         self._tickets = _numbered(_TICKET, names)
+        self.identities = {name.removeprefix(_IDENTITY) for name in names if name.startswith(_IDENTITY)}
         boundaries = _numbered(_BOUNDARY, names)
         if boundaries:
             self.boundary = max(self.boundary, boundaries[-1][0])

@@ -57,7 +57,7 @@ def read_holds(log: Log) -> list[Snapshot]:
     """The snapshots that are held. Holds that have lapsed are deleted."""
     held, now_ms = [], log.runtime.now_ms()
     for file in log.storage.walk(_FOLDER):
-        if now_ms - file.modified_ms > _LAPSES_AFTER_MS:
+        if abs(now_ms - file.modified_ms) > _LAPSES_AFTER_MS:
             log.storage.discard([file.path])
         elif data := log.storage.read(file.path):
             with suppress(CorruptFileError):  # a power cut took its content, and its reader too

@@ -44,6 +44,7 @@ class Log:
     def __init__(self, storage: Storage, name: str, schemas: Schemas | None = None) -> None:
         self.storage, self.runtime, self.name = storage, storage.runtime, name
         self.schemas = schemas or Schemas(storage, name)
+        storage.guard(self.schemas.check_identity)
         self.snapshots = Snapshots(storage, self.schemas)
         self.manifests = Manifests(storage)
         self._shared = _Shared(WriterIdentity(self.runtime.token()))
@@ -77,6 +78,10 @@ class Log:
                 return head, self.state(head)
             except MissingFileError as error:
                 head = self._newer_than(head, error)
+
+    def known_state(self) -> QueueState:
+        """The state of the last known snapshot, which usually takes no request."""
+        return self._states.get(self.snapshots.head.id) or self.latest()[1]
 
     def latest_files(self) -> LiveFiles:
         return self.files_from(self.snapshots.refresh())
@@ -144,8 +149,7 @@ class Log:
         """With dynamic buckets, how many are in use as of the last known snapshot."""
         if not self.definition.is_dynamic:
             return self.definition.bucket_limit
-        state = self._states.get(self.snapshots.head.id) or self.latest()[1]
-        return 1 + max((bucket_id.bucket for bucket_id in state.offsets), default=0)
+        return 1 + max((bucket_id.bucket for bucket_id in self.known_state().offsets), default=0)
 
     def offset_gone(self, bucket_id: BucketId, offset: int, earliest: int) -> OffsetGoneError:
         partition = self.definition.partition_of(bucket_id)

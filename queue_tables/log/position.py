@@ -6,9 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from queue_tables.format.manifest import BucketId
+from queue_tables.log.anchors import NO_ANCHOR, Anchor
+from queue_tables.log.clock import SKEW_MS
 from queue_tables.log.documents import decode_document, encode_document, offsets_from_json, offsets_to_json
 
 Pin = Literal["snapshot", "rows"]
+
+_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms")
 
 
 class Member(NamedTuple):
@@ -38,6 +42,10 @@ class Position:
     epoch: int = 0
     unconfirmed: Literal["earliest", "exact"] | None = None  # a new start that clean-up may not have seen
     is_pin_unchecked: bool = False  # created or lowered, and not yet compared with expiry's intent
+    later_ms: int = 0  # the latest time seen in the table, if the clock that wrote this was far behind it
+    anchor: Anchor = NO_ANCHOR  # the history in which the offsets count
+    output: str = ""  # the identity of the table into which it last transformed rows
+    output_anchor: Anchor = NO_ANCHOR  # the commit there that has the results
 
     def regrouped(self, members: Mapping[str, Member], buckets: int) -> "Position":
         """With these members: the plan follows them, and each free bucket is leased as planned."""
@@ -52,10 +60,18 @@ class Position:
 
     def has_live_members(self, now_ms: int) -> bool:
         """A guess by the wall clock, for people; members never rely on it."""
-        return any(now_ms - self.updated_ms < member.timeout_ms for member in self.members.values())
+        return any(abs(now_ms - self.updated_ms) < member.timeout_ms for member in self.members.values())
+
+    def last_used_ms(self, now_ms: int) -> int:
+        """`updated_ms`, unless that came from a slow clock."""
+        return max(self.updated_ms, self.later_ms if self.later_ms <= now_ms + SKEW_MS else 0)
 
     def encode(self) -> bytes:
-        return encode_document({**vars(self), "offsets": offsets_to_json(self.offsets)})
+        body = {**vars(self), "offsets": offsets_to_json(self.offsets)}
+        optional = {
+            name: value for name in _OPTIONAL_FIELDS if (value := body.pop(name)) != getattr(Position, name)
+        }
+        return encode_document(body, optional)
 
     @classmethod
     def decode(cls, data: bytes, path: str) -> "Position":
@@ -67,6 +83,8 @@ class Position:
             }
             body["plan"] = {int(bucket): name for bucket, name in body["plan"].items()}
             body["leases"] = {int(bucket): Lease(*lease) for bucket, lease in body["leases"].items()}
+            for name in ("anchor", "output_anchor"):
+                body[name] = Anchor.from_json(body.get(name))
             position = cls(**body)
             if not position._is_well_formed():
                 raise ValueError("a value has the wrong type")
@@ -75,11 +93,11 @@ class Position:
         return decode_document(data, path, build)
 
     def _is_well_formed(self) -> bool:
-        numbers = [self.next_snapshot, self.updated_ms, self.generation, self.epoch]
+        numbers = [self.next_snapshot, self.updated_ms, self.later_ms, self.generation, self.epoch]
         numbers += [lease.epoch for lease in self.leases.values()]
         for member in self.members.values():
             numbers += [member.beat, member.timeout_ms, *(member.fixed_buckets or ())]
-        names = [*self.plan.values(), *(lease.member for lease in self.leases.values())]
+        names = [self.output, *self.plan.values(), *(lease.member for lease in self.leases.values())]
         return (
             all(type(number) is int for number in numbers)
             and all(type(name) is str for name in names)

@@ -43,6 +43,7 @@ class Schemas:
             raise NotFoundError(f"There is no table {name} at {storage.location}. Create it first.")
         self._first, self._lock = first, Lock()
         self.identity = hashlib.sha256(first).hexdigest()[:16]
+        self.is_dropped = False  # as of the last check
         self._known = {0: TableSchema.from_json(first, storage.describe(schema_path(0)))}
         self.trusted_seconds = _REMOTE_TRUSTED_SECONDS if storage.remote else _LOCAL_TRUSTED_SECONDS
         self.trusted_until = storage.runtime.monotonic() + self.trusted_seconds  # read it before `definition`
@@ -96,7 +97,8 @@ class Schemas:
             self._storage.create(schema_path(schema_id_after(snapshot)), text.encode())
 
     def check_identity(self) -> None:
-        if self._storage.read(schema_path(0)) != self._first:
+        self.is_dropped = self._storage.read(schema_path(0)) != self._first
+        if self.is_dropped:
             raise self.dropped()
 
     def dropped(self) -> NotFoundError:

@@ -8,9 +8,11 @@ from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFound
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.changes import InitialPosition, change_files
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.file_reader import FileReader
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
+from queue_tables.log.watermarks import watermark_as_of
 from queue_tables.times import to_datetime, to_ms
 
 Offsets = Mapping[BucketId, int]  # a bucket that is not named is at 0
@@ -67,11 +69,11 @@ def earliest_offsets(log: Log) -> dict[BucketId, int]:
 
 def snapshot_at_time(log: Log, time_ms: int) -> Snapshot:
     """The table as it was at a time."""
-    head = log.snapshots.refresh()
-    earliest = log.snapshots.earliest_id()
-    later = log.snapshots.first(lambda snapshot: snapshot.time_ms > time_ms, earliest, head.id)
+    time_of = timeline_of(log, sought_ms=time_ms).snapshot_ms
+    head, earliest = log.snapshots.head, log.snapshots.earliest_id()
+    later = log.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, earliest, head.id)
     snapshot = log.snapshots.get(later - 1) if later > earliest else None
-    if snapshot is None or snapshot.time_ms > time_ms:
+    if snapshot is None or time_of(snapshot) > time_ms:
         raise NotFoundError(
             f"Table {log.name} keeps no snapshot from {to_datetime(time_ms)} or before. To look further back, use "
             "tags or raise `snapshot.time-retained`."
@@ -81,7 +83,7 @@ def snapshot_at_time(log: Log, time_ms: int) -> Snapshot:
 
 def first_reaching_watermark(log: Log, watermark_ms: int, low: int, high: int) -> Snapshot | None:
     """The first snapshot from `low` to `high` whose watermark is at least `watermark_ms`."""
-    found = None
+    found, state = None, log.known_state()
     while low <= high:
         # A snapshot may lack a watermark, and then the nearest one before it decides.
         probe = middle = (low + high) // 2
@@ -89,7 +91,8 @@ def first_reaching_watermark(log: Log, watermark_ms: int, low: int, high: int) -
         while snapshot is not None and snapshot.watermark is None and probe > low:
             probe -= 1
             snapshot = log.snapshots.get(probe)
-        if snapshot is not None and snapshot.watermark is not None and snapshot.watermark >= watermark_ms:
+        reached_ms = None if snapshot is None else watermark_as_of(state, snapshot.id, snapshot.watermark)
+        if reached_ms is not None and reached_ms >= watermark_ms:
             found, high = snapshot, probe - 1
         else:
             low = middle + 1
@@ -132,27 +135,31 @@ def rows_behind(log: Log, bucket_id: BucketId, offset: int, end: int) -> int:
 
 def commit_time_of(log: Log, live: LiveFiles, bucket_id: BucketId, offset: int) -> int | None:
     """When the first row at or after an offset was committed."""
+    timeline = timeline_of(log, live.snapshot)
     if log.definition.is_keyed:
         initial, others = InitialPosition.of(offset), {**log.state(live.snapshot).ends(), bucket_id: offset}
         found = log.snapshots.get(
             initial.snapshot_id if initial else first_unconsumed(log, others, 1, live.snapshot)
         )
-        return None if found is None else found.time_ms
+        return None if found is None else timeline.snapshot_ms(found)
     files = live.holding(bucket_id, offset, 2**63, limit=1)
     if not files:
         return None
     marks = FileReader(log, log.definition, ()).commit_times(files[0])
-    return max((mark for mark in marks if mark.offset <= offset), default=marks[0]).time_ms
+    return timeline.stored_ms(
+        max((mark for mark in marks if mark.offset <= offset), default=marks[0]).time_ms
+    )
 
 
 def _offsets_at_time(log: Log, time_ms: int) -> dict[BucketId, int]:
     head, state = log.latest()
     log.require_offsets(state)
+    timeline = timeline_of(log, head, sought_ms=time_ms)
     later = log.snapshots.first(
-        lambda snapshot: snapshot.time_ms >= time_ms, log.snapshots.earliest_id(), head.id
+        lambda snapshot: timeline.snapshot_ms(snapshot) >= time_ms, log.snapshots.earliest_id(), head.id
     )
     before = log.snapshots.get(later - 1)
-    if before is not None and before.time_ms < time_ms:
+    if before is not None and timeline.snapshot_ms(before) < time_ms:
         ends = log.state(before).ends()
         return {bucket_id: max(start, ends.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
     if log.definition.is_keyed:
@@ -164,11 +171,15 @@ def _offsets_at_time(log: Log, time_ms: int) -> dict[BucketId, int]:
         return {}
     # The snapshots of that time have expired, but data files know when their rows were committed.
     offsets, reader = state.ends(), FileReader(log, log.definition, ())
+
+    def is_reached(stored_ms: int | None) -> bool:
+        return stored_ms is None or timeline.stored_ms(stored_ms) >= time_ms
+
     for bucket_id, files in log.files(head).by_bucket.items():
-        file = next((file for file in files if file.creation_ms is None or file.creation_ms >= time_ms), None)
+        file = next((file for file in files if is_reached(file.creation_ms)), None)
         if file is not None:
             marks = reader.commit_times(file)
-            offsets[bucket_id] = next((mark.offset for mark in marks if mark.time_ms >= time_ms), file.start)
+            offsets[bucket_id] = next((mark.offset for mark in marks if is_reached(mark.time_ms)), file.start)
     return offsets
 
 

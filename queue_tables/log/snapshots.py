@@ -2,6 +2,8 @@
 
 Invariant: a snapshot handed out here is part of the table's history and is durable. It was read before a
 look at the expiry boundary that did not rule it out, and its folder was synced after it appeared.
+A snapshot that the writer of a dropped namesake left here is never handed out. Nor is one that does not descend
+from the head that we knew, as after a restore: everything cached by id would be wrong.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,14 +16,17 @@ from queue_tables.errors import CorruptFileError, NotFoundError, StorageError
 from queue_tables.forks import Lock
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
 from queue_tables.log.cache import Cache
+from queue_tables.log.fingerprints import ExpiredFingerprints
 from queue_tables.log.gate import Gate
 from queue_tables.log.schemas import Schemas
 from queue_tables.storage import Storage
 
 SNAPSHOT_FOLDER = "snapshot"
 TABLE_PROPERTY = "queue.table"
+PARENT_PROPERTY = "queue.parent"
 Hint = Literal["EARLIEST", "LATEST"]
 
+_TAKEOVER_FOLDER = "queue/takeovers"
 _PROBES_WHILE_BUSY = 3
 _CHECK_HEAD_SECONDS = 10.0
 _FULL_REFRESH_SECONDS = 600.0
@@ -36,7 +41,11 @@ class Snapshots:
         self._storage, self._schemas = storage, schemas
         self.gate = Gate(storage)
         self.head = NO_SNAPSHOT  # the latest that we know of
+        self.has_lost_head = False  # to a restore, or to damage
+        self.expired = ExpiredFingerprints(storage)
+        self.foreign_ids: set[int] = set()  # where we last saw a snapshot of a dropped namesake
         self._cache: Cache[int, Snapshot] = Cache(1024)
+        self._confirmed: Cache[tuple[int, int], bool] = Cache(10_000)  # for `has_had`
         self._lock = Lock()
         self._refreshed_at = self._checked_at = float("-inf")
         self._last_parsed: tuple[bytes | None, Snapshot] = None, NO_SNAPSHOT
@@ -78,7 +87,27 @@ class Snapshots:
         if snapshot.id:
             return self.peek(snapshot.id) == snapshot
         self._schemas.check_identity()
-        return self.read_hint("LATEST") is None
+        return self.read_hint("LATEST") is None or not self._discover().id  # the hint may be a namesake's
+
+    def has_had(self, snapshot_id: int, fingerprint: int) -> bool:
+        """Whether this commit is in the table's history. True also if it expired too long ago to tell."""
+        if not snapshot_id or self._confirmed.get((snapshot_id, fingerprint)):
+            return True
+        if snapshot_id > self.head.id and snapshot_id > self.refresh().id:
+            return False
+        snapshot = self.get(snapshot_id)
+        stored = snapshot.fingerprint if snapshot else self.expired.get(snapshot_id)
+        return stored in (fingerprint, None) and self._confirmed.put((snapshot_id, fingerprint), True)
+
+    def take_over(self, snapshot: Snapshot) -> None:
+        """Bid for an id that a dropped namesake's snapshot occupies. The latest snapshot then shows who won.
+
+        Deleting that snapshot would not be safe, as a slow writer could delete the winner's. So the race is
+        decided under another name, and everyone copies the same winner over it.
+        """
+        bid = f"{_TAKEOVER_FOLDER}/v1-{snapshot.id}"
+        self._storage.create(bid, snapshot.to_json())
+        self._storage.replace(snapshot_path(snapshot.id), self._storage.require(bid), durable=True)
 
     def adopt(self, snapshot: Snapshot) -> None:
         """Take note of a snapshot that is known to be genuine and durable."""
@@ -99,6 +128,9 @@ class Snapshots:
         if snapshot is None or snapshot_id < self.gate.look():
             return None
         return self._cache.put(snapshot_id, snapshot)
+
+    def cached(self, snapshot_id: int) -> Snapshot | None:
+        return self._cache.get(snapshot_id)
 
     def at_hand(self, snapshot_ids: range) -> list[Snapshot] | None:
         """These snapshots, if none needs a request."""
@@ -128,13 +160,23 @@ class Snapshots:
 
     def peek(self, snapshot_id: int) -> Snapshot | None:
         """Whatever is stored under an id, which below the boundary may be a stray."""
-        path = snapshot_path(snapshot_id)
+        path, head = snapshot_path(snapshot_id), self.head
         data = self._storage.read(path)
         if data is None:
+            self.foreign_ids.discard(snapshot_id)
             return None
         snapshot = self._parsed(data, path)
         if snapshot.id != snapshot_id:
             raise CorruptFileError(self._storage.describe(path), f"it holds snapshot {snapshot.id}")
+        if snapshot.properties.get(TABLE_PROPERTY, self._schemas.identity) != self._schemas.identity:
+            self._schemas.check_identity()  # or it is we who belong to the dropped table
+            self.foreign_ids.add(snapshot_id)
+            return None
+        self.foreign_ids.discard(snapshot_id)
+        if head.id and snapshot_id == head.id + 1:
+            parent = snapshot.properties.get(PARENT_PROPERTY)
+            if parent not in (None, str(head.fingerprint)):
+                raise self._restored()
         return snapshot
 
     def _parsed(self, data: bytes, path: str) -> Snapshot:
@@ -219,8 +261,6 @@ class Snapshots:
             found = self._discover()
             if found.id < boundary and self.gate.look() == boundary:
                 raise CorruptFileError(self._storage.describe(snapshot_path(boundary)), "it is missing")
-        if found.properties.get(TABLE_PROPERTY, self._schemas.identity) != self._schemas.identity:
-            raise self._schemas.dropped()
         if found.id > self.head.id:
             # A name is visible before it is durable, and what we hand out must survive a power cut.
             self._storage.sync(SNAPSHOT_FOLDER)
@@ -230,16 +270,42 @@ class Snapshots:
 
     def _discover(self) -> Snapshot:
         self._schemas.check_identity()
-        known_id = self.head.id
-        start = self.peek(max(self.read_hint("LATEST") or 1, self.gate.boundary, known_id))
+        known = self.head
+        start = self.peek(max(self.read_hint("LATEST") or 1, self.gate.boundary, known.id))
         while start is None and (ids := self.stored_ids()):
-            start = self.peek(ids[-1])
+            start = self._highest(ids)
             if start is None and ids == self.stored_ids():
                 break
         found = self._follow(start) if start else NO_SNAPSHOT
-        if found.id < known_id and self.gate.look() <= known_id:
-            raise CorruptFileError(self._storage.describe(snapshot_path(known_id)), "it is missing")
+        if known.id and found != known:
+            self._check_descends_from(known, found)
         return found
+
+    def _highest(self, ids: Sequence[int]) -> Snapshot | None:
+        for snapshot_id in reversed(ids):
+            if (snapshot := self.peek(snapshot_id)) or snapshot_id not in self.foreign_ids:
+                return snapshot
+        return None
+
+    def _check_descends_from(self, known: Snapshot, found: Snapshot) -> None:
+        stored = self.peek(known.id)
+        if known.id < self.gate.look():
+            stored = None  # it could be a stray
+        elif found.id < known.id:
+            self._schemas.check_identity()
+            self.has_lost_head = True
+            problem = "it is missing (if the table was restored from an older copy, open it again)"
+            raise CorruptFileError(self._storage.describe(snapshot_path(known.id)), problem)
+        if (stored.fingerprint if stored else self.expired.get(known.id)) not in (known.fingerprint, None):
+            self._schemas.check_identity()
+            raise self._restored()
+
+    def _restored(self) -> NotFoundError:
+        self.has_lost_head = True
+        return NotFoundError(
+            f"Table {self._schemas.definition.name} has been replaced by an older copy since it was opened. "
+            "Open it again."
+        )
 
     def _follow(self, snapshot: Snapshot) -> Snapshot:
         """The last of the snapshots that follow without a hole, found in doubling and then halving steps."""

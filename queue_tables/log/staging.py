@@ -21,6 +21,7 @@ from queue_tables.log.log import Log
 from queue_tables.log.routing import Integers, Router, Share, in_few_chunks, rows_of
 from queue_tables.log.spool import Spool
 from queue_tables.log.state import QueueState
+from queue_tables.log.watermarks import highest
 from queue_tables.rows import conform
 from queue_tables.rows.buffers import numbers_of
 from queue_tables.runtime import CPU_WIDTH
@@ -50,7 +51,7 @@ class Staged:
     unwritten: dict[str, bytes] = field(default_factory=dict)
     shares: list[Share] = field(default_factory=list)  # where the rows last added went
     event_times: Integers | None = None  # of the rows last added, in milliseconds
-    max_event_ms: int | None = None
+    max_event_ms: int | None = None  # of those that are not far beyond the clock
     late_rows: int = 0  # among the rows before those
     last: Added | None = None
     is_routed_by_hand: bool = False
@@ -202,11 +203,9 @@ class Stager:
     def _note_event_times(self, staged: Staged, rows: pa.Table) -> None:
         if (name := self.definition.options.event_time) is not None:
             staged.event_times = event_times_ms(rows.column(name))
-            if len(staged.event_times):
-                highest = int(staged.event_times.max())
-                staged.max_event_ms = (
-                    highest if staged.max_event_ms is None else max(highest, staged.max_event_ms)
-                )
+            most_ms = self._log.runtime.now_ms() + self.definition.options.watermark_lead_ms
+            if len(plausible := staged.event_times[staged.event_times <= most_ms]):
+                staged.max_event_ms = highest(staged.max_event_ms, int(plausible.max()))
 
     def write_out(self, staged: Staged) -> None:
         """Make the unwritten files durable ahead of the commit, and let go of their rows."""

@@ -50,6 +50,26 @@ class WatermarkSource(NamedTuple):
     active_ms: int  # when it last committed; 0 once it has closed
 
 
+class WatermarkReset(NamedTuple):
+    watermark_ms: int | None
+
+
+class ClockStep(NamedTuple):
+    """A commit whose clock was far behind its parent's. `clock.py` explains them."""
+
+    from_ms: int
+    to_ms: int
+    watermark_ms: int | None  # the parent's
+    last_id: int = 0  # once the step is undone, the last snapshot under the slow clock
+    last_ms: int = 0
+
+
+class OpenSpan(NamedTuple):
+    """Times of writing that the orphan fence lets through. `sweep_fence.py` explains them."""
+
+    end_ms: int
+
+
 _SECTIONS: dict[str, Any] = {
     "offsets": OffsetRange,
     "gaps": lambda *gaps: tuple(OffsetRange(*gap) for gap in gaps),
@@ -57,9 +77,13 @@ _SECTIONS: dict[str, Any] = {
     "writers": WriterMark,
     "producers": ProducerMark,
     "watermarks": WatermarkSource,
+    "watermark_resets": WatermarkReset,
+    "clock_steps": ClockStep,
+    "open_spans": OpenSpan,
 }
 _COUNTERS = ("dropped_at", "forgotten_through", "swept_before_ms", "late_rows", "writes")
 _BY_BUCKET = ("offsets", "gaps", "keyed")
+_BY_NUMBER = ("watermark_resets", "clock_steps", "open_spans")
 
 
 class QueueState(NamedTuple):
@@ -69,6 +93,9 @@ class QueueState(NamedTuple):
     writers: Mapping[str, WriterMark] = {}
     producers: Mapping[str, ProducerMark] = {}
     watermarks: Mapping[str, WatermarkSource] = {}
+    watermark_resets: Mapping[int, WatermarkReset] = {}  # by snapshot id
+    clock_steps: Mapping[int, ClockStep] = {}  # by snapshot id
+    open_spans: Mapping[int, OpenSpan] = {}  # by their start
     forgotten_through: int = 0  # the newest snapshot whose writer's mark has been dropped
     swept_before_ms: int = 0  # uncommitted files written before this may have been deleted
     late_rows: int = 0
@@ -129,8 +156,7 @@ class QueueState(NamedTuple):
         editor = StateEditor(self)
         for section, kind in _SECTIONS.items():
             for text, values in body.get(section, {}).items():
-                key = parse_bucket_text(text) if section in _BY_BUCKET else text
-                editor.put(section, key, None if values is None else kind(*values))
+                editor.put(section, _parsed_key(section, text), None if values is None else kind(*values))
         counters: dict[str, Any] = {name: int(body.get(name, 0)) for name in _COUNTERS}
         return editor.state._replace(
             **counters, side_file=body.get("side_file"), recent=tuple(editor.touched)
@@ -153,6 +179,13 @@ class StateEditor:
             self._sections[section][key] = value
         self.touched[section, key] = None
 
+    def put_all(self, section: str, entries: Mapping[Any, Any]) -> None:
+        """Make these the section's only entries."""
+        before = self._sections[section]
+        for key in sorted({*before, *entries}):
+            if before.get(key) != entries.get(key):
+                self.put(section, key, entries.get(key))
+
     def raise_counter(self, name: str, value: int) -> None:
         if value > getattr(self.state, name):
             counter: dict[str, Any] = {name: value}
@@ -171,9 +204,13 @@ class StateEditor:
         return state, encode_document(scalars | _entries(state, state.recent)).decode()
 
 
+def _parsed_key(section: str, text: str) -> Any:
+    return parse_bucket_text(text) if section in _BY_BUCKET else int(text) if section in _BY_NUMBER else text
+
+
 def _entries(state: QueueState, keys: tuple[tuple[str, Any], ...]) -> dict[str, dict[str, Any]]:
     body: dict[str, dict[str, Any]] = {}
     for section, key in keys:
-        text = bucket_text(key) if section in _BY_BUCKET else key
+        text = bucket_text(key) if section in _BY_BUCKET else str(key)
         body.setdefault(section, {})[text] = getattr(state, section).get(key)
     return body

@@ -21,6 +21,7 @@ from queue_tables.log.row_source import Chunk
 from queue_tables.log.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
 from queue_tables.log.selection import Selection
 from queue_tables.log.state import STATE_PROPERTY, QueueState
+from queue_tables.log.watermarks import highest, watermark_as_of
 from queue_tables.rows.buffers import concatenated
 from queue_tables.runtime import CPU_WIDTH
 
@@ -293,8 +294,12 @@ class Tail:
             reached = log.snapshots.get(next_id - 1)
         if reached is None or not (is_caught_up or is_consumed(log, reached, offsets, cursor.buckets)):
             return before._replace(is_end=False)
-        watermarks = [ms for ms in (before.watermark_ms, reached.watermark) if ms is not None]
-        return _Progress(reached.id, max(watermarks, default=None), is_end and reached is target)
+        state = log.known_state()  # a reset since then takes both back
+        watermark_ms = highest(
+            watermark_as_of(state, before.snapshot_id, before.watermark_ms),
+            watermark_as_of(state, reached.id, reached.watermark),
+        )
+        return _Progress(reached.id, watermark_ms, is_end and reached is target)
 
     def _restart(self, buckets: frozenset[int], paused: frozenset[int], reached: _Progress) -> None:
         self.course += 1

@@ -3,23 +3,28 @@
 Invariant: the output holds the results of exactly the input rows before its stored position. A commit goes
 through only if that position is not past where its batch began, so when two processes transform the same rows,
 as after a crash or a lost lease, one result is stored and the other process moves on.
+Each table also names a commit of the other, so that restoring either one alone is noticed.
 """
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from queue_tables.errors import FencedError, QueueTablesError
+from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
 from queue_tables.format.manifest import BucketId
+from queue_tables.log.anchors import Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.consumer_ids import ConsumerId, StoredResults
 from queue_tables.log.documents import offsets_from_json, offsets_to_json
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
-from queue_tables.log.search import Offsets
+from queue_tables.log.position import Position
+from queue_tables.log.search import Offsets, first_unconsumed
 from queue_tables.log.staging import Staged
 from queue_tables.log.state import QueueState
 from queue_tables.log.writer import Writer
 
 _MARKER_VERSION = 1
+_RESET = "Choose where the ID goes on with `reset_consumer`, or `qtab consumers reset`."
 
 
 class AlreadyTransformedError(QueueTablesError):
@@ -38,24 +43,40 @@ class Step(NamedTuple):
 class Transactions:
     """`generation` is the consumer ID's: resetting the ID voids the positions that outputs have stored."""
 
-    def __init__(self, source: Log, consumer_id: str, generation: int, output: Log) -> None:
+    def __init__(self, source: Log, consumer_id: ConsumerId, generation: int, output: Log) -> None:
         self._source, self._consumer_id, self._generation = source, consumer_id, generation
-        self._name = f"transform:{source.name}:{source.schemas.identity}:{consumer_id}"
+        self._name = f"transform:{source.name}:{source.schemas.identity}:{consumer_id.name}"
         has_own_time = source.definition.options.event_time is None
         self.writer = Writer(output, self._name, follows_event_time=has_own_time)
+        self._anchor = Anchor()  # in the input
 
     def stored_offsets(self) -> dict[BucketId, int]:
-        return offsets_from_json(self._marker(self.writer.log.latest()[1])["offsets"])
+        """The input's position as the output has it. Raises HistoryMismatchError if either has lost rows."""
+        output, position = self.writer.log, self._consumer_id.position or Position()
+        state = output.latest()[1]
+        marker = self._marker(state)
+        offsets, anchor = offsets_from_json(marker["offsets"]), Anchor.from_json(marker.get("anchor"))
+        check_anchor(
+            self._source, anchor, f"The position that {output.name} keeps for {self._subject}", _RESET
+        )
+        if position.output == output.schemas.identity and not is_in_history(output, position.output_anchor):
+            raise self._lost_results(offsets)
+        self._anchor = max(self._anchor, anchor)
+        if offsets:
+            self._note_results(state.producers[self._name].snapshot_id)
+        return offsets
 
     def commit(self, staged: Staged, step: Step, deadline: CommitDeadline) -> None:
         """Store a step's results, or raise AlreadyTransformedError."""
+
+        self._anchor = anchor = anchor_for(self._source, step.ends, self._anchor)
 
         def prepare(draft: Draft) -> dict[str, Any]:
             marker = self._marker(draft.state)
             stored = offsets_from_json(marker["offsets"])
             if any(stored.get(bucket_id, start) > start for bucket_id, start in step.starts.items()):
                 raise AlreadyTransformedError
-            watermarks = _raised(marker["watermarks"], step)
+            watermarks = _with_step(marker["watermarks"], step)
             # Other members may have the other buckets, and the output must wait for the slowest.
             if len(watermarks) >= self._source.bucket_count():
                 draft.report_watermark(self._name, min(watermarks.values()), is_closing=False)
@@ -64,21 +85,52 @@ class Transactions:
                 "generation": self._generation,
                 "offsets": offsets_to_json({**stored, **step.ends}),
                 "watermarks": watermarks,
+                "anchor": list(max(anchor, Anchor.from_json(marker.get("anchor")))),
             }
 
-        self.writer.commit(staged, deadline, prepare=prepare)
+        self._note_results(self.writer.commit(staged, deadline, prepare=prepare).snapshot_id)
+
+    @property
+    def _subject(self) -> str:
+        return f"consumer ID {self._consumer_id.name!r}"
+
+    def _note_results(self, snapshot_id: int) -> None:
+        output = self.writer.log
+        anchor = Anchor.at(output.snapshots.get(snapshot_id) or output.snapshots.head)
+        self._consumer_id.results = StoredResults(self._generation, output.schemas.identity, anchor)
+
+    def _lost_results(self, stored: Offsets) -> HistoryMismatchError:
+        source = self._source
+        earliest = source.snapshots.earliest_id()
+        first = first_unconsumed(source, stored, earliest, source.snapshots.refresh())
+        start = (
+            f"snapshot {first}" if stored and first > earliest else '"earliest", or a time before the copy'
+        )
+        return HistoryMismatchError(
+            f"Table {self.writer.log.name} has lost results that {self._subject} of {source.name} had stored in "
+            f"it, as after a restore from an older copy. To make them again, reset the ID to {start} with "
+            "`reset_consumer`, or `qtab consumers reset`."
+        )
 
     def _marker(self, state: QueueState) -> Mapping[str, Any]:
         marker = state.marker_of(self._name, _MARKER_VERSION)
         if not marker or marker["generation"] < self._generation:
             return {"offsets": {}, "watermarks": {}}
         if marker["generation"] > self._generation:
-            raise FencedError(f"Consumer ID {self._consumer_id!r} has been reset. Open the consumer again.")
+            position = ConsumerId(self._source, self._consumer_id.name).read()
+            if position is not None and position.generation == self._generation:
+                raise HistoryMismatchError(
+                    f"Table {self._source.name} has lost a reset of {self._subject} that {self.writer.log.name} "
+                    f"knows of, as after a restore from an older copy. {_RESET}"
+                )
+            raise FencedError(
+                f"Consumer ID {self._consumer_id.name!r} has been reset. Open the consumer again."
+            )
         return marker
 
 
-def _raised(watermarks: Mapping[str, int], step: Step) -> dict[str, int]:
+def _with_step(watermarks: Mapping[str, int], step: Step) -> dict[str, int]:
     if (reached := step.watermark_ms) is None:
         return dict(watermarks)
     keys = map(str, sorted(step.buckets))
-    return {**watermarks, **{key: max(reached, watermarks.get(key, reached)) for key in keys}}
+    return {**watermarks, **dict.fromkeys(keys, reached)}

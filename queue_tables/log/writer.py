@@ -11,6 +11,7 @@ from queue_tables.log.log import Log
 from queue_tables.log.restaging import needs_restaging, restaged
 from queue_tables.log.staging import Staged, Stager, new_stager
 from queue_tables.log.state import ProducerMark
+from queue_tables.log.watermarks import highest, watermark_as_of
 
 
 class _OutdatedError(QueueTablesError):
@@ -30,9 +31,14 @@ class Writer:
         self._token = log.runtime.token()
         self._follows_event_time = follows_event_time
         self._has_claimed = False
-        self.watermark_ms: int | None = None
+        self._raised_ms: int | None = None  # the watermark since the last commit
+        self._reported: tuple[int, int | None] = 0, None  # that commit's id, and the watermark in it
         self.mark = ProducerMark(owner="")  # what has been committed under the name
         after_fork(self._become_another)
+
+    @property
+    def watermark_ms(self) -> int | None:
+        return highest(self._reported[1], self._raised_ms)
 
     def follow_schema(self) -> Stager:
         """Stage under the newest definition that is known, from now on. Makes no request."""
@@ -56,8 +62,7 @@ class Writer:
 
     def raise_watermark(self, watermark_ms: int | None) -> None:
         """Takes effect with the next commit."""
-        if watermark_ms is not None and (self.watermark_ms is None or watermark_ms > self.watermark_ms):
-            self.watermark_ms = watermark_ms
+        self._raised_ms = highest(self._raised_ms, watermark_ms)
 
     def commit(
         self,
@@ -73,23 +78,25 @@ class Writer:
         what it returns, unless None, becomes the name's marker. After `is_last` this writer no longer holds
         the table's watermark back. If the commit fails for certain, the staged files are deleted.
         """
-        stager, watermark_before, started = self.stager, self.watermark_ms, self.log.runtime.monotonic()
+        stager, raised_before, started = self.stager, self._raised_ms, self.log.runtime.monotonic()
         placing = stager.placing(staged, deadline)
         if self._follows_event_time and staged.max_event_ms is not None:
             self.raise_watermark(staged.max_event_ms - self.log.definition.options.watermark_delay_ms)
 
-        def build(draft: Draft) -> tuple[list[int], ProducerMark]:
+        def build(draft: Draft) -> tuple[list[int], ProducerMark, int | None]:
             self._check_not_fenced(draft)
             is_stale = stager.definition is not draft.definition and draft.definition.is_keyed
             if is_stale or needs_restaging(self.log, staged, draft.definition):
                 raise _OutdatedError
             self._note_commit(draft, staged, prepare(draft) if prepare else None, is_last=is_last)
-            return placing.place(draft), self.mark_in(draft)
+            return placing.place(draft), self.mark_in(draft), self._watermark_in(draft)
 
         while True:
             try:
                 try:
-                    snapshot_id, (starts, self.mark) = commit(self.log, build, deadline, staged.unwritten)
+                    snapshot_id, (starts, self.mark, reported_ms) = commit(
+                        self.log, build, deadline, staged.unwritten
+                    )
                 except _OutdatedError:
                     stager = new_stager(self.log.frozen())
                     with deadline.working():
@@ -103,10 +110,11 @@ class Writer:
             except QueueTablesError as error:
                 if placing.recover(error):
                     continue
-                self.watermark_ms = watermark_before
+                self._raised_ms = raised_before
                 placing.clean_up(is_committed=False)
                 raise
             self.log.schemas.confirm(started)  # the new snapshot is built on every change before it
+            self._raised_ms, self._reported = None, (snapshot_id, reported_ms)
             placing.clean_up(is_committed=True)
             return Committed(snapshot_id, starts)
 
@@ -117,10 +125,14 @@ class Writer:
     def _note_commit(self, draft: Draft, staged: Staged, marker: Any, *, is_last: bool) -> None:
         if self.name is not None:
             self._record_under_name(draft, staged.row_count, marker)
-        if self.watermark_ms is not None:
-            draft.report_watermark(self.name or self._token, self.watermark_ms, is_closing=is_last)
-        if late := staged.rows_behind(draft.parent.watermark):
+        if (watermark_ms := self._watermark_in(draft)) is not None:
+            draft.report_watermark(self.name or self._token, watermark_ms, is_closing=is_last)
+        if late := staged.rows_behind(draft.watermark):
             draft.editor.raise_counter("late_rows", draft.state.late_rows + late)
+
+    def _watermark_in(self, draft: Draft) -> int | None:
+        """What this writer reported before a reset of the table's watermark no longer counts."""
+        return highest(watermark_as_of(draft.state, *self._reported), self._raised_ms)
 
     def _check_not_fenced(self, draft: Draft) -> None:
         if self._has_claimed and self.mark_in(draft).owner != self._token:

@@ -8,8 +8,9 @@ garbage, which the next one takes.
 
 from contextlib import suppress
 
-from queue_tables.errors import CorruptFileError, MissingFileError
+from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, MissingFileError
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.log.clock import SKEW_MS, timeline_of
 from queue_tables.log.consumer_ids import Claim, read_claims
 from queue_tables.log.log import Log
 from queue_tables.log.manifests import manifest_path
@@ -41,8 +42,8 @@ class Expiry:
             return False
         if count > options.max_snapshots + int(options.max_snapshots * _SLACK):
             return True
-        successor = self._snapshots.get(first + 1)
-        age_ms = self._log.runtime.now_ms() - (successor.time_ms if successor else 0)
+        successor, timeline = self._snapshots.get(first + 1), timeline_of(self._log, head)
+        age_ms = timeline.now_ms - (timeline.snapshot_ms(successor) if successor else 0)
         return age_ms >= options.snapshot_retained_ms * (1 + _SLACK)
 
     def wanted_survivor(self, head: Snapshot, retain: int | None) -> int:
@@ -52,10 +53,10 @@ class Expiry:
             return head.id - retain + 1
         low, high = max(1, head.id - options.max_snapshots + 1), head.id - options.min_snapshots + 1
         # A snapshot's age counts from its successor, because until then readers were still starting on it.
-        cutoff_ms = self._log.runtime.now_ms() - options.snapshot_retained_ms
-        return min(
-            high, self._snapshots.first(lambda snapshot: snapshot.time_ms > cutoff_ms, low + 1, high) - 1
-        )
+        timeline = timeline_of(self._log, head)
+        cutoff_ms = timeline.now_ms - options.snapshot_retained_ms
+        young_id = self._snapshots.first(lambda one: timeline.snapshot_ms(one) > cutoff_ms, low + 1, high)
+        return min(high, young_id - 1)
 
     def next_survivor(self, wanted: int) -> int | None:
         """How far one bounded step towards `wanted` can go, or None if there is nothing to do."""
@@ -77,6 +78,11 @@ class Expiry:
         snapshots.gate.publish_intent(survivor_id)
         if _lowest_pin(read_claims(log)) < survivor_id:
             return 0
+        expired = range(first, survivor_id)
+        with suppress(CorruptFileError):
+            snapshots.prefetch(expired)
+        snapshots.expired.record(filter(None, map(self._kept, expired)))
+        log.schemas.check_identity()
         snapshots.gate.publish_boundary(survivor_id)
         try:
             kept = paths_in_use(log, [survivor]) | held_and_tagged_paths(log)
@@ -84,10 +90,10 @@ class Expiry:
             if snapshots.gate.look() == survivor_id:
                 raise
             return 0
-        expired = range(first, survivor_id)
         parts = log.runtime.map(self._garbage_of, expired, width=16 if log.storage.remote else 1)
         log.storage.delete(sorted(self._deleted_data(survivor).union(*(data for data, _ in parts)) - kept))
         log.storage.delete(sorted(set().union(*(metadata for _, metadata in parts)) - kept))
+        log.schemas.check_identity()  # unlike the other files, these have namesakes in a later table
         log.storage.delete([snapshot_path(snapshot_id) for snapshot_id in expired])
         snapshots.write_hint("EARLIEST", survivor_id, durable=False)
         self._cleaned_to = survivor_id
@@ -106,6 +112,11 @@ class Expiry:
             hint = min(self._snapshots.stored_ids(), default=hint)
         return hint
 
+    def _kept(self, snapshot_id: int) -> Snapshot | None:
+        with suppress(CorruptFileError):
+            return self._snapshots.get(snapshot_id)
+        return None
+
     def _garbage_of(self, snapshot_id: int) -> tuple[set[str], set[str]]:
         """The data files that a snapshot removed, and its metadata, as far as they can still be told.
 
@@ -114,7 +125,7 @@ class Expiry:
         data: set[str] = set()
         metadata: set[str] = set()
         with suppress(MissingFileError, CorruptFileError):
-            if snapshot := self._snapshots.peek(snapshot_id):
+            if snapshot := self._snapshots.cached(snapshot_id) or self._snapshots.peek(snapshot_id):
                 data, metadata = (
                     self._deleted_data(snapshot),
                     set(map(manifest_path, snapshot.manifest_lists)),
@@ -136,7 +147,10 @@ def drop_unused_consumer_ids(log: Log) -> None:
         log.schemas.check_identity()  # the IDs of a later table of this name are not ours to drop
         now_ms = log.runtime.now_ms()
         for claim in read_claims(log):
-            if claim.updated_ms < now_ms - expiration_ms:
+            if claim.position is not None and claim.updated_ms > now_ms + SKEW_MS:
+                with suppress(FencedError, HistoryMismatchError):
+                    claim.consumer_id.advance({}, Deadline(log.runtime))  # its time counts from now
+            elif claim.updated_ms < now_ms - expiration_ms:
                 with log.storage.freeing_space():
                     claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(log.runtime))
 

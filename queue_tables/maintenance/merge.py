@@ -102,7 +102,7 @@ def rewrite(log: Log, run: Run, on_progress: Callable[[], None] = lambda: None) 
         raise
     output = output._replace(total_buckets=run[0].total_buckets)
     # The time of the newest row, so that merging does not put retention off.
-    return Merge(run, output.placed_at(run[0].start, max(file.creation_ms or 0 for file in run)))
+    return Merge(run, output.placed_at(run[0].start, run[-1].creation_ms or 0))
 
 
 def commit_merges(log: Log, merges: Sequence[Merge]) -> None:

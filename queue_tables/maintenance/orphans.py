@@ -14,6 +14,7 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.commit import commit
 from queue_tables.log.log import Log
 from queue_tables.log.snapshots import snapshot_path
+from queue_tables.log.sweep_fence import raise_fence
 from queue_tables.maintenance.references import data_paths, held_and_tagged_paths, metadata_paths
 
 # Only what we could have written. Anything else in the table's folder is left alone.
@@ -36,9 +37,8 @@ def sweep_orphans(log: Log, older_than_ms: int) -> int:
         and (written_ms(file.path) or 0) <= now_ms
     }
     live = log.latest_files()
-    orphans = _without(
-        orphans, data_paths(log, live)
-    )  # usually nearly all, which spares reading every snapshot
+    # The live files are usually nearly all of them, which spares reading every snapshot.
+    orphans = _without(orphans, data_paths(log, live))
     references = _References(log)
     if orphans:
         orphans = _without(orphans, references.collect())
@@ -48,9 +48,8 @@ def sweep_orphans(log: Log, older_than_ms: int) -> int:
             for path in orphans
             if posixpath.basename(path).startswith(("data-", "changelog-", "index-"))
         ]
-        fence_ms = max((time_ms + 1 for time_ms in data_times if time_ms is not None), default=0)
         with log.storage.freeing_space():
-            commit(log, lambda draft: draft.editor.raise_counter("swept_before_ms", fence_ms))
+            commit(log, lambda draft: raise_fence(draft.editor, list(filter(None, data_times)), now_ms))
         orphans = _without(orphans, references.collect())
     doomed = [*_stray_snapshots(log), *sorted(orphans)]
     log.storage.delete(doomed)

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.commit import commit
 from queue_tables.log.consumer_ids import read_claims
 from queue_tables.log.draft import Draft
@@ -90,15 +91,20 @@ def _forget_records(log: Log, draft: Draft, buckets: Fronts) -> None:
 def _past_retention(log: Log, live: LiveFiles, candidates: Fronts) -> Fronts:
     """Oldest first across the buckets, while a file is too old or the table too large."""
     options = log.definition.options
-    cutoff_ms = -1 if options.retention_ms is None else log.runtime.now_ms() - options.retention_ms
+    timeline = timeline_of(log, live.snapshot)
+    cutoff_ms = -1 if options.retention_ms is None else timeline.now_ms - options.retention_ms
     excess_bytes = (
         0
         if options.retention_bytes is None
         else sum(file.size_bytes for file in live) - options.retention_bytes
     )
+
+    def committed_ms(file: DataFile) -> int:
+        return timeline.stored_ms(file.creation_ms or 0)
+
     fronts: dict[BucketId, list[DataFile]] = {}
-    for file in heapq.merge(*candidates.values(), key=lambda file: file.creation_ms or 0):
-        if (file.creation_ms or 0) > cutoff_ms and excess_bytes <= 0:
+    for file in heapq.merge(*candidates.values(), key=committed_ms):
+        if committed_ms(file) > cutoff_ms and excess_bytes <= 0:
             break
         fronts.setdefault(file.bucket_id, []).append(file)
         excess_bytes -= file.size_bytes

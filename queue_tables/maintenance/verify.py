@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from queue_tables.errors import CorruptFileError, MissingFileError, OffsetGoneError
+from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.checks import keyed_checks
@@ -63,7 +63,7 @@ def _faults_of(check: Callable[[], Iterator[str]]) -> list[str]:
     faults: list[str] = []
     try:
         faults += check()
-    except (CorruptFileError, MissingFileError) as error:
+    except (CorruptFileError, HistoryMismatchError, MissingFileError) as error:
         faults.append(str(error))
     return faults
 
@@ -76,8 +76,11 @@ def _unless_expired(log: Log, snapshot_id: int, check: Callable[[], Iterator[str
 
 def _head_faults(log: Log) -> Iterator[str]:
     """A lost snapshot can make an earlier one look like the latest."""
-    highest = max([log.snapshots.read_hint("LATEST") or 0, *log.snapshots.stored_ids()])
+    seen = {log.snapshots.read_hint("LATEST") or 0, *log.snapshots.stored_ids()}
     head = log.snapshots.refresh()
+    for snapshot_id in sorted(one for one in seen if one > head.id):
+        log.snapshots.peek(snapshot_id)  # to learn which a dropped namesake's writer left
+    highest = max(seen - log.snapshots.foreign_ids, default=0)
     if highest > head.id:
         path = log.storage.describe(snapshot_path(head.id + 1))
         yield f"{path} is missing, though the table had reached snapshot {highest}."
@@ -166,6 +169,7 @@ def _position_faults(log: Log, name: str) -> Iterator[str]:
         if offset >= 0 and not start <= offset <= end:
             place = f"offset {offset} of {_name(log, bucket_id)}"
             yield f"Consumer ID {name!r} is at {place}, which has {start} to {end}."
+    consumer_id.check_history(position)
 
 
 def _name(log: Log, bucket_id: BucketId) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple, Protocol
 
-from queue_tables.errors import MissingFileError, StorageError
+from queue_tables.errors import MissingFileError, NotFoundError, StorageError
 from queue_tables.runtime import Runtime
 
 # An object store lists keys in XML, which has no way to write these. Nor control characters, which we escape.
@@ -127,6 +127,13 @@ class Storage(ABC):
         """For work that must write a little before it can delete. On a full disk, this thread uses the reserve."""
         return nullcontext()
 
+    def guard(self, check: Callable[[], None]) -> None:  # noqa: B027 - an object store would pay a request each time
+        """Have `check` raise before a name is created, replaced or deleted, if the folder is no longer ours.
+
+        On a disk it runs once the new content is in the folder, which a dropped table takes with it. The first
+        check that is given stays.
+        """
+
     def describe(self, path: str) -> str:
         return f"{self.location}/{path}"
 
@@ -156,5 +163,5 @@ class Storage(ABC):
 
     def discard(self, paths: Sequence[str]) -> None:
         """Delete files that nothing refers to, if possible. Orphan clean-up takes any that stay."""
-        with suppress(StorageError):
+        with suppress(StorageError, NotFoundError):
             self.delete(paths)

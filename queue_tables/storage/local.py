@@ -23,6 +23,7 @@ from queue_tables.errors import (
     AccessDeniedError,
     InvalidArgumentError,
     MissingFileError,
+    QueueTablesError,
     StorageError,
     UnsupportedFeatureError,
 )
@@ -54,6 +55,7 @@ class LocalStorage(Storage):
         self._disk = disk
         self._creates_root, self._reserve = creates_root, reserve
         self._durable_folders: set[str] = set()
+        self._guard: Callable[[], None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(LocalStorage, creates_root=self._creates_root, reserve=self._reserve), (
@@ -121,6 +123,7 @@ class LocalStorage(Storage):
         return staged
 
     def link(self, source: str, target: str, while_syncing: Callable[[], None]) -> bool:
+        self._check_folder()
         with self._doing("create", target):
             try:
                 with_room(partial(self._disk.link, self._full(source), self._full(target)))
@@ -147,8 +150,9 @@ class LocalStorage(Storage):
                     self._disk.write(descriptor, data)
                     if durable:
                         self._disk.sync_file(descriptor)
+                self._check_folder()
                 self._disk.rename(self._full(temporary), self._full(path))
-            except OSError:
+            except (OSError, QueueTablesError):
                 self.discard([temporary])
                 raise
 
@@ -158,6 +162,8 @@ class LocalStorage(Storage):
                 self._disk.sync_folder(posixpath.dirname(self._full(path)))
 
     def delete(self, paths: Sequence[str]) -> None:
+        if not all(path.endswith(".tmp") for path in paths):
+            self._check_folder()
         for path in paths:
             try:
                 self._disk.unlink(self._full(path))
@@ -213,6 +219,9 @@ class LocalStorage(Storage):
             self._make_durable_folder(self._full(folder))
         return self._disk.watch(self._full(folder), on_file)
 
+    def guard(self, check: Callable[[], None]) -> None:
+        self._guard = self._guard or check
+
     def check_spelling(self, path: str) -> None:
         full = self.location
         with self._doing("look up", path):
@@ -225,6 +234,10 @@ class LocalStorage(Storage):
 
     def freeing_space(self) -> AbstractContextManager[None]:
         return super().freeing_space() if self._reserve is None else self._reserve.in_use()
+
+    def _check_folder(self) -> None:
+        if self._guard is not None:
+            self._guard()
 
     def _check_last_name(self, full: str) -> None:
         other, name = self._disk.other_spelling(full), posixpath.basename(full)

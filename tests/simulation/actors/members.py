@@ -89,7 +89,7 @@ class Transformer(Member):
         super().__init__(world, process, consumer_id, pin)
         self._output = log_of(world.open(process, world.output))
         self._transactions = Transactions(
-            self.log, consumer_id, self.member.membership.generation, self._output
+            self.log, self.member.consumer_id, self.member.membership.generation, self._output
         )
         self._checked_course, self._passed_watermark_ms = -1, None
 

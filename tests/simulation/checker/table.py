@@ -14,7 +14,9 @@ _SCHEMA = re.compile(r"schema/schema-\d+")
 _TAG = re.compile(r"tag/tag-(.+)")
 _POSITION = re.compile(r"queue/consumers/(\w+)/(\d+)")
 _EXPIRY_MARK = re.compile(r"queue/gate/v1-(intent|boundary)-(\d+)")
-_PERMANENT = re.compile(r"schema/schema-\d+|snapshot/(EARLIEST|LATEST)")
+_PERMANENT = re.compile(
+    r"schema/schema-\d+|snapshot/(EARLIEST|LATEST)|queue/fingerprints/v1-0|queue/gate/v1-table-\w+"
+)
 _REGISTER = re.compile(r"(queue/consumers/\w+|queue/maintenance)/\d+")
 _MAX_REGISTER_FILES = 16
 
