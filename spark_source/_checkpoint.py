@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.manifest import BucketId
+from queue_tables.log.anchors import Anchor, anchor_for, check_anchor
 from queue_tables.log.documents import offsets_from_json, offsets_to_json
 from queue_tables.log.log import Log
 from queue_tables.log.search import Offsets
@@ -21,9 +22,11 @@ INITIAL: Document = {"version": _VERSION}
 class Checkpoint(NamedTuple):
     offsets: Offsets  # the next to read
     began_at: Offsets | None = None  # only at the end of the first batch
+    anchor: Anchor = Anchor()  # when encoding, that of the batch before
 
     def encode(self, log: Log) -> Document:
         document = {**INITIAL, "table": log.schemas.identity, "offsets": _canonical(self.offsets)}
+        document["anchor"] = list(anchor_for(log, self.offsets, self.anchor))
         return document if self.began_at is None else {**document, "began_at": _canonical(self.began_at)}
 
     @classmethod
@@ -35,6 +38,7 @@ class Checkpoint(NamedTuple):
                 )
             identity, offsets = document["table"], offsets_from_json(document["offsets"])
             began_at = offsets_from_json(document["began_at"]) if "began_at" in document else None
+            anchor = Anchor.from_json(document.get("anchor"))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InvalidArgumentError(
                 f"The checkpoint is damaged or belongs to another source: it holds {document!r:.200}. "
@@ -45,7 +49,8 @@ class Checkpoint(NamedTuple):
                 f"The checkpoint belongs to another table, or {log.name} was dropped and created again. "
                 "Use a new checkpointLocation."
             )
-        return cls(offsets, began_at)
+        check_anchor(log, anchor, "The checkpoint", "Use a new checkpointLocation, and choose its `start`.")
+        return cls(offsets, began_at, anchor)
 
 
 def batch_range(log: Log, start: Document, end: Document) -> tuple[Offsets, Offsets]:

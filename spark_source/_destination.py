@@ -20,10 +20,14 @@ from spark_source._options import Options
 from spark_source._sink import Plan, Sink
 
 
-def open_or_create(options: Options, schema: pa.Schema, oldest_schema_id: int) -> Table:
+def open_destination(
+    options: Options, schema: pa.Schema, oldest_schema_id: int, *, may_create: bool
+) -> Table:
     try:
         table = open_table_at(options.location, options.storage)
     except NotFoundError:
+        if not may_create:
+            raise
         table = _create(options, schema)
     _check_shape(table, options, oldest_schema_id)
     return table

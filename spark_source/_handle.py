@@ -22,6 +22,9 @@ class TableHandle:
 
     @property
     def table(self) -> Table:
+        if log_of(_opened(self)).snapshots.has_lost_head:  # so that a query can start again after a restore
+            _opened.cache_clear()
+            _opened_under.cache_clear()
         return _opened(self)
 
     @property

@@ -10,6 +10,7 @@ from queue_tables.errors import InvalidArgumentError
 from queue_tables.log.search import Start
 from queue_tables.moments import Moment, Point
 from queue_tables.options import parse_size_bytes
+from spark_source._batch_ids import MicroBatch
 from spark_source._limits import Limits
 from spark_source._option_values import (
     parse_boolean,
@@ -23,7 +24,7 @@ from spark_source._option_values import (
     parse_time_range,
     parse_whole_number,
 )
-from spark_source._sink import MicroBatch, Overwrite
+from spark_source._sink import Overwrite
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ _WRITE = (
     *_SHAPE,
 )
 BATCH_WRITE = (*_WRITE, "query-id", "batch-id")
-STREAM_WRITE = (*_WRITE, "checkpointLocation", "queryName")  # Spark passes its own along
+STREAM_WRITE = (*_WRITE, "failOnDataLoss", "checkpointLocation", "queryName")  # Spark passes its own along
 _ALL = (*BATCH_READ, *SYSTEM_READ, *STREAM_READ, *BATCH_WRITE, *STREAM_WRITE)
 
 
@@ -169,6 +170,10 @@ class Options:
         if name is None and "consumer.commit-only" in self._given:
             raise InvalidArgumentError("Option 'consumer.commit-only' needs a 'consumer-id'.")
         return None if name is None else checked_name("consumer ID", name)
+
+    @property
+    def fails_on_data_loss(self) -> bool:
+        return self._parsed("failOnDataLoss", parse_boolean) is not False
 
     @property
     def commit_only(self) -> bool:

@@ -132,7 +132,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         if start == INITIAL:
             first = self._progress.open(self._start) if self._progress else offsets_at(log, self._start)
             return Checkpoint(self._batch_end(first, limits), began_at=first).encode(log)
-        finished = Checkpoint.decode(log, start).offsets
+        finished, _, anchor = Checkpoint.decode(log, start)
         if self._progress:
             self._progress.resume(finished)
             if not self._commit_only:
@@ -142,7 +142,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         head_id = self._poll(start)
         end = finished if self._idle_at == (start, head_id) else self._batch_end(finished, limits)
         if any(offset > finished.get(key, 0) for key, offset in end.items()):
-            return Checkpoint(end).encode(log)
+            return Checkpoint(end, anchor=anchor).encode(log)
         self._idle_at = start, head_id
         return start
 

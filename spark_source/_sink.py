@@ -23,35 +23,16 @@ from queue_tables.log.draft import Draft
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.search import surviving_expiry
 from queue_tables.log.staging import Staged, new_stager
-from queue_tables.log.state import QueueState
 from queue_tables.log.writer import Writer
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import maintainer_of
+from spark_source._batch_ids import MicroBatch
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle
 
 Overwrite = bool | Literal["partitions"]  # the latter: only those that get rows
 
-QUERY_ID_PROPERTY = "sql.streaming.queryId"  # it lasts as long as the checkpoint, and so as its batch ids
-_MARKER_VERSION = 1
 _COMMIT_SECONDS = 120.0  # giving up throws a whole job's work away
-
-
-class MicroBatch(NamedTuple):
-    query_id: str
-    id: int
-
-    @property
-    def producer_id(self) -> str:
-        return f"spark:{self.query_id}"
-
-    @property
-    def marker(self) -> dict[str, int]:
-        return {"version": _MARKER_VERSION, "batch": self.id}
-
-    def last_stored_id(self, state: QueueState) -> int:
-        """Of this query's batches; -1 if there is none."""
-        return int(state.marker_of(self.producer_id, _MARKER_VERSION).get("batch", -1))
 
 
 class Plan(NamedTuple):
@@ -131,10 +112,11 @@ class Sink:
             raise log.schemas.dropped()
         log.schemas.refresh()
         whole = together(self.handle, outputs)
-        # A batch that changes nothing needs no record, as its replay changes nothing either.
         if whole.staged.files or (self.plan.overwrite is True and log.latest_files().by_bucket):
             with suppress(_AlreadyCommittedError):  # the writer has deleted this attempt's files
                 self._publish(whole, batch)
+        elif batch is not None:
+            batch.record_as_empty(log)
         maintainer_of(self.handle.table).after_write()
 
     def discard(self, outputs: Sequence[TaskOutput]) -> None:

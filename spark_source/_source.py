@@ -1,6 +1,7 @@
 """The `queue_tables` format: Spark's way to the readers and writers."""
 
 from collections.abc import MutableMapping
+from functools import partial
 from typing import ClassVar
 
 from pyspark.sql import SparkSession
@@ -10,7 +11,7 @@ from pyspark.sql.types import StructType
 from queue_tables.arguments import checked_columns
 from queue_tables.catalog import open_table_at
 from queue_tables.errors import NotFoundError
-from spark_source._destination import open_or_create, prepare_sink
+from spark_source._destination import open_destination, prepare_sink
 from spark_source._handle import TableHandle
 from spark_source._options import BATCH_READ, BATCH_WRITE, STREAM_READ, STREAM_WRITE, SYSTEM_READ, Options
 from spark_source._readers import BatchReader, StreamReader
@@ -64,7 +65,7 @@ class QueueTablesSource(DataSource):
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:  # noqa: N802
         self._options.check_fit("a streaming write", STREAM_WRITE)
         # Spark makes this object anew for each batch, so the query may be as old as the table.
-        return StreamWriter(self._sink(schema, overwrite, 0))
+        return StreamWriter(self._options, partial(self._sink, schema, overwrite, 0))
 
     def _open(self) -> TableHandle:
         return self.fixed_table or TableHandle.of(
@@ -90,10 +91,14 @@ class QueueTablesSource(DataSource):
             )
         return handle
 
-    def _sink(self, schema: StructType, overwrite: bool, oldest_schema_id: int) -> Sink:
+    def _sink(
+        self, schema: StructType, overwrite: bool, oldest_schema_id: int, may_create: bool = True
+    ) -> Sink:
         columns, options = arrow_schema(schema), self._options
         plan = Plan.checked(options.overwrite(is_on=overwrite), options.force, options.adds_columns)
-        handle = self.fixed_table or TableHandle.of(open_or_create(options, columns, oldest_schema_id))
+        handle = self.fixed_table or TableHandle.of(
+            open_destination(options, columns, oldest_schema_id, may_create=may_create)
+        )
         return prepare_sink(handle, oldest_schema_id, columns, plan)
 
 

@@ -1,15 +1,18 @@
 """Spark's batch and stream writers. Only the tasks' messages connect a write with its commit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, DataSourceStreamArrowWriter, WriterCommitMessage
 
-from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.errors import InvalidArgumentError, NotFoundError, UnsupportedFeatureError
+from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
 from spark_source._executors import settle_worker
-from spark_source._sink import QUERY_ID_PROPERTY, MicroBatch, Sink, TaskOutput
+from spark_source._options import Options
+from spark_source._sink import Sink, TaskOutput
 
 _BATCH_ID_PROPERTY = "streaming.sql.batchId"
 
@@ -37,8 +40,17 @@ class BatchWriter(DataSourceArrowWriter):
 
 
 class StreamWriter(DataSourceStreamArrowWriter):
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+    """Spark makes one for each batch, before it says which. Only the first may create the table.
+
+    `open_sink` takes whether it may do so.
+    """
+
+    def __init__(self, options: Options, open_sink: Callable[[bool], Sink]) -> None:
+        self._location, self._fails_on_data_loss = options.location, options.fails_on_data_loss
+        self._open_sink = open_sink
+        self._sink: Sink | None = None
+        with suppress(NotFoundError):
+            self._sink = open_sink(False)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         task = TaskContext.get()
@@ -48,19 +60,35 @@ class StreamWriter(DataSourceStreamArrowWriter):
                 "This Spark does not tell its tasks the query's id, so a replayed batch could be stored twice. "
                 "Use `spark_source.foreach_batch` with a `query_id`."
             )
-        if task.getLocalProperty(_BATCH_ID_PROPERTY) == "0" and (former := self._sink.columns.former):
+        is_first = task.getLocalProperty(_BATCH_ID_PROPERTY) == "0"
+        sink = self._sink_for(is_first=is_first)
+        if is_first and (former := sink.columns.former):
             raise InvalidArgumentError(
-                f"Table {self._sink.handle.log.name} has dropped or renamed {', '.join(map(repr, former))}, and "
+                f"Table {sink.handle.log.name} has dropped or renamed {', '.join(map(repr, former))}, and "
                 "nothing was written. A new query must use the present columns."
             )
-        return _Message(_write(self._sink, iterator), query_id)
+        return _Message(_write(sink, iterator), query_id)
 
     def commit(self, messages: Messages, batchId: int) -> None:  # noqa: N803
         query_id = next((one.query_id for one in messages if isinstance(one, _Message)), None)
-        self._sink.commit(_outputs(messages), None if query_id is None else MicroBatch(query_id, batchId))
+        sink = self._sink_for(is_first=batchId == 0)
+        batch = None if query_id is None else MicroBatch(query_id, batchId)
+        if batch is not None and self._fails_on_data_loss:
+            remedy = "set `failOnDataLoss` to false to go on without them"
+            batch.check_follows(sink.handle.log, remedy, may_start_late=False)
+        sink.commit(_outputs(messages), batch)
 
     def abort(self, messages: Messages, batchId: int) -> None:  # noqa: N803
-        _abort(self._sink, messages)
+        if self._sink is not None:  # otherwise orphan clean-up takes the files
+            _abort(self._sink, messages)
+
+    def _sink_for(self, *, is_first: bool) -> Sink:
+        if self._sink is None and not is_first:
+            raise NotFoundError(
+                f"There is no table at {self._location}, though this query has written batches before. If it was "
+                "dropped on purpose, start the query with a new checkpointLocation."
+            )
+        return self._sink or self._open_sink(True)
 
 
 def _write(sink: Sink, batches: Iterator[pa.RecordBatch]) -> TaskOutput:

@@ -10,10 +10,11 @@ from queue_tables import InvalidArgumentError, Table
 from queue_tables.arguments import checked_name
 from queue_tables.keyed.ahead import by_target
 from queue_tables.log.log import Log
+from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
 from spark_source._destination import prepare_sink
 from spark_source._executors import reduce_tasks, run_tasks
 from spark_source._handle import TableHandle
-from spark_source._sink import QUERY_ID_PROPERTY, MicroBatch, Overwrite, Plan, together
+from spark_source._sink import Overwrite, Plan, together
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -72,6 +73,11 @@ def foreach_batch(
                 f"This batch has been written to {log.name} already, so these rows would pass for a replay. "
                 "Join them with `union`, or give each `foreach_batch` a `query_id` of its own."
             )
+        if (
+            run_id is None or _last_written.get(key, (None,))[0] != run_id
+        ):  # later, a gap is the caller's choice
+            remedy = f"go on without them after `delete_producer({batch.producer_id!r})`"
+            batch.check_follows(log, remedy, may_start_late=True)
         # A replayed batch is computed too: Spark requires that of a query with state.
         _store(frame if transform is None else transform(frame), handle, oldest_schema_id, plan, batch)
         _last_written[key] = run_id, batch_id

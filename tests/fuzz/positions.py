@@ -82,7 +82,8 @@ def _over_http(random, log):
 
 def _in_a_checkpoint(random, log):
     checkpoint = Checkpoint(_offsets(random, log), random.choice([None, _offsets(random, log)]))
-    assert Checkpoint.decode(log, checkpoint.encode(log)) == checkpoint
+    decoded = Checkpoint.decode(log, checkpoint.encode(log))
+    assert (decoded.offsets, decoded.began_at) == (checkpoint.offsets, checkpoint.began_at)
     if (read := outcome(Checkpoint.decode, log, damaged_json(random, checkpoint.encode(log)))) is not None:
         read.encode(log)
 

@@ -1,0 +1,64 @@
+"""Which of a query's batches a table has had.
+
+A batch with rows is recorded in the snapshot that holds them. An empty one makes no commit, and is recorded in a
+small file of the table instead. So a batch that follows neither shows that the table has lost the one before it,
+by a restore or by being dropped and created again.
+"""
+
+from typing import NamedTuple
+
+from queue_tables.errors import HistoryMismatchError
+from queue_tables.log.documents import decode_document, encode_document
+from queue_tables.log.log import Log
+from queue_tables.log.state import QueueState
+
+QUERY_ID_PROPERTY = "sql.streaming.queryId"  # it lasts as long as the checkpoint, and so as its batch ids
+
+_MARKER_VERSION = 1
+_EMPTY_BATCHES_FOLDER = "queue/spark"
+
+
+class MicroBatch(NamedTuple):
+    query_id: str
+    id: int
+
+    @property
+    def producer_id(self) -> str:
+        return f"spark:{self.query_id}"
+
+    @property
+    def marker(self) -> dict[str, int]:
+        return {"version": _MARKER_VERSION, "batch": self.id}
+
+    def last_stored_id(self, state: QueueState) -> int:
+        """Of this query's batches with rows; -1 if there is none."""
+        return int(state.marker_of(self.producer_id, _MARKER_VERSION).get("batch", -1))
+
+    def check_follows(self, log: Log, remedy: str, *, may_start_late: bool) -> None:
+        """Raise HistoryMismatchError unless the table has had the batch before this one."""
+        stored_id, empty_id = self.last_stored_id(log.latest()[1]), self._last_empty_id(log)
+        last_id = max(stored_id, -1 if empty_id is None else empty_id)
+        # With rows but no file, it was written by a version that kept no record of empty batches.
+        cannot_tell = may_start_late if stored_id < 0 else empty_id is None
+        if last_id < self.id - 1 and not cannot_tell:
+            raise HistoryMismatchError(
+                f"Table {log.name} lacks batches {last_id + 1} to {self.id - 1} of this query, as after a restore "
+                f"from an older copy, or if it is a new table. Use a new checkpointLocation, or {remedy}."
+            )
+        if empty_id is None:
+            self._record_empty(log, -1)
+
+    def record_as_empty(self, log: Log) -> None:
+        self._record_empty(log, self.id)
+
+    @property
+    def _path(self) -> str:
+        return f"{_EMPTY_BATCHES_FOLDER}/{self.query_id}"
+
+    def _record_empty(self, log: Log, batch_id: int) -> None:
+        log.storage.replace(self._path, encode_document({"empty_batch": batch_id}), durable=True)
+
+    def _last_empty_id(self, log: Log) -> int | None:
+        if (data := log.storage.read(self._path)) is None:
+            return None
+        return decode_document(data, log.storage.describe(self._path), lambda body: int(body["empty_batch"]))
