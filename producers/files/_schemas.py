@@ -7,7 +7,7 @@ import pyarrow as pa
 from producers.files._names import Names
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.logical_types import value_type
-from queue_tables.rows.buffers import is_any_list
+from queue_tables.rows.buffers import with_leaf_types
 from queue_tables.rows.inference import with_text_for_null
 
 
@@ -43,20 +43,14 @@ def declarable(schema: pa.Schema) -> pa.Schema:
 
 def _plain(type_: pa.DataType) -> pa.DataType:
     """Without the differences that are only about the layout in memory."""
+    return with_leaf_types(type_, _plain_leaf)
 
-    def member(field: pa.Field) -> pa.Field:
-        return field.with_type(_plain(field.type))
 
+def _plain_leaf(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.BaseExtensionType):
         return _plain(value_type(type_))
     if pa.types.is_dictionary(type_):
         return _plain(type_.value_type)
-    if pa.types.is_struct(type_):
-        return pa.struct(map(member, type_))
-    if pa.types.is_map(type_):
-        return pa.map_(member(type_.key_field), member(type_.item_field))
-    if is_any_list(type_):
-        return pa.list_(member(type_.value_field))
     if type_ in (pa.large_string(), pa.string_view()):
         return pa.string()
     return pa.binary() if type_ in (pa.large_binary(), pa.binary_view()) else type_

@@ -21,9 +21,10 @@ T = TypeVar("T")
 
 
 def checked_start(what: str, start: Start) -> Start:
+    is_end = isinstance(start, str) and start in ("earliest", "latest")
     if isinstance(start, datetime):
         to_ms(what, start)
-    elif start not in ("earliest", "latest") and (type(start) is not int or start < 1):
+    elif not is_end and (type(start) is not int or start < 1):
         raise InvalidArgumentError(
             f'`{what}` must be "earliest", "latest", a snapshot id or a datetime, not {start!r}.'
         )
