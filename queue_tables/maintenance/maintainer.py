@@ -11,7 +11,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_tables.errors import CorruptFileError, MergeConflictError, MissingFileError, QueueTablesError
+from queue_tables.errors import (
+    AggregateError,
+    CorruptFileError,
+    MergeConflictError,
+    MissingFileError,
+    QueueTablesError,
+)
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.commit import commit
 from queue_tables.log.log import Log
@@ -59,6 +65,7 @@ class Maintainer:
         self._next_look_at_pins = self._next_look_at_partitions = 0.0
         self._swept_on_request_ms = 0
         self._unreadable: dict[str, QueueTablesError] = {}  # by file name
+        self._planned_for = log.definition
         self._process_id = os.getpid()
         self._lease, self._thread_lock = MaintenanceLease(log.storage), threading.Lock()
 
@@ -223,6 +230,8 @@ class Maintainer:
 
     def _plan(self, *, full: bool, head: Snapshot | None = None) -> Sequence[Any]:
         live = self.log.latest_files() if head is None else self.log.files_from(head)
+        if self._planned_for is not self.log.definition:  # a column may have been widened
+            self._planned_for, self._unreadable = self.log.definition, {}
         if plans := self._merger.plan(live, full=full, left_alone=self._unreadable):
             self.log.require_offsets(self.log.latest()[1])
         return plans
@@ -264,9 +273,13 @@ class Maintainer:
         )
 
     def _rewrite(self, plan: Any) -> Any:
-        """None if a file cannot be read. Later plans go around it, so that small files do not pile up."""
+        """None if a file cannot be read or merged. Later plans go around it, so that small files do not pile up."""
         try:
             return self._merger.rewrite(plan, self._lease.renew)
+        except AggregateError as error:
+            self._unreadable.update(dict.fromkeys((file.name for file in self._merger.inputs(plan)), error))
+            _logger.warning("Merging in %s goes on without some files: %s", self.log.name, error)
+            return None
         except (CorruptFileError, MissingFileError) as error:
             name = next(
                 (file.name for file in self._merger.inputs(plan) if error.path.endswith(file.name)), None

@@ -13,7 +13,7 @@ from producers import Producer
 from queue_gateway._appender import Appender
 from queue_tables.errors import AggregateError
 from queue_tables.keyed import compaction, totals
-from queue_tables.table import log_of
+from queue_tables.table import log_of, maintainer_of
 from tests.engine.harness import another_handle
 from tests.gateway.client import submit_records
 from tests.keyed.helpers import WRITE_ONLY, begin_compaction, changes, replayed, values
@@ -249,13 +249,25 @@ def test_an_overflow_that_another_program_stored_is_an_error_until_the_column_is
         table.get({"id": 1})
     with pytest.raises(AggregateError, match="'id': 1") as refusal:
         table.compact(full=True)
-    add(table, *[Decimal(1)] * 70, key=2)
-    assert table.get({"id": 2})["v"] == 70
+    add(table, *[Decimal(1)] * 20, key=2)
+    assert table.get({"id": 2})["v"] == 20
+    assert len(table.files()) < 10
     follow_advice(table, refusal.value)
     add(table, Decimal(5))
     table.compact(full=True)
 
-    assert values(table) == {1: 11_005, 2: 70}
+    assert values(table) == {1: 11_005, 2: 20}
+
+
+def test_a_bucket_that_fills_up_behind_a_stored_overflow_still_takes_other_keys(catalog, monkeypatch):
+    table = aggregating(catalog, options={"num-sorted-run.stop-trigger": 6})
+    monkeypatch.setattr(maintainer_of(table), "after_write", lambda: None)
+    with unchecked():
+        add(table, BIG, BIG)
+
+    add(table, *[1] * 10, key=2)
+
+    assert table.get({"id": 2})["v"] == 10
 
 
 @every_producer
