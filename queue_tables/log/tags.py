@@ -12,6 +12,8 @@ from queue_tables.format.tag import Tag
 from queue_tables.log.holds import Hold
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
+from queue_tables.log.tag_deletions import delete_if, wait_for_deleters
+from queue_tables.runtime import Deadline
 
 TAG_FOLDER = "tag"
 _PREFIX = "tag-"
@@ -57,21 +59,29 @@ def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None)
             f"{name!r:.80} is not a valid tag name. Use up to 200 letters, digits, spaces, '_', '-' and '.', but "
             "not only digits, which name a snapshot."
         )
-    tag = Tag(name, snapshot, started_ms := log.runtime.now_ms(), lifetime_ms)
+    tag, path = Tag(name, snapshot, started_ms := log.runtime.now_ms(), lifetime_ms), tag_path(name)
     taken = AlreadyExistsError(f"Table {log.name} has a tag {name!r}. Delete it, or choose another name.")
-    log.storage.check_spelling(tag_path(name))
-    if log.storage.read(tag_path(name)) is not None:
+    log.storage.check_spelling(path)
+    if log.storage.read(path) is not None:
         raise taken
+    data, deadline = tag.to_json(), Deadline(log.runtime)
     hold, may_yet_land = Hold(log, LiveFiles(snapshot), may_move_on=False), False
     try:
         log.snapshots.require(snapshot.id)
-        may_yet_land = log.storage.remote
-        if not log.storage.create(tag_path(name), tag.to_json()):
-            raise taken
-        may_yet_land = False
-        if log.runtime.now_ms() - started_ms > _LONGEST_STALL_MS:
-            log.storage.delete([tag_path(name)])
-            raise DeadlineExceededError(f"Creating tag {name!r} stalled for too long to be safe. Try again.")
+        wait_for_deleters(log, path, deadline)  # so that giving up usually leaves nothing
+        while True:
+            may_yet_land = log.storage.remote
+            if not log.storage.create(path, data):
+                raise taken
+            may_yet_land = False
+            if log.runtime.now_ms() - started_ms > _LONGEST_STALL_MS:
+                delete_if(log, path, lambda: log.storage.read(path) == data)
+                raise DeadlineExceededError(
+                    f"Creating tag {name!r} stalled for too long to be safe. Try again."
+                )
+            wait_for_deleters(log, path, deadline)
+            if log.storage.read(path) == data:
+                return
     finally:
         if not may_yet_land:
             hold.release()

@@ -10,6 +10,7 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 from queue_tables.log.log import Log
 from queue_tables.log.search import surviving_expiry
+from queue_tables.log.tag_deletions import delete_if
 from queue_tables.log.tags import (
     TAG_FOLDER,
     create_tag,
@@ -47,7 +48,15 @@ def delete_tag(log: Log, name: str) -> None:
     except CorruptFileError as error:
         if error.path != log.storage.describe(tag_path(name)):
             raise
-        log.storage.delete([tag_path(name)])
+        delete_if(log, tag_path(name), partial(_is_damaged, log, name))
+
+
+def _is_damaged(log: Log, name: str) -> bool:
+    try:
+        read_tag(log, name)
+    except CorruptFileError:
+        return True
+    return False
 
 
 def _delete(log: Log, tag: Tag) -> None:
@@ -55,10 +64,10 @@ def _delete(log: Log, tag: Tag) -> None:
     paths: set[str] = set()
     with suppress(MissingFileError, CorruptFileError):
         paths = paths_in_use(log, [tag.snapshot])
-    if read_tag(log, tag.name) != tag:  # another has taken its name while its files were listed
-        return
-    log.storage.delete([tag_path(tag.name)])
+    is_ours = delete_if(log, tag_path(tag.name), lambda: read_tag(log, tag.name) == tag)
     log.storage.sync(TAG_FOLDER)
+    if not is_ours:  # someone else has deleted it, and frees its files
+        return
 
     def unused() -> set[str]:
         while (earliest := _earliest(log)) is None:

@@ -1,8 +1,18 @@
+import threading
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
-from queue_tables import AlreadyExistsError, CorruptFileError, InvalidArgumentError, NotFoundError
+from queue_tables import (
+    AlreadyExistsError,
+    CorruptFileError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    NotFoundError,
+)
+from queue_tables.log import tags
+from queue_tables.runtime import Deadline
 from tests.engine.harness import (
     WRITE_ONLY,
     WatchedDisk,
@@ -168,6 +178,81 @@ def test_a_tag_that_takes_an_outlived_ones_name_during_its_deletion_stays(catalo
     slow.expire_snapshots()
 
     assert tags_of(table) == {"nightly": 2}
+
+
+@pytest.fixture
+def outlived(catalog, clock):
+    """A table whose tag "nightly" is past its lifetime."""
+    table = catalog.create_table("t", {"n": int}, options=WRITE_ONLY)
+    write_each(table, [1])
+    table.create_tag("nightly", lifetime=1)
+    write_each(table, [2])
+    clock.advance(minutes=1)
+    return table
+
+
+class StalledExpiry(WatchedDisk):
+    """Expires a table in another thread, up to the moment before it deletes a tag's file."""
+
+    def __init__(self, table, clock):
+        super().__init__()
+        self._is_stalled, self._may_go_on = threading.Event(), threading.Event()
+        self._work = clock.submit(another_handle(table, clock, self).expire_snapshots)
+        assert self._is_stalled.wait(60)
+
+    def unlink(self, path):
+        if "/tag/tag-" in path:
+            self._is_stalled.set()
+            self._may_go_on.wait()
+        super().unlink(path)
+
+    def finish(self):
+        self._may_go_on.set()
+        self._work.result()
+
+
+def test_a_new_tag_waits_for_a_stalled_deleter_of_its_namesake(outlived, clock, monkeypatch):
+    stalled = StalledExpiry(outlived, clock)
+    outlived.delete_tag("nightly")
+    monkeypatch.setattr(clock, "sleep", lambda _: stalled.finish())
+
+    outlived.create_tag("nightly")
+    stalled.finish()
+
+    assert tags_of(outlived) == {"nightly": 2}
+
+
+def test_a_tag_that_a_late_deleter_takes_is_written_again(catalog, clock, disk, monkeypatch):
+    table, deleters = catalog.create_table("t", {"n": int}, options=WRITE_ONLY), []
+    write_each(table, [1, 2])
+
+    def come_and_go():
+        table.create_tag("nightly", 1, lifetime=1)
+        clock.advance(minutes=1)
+        deleters.append(StalledExpiry(table, clock))
+        table.delete_tag("nightly")
+
+    disk.once("before link", "tag-nightly", come_and_go)
+    monkeypatch.setattr(clock, "sleep", lambda _: deleters[0].finish())
+    table.create_tag("nightly")
+    deleters[0].finish()
+
+    assert tags_of(table) == {"nightly": 2}
+
+
+def test_a_deleter_that_never_finishes_bars_the_name_for_some_minutes(outlived, clock, monkeypatch):
+    stalled = StalledExpiry(outlived, clock)
+    outlived.delete_tag("nightly")
+    monkeypatch.setattr(tags, "Deadline", partial(Deadline, seconds=0))
+
+    with pytest.raises(DeadlineExceededError, match="still deleting"):
+        outlived.create_tag("nightly")
+    outlived.create_tag("other")
+    clock.advance(minutes=10)
+    outlived.create_tag("nightly")
+
+    assert sorted(tags_of(outlived)) == ["nightly", "other"]
+    stalled.finish()
 
 
 def test_a_damaged_tag_stops_expiry_until_it_is_deleted(catalog):

@@ -66,12 +66,19 @@ def test_a_tag_whose_put_lands_after_its_creator_gave_up_is_whole():
 
 
 def test_a_power_cut_brings_back_no_tag_whose_files_have_gone():
+    sync_folder = SimulatedDisk.sync_folder
+
+    def die_at_the_tags(disk, path):
+        if path.endswith("/tag"):
+            raise Killed
+        sync_folder(disk, path)
+
     for seed in range(8):
         stage = Stage(Drive, seed)
         stage.table.create_tag("old", 1)
         deleter = stage.open()
         log_of(deleter).snapshots.refresh()
-        with mock.patch.object(SimulatedDisk, "sync_folder", side_effect=Killed), suppress(Killed):
+        with mock.patch.object(SimulatedDisk, "sync_folder", die_at_the_tags), pytest.raises(Killed):
             deleter.delete_tag("old")
         stage.squeeze()
 
