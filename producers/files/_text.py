@@ -24,7 +24,8 @@ def decode(chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
             line += count_lines(text)
             yield text
     except UnicodeDecodeError as error:
-        line += count_lines(error.object[: error.start].decode(error.encoding, "replace"))
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        line += count_lines(before.encode(errors="replace"))
         odd = error.object[error.start : error.end].hex(" ")
         problem = f"has the bytes {odd}, which are not {encoding or error.encoding}."
         raise bad_record(line, f"{problem} {ENCODING_ADVICE}") from None

@@ -20,6 +20,7 @@ from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.state import OffsetRange, QueueState
+from queue_tables.maintenance.load_receipts import note_removal, restore_receipts
 from queue_tables.maintenance.merge import rewrite
 
 Scope = Callable[[BucketId], bool]
@@ -53,6 +54,12 @@ def remove_rows(log: Log, draft: Draft, rewrites: Rewrites, scope: Scope | None,
             refuse_if_unconsumed(log, {bucket_id: files[-1].end for bucket_id, files in doomed.items()})
         for bucket_id, files in doomed.items():
             draft.trim(bucket_id, files)
+    is_partitioned = bool(log.definition.schema.partition_keys)
+    note_removal(
+        draft,
+        {key.partition for key in doomed} if scope and is_partitioned else None,
+        is_table_emptied=bool(doomed) and len(doomed) == len(log.files(draft.parent).by_bucket),
+    )
     return sum(map(len, doomed.values()))
 
 
@@ -82,6 +89,7 @@ def roll_back(log: Log, find_target: Callable[[], Snapshot], *, force: bool) -> 
                     replace_records(log, draft, rewrites, now, target)
                 else:
                     _restore_rows(log, draft, rewrites, target, force=force)
+            restore_receipts(draft, log.state(target.snapshot))
             hold.renew()
 
         with Rewrites(log, deadline) as rewrites:

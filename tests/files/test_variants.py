@@ -138,6 +138,12 @@ def test_an_ambiguous_file_is_refused_with_the_flag_that_settles_it(data, messag
     assert list(read(data, **flags).to_pylist()[0].values()) == first_row
 
 
+@pytest.mark.parametrize("data", [b"a\n+2D0-\n", b"a\n+2D0-\xff\n"])
+def test_an_encoding_that_gives_half_of_a_character_is_refused(data):
+    with pytest.raises(QueueTablesError, match="--encoding"):
+        read(data, encoding="utf-7")
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
