@@ -183,6 +183,13 @@ def may_be_half_of_a_move(event: Event) -> bool:
     return event.kind != UPDATE and event.source is not None and event.source.lsn is not None
 
 
+def table_named_by(key: str) -> tuple[Any, ...]:
+    """A message key's envelope is named like `PREFIX.public.orders.Key`. The prefix need not be the database."""
+    schema = parse_json(key).get("schema")
+    name = schema.get("name") if isinstance(schema, dict) else None
+    return tuple(name.split(".")[:-1]) if isinstance(name, str) and name.endswith(".Key") else (None,)
+
+
 def _is_about_no_row(message: Any) -> bool:
     if not isinstance(message, dict) or "op" in message:
         return message is None

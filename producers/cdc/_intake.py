@@ -15,7 +15,7 @@ import msgspec
 
 from producers.cdc._canal import Canal
 from producers.cdc._dead_letters import DeadLetters, Letter
-from producers.cdc._debezium import Debezium, may_be_half_of_a_move
+from producers.cdc._debezium import Debezium, may_be_half_of_a_move, table_named_by
 from producers.cdc._errors import BadChangeError
 from producers.cdc._event import TRUNCATE, Decoder, Event, Messages, RecordOrigin, Text, no_row
 from producers.cdc._maxwell import Maxwell
@@ -129,8 +129,7 @@ class Intake:
         if any(not event.row for event in events):
             self._take_rows_from_keys(events, batch)
         deleted_key = self._deleted_before(len(texts), events, batch)
-        # Among several tables, a message key need not say whose a tombstone is.
-        if len(filled) < len(texts) and self._pattern is None:
+        if len(filled) < len(texts):
             tombstones = set(range(len(texts))).difference(dict(filled))
             events = sorted(
                 events + self._deletes(sorted(tombstones), events, batch), key=attrgetter("index")
@@ -153,7 +152,11 @@ class Intake:
             key = batch.keys[index]
             if not key or key == self._deleted_before(index, events, batch):
                 continue
-            if delete := self._decoder.decode_key(_text_of(key)):
+            if not (delete := self._decoder.decode_key(text := _text_of(key))):
+                continue
+            if self._pattern is not None and isinstance(self._decoder, Debezium):
+                delete.table = table_named_by(text)
+            if self._pattern is None or delete.table[-1]:  # among several tables, it has to say whose it is
                 delete.index, delete.key = index, list(delete.row)
                 deletes.append(delete)
         return deletes

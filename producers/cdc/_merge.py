@@ -60,7 +60,7 @@ class Merge:
 
     def start(self, partition: int, offset: int) -> None:
         self._waiting[partition], self.fetched[partition] = [], offset
-        intake_of(self._writer).places = [f"{self._unit} {one}" for one in self._waiting]
+        intake_of(self._writer).places = [f"{self._unit} {one}" for one in sorted(self._waiting)]
 
     def add(self, partition: int, records: Sequence[Record], next_offset: int) -> None:
         self._waiting[partition] += records

@@ -1,16 +1,18 @@
 """Passing over the events that Debezium sends again after Kafka Connect has crashed.
 
 Invariant: an event is passed over only if its original must have been read. A connector sends in the log's order,
-so that holds for one that is earlier in the log than the last event of every partition, and yet was sent after
-them. A restored or replaced database also has earlier places, but later commit times. What is not passed over is
-the end of a replay, which leaves the rows as they were.
+so that holds for one that is earlier in the log than its partition's last event, and yet was sent after it. A
+restored or replaced database also has earlier places, but later commit times.
+
+A crash can lose the end of each partition separately. So an event has to be earlier than every partition's last if
+it concerns them all, as a truncation does, or if it may have gone elsewhere before partitions were added.
 """
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from producers.cdc._event import Event, Origin
+from producers.cdc._event import TRUNCATE, Event, Origin
 
 _SEQUENCE = re.compile(
     r'\[(?:null|"(\d{1,20})"),"(\d{1,20})"\]'
@@ -27,13 +29,17 @@ class _Stamp(NamedTuple):
 
 
 class _Partition(NamedTuple):
-    """`first` is the place of the first event after missing offsets, whose events may never have been read."""
+    """`first` is the place of the first event after missing offsets, whose events may never have been read.
+
+    `opened_ms` is when its first event was sent.
+    """
 
     next_offset: int = 0
     last: _Stamp | None = None
     first: list[int] | None = None
     has_gap: bool = False
     is_replaying: bool = False
+    opened_ms: int | None = None
 
     def has_passed(self, stamp: _Stamp) -> bool:
         return (
@@ -61,28 +67,42 @@ class Replays:
     def without(
         self, events: Sequence[Event], origins: Sequence[Origin], places: Sequence[str]
     ) -> list[Event]:
-        """`origins` has one for each message, and `places` names all the topic's partitions."""
-        self._partitions = partitions = dict.fromkeys(places, _Partition()) | self._partitions
+        """`origins` has one for each message, and `places` names all the topic's partitions, in order."""
+        self._partitions = dict.fromkeys(places, _Partition()) | self._partitions
         by_index, kept = {event.index: event for event in events}, []
         for index, origin in enumerate(origins):
-            offset, last, first, has_gap, is_replaying = partitions[place := str(origin.place)]
-            if origin.number != offset:
-                last, has_gap, is_replaying = None, True, False
             event = by_index.get(index)
-            if event is not None and event.source is not None:  # a tombstone goes the way of its delete
-                stamp = _stamp_of(event)
-                is_replaying = (
-                    stamp is not None
-                    and last is not None
-                    and all(one.has_passed(stamp) for one in partitions.values())
-                )
-                if stamp is not None and not is_replaying:
-                    last, first, has_gap = stamp, stamp.place if has_gap else first, False
-            if event is not None and not is_replaying:
+            if (
+                not self._is_repeat(event, origin, self._partitions[places[-1]].opened_ms)
+                and event is not None
+            ):
                 kept.append(event)
-            is_replaying = is_replaying and event is not None and event.source is not None
-            partitions[place] = _Partition(origin.number + 1, last, first, has_gap, is_replaying)
         return kept
+
+    def _is_repeat(self, event: Event | None, origin: Origin, complete_ms: int | None) -> bool:
+        """Takes note of one message. The topic has had all its partitions since `complete_ms`."""
+        partitions, name = self._partitions, str(origin.place)
+        own = partitions[name]
+        if origin.number != own.next_offset:
+            own = partitions[name] = own._replace(last=None, has_gap=True, is_replaying=False)
+        _, last, first, has_gap, was_replaying, opened_ms = own
+        if event is None or event.source is None:  # a tombstone goes the way of its delete
+            partitions[name] = _Partition(origin.number + 1, last, first, has_gap, False, opened_ms)
+            return was_replaying
+        stamp = _stamp_of(event)
+        is_repeat = stamp is not None and own.has_passed(stamp)
+        if stamp is not None and is_repeat:
+            is_own = event.kind != TRUNCATE and complete_ms is not None and stamp.committed_ms > complete_ms
+            is_repeat = is_own or all(one.has_passed(stamp) for one in partitions.values())
+        if not is_repeat and event.kind == TRUNCATE:  # what follows it has to be applied again too
+            partitions.update({other: one._replace(last=None) for other, one in partitions.items()})
+            last = None
+        if not is_repeat and stamp is not None:
+            last, first, has_gap = stamp, stamp.place if has_gap else first, False
+        if opened_ms is None and type(sent_ms := event.sent_ms or event.source.ts_ms) is int:
+            opened_ms = sent_ms
+        partitions[name] = _Partition(origin.number + 1, last, first, has_gap, is_repeat, opened_ms)
+        return is_repeat
 
 
 def _stamp_of(event: Event) -> _Stamp | None:
