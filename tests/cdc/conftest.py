@@ -4,6 +4,7 @@ from producers.cdc._address import PASSWORD_VARIABLE
 from tests.cdc.sources import MongoSource, MySqlSource, PostgresSource
 from tests.cli.conftest import qtab  # noqa: F401
 from tests.support.databases import PASSWORD, mongodb, mysql, postgres  # noqa: F401
+from tests.support.kafka import broker, connect  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -108,9 +108,9 @@ class Broker(_JavaServer):
         self._admin.delete_topics([topic])[topic].result()
         self.wait_until(lambda: topic not in self.topics())
 
-    def remove_records(self, topic, before):
-        """As retention does, in the first partition."""
-        (removal,) = self._admin.delete_records([TopicPartition(topic, 0, before)]).values()
+    def remove_records(self, topic, before, partition=0):
+        """As retention does."""
+        (removal,) = self._admin.delete_records([TopicPartition(topic, partition, before)]).values()
         removal.result()
 
     def send(self, topic, records):
