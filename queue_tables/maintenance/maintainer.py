@@ -19,6 +19,7 @@ from queue_tables.errors import (
     QueueTablesError,
 )
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.commit import commit
 from queue_tables.log.log import Log
 from queue_tables.log.watermarks import table_watermark
@@ -117,13 +118,20 @@ class Maintainer:
                 report.removed_orphans = sweep_orphans(self.log, age_ms)
                 self._swept_on_request_ms = now_ms
 
+        def follow_clock() -> None:
+            head, state = self.log.latest()
+            if timeline_of(self.log, head).steps != state.clock_steps:  # until then, the head does not age
+                commit(self.log, lambda draft: None)
+
         with self._lock:
             self.log.snapshots.refresh()
             merge, expire = (
                 partial(self._merge_all, report, full=False),
                 partial(self._expire_all, None, report),
             )
-            _run_all([merge, remove_rows, sweep, self.keep_up, expire, self._expiry.mend_latest_hint])
+            _run_all(
+                [follow_clock, merge, remove_rows, sweep, self.keep_up, expire, self._expiry.mend_latest_hint]
+            )
         return report
 
     def keep_up(self) -> Snapshot:
