@@ -33,6 +33,7 @@ from queue_tables.storage.disk import Disk
 from queue_tables.storage.reserve import FULL_DISK, Reserve, with_room
 
 _OPEN_FILES_AT_ONCE = 64
+_DROPPED_PREFIX = ".dropped-"
 _SYNC_AHEAD_BYTES = 2 * 2**20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EOPNOTSUPP)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -199,11 +200,15 @@ class LocalStorage(Storage):
     def remove_tree(self, folder: str, *, last: str) -> None:
         self.check_spelling(folder)
         parent = posixpath.dirname(folder)
-        hidden = self._full(posixpath.join(parent, f".dropped-{self.runtime.token()}"))
+        hidden = self._full(posixpath.join(parent, _DROPPED_PREFIX + self.runtime.token()))
         with self.freeing_space(), self._doing("remove", folder), suppress(FileNotFoundError):
             with_room(partial(self._disk.rename, self._full(folder), hidden))
             self.sync(parent)
-            self._disk.remove_tree(hidden)
+            self._remove_hidden(hidden)
+            for name in self.folders(parent):  # left by removals that were cut short
+                if name.startswith(_DROPPED_PREFIX):
+                    with suppress(OSError):
+                        self._remove_hidden(self._full(posixpath.join(parent, name)))
         self._durable_folders.clear()
 
     def watch(
@@ -238,6 +243,11 @@ class LocalStorage(Storage):
     def _check_folder(self) -> None:
         if self._guard is not None:
             self._guard()
+
+    def _remove_hidden(self, full: str) -> None:
+        while self._disk.is_folder(full):
+            with suppress(FileNotFoundError):  # another process is removing it too
+                self._disk.remove_tree(full)
 
     def _check_last_name(self, full: str) -> None:
         other, name = self._disk.other_spelling(full), posixpath.basename(full)

@@ -153,6 +153,19 @@ def test_a_writer_does_not_bring_back_a_table_that_was_removed(storage):
     assert storage.folders("") == []
 
 
+def test_a_removal_also_takes_what_an_earlier_one_left_when_it_was_cut_short(storage, disk, monkeypatch):
+    def fail(path):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    storage.write_all({"db/a/f": b"1", "db/b/f": b"2", "db/c/f": b"3"})
+    with monkeypatch.context() as patches:
+        patches.setattr(disk, "remove_tree", fail)
+        with pytest.raises(StorageError, match="Input/output"):
+            storage.remove_tree("db/a", last="schema")
+    storage.remove_tree("db/b", last="schema")
+    assert [file.path for file in storage.walk("")] == ["db/c/f"]
+
+
 def test_a_watcher_hears_of_a_published_file_after_another_watcher_has_stopped(storage):
     stopped, listening = threading.Event(), threading.Event()
     stop_first, stop_second = storage.watch("a", stopped.set), storage.watch("a", listening.set)
