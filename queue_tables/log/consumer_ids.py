@@ -48,12 +48,16 @@ class ConsumerId:
         self._log, self.name, self._keeps_last_step = log, name, keeps_last_step
         self.register = Register(log.storage, f"{_POSITION_FOLDER}/{name}")
         self._pin_path = _PIN_PREFIX + name
+        self._is_spelling_unchecked = False
         self._mirrored: int | None = _UNKNOWN  # what we last put in Paimon's pin file
         self.results: StoredResults | None = None  # goes into the next write; any thread may set it
 
     @classmethod
     def named(cls, log: Log, name: str, *, keeps_last_step: bool = False) -> "ConsumerId":
-        return cls(log, checked_name("consumer ID", name), keeps_last_step=keeps_last_step)
+        """For a name that a user gives, which may not be spelled as a stored one is. This makes no request."""
+        consumer_id = cls(log, checked_name("consumer ID", name), keeps_last_step=keeps_last_step)
+        consumer_id._is_spelling_unchecked = True
+        return consumer_id
 
     @property
     def position(self) -> Position | None:
@@ -62,7 +66,7 @@ class ConsumerId:
         return None if position.is_deleted else position
 
     def read(self) -> Position | None:
-        self.register.refresh()
+        self._refresh()
         return self.position
 
     def check_history(self, position: Position) -> None:
@@ -88,7 +92,7 @@ class ConsumerId:
             self.check_history(stored)
             return change(replace(stored, pin=pin))
 
-        self.register.refresh()
+        self._refresh()
         return self._confirmed(self._write(create_or_change, deadline), deadline)
 
     def update(self, change: Callable[[Position], Position], deadline: Deadline) -> Position:
@@ -123,11 +127,13 @@ class ConsumerId:
 
     def reset(self, to: Start, *, force: bool, deadline: Deadline) -> None:
         fresh = self._starting_at(to)
-        generation = self._generation_after(self._stored_if_idle(force, deadline))
-        position = self._write(
-            lambda stored: replace(fresh, pin=stored.pin, generation=generation, epoch=stored.epoch), deadline
-        )
-        self._confirmed(position, deadline)
+        with self._log.storage.freeing_space():
+            generation = self._generation_after(self._stored_if_idle(force, deadline))
+            position = self._write(
+                lambda stored: replace(fresh, pin=stored.pin, generation=generation, epoch=stored.epoch),
+                deadline,
+            )
+            self._confirmed(position, deadline)
 
     def delete(self, *, force: bool, deadline: Deadline) -> None:
         stored = self._stored_if_idle(force, deadline)
@@ -153,6 +159,14 @@ class ConsumerId:
                 self._log.storage.describe(self._pin_path), "it names no snapshot"
             ) from error
 
+    def _refresh(self) -> bytes | None:
+        if self._is_spelling_unchecked:
+            self._log.storage.check_spelling(f"{_POSITION_FOLDER}/{self.name}")
+            self._log.storage.check_spelling(self._pin_path)
+        value = self.register.refresh()
+        self._is_spelling_unchecked &= value is None  # a position's folder is never removed
+        return value
+
     def _generation_after(self, stored: Position) -> int:
         """By the clock, so that it is also above the generations that a restore has lost."""
         return max(stored.generation + 1, self._log.runtime.now_ms())
@@ -161,12 +175,13 @@ class ConsumerId:
         """For a reset or a deletion. By force, these also replace a file that is damaged."""
         now_ms = self._log.runtime.now_ms()
         try:
-            stored = self._decode(self.register.refresh())
+            stored = self._decode(self._refresh())
         except CorruptFileError:
             if not force:
                 raise
             stored = Position(generation=now_ms, epoch=now_ms)  # above any that the damaged file held
-            self.register.update(lambda _: stored.encode(), deadline)
+            with self._log.storage.freeing_space():
+                self.register.update(lambda _: stored.encode(), deadline)
         if stored.has_live_members(now_ms) and not force:
             raise InvalidArgumentError(
                 f"Consumer ID {self.name!r} of table {self._log.name} is in use. Stop its consumers, or force it."
@@ -183,7 +198,8 @@ class ConsumerId:
                 return None
             return Position(is_deleted=True, generation=generation, epoch=stored.epoch).encode()
 
-        self.register.update(tombstone, deadline)
+        with self._log.storage.freeing_space():
+            self.register.update(tombstone, deadline)
         if self.position is None:
             self._log.storage.delete([self._pin_path])
             self._log.storage.sync(_PIN_FOLDER)
@@ -336,6 +352,11 @@ class Claim(NamedTuple):
 def consumer_id_names(log: Log) -> list[str]:
     """Also those that have been deleted."""
     return sorted({*_pin_times(log), *log.storage.folders(_POSITION_FOLDER)})
+
+
+def count_positions(log: Log) -> int:
+    """How many positions `read_claims` would read, those of deleted IDs included."""
+    return len(log.storage.folders(_POSITION_FOLDER))
 
 
 def _pin_times(log: Log) -> dict[str, int]:

@@ -151,8 +151,7 @@ def drop_unused_consumer_ids(log: Log) -> None:
                 with suppress(FencedError, HistoryMismatchError):
                     claim.consumer_id.advance({}, Deadline(log.runtime))  # its time counts from now
             elif claim.updated_ms < now_ms - expiration_ms:
-                with log.storage.freeing_space():
-                    claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(log.runtime))
+                claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(log.runtime))
 
 
 def _lowest_pin(claims: list[Claim]) -> int:

@@ -5,9 +5,9 @@ has, the more commits share one reading, and a write costs the same on average h
 """
 
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.log.consumer_ids import count_positions
 from queue_tables.log.log import Log
 
-_POSITION_FOLDER = "queue/consumers"
 _IDS_READ_AT_EVERY_COMMIT = 16
 _IDS_PER_COMMIT = 4
 _MS_PER_ID = 500  # for a table with few commits
@@ -57,5 +57,5 @@ class RemovalPacing:
     def _count_ids(self) -> None:
         log = self._log
         if log.runtime.monotonic() >= self._count_again_at:
-            self._ids = len(log.storage.folders(_POSITION_FOLDER))
+            self._ids = count_positions(log)
             self._count_again_at = log.runtime.monotonic() + _REMOTE_RECOUNT_SECONDS * log.storage.remote

@@ -144,7 +144,7 @@ def _snapshot_faults(log: Log, snapshot_id: int, stored: set[str], read_manifest
     read_manifests.update(manifest.name for manifest in unread)
     removed = [entry.file for entry in log.manifests.delta(successor) if entry.is_delete] if successor else []
     changelog = [entry.file for entry in log.manifests.changelog(snapshot)]
-    for path in sorted(data_paths(log, [*removed, *changelog]) - stored):
+    for path in _missing(log, data_paths(log, [*removed, *changelog]), stored):
         yield f"{log.storage.describe(path)} is missing, and snapshot {snapshot_id} needs it."
 
 
@@ -152,9 +152,16 @@ def _tag_faults(log: Log) -> Iterator[str]:
     tags = read_tags(log)
     stored = {file.path for file in log.storage.walk("")} if tags else set()
     for tag in tags:
-        if (missing := tagged_paths(log, tag) - stored) and read_tag(log, tag.name) == tag:
-            for path in sorted(missing):
+        if (missing := _missing(log, tagged_paths(log, tag), stored)) and read_tag(log, tag.name) == tag:
+            for path in missing:
                 yield f"{log.storage.describe(path)} is missing, and tag {tag.name!r} needs it."
+
+
+def _missing(log: Log, needed: set[str], stored: set[str]) -> list[str]:
+    """The needed paths that lead to no file. A disk that ignores case may have listed one under another folder."""
+    unlisted = [path.rpartition("/") for path in sorted(needed - stored)]
+    names = {folder: set(log.storage.names(folder)) for folder in {folder for folder, _, _ in unlisted}}
+    return [f"{folder}/{name}" for folder, _, name in unlisted if name not in names[folder]]
 
 
 def _position_faults(log: Log, name: str) -> Iterator[str]:

@@ -15,7 +15,7 @@ def with_ids(catalog, count, options):
         f"t{count}", {"n": int}, options={"snapshot.time-retained": "0 ms", **options}
     )
     table.write({"n": 0})
-    table.reset_consumer("id0", "earliest")
+    table.reset_consumer("id0", "earliest", create=True)
     for number in range(1, count):
         shutil.copytree(
             Path(table.location, "queue/consumers/id0"), Path(table.location, f"queue/consumers/id{number}")
