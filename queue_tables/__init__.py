@@ -6,6 +6,7 @@ The names exported here are the engine's public interface. Its modules are priva
 from queue_tables.catalog import Catalog
 from queue_tables.errors import (
     AccessDeniedError,
+    AggregateError,
     AlreadyExistsError,
     ClosedError,
     CommitFailedError,
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AccessDeniedError",
+    "AggregateError",
     "AlreadyExistsError",
     "Catalog",
     "ClosedError",

@@ -90,7 +90,7 @@ def plan_changes(log: Log, start: Point, end: Point | None) -> Sequence[Part]:
 
 def read_part(log: Log, definition: Definition, names: Sequence[str], part: Part) -> Iterator[pa.Table]:
     if isinstance(part, Rows):
-        for rows in FileReader(log, definition, names).read_span(part.span):
+        for rows in FileReader(log, definition, names).read_as_planned(part.span):
             yield rows.append_column(_KIND, kind_texts(np.full(len(rows), part.kind)))
     elif isinstance(log, KeyedLog) and isinstance(part, Records):
         yield from ChangeSource(log.frozen(definition), names).rows_of(part.files)

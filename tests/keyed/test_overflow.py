@@ -11,7 +11,7 @@ import pytest
 
 from producers import Producer
 from queue_gateway._appender import Appender
-from queue_tables.errors import AggregateError
+from queue_tables import AggregateError
 from queue_tables.keyed import compaction, totals
 from queue_tables.table import log_of, maintainer_of
 from tests.engine.harness import another_handle
