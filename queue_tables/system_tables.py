@@ -21,6 +21,7 @@ from queue_tables.log.pinned_bytes import pinned_bytes
 from queue_tables.log.schemas import schema_id_after
 from queue_tables.log.search import commit_time_of, earliest_offsets, rows_behind, surviving_expiry
 from queue_tables.log.state import STATE_PROPERTY
+from queue_tables.log.tag_lifetimes import TagLifetimes
 from queue_tables.log.tags import read_tags
 
 NAMES = ("snapshots", "files", "offsets", "consumers", "lag", "producers", "tags", "partitions", "schemas")
@@ -112,11 +113,12 @@ def partitions(log: Log) -> pa.Table:
 
 
 def tags(log: Log) -> pa.Table:
-    log.snapshots.refresh()
+    timeline, lifetimes = timeline_of(log), TagLifetimes(log)
     rows = (
-        (tag.name, one.id, one.time_ms, one.total_record_count, one.watermark, tag.created_ms, tag.expires_ms)
+        (*facts, tag.created_ms, lifetimes.expires_ms(tag))
         for tag in read_tags(log)
         for one in [tag.snapshot]
+        for facts in [(tag.name, one.id, timeline.snapshot_ms(one), one.total_record_count, one.watermark)]
     )
     return _table(
         rows,

@@ -15,14 +15,6 @@ class Tag(NamedTuple):
     created_ms: int | None = None
     lifetime_ms: int | None = None
 
-    @property
-    def expires_ms(self) -> int | None:
-        return (
-            None
-            if self.created_ms is None or self.lifetime_ms is None
-            else self.created_ms + self.lifetime_ms
-        )
-
     def to_json(self) -> bytes:
         document = json.loads(self.snapshot.to_json())
         if (created := to_datetime(self.created_ms)) is not None:

@@ -238,7 +238,7 @@ def _merge(log: KeyedLog, plan: Plan, on_progress: Callable[[], None]) -> Compac
                 on_progress()
         if not main.finish() and tombstone is not None and options.partition_age_from == "update-time":
             main.write(tombstone)  # only a file can tell when the partition was last written
-        dated = partial(dated_as, plan.files)
+        dated = partial(dated_as, max(plan.files, key=lambda file: file.max_sequence))
         return Compacted(plan, dated(earlier.finish()), dated(main.finish()), kept, changelog.finish())
     except BaseException as error:
         for writer in (main, earlier, changelog):
@@ -248,10 +248,9 @@ def _merge(log: KeyedLog, plan: Plan, on_progress: Callable[[], None]) -> Compac
         raise
 
 
-def dated_as(inputs: Sequence[DataFile], outputs: Sequence[DataFile]) -> list[DataFile]:
+def dated_as(newest: DataFile, outputs: Sequence[DataFile]) -> list[DataFile]:
     """Rewritten files get the time of the newest input, so that merging does not count as a write."""
-    times = [file.creation_ms for file in inputs if file.creation_ms is not None]
-    return [file._replace(creation_ms=max(times, default=file.creation_ms)) for file in outputs]
+    return [file._replace(creation_ms=newest.creation_ms or file.creation_ms) for file in outputs]
 
 
 def commit_compactions(log: KeyedLog, results: Sequence[Compacted]) -> None:

@@ -21,6 +21,7 @@ from queue_tables.keyed.hash_index import HashIndex, hashes_of
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import take
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.draft import Draft
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.state import KeyedBucket
@@ -41,7 +42,8 @@ def replace_records(
     for pair in comparisons(log, now, wanted):
         key = (*(file.identity for file in (*pair.before, *pair.after)), draft.definition.schema.id)
         written = rewrites.once(key, lambda: _replacement(log, rewrites, pair, index_files))  # noqa: B023
-        _swap(draft, pair.before, written.data, written.changelog)
+        dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
+        _swap(draft, pair.before, dated, written.changelog)
         grown = {file.bucket_id: file for file in written.index_files}
         kept = index_files if draft.index_files is None else draft.index_files
         if grown:
@@ -88,9 +90,10 @@ class Regrouping:
                     _as_oldest(log, merged) if level == log.definition.options.top_level else _whole(merged)
                 )
                 self._on_progress()
-            return dated_as(mine, [*earlier.finish(level + 1), *main.finish(level)])
+            newest = max(mine, key=lambda file: timeline.stored_ms(file.creation_ms or 0))
+            return dated_as(newest, [*earlier.finish(level + 1), *main.finish(level)])
 
-        by_partition: dict[bytes, list[DataFile]] = {}
+        timeline, by_partition = timeline_of(log), dict[bytes, list[DataFile]]()
         for file in files:
             by_partition.setdefault(file.bucket_id.partition, []).append(file)
         return [

@@ -256,7 +256,7 @@ class KeyedPlacing(Placing):
         level = free_level(self._log, older) if definition.looks_up_on_write else 0
         for run in write.runs:
             for file in run:
-                draft.add(file._replace(level=level))
+                draft.add(file._replace(level=level, creation_ms=draft.time_ms))
             level = max(0, level - 1)
         is_own_changelog = definition.options.changelog_producer == "none"
         draft.add_changes(

@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.log.clock import Timeline
 from queue_tables.log.definition import Definition
 from queue_tables.options import TableOptions
 from queue_tables.times import to_ms
@@ -16,7 +17,7 @@ _UNSEPARATED = re.compile(r"%\w%\w")
 
 
 def expired_partitions(
-    definition: Definition, by_bucket: Mapping[BucketId, Sequence[DataFile]], now_ms: int
+    definition: Definition, by_bucket: Mapping[BucketId, Sequence[DataFile]], timeline: Timeline
 ) -> set[bytes]:
     """A partition whose values give no time never expires."""
     options, times = definition.options, dict[bytes, int | None]()
@@ -24,11 +25,11 @@ def expired_partitions(
         return set()
     for bucket_id, files in by_bucket.items():
         if options.partition_age_from == "update-time":
-            written = (now_ms if file.creation_ms is None else file.creation_ms for file in files)
+            written = (timeline.stored_ms(file.creation_ms or timeline.now_ms) for file in files)
             times[bucket_id.partition] = max(times.get(bucket_id.partition) or 0, *written)
         elif bucket_id.partition not in times:
             times[bucket_id.partition] = _time_of_values(definition.partition_of(bucket_id), options)
-    cutoff_ms = now_ms - options.partition_lifetime_ms
+    cutoff_ms = timeline.now_ms - options.partition_lifetime_ms
     return {partition for partition, time_ms in times.items() if time_ms is not None and time_ms < cutoff_ms}
 
 

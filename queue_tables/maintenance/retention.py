@@ -31,7 +31,9 @@ def removable(log: Log, live: LiveFiles, *, with_partitions: bool = True) -> Fro
     if not definition.options.has_retention:
         return {}
     expired = (
-        expired_partitions(definition, live.by_bucket, log.runtime.now_ms()) if with_partitions else set()
+        expired_partitions(definition, live.by_bucket, timeline_of(log, live.snapshot))
+        if with_partitions
+        else set()
     )
     if not expired and not _past_retention(log, live, live.by_bucket):
         return {}

@@ -1,6 +1,5 @@
 """Creating tags by the clock or the watermark, and deleting tags with the files that only they kept."""
 
-import re
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +10,7 @@ from queue_tables.format.tag import Tag
 from queue_tables.log.log import Log
 from queue_tables.log.search import surviving_expiry
 from queue_tables.log.tag_deletions import delete_if
+from queue_tables.log.tag_lifetimes import TagLifetimes, lifetime_path
 from queue_tables.log.tags import (
     TAG_FOLDER,
     create_tag,
@@ -21,10 +21,7 @@ from queue_tables.log.tags import (
     tag_path,
 )
 from queue_tables.maintenance.references import held_and_tagged_paths, paths_in_use
-from queue_tables.options import TableOptions
-from queue_tables.times import to_datetime
-
-_PERIODS_MS = {"daily": 86_400_000, "hourly": 3_600_000, "two-hours": 7_200_000}
+from queue_tables.maintenance.tag_periods import Periods, last_ended_as_stored
 
 
 def tag_snapshot(log: Log, name: str, snapshot_id: int | None, lifetime_ms: int | None) -> int:
@@ -78,16 +75,17 @@ def _delete(log: Log, tag: Tag) -> None:
 
     doomed = surviving_expiry(log, unused)
     log.snapshots.gate.sync()  # or a power cut could take back the boundary that we went by
-    log.storage.discard(sorted(doomed))
+    log.storage.discard([*sorted(doomed), *([] if tag.lifetime_ms is None else [lifetime_path(tag)])])
 
 
 def delete_outlived_tags(log: Log) -> None:
     """Those past their lifetime, and the automatic ones beyond `tag.num-retained-max`."""
-    tags, options, now_ms = read_tags(log), log.definition.options, log.runtime.now_ms()
-    automatic = _automatic_names([tag.name for tag in tags], options)
-    surplus = automatic[: -options.max_automatic_tags] if options.max_automatic_tags else []
+    if not (tags := read_tags(log)):
+        return
+    lifetimes, most = TagLifetimes(log), log.definition.options.max_automatic_tags
+    surplus = Periods(log).ended_among([tag.name for tag in tags])[:-most] if most else []
     for tag in tags:
-        if tag.name in surplus or (tag.expires_ms is not None and tag.expires_ms <= now_ms):
+        if tag.name in surplus or lifetimes.is_outlived(tag):
             _delete(log, tag)
 
 
@@ -100,50 +98,34 @@ class AutomaticTags:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._done_to = ""  # the name of the last period that has been seen to
+        self._seen = ""  # the one that the head's stored time gave then, which a wrong clock makes another
 
     def is_due(self, head: Snapshot) -> bool:
         """Makes no request."""
-        return _last_ended(self._log.definition.options, head) > self._done_to
+        return last_ended_as_stored(self._log.definition.options, head) not in ("", self._seen)
 
     def create_due(self) -> bool:
         log, snapshots = self._log, self._log.snapshots
-        if log.definition.options.tag_clock == "none" or not self.is_due(head := snapshots.refresh()):
+        if log.definition.options.tag_clock == "none" or not self.is_due(snapshots.refresh()):
             return False
-        options, low = log.definition.options, snapshots.earliest_id()
-        ended = _last_ended(options, head)  # a tag with a later period's name was made by hand
-        names = _automatic_names(tag_names(log), options)
-        done_to = max([self._done_to, *(name for name in names if name <= ended)])
-        while (found := snapshots.first(partial(_is_past, options, done_to), low, head.id)) <= head.id:
+        periods = Periods(log)
+        names, low, head = periods.ended_among(tag_names(log)), snapshots.earliest_id(), periods.head
+        while names and (tag := read_tag(log, names[-1])) and periods.is_premature(tag):
+            _delete(log, tag)
+            names.pop()
+        done_to = max(["", *names, *periods.ended_among([self._done_to])])
+        while (found := snapshots.first(partial(periods.is_past, done_to), low, head.id)) <= head.id:
             snapshot, before, low = snapshots.get(found), snapshots.get(found - 1), found + 1
             if snapshot is not None:
-                done_to = _last_ended(options, snapshot)
-                if found == 1 or (before is not None and _last_ended(options, before) < done_to):
+                done_to = periods.last_ended(snapshot)
+                if found == 1 or (before is not None and periods.last_ended(before) < done_to):
                     with suppress(AlreadyExistsError, NotFoundError):  # another process came first
                         create_tag(log, done_to, snapshot, None)
         delete_outlived_tags(log)
-        self._done_to = ended
+        self._done_to, self._seen = periods.last_ended(head), last_ended_as_stored(periods.options, head)
         return True
 
 
 def _earliest(log: Log) -> Snapshot | None:
     log.snapshots.refresh()
     return log.snapshots.get(log.snapshots.earliest_id())
-
-
-def _is_past(options: TableOptions, name: str, snapshot: Snapshot) -> bool:
-    return _last_ended(options, snapshot) > name
-
-
-def _last_ended(options: TableOptions, snapshot: Snapshot) -> str:
-    """The name of the last period that had ended by a snapshot, or none. Names sort in time's order."""
-    time_ms = {"process-time": snapshot.time_ms, "watermark": snapshot.watermark}.get(options.tag_clock)
-    if time_ms is None or not snapshot.id:
-        return ""
-    period_ms = _PERIODS_MS[options.tag_period]
-    start = to_datetime(((time_ms - options.tag_delay_ms) // period_ms - 1) * period_ms)
-    return start.date().isoformat() + ("" if options.tag_period == "daily" else f" {start.hour:02}")
-
-
-def _automatic_names(names: list[str], options: TableOptions) -> list[str]:
-    shape = r"\d{4}-\d\d-\d\d" + ("" if options.tag_period == "daily" else r" \d\d")
-    return sorted(name for name in names if options.tag_clock != "none" and re.fullmatch(shape, name))
