@@ -30,7 +30,7 @@ class Moment(NamedTuple):
             return cls(timestamp=point)
         if isinstance(point, str):
             return cls(tag=point)
-        if not hasattr(point, "__index__") or getattr(point, "ndim", 0):
+        if not hasattr(point, "__index__") or getattr(point, "ndim", 0) > 0:
             raise InvalidArgumentError(
                 f"`{what}` must be a snapshot id, a tag's name or a datetime, not {point!r:.80}."
             )

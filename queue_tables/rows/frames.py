@@ -56,7 +56,7 @@ def typed_array(series: Any, name: str) -> pa.Array | pa.ChunkedArray | None:
 
 
 def python_values(series: Any) -> list[Any]:
-    with decimal.localcontext(traps=[]):  # pandas compares a Decimal with itself, which sNaN would trap
+    with decimal.localcontext(decimal.Context(traps=[])):  # pandas compares a Decimal, which sNaN would trap
         pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
     return [None if missing else value for value, missing in pairs]
 
