@@ -94,6 +94,7 @@ class Versions:
                 document = self._documents[key] = _updated(document, update.description)
             except (ValueError, LookupError, TypeError):  # it is not the version that was updated
                 if not self._load_from_history({key: update}):
+                    self._documents[key] = None
                     return entry._replace(changes=(), stale=lambda _: True)
                 document = self._documents[key]
         if document is None:  # a copy will bring it, or the same transaction deletes it

@@ -89,10 +89,8 @@ def _instant(value: Any) -> datetime | None:
     return value.replace(tzinfo=UTC) if isinstance(value, datetime) and value != _EPOCH else None
 
 
-def _json(value: str | JsonValue) -> str | None:
-    """A document that is just `null` counts as SQL's null."""
-    parsed = value.value if isinstance(value, JsonValue) else parse_json(value)
-    return None if parsed is None else json_text(parsed)
+def _json(value: str | JsonValue) -> str:
+    return json_text(value.value if isinstance(value, JsonValue) else parse_json(value))
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

@@ -46,6 +46,12 @@ _SESSION = SETTINGS | {
 _CONFIGURE = SQL(
     "SELECT set_config(name, value, false) FROM json_each_text({}) given(name, value) JOIN pg_settings USING (name)"
 )
+# Long enough for the server to cancel an autovacuum in the way. So short that in a deadlock, as with CREATE INDEX
+# CONCURRENTLY, our check comes before the other side's, and ours is the statement that fails.
+_LIMIT_LOCK_WAIT = """
+    SELECT set_config('lock_timeout', (setting::int * 3 / 2)::text, true) FROM pg_settings
+    WHERE name = 'deadlock_timeout'
+"""
 _WRITERS = """
     SELECT virtualtransaction FROM pg_locks
     WHERE mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
@@ -64,7 +70,7 @@ class Postgres(Source):
             raise InvalidArgumentError(
                 "A slot's name has up to 63 lower-case letters, digits and underscores."
             )
-        self._slot = slot
+        self._slot, self._blocked = slot, ""
         self._connections: list[psycopg.Connection[Any]] = []
         self._described: dict[str, Described] = {}
         self._expected: dict[int, Expected] = {}
@@ -80,7 +86,7 @@ class Postgres(Source):
                 "Run ALTER SYSTEM SET wal_level = logical, and restart the server."
             )
         self._check_synchronous_standbys()
-        self._catalog = Catalog(self._query, self._slot, self._sql.info.server_version)
+        self._catalog = Catalog(self._query, self._alter, self._slot, self._sql.info.server_version)
         # A database without an encoding can hold any bytes, and one that is not UTF-8 would end the stream.
         is_raw = self._sql.info.parameter_status("server_encoding") == "SQL_ASCII"
         self._decode_errors = "surrogateescape" if is_raw else "strict"
@@ -137,7 +143,7 @@ class Postgres(Source):
         unpublished = [table.name for table in tables if not table.is_logged]
         for name in unpublished:
             add = SQL("ALTER PUBLICATION {} ADD TABLE {}")
-            self._sql.execute(add.format(Identifier(self._slot), self._relation(name)))
+            self._alter(add.format(Identifier(self._slot), self._relation(name)).as_string())
         return bool(unpublished)
 
     def settle(self, tables: Sequence[SourceTable]) -> None:
@@ -165,7 +171,9 @@ class Postgres(Source):
     def chunk(self, table: SourceTable, after: Any, limit: int) -> tuple[list[Row], Any]:
         key = _listed(Identifier, table.key)
         start = SQL("") if after is None else SQL("WHERE ({}) > ({})").format(key, _listed(Literal, after))
-        rows = self._select(table, SQL("{} ORDER BY {} LIMIT {}").format(start, key, limit))
+        # An extension's operators may be off the search path. Then `>` is another type's, and so must the order be.
+        order = SQL(", ").join(SQL("{} USING <").format(Identifier(name)) for name in table.key)
+        rows = self._select(table, SQL("{} ORDER BY {} LIMIT {}").format(start, order, limit))
         return rows, [rows[-1][name] for name in table.key] if rows else after
 
     def fetch(self, table: SourceTable, keys: Sequence[Key]) -> list[Row]:
@@ -235,6 +243,18 @@ class Postgres(Source):
     def _query(self, statement: str, *values: Any) -> list[tuple[Any, ...]]:
         cursor = self._sql.execute(statement.encode(), values or None)
         return cursor.fetchall() if cursor.description else []
+
+    def _alter(self, statement: str) -> None:
+        """Change the publication, unless a table's lock is taken. The caller looks again, and repeats it."""
+        try:
+            with self._sql.transaction():
+                self._query(_LIMIT_LOCK_WAIT)
+                self._query(statement)
+        except (errors.LockNotAvailable, errors.DeadlockDetected):
+            if statement != self._blocked:
+                self.notify(f"Waiting for a table's lock, to run {statement}.")
+            self._blocked = statement
+            self.pause(0.05)
 
     def _select(self, table: SourceTable, clauses: Composable) -> list[Row]:
         """Through COPY, whose text is the same as the log's."""

@@ -43,7 +43,7 @@ _RELATIONS = """
         n.nspname, c.relname, c.relkind = 'p', c.relpersistence = 'p',
         c.relreplident = 'f' OR k.indimmediate AND (c.relreplident = 'd' OR k.indisreplident),
         has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'),
-        NOT k.indimmediate,
+        pg_has_role(c.relowner, 'USAGE'), NOT k.indimmediate,
         ARRAY(SELECT DISTINCT attgenerated::text FROM pg_attribute
             WHERE attrelid = c.oid AND c.relreplident = 'f' AND attgenerated <> '' AND NOT attisdropped),
         c.relispartition AND c.relfilenode IN (0, c.oid) AND EXISTS (
@@ -98,6 +98,7 @@ class _Relation(NamedTuple):
     is_logged: bool
     has_identity: bool | None
     is_readable: bool
+    is_ours: bool
     has_deferrable_key: bool | None
     generated_in_identity: list[str]
     began_empty: bool
@@ -125,7 +126,7 @@ class _Publication:
 
     def __init__(self, query: _Query, name: str, server_version: int) -> None:
         self._name = Identifier(name).as_string()
-        self._query, self._is_ours = query, False
+        self._is_ours = True
         self._knows_generated = server_version >= _FIRST_TO_PUBLISH_GENERATED_COLUMNS
         self._settings: dict[str, Any] = {}
         self._members: dict[int, int] = {}
@@ -149,13 +150,12 @@ class _Publication:
     def sends_stored_columns(self) -> bool:
         return self._knows_generated and self._settings.get("pubgencols", _STORED) == _STORED
 
-    def mend(self, relations: Sequence[_Relation]) -> bool:
-        """Change it, if we own it, so that the server refuses no write on its account. True if it changed."""
+    def mends(self, relations: Sequence[_Relation]) -> list[str]:
+        """If we own it, the next statements to run so that the server refuses no write on its account."""
         if not self._is_ours:
-            return False
+            return []
         if self._knows_generated and not self.sends_stored_columns:
-            self._query(f"ALTER PUBLICATION {self._name} SET (publish_generated_columns = stored)")
-            return True
+            return [f"ALTER PUBLICATION {self._name} SET (publish_generated_columns = stored)"]
         unwritable = {
             one.root
             for one in relations
@@ -163,14 +163,11 @@ class _Publication:
             and (not one.has_identity or self._unsent_in_identity(one))
         }
         # A table that has become a partition is followed through its root, if at all.
-        unwanted = [
-            one
+        return [
+            f"ALTER PUBLICATION {self._name} DROP TABLE ONLY {one.quoted}"
             for one in relations
             if one.oid in self._members and (one.oid in unwritable or one.oid != one.root)
         ]
-        for one in unwanted:
-            self._query(f"ALTER PUBLICATION {self._name} DROP TABLE ONLY {one.quoted}")
-        return bool(unwanted)
 
     def refusal(self, table: _Relation, parts: Sequence[_Relation]) -> str | None:
         alter = f"ALTER PUBLICATION {self._name}"
@@ -189,6 +186,12 @@ class _Publication:
             return (
                 "The publication sends its changes under the names of its partitions. "
                 f"Run {alter} SET (publish_via_partition_root = true)."
+            )
+        if self.membership(table.oid) is None and not (table.is_ours and self._is_ours):
+            adding = f"{alter} ADD" if self._settings else f"CREATE PUBLICATION {self._name} FOR"
+            return (
+                "It is not published, and the user does not own both it and the publication. "
+                f"Have their owner run {adding} TABLE {table.quoted}."
             )
         if table.oid in self._filtered:
             return (
@@ -213,8 +216,13 @@ class _Publication:
 
 
 class Catalog:
-    def __init__(self, query: _Query, publication: str, server_version: int) -> None:
-        self._query, self._publication, self._server_version = query, publication, server_version
+    """`alter` runs a statement that changes the publication, or gives up after a while."""
+
+    def __init__(
+        self, query: _Query, alter: Callable[[str], None], publication: str, server_version: int
+    ) -> None:
+        self._query, self._alter = query, alter
+        self._publication, self._server_version = publication, server_version
         self._domains: dict[int, tuple[int, int]] = {}
 
     def column(self, oid: int, modifier: int) -> Column:
@@ -228,8 +236,10 @@ class Catalog:
             publication = _Publication(self._query, self._publication, self._server_version)
             generated = _STORED if publication.sends_stored_columns else ""
             relations = [_Relation(*row) for row in self._query(_RELATIONS, generated)]
-            if not publication.mend(relations):
+            if not (mends := publication.mends(relations)):
                 break
+            for statement in mends:
+                self._alter(statement)
         publication.check()
         ((self._currency,),) = self._query("SELECT (-1234567)::money::text")
         domains = self._query("SELECT oid, typbasetype, typtypmod FROM pg_type WHERE typtype = 'd'")

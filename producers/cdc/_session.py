@@ -19,7 +19,7 @@ from producers.cdc._mirror import Marker, Mirror, Notify
 from producers.cdc._shapes import column_name
 from producers.cdc._source import Source, SourceTable, StoppedError, TableError
 from producers.files._target import Create
-from queue_tables import Catalog, InvalidArgumentError
+from queue_tables import Catalog, InvalidArgumentError, QueueTablesError
 
 PRODUCER_ID = "sync"
 
@@ -86,7 +86,7 @@ class Session:
         return self._checkpoint()
 
     def _start(self) -> None:
-        self._source.connect()
+        self._connect()
         tables = self._source.tables()
         if not self._plan.has_started:
             self._check_named_tables(tables)
@@ -104,6 +104,16 @@ class Session:
         self._plan.has_started = True
         self._look()
         self._catch_up()
+
+    def _connect(self) -> None:
+        """Drivers raise built-in errors for what they cannot use in a URL, such as a missing certificate."""
+        try:
+            return self._source.connect()
+        except (QueueTablesError, *self._source.driver_errors):
+            raise
+        except (OSError, ValueError) as error:
+            reason = self._source.address.without_secrets(error)
+        raise InvalidArgumentError(f"The URL of {self._source.address} cannot be used: {reason}. Correct it.")
 
     def _open_log(self) -> None:
         positions = [one.position for one in self.followers.values() if one.position is not None]

@@ -126,3 +126,25 @@ def test_a_table_that_was_left_out_returns_though_the_slot_has_moved_on(pg):
     pg.sync()
 
     assert pg.is_level("t")
+
+
+@in_postgres
+def test_a_table_that_the_user_may_not_publish_is_left_out(pg):
+    pg.create("ours", rows=1)
+    pg.run("RESET ROLE", "CREATE TABLE theirs (id int PRIMARY KEY)", "GRANT SELECT ON theirs TO PUBLIC")
+
+    assert list(pg.sync()) == ["ours"]
+
+    assert any("theirs is left out. It is not published" in notice for notice in pg.notices)
+
+
+@on_sql_databases
+def test_a_name_that_is_taken_by_an_unsuitable_table_stops_no_other(source):
+    source.create("good", rows=1)
+    source.run("CREATE TABLE taken (id INT PRIMARY KEY)")
+    source.catalog.create_table(f"{source.name}.taken", {"id": int})
+
+    with pytest.raises(InvalidArgumentError, match="taken cannot follow a source"):
+        source.sync()
+
+    assert source.is_level("good")

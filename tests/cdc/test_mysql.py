@@ -51,6 +51,7 @@ VALUES = [  # the column's type, a literal, and what the table holds
         '{"a":{"x":false},"bb":[1,2.5,null,"é"]}',
     ),
     ("JSON", "'{}'", "{}"),
+    ("JSON", "'null'", "null"),
     ("VECTOR(2)", "STRING_TO_VECTOR('[1, -2]')", struct.pack("<2f", 1, -2)),
     ("CHAR(255)", "'wide'", "wide"),
     ("TINYTEXT CHARSET sjis", "'日本 a'", "日本 a"),

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -94,6 +95,34 @@ def test_a_following_sync_unpublishes_a_table_that_gains_a_virtual_column(pg, mo
         wait_for(lambda: any("no longer followed" in notice for notice in pg.notices))
 
         update_and_delete(pg, "t")
+
+
+def test_publishing_a_table_does_not_deadlock_an_index_that_is_being_built(pg):
+    pg.sync()
+    pg.create("t", rows=1)
+    pg.run("BEGIN", "UPDATE t SET version = 1")
+    with pg.server.connect(pg.name) as builder, ThreadPoolExecutor(1) as pool:
+        building = pool.submit(builder.execute, "CREATE INDEX CONCURRENTLY ON t (version)")
+        wait_until(
+            lambda: pg.run("SELECT 1 AS n FROM pg_locks WHERE locktype = 'virtualxid' AND NOT granted")
+        )
+        with pg.following() as wait_for:
+            try:
+                wait_for(lambda: any("Waiting for a table's lock" in notice for notice in pg.notices))
+            finally:
+                pg.run("COMMIT")
+
+            assert building.result().statusmessage == "CREATE INDEX"
+            wait_for(lambda: pg.is_level("t"))
+
+
+def test_a_copy_misses_no_key_whose_type_has_its_operators_off_the_search_path(pg):
+    pg.run("CREATE SCHEMA aside", "CREATE EXTENSION citext SCHEMA aside")
+    pg.run("CREATE TABLE t (id aside.citext PRIMARY KEY)", "INSERT INTO t VALUES ('a'), ('B'), ('c'), ('D')")
+
+    pg.sync(chunk_rows=1)
+
+    assert [row["id"] for row in pg.mirrored("t")] == ["B", "D", "a", "c"]
 
 
 def test_the_databases_timeouts_do_not_end_a_sync_that_waits_for_a_transaction(pg):

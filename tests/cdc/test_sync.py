@@ -353,6 +353,21 @@ def test_a_url_that_cannot_be_used_is_refused_without_being_repeated(catalog, ur
     assert "s3cret" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"mysql://{HOST}:99999/shop",
+        f"mysql://{HOST}:1/shop?ssl_ca=missing.pem",
+        f"mongodb://{HOST}:99999/shop",
+        f"mongodb://{HOST}:1/shop?tlsCAFile=missing.pem",
+        f"postgresql://{HOST}:1/shop?unknown=1",
+    ],
+)
+def test_what_a_driver_cannot_use_in_a_url_gets_an_error_of_ours(catalog, url):
+    with pytest.raises((InvalidArgumentError, SourceError), match="Correct"):
+        sync(catalog, url)
+
+
 def test_a_missing_driver_is_named_with_its_install_command(catalog, monkeypatch):
     monkeypatch.setitem(sys.modules, "producers.cdc._mysql", None)
 
