@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from queue_tables.errors import QueueTablesError
+from queue_tables.errors import CorruptFileError, NotFoundError, QueueTablesError
 
 E = TypeVar("E", bound=BaseException)
+
+# What an open table raises once it has been dropped, or restored from an older copy.
+MAY_BE_REPLACED = (NotFoundError, CorruptFileError)
 
 _logger = logging.getLogger("queue_tables")
 

@@ -6,7 +6,7 @@ read and decoded once, and kept within a budget that all tables share.
 
 import asyncio
 from bisect import bisect_right, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+from queue_tables.log.anchors import Anchor, anchor_for, check_anchor
 
 from consumers._threads import notifier
 from queue_gateway._threads import SharedCalls, off_loop
@@ -23,6 +24,7 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.definition import Definition
 from queue_tables.log.log import Log
 from queue_tables.log.row_source import Chunk, RowSource, new_row_source
+from queue_tables.log.search import Offsets
 from queue_tables.log.snapshots import SNAPSHOT_FOLDER
 from queue_tables.log.state import OffsetRange, QueueState
 
@@ -31,6 +33,7 @@ _WATCH_ON_SECONDS = 5.0  # after the last wait, since a client that polls is soo
 _BLOCK_BYTES = 2 * 2**20
 _FILES_PER_BLOCK = 64
 _READS_AT_ONCE = 8
+_RECENT_ANCHORS = 64
 
 
 class Head(NamedTuple):
@@ -71,7 +74,7 @@ class BlockBudget:
 
 class Feed:
     def __init__(self, log: Log, budget: BlockBudget) -> None:
-        self._log, self._budget = log, budget
+        self.log, self._budget = log, budget
         self._heads, self._reads = SharedCalls[Head](), SharedCalls[Block]()
         self._shelves: dict[BucketId, list[Block]] = {}
         self._source: tuple[Definition, RowSource] | None = None
@@ -81,6 +84,7 @@ class Feed:
         self._woken = asyncio.Event()
         self._waited_at = 0.0
         self._merging = asyncio.Lock()
+        self._recent_anchors = deque[Anchor](maxlen=_RECENT_ANCHORS)
 
     async def latest(self) -> Head:
         """Holds every commit that anyone had acknowledged before this call."""
@@ -119,7 +123,7 @@ class Feed:
         if index < 0 or 0 <= offset < head.state.range_of(bucket_id).start:
             return None
         block = shelf[index]
-        is_outdated = block.definition is not self._log.definition or block.gaps != head.state.gaps_of(
+        is_outdated = block.definition is not self.log.definition or block.gaps != head.state.gaps_of(
             bucket_id
         )
         if offset >= block.chunk.end or is_outdated:
@@ -134,6 +138,17 @@ class Feed:
             return chunk
         count = min(chunk.end, head.state.range_of(bucket_id).end) - offset
         return Chunk(bucket_id, offset, chunk.rows.slice(offset - chunk.start, count))
+
+    async def anchor_for(self, head: Head, offsets: Offsets, previous: Anchor) -> Anchor:
+        """The anchor of offsets that were read at `head`. For a reader that keeps up, this reads nothing."""
+        if all(offset == head.state.range_of(bucket_id).end for bucket_id, offset in offsets.items()):
+            return Anchor.at(head.snapshot)
+        return await off_loop(anchor_for, self.log, offsets, previous)
+
+    async def check_anchor(self, anchor: Anchor, what: str, remedy: str) -> None:
+        """Raise HistoryMismatchError unless the table's history has the anchor."""
+        if anchor.snapshot_id and anchor not in self._recent_anchors:
+            await off_loop(check_anchor, self.log, anchor, what, remedy)
 
     def wake(self) -> None:
         """Look for a commit now."""
@@ -158,6 +173,7 @@ class Feed:
     def _publish(self, head: Head) -> Head:
         if self._head is None or head.snapshot.id > self._head.snapshot.id:
             self._head = head
+            self._recent_anchors.append(Anchor.at(head.snapshot))
             self.release_waiters()
         return self._head
 
@@ -165,7 +181,7 @@ class Feed:
         """A failure goes to all who wait, and the next to wait starts a new watcher."""
         loop, watching = asyncio.get_running_loop(), ExitStack()
         try:
-            watching.callback(self._log.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake)))
+            watching.callback(self.log.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake)))
             while self._waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
                 self._woken.clear()
                 self._publish(await off_loop(self._poll))
@@ -179,17 +195,17 @@ class Feed:
             watching.close()
 
     def _poll(self) -> Head:
-        snapshot = self._log.snapshots.poll()
+        snapshot = self.log.snapshots.poll()
         try:
-            return self._checked(Head(snapshot, self._log.state(snapshot)))
+            return self._checked(Head(snapshot, self.log.state(snapshot)))
         except QueueTablesError:
             return self._latest()
 
     def _latest(self) -> Head:
-        return self._checked(Head(*self._log.latest()))
+        return self._checked(Head(*self.log.latest()))
 
     def _checked(self, head: Head) -> Head:
-        self._log.require_offsets(head.state)
+        self.log.require_offsets(head.state)
         return head
 
     async def _load(self, head: Head, bucket_id: BucketId, offset: int) -> Block:
@@ -201,9 +217,9 @@ class Feed:
         return block
 
     def _read_block(self, head: Head, bucket_id: BucketId, offset: int) -> Block:
-        definition = self._log.definition
+        definition = self.log.definition
         if self._source is None or self._source[0] is not definition:
-            self._source = definition, new_row_source(self._log.frozen(definition), definition.visible.names)
+            self._source = definition, new_row_source(self.log.frozen(definition), definition.visible.names)
         end = head.state.range_of(bucket_id).end
         pieces, size_bytes = list[pa.Table](), 0
         for chunk in self._source[1].read(head.snapshot, bucket_id, offset, end, _FILES_PER_BLOCK):

@@ -15,8 +15,8 @@ from itertools import islice
 from typing import TypeVar
 
 from queue_gateway._appender import Appender
-from queue_gateway._errors import logging_failure
-from queue_gateway._feed import BlockBudget, Feed
+from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
+from queue_gateway._feed import BlockBudget, Feed, Head
 from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables import Catalog, Table
 from queue_tables.errors import NotFoundError, QueueTablesError
@@ -48,9 +48,13 @@ class _Served:
                 self.maintenance = BackgroundMaintenance(maintainer_of(self.table))
 
     def is_current(self) -> bool:
+        """False if the table has been dropped or restored since it was opened."""
+        snapshots = self.log.snapshots
         try:
             self.log.schemas.check_identity()
-        except NotFoundError:
+            if not snapshots.is_intact(snapshots.head):
+                snapshots.refresh()
+        except MAY_BE_REPLACED:
             return False
         self.log.schemas.refresh()
         return True
@@ -85,6 +89,15 @@ class ServedTables:
 
     async def feed(self, name: str) -> Feed:
         return (await self._served(name, fresh=False)).feed
+
+    async def latest(self, name: str, *, fresh: bool = False) -> tuple[Feed, Head]:
+        """A table's feed and its latest commit. A table that turns out to have been replaced is opened again."""
+        if not fresh:
+            with suppress(*MAY_BE_REPLACED):
+                feed = await self.feed(name)
+                return feed, await feed.latest()
+        feed = (await self._served(name, fresh=True)).feed
+        return feed, await feed.latest()
 
     @asynccontextmanager
     async def appender(self, name: str) -> AsyncIterator[Appender]:
@@ -190,7 +203,7 @@ class ServedTables:
         return table
 
     def _committed(self, served: _Served, rows: int, seconds: float, errors: list[Exception]) -> None:
-        if any(isinstance(error, NotFoundError) for error in errors):
+        if any(isinstance(error, MAY_BE_REPLACED) for error in errors):
             served.checked_at = float("-inf")
         if rows:
             served.feed.wake()

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from queue_tables.log.anchors import check_anchor
+
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._positions import PARTITION, START_FORMS, ReadPosition, parse_start
+from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
 from queue_gateway.http._routing import Call, Routes
 from queue_gateway.http._shapes import (
     BOOLEAN,
@@ -22,7 +24,7 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
-from queue_tables.errors import FencedError, InvalidArgumentError, NotFoundError
+from queue_tables.errors import FencedError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.consumer_ids import ConsumerId
@@ -92,6 +94,7 @@ def position_of(log: Log, name: str, start: Start, *, may_create: bool) -> Posit
     consumer_id = ConsumerId.named(log, name)
     position = consumer_id.read()
     if position is not None and not (may_create and (position.unconfirmed or _is_going_stale(log, position))):
+        consumer_id.check_history(position)
         return position
     if not may_create:
         raise NotFoundError(
@@ -127,6 +130,7 @@ def _commit(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     consumer_id, state, generation = ConsumerId.named(log, name), log.latest()[1], None
     if "position" in given:
         position = ReadPosition.decode(given["position"], log)
+        check_anchor(log, position.anchor, *MISMATCH_WORDS)
         offsets = position.offsets
         _check_reached(state, offsets)
         if position.consumer is not None and position.consumer[0] == name:
@@ -169,7 +173,10 @@ def _reset(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
             stored, offsets=moved, generation=stored.generation + 1, members={}, plan={}, leases={}
         )
 
-    position_of(log, name, "earliest", may_create=True)
+    try:
+        position_of(log, name, "earliest", may_create=True)
+    except HistoryMismatchError:  # its offsets in the other buckets mean nothing now
+        consumer_id.reset("earliest", force=force, deadline=deadline)
     consumer_id.read()
     return _described(log, name, consumer_id.update(move, deadline))
 

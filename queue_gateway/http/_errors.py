@@ -32,6 +32,7 @@ _STATUSES: dict[type[Exception], int] = {
     errors.NotFoundError: 404,
     errors.AlreadyExistsError: 409,
     errors.FencedError: 409,
+    errors.HistoryMismatchError: 409,
     errors.UnconsumedRowsError: 409,
     errors.OffsetGoneError: 410,
     errors.UnsupportedFeatureError: 422,

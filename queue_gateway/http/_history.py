@@ -5,11 +5,14 @@ primary-key table's reaches only as far back as they do.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+from queue_tables.log.clock import timeline_of
+
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.consumer_ids import read_claims
 from queue_tables.log.file_reader import FileReader
 from queue_tables.log.log import Log
@@ -45,29 +48,32 @@ def _beyond(ends: Offsets | None, offsets: Offsets) -> int | None:
 def _ends_by_snapshots(log: Log, times_ms: Sequence[int]) -> Ends:
     head = log.snapshots.refresh()
     low = max(1, log.snapshots.earliest_id())
+    time_of = timeline_of(log, head).snapshot_ms
     ends: Ends = []
     for time_ms in times_ms:
         following = log.snapshots.get(low)
-        if following is not None and following.time_ms < time_ms:
-            low = _first_at_or_after(log, time_ms, low, head.id)
+        if following is not None and time_of(following) < time_ms:
+            low = _first_at_or_after(log, time_of, time_ms, low, head.id)
         before = log.snapshots.get(low - 1)
-        is_known = before is not None and before.time_ms < time_ms
+        is_known = before is not None and time_of(before) < time_ms
         ends.append(log.state(before).ends() if before and is_known else {} if low == 1 else None)
     return ends
 
 
-def _first_at_or_after(log: Log, time_ms: int, low: int, high: int) -> int:
-    return log.snapshots.first(lambda snapshot: snapshot.time_ms >= time_ms, low, high)
+def _first_at_or_after(
+    log: Log, time_of: Callable[[Snapshot], int], time_ms: int, low: int, high: int
+) -> int:
+    return log.snapshots.first(lambda snapshot: time_of(snapshot) >= time_ms, low, high)
 
 
 def _ends_by_files(log: Log, times_ms: Sequence[int]) -> Ends:
     live, reader = log.latest_files(), FileReader(log, log.definition, ())
-    state = log.state(live.snapshot)
-    recent: list[DataFile] = [file for file in live if (file.creation_ms or 0) >= times_ms[0]]
+    state, time_of = log.state(live.snapshot), timeline_of(log, live.snapshot).stored_ms
+    recent: list[DataFile] = [file for file in live if time_of(file.creation_ms or 0) >= times_ms[0]]
     marks: dict[BucketId, list[tuple[int, int]]] = {bucket_id: [] for bucket_id in state.offsets}
     found = log.runtime.map(reader.commit_times, recent, 16 if log.storage.remote else 1)
     for file, file_marks in zip(recent, found, strict=True):
-        marks[file.bucket_id] += [(mark.time_ms, mark.offset) for mark in file_marks]
+        marks[file.bucket_id] += [(time_of(mark.time_ms), mark.offset) for mark in file_marks]
 
     def end_before(bucket_id: BucketId, time_ms: int) -> int:
         index = bisect_left(marks[bucket_id], (time_ms, 0))

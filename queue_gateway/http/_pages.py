@@ -35,12 +35,9 @@ class Page(NamedTuple):
     position: ReadPosition  # just after it
 
 
-async def read_page(
-    feed: Feed, definition: Definition, head: Head, position: ReadPosition, max_records: int
-) -> Page:
-    return await _Filling(
-        definition, head, replace(position, offsets=dict(position.offsets)), max_records
-    ).fill(feed)
+async def read_page(feed: Feed, head: Head, position: ReadPosition, max_records: int) -> Page:
+    moving = replace(position, offsets=dict(position.offsets))
+    return await _Filling(feed.log.definition, head, moving, max_records).fill(feed)
 
 
 class _Filling:
@@ -57,6 +54,9 @@ class _Filling:
             for index, block in enumerate(blocks):
                 if not self._is_full:
                     self._take(block, max(1, self._room // (len(blocks) - index)))
+        position = self._position
+        if self._record_count or (not position.anchor.snapshot_id and any(position.offsets.values())):
+            position.anchor = await feed.anchor_for(self._head, position.offsets, position.anchor)
         watermark = None if unread else to_datetime(self._head.snapshot.watermark)
         rest = json_bytes({"position": self._position.text, "caught_up": not unread, "watermark": watermark})
         texts = [*self._texts[:-1], self._texts[-1][:-1]] if self._texts else []

@@ -4,23 +4,28 @@ import base64
 import json
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
+from queue_tables.log.anchors import Anchor
+
 from queue_gateway.http._shapes import TEXT, about
-from queue_tables.errors import CorruptFileError, InvalidArgumentError, NotFoundError
+from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.changes import InitialPosition
 from queue_tables.log.definition import Definition
 from queue_tables.log.documents import offsets_from_json, offsets_to_json
 from queue_tables.log.log import Log
 from queue_tables.log.search import Start
+from queue_tables.log.state import QueueState
 
 START_FORMS = "earliest, latest, a snapshot id, or a time with its zone such as 2025-03-31T14:30:00Z"
 PARTITION = about(
     TEXT, "The partition's folder, such as `day=2025-03-31`. Empty if the table has no partitions."
 )
+# How an error calls a position of another history, and what it advises.
+MISMATCH_WORDS = "The position", "Start without it, at an `offset`, a time or a consumer ID."
 
 _VERSION = "1"  # the first character
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, zlib.error)
@@ -37,6 +42,7 @@ class ReadPosition:
     buckets: list[int] | None = None
     partition: str | None = None
     consumer: tuple[str, int] | None = None  # the consumer ID that it came from, and that ID's generation
+    anchor: Anchor = field(default_factory=Anchor)  # the history in which the offsets count
 
     def selects(self, definition: Definition, bucket_id: BucketId) -> bool:
         return (self.buckets is None or bucket_id.bucket in self.buckets) and (
@@ -50,6 +56,16 @@ class ReadPosition:
                 "created again. Start without it."
             )
 
+    def check_reached(self, log: Log, state: QueueState) -> None:
+        """A position without an anchor shows a restore only for as long as the table has not regrown."""
+        if not self.anchor.snapshot_id and any(
+            offset > state.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
+        ):
+            what, remedy = MISMATCH_WORDS
+            raise HistoryMismatchError(
+                f"{what} is past the end of table {log.name}, as after a restore from an older copy. {remedy}"
+            )
+
     @cached_property
     def text(self) -> str:
         fields = [
@@ -61,11 +77,16 @@ class ReadPosition:
         ]
         packer = zlib.compressobj(wbits=_WINDOW_BITS, memLevel=2)
         packed = packer.compress(json.dumps(fields, separators=(",", ":")).encode()) + packer.flush()
+        if self.anchor.snapshot_id:  # after the compressed part, where a server of version 0.1 passes over it
+            packed += json.dumps(self.anchor, separators=(",", ":")).encode()
         return _VERSION + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
     @classmethod
     def decode(cls, text: str, log: Log) -> "ReadPosition":
-        """The log must have looked for its latest snapshot since the position was given out."""
+        """The log must have looked for its latest snapshot since the position was given out.
+
+        The caller checks the anchor, which may need to read.
+        """
         if re.match(r"[2-9]", text):
             raise InvalidArgumentError(
                 f"{text!r:.60} is no position for this server. If a newer one gave it, upgrade this one."
@@ -82,12 +103,14 @@ class ReadPosition:
                 None if buckets is None else list(map(int, buckets)),
                 partition,
                 None if consumer is None else (str(consumer[0]), int(consumer[1])),
+                Anchor.from_json(json.loads(unpacker.unused_data or "null")),
             )
             position.check_table(log)
             for partition_row in {bucket_id.partition for bucket_id in position.offsets}:
                 log.definition.partition_text(BucketId(partition_row, 0))
+            latest_id = max(log.snapshots.head.id, position.anchor.snapshot_id)
             for initial in filter(None, map(InitialPosition.of, position.offsets.values())):
-                if not log.definition.is_keyed or not 1 <= initial.snapshot_id <= log.snapshots.head.id:
+                if not log.definition.is_keyed or not 1 <= initial.snapshot_id <= latest_id:
                     raise ValueError(text)
         except NotFoundError:
             raise

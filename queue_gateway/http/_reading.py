@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 from aiohttp import web
 
-from queue_gateway._feed import Head
+from queue_gateway._errors import MAY_BE_REPLACED
+from queue_gateway._feed import Feed, Head
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._consumers import bucket_named, position_of
@@ -17,7 +18,7 @@ from queue_gateway.http._errors import described
 from queue_gateway.http._json_bodies import parse_records, to_columns
 from queue_gateway.http._limits import MAX_WAIT_SECONDS
 from queue_gateway.http._pages import Page, read_page
-from queue_gateway.http._positions import PARTITION, START_FORMS, ReadPosition, parse_start
+from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
 from queue_gateway.http._responses import JSON, json_bytes
 from queue_gateway.http._routing import Call, Routes
 from queue_gateway.http._shapes import (
@@ -39,7 +40,6 @@ from queue_tables.format.row_kinds import KINDS
 from queue_tables.log.log import Log
 from queue_tables.log.search import offsets_at
 from queue_tables.rows.json_text import plain_rows
-from queue_tables.table import log_of
 
 routes = Routes()
 
@@ -157,45 +157,56 @@ async def get_row(call: Call) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, call: Call, log: Log, position: ReadPosition, head: Head) -> None:
-        self._call, self._log, self._head = call, log, head
-        self._position = position
-        self._delivered = call.context.metrics.delivered.labels(log.name)
-        self._spoke_at = log.runtime.monotonic()
+    """One request's way through a table. It goes on only in the history that its position counts in."""
+
+    def __init__(self, call: Call, feed: Feed, head: Head, position: ReadPosition) -> None:
+        self._call, self._feed, self._head, self._position = call, feed, head, position
+        self._delivered = call.context.metrics.delivered.labels(feed.log.name)
+        self._spoke_at = feed.log.runtime.monotonic()
 
     @classmethod
     async def open(cls, call: Call, where: Mapping[str, Any]) -> "_Reader":
-        log = log_of(await call.table())
-        head = await (await call.context.tables.feed(call.name)).latest()
+        feed, head = await call.context.tables.latest(call.name, fresh=True)
         if "position" in where:
-            position = ReadPosition.decode(where["position"], log)
+            position = ReadPosition.decode(where["position"], feed.log)
+            position.check_reached(feed.log, head.state)
+            await feed.check_anchor(position.anchor, *MISMATCH_WORDS)
         else:
-            position = await off_loop(_first_position, log, where, call.permission)
-        return cls(call, log, position, head)
+            position = await off_loop(_first_position, feed.log, where, call.permission)
+        return cls(call, feed, head, position)
 
     async def page(self) -> Page:
-        tables, name = self._call.context.tables, self._log.name
-        # Asking each time keeps the table open, and finds out if it has been replaced.
-        self._log, feed = log_of(await tables.table(name)), await tables.feed(name)
-        self._position.check_table(self._log)
+        if not await self._has_present_feed():
+            await self._open_again()
         max_records = self._call.arguments["max_records"]
         page = await self._call.context.pages.result(
-            (name, self._head.snapshot.id, self._position.text, max_records),
-            partial(read_page, feed, self._log.definition, self._head, self._position, max_records),
+            (self._feed, self._head.snapshot.id, self._position.text, max_records),
+            partial(read_page, self._feed, self._head, self._position, max_records),
         )
         self._position = page.position
         if page.record_count:
             self._delivered.inc(page.record_count)
-            self._spoke_at = self._log.runtime.monotonic()
+            self._spoke_at = self._feed.log.runtime.monotonic()
         return page
 
     async def wait(self, seconds: float) -> None:
-        feed = await self._call.context.tables.feed(self._log.name)
-        if not self._call.context.is_draining:
-            self._head = await feed.after(self._head.snapshot.id, seconds)
+        if await self._has_present_feed() and not self._call.context.is_draining:
+            try:
+                self._head = await self._feed.after(self._head.snapshot.id, seconds)
+            except MAY_BE_REPLACED:
+                await self._open_again()
+
+    async def _has_present_feed(self) -> bool:
+        """Asking each time keeps the table open, and finds out if it has been replaced."""
+        return await self._call.context.tables.feed(self._call.name) is self._feed
+
+    async def _open_again(self) -> None:
+        self._feed, self._head = await self._call.context.tables.latest(self._call.name, fresh=True)
+        self._position.check_table(self._feed.log)
+        await self._feed.check_anchor(self._position.anchor, *MISMATCH_WORDS)
 
     def is_heartbeat_due(self) -> bool:
-        now = self._log.runtime.monotonic()
+        now = self._feed.log.runtime.monotonic()
         is_due = now - self._spoke_at >= _HEARTBEAT_SECONDS
         self._spoke_at = now if is_due else self._spoke_at
         return is_due

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
+from queue_tables.log.clock import timeline_of
 
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
@@ -146,11 +147,12 @@ def _snapshots(log: Log, before: int | None, count: int) -> dict[str, Any]:
     newest = head.id if before is None else min(head.id, before - 1)
     ids = range(max(earliest, 1, newest - count + 1), newest + 1)
     log.snapshots.prefetch(ids)
+    timeline = timeline_of(log)
     rows = [
         {
             "snapshot_id": one.id,
             "kind": one.commit_kind,
-            "committed_at": to_datetime(one.time_ms),
+            "committed_at": to_datetime(timeline.snapshot_ms(one)),
             "total_rows": one.total_record_count,
             "added_rows": one.delta_record_count,
             "watermark": to_datetime(one.watermark),

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from queue_gateway._appended import Appended
 from queue_gateway._appender import Appender
-from queue_gateway._errors import without_frames
+from queue_gateway._errors import MAY_BE_REPLACED, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
@@ -30,7 +30,7 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError, NotFoundError
+from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from queue_tables.log.definition import Definition
 from queue_tables.table import log_of
 
@@ -102,7 +102,7 @@ async def send_records(call: Call) -> dict[str, Any]:
         try:
             async with tables.appender(call.name) as appender:
                 return await _store(call, appender, body)
-        except (InvalidArgumentError, InvalidRecordError, NotFoundError):
+        except (InvalidArgumentError, InvalidRecordError, *MAY_BE_REPLACED):
             if log_of(await call.table()).definition is definition:
                 raise
         async with tables.appender(call.name) as appender:  # another process had just changed or replaced it

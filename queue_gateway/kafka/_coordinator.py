@@ -15,7 +15,6 @@ from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message, subscribed_topics
 from queue_tables.errors import NotFoundError, UnsupportedFeatureError
 from queue_tables.log.log import Log
-from queue_tables.table import log_of
 
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
 _GROUP_KEY = 0
@@ -111,8 +110,7 @@ class Coordinator:
     async def _take_seat(self, group: str, table: str) -> Seat | None:
         """None for a table that cannot be read. Members hear of that when they try."""
         try:
-            log = log_of(await self._tables.table(table, fresh=True))
-            await (await self._tables.feed(table)).latest()
+            log = (await self._tables.latest(table, fresh=True))[0].log
         except (NotFoundError, UnsupportedFeatureError):
             return None
         if log.definition.schema.partition_keys:

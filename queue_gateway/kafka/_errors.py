@@ -18,6 +18,10 @@ _CODES: tuple[tuple[type[QueueTablesError], ErrorCode], ...] = (
     (errors.NotFoundError, ErrorCode.unknown_topic_or_partition),
     (errors.AlreadyExistsError, ErrorCode.topic_already_exists),
     (errors.OffsetGoneError, ErrorCode.offset_out_of_range),
+    (
+        errors.HistoryMismatchError,
+        ErrorCode.invalid_group_id,
+    ),  # one that clients report, and reset nothing for
     (errors.InvalidRecordError, ErrorCode.invalid_record),
     (errors.InvalidArgumentError, ErrorCode.invalid_request),
     (errors.UnsupportedFeatureError, ErrorCode.invalid_topic_exception),

@@ -17,7 +17,6 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Encoded, encode_batches, encode_gap
 from queue_gateway.kafka._errors import RefusalError, failure
-from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._rows import is_kafka_shaped, readable_bucket, to_records
 from queue_gateway.kafka._session import Session
@@ -26,7 +25,6 @@ from queue_gateway.kafka._wire import Message
 from queue_tables.errors import QueueTablesError
 from queue_tables.log.log import Log
 from queue_tables.log.search import earliest_offsets
-from queue_tables.table import log_of
 
 MAX_FETCH_BYTES = 32 * 2**20
 MAX_WAIT_SECONDS = 30.0
@@ -58,12 +56,13 @@ async def fetch(tables: ServedTables, session: Session, request: Message) -> Mes
     """There are no fetch sessions, which the protocol allows: every request names all its partitions."""
     if request.get("session_epoch", -1) > 0:
         return {"error_code": ErrorCode.fetch_session_id_not_found}
-    return await _Fetch(tables, request, session.response).response()
+    return await _Fetch(tables, session, request).response()
 
 
 class _Fetch:
-    def __init__(self, tables: ServedTables, request: Message, share: Share) -> None:
-        self._tables, self._share, self._loop = tables, share, asyncio.get_running_loop()
+    def __init__(self, tables: ServedTables, session: Session, request: Message) -> None:
+        self._tables, self._share, self._fetched = tables, session.response, session.fetched
+        self._loop = asyncio.get_running_loop()
         self._until = self._loop.time() + min(request["max_wait"] / 1000, MAX_WAIT_SECONDS)
         self._min_bytes, self._max_bytes = request["min_bytes"], min(request["max_bytes"], MAX_FETCH_BYTES)
         self._size_bytes, self._is_due = 0, False
@@ -125,20 +124,27 @@ class _Fetch:
     async def _gather(self, topic: _Topic) -> None:
         try:
             name = table_name(topic.name)
-            log, feed = log_of(await self._tables.table(name)), await self._tables.feed(name)
-            head = await (feed.after(topic.snapshot_id, 0) if feed is topic.feed else feed.latest())
+            if topic.feed is None:
+                feed, head = await self._tables.latest(name)
+            elif (feed := await self._tables.feed(name)) is topic.feed:
+                head = await feed.after(topic.snapshot_id, 0)
+            else:  # opened again, perhaps with another history than that of what has been gathered
+                self._is_due = True
+                return
         except QueueTablesError as error:
             self._fail(topic.partitions, error)
             return
         topic.feed, topic.snapshot_id = feed, head.snapshot.id
         for part in topic.partitions:
             try:
-                await self._gather_partition(log, feed, head, part)
+                await self._gather_partition(feed, head, part)
             except QueueTablesError as error:
                 self._fail([part], error)
 
-    async def _gather_partition(self, log: Log, feed: Feed, head: Head, part: _Partition) -> None:
+    async def _gather_partition(self, feed: Feed, head: Head, part: _Partition) -> None:
+        log, asked = feed.log, part.offset
         bucket_id = readable_bucket(log, part.index)
+        await self._fetched.check(feed, bucket_id, asked)
         start, end = head.state.range_of(bucket_id)
         if not part.batches and not start <= part.offset <= end:
             raise RefusalError(ErrorCode.offset_out_of_range)
@@ -155,6 +161,8 @@ class _Fetch:
                 self._take(part, batch)
                 for batch in batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]
             )
+        if part.offset > asked:
+            await self._fetched.note(feed, head, bucket_id, part.offset)
         self._is_due = self._is_due or part.offset < end
         end = max(end, part.offset)
         part.fields = {"high_watermark": end, "last_stable_offset": end, "log_start_offset": start}
@@ -215,8 +223,8 @@ async def list_offsets(tables: ServedTables, session: Session, request: Message)
 
 
 async def _offset_at(tables: ServedTables, name: str, partition: int, time_ms: int) -> Message:
-    log = log_of(await tables.table(name))
-    head = await (await tables.feed(name)).latest()
+    feed, head = await tables.latest(name)
+    log = feed.log
     bucket_id = readable_bucket(log, partition)
     if time_ms == _LATEST:
         return {"offset": head.state.range_of(bucket_id).end}

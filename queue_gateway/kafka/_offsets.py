@@ -135,7 +135,7 @@ class Offsets:
         answers = []
         for topic in topics:
             try:
-                log = log_of(await self._tables.table(table_name(topic["name"])))
+                log = log_of(await self._tables.table(table_name(topic["name"]), fresh=True))
             except (NotFoundError, RefusalError):
                 answers.append(_topic(topic, {}, {}))
             else:

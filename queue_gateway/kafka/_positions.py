@@ -62,6 +62,7 @@ class GroupPosition:
         position = self._id.read()
         if position is None or self._log.definition.schema.partition_keys:
             return {}
+        self._id.check_history(position)
         self._check_has_offsets(position)
         self._notes.refresh()
         return self._committed_in(position)
@@ -116,7 +117,8 @@ class GroupPosition:
             check_is_idle(stored)
             return replace(stored, offsets={**stored.offsets, **offsets}, members={}, plan={}, leases={})
 
-        check_is_idle(self.create_if_missing())
+        check_is_idle(position := self.create_if_missing())
+        self._id.check_history(position)
         offsets = self.note(commits)
         self._log.snapshots.refresh()
         self._id.update(change, Deadline(self._log.runtime))

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from kio.schema.errors import ErrorCode
 
-from queue_gateway._errors import logging_failure
+from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
@@ -75,7 +75,11 @@ class Seat:
         return self._epochs
 
     async def commit(self, commits: Mapping[int, Committed]) -> None:
-        def store(epochs: Epochs) -> Membership:
+        def store(epochs: Epochs) -> Membership | None:
+            try:
+                self._log.snapshots.refresh()
+            except MAY_BE_REPLACED:  # the members' offsets may count rows that it no longer has
+                return None
             self._member.offer(self._position.note(commits), epochs)
             membership = self._member.flush()
             if membership.epochs == epochs:
@@ -84,7 +88,8 @@ class Seat:
 
         async with self._committing:
             epochs = self.check_is_held()
-            if (await off_loop(store, epochs)).epochs != epochs or not commits.keys() <= epochs.keys():
+            membership = await off_loop(store, epochs)
+            if membership is None or membership.epochs != epochs or not commits.keys() <= epochs.keys():
                 self.lose()
                 raise RefusalError(ErrorCode.unknown_member_id)
 
@@ -107,7 +112,7 @@ class Seat:
                     with suppress(
                         StorageError, DeadlineExceededError
                     ):  # a later tick tells what that has cost
-                        self._observe(await off_loop(self._member.tick))
+                        self._observe(await off_loop(self._tick))
             except QueueTablesError as error:
                 self._error = error
             finally:
@@ -136,6 +141,10 @@ class Seat:
 
     def _join(self) -> Membership:
         return self._member.join("latest", self._position.open_for_members().pin)
+
+    def _tick(self) -> Membership:
+        self._log.snapshots.poll()  # which fails if the table has been restored, leases and all
+        return self._member.tick()
 
     def _leave(self) -> None:
         self._member.leave()

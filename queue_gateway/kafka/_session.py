@@ -6,6 +6,7 @@ from kio.schema.errors import ErrorCode
 
 from queue_gateway._tokens import Permission
 from queue_gateway.kafka._errors import RefusalError
+from queue_gateway.kafka._fetched import Fetched
 from queue_gateway.kafka._memory import Memory, Share
 from queue_gateway.kafka._wire import Message
 
@@ -24,6 +25,7 @@ class Session:
     response: Share  # of the response that is being made or sent
     client_id: str = ""  # of the request being answered, like its version
     version: int = 0
+    fetched: Fetched = field(default_factory=Fetched)
     # The sequence of the first batch that came here and is not known to be stored.
     unstored: dict[Stream, int] = field(default_factory=dict)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
+from queue_tables.log.clock import timeline_of
 
 from queue_gateway.kafka._rows import YEAR_10000_MS, is_kafka_shaped
 from queue_tables.errors import NotFoundError
@@ -62,17 +63,19 @@ def _first_stamped(log: Log, bucket_id: BucketId, time_ms: int) -> TimeMark | No
 
 
 def _marks_in_files(log: Log, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
-    reader = FileReader(log, log.definition, ())
-    for file in log.files_from(log.snapshots.head).holding(bucket_id, start, end):
-        yield from reader.commit_times(file)
+    reader, live = FileReader(log, log.definition, ()), log.files_from(log.snapshots.head)
+    timeline = timeline_of(log, live.snapshot)
+    for file in live.holding(bucket_id, start, end):
+        for offset, time_ms in reader.commit_times(file):
+            yield TimeMark(offset, timeline.stored_ms(time_ms))
 
 
 def _marks_in_snapshots(log: Log, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
     head, low = log.snapshots.head, 1
-    ends = log.state(head).ends()
+    ends, timeline = log.state(head).ends(), timeline_of(log, head)
     while start < end:
         snapshot = log.snapshots.get(first_unconsumed(log, {**ends, bucket_id: start}, low, head))
         if snapshot is None:
             return
-        yield TimeMark(start, snapshot.time_ms)
+        yield TimeMark(start, timeline.snapshot_ms(snapshot))
         start, low = log.state(snapshot).range_of(bucket_id).end, snapshot.id + 1
