@@ -236,7 +236,7 @@ async def test_receipts_have_the_true_offsets_when_a_rescale_overtakes_the_commi
 
 async def test_a_closed_appender_no_longer_holds_the_watermark_back(catalog):
     table = catalog.create_table("orders", {"at": datetime}, event_time="at")
-    appender, later = appender_of(catalog), datetime(2030, 1, 1, tzinfo=UTC)
+    appender, later = appender_of(catalog), datetime(2021, 1, 1, tzinfo=UTC)
     await submit_records(appender, {"at": datetime(2020, 1, 1, tzinfo=UTC)})
 
     await appender.close()
