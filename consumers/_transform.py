@@ -58,7 +58,7 @@ class Transform:
                         await self._transform(max_records)
             maintenance_seconds = subscription.timeout
         finally:
-            closing = self._output.runtime.submit(partial(maintenance.close, maintenance_seconds))
+            closing = maintenance.close_in_thread(maintenance_seconds)
         await asyncio.shield(asyncio.wrap_future(closing))
 
     def _next_step(self) -> str | None:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -35,6 +35,7 @@ from producers.cdc._source import (
     SourceTable,
     signature_of,
 )
+from queue_tables.forks import cached_property
 
 _WAIT_MS = 100
 _READ_BYTES = 16 * 2**20

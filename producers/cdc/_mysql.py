@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +21,7 @@ from producers.cdc._shapes import Row
 from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, TableError
 from producers.cdc._values import clock_text
 from queue_tables import InvalidArgumentError
+from queue_tables.forks import cached_property
 
 _NEEDED = {
     "binlog_format": "ROW",

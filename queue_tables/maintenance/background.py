@@ -1,18 +1,14 @@
 """A thread that maintains a table for as long as a writer is open."""
 
-import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from queue_tables.errors import QueueTablesError
 from queue_tables.maintenance.maintainer import Maintainer, MaintenanceReport
 from queue_tables.runtime import ThreadStartError, start_thread
 
 _LONGEST_PAUSE_SECONDS = 60.0
-
-_logger = logging.getLogger("queue_tables")
 
 
 class BackgroundMaintenance:
@@ -66,12 +62,7 @@ class BackgroundMaintenance:
     def _succeeds(self, work: Callable[[], None]) -> bool:
         try:
             work()
-        except BaseException as error:
-            _logger.warning(
-                "Maintenance of %s failed and will be tried again: %s",
-                self._log.name,
-                error,
-                exc_info=not isinstance(error, QueueTablesError),
-            )
+        except BaseException as error:  # noqa: BLE001 - the thread must outlive it, a panic in Rust included
+            self._maintainer.log_failure(error)
             return False
         return True

@@ -100,8 +100,15 @@ class Maintainer:
                 for _ in range(_STEPS_AFTER_WRITE):
                     if not self.step(MaintenanceReport()):
                         break
-        except QueueTablesError as error:
-            _logger.warning("Maintenance of %s failed and will be tried again: %s", self.log.name, error)
+        except Exception as error:  # noqa: BLE001 - raised, it would make a stored write look failed
+            self.log_failure(error)
+
+    def log_failure(self, error: BaseException) -> None:
+        """With the traceback, unless the error is one of ours and so explains itself."""
+        cause = None if isinstance(error, QueueTablesError) else error
+        _logger.warning(
+            "Maintenance of %s failed and will be tried again: %s", self.log.name, error, exc_info=cause
+        )
 
     def catch_up(self) -> MaintenanceReport:
         """Do all that is due now, whoever else is at it."""

@@ -239,3 +239,13 @@ async def test_rows_that_are_gone_from_a_bucket_that_is_still_ours_are_an_error(
         consumer.resume()
         with pytest.raises(OffsetGoneError):
             await consumer.poll(PATIENCE_SECONDS)
+
+
+def test_a_stored_write_is_not_reported_as_failed_because_its_maintenance_did(catalog, monkeypatch, caplog):
+    def step(maintainer, report):
+        raise MemoryError
+
+    monkeypatch.setattr(Maintainer, "step", step)
+
+    assert numbers(catalog).write({"n": 0}) == 1
+    assert "MemoryError" in caplog.text
