@@ -14,13 +14,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from queue_tables.log.anchors import Anchor, anchor_for, check_anchor
 
 from consumers._threads import notifier
 from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.log.anchors import Anchor, anchor_for, check_anchor
 from queue_tables.log.definition import Definition
 from queue_tables.log.log import Log
 from queue_tables.log.row_source import Chunk, RowSource, new_row_source

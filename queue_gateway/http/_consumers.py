@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from queue_tables.log.anchors import check_anchor
-
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
@@ -27,6 +25,7 @@ from queue_gateway.http._shapes import (
 from queue_tables.errors import FencedError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
+from queue_tables.log.anchors import check_anchor
 from queue_tables.log.consumer_ids import ConsumerId
 from queue_tables.log.log import Log
 from queue_tables.log.position import Position

@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from queue_tables.log.clock import timeline_of
-
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.consumer_ids import read_claims
 from queue_tables.log.file_reader import FileReader
 from queue_tables.log.log import Log

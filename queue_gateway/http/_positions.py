@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from queue_tables.log.anchors import Anchor
-
 from queue_gateway.http._shapes import TEXT, about
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.format.manifest import BucketId
+from queue_tables.log.anchors import Anchor
 from queue_tables.log.changes import InitialPosition
 from queue_tables.log.definition import Definition
 from queue_tables.log.documents import offsets_from_json, offsets_to_json

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
-from queue_tables.log.clock import timeline_of
 
 from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
@@ -26,6 +25,7 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import Table
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.log import Log
 from queue_tables.rows.json_text import plain_rows
 from queue_tables.table import log_of

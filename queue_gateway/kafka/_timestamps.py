@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
-from queue_tables.log.clock import timeline_of
 
 from queue_gateway.kafka._rows import YEAR_10000_MS, is_kafka_shaped
 from queue_tables.errors import NotFoundError
 from queue_tables.format.manifest import BucketId
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.commit_times import TimeMark
 from queue_tables.log.file_reader import FileReader, Span
 from queue_tables.log.log import Log

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from queue_tables.log.anchors import Anchor
 
 from queue_gateway.http._positions import ReadPosition
+from queue_tables.log.anchors import Anchor
 from queue_tables.table import log_of
 from tests.gateway.backups import backed_up
 from tests.gateway.client import ORDERS, RECORDS, ids_in, rows
