@@ -5,9 +5,9 @@ Invariant: the offsets are stored with the rows. The consumer ID only keeps unre
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from consumers import Batch, Consumer
@@ -23,8 +23,9 @@ _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000
 
 
-@dataclass(slots=True)
-class _Record:
+class _Record(msgspec.Struct, gc=False):
+    """A row of the topic, in the form of a Kafka record."""
+
     partition: int
     offset: int
     timestamp: int
@@ -126,6 +127,10 @@ def _was_rescaled(topic: Table) -> bool:
     return any(schema.options.get("bucket") != str(topic.buckets) for schema in earlier)
 
 
+def _pairs(headers: list[dict[str, Any] | None] | None) -> tuple[Any, ...]:
+    return tuple((one["key"], one["value"]) for one in headers if one) if headers else ()
+
+
 def _records_by_bucket(batch: Batch) -> dict[int, list[_Record]]:
     """A row holds an event in its `value`, or is one."""
     rows = batch.to_arrow(offsets=True)
@@ -144,9 +149,7 @@ def _records_by_bucket(batch: Batch) -> dict[int, list[_Record]]:
             .fill_null(0)
             .to_pylist()
         )
-        headers = [
-            [(one["key"], one["value"]) for one in row or () if one] for row in rows["headers"].to_pylist()
-        ]
+        headers = list(map(_pairs, rows["headers"].to_pylist()))
     found: dict[int, list[_Record]] = {}
     for record in map(_Record, buckets, offsets, times, keys, values, headers):
         found.setdefault(record.partition, []).append(record)

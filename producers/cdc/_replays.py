@@ -10,7 +10,10 @@ it concerns them all, as a truncation does, or if it may have gone elsewhere bef
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any
+
+import msgspec
 
 from producers.cdc._event import TRUNCATE, Event, Origin
 
@@ -21,16 +24,19 @@ _GTID = re.compile(r"(.+):(\d{1,20})")
 _BINLOG_FILE = re.compile(r"(.+)\.(\d{1,20})")
 
 
-class _Stamp(NamedTuple):
+class _Stamp(msgspec.Struct, gc=False):
+    """An event's place in the source's log, and its times."""
+
     log: str
     place: list[int]
     committed_ms: int
     sent_ms: int
 
 
-class _Partition(NamedTuple):
-    """`first` is the place of the first event after missing offsets, whose events may never have been read.
+class _Partition(msgspec.Struct, gc=False, omit_defaults=True):
+    """What has been read of one partition.
 
+    `first` is the place of the first event after missing offsets, whose events may never have been read.
     `opened_ms` is when its first event was sent.
     """
 
@@ -56,53 +62,46 @@ class Replays:
     """A shallow copy goes on from the same point, and leaves the original where it was."""
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
-        self._partitions = {
-            name: _Partition(offset, last and _Stamp(*last), *rest)
-            for name, (offset, last, *rest) in saved.get("partitions", {}).items()
-        }
+        self._partitions = msgspec.convert(saved.get("partitions", {}), dict[str, _Partition])
 
     def saved(self) -> dict[str, Any]:
-        return {"partitions": self._partitions}
+        return {"partitions": msgspec.to_builtins(self._partitions)}
 
     def without(
         self, events: Sequence[Event], origins: Sequence[Origin], places: Sequence[str]
     ) -> list[Event]:
         """`origins` has one for each message, and `places` names all the topic's partitions, in order."""
-        self._partitions = dict.fromkeys(places, _Partition()) | self._partitions
+        partitions = {place: copy(self._partitions.get(place) or _Partition()) for place in places}
+        self._partitions, newest = partitions, partitions[places[-1]]
         by_index, kept = {event.index: event for event in events}, []
         for index, origin in enumerate(origins):
-            event = by_index.get(index)
-            if (
-                not self._is_repeat(event, origin, self._partitions[places[-1]].opened_ms)
-                and event is not None
-            ):
+            own, event = partitions[str(origin.place)], by_index.get(index)
+            if origin.number != own.next_offset:
+                own.last, own.has_gap, own.is_replaying = None, True, False
+            own.next_offset = origin.number + 1
+            if event is None or event.source is None:  # a tombstone goes the way of its delete
+                is_repeat, own.is_replaying = own.is_replaying, False
+            else:
+                is_repeat = own.is_replaying = self._is_repeat(event, own, newest.opened_ms)
+            if event is not None and not is_repeat:
                 kept.append(event)
         return kept
 
-    def _is_repeat(self, event: Event | None, origin: Origin, complete_ms: int | None) -> bool:
-        """Takes note of one message. The topic has had all its partitions since `complete_ms`."""
-        partitions, name = self._partitions, str(origin.place)
-        own = partitions[name]
-        if origin.number != own.next_offset:
-            own = partitions[name] = own._replace(last=None, has_gap=True, is_replaying=False)
-        _, last, first, has_gap, was_replaying, opened_ms = own
-        if event is None or event.source is None:  # a tombstone goes the way of its delete
-            partitions[name] = _Partition(origin.number + 1, last, first, has_gap, False, opened_ms)
-            return was_replaying
+    def _is_repeat(self, event: Event, own: _Partition, complete_ms: int | None) -> bool:
+        """If not, it becomes its partition's last. The topic has had all its partitions since `complete_ms`."""
+        if own.opened_ms is None and type(sent_ms := event.sent_ms or event.source.ts_ms) is int:
+            own.opened_ms = sent_ms
         stamp = _stamp_of(event)
-        is_repeat = stamp is not None and own.has_passed(stamp)
-        if stamp is not None and is_repeat:
+        if stamp is not None and own.has_passed(stamp):
             is_own = event.kind != TRUNCATE and complete_ms is not None and stamp.committed_ms > complete_ms
-            is_repeat = is_own or all(one.has_passed(stamp) for one in partitions.values())
-        if not is_repeat and event.kind == TRUNCATE:  # what follows it has to be applied again too
-            partitions.update({other: one._replace(last=None) for other, one in partitions.items()})
-            last = None
-        if not is_repeat and stamp is not None:
-            last, first, has_gap = stamp, stamp.place if has_gap else first, False
-        if opened_ms is None and type(sent_ms := event.sent_ms or event.source.ts_ms) is int:
-            opened_ms = sent_ms
-        partitions[name] = _Partition(origin.number + 1, last, first, has_gap, is_repeat, opened_ms)
-        return is_repeat
+            if is_own or all(one.has_passed(stamp) for one in self._partitions.values()):
+                return True
+        if event.kind == TRUNCATE:  # what follows it has to be applied again too
+            for one in self._partitions.values():
+                one.last = None
+        if stamp is not None:
+            own.last, own.first, own.has_gap = stamp, stamp.place if own.has_gap else own.first, False
+        return False
 
 
 def _stamp_of(event: Event) -> _Stamp | None:
