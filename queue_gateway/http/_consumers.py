@@ -29,6 +29,7 @@ from queue_tables.log.anchors import check_anchor
 from queue_tables.log.consumer_ids import ConsumerId
 from queue_tables.log.log import Log
 from queue_tables.log.position import Position
+from queue_tables.log.resets import check_creation
 from queue_tables.log.search import Offsets, Start
 from queue_tables.log.state import QueueState
 from queue_tables.runtime import Deadline
@@ -42,16 +43,17 @@ _OFFSETS = about(
     array_of(arguments("bucket", "offset", partition=PARTITION, bucket=OFFSET, offset=OFFSET)),
     "The next offset to read in each of these buckets.",
 )
-_STORED = answer(
-    consumer_id=TEXT, offsets=array_of(answer(partition=PARTITION, bucket=INTEGER, offset=or_null(INTEGER)))
-)
+_STORED_FIELDS = {
+    "consumer_id": TEXT,
+    "offsets": array_of(answer(partition=PARTITION, bucket=INTEGER, offset=or_null(INTEGER))),
+}
 
 
 @routes.add(
     f"POST {_PATH}/commit",
     Permission.WRITE,
     takes=arguments(position=about(TEXT, "From a page or an event."), offsets=_OFFSETS),
-    gives=_STORED,
+    gives=answer(**_STORED_FIELDS),
 )
 async def commit_position(call: Call) -> dict[str, Any]:
     """Store how far a consumer ID has come, given as a `position` or as `offsets`.
@@ -71,8 +73,9 @@ async def commit_position(call: Call) -> dict[str, Any]:
         to={"type": ["string", "integer"], "description": f"One of {START_FORMS}.", "examples": ["earliest"]},
         offsets=_OFFSETS,
         force=_FORCE,
+        create=about(BOOLEAN, "If false, an ID that does not exist is refused.", default=True),
     ),
-    gives=_STORED,
+    gives=answer(**_STORED_FIELDS, created=about(BOOLEAN, "Whether the ID is new.")),
 )
 async def reset_consumer(call: Call) -> dict[str, Any]:
     """Move a consumer ID back or forward, or create it. Give `to` or `offsets`."""
@@ -154,6 +157,11 @@ def _commit(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _reset(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    is_new = check_creation(log, ConsumerId.named(log, name), is_allowed=given.get("create", True))
+    return _move(log, name, given) | {"created": is_new}
+
+
+def _move(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     consumer_id, force, deadline = (
         ConsumerId.named(log, name),
         given.get("force", False),

@@ -215,6 +215,16 @@ async def test_a_reset_moves_an_id_back_and_voids_positions_read_before_it(api, 
     assert ids_in(await api.get(RECORDS, consumer_id="billing")) == [1, 2]
 
 
+async def test_a_reset_says_when_it_creates_an_id_and_can_be_told_not_to(api, orders):
+    refused = await api.post(f"{BILLING}/reset", {"to": "latest", "create": False})
+    assert (refused.status, len(orders.consumers())) == (404, 0)
+
+    assert [(await api.post(f"{BILLING}/reset", {"to": "latest"}))["created"] for _ in range(2)] == [
+        True,
+        False,
+    ]
+
+
 @pytest.mark.parametrize("body", [{}, {"offsets": [{"bucket": 0, "offset": 1}]}, {"position": "x"}], ids=str)
 async def test_a_bad_commit_creates_no_id(api, orders, body):
     assert ((await api.post(f"{BILLING}/commit", body)).status, len(orders.consumers())) == (400, 0)
