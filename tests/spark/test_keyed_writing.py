@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import spark_source
-from queue_tables import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables import AggregateError, InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.keyed.ahead import by_target
 from queue_tables.keyed.locator import Locator
 from queue_tables.log.commit import CommitDeadline
@@ -72,6 +72,18 @@ def test_tasks_number_their_own_rows_and_still_win_over_a_commit_that_came_first
 
     assert redone == []
     check_holds_only(table, put(range(30), 0) + tasks[0] + tasks[1])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_sums_that_overflow_only_across_tasks_are_refused_by_the_commit(catalog, shape):
+    table = keyed(catalog, shape, {"merge-engine": "aggregation", "fields.n.aggregate-function": "sum"})
+    tasks = [put(range(3), 2**62), put([1], 2**62)]
+
+    with pytest.raises(AggregateError, match="'id': 1"):
+        write_batch(table, tasks)
+    write_batch(table, [*tasks, put([1], 1, "-U")])
+
+    assert stored(table) == {0: 2**62, 1: 2**63 - 1, 2: 2**62}
 
 
 def test_of_two_spark_writes_the_one_that_commits_later_wins(catalog):
