@@ -26,6 +26,12 @@ class Activity:
     definition_logged_at: float = 0
     write_logged_at: float = 0
 
+    def note(self, logged_at: float, *, is_write: bool, is_definition: bool) -> None:
+        if is_write:
+            self.write_logged_at = logged_at
+        if is_definition:
+            self.definition_logged_at = logged_at
+
     def explains(self, times: Times) -> bool:
         defined_at, written_at = times
         if defined_at != self.defined_at and not self.defined_at < defined_at <= self.definition_logged_at:

@@ -162,8 +162,8 @@ class Binlog:
         if held is not None and name[0] == self._scope.database:
             # The table may be wanted by the time of the commit.
             if name not in self._scope.wanted or held.size_bytes >= _MAX_HELD_BYTES:
-                held.entries.append(Entry(self._position, stale=lambda one: self._scope.fold(one) == name[1]))
-                held.entries.append(self._entry_of(found, name, table_map, None))
+                entry = self._entry_of(found, name, table_map, None)
+                held.entries.append(entry._replace(stale=lambda one: self._scope.fold(one) == name[1]))
                 return
             held.size_bytes += len(found.body)
         entry = self._entry_of(found, name, table_map, self._scope.wanted.get(name))

@@ -105,15 +105,18 @@ class Follower:
 
     def take(self, entry: Entry) -> None:
         """Take in what an entry says about this table, unless that is stored already."""
+        name = self.table.name
+        if (
+            entry.logged_at
+        ):  # also before a first copy, which may have seen the table's times before this change
+            is_redefined = entry.redefined is not None and entry.redefined(name)
+            self._activity.note(entry.logged_at, is_write=entry.table == name, is_definition=is_redefined)
         if self.position is None or entry.position <= self.position:
             return
-        name = self.table.name
         if entry.stale is not None and entry.stale(name):
             self.signature = None
         if entry.doubt is not None and entry.doubt.concerns(name):
             self._doubt(entry.doubt.cause)
-        if entry.redefined is not None and entry.redefined(name):
-            self._activity.definition_logged_at = entry.logged_at
         if name in entry.truncated:
             self.commit()
             self._restart(None)  # every row from here on is in the log
@@ -121,7 +124,6 @@ class Follower:
             self._commit(None, truncates=True)
         elif entry.table == name:
             self.pending.append(entry)
-            self._activity.write_logged_at = entry.logged_at
             self.changes += len(entry.changes)
         self.position = entry.position
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from producers.cdc._address import Address
+from producers.cdc._enrolment import Plan, storable_name
 from producers.cdc._errors import SourceUnavailableError
-from producers.cdc._session import Plan, Session, storable_name
+from producers.cdc._session import Session
 from producers.cdc._source import Source, StoppedError
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError

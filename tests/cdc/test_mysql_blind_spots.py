@@ -67,6 +67,19 @@ def test_what_a_session_does_with_logging_off_arrives_and_costs_other_tables_no_
     assert compared_by_a_sync(my) == set()
 
 
+def test_a_logged_write_just_before_a_first_copy_is_not_taken_for_an_unlogged_one(my, monkeypatch):
+    my.create("t")
+    watch, ids = _mysql.MySql.watch, [1]
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            _mysql.MySql, "watch", lambda *given: (ids and my.insert("t", ids.pop())) or watch(*given)
+        )
+        my.sync()
+
+    assert compared_by_a_sync(my) == set()
+    assert my.mirrored("t") == [{"id": 1, "version": 0, "note": "new"}]
+
+
 def test_a_table_that_an_earlier_release_synced_is_compared_once(my):
     my.create("t", rows=1)
     my.sync()
