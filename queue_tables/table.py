@@ -12,7 +12,14 @@ import pyarrow.compute as pc
 from queue_tables import alterations
 from queue_tables.adapting import Adapter
 from queue_tables.arguments import check_flags, check_type, checked_integer, checked_seconds
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError, NotFoundError, VerificationError
+from queue_tables.errors import (
+    AggregateError,
+    InvalidArgumentError,
+    InvalidRecordError,
+    NotFoundError,
+    UnsupportedFeatureError,
+    VerificationError,
+)
 from queue_tables.increments import read_changes
 from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
@@ -142,7 +149,12 @@ class Table(TableInfo):
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """The row with this primary key as of the latest commit, or None."""
         getter = self._keyed("get", is_fresh=False)  # the getter looks for new commits itself
-        row = getter.get(key)
+        try:
+            row = getter.get(key)
+        except (AggregateError, UnsupportedFeatureError):  # a value may need a column that was just widened
+            if getter.definition is self._log.definition:
+                raise
+            return self.get(key)
         return row if getter.definition is self._log.definition else self.get(key)
 
     def get_many(self, keys: Any) -> list[dict[str, Any] | None]:

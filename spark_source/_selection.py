@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.arguments import checked_columns
-from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.errors import AggregateError, InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.increments import read_part
 from queue_tables.log.changes import InitialPosition
@@ -68,12 +68,13 @@ class Selection:
                 if self._expression is not None:
                     rows = rows.filter(self._expression)
                 yield rows.select(self.schema.names)
-        except UnsupportedFeatureError as error:
-            if not isinstance(error.__cause__, pa.ArrowException) or not self._is_outdated():
+        except (AggregateError, UnsupportedFeatureError) as error:
+            cause = f"field {error.field!r}" if isinstance(error, AggregateError) else error.__cause__
+            if not isinstance(cause, str | pa.ArrowException) or not self._is_outdated():
                 raise
             raise UnsupportedFeatureError(
                 f"A column of {self._log.name} was widened after `load`, and now has a value that its old type "
-                f"cannot hold ({error.__cause__}). Call `load` again; a stream goes on from its checkpoint."
+                f"cannot hold ({cause}). Call `load` again; a stream goes on from its checkpoint."
             ) from error
 
     @property

@@ -172,6 +172,19 @@ def test_of_two_racing_writes_that_fit_only_alone_the_later_is_refused(catalog, 
     assert values(table) == {1: BIG + 1}
 
 
+@every_producer
+def test_get_follows_a_widening_by_another_handle(catalog, producer):
+    table = aggregating(catalog, producer=producer)
+    add(table, BIG)
+    reader = another_handle(table)
+    assert reader.get({"id": 1})["v"] == BIG
+
+    table.widen_column("v", "BIGINT")
+    add(table, BIG)
+
+    assert reader.get({"id": 1})["v"] == 2 * BIG
+
+
 def test_keys_far_from_a_limit_are_not_looked_up(catalog, disk):
     table = aggregating(catalog, options=WRITE_ONLY)
     add(table, 1, 2, 3)
