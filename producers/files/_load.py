@@ -161,6 +161,8 @@ class Load:
         for source, receipt in parts:
             if not receipt.is_complete:
                 receipt.original = receipts.original_of(receipt, ids)
+            if receipt.file and not receipt.is_complete:
+                receipt.copy = receipts.rotated_files.latest_copy_of(receipt.file)
             if (plan := _described(receipt)) and not (self._is_watching and receipt.is_complete):
                 self._notify(f"{source if receipt.file else 'The input'} {plan}")
         return parts

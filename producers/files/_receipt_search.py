@@ -1,7 +1,8 @@
 """Find the receipt that says how much of an input a table has.
 
 Invariant: a receipt counts for a file only if the file starts with the receipt's very content, and is the same
-file by its path or its inode, or a rotated copy by its name.
+file by its path or its inode, or a rotated copy by its name. A later log that starts alike does not take the
+receipt of one that lies rotated beside it.
 """
 
 import os
@@ -12,14 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from producers.files._receipts import Marker, Receipt, checked_marker, files_in, is_all_removed
+from producers.files._rotated_files import RotatedFiles, is_no_older, may_be_copy_of
 from producers.files._rotation import uncompressed, without_counter, without_inner_stamp, without_last_stamp
 from producers.files._versions import FILE_PREFIX, FileVersion, path_in, text_in
 from queue_tables.forks import cached_property
 from queue_tables.log.state import ProducerMark
 from queue_tables.maintenance.load_receipts import ALL_PARTITIONS
 from queue_tables.table import Table, log_of
-
-_SECOND_NS = 10**9
 
 
 class _Candidate(NamedTuple):
@@ -46,6 +46,7 @@ class Receipts:
 
     def __init__(self, marks: Mapping[str, ProducerMark]) -> None:
         self._marks = marks
+        self.rotated_files = RotatedFiles()
 
     @classmethod
     def read(cls, table: Table | None) -> "Receipts":
@@ -84,7 +85,7 @@ class Receipts:
             if not os.path.isfile(beside := Path(own.folder, name)) or not os.access(beside, os.R_OK):
                 continue
             original = FileVersion(beside)
-            if original.id == copy.id or (name != own.plain and not _may_be_copy_of(copy.status, original)):
+            if original.id == copy.id or (name != own.plain and not may_be_copy_of(copy.times, original)):
                 continue
             if (text := copy.text) is None or not original.holds(text):
                 continue
@@ -120,7 +121,9 @@ class Receipts:
         for one in sorted(candidates, key=lambda one: _rank(one.marker), reverse=True):
             if not file.starts_with(one.marker) or ("is_copy" in one.marker and not file.equals(one.marker)):
                 continue
-            if not (one.must_have_left and _is_still_there(one)):
+            if one.must_have_left and _is_still_there(one):
+                continue
+            if not self.rotated_files.has_successor(Path(path_in(one.id)), one.marker, file):
                 return one
         return None
 
@@ -137,7 +140,7 @@ class Receipts:
                     yield _Candidate(other, marker, must_have_left)
 
         def older(candidates: Iterator[_Candidate]) -> Iterator[_Candidate]:
-            return (one for one in candidates if _is_no_older(file.status, one.marker))
+            return (one for one in candidates if is_no_older(file.status, one.marker))
 
         for one in under("path", name.folder, name.plain):  # compressed or unpacked where it was
             if name.is_compressed or "is_copy" not in one.marker:
@@ -151,7 +154,7 @@ class Receipts:
         size, time = file.status["size"], file.status["modified_ns"]  # a move to another disk keeps both
         yield from under("status", name.hive_folders, name.plain, size, time, must_have_left=True)
         for copy in under("copy of", name.folder, name.plain):  # which was loaded ahead of its original
-            if not name.is_compressed and "is_copy" not in copy.marker and _may_be_copy_of(copy.marker, file):
+            if not name.is_compressed and "is_copy" not in copy.marker and may_be_copy_of(copy.marker, file):
                 yield copy
 
     def _of_files(self) -> Iterator[tuple[str, Marker]]:
@@ -198,17 +201,6 @@ def _rank(marker: Marker) -> tuple[int, int, int]:
     """Highest for the marker that has got furthest. Of two equal ones, only the newer knows of restored rows."""
     removed = marker.get("removed", {})
     return text_in(marker).size if marker else -1, -removed.get(ALL_PARTITIONS, -1), -len(removed)
-
-
-def _is_no_older(copy: Marker, marker: Marker) -> bool:
-    """A copy is not older than its content. Some compressors keep only the whole seconds of a file's time."""
-    slack_ns = 0 if copy["modified_ns"] % _SECOND_NS else _SECOND_NS
-    return bool(copy["modified_ns"] + slack_ns >= marker["modified_ns"])
-
-
-def _may_be_copy_of(copy: Marker, original: FileVersion) -> bool:
-    """False for a file that had the original's name before it, and was rotated by renaming."""
-    return bool(copy["modified_ns"] >= min(original.born_ns or 0, original.status["modified_ns"]))
 
 
 def _is_still_there(candidate: _Candidate) -> bool:

@@ -45,6 +45,7 @@ class Receipt:
     is_again: bool = False  # no earlier marker was looked for
     was_removed: bool = False  # some stored rows were, and this load stores them again
     original: Path | None = None  # the file that has all the rows of this copy, and stores them in its place
+    copy: FileVersion | None = None  # of this file's start, which rotation has made and may leave behind
     partitions: set[str] | None = None  # of the rows that this load stores, if the table has any
     reached: dict[str, Any] = field(default_factory=dict)  # what this load changes in the marker
     inferred: Iterable[str] = ()  # the columns whose types this input chose
@@ -122,11 +123,15 @@ class Receipt:
     def _former_files(self, file: FileVersion, replaced: Marker) -> list[Marker]:
         """What this path held before. It may have been rotated away, and turn up under a new name."""
         former: list[Marker] = []
+        goes_on = bool(self.found) or self.is_again
         for one in files_in(replaced):
             if not file.is_same_file(one):
                 former.append(_of_the_file(one))
-            elif not file.starts_with(one):  # it was truncated, so only a copy has that content now
+            elif not (goes_on and file.starts_with(one)):  # it was truncated, so that content is a copy's
                 former.append({**_of_the_file(one), "inode": _NO_INODE})
+        if self.copy and all(one["sha256"] != self.copy.sha256 for one in former):
+            no_rows = {"version": _VERSION, "rows": 0, "last": None, "is_copy": True}
+            former.insert(0, {**no_rows, **self.copy.identity(), "inode": _NO_INODE})
         return former[:_FORMER_FILES]
 
     def _removed_rows(

@@ -53,7 +53,8 @@ class FileVersion:
         self.id = FILE_PREFIX + quote(os.fsencode(os.path.realpath(path)))
         with open_path(path) as file:
             self.status, self.born_ns = _status(file.fileno()), _born_ns(file.fileno())
-            self._codec = codec_of(peek(read_chunks(file, max_bytes=_HEAD_BYTES))[0])
+            self.head = peek(read_chunks(file, max_bytes=_HEAD_BYTES))[0]
+        self._codec = codec_of(self.head)
         # The hashes of its first bytes, by their number. None past the end.
         self._stored_starts: dict[int, str | None] = {}
         self._text_starts: dict[int, str | None] = {} if self._codec else self._stored_starts
@@ -67,6 +68,10 @@ class FileVersion:
     def text(self) -> Content | None:
         """The content, decompressed. None if it is damaged, which reading it reports."""
         return self._hash_text([]) if self._codec else Content(self.status["size"], self.sha256)
+
+    @property
+    def times(self) -> dict[str, int | None]:
+        return {"born_ns": self.born_ns, "modified_ns": self.status["modified_ns"]}
 
     def identity(self) -> dict[str, Any]:
         """What a marker keeps, for the methods below."""

@@ -211,3 +211,88 @@ def test_of_two_loads_of_a_file_and_its_compressed_copy_only_one_stores_it(catal
         FileLoader(catalog, "t", on_progress=lambda *_: loader.load(copy)).load(path)
 
     assert stored(catalog) == [1]
+
+
+def date_back(*paths):
+    """Give the files the times of successive days, as one tick of the clock may pass for a whole test."""
+    for day, path in enumerate(paths, 1):
+        os.utime(path, (day * 86_400.5 + 0.25,) * 2)
+
+
+@pytest.mark.usefixtures("file_system")
+@pytest.mark.parametrize("name", ["app.log.1", "app.log.1.gz", "app.log.2.gz"])
+@pytest.mark.parametrize("was_loaded", [False, True])
+def test_lines_between_the_copy_and_the_truncation_do_not_repeat_the_copy(
+    catalog, loader, inbox, save, name, was_loaded
+):
+    log = save("app.log", numbered(1))
+    if was_loaded:
+        loader.load(log)
+    copy = save("app.log.1", numbered(1, 2))
+    loader.load(save("app.log", numbered(1, 2, 3)))
+    save("app.log", numbered(4))
+    copy.unlink()
+    save(name, packed(name, numbered(1, 2)))
+
+    loader.load(inbox / "*")
+
+    assert loader.load(inbox / "*").snapshot is None
+    assert stored(catalog) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["app.log.1", "app.log-20250331.gz", "app.1.log"])
+@pytest.mark.parametrize("order", ["rotated first", "log first", "together"])
+@pytest.mark.parametrize("ids", [(0,), (0, 1)], ids=["equal", "longer"])
+def test_a_new_log_that_starts_with_all_of_the_rotated_one_is_stored_whole(
+    catalog, loader, inbox, save, name, order, ids
+):
+    date_back(log := save("app.log", numbered(0)))
+    loader.load(log)
+    old = log.rename(inbox / name)
+    save("app.log", numbered(*ids))
+    if name.endswith(".gz"):
+        old.unlink()
+        date_back(save(name, packed(name, numbered(0))))
+
+    for source in {"rotated first": (old, log), "log first": (log, old), "together": ()}[order]:
+        loader.load(source)
+    loader.load(inbox / "*")
+
+    assert loader.load(inbox / "*").snapshot is None
+    assert stored(catalog) == [0, *ids]
+
+
+def test_of_two_rotated_logs_that_start_alike_only_the_older_has_the_receipt(catalog, loader, inbox, save):
+    date_back(log := save("app.log", numbered(0)))
+    loader.load(log)
+    date_back(save("app.log.2", numbered(0)), save("app.log.1", numbered(0, 1)))
+    save("app.log", numbered(2))
+
+    loader.load(inbox / "*")
+
+    assert sorted(stored(catalog)) == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("order", [("app.log", "app.log.1"), ("app.log.1", "app.log"), ("*",)])
+def test_a_truncated_log_that_starts_as_before_is_told_by_its_copy(catalog, loader, inbox, save, order):
+    date_back(log := save("app.log", numbered(0)))
+    loader.load(log)
+    save("app.log.1", numbered(0, 1))
+    save("app.log", numbered(0, 2))
+
+    for name in (*order, "*"):
+        loader.load(inbox / name)
+
+    assert sorted(stored(catalog)) == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("backup", [None, "a.json~", "a.json.bak"])
+def test_a_file_that_is_replaced_by_a_longer_version_goes_on(catalog, loader, inbox, save, backup):
+    loader.load(path := save("a.json", numbered(1)))
+    longer = save("new", numbered(1, 2))
+    if backup:
+        path.rename(inbox / backup)
+
+    loader.load(longer.rename(path))
+
+    assert stored(catalog) == [1, 2]
