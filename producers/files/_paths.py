@@ -11,9 +11,14 @@ from queue_tables.errors import InvalidArgumentError
 
 Source = str | os.PathLike[str] | BinaryIO
 
+# What Spark, Hadoop and pyarrow keep beside the parts of an export. `_temporary` has parts that never counted.
+_BOOKKEEPING = re.compile(r"_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)")
+# A number, unless it belongs to a UUID, a long ID or a padded counter, which already sort as text.
+_NUMBER = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9][0-9A-Za-z]{15,}|0[0-9A-Za-z]*|(?P<digits>[0-9]+)")
+
 
 def expand(sources: Iterable[Source]) -> list[Path | BinaryIO]:
-    """The sources in the order given, each pattern's files by name, and no file twice."""
+    """The sources in the order given, each pattern's files by `name_order`, and no file twice."""
     found: dict[object, Path | BinaryIO] = {}
     for source in sources:
         if isinstance(source, str | os.PathLike):
@@ -28,6 +33,11 @@ def expand(sources: Iterable[Source]) -> list[Path | BinaryIO]:
             "A pipe or stream cannot be loaded along with other inputs. Load it alone."
         )
     return list(found.values())
+
+
+def name_order(name: str) -> str:
+    """A key that sorts names as text, but their numbers by value: `part-9` comes before `part-10`."""
+    return _NUMBER.sub(lambda found: f"1{len(found[0]):02}{found[0]}" if found["digits"] else found[0], name)
 
 
 def checked_source(source: Source) -> Path | BinaryIO:
@@ -66,7 +76,7 @@ def is_file(source: Path | BinaryIO) -> bool:
 def _matches(text: str) -> list[Path]:
     if os.path.isdir(text):
         raise InvalidArgumentError(
-            f"{text} is a folder. Name its files with a pattern such as '{os.path.join(text, '*.csv')}', "
+            f"{text} is a folder. Name its files with a pattern such as '{os.path.join(text, '**', '*')}', "
             "or pass it to --watch."
         )
     if os.path.exists(text):  # a file's own name wins over its reading as a pattern
@@ -78,6 +88,8 @@ def _matches(text: str) -> list[Path]:
         )
     if glob.escape(text) == text:
         raise InvalidArgumentError(f"Cannot read {text}: No such file or directory. Check the path.")
-    if paths := sorted(filter(os.path.isfile, glob.glob(os.path.expanduser(text), recursive=True))):
-        return list(map(Path, paths))
+    found = filter(os.path.isfile, glob.glob(os.path.expanduser(text), recursive=True))
+    named = set(Path(text).parts)
+    if paths := [one for one in found if not any(map(_BOOKKEEPING.fullmatch, set(Path(one).parts) - named))]:
+        return list(map(Path, sorted(paths, key=name_order)))
     raise InvalidArgumentError(f"No file matches {text}. Check the pattern.")

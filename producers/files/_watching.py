@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from producers.files._paths import name_order
 from queue_tables.errors import InvalidArgumentError, StorageError
 from queue_tables.storage.watching import watch
 
@@ -107,7 +108,9 @@ class Inbox:
         }
         quiet = {os.path.realpath(self._folder / name): name for name, wait in waits.items() if wait <= 0}
         finished = [quiet[path] for path in quiet.keys() - _open_for_writing(quiet)]
-        self._ready.extend(sorted(finished, key=lambda name: (self._seen[name][0].modified_ns, name)))
+        self._ready.extend(
+            sorted(finished, key=lambda name: (self._seen[name][0].modified_ns, name_order(name)))
+        )
         return min([_POLL_SECONDS, *(wait for wait in waits.values() if wait > 0)])
 
 
