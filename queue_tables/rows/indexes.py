@@ -1,7 +1,7 @@
 """A pandas index: in a DataFrame, and in the metadata that pandas gives Arrow tables and Parquet files.
 
-An index level with a name is a column of that name. One of integers without a name only numbers the rows, as
-after a filter or a sort, and is not data.
+An index level with a name is a column of that name. A last level of integers without a name only numbers the rows,
+as after a filter or a sort, and is not data. An outer one, such as the `keys` of `concat`, tells groups apart.
 """
 
 import json
@@ -26,7 +26,8 @@ def with_index_as_columns(frame: Any) -> Any:
     for level, name in enumerate(index.names):
         values = index.get_level_values(level)
         if name is None:
-            if len(values) and values.dtype.kind not in "iu":
+            numbers_rows = values.dtype.kind in "iu" and level == index.nlevels - 1
+            if len(values) and not numbers_rows:
                 raise InvalidRecordError(
                     "index" if index.nlevels == 1 else f"index level {level}",
                     f"holds values such as {shown(values[0])}, but has no name. Name it with `rename_axis` "
@@ -63,15 +64,26 @@ def named_range_index(schema: pa.Schema) -> RangeIndex | None:
 
 
 def row_number_columns(schema: pa.Schema) -> list[str]:
-    """The columns, such as `__index_level_0__`, in which pandas has saved an unnamed index of integers."""
+    """The column, such as `__index_level_0__`, in which pandas has saved row numbers, if there is one."""
     match _described(schema):
         case {"index_columns": list(levels), "columns": list(columns)}:
             unnamed = [
                 one.get("field_name") for one in columns if isinstance(one, dict) and not one.get("name")
             ]
             integers = (field.name for field in schema if pa.types.is_integer(field.type))
-            return [name for name in integers if name in levels and name in unnamed]
+            return [name for name in integers if name in levels[-1:] and name in unnamed]
     return []
+
+
+def pandas_text_columns(schema: pa.Schema) -> set[str]:
+    """The frame's columns of text, whether or not the schema still has them."""
+    columns = _described(schema).get("columns")
+    return {
+        str(one.get("name"))
+        for one in (columns if isinstance(columns, list) else ())
+        if isinstance(one, dict)
+        and (one.get("pandas_type") == "unicode" or one.get("numpy_type") in ("str", "string"))
+    }
 
 
 def _described(schema: pa.Schema) -> dict[str, Any]:

@@ -32,13 +32,15 @@ def type_of_values(name: str, values: Sequence[Any], limit_bytes: int) -> pa.Dat
             convert(value)
         except MisfitError as misfit:
             if not isinstance(misfit, OversizeError):
-                misfit.problem = f"is new, and its values have no one type: it {misfit.problem}"
+                misfit.problem = f"is new, and by its first values it {misfit.problem}"
             raise misfit.within(f".{name}").for_caller(row) from None
     return kind
 
 
 def type_of_series(name: str, series: Any, limit_bytes: int) -> pa.DataType | None:
-    """The same for a pandas column."""
+    """The same for a pandas column. pandas makes one of only NaN or NaT floats or naive times, so it tells none."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fM" and series.isna().all():
+        return None
     array = typed_array(series, name)
     return (
         type_of_values(name, python_values(series), limit_bytes)
@@ -113,7 +115,8 @@ def _declared_mapping(mappings: list[Mapping[Any, Any]], depth: int) -> Any:
 
 def _declared_scalar(value: Any) -> Any:
     if isinstance(value, datetime):
-        return pa.timestamp("us", None if value.utcoffset() is None else "UTC")
+        is_naive = value.tzinfo is None or value.utcoffset() is None  # pandas' NaT raises in `utcoffset`
+        return pa.timestamp("us", None if is_naive else "UTC")
     if isinstance(value, np.datetime64):
         return date if np.datetime_data(value.dtype)[0] == "D" else pa.timestamp("us")
     if isinstance(value, np.bool_ | np.floating):

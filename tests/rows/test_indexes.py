@@ -81,9 +81,10 @@ def test_an_index_of_a_type_that_no_column_holds_is_refused_by_name(catalog, rou
         (pd.RangeIndex(2, name="k"), "'k'"),
         (pd.Index(["a", "b"]), "index"),
         (pd.DatetimeIndex(DAYS), "index"),
-        (pd.MultiIndex.from_arrays([[0, 1], ["a", "b"]]), "index.level.1"),
+        (pd.MultiIndex.from_arrays([["a", "b"], [0, 1]]), "index.level.0"),
+        (pd.MultiIndex.from_arrays([[2024, 2025], [0, 0]]), "index.level.0"),
     ],
-    ids=["named", "named range", "text", "datetime", "level"],
+    ids=["named", "named range", "text", "datetime", "level", "keys of concat"],
 )
 def test_an_index_that_the_table_has_no_column_for_is_refused(catalog, route, index, name):
     with pytest.raises(InvalidRecordError, match=name):

@@ -41,6 +41,15 @@ def test_a_column_waits_for_a_value_that_tells_its_type(table, form, empty, full
     assert rows_of(table) == records(None, full)
 
 
+@pytest.mark.parametrize("missing", [[], [np.nan], [pd.NaT]], ids=str)
+def test_a_pandas_column_without_values_tells_no_type(table, missing):
+    table.write(pd.DataFrame({"id": [1] * len(missing), "v": missing}), add_columns=True)
+
+    table.write(pd.DataFrame(records("a")), add_columns=True)
+
+    assert rows_of(table) == records(*[None] * len(missing), "a")
+
+
 def test_a_list_that_polars_has_no_item_type_for_is_one_of_text(table):
     table.write(pl.DataFrame(records([])), add_columns=True)
     table.write(records(["a"]))
@@ -92,6 +101,7 @@ def test_the_values_of_a_new_column_come_back(table, form, values):
         ([[1], {"a": 1}], "v", 1),
         ([{"a": [1]}, {"a": [2, "x"]}], "v.a[1]", 1),
         ([{"a": timedelta(1)}], "v.a", None),
+        ([{"a": pd.NaT}], "v.a", 0),
         ([CYCLE], "v", None),
         ([{"a": 1, "A": 2}], "v", None),
         ([reduce(lambda inner, _: [inner], range(40), 1)], "v", None),
