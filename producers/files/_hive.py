@@ -16,13 +16,14 @@ from producers.files._csv_columns import filled_cells
 from producers.files._faults import AmbiguityError, LineError, shown
 from producers.files._inference import CSV_TYPES, ScalarGuess
 from producers.files._names import Names
-from producers.files._numbers import PLAIN
+from producers.files._numbers import PLAIN, any_match
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_moment, is_number, is_text
 from producers.files._schemas import declarable
 from queue_tables.errors import InvalidArgumentError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_VERSION = r"^\d+\.\d+0$"  # no program writes a float that way
 _TO_IGNORE = "To ignore the folders' names, pass --no-hive-partitioning."
 
 
@@ -54,9 +55,15 @@ def hive_folders(path: Path, options: ReadOptions) -> list[HiveFolder]:
 
 
 def inferred_type(values: list[str | None], options: ReadOptions) -> pa.DataType:
-    """As for a CSV column, but dates that fit either order stay text."""
+    """As for a CSV column, but stricter: programs write these names, and have one word for null.
+
+    So `NA`, padded values, `3.10` and dates that fit either order stay text.
+    """
+    texts = pa.array(values, pa.string())
+    if not texts.equals(filled_cells(texts, options)) or any_match(texts, _VERSION):
+        return pa.string()
     guess = ScalarGuess("", CSV_TYPES, ScalarParser(options, [PLAIN]))
-    guess.observe(filled_cells(pa.array(values, pa.string()), options), np.arange(len(values)))
+    guess.observe(texts, np.arange(len(values)))
     try:
         return guess.settle(lambda _: None)
     except AmbiguityError:

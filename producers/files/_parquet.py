@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from producers.files._parquet_columns import ParquetColumns
 from producers.files._parquet_types import int96_unit, int128_refusal, row_count
 from producers.files._source import CHUNK_BYTES
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.rows.indexes import pandas_text_columns
 from queue_tables.rows.json_text import plain_rows, to_json
 
 # The byte after the mark opens a Thrift struct, which tells Parquet from a CSV column called PAR1.
@@ -54,6 +56,10 @@ class Parquet(NamedTuple):
     schema: pa.Schema
     blocks: Iterator[Rows]
     convert: Callable[[Rows], pa.RecordBatch]
+    has_only_nulls: Callable[[str], bool]
+    """Such a column's type says little: pandas writes it as floats, whatever it is meant for."""
+    text_columns: set[str]
+    """Those that pandas held as text, including those that it has moved into the folders' names."""
 
 
 def read_parquet(
@@ -75,7 +81,13 @@ def read_parquet(
             coerce_int96_timestamp_unit=int96_unit(stream, metadata, _BUFFER_BYTES),
         )
         columns = ParquetColumns(file, known, timezone, notify)
-    return Parquet(columns.schema, _batches(stream, file, on_read), lambda rows: columns.convert(*rows))
+        return Parquet(
+            columns.schema,
+            _batches(stream, file, on_read),
+            lambda rows: columns.convert(*rows),
+            partial(_has_only_nulls, file),
+            pandas_text_columns(file.schema_arrow),
+        )
 
 
 def _read_metadata(stream: BinaryIO) -> pq.FileMetaData:
@@ -83,6 +95,15 @@ def _read_metadata(stream: BinaryIO) -> pq.FileMetaData:
         return pq.read_metadata(stream)
     except pa.ArrowNotImplementedError as error:
         raise int128_refusal(stream) or error from None
+
+
+def _has_only_nulls(file: pq.ParquetFile, name: str) -> bool:
+    """Reads up to the first value. Statistics may be missing, and pyarrow aborts the process on damaged ones."""
+    with _explaining_damage():
+        if name not in file.schema_arrow.names:  # an index that only the metadata holds
+            return False
+        batches = file.iter_batches(_FEW_ROWS, columns=[name], use_threads=False)
+        return all(column.null_count == len(column) for batch in batches for column in batch.columns)
 
 
 def _batches(stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int], None]) -> Iterator[Rows]:
@@ -106,6 +127,8 @@ def _batch_rows(stream: BinaryIO, metadata: pq.FileMetaData) -> list[int]:
     )
     sizes = []
     for number in range(metadata.num_row_groups):
+        # Reading no rows checks the group's metadata. On damage, `group.column` would abort the process.
+        next(probe.reader.iter_batches(0, [number], use_threads=False), None)
         group, decoded_bytes = metadata.row_group(number), 1
         for index, column in enumerate(columns):
             longest = _longest_shared_value(probe, number, index) if index in texts else max(8, column.length)
@@ -128,7 +151,10 @@ def _longest_shared_value(probe: pq.ParquetFile, group: int, column: int) -> int
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings) or not chunk.num_values:
         return 0
     # The first row brings the whole dictionary along.
-    values = next(probe.reader.iter_batches(1, [group], column_indices=[column], use_threads=False))[0]
+    first = next(probe.reader.iter_batches(1, [group], column_indices=[column], use_threads=False), None)
+    if first is None:
+        raise pa.ArrowInvalid("A row group has values but no rows")
+    values = first[0]
     while pa.types.is_nested(values.type):
         values = values.field(0) if pa.types.is_struct(values.type) else values.values
     if not pa.types.is_dictionary(values.type) or not len(values.dictionary):

@@ -23,7 +23,7 @@ from producers.files._csv_repeats import without_repeated_headers
 from producers.files._csv_rows import Cells, Header, read_cells
 from producers.files._faults import Notify, Reject
 from producers.files._formats import refuse_other_formats, refuse_other_text
-from producers.files._hive import HiveColumns, hive_folders, inferred_type
+from producers.files._hive import HiveColumns, hive_folders
 from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values, read_objects
 from producers.files._names import Names
@@ -122,7 +122,7 @@ class Input:
         """Only add to a sketch that several files share."""
         sketch.observe_folders(self._folders, self._options)
         if (chunks := self._text_chunks()[0]) is None:
-            sketch.observe_schema(self._read_parquet(schema).schema)
+            sketch.observe_parquet(self._read_parquet(schema))
             return
         is_json, texts = self._sniff(self._texts(chunks))
         if is_json:
@@ -134,10 +134,10 @@ class Input:
 
     def open(self, wanted: Columns, infer_within: float | None = None) -> Records:
         chunks, is_compressed = self._text_chunks()
-        if chunks is None:
-            return self._open_parquet(wanted)
         if wanted.sketch:
             wanted.sketch.observe_folders(self._folders, self._options)
+        if chunks is None:
+            return self._open_parquet(wanted)
         self._passes = 2 if wanted.sketch else 1
         if wanted.sketch and self._size is None:
             self._replay = Replay(
@@ -159,18 +159,18 @@ class Input:
         return None, compressed
 
     def _open_parquet(self, wanted: Columns) -> Records:
-        own, blocks, convert = self._read_parquet(wanted.schema)
-        fields, known = list(own), wanted.schema
+        file = self._read_parquet(wanted.schema)
+        fields, known = list(file.schema), wanted.schema
+        if wanted.sketch and self._folders:
+            wanted.sketch.observe_parquet(file)
+            known = wanted.sketch.settle(self._notify)
         for folder in self._folders:
-            if Names(field.name for field in fields).find(folder.column) is not None:
-                continue
-            if known is None:
-                fields.append(pa.field(folder.column, inferred_type([folder.value], self._options)))
-            elif name := Names(known.names).find(folder.column):
+            is_in_file = Names(field.name for field in fields).find(folder.column) is not None
+            if not is_in_file and known and (name := Names(known.names).find(folder.column)):
                 fields.append(known.field(name))
-        schema = pa.schema(fields, own.metadata)
+        schema = pa.schema(fields, file.schema.metadata)
         hive = self._hive_columns(schema, wanted)
-        return Records(schema, self._converted(blocks, lambda rows: hive.fill(convert(rows))))
+        return Records(schema, self._converted(file.blocks, lambda rows: hive.fill(file.convert(rows))))
 
     def _read_parquet(self, known: pa.Schema | None) -> _parquet.Parquet:
         """The file's own columns, with their names spelled as in `known`."""

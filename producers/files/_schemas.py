@@ -24,7 +24,7 @@ def merged(first: pa.Schema, second: pa.Schema) -> pa.Schema:
             fields[field.name] = field.with_nullable(True)
             continue
         earlier = first.field(field.name)
-        both = [pa.schema([one.with_type(_plain(one.type))]) for one in (earlier, field)]
+        both = [pa.schema([one.with_type(_comparable(one.type))]) for one in (earlier, field)]
         try:
             fields[field.name] = pa.unify_schemas(both, promote_options="permissive").field(0)
         except pa.ArrowException:
@@ -39,6 +39,17 @@ def declarable(schema: pa.Schema) -> pa.Schema:
     """A column without values has no type of its own. It becomes text, as in CSV."""
     fields = (field.with_type(with_text_for_null(_plain(field.type))) for field in schema)
     return pa.schema(fields, schema.metadata)
+
+
+def _comparable(type_: pa.DataType) -> pa.DataType:
+    """As a table would store it, where Arrow would find no type for two, or one that is too narrow."""
+
+    def stored(leaf: pa.DataType) -> pa.DataType:
+        if pa.types.is_timestamp(leaf) and leaf.tz:
+            return pa.timestamp(leaf.unit, "UTC")
+        return pa.decimal128(20, 0) if pa.types.is_uint64(leaf) else leaf
+
+    return with_leaf_types(_plain(type_), stored)
 
 
 def _plain(type_: pa.DataType) -> pa.DataType:

@@ -21,6 +21,7 @@ from producers.files._json_columns import keys_of
 from producers.files._json_rows import Values
 from producers.files._names import Names
 from producers.files._options import ReadOptions
+from producers.files._parquet import Parquet
 from producers.files._scalars import ScalarParser, is_number
 from producers.files._schemas import declarable, merged
 from queue_tables.errors import InvalidArgumentError
@@ -38,6 +39,9 @@ class Sketch:
         self._unused: set[str] = set()  # columns with neither a name nor a value
         self._json: JsonGuess | None = None
         self._typed: pa.Schema | None = None
+        self._null_column_types: dict[str, pa.DataType] = {}  # of Parquet columns that have only nulls
+        self._types_with_values: set[tuple[str, pa.DataType]] = set()  # which no later file is read for
+        self._text_columns: set[str] = set()  # according to pandas
         self._hive: dict[str, list[str | None]] = {}
         self._hive_options = ReadOptions()
         self._widest = 0
@@ -100,9 +104,19 @@ class Sketch:
                 objects = Values(items, objects.lines[: len(items)])
             self._json.observe(objects)
 
-    def observe_schema(self, schema: pa.Schema) -> None:
+    def observe_parquet(self, file: Parquet) -> None:
         self.has_rows = True  # or at least types that are no guess
-        new = pa.schema(field for field in schema if self._is_new(field.name))
+        self._text_columns |= file.text_columns
+        fields = [field for field in file.schema if self._is_new(field.name)]
+        for at, field in enumerate(fields):
+            if pa.types.is_null(field.type) or (field.name, field.type) in self._types_with_values:
+                continue
+            if not file.has_only_nulls(field.name):
+                self._types_with_values.add((field.name, field.type))
+            else:
+                self._null_column_types.setdefault(field.name, field.type)
+                fields[at] = pa.field(field.name, pa.null())
+        new = pa.schema(fields)
         self._typed = new if self._typed is None else merged(self._typed, new)
 
     def observe_folders(self, folders: list[HiveFolder], options: ReadOptions) -> None:
@@ -122,10 +136,12 @@ class Sketch:
             found.append(pa.schema(list(self._json.settle(notify))))
         self._from_text = [field for schema in found for field in schema]
         found += [] if self._typed is None else [self._typed]
-        new = list(declarable(reduce(merged, found))) if found else []
+        new = list(declarable(pa.schema(map(self._typed_anyway, reduce(merged, found))))) if found else []
         in_files = Names(field.name for field in new)
         self._from_paths = [
-            pa.field(name, inferred_type(values, self._hive_options))
+            pa.field(
+                name, pa.string() if name in self._text_columns else inferred_type(values, self._hive_options)
+            )
             for name, values in self._hive.items()
             if in_files.find(name) is None
         ]
@@ -137,6 +153,12 @@ class Sketch:
                 "The input has no fields to infer columns from. Create the table first."
             )
         return pa.schema(new)
+
+    def _typed_anyway(self, field: pa.Field) -> pa.Field:
+        """A column that has values in no file keeps the type that the first gave it."""
+        if pa.types.is_null(field.type):
+            return field.with_type(self._null_column_types.get(field.name, field.type))
+        return field
 
     def _is_new(self, name: str) -> bool:
         return self._known_names.find(name) is None

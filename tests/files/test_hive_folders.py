@@ -24,6 +24,10 @@ ONE_ROW = {"csv": "id\n1\n", "json": '{"id": 1}', "parquet": parquet_bytes(pa.ta
     [
         ["a/b c+%=é", None, "", "NULL"],
         ["007", "7"],
+        ["1", "NA"],
+        ["1", " 2"],
+        ["1", ""],
+        ["3.9", "3.10"],
         [-1, None],
         [1.5, 2.0],
         [True, False],
@@ -88,3 +92,20 @@ def test_a_relative_path_has_the_folders_above_it(catalog, loader, save, monkeyp
     loader.load("*.csv")
 
     assert stored(catalog, "day") == ["mon"]
+
+
+@pytest.mark.parametrize("keys", [["10001"], ["10001", "10002"], ["true"], ["2025-03-04"]], ids=str)
+def test_text_that_pandas_has_moved_into_folders_stays_text(catalog, loader, inbox, keys):
+    WRITERS["pandas"](pa.table({"id": range(len(keys)), "the key": keys}), str(inbox))
+
+    loader.load(inbox / "**/*")
+
+    assert stored(catalog, "the key") == keys
+
+
+@pytest.mark.parametrize("format_", ONE_ROW)
+def test_a_later_folder_that_the_inferred_type_would_change_is_refused(loader, save, format_):
+    loader.load(save("zip=10001/part", ONE_ROW[format_]))
+
+    with pytest.raises(InvalidArgumentError, match=r"'zip' .* would be changed"):
+        loader.load(save("zip=00501/part", ONE_ROW[format_]))

@@ -44,6 +44,35 @@ def test_files_that_spell_a_schema_differently_create_one_table(catalog, loader,
     }
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [pa.array([None], pa.float64()), pa.array(["a"])],
+        [pa.array([None], pa.float64()), pa.array([2**53 + 1])],
+        [pa.array([None], pa.float64()), pa.array([None] * 3000 + [["a"]])],
+        [pa.array([], pa.int32()), pa.array([True])],
+        [pa.array([2**64 - 1], pa.uint64()), pa.array([-1])],
+        [pa.array([1], pa.timestamp("ms", "Asia/Tokyo")), pa.array([1], pa.timestamp("us", "UTC"))],
+    ],
+    ids=["nulls and text", "nulls and integers", "nulls and late lists", "no rows", "unsigned", "zones"],
+)
+def test_a_new_table_gets_a_type_that_holds_the_values_of_all_files(loader, inbox, save, columns, order):
+    for number, column in enumerate(order(columns)):
+        save(f"{number}.parquet", parquet_bytes(pa.table({"v": column})))
+
+    values = loader.load(inbox / "*").table.read()["v"].to_pylist()
+
+    assert values == [value for column in order(columns) for value in column.to_pylist()]
+
+
+def test_a_column_with_values_in_no_file_keeps_its_type(loader, inbox, save):
+    for name, type_ in (("a", pa.null()), ("b", pa.date32())):
+        save(name, parquet_bytes(pa.table({"v": pa.array([None], type_)})))
+
+    assert loader.load(inbox / "*").table.schema.types == [pa.date32()]
+
+
 def test_files_whose_types_have_nothing_in_common_are_refused(loader, inbox, save):
     save("a.parquet", parquet_bytes(pa.table({"id": [1]})))
     save("b.parquet", parquet_bytes(pa.table({"id": ["x"]})))
@@ -103,6 +132,18 @@ def test_a_footer_that_counts_no_rows_hides_none(loader, save):
     data = with_footer(parquet_bytes(pa.table({"id": [7, 8, 9]})), lambda footer: footer.update({3: 0}))
 
     assert loader.load(save("a.parquet", data)).table.read().to_pydict() == {"id": [7, 8, 9]}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda footer: footer[2].values[1].update({3: 0}), lambda footer: footer[4].values[0].update({3: 0})],
+    ids=["a column with nulls is required", "a row group has no rows"],
+)
+def test_a_footer_that_contradicts_itself_is_refused(damage):
+    data = with_footer(parquet_bytes(pa.table({"s": ["a", None]})), damage)
+
+    with pytest.raises(InvalidArgumentError, match="not a readable Parquet file"):
+        read(data)
 
 
 def test_an_enum_is_text():
