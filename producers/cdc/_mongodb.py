@@ -81,7 +81,6 @@ class MongoDb(Source):
             **credentials,
         )
         self._database = self._closers.enter_context(client)[address.name]
-        self._watched: set[str] = set()
         hello = self._database.command("hello")
         if "setName" not in hello and hello.get("msg") != "isdbgrid":
             raise SourceError(
@@ -122,10 +121,6 @@ class MongoDb(Source):
         if position is None:
             self._read_some()
             self.position, self._unread = self._unread[-1].position, deque()
-
-    def watch(self, tables: Sequence[SourceTable]) -> bool:
-        self._watched |= {table.name for table in tables}
-        return False
 
     def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
         end = self._majority_time() if to_the_end else Timestamp(0, 0)
@@ -230,17 +225,15 @@ class MongoDb(Source):
         return None
 
     def _entry_of(self, raw: RawBSONDocument) -> Entry:
-        """Only the documents of watched collections are decoded, as any can hold text that is not UTF-8."""
-        entry = Entry((raw["_id"]["_data"],), ends_transaction="txnNumber" not in raw)
-        name, kind = raw.get("ns", {}).get("coll"), _KINDS.get(raw["operationType"])
-        if kind is None:  # dropped or renamed
-            return entry._replace(stale={name, raw.get("to", {}).get("coll")}.__contains__)
-        if name not in self._watched:
-            return entry
+        """Events are decoded one by one, as a document in any collection can hold text that is not UTF-8."""
         try:
-            event = bson.decode(raw.raw, self._database.codec_options)
+            event: Any = bson.decode(raw.raw, self._database.codec_options)
         except InvalidBSON:
-            return entry._replace(stale={name}.__contains__)
+            event = raw
+        entry = Entry((event["_id"]["_data"],), ends_transaction="txnNumber" not in event)
+        name, kind = event.get("ns", {}).get("coll"), _KINDS.get(event["operationType"])
+        if kind is None or event is raw:  # dropped, renamed or unreadable
+            return entry._replace(stale={name, event.get("to", {}).get("coll")}.__contains__)
         row = event.get("fullDocument") or {KEY: event["documentKey"][KEY]}
         change = Change(_SHAPE, kind, row)
         if kind == UPDATE and not event.get("fullDocument"):
