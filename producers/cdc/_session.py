@@ -72,9 +72,9 @@ class Session:
         """Drivers raise built-in errors for what they cannot use in a URL, such as a missing certificate."""
         try:
             return self._source.connect()
-        except (QueueTablesError, *self._source.driver_errors):
-            raise
         except (OSError, ValueError) as error:
+            if isinstance(error, (QueueTablesError, *self._source.driver_errors)):
+                raise
             reason = self._source.address.without_secrets(error)
         raise InvalidArgumentError(f"The URL of {self._source.address} cannot be used: {reason}. Correct it.")
 
