@@ -17,6 +17,7 @@ from queue_tables.errors import (
     InvalidArgumentError,
     InvalidRecordError,
     NotFoundError,
+    StorageError,
     UnsupportedFeatureError,
     VerificationError,
 )
@@ -90,7 +91,10 @@ class Table(TableInfo):
             )
         scope = None if partition is None else log.definition.partition_test(partition)
         writer = self._writer = self._writer or Writer(log)
-        stager, pieces = Adapter(writer, keeps_names=False, adds_columns=add_columns).conform(data, kind)
+        try:
+            stager, pieces = Adapter(writer, keeps_names=False, adds_columns=add_columns).conform(data, kind)
+        except StorageError as error:  # from the look for a newer schema
+            raise CommitDeadline(log).abandon(error) from error
         staged = stager.stage(pieces, None if bucket is None else stager.router.checked_bucket(bucket))
         if not staged.row_count and not overwrite:
             return None
