@@ -8,27 +8,30 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
-from weakref import WeakMethod
+from types import MethodType
+from typing import Any, TypeVar, cast
+from weakref import ref
 
 from queue_tables.errors import ClosedError
 
 T = TypeVar("T")
 
-_renewals: dict[int, WeakMethod[Callable[[], None]]] = {}  # by the id of the reference
+# An object and its method's function, by the id of the reference. A WeakMethod can print an error as Python exits.
+_renewals: dict[int, tuple[ref[Any], Callable[[Any], None]]] = {}
 
 
 def after_fork(method: Callable[[], None]) -> None:
     """Call a bound method in each forked child, for as long as its object lives. It must not block or do I/O."""
     renewals = _renewals  # a module's names may be gone when its last objects die
-    reference = WeakMethod(method, lambda dead: renewals.pop(id(dead), None))
-    renewals[id(reference)] = reference
+    bound = cast(MethodType, method)
+    reference = ref(bound.__self__, lambda dead: renewals.pop(id(dead), None))
+    renewals[id(reference)] = reference, bound.__func__
 
 
 def _renew_all() -> None:
-    for reference in list(_renewals.values()):
-        if method := reference():
-            method()
+    for reference, renew in list(_renewals.values()):
+        if (owner := reference()) is not None:
+            renew(owner)
 
 
 os.register_at_fork(after_in_child=_renew_all)

@@ -34,7 +34,7 @@ def next_commit_time(steps: Steps, parent: Snapshot, now_ms: int) -> tuple[int, 
         return parent.time_ms, steps
     kept = {
         # A step was undone by a fast clock if this one goes on from where the step's own commits ended.
-        step_id: step._replace(last_id=0, last_ms=0)
+        step_id: step._replace(last_id=0, last_ms=0, undone_ms=0)
         if step.last_ms <= now_ms + SKEW_MS < step.from_ms
         else step
         for step_id, step in sorted(steps.items())[1 - _MAX_STEPS :]
@@ -48,7 +48,7 @@ def _after_leap(steps: Steps, parent: Snapshot, now_ms: int) -> Steps:
     for step_id, step in sorted(steps.items(), reverse=True):
         is_leap = 2 * (now_ms - parent.time_ms) > step.from_ms - step.to_ms
         if not step.last_id and is_leap and parent.time_ms < step.from_ms - SKEW_MS <= now_ms:
-            after[step_id] = step._replace(last_id=parent.id, last_ms=last_ms)
+            after[step_id] = step._replace(last_id=parent.id, last_ms=last_ms, undone_ms=now_ms)
             last_ms = max(last_ms, step.from_ms)
     return after
 
@@ -77,8 +77,8 @@ class Timeline(NamedTuple):
         is removed early and a seek skips no row.
         """
         steps = self.steps.values()
-        if slow := [one.from_ms for one in steps if one.last_id and one.to_ms <= time_ms <= one.last_ms]:
-            return max(slow)
+        slow = (one.undone_ms for one in steps if one.last_id and one.to_ms <= time_ms <= one.last_ms)
+        time_ms = max(slow, default=time_ms)
         if time_ms <= self.now_ms + SKEW_MS:
             return time_ms
         return max(

@@ -213,10 +213,9 @@ class _Commit(Generic[T]):
 
     def _counts(self, parent: Snapshot) -> bool:
         """Whether the snapshot just put after `parent` is in the table's history."""
-        gate, schemas = self._log.snapshots.gate, self._log.schemas
+        gate = self._log.snapshots.gate
         boundary = gate.look()
-        if self._storage.remote and gate.identities != {schemas.identity}:  # a disk guards the folder itself
-            schemas.check_identity()
+        gate.check_identity()
         return parent.id + 1 >= boundary
 
     def _stage(self, parent: Snapshot, sealed: Sealed) -> StagedFile | None:

@@ -133,12 +133,16 @@ class Draft:
             },
         )
 
+    @property
+    def most_event_ms(self) -> int:
+        """A later event time is taken for a mistake, and moves no watermark."""
+        return self._now_ms + self.definition.options.watermark_lead_ms
+
     def reset_watermark_if_ahead(self) -> None:
         """Take a watermark that is far beyond the clock back to its last value that is not."""
-        most_ms = self._now_ms + self.definition.options.watermark_lead_ms
         reported = [self.watermark or 0, *(source.watermark_ms for source in self.state.watermarks.values())]
-        if max(reported) > most_ms:
-            self.reset_watermark(last_watermark_up_to(self._log, self.parent, most_ms))
+        if max(reported) > self.most_event_ms:
+            self.reset_watermark(last_watermark_up_to(self._log, self.parent, self.most_event_ms))
 
     def seal(self, writer: str, sequence: int) -> Sealed:
         log, parent, definition = self._log, self.parent, self.definition

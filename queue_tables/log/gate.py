@@ -6,8 +6,11 @@ The boundary is the highest number among the file names, so a slow expirer canno
 boundary comes an intent, which tells whoever pins a snapshot just then that the expirer may not see the pin.
 
 Tickets share the folder so that a writer learns of them with no further request. They only make commits
-fair: nothing is lost if one is ignored. On an object store the table's identity is here too, as a file's name, so
-that the same listing shows that the table has not been dropped.
+fair: nothing is lost if one is ignored.
+
+On an object store a dropped table's writer can put files into its namesake. So there the table's identity is a
+file's name here, which lets the same listing show that the table still stands. It is also the content of each
+boundary and intent, and those of another table are passed over.
 """
 
 import re
@@ -15,7 +18,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from queue_tables.errors import StorageError
+from queue_tables.log.schemas import Schemas
 from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
 
@@ -27,11 +30,12 @@ _TICKET = re.compile(r"v1-ticket-(\d+)-\w+")
 
 
 class Gate:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, storage: Storage, schemas: Schemas) -> None:
+        self._storage, self._schemas = storage, schemas
+        self._signature = schemas.identity.encode() if storage.remote else b""
         self._tickets: list[tuple[int, str]] = []
         self._poll_seconds, self._patience_seconds = (0.02, 3.0) if storage.remote else (0.0003, 0.5)
-        self.identities: set[str] = set()  # as last seen
+        self._has_identity = False  # as last seen
         self.boundary = self.intent = 0  # as last seen; the intent is never below the boundary
 
     @property
@@ -47,10 +51,15 @@ class Gate:
         """Make the boundary that was last seen durable. Whoever published it may not have got that far."""
         self._storage.sync(_FOLDER)
 
-    def publish_identity(self, identity: str) -> None:
+    def check_identity(self) -> None:
+        """Raise if the table had been dropped by the last look. A disk guards the folder itself."""
+        if self._storage.remote and not self._has_identity:
+            self._schemas.check_identity()
+
+    def publish_identity(self) -> None:
         """Only the table's creator may: any other writer could be that of a dropped namesake."""
         if self._storage.remote:
-            self._storage.replace(f"{_FOLDER}/{_IDENTITY}{identity}", b"", durable=True)
+            self._storage.replace(f"{_FOLDER}/{_IDENTITY}{self._schemas.identity}", b"", durable=True)
 
     def publish_intent(self, snapshot_id: int) -> None:
         self._publish("intent", snapshot_id)
@@ -85,12 +94,16 @@ class Gate:
             self._tickets = [other for other in self._tickets if other[1] not in names]
 
     def _publish(self, mark: str, snapshot_id: int) -> None:
-        if not self._storage.create(f"{_FOLDER}/v1-{mark}-{snapshot_id}", b""):
-            raise StorageError(f"{self._storage.describe(_FOLDER)} holds a file that is not ours. Remove it.")
+        path = f"{_FOLDER}/v1-{mark}-{snapshot_id}"
+        if not self._storage.create(path, self._signature):
+            self._schemas.check_identity()
+            self._storage.replace(path, self._signature, durable=True)
+        self.intent = max(self.intent, snapshot_id)
         if mark == "boundary":
-            self._storage.delete(
-                [f"{_FOLDER}/{name}" for number, name in self._list() if number < snapshot_id]
-            )
+            self.boundary = max(self.boundary, snapshot_id)
+            earlier = [f"{_FOLDER}/{name}" for number, name in self._list() if number < snapshot_id]
+            self.check_identity()
+            self._storage.delete(earlier)
 
     def _wait_for(self, ticket: tuple[int, str], deadline: Deadline) -> None:
         runtime = self._storage.runtime
@@ -108,13 +121,25 @@ class Gate:
     def _list(self) -> list[tuple[int, str]]:
         names = self._storage.names(_FOLDER)
         self._tickets = _numbered(_TICKET, names)
-        self.identities = {name.removeprefix(_IDENTITY) for name in names if name.startswith(_IDENTITY)}
-        boundaries = _numbered(_BOUNDARY, names)
-        if boundaries:
-            self.boundary = max(self.boundary, boundaries[-1][0])
-        intents = _numbered(_INTENT, names)
-        self.intent = max(self.intent, self.boundary, *(number for number, _ in intents))
+        self._has_identity = _IDENTITY + self._schemas.identity in names
+        boundaries, intents = _numbered(_BOUNDARY, names), _numbered(_INTENT, names)
+        self.boundary = max(self._highest_of_ours(boundaries, self.boundary), self.boundary)
+        self.intent = max(self._highest_of_ours(intents, max(self.intent, self.boundary)), self.intent)
         return [*boundaries, *intents]
+
+    def _highest_of_ours(self, marks: list[tuple[int, str]], known: int) -> int:
+        """A mark that is gone has been passed by a higher one, and an empty one is from release 0.1.0."""
+        for number, name in reversed(marks):
+            if number <= known:
+                break
+            if not self._storage.remote or self._storage.read(f"{_FOLDER}/{name}") in (
+                self._signature,
+                b"",
+                None,
+            ):
+                return number
+            self._schemas.check_identity()
+        return known
 
 
 def _numbered(pattern: re.Pattern[str], names: list[str]) -> list[tuple[int, str]]:

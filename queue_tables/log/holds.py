@@ -37,6 +37,9 @@ class Hold:
         if self._log.runtime.monotonic() - self._written_at > _RENEW_AFTER_SECONDS:
             self._write()
 
+    def has_lapsed(self) -> bool:
+        return self._log.storage.read(self._path) is None
+
     def release(self) -> None:
         """A forked child leaves the hold to its parent, who may still be reading."""
         if self._token is not None and self._process_id == os.getpid():

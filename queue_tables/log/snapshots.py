@@ -39,7 +39,7 @@ def snapshot_path(snapshot_id: int) -> str:
 class Snapshots:
     def __init__(self, storage: Storage, schemas: Schemas) -> None:
         self._storage, self._schemas = storage, schemas
-        self.gate = Gate(storage)
+        self.gate = Gate(storage, schemas)
         self.head = NO_SNAPSHOT  # the latest that we know of
         self.has_lost_head = False  # to a restore, or to damage
         self.expired = ExpiredFingerprints(storage)

@@ -62,6 +62,7 @@ class ClockStep(NamedTuple):
     watermark_ms: int | None  # the parent's
     last_id: int = 0  # once the step is undone, the last snapshot under the slow clock
     last_ms: int = 0
+    undone_ms: int = 0
 
 
 class OpenSpan(NamedTuple):

@@ -3,10 +3,21 @@
 Invariant: a tag that exists is whole. Its snapshot is held before a look at the expiry boundary, and until the
 tag is written; clean-up reads the holds and then the tags, so it sees one or the other. A put to an
 object store can land after its caller has given up, so there the hold of a failed put is left to lapse.
+
+A hold lapses early if the clock jumps. So on a disk the staged tag takes over from it, and the creator looks at
+the hold once more in between.
 """
 
+from contextlib import suppress
+
 from queue_tables.arguments import is_name
-from queue_tables.errors import AlreadyExistsError, DeadlineExceededError, InvalidArgumentError, NotFoundError
+from queue_tables.errors import (
+    AlreadyExistsError,
+    CorruptFileError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    NotFoundError,
+)
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 from queue_tables.log.holds import Hold
@@ -17,7 +28,6 @@ from queue_tables.runtime import Deadline
 
 TAG_FOLDER = "tag"
 _PREFIX = "tag-"
-_LONGEST_STALL_MS = 3_600_000  # well within the life of a hold
 
 
 def tag_path(name: str) -> str:
@@ -34,6 +44,16 @@ def read_tags(log: Log) -> list[Tag]:
     """Oldest snapshot first."""
     tags = log.runtime.map(lambda name: read_tag(log, name), tag_names(log), 16 if log.storage.remote else 1)
     return sorted((tag for tag in tags if tag is not None), key=lambda tag: tag.snapshot.id)
+
+
+def staged_snapshots(log: Log) -> list[Snapshot]:
+    """Those of the tags that are about to appear on a disk."""
+    found = []
+    for name in () if log.storage.remote else log.storage.names(TAG_FOLDER):
+        if name.startswith(".") and (data := log.storage.read(f"{TAG_FOLDER}/{name}")):
+            with suppress(CorruptFileError):  # it is half written, so its hold is still checked
+                found.append(Snapshot.from_json(data, name))
+    return found
 
 
 def read_tag(log: Log, name: str) -> Tag | None:
@@ -59,26 +79,30 @@ def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None)
             f"{name!r:.80} is not a valid tag name. Use up to 200 letters, digits, spaces, '_', '-' and '.', but "
             "not only digits, which name a snapshot."
         )
-    tag, path = Tag(name, snapshot, started_ms := log.runtime.now_ms(), lifetime_ms), tag_path(name)
+    tag, path = Tag(name, snapshot, log.runtime.now_ms(), lifetime_ms), tag_path(name)
     taken = AlreadyExistsError(f"Table {log.name} has a tag {name!r}. Delete it, or choose another name.")
     log.storage.check_spelling(path)
     if log.storage.read(path) is not None:
         raise taken
     data, deadline = tag.to_json(), Deadline(log.runtime)
     hold, may_yet_land = Hold(log, LiveFiles(snapshot), may_move_on=False), False
+    stalled = DeadlineExceededError(f"Creating tag {name!r} stalled for too long to be safe. Try again.")
+
+    def check_hold() -> None:
+        if hold.has_lapsed():
+            raise stalled
+
     try:
         log.snapshots.require(snapshot.id)
         wait_for_deleters(log, path, deadline)  # so that giving up usually leaves nothing
         while True:
             may_yet_land = log.storage.remote
-            if not log.storage.create(path, data):
+            if not log.storage.create(path, data, check_hold):
                 raise taken
             may_yet_land = False
-            if log.runtime.now_ms() - started_ms > _LONGEST_STALL_MS:
+            if log.storage.remote and hold.has_lapsed():
                 delete_if(log, path, lambda: log.storage.read(path) == data)
-                raise DeadlineExceededError(
-                    f"Creating tag {name!r} stalled for too long to be safe. Try again."
-                )
+                raise stalled
             wait_for_deleters(log, path, deadline)
             if log.storage.read(path) == data:
                 return

@@ -183,9 +183,11 @@ class Tail:
         chunks = self._read(head, wanted, cursor.offsets) if wanted else []
         offsets = {**cursor.offsets, **{chunk.bucket_id: chunk.end for chunk in chunks}}
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
-        progress = cursor.progress
+        progress = before = self._after_resets(cursor.progress)
         if not may_gain:
-            progress = self._progress(cursor, offsets, target, is_end=is_end, is_caught_up=is_caught_up)
+            progress = self._progress(
+                cursor._replace(progress=before), offsets, target, is_end=is_end, is_caught_up=is_caught_up
+            )
         with self._lock:
             if cursor is self._cursor:
                 self._cursor = cursor._replace(
@@ -193,7 +195,7 @@ class Tail:
                     progress=progress,
                     caught_up_with=state if is_caught_up else cursor.caught_up_with,
                 )
-                self._buffer.extend(chunks)
+                self._buffer.extend(chunks if before == cursor.progress else [before, *chunks])
                 self._buffered_bytes += sum(chunk.held_bytes for chunk in chunks)
                 if self._buffer and isinstance(self._buffer[-1], _Progress):
                     self._buffer.pop()
@@ -294,12 +296,14 @@ class Tail:
             reached = log.snapshots.get(next_id - 1)
         if reached is None or not (is_caught_up or is_consumed(log, reached, offsets, cursor.buckets)):
             return before._replace(is_end=False)
-        state = log.known_state()  # a reset since then takes both back
-        watermark_ms = highest(
-            watermark_as_of(state, before.snapshot_id, before.watermark_ms),
-            watermark_as_of(state, reached.id, reached.watermark),
-        )
+        reached_ms = watermark_as_of(log.known_state(), reached.id, reached.watermark)
+        watermark_ms = highest(before.watermark_ms, reached_ms)
         return _Progress(reached.id, watermark_ms, is_end and reached is target)
+
+    def _after_resets(self, progress: _Progress) -> _Progress:
+        """A reset of the table's watermark takes ours back, ahead of the rows that follow it."""
+        watermark_ms = watermark_as_of(self._log.known_state(), progress.snapshot_id, progress.watermark_ms)
+        return progress._replace(watermark_ms=watermark_ms)
 
     def _restart(self, buckets: frozenset[int], paused: frozenset[int], reached: _Progress) -> None:
         self.course += 1

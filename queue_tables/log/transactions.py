@@ -21,6 +21,7 @@ from queue_tables.log.position import Position
 from queue_tables.log.search import Offsets, first_unconsumed
 from queue_tables.log.staging import Staged
 from queue_tables.log.state import QueueState
+from queue_tables.log.watermarks import watermark_as_of
 from queue_tables.log.writer import Writer
 
 _MARKER_VERSION = 1
@@ -70,13 +71,17 @@ class Transactions:
         """Store a step's results, or raise AlreadyTransformedError."""
 
         self._anchor = anchor = anchor_for(self._source, step.ends, self._anchor)
+        known, head = self._source.known_state(), self._source.snapshots.head
+        if known.watermark_resets and step.watermark_ms is not None:  # the step may be from before a reset
+            step = step._replace(watermark_ms=head.watermark and min(step.watermark_ms, head.watermark))
 
         def prepare(draft: Draft) -> dict[str, Any]:
             marker = self._marker(draft.state)
             stored = offsets_from_json(marker["offsets"])
             if any(stored.get(bucket_id, start) > start for bucket_id, start in step.starts.items()):
                 raise AlreadyTransformedError
-            watermarks = _with_step(marker["watermarks"], step)
+            seen_id = marker.get("reset", 0)
+            watermarks = _with_step(_after_resets(draft, marker["watermarks"], known, seen_id), step)
             # Other members may have the other buckets, and the output must wait for the slowest.
             if len(watermarks) >= self._source.bucket_count():
                 draft.report_watermark(self._name, min(watermarks.values()), is_closing=False)
@@ -85,6 +90,7 @@ class Transactions:
                 "generation": self._generation,
                 "offsets": offsets_to_json({**stored, **step.ends}),
                 "watermarks": watermarks,
+                "reset": max(seen_id, *known.watermark_resets, 0),
                 "anchor": list(max(anchor, Anchor.from_json(marker.get("anchor")))),
             }
 
@@ -127,6 +133,22 @@ class Transactions:
                 f"Consumer ID {self._consumer_id.name!r} has been reset. Open the consumer again."
             )
         return marker
+
+
+def _after_resets(
+    draft: Draft, watermarks: Mapping[str, int], source: QueueState, seen_id: int
+) -> dict[str, int]:
+    """Pass on the resets of the input's watermark that came after the one at `seen_id`."""
+    source = source._replace(
+        clock_steps={}
+    )  # an undone step only raises a watermark, which later steps pass on
+    lowered = {key: watermark_as_of(source, seen_id, ms) for key, ms in watermarks.items()}
+    if (
+        lowered != watermarks
+        and (allowed_ms := watermark_as_of(source, seen_id, draft.watermark)) != draft.watermark
+    ):
+        draft.reset_watermark(allowed_ms)
+    return {key: ms for key, ms in lowered.items() if ms is not None}
 
 
 def _with_step(watermarks: Mapping[str, int], step: Step) -> dict[str, int]:

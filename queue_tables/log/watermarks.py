@@ -41,7 +41,8 @@ def last_watermark_up_to(log: Log, head: Snapshot, most_ms: int) -> int | None:
     passed_id = snapshots.first(
         lambda one: (watermark_of(one) or 0) > most_ms, snapshots.earliest_id(), head.id
     )
-    return watermark_of(snapshots.get(passed_id - 1))
+    before_ms = watermark_of(snapshots.get(passed_id - 1))
+    return before_ms if (before_ms or 0) <= most_ms else None
 
 
 def table_watermark(state: QueueState, previous: int | None, now_ms: int, idle_ms: int) -> int | None:

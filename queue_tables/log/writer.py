@@ -31,7 +31,7 @@ class Writer:
         self._token = log.runtime.token()
         self._follows_event_time = follows_event_time
         self._has_claimed = False
-        self._raised_ms: int | None = None  # the watermark since the last commit
+        self._raised_ms: int | None = None  # by hand, since the last commit
         self._reported: tuple[int, int | None] = 0, None  # that commit's id, and the watermark in it
         self.mark = ProducerMark(owner="")  # what has been committed under the name
         after_fork(self._become_another)
@@ -78,10 +78,8 @@ class Writer:
         what it returns, unless None, becomes the name's marker. After `is_last` this writer no longer holds
         the table's watermark back. If the commit fails for certain, the staged files are deleted.
         """
-        stager, raised_before, started = self.stager, self._raised_ms, self.log.runtime.monotonic()
+        stager, started = self.stager, self.log.runtime.monotonic()
         placing = stager.placing(staged, deadline)
-        if self._follows_event_time and staged.max_event_ms is not None:
-            self.raise_watermark(staged.max_event_ms - self.log.definition.options.watermark_delay_ms)
 
         def build(draft: Draft) -> tuple[list[int], ProducerMark, int | None]:
             self._check_not_fenced(draft)
@@ -89,7 +87,7 @@ class Writer:
             if is_stale or needs_restaging(self.log, staged, draft.definition):
                 raise _OutdatedError
             self._note_commit(draft, staged, prepare(draft) if prepare else None, is_last=is_last)
-            return placing.place(draft), self.mark_in(draft), self._watermark_in(draft)
+            return placing.place(draft), self.mark_in(draft), self._watermark_in(draft, staged)
 
         while True:
             try:
@@ -110,7 +108,6 @@ class Writer:
             except QueueTablesError as error:
                 if placing.recover(error):
                     continue
-                self._raised_ms = raised_before
                 placing.clean_up(is_committed=False)
                 raise
             self.log.schemas.confirm(started)  # the new snapshot is built on every change before it
@@ -125,14 +122,18 @@ class Writer:
     def _note_commit(self, draft: Draft, staged: Staged, marker: Any, *, is_last: bool) -> None:
         if self.name is not None:
             self._record_under_name(draft, staged.row_count, marker)
-        if (watermark_ms := self._watermark_in(draft)) is not None:
+        if (watermark_ms := self._watermark_in(draft, staged)) is not None:
             draft.report_watermark(self.name or self._token, watermark_ms, is_closing=is_last)
         if late := staged.rows_behind(draft.watermark):
             draft.editor.raise_counter("late_rows", draft.state.late_rows + late)
 
-    def _watermark_in(self, draft: Draft) -> int | None:
+    def _watermark_in(self, draft: Draft, staged: Staged) -> int | None:
         """What this writer reported before a reset of the table's watermark no longer counts."""
-        return highest(watermark_as_of(draft.state, *self._reported), self._raised_ms)
+        event_ms = staged.max_event_ms if self._follows_event_time else None
+        if event_ms is not None:  # the clock may have been corrected since the rows were staged
+            delay_ms = draft.definition.options.watermark_delay_ms
+            event_ms = event_ms - delay_ms if event_ms <= draft.most_event_ms else None
+        return highest(watermark_as_of(draft.state, *self._reported), self._raised_ms, event_ms)
 
     def _check_not_fenced(self, draft: Draft) -> None:
         if self._has_claimed and self.mark_in(draft).owner != self._token:

@@ -7,6 +7,7 @@ snapshot is seen when references are collected again; one that lost it fails cle
 
 import posixpath
 import re
+from contextlib import suppress
 
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
@@ -84,7 +85,17 @@ class _References:
             self._done_to = head.id - 1
             # What an expired snapshot named is garbage, or is named by a later one too.
             if self._add(head):
-                return self._paths | held_and_tagged_paths(log)
+                return (self._paths - self._long_removed()) | held_and_tagged_paths(log)
+
+    def _long_removed(self) -> set[str]:
+        """Data files that manifests mention, though no kept snapshot has them. A hold may have spared them."""
+        log = self._log
+        with suppress(MissingFileError):  # it has expired meanwhile
+            if earliest := log.snapshots.get(log.snapshots.earliest_id()):
+                entries = log.manifests.entries(log.manifests.of(earliest))
+                removed = data_paths(log, (entry.file for entry in entries if entry.is_delete))
+                return removed - data_paths(log, log.files(earliest))
+        return set()
 
     def _add(self, snapshot: Snapshot) -> bool:
         """False if the snapshot has expired."""

@@ -10,13 +10,13 @@ from queue_tables.format.tag import Tag
 from queue_tables.log.holds import read_holds
 from queue_tables.log.log import Log
 from queue_tables.log.manifests import manifest_path
-from queue_tables.log.tags import TAG_FOLDER, read_tag, read_tags
+from queue_tables.log.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
 
 
 def held_and_tagged_paths(log: Log) -> set[str]:
     """Holds first, as one may turn into a tag. A hold that came too late has nothing left to keep."""
     paths: set[str] = set()
-    for snapshot in read_holds(log):
+    for snapshot in (*read_holds(log), *staged_snapshots(log)):
         with suppress(MissingFileError):
             paths |= paths_in_use(log, [snapshot])
     paths = paths.union(*(tagged_paths(log, tag) for tag in read_tags(log)))

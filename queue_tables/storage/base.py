@@ -143,10 +143,11 @@ class Storage(ABC):
             raise MissingFileError(self.describe(path))
         return data
 
-    def create(self, path: str, data: bytes) -> bool:
-        """Create a file only if absent. True if it now durably holds `data`."""
+    def create(self, path: str, data: bytes, once_staged: Callable[[], None] = lambda: None) -> bool:
+        """Create a file only if absent. True if it now durably holds `data`. `once_staged` may raise to give up."""
         staged = self.stage(path, data, {})
         try:
+            once_staged()
             if staged.publish():
                 return True
             stored = self.read(path)

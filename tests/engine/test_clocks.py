@@ -205,3 +205,46 @@ def test_a_watermark_is_reset_to_a_given_time(events, clock):
     earlier = now(clock) - timedelta(hours=1)
 
     assert events.reset_watermark(earlier) == earlier == another_handle(events).watermark()
+
+
+async def test_a_transform_passes_a_reset_of_the_watermark_on(catalog, events, clock):
+    output = catalog.create_table("output", {"at": datetime}, options=WRITE_ONLY)
+
+    async def copy_rows():
+        async with Consumer(events, "etl", follow=False) as consumer:
+            await consumer.transform(lambda batch: batch.to_arrow(), into=output)
+
+    events.write({"at": now(clock)})
+    events.reset_watermark(YEAR_2999)
+    await copy_rows()
+    assert output.watermark() == YEAR_2999
+
+    events.reset_watermark()
+    events.write({"at": (last := now(clock))})
+    await copy_rows()
+    assert output.watermark() == last
+
+
+def test_a_clock_that_jumps_while_a_tag_is_created_leaves_no_broken_tag(table, clock, disk):
+    write_each(table, range(2))
+    other = another_handle(table, clock)
+
+    def jump_and_expire():
+        clock.advance(days=365)
+        other.compact(full=True)
+        other.expire_snapshots(retain=1)
+
+    disk.once("before link", "tag-kept", jump_and_expire)
+
+    table.create_tag("kept")
+    assert numbers(other, tag="kept") == [0, 1]
+
+
+def test_rows_that_a_slow_clock_adds_to_an_idle_table_are_kept_for_their_time(catalog, clock):
+    table = catalog.create_table("numbers", {"n": int}, options={"queue.retention-time": "1 d", **WRITE_ONLY})
+    write_each(table, [0])
+    clock.advance(days=5)
+    write_under_a_wrong_clock(table, clock, -365, [1])
+
+    table.maintain()
+    assert numbers(table) == [1]
