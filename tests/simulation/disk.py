@@ -2,6 +2,8 @@
 
 A file's content and each of a folder's entries become durable separately. A power cut leaves every unsynced
 entry in any of the states that it has had since its folder was synced, and cuts unsynced content anywhere.
+A file's failed sync is reported once, and its content then never becomes durable. A folder's makes the disk
+read-only.
 """
 
 import errno
@@ -12,7 +14,6 @@ import pyarrow as pa
 
 from queue_tables.storage.disk import Disk
 from queue_tables.storage.local import LocalStorage
-from tests.simulation.scheduler import EPOCH_MS
 
 _ROOT = "/warehouse"
 
@@ -22,6 +23,10 @@ class _File:
     modified_ms: int
     data: bytes = b""
     synced_size: int = 0
+    has_failed_sync: bool = False
+
+    def synced_copy(self):
+        return _File(self.modified_ms, self.data, len(self.data))
 
 
 @dataclass
@@ -33,6 +38,9 @@ class _Folder:
         self.earlier.setdefault(name, []).append(self.entries.pop(name, None))
         if node is not None:
             self.entries[name] = node
+
+    def synced_copy(self):
+        return _Folder({name: node.synced_copy() for name, node in self.entries.items()})
 
     def files(self, prefix):
         for name, node in self.entries.items():
@@ -77,6 +85,14 @@ class Drive:
     def cut_power(self):
         self._top.cut_power(self.scheduler.random)
 
+    def back_up(self, folder):
+        """A durable copy of a table's folder, as a snapshot of the file system would take it."""
+        return self.find(f"{_ROOT}/{folder}").synced_copy()
+
+    def restore(self, folder, backup):
+        parent, _, name = f"{_ROOT}/{folder}".rstrip("/").rpartition("/")
+        self.find(parent).entries[name] = backup.synced_copy()
+
     def find(self, path):
         node = self._top
         for name in path.split("/"):
@@ -101,7 +117,7 @@ class SimulatedDisk(Disk):
 
     def create(self, path):
         self._begin("create", path, needs_space=True)
-        file = _File(EPOCH_MS + int(1000 * self._drive.scheduler.now))
+        file = _File(self._drive.scheduler.wall_ms)
         self._set(path, file)
         return file
 
@@ -114,7 +130,11 @@ class SimulatedDisk(Disk):
 
     def sync_file(self, descriptor):
         self._begin("sync file", "")
-        descriptor.synced_size = len(descriptor.data)
+        if self._drive.faults.happens("failed file sync"):
+            descriptor.has_failed_sync = True
+            raise _error(errno.EIO)
+        if not descriptor.has_failed_sync:
+            descriptor.synced_size = len(descriptor.data)
 
     def close(self, descriptor):
         pass
@@ -124,6 +144,9 @@ class SimulatedDisk(Disk):
         if is_after_link:
             self._drive.faults.before_name_is_synced(self._process)
         self._begin("sync folder", path, is_decisive=is_after_link)
+        if self._drive.faults.happens("journal aborted", is_decisive=is_after_link):
+            self._drive.faults.abort_journal()
+            raise _error(errno.EROFS)
         self._existing(path).earlier.clear()
 
     def link(self, source, target):
@@ -192,6 +215,8 @@ class SimulatedDisk(Disk):
         faults = self._drive.faults
         if faults.before(self._process, operation, _relative(path), is_decisive=is_decisive):
             raise _error(errno.EIO)
+        if faults.is_read_only and operation not in ("read", "list", "walk"):
+            raise _error(errno.EROFS)
         if needs_space and faults.is_full:
             raise _error(errno.ENOSPC)
 
@@ -206,7 +231,8 @@ class SimulatedDisk(Disk):
 
     def _publish(self, path, file):
         self._set(path, file)
-        self._drive.observer.published(_relative(path), file.data, self._process)
+        if isinstance(file, _File):
+            self._drive.observer.published(_relative(path), file.data, self._process)
 
 
 def _relative(path):

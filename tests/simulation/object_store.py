@@ -28,6 +28,14 @@ class Bucket:
     def paths(self):
         return list(self.objects)
 
+    def back_up(self, folder):
+        return {key: value for key, value in self.objects.items() if key.startswith(folder)}
+
+    def restore(self, folder, backup):
+        self.objects = {
+            key: value for key, value in self.objects.items() if not key.startswith(folder)
+        } | backup
+
     def put(self, key, data, process, *, is_exclusive):
         if is_exclusive and key in self.objects:
             return False

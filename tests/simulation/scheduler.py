@@ -23,6 +23,7 @@ class Scheduler:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now = 0.0
+        self.clock_error_seconds = 0  # of the machine that all processes run on
         self.trace = []
         self.events = Counter()
         self.failure = None
@@ -32,6 +33,10 @@ class Scheduler:
         self._baton = _held_lock()
         self._threads = []
         self._running = 0
+
+    @property
+    def wall_ms(self):
+        return EPOCH_MS + int(1000 * (self.now + self.clock_error_seconds))
 
     def record(self, *what):
         if not self.is_halted:
@@ -105,7 +110,7 @@ class Process(Runtime):
         self._scheduler, self._skew_seconds = scheduler, skew_seconds
 
     def now_ms(self):
-        return EPOCH_MS + int(1000 * (self._scheduler.now + self._skew_seconds))
+        return self._scheduler.wall_ms + int(1000 * self._skew_seconds)
 
     def monotonic(self):
         return 1000 + self._scheduler.now + self._skew_seconds

@@ -1,17 +1,20 @@
 """With a safeguard taken out of the engine, the checker finds a broken promise."""
 
+import errno
+from contextlib import suppress
 from functools import partial
 from unittest import mock
 
 import pytest
 
 from queue_tables.errors import QueueTablesError
+from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.staging import KeyedPlacing
-from queue_tables.log import consumer_ids, tags, transactions, writer
+from queue_tables.log import clock, consumer_ids, draft, sweep_fence, tags, transactions, writer
 from queue_tables.log.gate import Gate
-from queue_tables.log.snapshots import SNAPSHOT_FOLDER
+from queue_tables.log.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
 from queue_tables.log.writer import Writer
-from queue_tables.maintenance import expire, retention
+from queue_tables.maintenance import expire, removal, retention
 from queue_tables.storage.local import LocalStorage
 from tests.simulation import faults
 from tests.simulation.actors import alterers, maintainers, members, producers, readers, taggers
@@ -20,12 +23,20 @@ from tests.simulation.disk import SimulatedDisk
 from tests.simulation.kinds import APPEND, SUMS, KeyedKind
 from tests.simulation.object_store import SimulatedStore
 from tests.simulation.world import simulate
+from tests.simulation.worlds import base
+from tests.simulation.worlds.namesakes import Namesakes
+from tests.simulation.worlds.restores import Restores
 
 ON_DISK, ON_OBJECT_STORE = range(0, 1000, 2), range(1, 1000, 2)
 EVERYWHERE = range(1000)
 LOOKED_UP_SUMS = KeyedKind({**SUMS, "changelog-producer": "lookup"}, ["+I"])
 PRODUCER, TAGGER = ("producer", producers.produce), ("tagger", taggers.tag)
 ALTERER, RESCALER = ("alterer", alterers.alter), ("rescaler", alterers.rescale)
+OVERWRITER = "overwriting producer", producers.overwrite
+SWEEPER = (
+    "maintainer",
+    lambda world, process: maintainers.maintain(world, process, world.source, [maintainers.sweep]),
+)
 TAIL = "tail", readers.follow
 NAMED = "named producer", partial(producers.produce, name="named")
 MEMBER = "member", partial(members.consume, consumer_id="group", pin="snapshot")
@@ -35,10 +46,10 @@ EXPIRER = (
 )
 
 
-def assert_some_seed_breaks(promise, seeds, kind=APPEND, roles=None):
+def assert_some_seed_breaks(promise, seeds, kind=APPEND, roles=None, world=None):
     """A seed may first trip over another consequence of the same damage, so the search goes on."""
     for seed in seeds:
-        failure = simulate(seed, kinds=[kind], roles=roles).failure
+        failure = simulate(seed, kinds=[kind], roles=roles, world=world).failure
         if isinstance(failure, BrokenPromiseError) and str(failure).startswith(promise):
             return
         if not isinstance(failure, BrokenPromiseError | QueueTablesError | None):
@@ -49,6 +60,11 @@ def assert_some_seed_breaks(promise, seeds, kind=APPEND, roles=None):
 @pytest.fixture
 def many_power_cuts(monkeypatch):
     monkeypatch.setitem(faults.RATES, "power cut before a sync", 0.2)
+
+
+@pytest.fixture
+def many_wrong_clocks(monkeypatch):
+    monkeypatch.setitem(faults.RATES, "clock set wrong", 0.002)
 
 
 def test_without_the_sync_of_files_a_power_cut_damages_a_snapshot(monkeypatch, many_power_cuts):
@@ -121,7 +137,7 @@ def test_without_the_stored_position_a_transform_repeats_a_result(monkeypatch):
 
 
 def test_without_the_hold_before_a_tag_expiry_takes_its_files(monkeypatch):
-    monkeypatch.setattr(tags, "Hold", mock.Mock())
+    monkeypatch.setattr(tags, "Hold", lambda *_, **__: mock.Mock(has_lapsed=lambda: False))
 
     assert_some_seed_breaks("A tag has its files", EVERYWHERE, roles=[PRODUCER, TAGGER, TAGGER, EXPIRER])
 
@@ -165,4 +181,85 @@ def test_when_a_pin_follows_the_head_it_passes_unconsumed_snapshots(monkeypatch)
 
     assert_some_seed_breaks(
         "An established pin passes only consumed snapshots", EVERYWHERE, roles=[PRODUCER, MEMBER]
+    )
+
+
+def test_when_a_folders_failed_sync_is_passed_over_a_commit_is_lost(monkeypatch):
+    sync_folder = SimulatedDisk.sync_folder
+
+    def pass_over_read_only(disk, path):
+        try:
+            sync_folder(disk, path)
+        except OSError as error:
+            if error.errno != errno.EROFS:
+                raise
+
+    monkeypatch.setitem(faults.RATES, "journal aborted", 0.005)
+    monkeypatch.setattr(SimulatedDisk, "sync_folder", pass_over_read_only)
+
+    assert_some_seed_breaks("What a user was given is durable", ON_DISK, roles=[PRODUCER])
+
+
+def test_when_a_files_failed_sync_is_tried_again_a_power_cut_damages_a_snapshot(monkeypatch, many_power_cuts):
+    sync_file = SimulatedDisk.sync_file
+
+    def try_twice(disk, descriptor):
+        with suppress(OSError):
+            sync_file(disk, descriptor)
+        sync_file(disk, descriptor)
+
+    monkeypatch.setattr(SimulatedDisk, "sync_file", try_twice)
+
+    assert_some_seed_breaks("A snapshot's files are durable", ON_DISK, roles=[PRODUCER])
+
+
+def test_when_an_overwrite_leaves_rows_the_table_differs_from_its_model(monkeypatch):
+    monkeypatch.setattr(removal, "replace_records", lambda *arguments: None)
+
+    assert_some_seed_breaks("A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [PRODUCER, OVERWRITER])
+
+
+@pytest.mark.parametrize("seeds", [ON_DISK, ON_OBJECT_STORE], ids=["disk", "object store"])
+def test_without_a_check_of_the_tables_identity_a_dropped_table_takes_writes(monkeypatch, seeds):
+    def peek_at_anything(self, snapshot_id):
+        data = self._storage.read(path := snapshot_path(snapshot_id))
+        return data and Snapshot.from_json(data, path)
+
+    monkeypatch.setattr(LocalStorage, "guard", lambda self, check: None)
+    monkeypatch.setattr(Gate, "check_identity", lambda self: None)
+    monkeypatch.setattr(Snapshots, "peek", peek_at_anything)
+    if seeds is ON_DISK:  # as when the check came before the files were staged
+        monkeypatch.setattr(Snapshots, "is_intact", lambda self, snapshot: True)
+
+    assert_some_seed_breaks("A dropped table acknowledges nothing", seeds, world=Namesakes)
+
+
+def test_without_anchors_a_restore_makes_a_transform_skip_rows(monkeypatch):
+    monkeypatch.setattr(Snapshots, "has_had", lambda self, snapshot_id, fingerprint: True)
+
+    assert_some_seed_breaks("After a restore no row is skipped in silence", EVERYWHERE, world=Restores)
+
+
+def test_when_commit_times_only_rise_a_fast_clock_dates_all_later_commits(monkeypatch, many_wrong_clocks):
+    def only_rising(steps, parent, now_ms):
+        return max(now_ms, parent.time_ms), steps
+
+    monkeypatch.setattr(draft, "next_commit_time", only_rising)
+    monkeypatch.setattr(clock, "next_commit_time", only_rising)
+
+    assert_some_seed_breaks("Commit times are in order and past", ON_DISK, roles=[PRODUCER])
+
+
+def test_when_watermarks_only_rise_a_fast_clock_makes_all_later_rows_late(monkeypatch, many_wrong_clocks):
+    monkeypatch.setattr(draft.Draft, "reset_watermark_if_ahead", lambda self: None)
+
+    assert_some_seed_breaks("A watermark is not far beyond the clock", ON_DISK, roles=[PRODUCER])
+
+
+def test_when_the_orphan_fence_only_rises_a_fast_clock_stops_all_commits(monkeypatch, many_wrong_clocks):
+    monkeypatch.setattr(base, "_MAX_STEPS_AFTER_STORM", 3000)
+    monkeypatch.setattr(sweep_fence, "_SHORTEST_SPAN_MS", 2**63)
+
+    assert_some_seed_breaks(
+        "Without faults everyone makes progress", ON_DISK, roles=[PRODUCER, PRODUCER, SWEEPER]
     )

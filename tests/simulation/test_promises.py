@@ -18,6 +18,9 @@ FAULTS = {
     "everything paused",
     "out of space",
     "transient error",
+    "clock set wrong",
+    "failed file sync",
+    "journal aborted",
     "lost reply",
     "late put",
     "exists against own write",
@@ -54,6 +57,11 @@ CONSEQUENCES = {
     "rows of an older schema",
     "rows staged again",
     "rolled back",
+    "overwritten",
+    "table created again",
+    "dropped under a client",
+    "table restored",
+    "position reset",
 }
 
 

@@ -1,9 +1,13 @@
 """Producers. As with the real one, a commit that fails for good ends the producer."""
 
+import itertools
+
 from queue_tables.errors import CommitFailedError, CommitUnknownError, FencedError
 from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.writer import Writer
 from queue_tables.maintenance.maintainer import MaintenanceReport
+from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import log_of, maintainer_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.rows import rows_of
@@ -34,17 +38,32 @@ def produce(world, process, name=None):
         world.think(process)
 
 
-def _send(world, process, writer, number, *, is_last):
+def overwrite(world, process):
+    """Now and then replaces all rows with one, as `Table.write(overwrite=True, force=True)` does."""
+    writer = Writer(log_of(world.open(process, world.source)))
+    for number in itertools.count(1):
+        process.sleep(process.random.uniform(0, 1.5))
+        if world.is_calm:
+            break
+        _send(world, process, writer, number, is_last=True, overwrites=True)
+        world.note("overwritten")
+    world.retire(process)
+
+
+def _send(world, process, writer, number, *, is_last, overwrites=False):
     random, check = process.random, world.producers
     stager = writer.follow_schema() if random.random() < 0.5 else writer.stager
-    ids, definition = world.new_ids(random.randint(1, 3)), stager.definition
+    ids, definition = world.new_ids(1 if overwrites else random.randint(1, 3)), stager.definition
     records = [
         world.kind.record(random, definition.visible, id_, process.now_ms() - random.randrange(500))
         for id_ in ids
     ]
+    if overwrites:
+        records = [{**record, "_kind": "+I"} if "_kind" in record else record for record in records]
     batch = Batch(
         writer.name or process.name, writer.name is not None, number, rows_of(records, definition.schema)
     )
+    batch.overwrites = overwrites
     staged = stager.stage(stager.conform(records))
     if is_written_out := random.random() < 0.2:  # as for a batch that is too large to hold
         stager.write_out(staged)
@@ -58,11 +77,14 @@ def _send(world, process, writer, number, *, is_last):
                 held_under = world.source.history.schemas_since(0)[staged.last.schema_id]
                 batch.restaged[schema.id] = rows_of(staged.last.rows.to_pylist(), held_under)
                 world.note("rows staged again")
+        if overwrites:
+            remove_rows(writer.log, draft, rewrites, None, force=True)
         return number
 
     deadline = CommitDeadline(writer.log, world.timeout(process))
     try:
-        snapshot_id, starts = writer.commit(staged, deadline, prepare=prepare, is_last=is_last)
+        with Rewrites(writer.log, deadline) as rewrites:
+            snapshot_id, starts = writer.commit(staged, deadline, prepare=prepare, is_last=is_last)
     except CommitUnknownError:
         world.note("commit unknown")
         raise

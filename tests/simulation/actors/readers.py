@@ -95,6 +95,9 @@ def scan(world, process):
                     _scan_latest(world, process, table)
             except OffsetGoneError as error:
                 world.source.check_gone(error)
+            except NotFoundError as error:
+                was_altered = len(history.schemas_since(0)) > 1
+                require(was_altered and _lost_a_column(error), "A scan that has begun ends", error)
         world.think(process)
     world.retire(process)
 
@@ -132,10 +135,16 @@ def _scan_earlier(world, process, table):
         batches, boundary = table.scan(snapshot=snapshot_id), marks["boundary"]
         rows = _read_slowly(world, process, batches, snapshot_id)
     except NotFoundError as error:
+        if _lost_a_column(error):
+            raise
         is_late = snapshot_id < (marks["boundary"] if boundary is None else boundary)
         require(is_late, "A scan that has begun outlives its snapshot", snapshot_id, error)
     else:
         world.source.check_scan([snapshot_id], rows, is_past=True)
+
+
+def _lost_a_column(error):
+    return "was dropped during this read" in str(error)
 
 
 def _read_slowly(world, process, batches, snapshot_id):

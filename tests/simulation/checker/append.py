@@ -18,7 +18,7 @@ class AppendModel:
         self._history = history
         self._states = {0: _State({}, {})}
 
-    def apply(self, version, sent):
+    def apply(self, version, sent, *, overwrites):
         """Take in the next snapshot, which stores the rows `sent`, if they are known.
 
         Returns the id, bucket and offset of each row that it adds.
@@ -42,7 +42,7 @@ class AppendModel:
                 _check_same(
                     stored, before[file.start : file.end], version, "A row keeps its offset and values"
                 )
-        self._check_offsets(version, offsets, added)
+        self._check_offsets(version, offsets, added, overwrites)
         if sent is not None:
             stored = sorted((row for row, _, _ in added), key=lambda row: row["id"])
             _check_same(stored, sent, version, "A batch is stored whole")
@@ -73,10 +73,10 @@ class AppendModel:
         rows, offsets = self._states[snapshot_id]
         return [rows[bucket_id][offset] for bucket_id in sorted(rows) for offset in offsets[bucket_id]]
 
-    def _check_offsets(self, version, offsets, added):
+    def _check_offsets(self, version, offsets, added, overwrites):
         snapshot_id, target_id = version.snapshot.id, self._history.rollback_target(version)
-        before = self._states[target_id or snapshot_id - 1].offsets
-        may_trim = target_id is None and self._history.definition.options.has_retention
+        before = {} if overwrites else self._states[target_id or snapshot_id - 1].offsets
+        may_trim = target_id is None and not overwrites and self._history.definition.options.has_retention
         for bucket_id, kept in offsets.items():
             expected = [*before.get(bucket_id, ()), *(offset for _, key, offset in added if key == bucket_id)]
             trimmed = len(expected) - len(kept) if may_trim else 0

@@ -33,6 +33,8 @@ class History:
         ]  # by snapshot id
         self.contents = {}
         self.rollbacks = {}  # by process, the snapshot that it is rolling back to
+        self.has_reset_watermark = False
+        self.passes_on_resets = lambda: False  # for a transform's output, whether its input has had one
         self._decoded = {}
         self._revealed_id = 0
 
@@ -72,9 +74,13 @@ class History:
         if snapshot.id <= before.id:
             return None
         require(snapshot.id == before.id + 1, "Snapshot ids have no hole", snapshot.id, before.id)
-        require(
-            (snapshot.watermark or 0) >= (before.watermark or 0), "A watermark never goes back", snapshot.id
-        )
+        if (snapshot.watermark or 0) < (before.watermark or 0):
+            require(
+                snapshot.time_ms < before.time_ms or self.passes_on_resets(),
+                "A watermark goes back only with the clock",
+                snapshot.id,
+            )
+            self.has_reset_watermark = True
         metadata, entries = self._listed(snapshot.manifest_lists)
         files = self._live_files(entries)
         table_paths = frozenset({*metadata, *files, *_side_files(snapshot), *self._index_paths(snapshot)})

@@ -25,10 +25,12 @@ class KeyedModel:
         self._states = {0: _State({}, {}, {}, {})}
         self._has_whole_changes = self._options.changelog_producer in ("lookup", "full-compaction")
 
-    def apply(self, version, sent):
+    def apply(self, version, sent, *, overwrites):
         snapshot, schema = version.snapshot, version.schema
         before = self._states[snapshot.id - 1]
         rows = dict(self._states[self._history.rollback_target(version) or snapshot.id - 1].rows)
+        if overwrites:
+            rows.clear()
         for row in sent or ():
             self._merge(rows, row)
         rows = _visible(rows, schema)
@@ -39,7 +41,7 @@ class KeyedModel:
             top = [file for file in version.files.values() if file.level == self._options.top_level]
             told, _ = self._merged(version, top)
         changes, replayed = dict(before.changes), _visible(_united(before.told), schema)
-        for file in self._change_files(version):
+        for file in self._change_files(version, overwrites):
             records = self._history.rows_in(file)
             changes[file.bucket_id] = (*changes.get(file.bucket_id, ()), *records)
             for record in records:
@@ -116,10 +118,12 @@ class KeyedModel:
             self._merge(by_bucket.setdefault(bucket_id, {}), record, is_whole=is_whole)
         return {bucket_id: _visible(rows, version.schema) for bucket_id, rows in by_bucket.items()}, homes
 
-    def _change_files(self, version):
-        if self._options.changelog_producer == "none" and version.snapshot.commit_kind == "APPEND":
+    def _change_files(self, version, overwrites):
+        if self._options.changelog_producer == "none" and (
+            overwrites or version.snapshot.commit_kind == "APPEND"
+        ):
             known = self._history.versions[version.snapshot.id - 1].files
-            return [file for path, file in version.files.items() if path not in known]
+            return [*version.changelog, *(file for path, file in version.files.items() if path not in known)]
         return version.changelog
 
     def _replay(self, rows, record, version):

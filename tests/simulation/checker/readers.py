@@ -48,7 +48,7 @@ class ReaderCheck:
                 snapshot_id -= 1
         records = model.records(bucket_id, start, end)
         if self._names is None:
-            is_same = self._table.is_shown(given, records, snapshot_id)
+            is_same = self._table.is_shown(given, records, snapshot_id, is_consumer=True)
         else:
             is_same = given == [{name: record[name] for name in self._names} for record in records]
         require(is_same, "Delivered rows are the stored ones", bucket_id, start, given, records)
@@ -59,8 +59,12 @@ class ReaderCheck:
     def watermark(self, watermark_ms):
         if watermark_ms == self._watermark_ms:
             return
-        require((watermark_ms or 0) > (self._watermark_ms or 0), "A consumer's watermark never goes back")
+        has_risen = (watermark_ms or 0) > (self._watermark_ms or 0)
+        is_allowed = has_risen or self._table.history.has_reset_watermark
+        require(is_allowed, "A consumer's watermark goes back only with the table's")
         self._watermark_ms = watermark_ms
+        if watermark_ms is None:
+            return
         snapshot_id = self._table.history.first_with_watermark(watermark_ms)
         self._table.history.reveal(snapshot_id)
         for key, end in self._table.model.ends(snapshot_id).items():

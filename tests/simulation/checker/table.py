@@ -102,11 +102,11 @@ class TableCheck:
         garbage = [path for path in unused if not (_PERMANENT.fullmatch(path) or _REGISTER.fullmatch(path))]
         require(not garbage, "Garbage goes", *garbage)
 
-    def is_shown(self, given, rows, snapshot_id, *, is_past=False):
-        """An append table's read that outlives its files goes on in merged ones, which lack dropped columns."""
+    def is_shown(self, given, rows, snapshot_id, *, is_past=False, is_consumer=False):
+        """An append table's consumer that outlives its files goes on in merged ones, which lack dropped columns."""
         history = self.history
         schemas = history.schemas_since(snapshot_id)
-        is_replanned = not history.definition.is_keyed and history.has_lost_files(snapshot_id)
+        is_replanned = is_consumer and not history.definition.is_keyed and history.has_lost_files(snapshot_id)
         return shows(given, rows, schemas[:1] if is_past else schemas, schemas[-1] if is_replanned else None)
 
     def batch_of(self, snapshot):
@@ -124,7 +124,8 @@ class TableCheck:
     def _committed(self, version):
         snapshot, batch = version.snapshot, self.batch_of(version.snapshot)
         self.schemas.committed(version)
-        added = self.model.apply(version, batch and batch.rows_under(version.schema))
+        sent, overwrites = batch and batch.rows_under(version.schema), bool(batch and batch.overwrites)
+        added = self.model.apply(version, sent, overwrites=overwrites)
         self.note(f"{snapshot.commit_kind} commit", self.history.definition.name, snapshot.id)
         self._check_protected_rows()
         for listener in self.listeners:

@@ -15,6 +15,7 @@ class Batch:
     is_named: bool
     number: int
     rows: list
+    overwrites: bool = False
     has_failed: bool = False
     is_stale: bool = False  # so it may have been routed again, which keeps only each key's order
     restaged: dict = field(default_factory=dict, repr=False)  # by schema id, the rows as the writer held them
@@ -96,6 +97,7 @@ class TransformCheck:
     def __init__(self, source, group, output):
         self._source, self._group, self._output = source, group, output
         self._counts = {0: {}}  # by snapshot of the output, how many results each source bucket has
+        output.history.passes_on_resets = lambda: source.history.has_reset_watermark
         output.listeners.append(self._committed)
 
     @property

@@ -1,0 +1,123 @@
+"""One table of any kind, with every actor, and a checker that follows each file as it appears or goes."""
+
+from contextlib import suppress
+from functools import partial
+
+from queue_tables.errors import NotFoundError
+from queue_tables.table import log_of
+from tests.simulation.actors import alterers, maintainers, members, operators, producers, readers, taggers
+from tests.simulation.checker import clocks
+from tests.simulation.checker.violation import require
+from tests.simulation.checker.warehouse import folder_of
+from tests.simulation.checker.writers import ProducersCheck, TransformCheck
+from tests.simulation.kinds import APPEND
+from tests.simulation.worlds.base import World, eager_maintenance
+
+_LONGER_THAN_ANY_CLOCK_ERROR_SECONDS = 4000 * 86_400
+
+
+class OneTable(World):
+    def __init__(self, scheduler, kinds, *, is_on_disk):
+        super().__init__(scheduler, is_on_disk=is_on_disk)
+        self.kind = self._random.choice(kinds)
+        self.source = self._create("source", self.kind)
+        self.producers = ProducersCheck(self.source)
+        self.output = self._transform = None
+
+    def open(self, process, check):
+        return self.catalog(process).table(check.history.definition.name)
+
+    def finish(self):
+        if self._transform is not None:
+            require(self._transform.is_caught_up, "A transform yields every result")
+        for check in filter(None, (self.source, self.output)):
+            self._finish(check)
+
+    def cast(self):
+        random, changers = self._random, self._cast_changers()
+        roles = [("producer", producers.produce)] * random.randint(1, 2)
+        roles += [("named producer", partial(producers.produce, name="named"))] * random.choice((0, 0, 1, 2))
+        for chores in ([maintainers.expire], maintainers.CHORES, random.sample(maintainers.CHORES, 2)):
+            if random.random() < 0.75:
+                roles.append(("maintainer", partial(maintainers.maintain, check=self.source, chores=chores)))
+        if not self.source.history.definition.is_keyed and random.random() < 0.1:
+            return [*roles, *changers, ("restorer", alterers.roll_back)]  # no reader's check knows of gaps
+        if not self.source.history.definition.is_keyed and random.random() < 0.1:
+            roles.append(("overwriting producer", producers.overwrite))
+            return [
+                *roles,
+                *changers,
+                ("tail", readers.follow),
+            ]  # a forced overwrite passes over consumer IDs
+        roles += [("tail", readers.follow)] * random.randint(0, 1)
+        roles += [("scan", readers.scan)] * random.choice((0, 0, 1))
+        roles += [("get", readers.get)] * (self.source.history.definition.is_keyed and random.randint(0, 1))
+        # Pins hold expiry back, and a crowd leaves each actor few steps.
+        return [*roles, *changers, *([] if changers and random.random() < 0.5 else self._cast_groups())]
+
+    def _cast_groups(self):
+        random, is_keyed = self._random, self.source.history.definition.is_keyed
+        roles = [("operator", operators.rewind)] * random.choice((0, 0, 1))
+        pins = ("snapshot",) if is_keyed else ("snapshot", "rows")
+        wait = random.choice((0, 6, 12)) if is_keyed else 0  # so that there is a state to start with
+        consume = partial(members.consume, consumer_id="group", pin=random.choice(pins), after_snapshots=wait)
+        roles += [("member", consume)] * random.choice((0, 1, 2, 3))
+        if not is_keyed and random.random() < 0.5:
+            self.output = self._create("output", APPEND)
+            self._transform = TransformCheck(self.source, self.source.group("copy"), self.output)
+            transform = partial(members.transform, consumer_id="copy", pin=random.choice(pins))
+            roles += [("transformer", transform)] * random.choice((1, 2, 2))
+            maintain = partial(maintainers.maintain, check=self.output, chores=maintainers.CHORES)
+            roles += [("maintainer", maintain)] * random.randint(0, 1)
+        return roles
+
+    def _cast_changers(self):
+        random, definition = self._random, self.source.history.definition
+        roles = [("tagger", taggers.tag)] * random.choice((0, 0, 0, 1, 2))
+        roles += [("alterer", alterers.alter)] * random.choice((0, 0, 0, 1, 2))
+        roles += [("rescaler", alterers.rescale)] * (not definition.is_dynamic and random.random() < 0.2)
+        roles += [("overwriting producer", producers.overwrite)] * (
+            definition.is_keyed and random.random() < 0.2
+        )
+        roles += [("restorer", alterers.roll_back)] * (definition.is_keyed and random.random() < 0.2)
+        return roles
+
+    def _create(self, name, kind):
+        random = self._random
+        options = {
+            **eager_maintenance(random),
+            "queue.watermark-delay": random.choice(("0 ms", "200 ms")),
+            "queue.watermark-idle-timeout": random.choice(("500 ms", "1 min")),
+        }
+        table = kind.create(self.catalog(self._director), name, random, options)
+        return self._check.watch(log_of(table).definition, kind.model_type, self.medium)
+
+    def _finish(self, check):
+        table = self.open(self._director, check)
+        table.verify()
+        for name in sorted(check.tags.stored):
+            taggers.read_tag(check, table, name)
+            with check.tags.deleting(name, self._director):
+                table.delete_tag(name)
+        if check.history.definition.is_keyed:
+            table.compact(full=True)
+            check.model.check_all_is_told()
+        for name, group in check.groups.items():
+            group.release()
+            with suppress(NotFoundError):
+                table.delete_consumer(name, force=True)
+        table.maintain()
+        clocks.check_recovery(table, check, self._director)
+        if self.has_had_a_wrong_clock:
+            self._director.sleep(_LONGER_THAN_ANY_CLOCK_ERROR_SECONDS)  # an orphan's age counts from its date
+            table.maintain()
+        table.remove_orphans(0)
+        table.remove_orphans(0)  # what a dead tagger's staged file kept until the first
+        table.expire_snapshots(retain=1)
+        table.verify()
+        check.check_scan([check.history.head.id], table.read().to_pylist())
+        check.schemas.check_reported(table.schema, check.schemas.acknowledged_id)
+        folder = folder_of(table.name)
+        check.check_no_garbage(
+            [path[len(folder) :] for path in self.medium.paths() if path.startswith(folder)]
+        )

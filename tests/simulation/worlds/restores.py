@@ -1,0 +1,126 @@
+"""A transform's input or output is restored from an older copy, time after time, while the other goes on.
+
+Whoever gets an error applies its remedy. In the end the output must have the result of every row of the input.
+"""
+
+from queue_tables.errors import FencedError, HistoryMismatchError
+from queue_tables.log.commit import CommitDeadline
+from queue_tables.log.group import GroupMember
+from queue_tables.log.tail import Tail
+from queue_tables.log.transactions import AlreadyTransformedError, Step, Transactions
+from queue_tables.table import log_of
+from tests.simulation.actors import maintainers
+from tests.simulation.actors.errors import surviving_faults
+from tests.simulation.checker.violation import require
+from tests.simulation.checker.warehouse import folder_of
+from tests.simulation.object_store import MAX_PUT_DELAY_SECONDS
+from tests.simulation.worlds.base import World, eager_maintenance
+
+_INPUT, _OUTPUT, _CONSUMER_ID = "default.input", "default.output", "copy"
+
+
+class Restores(World):
+    def __init__(self, scheduler, *, is_on_disk):
+        super().__init__(scheduler, is_on_disk=is_on_disk)
+        self._settling_seconds = 0 if is_on_disk else MAX_PUT_DELAY_SECONDS
+        self._is_stopped = self._needs_reset = False
+        for name in (_INPUT, _OUTPUT):
+            options = eager_maintenance(self._random)
+            self.catalog(self._director).create_table(name, {"id": int}, buckets=2, options=options)
+
+    def cast(self):
+        roles = [("producer", Restores._produce)] * self._random.randint(1, 2)
+        roles += [("maintainer", Restores._maintain)] * self._random.randint(0, 1)
+        return [*roles, ("transformer", Restores._transform), ("restoring producer", Restores._restore)]
+
+    def finish(self):
+        tables = [self.catalog(self._director).table(name) for name in (_INPUT, _OUTPUT)]
+        given, results = (table.read()["id"].to_pylist() for table in tables)
+        require(set(given) <= set(results), "After a restore no row is skipped in silence", given, results)
+        is_once = self._scheduler.events["position reset"] or len(results) == len(set(results))
+        require(is_once, "Only a reset repeats a result", results)
+        for table in tables:
+            table.verify()
+
+    def _open(self, process, name):
+        while self._is_stopped:
+            process.sleep(0.5)
+        return self.catalog(process).table(name)
+
+    def _produce(self, process):
+        table = self._open(process, _INPUT)
+        while not self.is_calm:
+            table.write([{"id": id_} for id_ in self.new_ids(process.random.randint(1, 3))])
+            self.think(process)
+        self.retire(process)
+
+    def _maintain(self, process):
+        table = self._open(process, process.random.choice((_INPUT, _OUTPUT)))
+        while not self.is_calm:
+            with surviving_faults():
+                process.random.choice(maintainers.CHORES)(self, table, process.random)
+            self.think(process)
+        self.retire(process)
+
+    def _restore(self, process):
+        """It counts among the producers, as the transform cannot finish before it."""
+        try:
+            while not self.is_calm:
+                process.sleep(process.random.uniform(0, 1))
+                folder = folder_of(process.random.choice((_INPUT, _OUTPUT)))
+                backup = self.medium.back_up(folder)
+                process.sleep(process.random.uniform(0, 2))
+                self._is_stopped = True
+                self.stop_everyone(but=process)
+                process.sleep(self._settling_seconds)
+                self.medium.restore(folder, backup)
+                self._is_stopped = False
+                self.note("table restored")
+        finally:
+            self._is_stopped = False
+        self.retire(process)
+
+    def _transform(self, process):
+        table, output = (self._open(process, name) for name in (_INPUT, _OUTPUT))
+        if self._needs_reset:
+            self.note("position reset")
+            table.reset_consumer(_CONSUMER_ID, "earliest", force=True)
+            self._needs_reset = False
+        try:
+            self._copy_rows(process, log_of(table), log_of(output))
+        except HistoryMismatchError:
+            require(self._scheduler.events["table restored"], "Only a restore voids a position")
+            self._needs_reset = True
+        except (AlreadyTransformedError, FencedError):  # a late put of an earlier life has landed
+            return
+
+    def _copy_rows(self, process, log, output):
+        member, tail = (
+            GroupMember(log, _CONSUMER_ID, 0.4, None, self.timeout(process)),
+            Tail(log, None, 2**20),
+        )
+        membership = member.join("earliest", process.random.choice(("snapshot", "rows")))
+        while len(membership.epochs) < log.bucket_count():
+            self.think(process)
+            membership = member.tick()
+        transactions = Transactions(log, member.consumer_id, membership.generation, output)
+        stored, offsets = transactions.stored_offsets(), membership.offsets
+        tail.assign(
+            membership.epochs,
+            {key: max(stored.get(key, 0), offsets.get(key, 0)) for key in sorted({*stored, *offsets})},
+        )
+        while True:
+            is_last = self.has_all_rows
+            log.snapshots.refresh()
+            tail.fetch()
+            while chunk := tail.peek():
+                step = Step({chunk.bucket_id: chunk.start}, {chunk.bucket_id: chunk.end}, tail.buckets, None)
+                staged = transactions.writer.stager.stage([chunk.rows])
+                transactions.commit(staged, step, CommitDeadline(output, self.timeout(process)))
+                tail.advance(len(chunk.rows))
+            member.offer(tail.delivered, membership.epochs)
+            member.flush()
+            if is_last and tail.is_caught_up:
+                self.retire(process)
+                return
+            self.think(process)
