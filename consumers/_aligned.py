@@ -86,7 +86,7 @@ class AlignedConsumer:
         return self
 
     async def __anext__(self) -> Record:
-        can_go_on = self._current.is_ready and length_hint(self._current.delivery.records)
+        can_go_on = self._current.is_ready() and length_hint(self._current.delivery.records)
         if not can_go_on and not await self._wait_for_rows(None):
             raise StopAsyncIteration
         return self._current.delivery.next_record()

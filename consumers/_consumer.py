@@ -76,6 +76,8 @@ class Consumer:
         )
         self._subscription = Subscription(table, settings, asyncio.Event())
         self._delivery = self._subscription.delivery
+        # Asked for each record, so a group's member goes straight to its coordinator.
+        self._is_ready = (self._subscription.coordinator or self._subscription).is_ready
 
     async def __aenter__(self) -> Self:
         await self._subscription.open()
@@ -90,7 +92,7 @@ class Consumer:
         return self
 
     async def __anext__(self) -> Record:
-        if self._subscription.is_ready:
+        if self._is_ready() and not self._subscription.is_stopped:
             for record in self._delivery.records:
                 return record
         if not await self._subscription.wait_for_rows(timeout=None):

@@ -106,7 +106,6 @@ class Subscription:
         is_settled = coordinator is None or (coordinator.is_settled and not coordinator.needs_attention)
         return is_settled and (tail.is_at_end or not tail.buckets)
 
-    @property
     def is_ready(self) -> bool:
         assigner = self.coordinator or self._new_buckets
         return not self.is_stopped and (assigner is None or assigner.is_ready())
@@ -195,7 +194,7 @@ class Subscription:
         if self.is_stopped:
             return False
         if self.delivery.has_rows:
-            return self.is_ready
+            return self.is_ready()
         self._raise_fetch_error()
         return False
 

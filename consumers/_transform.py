@@ -67,11 +67,11 @@ class Transform:
             raise FencedError(
                 f"Consumer ID {self._member.consumer_id.name!r} has been reset. Open the consumer again."
             )
-        if subscription.is_ready and tail.course != self._checked_course:
+        if subscription.is_ready() and tail.course != self._checked_course:
             return "check"
         is_finished = subscription.is_finished  # asked first, as the last watermark arrives with the end
         has_new_watermark = tail.watermark_ms not in (None, self._passed_watermark_ms)
-        if subscription.has_rows() or (subscription.is_ready and has_new_watermark):
+        if subscription.has_rows() or (subscription.is_ready() and has_new_watermark):
             return "transform"
         return "end" if is_finished else None
 
