@@ -118,10 +118,11 @@ async def test_when_all_tables_are_idle_the_highest_watermark_stands(tables, clo
 
 async def test_stopping_does_not_release_the_watermark(tables):
     write_each(tables[0], [10, 20, 30])
-    write_each(tables[1], [100])
 
     async with AlignedConsumer(tables, max_drift=0) as consumer:
-        await next_of(consumer, 2)
+        await next_of(consumer, 1)
+        write_each(tables[1], [100])  # any sooner, and the first table's commits could come as one
+        await next_of(consumer, 1)
         consumer.stop()
 
         assert await all_of(consumer) == []
