@@ -3,6 +3,7 @@
 Invariant: a text column keeps what its cells say. `NA` and its kin mean "no value" only in other columns.
 """
 
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -19,7 +20,8 @@ from producers.files._scalars import ScalarParser, is_text
 from queue_tables.errors import InvalidRecordError
 
 NO_VALUE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "Null", "None", "NaT", "\\N")
-_TOTALS = ("total", "totals", "grand total", "sum")
+# A spreadsheet's sum, or the count that psql and sqlcmd print.
+_TOTAL = re.compile(r"(?i)totals?|grand total|sum|\(\d+ rows?(?: affected)?\)")
 
 
 def column_names(header: Header) -> list[str]:
@@ -71,7 +73,7 @@ class CsvColumns:
         for block in blocks:
             cells = block if len(block.lines) else cells
             yield block
-        if cells and (label := cells.columns[0][-1].as_py()).strip(" :").lower() in _TOTALS:
+        if cells and _TOTAL.fullmatch((label := cells.columns[0][-1].as_py()).strip(" :")):
             self._notify(
                 f"The last row, on line {cells.lines[-1]}, starts with {shown(label)} and is read as a "
                 "record. If it sums the others, remove it."

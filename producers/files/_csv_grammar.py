@@ -11,6 +11,11 @@ from queue_tables.errors import InvalidRecordError
 
 LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n)")
 
+_OR_WITHOUT_QUOTING = "or pass --no-quoting if quotes are part of the values."
+_NOT_WITH_A_BACKSLASH = (
+    """not as \\". Spark does so with .option("escape", '"'), and MySQL with ESCAPED BY ''."""
+)
+
 
 class Row(NamedTuple):
     """A row's cells, the line on which it starts, and the position in the text after its end."""
@@ -72,11 +77,12 @@ def _quoted_row(
         if text[position] in "\r\n":
             return Row(line, position + 1 + text.startswith("\r\n", position), cells)
         if text[position] != delimiter:
+            is_escaped = text.endswith('\\"', 0, position)
             raise bad_record(
                 line,
                 f"has text after the closing quote in cell {len(cells)}: "
                 f'{shown(text[match.start() : position + 10])}. Write a quote inside quotes as "", '
-                "or pass --no-quoting if quotes are part of the values.",
+                + (_NOT_WITH_A_BACKSLASH if is_escaped else _OR_WITHOUT_QUOTING),
             )
         position += 1
     return None

@@ -30,6 +30,7 @@ _NEVER_A_NAME = re.compile(
 )
 _VALUE = re.compile(r"[+-]?\d[\d.,:/TZ +-]*")
 _VALUE_WORDS = {word.casefold() for word in (*NO_VALUE, "true", "false", "nan", "inf", "infinity")}
+_LETTERS, _DIGITS = re.compile(r"[^\W\d_]+"), re.compile(r"\d+")
 _MAX_TITLE_ROWS = 10
 _SAY_WHERE = "Pass --skip-rows with the number of lines above the header (0 if it is the first line)."
 
@@ -61,6 +62,8 @@ def read_header(
     if not any(_extent(row) for rows in samples.values() for row in rows):
         raise _no_complete_row(text, line)
     delimiter, row = found or _by_shape(samples, options)
+    if not found and options.skip_rows is None:
+        _check_is_no_record(row, samples[delimiter], delimiter, names, options, notify)
     if skipped := [above for above in samples[delimiter] if above.line < row.line and _extent(above)]:
         notify(
             f"Line {row.line} is taken as the header, and {len(skipped)} line(s) above it are skipped, "
@@ -153,12 +156,52 @@ def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str,
                 f"Line {filled[0].line} has one cell, but line {row.line} has {len(row.cells)} and is no header: "
                 f"{shown(delimiter.join(row.cells))}. {one_column_advice(delimiter)} Otherwise add a header."
             )
-        raise InvalidArgumentError(
-            f"Line {row.line} does not look like a header that names each column: "
-            f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
-        )
+        raise _not_a_header(row, delimiter)
     _check_is_not_one_column(filled, row, delimiter, options)
     return delimiter, row
+
+
+def _not_a_header(row: Row, delimiter: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"Line {row.line} does not look like a header that names each column: "
+        f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
+    )
+
+
+def _check_is_no_record(
+    header: Row, rows: list[Row], delimiter: str, names: Names | None, options: ReadOptions, notify: Notify
+) -> None:
+    """A name above numbers or dates shows a header. Without one, the line may be the first record."""
+    own = {cell.strip().casefold() for cell in header.cells}
+    below = [
+        row
+        for row in rows
+        if row.line > header.line and {cell.strip('\ufeff" ').casefold() for cell in row.cells} != own
+    ]
+    width = _extent(header)
+    columns = list(zip(map(str.strip, header.cells), _filled_columns(below, width, options), strict=False))
+    typed = [name for name, cells in columns if cells and all(map(_is_typed, cells))]
+    if not below or any(name and name.casefold() not in _VALUE_WORDS for name in typed):
+        return
+    repeats = width > 1 and any(name in cells for name, cells in columns)  # a lone column may hold its name
+    if any(typed) or repeats or any(itertools.starmap(_is_code_like, columns)) or (names and width > 1):
+        raise _not_a_header(header, delimiter)
+    notify(
+        f"Line {header.line} is taken as the header: {shown(delimiter.join(header.cells))}. "
+        "If it is a record, add a header above it."
+    )
+
+
+def _is_typed(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell)) or cell.casefold() in _VALUE_WORDS
+
+
+def _is_code_like(name: str, cells: set[str]) -> bool:
+    """Whether it has digits, and the same form as all the cells, such as `A-1001` above `B-1002`."""
+    forms = {_DIGITS.sub("0", text) for text in (name, *cells)}
+    if any(len(digits) > 2 for digits in _DIGITS.findall(name)):  # unlike `col1` above `val1`
+        forms = {_LETTERS.sub("a", form) for form in forms}
+    return bool(cells) and len(forms) == 1 and bool(_DIGITS.search(name))
 
 
 def _check_is_not_one_column(filled: list[Row], header: Row, delimiter: str, options: ReadOptions) -> None:
@@ -254,9 +297,13 @@ def _is_all_names(row: Row, options: ReadOptions) -> bool:
 
 def _typed_columns(rows: list[Row], width: int, options: ReadOptions) -> int:
     """How many hold only numbers or dates."""
-    blank = {"", *NO_VALUE, *options.null}
-    columns = ({row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in range(width))
+    columns = _filled_columns(rows, width, options)
     return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
+
+
+def _filled_columns(rows: list[Row], width: int, options: ReadOptions) -> Iterator[set[str]]:
+    blank = {"", *NO_VALUE, *options.null}
+    return ({row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in range(width))
 
 
 def _header(row: Row, delimiter: str, quoting: bool | None) -> Header:

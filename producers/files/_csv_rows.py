@@ -7,6 +7,7 @@ every line is one well-quoted row of the right width.
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from producers.files._faults import Notify, Reject, bad_record, record_too_long,
 from producers.files._options import MAX_RECORD_CHARS
 from producers.files._text import count_lines
 from queue_tables.errors import InvalidRecordError
+
+_ESCAPE = re.compile(r"\\[tnr\\]")
 
 
 class Cells(NamedTuple):
@@ -64,6 +67,11 @@ def read_cells(
         block = pending[: max(end, pending.rfind("\r", end) + 1)]
         if header.quoting is None:
             header = _with_quoting_of(block, header, notify, is_all=text is None)
+        if header.delimiter == "\t" and not header.quoting and "\\" in block and _ESCAPE.search(block):
+            notify(
+                r"\t, \n, \r and \\ are kept as written. If they are escapes, as PostgreSQL's COPY and mysql "
+                "write them, export CSV instead."
+            )
         data = block.encode()
         line_count = count_lines(data)
         if columns := _parse_regular(block, data, line_count, header):

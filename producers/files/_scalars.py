@@ -20,6 +20,7 @@ from producers.files._options import DATE_ORDERS, ReadOptions
 from producers.files._plain import plain_values
 from queue_tables.errors import InvalidRecordError, UnsupportedFeatureError
 
+_HEXADECIMAL = re.compile(r"(?=.{20})(?:0x)?(?:[0-9a-f]++|[0-9A-F]++)")
 _TRUE = ("true", "t", "yes", "y", "1")
 _FALSE = ("false", "f", "no", "n", "0")
 
@@ -234,8 +235,15 @@ def _parse_booleans(texts: pa.Array) -> pa.Array:
     return pc.less(positions, len(_TRUE))
 
 
+def _is_hexadecimal(text: str) -> bool:
+    """Databases export bytes so. It is valid base64 too, but that has this form only for zeros and repeats."""
+    return bool(_HEXADECIMAL.fullmatch(text)) and "AAAA" not in text and len(set(text)) > 4
+
+
 def _parse_base64(texts: pa.Array, type_: pa.DataType) -> pa.Array:
+    if any(map(_is_hexadecimal, values := texts.to_pylist())):
+        raise MisfitError("is hexadecimal, not base64")
     try:
-        return pa.array([base64.b64decode(text, validate=True) for text in texts.to_pylist()], type_)
+        return pa.array([base64.b64decode(text, validate=True) for text in values], type_)
     except ValueError:
         raise MisfitError("is not base64") from None

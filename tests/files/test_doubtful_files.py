@@ -1,4 +1,6 @@
+import base64
 import os
+import struct
 from datetime import date
 
 import pyarrow as pa
@@ -177,6 +179,73 @@ def test_a_value_of_a_single_column_is_not_taken_for_the_header(mark, first):
 def test_a_first_line_of_addresses_or_ids_is_not_taken_for_the_header(value):
     with pytest.raises(InvalidArgumentError, match="does not look like a header"):
         read(f"Ann,{value}\nBob,{value}\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Ann,Oslo\nBob,Rome\nCy,Oslo\n",
+        "Ann,true\nBob,false\n",
+        "Ann,NULL\nBob,12\n",
+        "A-1001,red\nB-1002,blue\n",
+        "user7\nuser8\n",
+    ],
+)
+def test_a_first_line_that_is_like_the_rows_below_is_not_taken_for_the_header(text):
+    with pytest.raises(InvalidArgumentError, match="does not look like a header"):
+        read(text)
+
+    assert len(read(text, skip_rows=0)) == text.count("\n") - 1
+
+
+def test_numbered_names_are_a_header():
+    assert read("col1,col2\nval1,val2\n").column_names == ["col1", "col2"]
+
+
+def test_a_header_that_nothing_tells_from_a_record_is_announced():
+    notices = []
+
+    read("name,active\nAnn,true\n", notices=notices)
+    read("Ann,Oslo\nBob,Rome\n", notices=notices)
+
+    assert [notice.partition(".")[0] for notice in notices] == ["Line 1 is taken as the header: 'Ann,Oslo'"]
+
+
+def test_the_first_record_of_a_file_without_a_header_adds_no_columns(catalog, save):
+    catalog.create_table("t", {"name": str, "city": str})
+
+    with pytest.raises(InvalidArgumentError, match="does not look like a header"):
+        FileLoader(catalog, "t", add_columns=True).load(save("a.csv", "Ann,Oslo\nBob,Rome\n"))
+
+    assert catalog.table("t").read().column_names == ["name", "city"]
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [("id\tnote\n1\ta\\nb\n", "If they are escapes"), ("name\nAnn\n(1 row)\n", "'(1 row)'")],
+)
+def test_what_a_database_client_may_have_added_is_announced(text, notice):
+    notices = []
+
+    read(text, notices=notices)
+
+    assert notice in notices[-1]
+
+
+def test_a_quote_behind_a_backslash_gets_advice_about_the_export():
+    with pytest.raises(InvalidRecordError, match=r'Spark does so with \.option\("escape"'):
+        read('id,note\n1,"say \\"hi\\""\n')
+
+
+@pytest.mark.parametrize("text", ["f81d4fae7dec11d0a76500a0c91e6bf6", "0xF81D4FAE7DEC11D0A7"])
+def test_hexadecimal_bytes_are_not_decoded_as_base64(text):
+    with pytest.raises(InvalidRecordError, match="is hexadecimal"):
+        read_column([text], pa.binary())
+
+
+@pytest.mark.parametrize("data", [bytes(30), b"w" * 30, struct.pack("<3d", 1, 0, 0)])
+def test_base64_that_has_only_hexadecimal_digits_is_read(data):
+    assert read_column([base64.b64encode(data).decode()], pa.binary()).to_pylist() == [data]
 
 
 def test_a_later_file_does_not_lose_its_zeros_to_a_type_that_was_inferred(catalog, loader, save):

@@ -3,6 +3,7 @@ import io
 import sqlite3
 import tarfile
 
+import pandas as pd
 import pytest
 
 from queue_tables import QueueTablesError
@@ -23,6 +24,8 @@ from tests.files.reading import read
         ("| name | city |\n|---|:-:|\n| Ann | Oslo |\n", "drawn with lines"),
         ("+----+------+\n| id | name |\n+----+------+\n", "drawn with lines"),
         ("name,city\n----,----\nAnn,Oslo\n", "drawn with lines"),
+        ("id,name\n--,----\n1,Ann\n", "drawn with lines"),
+        ("\0" * 9 + '{"id": 1}\n', "log that was truncated"),
         ('["name","city"]\n["Ann","Oslo"]\n', "JSON array of values"),
         ("```csv\nname\nAnn\n```\n", "Markdown"),
         ("%PDF-1.4\n1 0 obj\n", "PDF"),
@@ -32,6 +35,28 @@ def test_text_in_another_format_is_refused_by_its_name(text, name):
     for data in (text, gzip.compress(text.encode())):
         with pytest.raises(QueueTablesError, match=name):
             read(data)
+
+
+def test_utf_32_is_not_mistaken_for_utf_16():
+    with pytest.raises(QueueTablesError, match="is UTF-32"):
+        read("\ufeffid\n1\n".encode("utf-32-le"), encoding="utf-32")
+
+
+@pytest.mark.parametrize("rows", [2, 20_000])
+@pytest.mark.parametrize("orient", [None, "index", "split", "table"])
+def test_a_data_frame_in_one_json_object_is_not_stored_as_one_row(orient, rows):
+    frame = pd.DataFrame({"id": range(rows), "name": "Ann"})
+
+    with pytest.raises(QueueTablesError, match='orient="records"'):
+        read(frame.to_json(orient=orient))
+
+    assert len(read(frame.head(2).to_json(orient=orient), format="json")) == 1
+    assert len(read(frame.to_json(orient="records"))) == rows
+
+
+@pytest.mark.parametrize("text", ['{"a":{"0":1},"b":{"0":2}}\n' * 2, '{"counts":{"0":1},"id":2}\n'])
+def test_records_whose_objects_have_numbers_for_keys_are_read(text):
+    assert len(read(text)) == text.count("\n")
 
 
 def test_an_archive_and_a_database_are_refused():

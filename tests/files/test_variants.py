@@ -152,7 +152,7 @@ def test_an_encoding_that_gives_half_of_a_character_is_refused(data):
         (CLEAN + '3,"Cy,1,2025-01-01\n', "line 4 has a quote that is never closed"),
         (CLEAN + '3,"C"y,1,2025-01-01\n', "line 4 has text after the closing quote"),
         (CLEAN.encode() + "3,é,,\n".encode("cp1252"), "line 4 has the bytes e9"),
-        (CLEAN.encode("utf-32"), "line 1 has NUL characters.*save it as UTF-8"),
+        (CLEAN.encode("utf-32"), "is UTF-32.*iconv"),
         ("id,id\n1,2\n", "'id' on line 1 is given twice"),
         (gzip.compress(CLEAN.encode())[:-12], "gzip input is damaged or cut short"),
         (b"PK\x03\x04 a workbook", "save it as CSV"),
