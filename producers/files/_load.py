@@ -24,6 +24,7 @@ from producers.files._schemas import declarable
 from producers.files._sketch import Sketch
 from producers.files._target import Target
 from producers.files._versions import FileVersion, path_in
+from producers.files._writers import refuse_half_written_lines
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ class Load:
         self._sketch: Sketch | None = None
         self._guarded: frozenset[str] = frozenset()
         self._sources: list[Path | BinaryIO] = []
+        self.receipts: list[Receipt] = []
 
     def run(self, sources: list[Path | BinaryIO], producer_id: str | None) -> LoadResult:
         try:
@@ -133,6 +135,7 @@ class Load:
             self._target.fit(loader.schema)
         with loader.interruptible():
             parts = self._plan(sources, producer_id)
+        self.receipts = [part.receipt for part in parts]
         self._earlier_rows = sum(part.receipt.rows_before for part in parts[:1] if not part.receipt.file)
         skipped = [part for part in parts if part.receipt.is_complete]
         if renamed := [part.receipt for part in skipped if part.receipt.is_under_another_name]:
@@ -165,6 +168,7 @@ class Load:
                 receipt.copy = receipts.rotated_files.latest_copy_of(receipt.file)
             if (plan := _described(receipt)) and not (self._is_watching and receipt.is_complete):
                 self._notify(f"{source if receipt.file else 'The input'} {plan}")
+        refuse_half_written_lines(one.file for _, one in parts if one.file and not one.is_complete)
         return parts
 
     def _store(self, parts: list[_Part]) -> None:

@@ -15,7 +15,9 @@ from producers.files._load import Load, LoadResult
 from producers.files._options import ReadOptions, check_read_arguments
 from producers.files._paths import Source, expand
 from producers.files._reader import Progress
-from producers.files._target import Create
+from producers.files._receipt_search import Receipts
+from producers.files._receipts import Receipt
+from producers.files._target import Create, Target
 from producers.files._watching import Inbox
 from queue_tables import (
     AlreadyExistsError,
@@ -127,14 +129,20 @@ class FileLoader:
     def _watch(
         self, inbox: Inbox, on_error: Callable[[QueueTablesError], None] | None
     ) -> Iterator[LoadResult]:
+        newest: Receipt | None = None  # a rollback or a restore that takes any file's rows takes this too
         with inbox:
             while True:
                 with self.interruptible():
                     path = inbox.next_file()
                 if path is None:
                     return
+                if newest and not self._receipts().still_have(newest):
+                    newest = None
+                    inbox.offer_all_again()
+                    continue
                 try:
-                    result = Load(self, again=False, is_watching=True).run([path], None)
+                    load = Load(self, again=False, is_watching=True)
+                    result = load.run([path], None)
                 except FencedError:  # another watcher was quicker, perhaps with an older version of the file
                     inbox.offer_again(path)
                 except _FAULTS_OF_A_FILE as error:
@@ -142,5 +150,13 @@ class FileLoader:
                         raise
                     on_error(error)
                 else:
+                    stored = [one for one in (newest, *load.receipts) if one and one.mark]
+                    newest = max(
+                        stored, key=lambda one: one.mark.snapshot_id if one.mark else 0, default=None
+                    )
                     if result.files:
                         yield result
+
+    def _receipts(self) -> Receipts:
+        target = Target(self.catalog, self.table, None)
+        return Receipts.read(target.table if target.exists else None)

@@ -96,6 +96,11 @@ class Receipts:
                 return beside
         return None
 
+    def still_have(self, receipt: Receipt) -> bool:
+        """Whether a stored receipt is as it was. A note of an overwrite does not count as a change."""
+        now, then = self._marks.get(receipt.id or ""), receipt.mark
+        return bool(now and then and (now.snapshot_id, now.rows) == (then.snapshot_id, then.rows))
+
     def have_overtaken(self, receipt: Receipt) -> bool:
         """Whether what the table has of that input has changed since, be it under another name."""
         if receipt.id is None:

@@ -10,12 +10,12 @@ import stat
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from producers.files._paths import name_order
+from producers.files._writers import open_for_writing
 from queue_tables.errors import InvalidArgumentError, StorageError
 from queue_tables.storage.watching import watch
 
@@ -83,6 +83,10 @@ class Inbox:
     def offer_again(self, path: Path) -> None:
         self._offered.pop(path.name, None)
 
+    def offer_all_again(self) -> None:
+        self._offered.clear()
+        self._ready.clear()
+
     def _look(self) -> float:
         """Queue the finished files, and return the seconds until it is worth looking again."""
         try:
@@ -107,7 +111,7 @@ class Inbox:
             if self._offered.get(name) != state
         }
         quiet = {os.path.realpath(self._folder / name): name for name, wait in waits.items() if wait <= 0}
-        finished = [quiet[path] for path in quiet.keys() - _open_for_writing(quiet)]
+        finished = [quiet[path] for path in quiet.keys() - open_for_writing(quiet)]
         self._ready.extend(
             sorted(finished, key=lambda name: (self._seen[name][0].modified_ns, name_order(name)))
         )
@@ -122,15 +126,3 @@ def _state_of(path: Path) -> _State | None:
         return None
     is_filled = stat.S_ISREG(status.st_mode) and status.st_size
     return _State(status.st_mtime_ns, status.st_ctime_ns, status.st_size) if is_filled else None
-
-
-def _open_for_writing(paths: Collection[str]) -> set[str]:
-    """As far as Linux lets this user see. Elsewhere, none."""
-    found = set()
-    for process in Path("/proc").glob("[0-9]*") if paths else ():
-        with suppress(OSError):
-            for link in (process / "fd").iterdir():
-                with suppress(OSError):
-                    if (path := os.readlink(link)) in paths and link.lstat().st_mode & stat.S_IWUSR:
-                        found.add(path)
-    return found

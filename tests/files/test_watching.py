@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from producers.files import FileLoader, ReadOptions
+from queue_tables import Catalog, InvalidArgumentError
 from tests.cli.running import wait_until
 from tests.files.reading import stored
 
@@ -146,3 +149,38 @@ def test_a_file_whose_columns_cannot_be_added_does_not_end_the_watch(catalog, in
         next(results)
 
     assert (stored(catalog), len(errors)) == ([2], 1)
+
+
+@pytest.mark.parametrize("removal", ["rollback", "restore"])
+def test_a_running_watcher_stores_the_files_that_the_table_has_lost(tmp_path, inbox, save, removal):
+    warehouse, backup = tmp_path / "live", tmp_path / "backup"
+    with closing(FileLoader(Catalog(warehouse), "t").watch(inbox, settle=0)) as results:
+        save("a.csv", "id\n1\n")
+        first = next(results)
+        shutil.copytree(warehouse, backup)
+        lost = save("b.csv", "id\n2\n")
+        next(results)
+        if removal == "rollback":
+            first.table.rollback(first.snapshot)
+        else:
+            shutil.rmtree(warehouse)
+            backup.rename(warehouse)
+        new = save("c.csv", "id\n3\n")
+
+        assert [next(results).files for _ in range(2)] == [(lost,), (new,)]
+
+    assert stored(Catalog(warehouse)) == [1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_line_that_another_process_has_half_written_is_not_stored(catalog, loader, save):
+    with open(path := save("a.csv", "id\n1"), "ab") as log:
+        writer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log)
+
+    with writer:
+        with pytest.raises(InvalidArgumentError, match="its last line has no end yet"):
+            loader.load(path)
+        writer.communicate(b"2")
+    loader.load(path)
+
+    assert stored(catalog) == [12]
