@@ -12,6 +12,7 @@ from queue_tables.format.tag import Tag
 from queue_tables.log.clock import SKEW_MS, timeline_of
 from queue_tables.log.documents import decode_document, encode_document
 from queue_tables.log.log import Log
+from queue_tables.log.tags import read_tags
 
 _FOLDER = "queue/tag-lifetimes"
 
@@ -51,6 +52,12 @@ class TagLifetimes:
         return time_ms <= self._timeline.now_ms + SKEW_MS and (
             is_fast_commit or time_ms >= committed_ms - SKEW_MS
         )
+
+
+def stray_lifetime_paths(log: Log) -> list[str]:
+    """The files of tags that are gone, as after a crash between the two deletions."""
+    stored = {f"{_FOLDER}/{name}" for name in log.storage.names(_FOLDER) if not name.startswith(".")}
+    return sorted(stored.difference(map(lifetime_path, read_tags(log)))) if stored else []
 
 
 def lifetime_path(tag: Tag) -> str:

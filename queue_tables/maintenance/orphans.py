@@ -16,6 +16,7 @@ from queue_tables.log.commit import commit
 from queue_tables.log.log import Log
 from queue_tables.log.snapshots import snapshot_path
 from queue_tables.log.sweep_fence import raise_fence
+from queue_tables.log.tag_lifetimes import stray_lifetime_paths
 from queue_tables.maintenance.references import data_paths, held_and_tagged_paths, metadata_paths
 
 # Only what we could have written. Anything else in the table's folder is left alone.
@@ -52,7 +53,7 @@ def sweep_orphans(log: Log, older_than_ms: int) -> int:
         with log.storage.freeing_space():
             commit(log, lambda draft: raise_fence(draft.editor, list(filter(None, data_times)), now_ms))
         orphans = _without(orphans, references.collect())
-    doomed = [*_stray_snapshots(log), *sorted(orphans)]
+    doomed = [*_stray_snapshots(log), *stray_lifetime_paths(log), *sorted(orphans)]
     log.storage.delete(doomed)
     return len(doomed)
 
