@@ -50,10 +50,14 @@ def _uncommitted_groups(table: Table) -> list[tuple[GroupPosition, Position]]:
     return [
         (group, position)
         for group in groups
-        if (position := group.if_never_committed()) is not None and _is_only_kafkas(position)
+        if (position := group.if_never_committed()) is not None and _is_only_kafkas(group, position)
     ]
 
 
-def _is_only_kafkas(position: Position) -> bool:
+def _is_only_kafkas(group: GroupPosition, position: Position) -> bool:
     """False if a Python consumer has the ID or had it last, as it counts on the rows being kept."""
-    return all(map(is_seat, position.members.values())) if position.members else not position.epoch
+    return (
+        all(map(is_seat, position.members.values()))
+        if position.members
+        else not group.has_had_members(position)
+    )

@@ -3,7 +3,7 @@
 A consumer ID always has a position, and a Kafka group has none in a partition until it commits there. So a
 group's ID begins at the earliest offsets, which protects every row, and notes beside it say which of those were
 never committed. A note counts only while the offset that it names is the position, and a missing note can only
-make a client read more.
+make a client read more. The first notes are written before the ID, so that no kill leaves it looking committed.
 
 Clients commit only where they have read, so a partition may never get a commit. In an append table such a
 partition keeps its rows, which outlive their snapshots, and does not hold the snapshots too.
@@ -34,6 +34,13 @@ Notes = dict[str, Any]  # by bucket: an offset, and its commit's metadata or Non
 class Committed(NamedTuple):
     offset: int
     metadata: str = ""
+
+
+class _Noted(NamedTuple):
+    buckets: Notes
+    first_epoch: int | None = (
+        None  # the position's when a Kafka group created it; None after its first commit
+    )
 
 
 def in_use_elsewhere(log: Log, name: str) -> RefusalError:
@@ -72,10 +79,15 @@ class GroupPosition:
         if (position := self._id.read()) is None:
             return None
         self._notes.refresh()
-        stored = {
-            bucket_id.bucket for bucket_id in position.offsets
-        }  # a bucket added since has no note either
+        if self._valid(self._notes.value, position).first_epoch is None:
+            return None
+        # A bucket that was added since has no note either.
+        stored = {bucket_id.bucket for bucket_id in position.offsets}
         return position if stored <= (uncommitted := self._uncommitted(position)) and uncommitted else None
+
+    def has_had_members(self, position: Position) -> bool:
+        """For a position that `if_never_committed` has just given."""
+        return position.epoch != self._valid(self._notes.value, position).first_epoch
 
     def create_if_missing(self) -> Position:
         if (position := self._id.read()) is not None:
@@ -83,10 +95,21 @@ class GroupPosition:
         log, is_new = self._log, self._id.read_pin() is None
         log.snapshots.refresh()
         start: Start = (log.snapshots.earliest_id() or "latest") if log.definition.is_keyed else "earliest"
-        position = self._id.open(start, "snapshot", lambda same: same, Deadline(log.runtime))
-        if is_new:
-            fresh = {str(bucket): [offset, None] for bucket, offset in self._offsets_of(position).items()}
-            self._change_notes(position, lambda _: fresh)
+        created: Position | None = None
+
+        def with_notes(position: Position) -> Position:
+            nonlocal created
+            if not is_new or self._id.position is not None:
+                created = None
+                return position
+            # In a generation of their own, notes that a kill leaves alone fit no ID that others create.
+            created = replace(position, generation=position.generation + 1)
+            self._note_as_new(created)
+            return created
+
+        position = self._id.open(start, "snapshot", with_notes, Deadline(log.runtime))
+        if created is not None and created.offsets != position.offsets:
+            self._note_as_new(position)  # retention has moved the start
         return position
 
     def open_for_members(self) -> Position:
@@ -98,9 +121,9 @@ class GroupPosition:
         """The first step of a commit. It writes only for a partition's first commit, or for metadata."""
         position = self.create_if_missing()
 
-        def change(notes: Notes) -> Notes:
-            kept = {bucket: note for bucket, note in notes.items() if int(bucket) not in commits}
-            return kept | {str(bucket): list(one) for bucket, one in commits.items() if one.metadata}
+        def change(noted: _Noted) -> _Noted:
+            kept = {bucket: note for bucket, note in noted.buckets.items() if int(bucket) not in commits}
+            return _Noted(kept | {str(bucket): list(one) for bucket, one in commits.items() if one.metadata})
 
         self._notes.refresh()
         self._change_notes(position, change)
@@ -150,7 +173,7 @@ class GroupPosition:
             self._id.delete(force=True, deadline=Deadline(self._log.runtime))
 
     def _committed_in(self, position: Position) -> dict[int, Committed]:
-        notes, found = self._valid(self._notes.value, position), {}
+        notes, found = self._valid(self._notes.value, position).buckets, {}
         for bucket, offset in self._offsets_of(position).items():
             noted_offset, metadata = notes.get(str(bucket), (None, ""))
             if noted_offset != offset or metadata is not None:
@@ -172,22 +195,24 @@ class GroupPosition:
                 "offsets. Let a Python consumer finish them, or reset the ID to `latest`.",
             )
 
-    def _valid(self, stored: bytes | None, position: Position) -> Notes:
+    def _note_as_new(self, position: Position) -> None:
+        fresh = {str(bucket): [offset, None] for bucket, offset in self._offsets_of(position).items()}
+        self._change_notes(position, lambda _: _Noted(fresh, position.epoch))
+
+    def _valid(self, stored: bytes | None, position: Position) -> _Noted:
         """Resetting or deleting the ID voids its notes."""
 
-        def build(body: dict[str, Any]) -> Notes:
-            return dict(body["buckets"]) if body["generation"] == position.generation else {}
+        def build(body: dict[str, Any]) -> _Noted:
+            is_valid = body["generation"] == position.generation
+            return _Noted(dict(body["buckets"]), body.get("first_epoch", 0)) if is_valid else _Noted({})
 
-        return {} if stored is None else decode_document(stored, self._notes.path, build)
+        return _Noted({}) if stored is None else decode_document(stored, self._notes.path, build)
 
-    def _change_notes(self, position: Position, change: Callable[[Notes], Notes]) -> None:
+    def _change_notes(self, position: Position, change: Callable[[_Noted], _Noted]) -> None:
         def changed(stored: bytes | None) -> bytes | None:
             before = self._valid(stored, position)
             after = change(before)
-            return (
-                None
-                if after == before
-                else encode_document({"generation": position.generation, "buckets": after})
-            )
+            body = {"generation": position.generation, **after._asdict()}
+            return None if after == before else encode_document(body)
 
         self._notes.update(changed, Deadline(self._log.runtime))

@@ -18,7 +18,7 @@ from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_else
 from queue_tables.errors import DeadlineExceededError, QueueTablesError, StorageError
 from queue_tables.log.group import Epochs, GroupMember, Membership
 from queue_tables.log.log import Log
-from queue_tables.log.position import Member
+from queue_tables.log.position import Member, Position
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
@@ -147,6 +147,19 @@ class Seat:
         return self._member.tick()
 
     def _leave(self) -> None:
+        """As in Kafka, a group that never committed leaves nothing behind.
+
+        Its ID is deleted with our lease still on it, which after a kill shows that it is abandoned.
+        """
+        position = self._position.if_never_committed()
+        if position is not None and self._is_sole_member_of(position):
+            self._position.delete_if_still(position)
+            if not self._position.exists():
+                return
         self._member.leave()
         if self._position.if_never_committed() is not None:
-            self._position.delete()  # as in Kafka, a group that never committed leaves nothing behind
+            self._position.delete()  # the others may have left meanwhile
+
+    def _is_sole_member_of(self, position: Position) -> bool:
+        epochs = {bucket: lease.epoch for bucket, lease in position.leases.items()}
+        return len(position.members) == 1 and epochs == self._epochs

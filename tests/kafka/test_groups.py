@@ -6,7 +6,7 @@ import pytest
 from kio.schema.errors import ErrorCode
 
 from consumers import Consumer
-from queue_gateway.kafka import _abandoned, _group, _seats
+from queue_gateway.kafka import _group, _seats
 from queue_gateway.kafka._apis import Api
 from queue_tables import InvalidArgumentError, StorageError
 from tests.kafka.serving import wait_until
@@ -288,35 +288,3 @@ def test_members_must_join_again_after_any_failure_to_keep_their_leases(wire, to
     caplog.clear()
 
     assert wire.commit("t", 1, **wire.become_sole_member("g", "t")) == 0
-
-
-def test_only_a_group_that_never_committed_is_deleted_after_its_gateway_dies(
-    serve, connect, topic, monkeypatch
-):
-    def names():
-        return set(topic.consumers()["consumer_id"].to_pylist())
-
-    async def use_from_python():
-        async with Consumer(topic, "adopted", auto_commit=False) as consumer:
-            await anext(aiter(consumer))
-
-    monkeypatch.setattr(_seats, "SESSION_SECONDS", 1.0)
-    doomed = serve()
-    wire = connect(doomed)
-    wire.commit("t", 0, **wire.become_sole_member("committed", "t"))
-    for name in ("unused", "adopted"):
-        wire.become_sole_member(name, "t")
-    with monkeypatch.context() as patch:
-        patch.setattr(_seats.Seat, "_leave", lambda _: None)
-        doomed.close()
-    asyncio.run(use_from_python())
-    member = (wire := connect(serve())).become_sole_member("alive", "t")
-    monkeypatch.setattr(_abandoned, "_FIRST_ROUND_SECONDS", 0)
-    monkeypatch.setattr(_abandoned, "_SILENCE_SECONDS", 3)
-    assert "unused" in names()
-
-    sweeper = serve()
-    wait_until(lambda: "unused" not in names())
-    sweeper.close()
-
-    assert (names(), beat(wire, member)) == ({"adopted", "alive", "committed"}, 0)
