@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import pyarrow as pa
 
 from queue_gateway._appender import Appender
+from queue_gateway._counted_columns import leaf_count
 from queue_gateway._threads import off_loop
 from queue_gateway.http._arrow_bodies import read_stream
 from queue_gateway.http._errors import too_large
@@ -76,7 +77,7 @@ class Decoder:
                     if not waiting.rows.done():
                         groups[waiting.appender].append(waiting)
                         size_bytes += len(waiting.body)
-                        values += waiting.body.count(b"{") * len(waiting.appender.definition.visible)
+                        values += _most_values(waiting)
                 for appender, group in groups.items():
                     await _answer(appender, group)
         finally:
@@ -94,6 +95,10 @@ def json_rows(appender: Appender, body: bytes) -> pa.Table:
         return flat[0]
     pieces = _within_limit(read_in_batches(body, appender.definition.visible, _most(appender)))
     return _conform(appender, pa.concat_tables(pieces, promote_options="default")) if pieces else pa.table({})
+
+
+def _most_values(waiting: _Waiting) -> int:
+    return (waiting.body.count(b"{") + waiting.body.count(b"null")) * leaf_count(waiting.appender.definition)
 
 
 async def _answer(appender: Appender, group: list[_Waiting]) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from producers.files._faults import LineError, bad_value
-from producers.files._json_columns import JsonColumns, kinds_of
+from producers.files._json_columns import kinds_of
 from producers.files._json_rows import Values, read_objects, to_text
 from producers.files._numbers import PLAIN
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_text
+from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway._json_slices import TooManyValuesError, record_slices
 from queue_gateway.http._errors import too_large
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
@@ -32,7 +33,7 @@ class GuessedDateOrderError(Exception):
     """Some dates told whether day or month comes first, which must not decide it for another request."""
 
 
-class _StrictColumns(JsonColumns):
+class _StrictColumns(CountedColumns):
     def column(self, values: Values, field: pa.Field, path: str) -> pa.Array:
         """A file's reader keeps other values in a text column, with a notice. Here nobody would see that."""
         if is_text(field.type) and kinds_of(values) - {str}:
@@ -97,4 +98,6 @@ def _columns(records: Records, first_row: int, schema: pa.Schema, parser: Scalar
         columns = _StrictColumns(parser, lambda notice: None).fields(Values(records, rows), fields)
     except LineError as error:
         raise InvalidRecordError(error.field, _ADVICE_ON_FLAGS.sub("", error.fault), error.line) from None
+    except ValueLimitError as error:
+        raise too_large(f"The request has {error}.") from None
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from queue_gateway._counted_columns import MAX_VALUES
+
 MAX_RECORDS_PER_REQUEST = 100_000
-MAX_VALUES_PER_REQUEST = 10_000_000  # records times columns, since a value that is left out takes memory too
+MAX_VALUES_PER_REQUEST = MAX_VALUES  # records times columns, since a value that is left out takes memory too
 MAX_DECODED_BYTES = 64 * 2**20
 MAX_ARGUMENT_BYTES = 2**20  # a body that is not records
 MAX_HEADER_BYTES = 32 * 2**10

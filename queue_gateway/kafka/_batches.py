@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from aiokafka.errors import CorruptRecordException
 from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
+from aiokafka.record.util import decode_varint
 from crc32c import crc32c
 from kio.schema.errors import ErrorCode
 
@@ -17,6 +18,7 @@ from queue_gateway.kafka._errors import RefusalError
 
 MAX_BATCH_BYTES = 32 * 2**20  # decompressed
 MAX_BATCH_RECORDS = 1_000_000  # as many as librdkafka can be set to send
+MAX_BATCH_HEADERS = 1_000_000  # decoded, an empty one takes 30 times its two bytes
 
 Headers = Sequence[tuple[str, bytes | None]]
 
@@ -93,10 +95,35 @@ def decode_batch(header: BatchHeader, data: bytes, limit_bytes: int) -> Batch:
     # The codec checks where a varint starts but not where it ends, so it gets room to overrun.
     padded = memoryview(b"".join([_HEADER.pack(*plain), body, bytes(2 * _LONGEST_VARINT)]))
     try:
+        if len(body) > 2 * MAX_BATCH_HEADERS:
+            _check_header_count(padded, _HEADER.size + len(body), header.record_count)
         records = Records.of(DefaultRecordBatch(padded[: _HEADER.size + len(body)]))
     except (CorruptRecordException, ValueError, OverflowError, MemoryError, SystemError) as error:
         raise RefusalError(ErrorCode.invalid_record, f"A record cannot be parsed: {error!r:.200}") from None
     return Batch(records, len(body))
+
+
+def _check_header_count(batch: memoryview, end: int, record_count: int) -> None:
+    """The codec builds as many headers as a record claims. Records that are cut short are left to it."""
+    at, count = _HEADER.size, 0
+
+    def take_number() -> int:
+        nonlocal at
+        number, at = decode_varint(batch, at) if at < end else (0, end)
+        return max(int(number), 0)  # -1 is the length of a null
+
+    for _ in range(record_count):
+        next_record = take_number() + at
+        at += 1  # the attributes
+        take_number()  # the time
+        take_number()  # the offset
+        at = take_number() + at  # the key
+        at = take_number() + at  # the value
+        if (count := count + take_number()) > MAX_BATCH_HEADERS:
+            raise RefusalError(
+                ErrorCode.message_too_large, f"A batch has over {MAX_BATCH_HEADERS:,} headers."
+            )
+        at = next_record
 
 
 def encode_batches(start: int, records: Records) -> list[Encoded]:

@@ -16,6 +16,7 @@ from kio.schema.errors import ErrorCode
 
 from queue_gateway._appended import Appended
 from queue_gateway._appender import REQUEST_BYTES, Appender
+from queue_gateway._counted_columns import leaf_count
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
@@ -28,13 +29,16 @@ from queue_gateway.kafka._rows import check_partition, is_kafka_shaped, may_choo
 from queue_gateway.kafka._sequences import Sequenced, first_offset
 from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._wire import Message
-from queue_tables.errors import InvalidRecordError, QueueTablesError
+from queue_tables.errors import CorruptFileError, InvalidRecordError, QueueTablesError
+from queue_tables.log.definition import Definition
 from queue_tables.log.log import Log
 from queue_tables.table import log_of
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
+MAX_ROWS_BYTES = 256 * 2**20  # of one batch, in a typed table's types
 _DECODED_IN_THREAD_ABOVE_BYTES = 8192
 _DECODED_RECORD_BYTES = 256  # what even an empty record takes while it is converted
+_VALUE_BYTES = 8  # what a field takes even if it is left out
 _OVERLOAD_PAUSE_SECONDS, _OVERLOAD_PATIENCE_SECONDS = 0.02, 20.0
 _MAX_UNSTORED = 10_000
 
@@ -117,7 +121,7 @@ class Produce:
             except QueueTablesError as error:
                 if isinstance(error, InvalidRecordError):
                     forget_batch()
-                return _refusal(error)
+                return _refusal(_retriable_if_restored(log, error))
             unstored.pop(stream, None)
             return _acknowledgement(appended, partition)
 
@@ -128,10 +132,7 @@ class Produce:
     ) -> asyncio.Future[Appended]:
         share = Share(self._session.memory.rows)
         try:
-            size_bytes = (
-                MAX_BATCH_BYTES if batch.header.codec else 2 * len(batch.data)
-            )  # as sent, and as rows
-            await share.take(max(size_bytes, batch.header.record_count * _DECODED_RECORD_BYTES))
+            await share.take(_expected_bytes(appender.definition, batch))
             rows = await self._rows(log, appender, batch)
             share.resize(len(batch.data) + rows.table.get_total_buffer_size() + REQUEST_BYTES)
             read_again = partial(_read_again, appender, batch)
@@ -175,9 +176,16 @@ class Produce:
         return batch.records
 
 
+def _expected_bytes(definition: Definition, batch: _Batch) -> int:
+    """What a batch will take as it was sent and as rows, going by its header."""
+    record_bytes = max(_DECODED_RECORD_BYTES, _VALUE_BYTES * leaf_count(definition))
+    size_bytes = MAX_BATCH_BYTES if batch.header.codec else 2 * len(batch.data)
+    return max(size_bytes, min(batch.header.record_count * record_bytes, MAX_ROWS_BYTES))
+
+
 def _read(appender: Appender, records: Records, partition: int) -> Rows:
     definition = appender.definition
-    table = to_rows(definition, records, appender.conform)
+    table = to_rows(definition, records, appender.conform, MAX_ROWS_BYTES)
     return Rows(
         definition, table, np.full(len(table), partition) if may_choose(definition, partition) else None
     )
@@ -218,6 +226,13 @@ def _at_once(response: Message) -> Answer:
 def _acknowledgement(appended: Appended, partition: int) -> Message:
     offset = first_offset(appended, partition)
     return {"base_offset": -1 if offset is None else offset}
+
+
+def _retriable_if_restored(log: Log, error: QueueTablesError) -> QueueTablesError:
+    """A restore looks like damage until the table is opened again, which the client's next try does."""
+    if isinstance(error, CorruptFileError) and log.snapshots.has_lost_head:
+        return RefusalError(ErrorCode.not_leader_or_follower, str(error))
+    return error
 
 
 def _refusal(error: QueueTablesError) -> Message:

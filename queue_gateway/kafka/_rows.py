@@ -4,6 +4,7 @@ A Kafka-shaped topic stores a record as it is. Any other table's record is its r
 checked on the way in as strictly as a file is.
 """
 
+import math
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,10 +16,10 @@ from kio.schema.errors import ErrorCode
 
 from producers.files import ReadOptions
 from producers.files._faults import LineError, MisfitError
-from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values, parse_cell
 from producers.files._numbers import PLAIN
 from producers.files._scalars import ScalarParser
+from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway._errors import without_frames
 from queue_gateway._json_slices import TooManyValuesError, check_value_count
 from queue_gateway.kafka._batches import Headers, Records
@@ -66,8 +67,13 @@ def readable_bucket(log: Log, partition: int) -> BucketId:
     return BucketId(EMPTY_ROW, partition)
 
 
-def to_rows(definition: Definition, records: Records, conform: Conform) -> pa.Table:
-    """Rows that `conform` has checked. An InvalidRecordError's `row` is the first record that does not fit."""
+def to_rows(
+    definition: Definition, records: Records, conform: Conform, limit_bytes: float = math.inf
+) -> pa.Table:
+    """Rows that `conform` has checked. An InvalidRecordError's `row` is the first record that does not fit.
+
+    `limit_bytes` is for a typed table's rows, which can be far larger than their JSON.
+    """
 
     def convert(start: int, end: int) -> pa.Table:
         part = Records._make(column[start:end] for column in records)
@@ -80,7 +86,16 @@ def to_rows(definition: Definition, records: Records, conform: Conform) -> pa.Ta
 
     if is_kafka_shaped(definition):
         return _converted(convert, 0, len(records.values))
-    return pa.concat_tables(_converted(convert, *span) for span in _spans(records.values))
+    pieces, size_bytes = [], 0
+    for span in _spans(records.values):
+        for piece in _converted_in_pieces(convert, *span):
+            pieces.append(piece)
+            if (size_bytes := size_bytes + piece.nbytes) > limit_bytes:
+                raise RefusalError(
+                    ErrorCode.message_too_large,
+                    f"A batch takes over {limit_bytes:,} bytes in the table's types. Lower `batch.size`.",
+                )
+    return pa.concat_tables(pieces)
 
 
 def _spans(values: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
@@ -92,6 +107,19 @@ def _spans(values: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
             start, size_bytes = index, 0
         size_bytes += len(value or b"") + _RECORD_BYTES
     yield start, len(values)
+
+
+def _converted_in_pieces(convert: Callable[[int, int], pa.Table], start: int, end: int) -> Iterator[pa.Table]:
+    """Records that have too many values to convert at once are halved."""
+    try:
+        yield _converted(convert, start, end)
+        return
+    except ValueLimitError as error:
+        if end - start == 1:
+            raise InvalidRecordError(None, f"has {error}. Split it.", start) from None
+    middle = (start + end) // 2
+    yield from _converted_in_pieces(convert, start, middle)
+    yield from _converted_in_pieces(convert, middle, end)
 
 
 def _converted(convert: Callable[[int, int], pa.Table], good: int, bad: int) -> pa.Table:
@@ -159,7 +187,7 @@ def _json_rows(definition: Definition, records: Records) -> pa.Table:
     if not all(type(one) is dict for one in objects):
         raise InvalidRecordError(None, f"is not a JSON object, as table {definition.name} needs.")
     parser = ScalarParser(ReadOptions(), [PLAIN])
-    arrays = JsonColumns(parser, _refuse_to_coerce).fields(
+    arrays = CountedColumns(parser, _refuse_to_coerce).fields(
         Values(objects, np.arange(len(objects))), list(schema)
     )
     if parser.has_guessed_date_order:  # by its neighbours in the batch, whom timing chose

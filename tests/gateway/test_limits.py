@@ -229,3 +229,13 @@ async def test_a_refused_body_is_never_parsed_whole_and_is_freed_at_once(api, ca
         held_bytes,
         most_bytes,
     )
+
+
+@pytest.mark.parametrize("item", [b"{}", b"null"])
+async def test_the_fields_that_json_leaves_out_of_structs_count_as_values(api, catalog, item):
+    wide = pa.struct([(f"f{n}", pa.bool_()) for n in range(1000)])
+    catalog.create_table("orders", pa.schema({"many": pa.list_(wide)}))
+
+    refused = await api.post_bytes(b'{"many": [%b]}' % b",".join([item] * 10_001))
+
+    assert (refused.status, "10,000,000 values" in refused["message"]) == (413, True)

@@ -3,9 +3,11 @@
 import asyncio
 import socket
 
+import pyarrow as pa
 import pytest
 
-from queue_gateway.kafka import _connection, _memory
+from queue_gateway import _counted_columns
+from queue_gateway.kafka import _connection, _memory, _produce
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._memory import Pool, Share
 from tests.gateway.client import memory_traced
@@ -165,3 +167,40 @@ def test_a_batch_of_too_many_records_is_refused_by_its_header(wire, topic):
     claiming = data[:23] + (count - 1).to_bytes(4) + data[27:57] + count.to_bytes(4) + data[61:]
 
     assert wire.produce("t", resealed(claiming)).error_code.name == "message_too_large"
+
+
+@pytest.mark.parametrize("records", [1, 1000])
+def test_a_batch_of_too_many_headers_is_refused_before_they_are_decoded(wire, topic, records):
+    data = batch([None] * records, key=b"key", headers=[("", None)] * (1_001_000 // records))
+    wire.produce("t", batch([b"x"]))
+
+    with memory_traced() as traced:
+        assert wire.produce("t", data).error_code.name == "message_too_large"
+        assert traced()[1] < 12 * len(data)
+
+
+def test_a_large_batch_keeps_its_headers(wire, topic):
+    wire.produce("t", batch([VALUE, None] * 40, headers=[("a", b"b"), ("c", None)]))
+
+    assert (
+        topic.read()["headers"].to_pylist()
+        == [[{"key": "a", "value": b"b"}, {"key": "c", "value": None}]] * 80
+    )
+
+
+def test_sparse_json_is_converted_in_pieces_and_refused_only_past_the_limits(wire, catalog, monkeypatch):
+    monkeypatch.setattr(_counted_columns, "MAX_VALUES", 10_000)
+    monkeypatch.setattr(_produce, "MAX_ROWS_BYTES", 2**20)
+    wide = pa.struct([(f"f{n}", pa.int64()) for n in range(100)])
+    table = catalog.create_table("t", pa.schema({"id": pa.int64(), "one": wide, "many": pa.list_(wide)}))
+    values = [b'{"id": %d}' % n for n in range(300)]
+
+    (error,) = wire.produce("t", batch([*values, b'{"many": [%b{}]}' % (b"null," * 100)])).record_errors
+    assert (error.batch_index, "10,000 values" in error.batch_index_error_message) == (300, True)
+    assert (
+        wire.produce("t", batch([b'{"one": {"f0": 1}, "many": [{}]}'] * 3000)).error_code.name
+        == "message_too_large"
+    )
+    wire.produce("t", batch(values))
+
+    assert table.read()["id"].to_pylist() == list(range(300))

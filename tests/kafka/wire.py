@@ -46,11 +46,11 @@ def request(api, version, correlation_id=1, **fields):
     return buffer.getvalue()
 
 
-def batch(values, *, producer=(-1, -1, -1), codec=0, key=None, timestamp=1000):
+def batch(values, *, producer=(-1, -1, -1), codec=0, key=None, timestamp=1000, headers=()):
     """`producer` is its id, epoch and first sequence."""
     builder = DefaultRecordBatchBuilder(2, codec, 0, *producer, 2**30)
     for offset, value in enumerate(values):
-        builder.append(offset, timestamp, key, value, [])
+        builder.append(offset, timestamp, key, value, list(headers))
     return bytes(builder.build())
 
 
