@@ -107,6 +107,11 @@ class Connection:
     async def _read_requests(self) -> None:
         ends = map(self._writer.get_extra_info, ("sockname", "peername"))
         if not self._tokens.are_required and not await is_own_user(*ends):
+            async with asyncio.timeout(_LAST_REQUESTS_SECONDS):
+                if not await self._reader.read(
+                    1
+                ):  # a check of the port, which has closed and so has no owner
+                    return
             raise CloseConnectionError(OTHER_USER)
         with suppress(asyncio.IncompleteReadError):
             async with asyncio.timeout(AUTHENTICATION_SECONDS):

@@ -142,9 +142,9 @@ class _Fetch:
                 self._fail([part], error)
 
     async def _gather_partition(self, feed: Feed, head: Head, part: _Partition) -> None:
-        log, asked = feed.log, part.offset
+        log = feed.log
         bucket_id = readable_bucket(log, part.index)
-        await self._fetched.check(feed, bucket_id, asked)
+        await self._fetched.check(feed, bucket_id, part.offset)
         start, end = head.state.range_of(bucket_id)
         if not part.batches and not start <= part.offset <= end:
             raise RefusalError(ErrorCode.offset_out_of_range)
@@ -161,8 +161,7 @@ class _Fetch:
                 self._take(part, batch)
                 for batch in batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]
             )
-        if part.offset > asked:
-            await self._fetched.note(feed, head, bucket_id, part.offset)
+        await self._fetched.note(feed, head, bucket_id, part.offset)
         self._is_due = self._is_due or part.offset < end
         end = max(end, part.offset)
         part.fields = {"high_watermark": end, "last_stable_offset": end, "log_start_offset": start}

@@ -2,19 +2,20 @@
 
 A client keeps its offsets in memory. If a table is replaced, or restored from an older copy, and grows past them,
 the client would skip the rows before them. So it is told that its offset is out of range, as a broker tells it
-of a log that has become shorter.
+of a log that has become shorter, and it may not commit that offset either.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import ReferenceType, ref
 
 from kio.schema.errors import ErrorCode
 
 from queue_gateway._feed import Feed, Head
+from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError, logger
-from queue_tables.errors import HistoryMismatchError
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.anchors import Anchor
+from queue_tables.log.anchors import Anchor, anchor_for, is_in_history
 
 
 class _Place(NamedTuple):
@@ -22,32 +23,68 @@ class _Place(NamedTuple):
     table_identity: str
     anchor: Anchor
     feed: ReferenceType[Feed]  # a feed has one history, so only another needs a check
+    was_refused: bool = False
+
+    async def is_in(self, feed: Feed) -> bool:
+        """Whether the offset counts in the history that the table has now."""
+        if self.feed() is feed:
+            return True
+        is_same_table = self.table_identity == feed.log.schemas.identity
+        return is_same_table and await off_loop(is_in_history, feed.log, self.anchor)
 
 
 class Fetched:
-    """The offset after the last records that a connection was sent from each partition."""
+    """The offset at which a connection's last fetch from each partition ended, even one that found nothing."""
 
     def __init__(self) -> None:
         self._places: dict[tuple[str, BucketId], _Place] = {}
 
+    def place(self, feed: Feed, bucket_id: BucketId) -> _Place | None:
+        return self._places.get((feed.log.name, bucket_id))
+
     async def note(self, feed: Feed, head: Head, bucket_id: BucketId, offset: int) -> None:
-        """The client is about to be sent the records before `offset`."""
-        anchor = await feed.anchor_for(head, {bucket_id: offset}, Anchor())
-        self._places[feed.log.name, bucket_id] = _Place(offset, feed.log.schemas.identity, anchor, ref(feed))
+        """The client has the records before `offset`, or is about to be sent them."""
+        log, last = feed.log, self.place(feed, bucket_id)
+        if not offset:  # the start of any history
+            self._places.pop((log.name, bucket_id), None)
+            return
+        if last is None or last.feed() is not feed:
+            # The head may be much later than this partition's rows, and a copy without it may have them all.
+            anchor = await off_loop(anchor_for, log, {bucket_id: offset}, Anchor())
+        elif last.offset != offset:
+            anchor = await feed.anchor_for(head, {bucket_id: offset}, Anchor())
+        else:
+            return
+        self._places[log.name, bucket_id] = _Place(offset, log.schemas.identity, anchor, ref(feed))
 
     async def check(self, feed: Feed, bucket_id: BucketId, offset: int) -> None:
         """Refuse, once, to go on from an offset of another history. A client that has moved is believed."""
-        name = feed.log.name
-        place = self._places.get((name, bucket_id))
-        if place is None or place.offset != offset or place.feed() is feed:
+        place = self.place(feed, bucket_id)
+        if place is None or place.offset != offset or place.was_refused:
             return
-        what, remedy = f"A Kafka client's offset {offset}", "It goes on as its `auto.offset.reset` says."
-        try:
-            if place.table_identity != feed.log.schemas.identity:
-                raise HistoryMismatchError(f"{what} is from before {name} was created again. {remedy}")
-            await feed.check_anchor(place.anchor, what, remedy)
-        except HistoryMismatchError as error:
-            del self._places[name, bucket_id]
-            logger.warning("%s", error)
-            raise RefusalError(ErrorCode.offset_out_of_range, str(error)) from None
-        self._places[name, bucket_id] = place._replace(feed=ref(feed))
+        if await place.is_in(feed):
+            self._places[feed.log.name, bucket_id] = place._replace(feed=ref(feed))
+            return
+        self._places[feed.log.name, bucket_id] = place._replace(was_refused=True)
+        raise _refusal(feed, offset, "It goes on as its `auto.offset.reset` says.")
+
+
+async def check_commit(connections: Iterable[Fetched], feed: Feed, bucket_id: BucketId, offset: int) -> None:
+    """Refuse an offset that a client's connections have reached only in another history.
+
+    A client commits on one connection and fetches on another, and clients may share a name. So one that has
+    reached the offset in this history is enough.
+    """
+    places = (connection.place(feed, bucket_id) for connection in connections)
+    reached = [place for place in places if place is not None and 0 < offset <= place.offset]
+    if reached and not any([await place.is_in(feed) for place in reached]):
+        raise _refusal(feed, offset, "It was not committed.")
+
+
+def _refusal(feed: Feed, offset: int, outcome: str) -> RefusalError:
+    message = (
+        f"A Kafka client's offset {offset} is from before {feed.log.name} was created again, or restored from an "
+        f"older copy. {outcome}"
+    )
+    logger.warning("%s", message)
+    return RefusalError(ErrorCode.offset_out_of_range, message)

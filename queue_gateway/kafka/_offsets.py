@@ -9,6 +9,7 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._coordinator import Coordinator
 from queue_gateway.kafka._errors import RefusalError, failure, group_failure
+from queue_gateway.kafka._fetched import check_commit
 from queue_gateway.kafka._group import Group, State
 from queue_gateway.kafka._names import consumer_id_name, group_name, table_name
 from queue_gateway.kafka._positions import Committed, GroupPosition
@@ -34,7 +35,7 @@ class Offsets:
         for topic in request["topics"]:
             try:
                 session.require_group_access()
-                refusals = await self._commit(request, topic)
+                refusals = await self._commit(session, request, topic)
             except QueueTablesError as error:
                 refusals = {part["partition_index"]: group_failure(error) for part in topic["partitions"]}
             answers = [{**part, **refusals.get(part["partition_index"], {})} for part in topic["partitions"]]
@@ -91,7 +92,7 @@ class Offsets:
                 results.append({"group_id": name, **group_failure(error)})
         return {"results": results}
 
-    async def _commit(self, request: Message, topic: Message) -> dict[int, Message]:
+    async def _commit(self, session: Session, request: Message, topic: Message) -> dict[int, Message]:
         """Returns the partitions that were refused alone."""
         name, table = request["group_id"], table_name(topic["name"])
         log = log_of(await self._tables.table(table))
@@ -105,8 +106,18 @@ class Offsets:
         if commits and is_member and (seat := self._coordinator.seat(name, table)):
             await seat.commit(commits)
         elif commits:
-            await off_loop(GroupPosition(log, consumer_id_name(name)).commit_without_members, commits)
+            await self._commit_without_members(session, name, table, commits)
         return refusals
+
+    async def _commit_without_members(
+        self, session: Session, group: str, table: str, commits: Mapping[int, Committed]
+    ) -> None:
+        """No lease fences such a client when the table is replaced, so its own fetches must tell."""
+        feed, _ = await self._tables.latest(table)
+        connections = session.fetched_by_client()
+        for partition, commit in commits.items():
+            await check_commit(connections, feed, readable_bucket(feed.log, partition), commit.offset)
+        await off_loop(GroupPosition(feed.log, consumer_id_name(group)).commit_without_members, commits)
 
     def _check_may_commit(self, request: Message) -> bool:
         """False for a client outside the group, which may commit only while the group has no members."""

@@ -44,6 +44,7 @@ class KafkaServer:
         self._handlers = handlers(tables, self._coordinator, create_topics)
         self._memory = Memory()
         self._connections: dict[asyncio.Task[None], Connection] = {}
+        self._sessions: dict[asyncio.Task[None], Session] = {}
         self._sweep: asyncio.Task[None] | None = None
         self._is_closing = False
         self._server: asyncio.Server | None = None
@@ -88,10 +89,13 @@ class KafkaServer:
             return
         host, port = self._advertised or (local[0], None)
         permission, response = self._tokens.permission_of(None), Share(self._memory.responses)
-        session = Session(permission, peer[0], host, port or local[1], self._memory, response)
+        session = Session(
+            permission, peer[0], host, port or local[1], self._memory, response, self._sessions.values()
+        )
         connection = Connection((reader, writer), session, self._tables, self._tokens, self._handlers)
         task = asyncio.create_task(connection.serve())
-        self._connections[task] = connection
+        self._connections[task], self._sessions[task] = connection, session
+        task.add_done_callback(self._sessions.pop)
         task.add_done_callback(self._connections.pop)
         task.add_done_callback(lambda _: _hang_up(writer))
 

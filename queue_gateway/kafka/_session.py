@@ -1,5 +1,6 @@
 """What a request's handler knows of the connection that it came on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from kio.schema.errors import ErrorCode
@@ -23,6 +24,7 @@ class Session:
     port: int
     memory: Memory  # the server's
     response: Share  # of the response that is being made or sent
+    open_sessions: Collection["Session"]  # all the server's
     client_id: str = ""  # of the request being answered, like its version
     version: int = 0
     fetched: Fetched = field(default_factory=Fetched)
@@ -32,6 +34,11 @@ class Session:
     @property
     def broker(self) -> Message:
         return {"node_id": NODE_ID, "host": self.host, "port": self.port}
+
+    def fetched_by_client(self) -> list[Fetched]:
+        """From each open connection with this one's address and client ID."""
+        client = self.client_host, self.client_id
+        return [one.fetched for one in self.open_sessions if (one.client_host, one.client_id) == client]
 
     def require_group_access(self) -> None:
         """Joining a group or committing stores a position, which holds the table's rows back."""

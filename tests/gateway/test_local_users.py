@@ -63,6 +63,15 @@ def test_another_user_gets_only_the_health_check_from_a_gateway_without_tokens(c
     assert "only the user who started it" in gateway.log
 
 
+def test_a_check_of_the_kafka_port_is_not_logged_as_another_user(catalog):
+    with Gateway(catalog.location, "--kafka-port", "0") as gateway:
+        for _ in range(20):
+            socket.create_connection(("127.0.0.1", gateway.kafka_port)).close()
+        with closing(Wire(gateway.kafka_port)) as wire:
+            wire.ask(Api.METADATA, topics=None)
+    assert "only the user who started it" not in gateway.log
+
+
 @needs_root
 def test_another_user_with_a_token_is_served(catalog, orders):
     with Gateway(catalog.location, "--kafka-port", "0", "--token", "secret") as gateway:

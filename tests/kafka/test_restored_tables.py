@@ -45,6 +45,69 @@ def test_a_client_does_not_go_on_in_the_middle_of_another_history(
     assert numbers(records_in(wire.fetch("t", 0).records))[-4:] == [10, 11, 12, 13]
 
 
+def test_a_client_that_has_only_waited_at_the_end_skips_nothing_of_a_new_table(wire, catalog, topic):
+    assert wire.fetch("t", 2).records == b""
+
+    catalog.drop_table("t")
+    catalog.create_topic("t")
+    write_each(catalog, 10, 11, 12)
+
+    assert wire.fetch("t", 2).error_code == ErrorCode.offset_out_of_range
+
+
+def test_a_client_of_a_quiet_partition_goes_on_though_the_copy_lacks_rows_of_another(wire, catalog, tmp_path):
+    table = catalog.create_topic("t", 2, options={"write-only": True})
+    table.write({"value": b"0"}, bucket=0)
+    restore = backed_up(table, tmp_path)
+    table.write({"value": b"1"}, bucket=1)
+    wire.fetch("t", 0)
+
+    restore()
+    catalog.table("t").write({"value": b"2"}, bucket=0)
+
+    assert [one.value for one in records_in(wire.fetch("t", 1).records)] == [b"2"]
+
+
+@pytest.mark.parametrize("is_restored", [True, False], ids=["restored", "created again"])
+def test_a_client_that_chose_its_partitions_commits_no_offset_of_another_history(
+    gateway, connect, catalog, topic, tmp_path, is_restored
+):
+    fetcher, committer = connect(gateway), connect(gateway)
+    restore = backed_up(topic, tmp_path)
+    write_each(catalog, 2)
+    fetcher.fetch("t", 0)
+
+    if is_restored:
+        restore()
+    else:
+        catalog.drop_table("t")
+        catalog.create_topic("t")
+    write_each(catalog, 10, 11, 12, 13)
+
+    assert committer.commit("t", 3, group_id="g") == ErrorCode.offset_out_of_range
+    assert fetcher.fetch("t", 3).error_code == ErrorCode.offset_out_of_range
+    assert committer.commit("t", 3, group_id="g") == ErrorCode.offset_out_of_range
+    assert committer.committed("g", "t") == (-1, "")
+
+    fetcher.fetch("t", 0)
+
+    assert committer.commit("t", 3, group_id="g") == 0
+
+
+def test_a_producer_is_told_to_try_again_just_after_a_restore(wire, catalog, topic, tmp_path, monkeypatch):
+    monkeypatch.setattr("queue_gateway._tables._TRUSTED_SECONDS", 3600)
+    monkeypatch.setattr("queue_gateway._tables._Served.maintain_if_ours", lambda _: None)
+    restore = backed_up(topic, tmp_path)
+    wire.produce("t", batch([b"2"]))
+
+    restore()
+
+    if code := wire.produce("t", batch([b"10"])).error_code:
+        assert code.retriable
+        wire.produce("t", batch([b"10"]))
+    assert catalog.table("t").read()["value"].to_pylist() == [b"0", b"1", b"10"]
+
+
 def test_a_client_whose_records_are_all_in_the_copy_goes_on(wire, catalog, topic, tmp_path):
     wire.fetch("t", 0)
     restore = backed_up(topic, tmp_path)
