@@ -297,9 +297,13 @@ def _check_exact_as_doubles(log: Log, draft: Draft, name: str) -> None:
         merged = new_scan(log, draft.definition, [name], beyond)
         may_round = any(merged.batches(merged.plan(log.files(draft.parent))))
     if may_round:
+        scale = (
+            0 if rule is not None and rule.function == "product" else 18
+        )  # a product takes no decimal places
         raise InvalidArgumentError(
             f"Column {name!r} cannot become a double: its files may hold integers beyond 2**53, which would be "
-            "rounded. Widen it to 'DECIMAL(38, 18)' instead. If only old snapshots or tags have them, remove those."
+            f"rounded. Widen it to 'DECIMAL(38, {scale})' instead. If only old snapshots or tags have them, "
+            "remove those."
         )
 
 

@@ -21,7 +21,7 @@ from queue_tables.keyed.hash_index import HashIndex, hashes_of
 from queue_tables.keyed.keyed_log import KeyedLog
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import take
-from queue_tables.log.clock import timeline_of
+from queue_tables.log.clock import Timeline, timeline_of
 from queue_tables.log.draft import Draft
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.state import KeyedBucket
@@ -42,7 +42,12 @@ def replace_records(
     for pair in comparisons(log, now, wanted):
         key = (*(file.identity for file in (*pair.before, *pair.after)), draft.definition.schema.id)
         written = rewrites.once(key, lambda: _replacement(log, rewrites, pair, index_files))  # noqa: B023
-        dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
+        if written.changelog:
+            dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
+        else:  # the same rows in other files, which is no write to their partition
+            dated = dated_as(
+                _newest(timeline_of(log, draft.parent), [*pair.before, *pair.after]), written.data
+            )
         _swap(draft, pair.before, dated, written.changelog)
         grown = {file.bucket_id: file for file in written.index_files}
         kept = index_files if draft.index_files is None else draft.index_files
@@ -90,8 +95,7 @@ class Regrouping:
                     _as_oldest(log, merged) if level == log.definition.options.top_level else _whole(merged)
                 )
                 self._on_progress()
-            newest = max(mine, key=lambda file: timeline.stored_ms(file.creation_ms or 0))
-            return dated_as(newest, [*earlier.finish(level + 1), *main.finish(level)])
+            return dated_as(_newest(timeline, mine), [*earlier.finish(level + 1), *main.finish(level)])
 
         timeline, by_partition = timeline_of(log), dict[bytes, list[DataFile]]()
         for file in files:
@@ -164,6 +168,10 @@ def _replacement(
     rewrites.wrote(unwritten)
     log.storage.write_all(unwritten)
     return _Written(data.finish(options.top_level), changelog.finish(0), new_index_files)
+
+
+def _newest(timeline: Timeline, files: Iterable[DataFile]) -> DataFile:
+    return max(files, key=lambda file: timeline.stored_ms(file.creation_ms or 0))
 
 
 def _whole(merged: Merged | None) -> pa.Table | None:

@@ -259,8 +259,10 @@ def with_counts_as_sums(options: Mapping[str, str], new_columns: list[str]) -> d
     if stored.get(_DEFAULT_FUNCTION) == "count":
         del stored[_DEFAULT_FUNCTION]
         stored[_COUNTS_BY_DEFAULT] = "true"
-    default = "count" if _COUNTS_BY_DEFAULT in stored else None
+    groups = (heads for heads, setting in field_options(stored) if setting == "sequence-group")
+    ordering = {name for heads in groups for name in heads.split(",")}
     for name in new_columns:
+        default = "count" if _COUNTS_BY_DEFAULT in stored and name not in ordering else None
         if stored.get(key := f"fields.{name}.aggregate-function", default) == "count":
             if "," in name:
                 raise InvalidArgumentError(f"Column {name!r} is counted, so its name cannot have a comma.")

@@ -90,6 +90,20 @@ def test_a_count_is_stored_as_a_sum(catalog):
     assert accounts(catalog, counting, exist_ok=True).location == table.location
 
 
+def test_the_default_count_leaves_out_the_columns_that_order_a_sequence_group(catalog):
+    options = {
+        "merge-engine": "partial-update",
+        "fields.at.sequence-group": "v",
+        "fields.default-aggregate-function": "count",
+    }
+    table = catalog.create_table("t", {"id": int, "at": int, "v": int}, primary_key="id", options=options)
+    table.add_column("step", int, options={"fields.step.sequence-group": "step"})
+
+    table.write([{"id": 1, "at": 5, "v": 7, "step": 9}] * 2)
+
+    assert table.get({"id": 1}) == {"id": 1, "at": 5, "v": 2, "step": 9}
+
+
 def test_a_new_table_has_a_required_key_and_64_levels(catalog):
     table = accounts(catalog)
 

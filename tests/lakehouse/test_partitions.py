@@ -194,6 +194,23 @@ def test_rewriting_a_keyed_partition_does_not_put_off_its_expiry(catalog, clock,
     assert days_of(table) == []
 
 
+@pytest.mark.parametrize("kind", ["keyed", "dynamic"])
+def test_a_rollback_counts_as_a_write_only_to_the_partitions_whose_rows_it_changes(catalog, clock, kind):
+    table = daily(catalog, KINDS[kind], **BY_LAST_WRITE)
+    for _ in range(2):
+        table.write([{"day": "merged", "n": 1}, {"day": "changed", "n": 1}])
+    table.create_tag("before")
+    table.write({"day": "changed", "n": 2})
+    table.compact(full=True)
+    clock.advance(hours=20)
+    table.rollback("before")
+    clock.advance(hours=20)
+
+    table.maintain()
+
+    assert days_of(table) == ["changed"]
+
+
 def test_a_delete_that_empties_a_bucket_still_counts_as_a_write_after_compaction(catalog, clock):
     table = daily(catalog, KINDS["keyed"], **BY_LAST_WRITE)
     table.rescale(2)

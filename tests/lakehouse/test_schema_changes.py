@@ -326,6 +326,19 @@ def test_a_filter_on_an_added_column_applies_to_merged_rows(catalog, options, la
     assert table.read(filter=pc.field("b") == 5).to_pylist() == merged
 
 
+@pytest.mark.parametrize("function", ["sum", "product"])
+def test_the_type_that_is_offered_instead_of_a_double_is_accepted(catalog, function):
+    options = {"merge-engine": "aggregation", "fields.total.aggregate-function": function}
+    table = catalog.create_table("t", {"n": int, "total": int}, primary_key="n", options=options)
+    table.write({"n": 1, "total": 2**60 + 1})
+
+    with pytest.raises(InvalidArgumentError, match="cannot become a double") as refusal:
+        table.widen_column("total", float)
+    table.widen_column("total", str(refusal.value).split("Widen it to '")[1].split("'")[0])
+
+    assert rows_of(table) == [{"n": 1, "total": 2**60 + 1}]
+
+
 def test_a_sum_keeps_its_column_and_is_not_rounded_to_a_double(catalog):
     options = {"merge-engine": "aggregation", "fields.total.aggregate-function": "sum"}
     table = catalog.create_table("t", {"n": int, "total": int}, primary_key="n", options=options)
