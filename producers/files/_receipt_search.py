@@ -126,11 +126,19 @@ class Receipts:
         for one in sorted(candidates, key=lambda one: _rank(one.marker), reverse=True):
             if not file.starts_with(one.marker) or ("is_copy" in one.marker and not file.equals(one.marker)):
                 continue
-            if one.must_have_left and _is_still_there(one):
+            if one.must_have_left and self._is_still_there(one):
                 continue
             if not self.rotated_files.has_successor(Path(path_in(one.id)), one.marker, file):
                 return one
         return None
+
+    def _is_still_there(self, candidate: _Candidate) -> bool:
+        if not os.path.isfile(path := Path(path_in(candidate.id))):
+            return False
+        if not os.access(path, os.R_OK):
+            return True
+        file, marker = FileVersion(path), candidate.marker
+        return file.starts_with(marker) and not self.rotated_files.has_successor(path, marker, file)
 
     def _by_identity(self, file: FileVersion) -> Iterator[_Candidate]:
         return (one for one in self._by_inode.get(file.status["inode"], ()) if file.is_same_file(one.marker))
@@ -206,10 +214,3 @@ def _rank(marker: Marker) -> tuple[int, int, int]:
     """Highest for the marker that has got furthest. Of two equal ones, only the newer knows of restored rows."""
     removed = marker.get("removed", {})
     return text_in(marker).size if marker else -1, -removed.get(ALL_PARTITIONS, -1), -len(removed)
-
-
-def _is_still_there(candidate: _Candidate) -> bool:
-    path = Path(path_in(candidate.id))
-    return os.path.isfile(path) and (
-        not os.access(path, os.R_OK) or FileVersion(path).starts_with(candidate.marker)
-    )

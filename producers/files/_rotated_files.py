@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,11 +31,13 @@ class RotatedFiles:
 
     def __init__(self) -> None:
         self._listings: dict[Path, list[str]] = {}
+        self._names: dict[tuple[Path, str], dict[str, list[str]]] = {}
+        self._files: dict[tuple[Path, str], list[FileVersion]] = {}
 
     def latest_copy_of(self, log: FileVersion) -> FileVersion | None:
         """The copy of a log that has grown since, as it does between a copy and a truncation."""
         path = Path(path_in(log.id))
-        copies = (one for one in self._of(path) if _is_named_as_copy(one.path, path))
+        copies = (one for one in self._of(path.parent, path.name) if _is_named_as_copy(one.path, path))
         copy = max(copies, key=lambda one: one.status["modified_ns"], default=None)
         if copy and 0 < copy.status["size"] < log.status["size"] and may_be_copy_of(copy.times, log):
             with suppress(InvalidArgumentError):
@@ -49,29 +50,39 @@ class RotatedFiles:
         own_path, is_same_file = Path(path_in(file.id)), file.is_same_file(marker)
         if "modified_ns" not in marker or (is_same_file and own_path != path):
             return False
-        for other in self._of(path):
-            if uncompressed(other.path.name) == uncompressed(own_path.name):
+        own_name = uncompressed(own_path.name)
+        for other in self._of(path.parent, without_counter(uncompressed(path.name))):
+            if other.path.name == path.name or uncompressed(other.path.name) == own_name:
                 continue
             with suppress(InvalidArgumentError):
                 if (_is_cut_from if is_same_file else _comes_before)(other, marker, file):
                     return True
         return False
 
-    def _of(self, log: Path) -> Iterator[FileVersion]:
-        """The files in its folder that have the names which rotation gives to it."""
-        name = without_counter(uncompressed(log.name))
-        if log.parent not in self._listings:
-            self._listings[log.parent] = []
+    def _of(self, folder: Path, name: str) -> list[FileVersion]:
+        """The files of a folder that have the names which rotation gives to `name`."""
+        if (folder, name) not in self._files:
+            files = self._files[folder, name] = []
+            for other in self._rotated_names(folder, name.rpartition(".")[0] or name).get(name, ()):
+                if os.path.isfile(folder / other):
+                    with suppress(InvalidArgumentError):
+                        files.append(FileVersion(folder / other))
+        return self._files[folder, name]
+
+    def _rotated_names(self, folder: Path, stem: str) -> dict[str, list[str]]:
+        """The names that start with `stem`, under each name that they may have had before a rotation."""
+        if folder not in self._listings:
+            self._listings[folder] = []
             with suppress(OSError):
-                self._listings[log.parent] = sorted(os.listdir(log.parent))
-        names, stem = self._listings[log.parent], name.rpartition(".")[0] or name
-        following = (names[at] for at in range(bisect.bisect_left(names, stem), len(names)))
-        for other in itertools.takewhile(lambda one: one.startswith(stem), following):
-            plain, path = uncompressed(other), log.with_name(other)
-            is_rotated = name in (*without_last_stamp(plain), *without_inner_stamp(plain))
-            if is_rotated and path != log and os.path.isfile(path):
-                with suppress(InvalidArgumentError):
-                    yield FileVersion(path)
+                self._listings[folder] = sorted(os.listdir(folder))
+        if (folder, stem) not in self._names:
+            names, found = self._listings[folder], self._names.setdefault((folder, stem), {})
+            following = (names[at] for at in range(bisect.bisect_left(names, stem), len(names)))
+            for name in itertools.takewhile(lambda one: one.startswith(stem), following):
+                plain = uncompressed(name)
+                for original in {*without_last_stamp(plain), *without_inner_stamp(plain)}:
+                    found.setdefault(original, []).append(name)
+        return self._names[folder, stem]
 
 
 def _is_named_as_copy(path: Path, log: Path) -> bool:

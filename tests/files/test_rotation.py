@@ -296,3 +296,14 @@ def test_a_file_that_is_replaced_by_a_longer_version_goes_on(catalog, loader, in
     loader.load(longer.rename(path))
 
     assert stored(catalog) == [1, 2]
+
+
+def test_a_compressed_log_keeps_its_receipt_when_an_equal_one_takes_its_number(catalog, loader, inbox, save):
+    date_back(first := save("app.log.1", numbered(0)))
+    loader.load(first)
+    first.rename(inbox / ".first")  # which keeps its inode from being used again
+    date_back(save("app.log.2.gz", gzip.compress(numbered(0))), save("app.log.1", numbered(0)))
+
+    loader.load(inbox / "*")
+
+    assert stored(catalog) == [0, 0]
