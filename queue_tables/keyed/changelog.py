@@ -18,9 +18,13 @@ def changes_between(before: Sorted | None, after: Sorted, *, skips_equal_rows: b
         return with_numbers(inserted, KIND, np.full(len(inserted), INSERT))
     at, is_known = positions_in(before.keys, after.keys)
     was_there = is_known & before.is_added()[at]
-    is_changed = ~is_known | (before.numbers(SEQUENCE)[at] != after.numbers(SEQUENCE))
-    if skips_equal_rows and len(updated := np.flatnonzero(is_changed & was_there & is_there)):
-        is_changed[updated] = ~_equal_rows(before.at(at[updated]), after.at(updated))
+    if skips_equal_rows:
+        # By value alone, as a key that has changed buckets can get a sequence number that it had before.
+        is_changed = np.ones(len(at), bool)
+        if len(updated := np.flatnonzero(was_there & is_there)):
+            is_changed[updated] = ~_equal_rows(before.at(at[updated]), after.at(updated))
+    else:
+        is_changed = ~is_known | (before.numbers(SEQUENCE)[at] != after.numbers(SEQUENCE))
     # Two places for each key: the old row, then the new one.
     is_shown = np.column_stack([is_changed & was_there, is_changed & is_there]).ravel()
     sources = np.column_stack([at, len(before.keys) + np.arange(len(at))]).ravel()

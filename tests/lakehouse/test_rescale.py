@@ -9,7 +9,7 @@ from producers import Producer
 from queue_tables import CommitFailedError, InvalidArgumentError, UnconsumedRowsError
 from tests.consumers.helpers import take, until
 from tests.engine.harness import WRITE_ONLY, WatchedDisk, another_handle, data_files, live_paths, numbers
-from tests.lakehouse.helpers import both_kinds, records_of, rows_of, squeeze
+from tests.lakehouse.helpers import both_kinds, changes_of, records_of, rows_of, squeeze
 
 
 def fill(table, start=0, count=40):
@@ -160,3 +160,21 @@ def test_writes_that_land_while_a_keyed_table_is_rewritten_are_kept_once(catalog
 def test_dynamic_buckets_are_not_rescaled(catalog):
     with pytest.raises(InvalidArgumentError, match="grow by themselves"):
         catalog.create_table("t", {"n": int}, primary_key="n", buckets=-1).rescale(2)
+
+
+@pytest.mark.parametrize("producer", ["none", "input", "lookup", "full-compaction"])
+def test_a_key_that_comes_back_in_a_new_bucket_shows_in_a_net_difference_and_a_rollback(catalog, producer):
+    options = {"changelog-producer": producer}
+    table = catalog.create_table("t", {"n": int, "v": str}, primary_key="n", buckets=1, options=options)
+    table.write({"n": 0, "v": "old"})
+    table.create_tag("before")
+    table.delete({"n": 0})
+    table.compact(full=True)
+    table.rescale(4)
+    table.write({"n": 0, "v": "new"})
+    table.compact(full=True)
+    assert table.files()["bucket"].to_pylist() != [0]  # so its records are numbered from 0 again
+
+    assert changes_of(table, "before") == [("+U", 0, "new"), ("-U", 0, "old")]
+    rollback = table.rollback("before")
+    assert changes_of(table, rollback - 1) == [("+U", 0, "old"), ("-U", 0, "new")]
