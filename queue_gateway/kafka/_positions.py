@@ -170,6 +170,7 @@ class GroupPosition:
     def delete_if_still(self, position: Position) -> None:
         """Delete the ID if it is as `if_never_committed` gave it. Any member's heartbeat changes it."""
         if self.if_never_committed() == position:
+            self._id.delete_pin_file()  # first: left alone by a kill, it would pass for a Paimon reader's ID
             self._id.delete(force=True, deadline=Deadline(self._log.runtime))
 
     def _committed_in(self, position: Position) -> dict[int, Committed]:

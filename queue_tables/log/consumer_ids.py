@@ -159,6 +159,11 @@ class ConsumerId:
                 self._log.storage.describe(self._pin_path), "it names no snapshot"
             ) from error
 
+    def delete_pin_file(self) -> None:
+        """Paimon's file alone. A position goes on holding its snapshots against our own expiry."""
+        self._log.storage.delete([self._pin_path])
+        self._log.storage.sync(_PIN_FOLDER)
+
     def _refresh(self) -> bytes | None:
         if self._is_spelling_unchecked:
             self._log.storage.check_spelling(f"{_POSITION_FOLDER}/{self.name}")
@@ -201,8 +206,7 @@ class ConsumerId:
         with self._log.storage.freeing_space():
             self.register.update(tombstone, deadline)
         if self.position is None:
-            self._log.storage.delete([self._pin_path])
-            self._log.storage.sync(_PIN_FOLDER)
+            self.delete_pin_file()
 
     def _write(self, change: Callable[[Position], Position], deadline: Deadline) -> Position:
         """Returns only once the pin holds: a new or lowered one takes a second swap, which checks it."""

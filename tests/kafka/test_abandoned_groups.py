@@ -11,6 +11,7 @@ from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._positions import GroupPosition, noted_names
 from queue_tables import StorageError
 from queue_tables.log.consumer_ids import ConsumerId
+from queue_tables.log.register import Register
 from queue_tables.runtime import Deadline
 from queue_tables.table import log_of
 from tests.kafka.serving import wait_until
@@ -123,3 +124,18 @@ def test_a_group_that_committed_only_the_start_of_an_empty_partition_is_kept(wir
     wire.ask(Api.LEAVE_GROUP, 2, **member)
 
     assert wire.committed("g", "empty") == (0, "")
+
+
+def test_no_pin_file_outlives_a_deleted_id_if_its_gateway_dies_at_once(serve, connect, topic, monkeypatch):
+    def update_and_die(register, *arguments):
+        update(register, *arguments)
+        if b'"is_deleted":true' in register.value:
+            raise StorageError("The gateway is gone.")
+
+    update, doomed = Register.update, serve()
+    connect(doomed).become_sole_member("g", "t")
+    monkeypatch.setattr(Register, "update", update_and_die)
+
+    doomed.close()
+
+    assert len(topic.consumers()) == 0
