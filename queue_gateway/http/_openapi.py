@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from queue_gateway._tokens import Permission
-from queue_gateway.http._operating import VERSION
 from queue_gateway.http._responses import JSON
 from queue_gateway.http._routing import Route
 from queue_gateway.http._shapes import INTEGER, TEXT, Shape, about, answer, or_null
+from queue_tables import __version__
 
 _IN_PATHS = {
     "name": about(TEXT, "A table, such as `orders` or `shop.orders`.", examples=["orders"]),
@@ -54,7 +54,11 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
     error = {JSON: {"schema": {"$ref": "#/components/schemas/Error"}}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "queue_tables", "version": VERSION, "description": "The HTTP API of `qtab serve`."},
+        "info": {
+            "title": "queue_tables",
+            "version": __version__,
+            "description": "The HTTP API of `qtab serve`.",
+        },
         "paths": paths,
         "components": {
             "schemas": {"Error": _ERROR},

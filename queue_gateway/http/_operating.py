@@ -1,6 +1,5 @@
 """Routes about the server itself."""
 
-from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
@@ -11,10 +10,9 @@ from queue_gateway._tokens import Permission
 from queue_gateway.http._metrics import Sample, samples_of
 from queue_gateway.http._routing import Call, Routes
 from queue_gateway.http._shapes import INTEGER, TEXT, about, answer
+from queue_tables import __version__
 
 routes = Routes()
-
-VERSION = version("queue-tables")
 
 
 @routes.add("GET /healthz", Permission.NONE, gives=answer(status=TEXT))
@@ -36,7 +34,7 @@ async def check_health(call: Call) -> dict[str, Any]:
 async def describe_server(call: Call) -> dict[str, Any]:
     """Show the server's version and warehouse, and what the token may do."""
     return {
-        "version": VERSION,
+        "version": __version__,
         "warehouse": call.context.tables.catalog.location,
         "permission": call.permission.name.lower(),
         "max_body_bytes": call.context.limits.body_bytes,

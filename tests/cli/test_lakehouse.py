@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from datetime import date
+from datetime import UTC, date, datetime
 
 import pytest
 
@@ -128,3 +128,14 @@ def test_sql_without_duckdb_says_how_to_get_it():
     )
 
     assert (result.returncode, "[sql]" in result.stderr) == (1, True)
+
+
+def test_a_watermark_is_reset_to_a_time_or_to_its_last_plausible_value(qtab, catalog):
+    events = catalog.create_table("events", {"at": datetime}, event_time="at")
+    events.write({"at": (at := datetime(2020, 1, 1, tzinfo=UTC))})
+
+    qtab("alter", "reset-watermark", "events", "--to", "2999-01-01T00:00:00Z")
+    assert events.watermark().year == 2999
+
+    qtab("alter", "reset-watermark", "events")
+    assert events.watermark() == at

@@ -16,7 +16,6 @@ import sys
 import tempfile
 from datetime import timedelta
 from decimal import Decimal
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
@@ -26,7 +25,7 @@ import pyarrow.parquet as pq
 import spark_source
 from consumers import Consumer
 from producers import Producer
-from queue_tables import Catalog
+from queue_tables import Catalog, __version__
 from queue_tables.log.group import GroupMember
 from queue_tables.runtime import Runtime
 from queue_tables.table import log_of
@@ -232,7 +231,7 @@ def check_anonymous(folder):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.compatibility.store")
     parser.add_argument("--replace", action="store_true", help="for a version that has not been released")
-    target = STORED / version("queue-tables")
+    target = STORED / __version__
     if not parser.parse_args().replace and target.exists():
         sys.exit(f"{target} exists. Raise the version, or if this one is not released yet, pass --replace.")
     with (
@@ -245,6 +244,7 @@ def main():
             asyncio.run(fill(scratch / "made", scratch, spark))
         finally:
             spark.stop()
+        shutil.rmtree(scratch / "made/warehouse/.queue-reserve-v1")  # random bytes, which a backup leaves out
         check_anonymous(scratch / "made")
         shutil.rmtree(target, ignore_errors=True)
         files = list(filter(Path.is_file, (scratch / "made").rglob("*")))  # Git keeps no empty folder

@@ -4,7 +4,6 @@ import shutil
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -12,7 +11,7 @@ import pytest
 
 from consumers import Consumer
 from producers import Producer
-from queue_tables import Catalog
+from queue_tables import Catalog, __version__
 from queue_tables.format.parquet import parse_footer
 from queue_tables.log.blocks import BLOCKS_KEY, BlockSource, read_footer
 from queue_tables.runtime import Runtime
@@ -115,7 +114,7 @@ def changes(records):
 
 
 def test_this_version_has_a_stored_warehouse():
-    assert version("queue-tables") in VERSIONS, "Run: python -m tests.compatibility.store"
+    assert __version__ in VERSIONS, "Run: python -m tests.compatibility.store"
 
 
 def test_every_table_has_its_rows_before_and_after_maintenance(catalog):
