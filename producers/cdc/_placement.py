@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from producers.cdc._debezium_types import EnvelopeShape
 from producers.cdc._evolution import common_type
@@ -18,6 +19,8 @@ from producers.cdc._source_table import SNAPSHOT
 from producers.cdc._untyped import UntypedShape
 from producers.cdc._values import json_text
 from queue_tables.format.widening import is_widening
+
+_EXACT_IN_A_DOUBLE = 2**53
 
 
 class Placement:
@@ -34,6 +37,9 @@ class Placement:
             saved.get("inferred", ())
         )  # typed by their values, and not by the user
         self._key: set[str] = set()
+        # Since this run began: the new columns, and those found to have integers that a double would round.
+        self._added: set[str] = set()
+        self._not_doubles: set[str] = set()
         self.notices: dict[str, None] = {}
 
     def saved(self) -> dict[str, Any]:
@@ -55,8 +61,14 @@ class Placement:
         placed = {}
         for given, array in arrays.items():
             name, kind = given, known.get(given.lower())
-            if kind is None or _can_hold(kind, array.type, is_key=given.lower() in self._key):
-                pass
+            if kind is None or (
+                _can_hold(kind, array.type, is_key=given.lower() in self._key)
+                and not self._would_round(given, kind, array, shape, stored)
+            ):
+                if kind is None:
+                    self._added.add(given.lower())
+                if _is_beyond_doubles(array):
+                    self._not_doubles.add(given.lower())
             elif pa.types.is_string(kind) and (
                 pa.types.is_integer(array.type) or pa.types.is_date(array.type)
             ):
@@ -71,6 +83,25 @@ class Placement:
                 )
             placed[name] = array
         return placed
+
+    def _would_round(
+        self, name: str, kind: pa.DataType, array: pa.Array, shape: Shape, stored: Stored
+    ) -> bool:
+        """Whether integers and doubles cannot share the column. A key or a declared type refuses them itself."""
+        folded = name.lower()
+        if folded in self._key or (isinstance(shape, UntypedShape) and folded not in self._inferred):
+            return False
+        if pa.types.is_floating(kind):
+            return _is_beyond_doubles(array)
+        if kind != pa.int64() or not pa.types.is_floating(array.type):
+            return False
+        if folded not in self._added | self._not_doubles:
+            (spelled,) = (one for one in stored if one.lower() == folded)
+            if stored.try_doubles(spelled):
+                self.notices[f"Widened column {spelled!r} from {kind} to {pa.float64()}."] = None
+            else:
+                self._not_doubles.add(folded)
+        return folded in self._not_doubles
 
     def _untyped_arrays(
         self, shape: UntypedShape, rows: Sequence[Row], stored: Stored, known: Mapping[str, pa.DataType]
@@ -133,6 +164,12 @@ class _PlacedShape(NamedTuple):
 def _can_hold(stored: pa.DataType, given: pa.DataType, *, is_key: bool) -> bool:
     """A key is never widened, so each of its values has to fit."""
     return (wider := common_type(stored, given)) is not None and (is_key or is_widening(stored, wider))
+
+
+def _is_beyond_doubles(array: pa.Array) -> bool:
+    if array.type != pa.int64():
+        return False
+    return any(abs(end or 0) > _EXACT_IN_A_DOUBLE for end in pc.min_max(array).as_py().values())
 
 
 def _key_of_other_type(name: str, stored: pa.DataType, given: pa.DataType) -> BadValueError:

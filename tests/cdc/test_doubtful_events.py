@@ -68,7 +68,8 @@ def test_an_unchanged_value_is_kept_though_the_table_spells_its_column_otherwise
     assert apply(catalog, DEBEZIUM, update) == [{"id": 1, "n": 1, "note": "long"}]
 
 
-def test_a_fraction_that_would_round_the_stored_integers_is_a_dead_letter(catalog):
+def test_a_fraction_that_would_round_the_integers_of_a_declared_column_is_a_dead_letter(catalog):
+    catalog.create_table("items", {"id": int, "x": int}, primary_key="id")
     apply(catalog, DEBEZIUM, debezium(None, {"id": 1, "x": 2**53 + 1}))
     events = debezium(None, {"id": 2, "x": 0.5}), debezium(None, {"id": 3, "x": 1})
 

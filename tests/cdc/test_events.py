@@ -54,13 +54,18 @@ def test_new_columns_are_added_and_integers_widen_to_doubles(catalog, format, sp
 
 
 @in_each_dialect
-def test_integers_that_a_double_would_round_stop_the_widening(catalog, format, spell):
-    rows = apply(catalog, format, spell(None, {"id": 1, "size": 2**53 + 1}))
+@pytest.mark.parametrize("commits", [1, 2])
+@pytest.mark.parametrize("sizes", [(2**53 + 1, 0.5), (0.5, -(2**53) - 1)])
+def test_doubles_and_the_integers_that_they_would_round_are_both_stored(
+    catalog, format, spell, sizes, commits
+):
+    events = [spell(None, {"id": key, "size": size}) for key, size in enumerate(sizes)]
 
-    with pytest.raises(ValueError, match="'size' cannot become a double"):
-        apply(catalog, format, spell(None, {"id": 2, "size": 0.5}))
+    for part in [events] if commits == 1 else [events[:1], events[1:]]:
+        rows = apply(catalog, format, *part)
 
-    assert stored(catalog) == rows
+    values = [one for row in rows for name, one in row.items() if name != "id" and one is not None]
+    assert [Decimal(one) for one in values] == [Decimal(size) for size in sizes]
 
 
 def test_declared_types_widen_and_a_key_has_room_from_the_start(catalog):
