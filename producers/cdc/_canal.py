@@ -9,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from producers.cdc._errors import BadChangeError
-from producers.cdc._event import TRUNCATE, Event, Fields, no_row, unknown_operation
+from producers.cdc._event import DDL, DROP, TRUNCATE, Event, Fields, no_row, unknown_operation
 from producers.cdc._mysql_types import arrow_type, base_name
 from producers.cdc._pending import DELETE, INSERT, UPDATE
 from producers.cdc._shapes import Column, Shape, TypedShape
@@ -17,6 +17,8 @@ from producers.cdc._untyped import UntypedShape
 from producers.cdc._values import LOCAL_TIME, parse_date, parse_json, parse_local_time, to_decimal
 
 _KINDS = {"INSERT": INSERT, "INIT": INSERT, "UPDATE": UPDATE, "DELETE": DELETE}
+_DDL_TYPES = ("ALTER", "RENAME", "QUERY")
+_DROPS_TEMPORARY = re.compile(r"\bDROP\s+(?:/\*!\d*\s*)?TEMPORARY\b", re.IGNORECASE)
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 
 
@@ -26,6 +28,7 @@ class _Message(msgspec.Struct, gc=False):
     old: Any = None
     database: Any = None
     table: Any = None
+    sql: Any = None
     mysqlType: msgspec.Raw = msgspec.Raw(b"null")  # noqa: N815
     pkNames: Any = None  # noqa: N815
 
@@ -52,8 +55,13 @@ class Canal:
             elif message.type == "TRUNCATE":
                 table = message.database, message.table
                 events.append(Event(self._shape, TRUNCATE, {}, index=index, table=table))
-            elif message.data:  # DDL has none, and its effect shows in the next rows
+            elif message.data:  # DDL has none
                 raise unknown_operation(message.type, "type", _KINDS)
+            elif message.type == "ERASE" and not _DROPS_TEMPORARY.search(str(message.sql)):
+                table = message.database, message.table
+                events.append(Event(self._shape, DROP, {}, index=index, table=table))
+            elif message.sql and message.type in _DDL_TYPES:
+                events.append(Event(self._shape, DDL, {"sql": str(message.sql)}, index=index))
         return events
 
     def decode_key(self, text: str) -> Event | None:

@@ -47,6 +47,7 @@ class _Source(msgspec.Struct, gc=False):
     ts_ms: Any = None
     lsn: Any = None  # PostgreSQL's place in its log, with `sequence`
     sequence: Any = None
+    txId: Any = None  # noqa: N815
     gtid: Any = None  # MySQL's, with `file` and `pos`
     file: Any = None
     pos: Any = None

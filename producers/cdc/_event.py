@@ -12,7 +12,8 @@ from producers.cdc._errors import BadChangeError
 from producers.cdc._pending import Change
 from producers.cdc._values import exact_number, parse_json
 
-TRUNCATE = "truncate"  # an event's kind, beside those of rows
+# An event's kinds, beside those of rows. DROP is of a table, and other DDL has its text in `row["sql"]`.
+TRUNCATE, DROP, DDL = "truncate", "drop", "ddl"
 
 S = TypeVar("S", bound=msgspec.Struct)
 Text = str | bytes | None
@@ -101,6 +102,11 @@ class Fields(Generic[S]):
         )
         advice = f"It looks like {guess}." if guess not in (None, self._format) else "Check the format."
         raise BadChangeError(f"This is no {self._format} event: {message!r:.80}. {advice}")
+
+
+def table_name(parts: tuple[Any, ...]) -> str:
+    """Such as `shop.orders`, or empty if the event names no table."""
+    return ".".join(filter(None, parts)) if parts[-1] else ""
 
 
 def members_of(text: str) -> dict[str, msgspec.Raw]:

@@ -17,12 +17,14 @@ from producers.cdc._canal import Canal
 from producers.cdc._dead_letters import DeadLetters, Letter
 from producers.cdc._debezium import Debezium, may_be_half_of_a_move, table_named_by
 from producers.cdc._errors import BadChangeError
-from producers.cdc._event import TRUNCATE, Decoder, Event, Messages, RecordOrigin, Text, no_row
+from producers.cdc._event import DDL, DROP, TRUNCATE, Decoder, Event, Messages, RecordOrigin, Text, no_row
 from producers.cdc._maxwell import Maxwell
 from producers.cdc._pending import DELETE, Pending
+from producers.cdc._postgres_keys import DeferredKeys, KeylessDeletes
 from producers.cdc._replays import Replays
 from producers.cdc._shapes import UNREADABLE
 from producers.cdc._source_table import Names, SourceTable
+from producers.cdc._truncations import Truncations
 from queue_tables import InvalidArgumentError, QueueTablesError
 
 DECODERS: dict[str, type[Decoder]] = {"debezium-json": Debezium, "canal-json": Canal, "maxwell-json": Maxwell}
@@ -48,6 +50,7 @@ class Intake:
         dead_letters: DeadLetters | None,
         decimal_encoding: str | None,
         source: SourceTable,
+        truncations: Truncations,
         saved: Mapping[str, Any],
     ) -> None:
         self._format = format
@@ -57,6 +60,8 @@ class Intake:
         self._dead_letters = dead_letters
         self._deleted_key: Text = None  # the message key of the last event, if that was a delete
         self.source, self.replays = source, Replays(saved)
+        self.truncations, self._deferred_keys = truncations, DeferredKeys()
+        self.keyless_deletes = KeylessDeletes(saved)
         self.places: Sequence[str] = ()
         self.may_end_in_move = False
         self.clear()
@@ -173,30 +178,32 @@ class Intake:
             records: Sequence[Any] = batch.origins
             events = replays.without(events, records, self.places)
             self._pair_moves(events, records)
-        tables = dict.fromkeys([event.table for event in events])
+        tables = dict.fromkeys([event.table for event in events if event.kind != DROP])
         if others := {table for table in tables if not self._choose(table)}:
             events = [event for event in events if event.table not in others]
-        truncations = [at for at, event in enumerate(events) if event.kind == TRUNCATE]
-        changes = [event for event in events if event.kind != TRUNCATE] if truncations else events
-        if changes:
+        if changes := [event for event in events if event.kind not in (TRUNCATE, DROP, DDL)]:
             named = self._keys_named_by(changes, batch)
             if not (key := self.key or tuple(name for name in named[0] if name in changes[0].row)):
                 raise InvalidArgumentError(
                     "The events do not say which columns are the key. Name them with --primary-key."
                 )
             source.follow(changes, named, key)
+            self._deferred_keys.check(changes, key)
             self.key, self.may_end_in_move = key, may_be_half_of_a_move(changes[-1])
-        self.replays, self.source = replays, source
-        if truncations:
+        self.replays, self.source, events = replays, source, self.truncations.resolved(events)
+        if truncations := [at for at, event in enumerate(events) if event.kind == TRUNCATE]:
             self.pending, self.truncates, events = Pending(), True, events[truncations[-1] + 1 :]
         origins = batch.origins if self._dead_letters is None else list(map(Letter, *batch))
+        self.keyless_deletes.note(events, self.key, origins)
         self.pending.extend(events, self.key, [origins[event.index] for event in events])
 
     def _pair_moves(self, events: list[Event], origins: Sequence[RecordOrigin]) -> None:
         """A header names the other half's key, wherever and whenever that half arrives."""
-        for event in filter(may_be_half_of_a_move, events):
+        for event in events:
             for name, text in origins[event.index].headers:
-                if name in _OTHER_KEY_HEADERS and text and (other := self._decoder.decode_key(text.decode())):
+                if name not in _OTHER_KEY_HEADERS or not text or not may_be_half_of_a_move(event):
+                    continue
+                if other := self._decoder.decode_key(text.decode()):
                     event.other_key = (event.other_key or {}) | other.row
                     event.is_partial = event.kind != DELETE
 
@@ -223,10 +230,18 @@ class Intake:
         named: list[Names] = []
         listed: Any = None
         names: Names = ()
+        head: Text = None
+        in_key: Names = ()
         for event in events:
             if not event.key:
-                key = batch.keys[event.index]
-                named.append(self._decoder.key_columns(_text_of(key)) if key else ())
+                if not (key := batch.keys[event.index]):
+                    named.append(())
+                    continue
+                # Keys that agree up to their last colon have the same names.
+                colon = key.rfind(b":") if isinstance(key, bytes) else key.rfind(":")
+                if head != (head := key[:colon]) or not in_key:
+                    in_key = self._decoder.key_columns(_text_of(key))
+                named.append(in_key)
                 continue
             if event.key != listed:
                 if not isinstance(listed := event.key, list) or not all(

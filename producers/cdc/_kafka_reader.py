@@ -17,7 +17,7 @@ from producers.cdc._errors import SourceError, SourceUnavailableError
 from producers.cdc._landmarks import Landmarks, TopicCheck, landmarks_of
 from producers.cdc._merge import Merge, Offsets, missing_start
 from producers.cdc._topic_metadata import describe_topic, is_outage, metadata_client
-from producers.cdc._writer import ChangeWriter, notifier_of
+from producers.cdc._writer import ChangeWriter, intake_of, notifier_of
 
 _WAIT_MS = 200
 _RECORDS_PER_POLL = 10_000
@@ -51,6 +51,8 @@ class KafkaReader:
         self._landmarks: Landmarks = dict(stored.get("landmarks", {}))
         self._topic_id: str | None = stored.get("topic_id")
         self._has_connected = self._is_connected = False
+        self._truncations = intake_of(writer).truncations
+        self._truncations.can_reread = True
 
     def run(self) -> None:
         while True:
@@ -100,6 +102,8 @@ class KafkaReader:
         merge, ends = self._merge, await self._ends()
         committed_at = looked_at = heard_at = time.monotonic()
         while not self._should_stop():
+            if (time_ms := self._truncations.reread_ms) is not None:
+                await self._go_back_to(time_ms)
             wanted = merge.wanted(ends)
             if not wanted and not self._follow:
                 break
@@ -153,6 +157,17 @@ class KafkaReader:
                 merge.start(one.partition, starts[one] if stored is None else stored)
             consumer.seek(one, merge.fetched[one.partition])
 
+    async def _go_back_to(self, time_ms: int) -> None:
+        """A truncation came late, so the events that were sent after it are applied again."""
+        consumer, applied = self._consumer, self._merge.offsets
+        found = await consumer.offsets_for_times(dict.fromkeys(consumer.assignment(), time_ms))
+        for one, first in found.items():
+            if first is not None and first.offset < applied[str(one.partition)]:
+                self._merge.start(one.partition, first.offset)
+                consumer.seek(one, first.offset)
+        self._offsets = self._merge.offsets
+        self._truncations.reread()
+
     async def _ends(self) -> Offsets:
         ends = await self._consumer.end_offsets(list(self._consumer.assignment()))
         return {one.partition: end for one, end in ends.items()}
@@ -173,6 +188,6 @@ class KafkaReader:
     def _offsets_gone(self) -> SourceError:
         return SourceError(
             f"{self._address} does not have the offsets at which this table stands: the events were removed, or it "
-            "is another topic of that name. Have the source send a snapshot, and apply the topic to a new table; "
-            "or pass another --producer-id to apply it from its start."
+            "is another topic of that name. Have the source send a snapshot, and apply the topic to a new table. "
+            "Or pass another --producer-id to apply it from its start, which keeps any row whose delete was missed."
         )

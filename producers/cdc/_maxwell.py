@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from producers.cdc._event import Event, Fields, members_of, no_row, unknown_operation
+from producers.cdc._event import DDL, DROP, Event, Fields, members_of, no_row, unknown_operation
 from producers.cdc._pending import DELETE, INSERT, UPDATE
 from producers.cdc._untyped import UntypedShape
 from producers.cdc._values import exact_number, parse_json
@@ -22,6 +22,7 @@ class _Message(msgspec.Struct, gc=False):
     old: Any = None
     database: Any = None
     table: Any = None
+    sql: Any = None
     primary_key_columns: Any = None
 
 
@@ -49,9 +50,15 @@ class Maxwell:
             if type(row) is list:
                 _FIELDS.refuse(parse_json(text))
             if (kind := _KINDS.get(message.type)) is None:
-                if message.type.startswith(_NOT_ROWS):
-                    continue
-                raise unknown_operation(message.type, "type", _KINDS)
+                if not message.type.startswith(_NOT_ROWS):
+                    raise unknown_operation(message.type, "type", _KINDS)
+                if message.type == "table-drop":
+                    events.append(
+                        Event(shape, DROP, {}, index=index, table=(message.database, message.table))
+                    )
+                elif message.sql:
+                    events.append(Event(shape, DDL, {"sql": str(message.sql)}, index=index))
+                continue
             if type(row) is not dict:
                 raise no_row(row, "data")
             if old and type(old) is not dict:

@@ -114,6 +114,8 @@ _time_of = attrgetter("timestamp")
 
 
 def _before(records: list[Record], end: int, time: float) -> list[Record]:
+    if records and records[-1].offset < end and time == math.inf:
+        return records.copy()
     return list(takewhile(lambda record: record.offset < end and record.timestamp < time, records))
 
 

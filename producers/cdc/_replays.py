@@ -24,7 +24,7 @@ _GTID = re.compile(r"(.+):(\d{1,20})")
 _BINLOG_FILE = re.compile(r"(.+)\.(\d{1,20})")
 
 
-class _Stamp(msgspec.Struct, gc=False):
+class Stamp(msgspec.Struct, gc=False):
     """An event's place in the source's log, and its times."""
 
     log: str
@@ -41,13 +41,13 @@ class _Partition(msgspec.Struct, gc=False, omit_defaults=True):
     """
 
     next_offset: int = 0
-    last: _Stamp | None = None
+    last: Stamp | None = None
     first: list[int] | None = None
     has_gap: bool = False
     is_replaying: bool = False
     opened_ms: int | None = None
 
-    def has_passed(self, stamp: _Stamp) -> bool:
+    def has_passed(self, stamp: Stamp) -> bool:
         return (
             (last := self.last) is not None
             and stamp.log == last.log
@@ -74,24 +74,40 @@ class Replays:
         partitions = {place: copy(self._partitions.get(place) or _Partition()) for place in places}
         self._partitions, newest = partitions, partitions[places[-1]]
         by_index, kept = {event.index: event for event in events}, []
+        unstamped: dict[str, Event] = {}  # each partition's last event, until its stamp is needed
         for index, origin in enumerate(origins):
-            own, event = partitions[str(origin.place)], by_index.get(index)
+            own, event = partitions[place := str(origin.place)], by_index.get(index)
             if origin.number != own.next_offset:
+                unstamped.pop(place, None)
                 own.last, own.has_gap, own.is_replaying = None, True, False
             own.next_offset = origin.number + 1
             if event is None or event.source is None:  # a tombstone goes the way of its delete
                 is_repeat, own.is_replaying = own.is_replaying, False
+            elif (last := unstamped.get(place)) is not None and _is_plainly_new(event, last):
+                unstamped[place], is_repeat = event, False
             else:
+                self._stamp(unstamped)
+                unstamped.pop(place, None)
                 is_repeat = own.is_replaying = self._is_repeat(event, own, newest.opened_ms)
+                if is_repeat or event.kind == TRUNCATE:
+                    unstamped.clear()
+                elif not own.has_gap and own.last is not None and own.last.sent_ms == event.sent_ms:
+                    unstamped[place] = event
             if event is not None and not is_repeat:
                 kept.append(event)
+        self._stamp(unstamped)
         return kept
+
+    def _stamp(self, events: Mapping[str, Event]) -> None:
+        for place, event in events.items():
+            own = self._partitions[place]
+            own.last = stamp_of(event) or own.last
 
     def _is_repeat(self, event: Event, own: _Partition, complete_ms: int | None) -> bool:
         """If not, it becomes its partition's last. The topic has had all its partitions since `complete_ms`."""
         if own.opened_ms is None and type(sent_ms := event.sent_ms or event.source.ts_ms) is int:
             own.opened_ms = sent_ms
-        stamp = _stamp_of(event)
+        stamp = stamp_of(event)
         if stamp is not None and own.has_passed(stamp):
             is_own = event.kind != TRUNCATE and complete_ms is not None and stamp.committed_ms > complete_ms
             if is_own or all(one.has_passed(stamp) for one in self._partitions.values()):
@@ -104,7 +120,17 @@ class Replays:
         return False
 
 
-def _stamp_of(event: Event) -> _Stamp | None:
+def _is_plainly_new(event: Event, last: Event) -> bool:
+    """A repeat is sent after its partition's last event, and committed no later. Times are quick to compare."""
+    committed_ms, sent_ms = event.source.ts_ms, event.sent_ms
+    return (
+        type(committed_ms) is type(sent_ms) is type(last.source.ts_ms) is int
+        and (sent_ms <= last.sent_ms or committed_ms > last.source.ts_ms)
+        and event.kind != TRUNCATE
+    )
+
+
+def stamp_of(event: Event) -> Stamp | None:
     source = event.source
     if type(event.sent_ms) is not int or type(source.ts_ms) is not int:
         return None
@@ -116,4 +142,4 @@ def _stamp_of(event: Event) -> _Stamp | None:
         log, place = match[1], [int(match[2]), source.pos]
     else:
         return None
-    return _Stamp(f"{source.name}/{log}", place, source.ts_ms, event.sent_ms)
+    return Stamp(f"{source.name}/{log}", place, source.ts_ms, event.sent_ms)

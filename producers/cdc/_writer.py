@@ -14,6 +14,7 @@ from producers.cdc._mirror import Marker, Mirror, Notify
 from producers.cdc._placement import Placement
 from producers.cdc._shapes import column_name
 from producers.cdc._source_table import SourceTable
+from producers.cdc._truncations import Truncations
 from producers.cdc._unchanged import TOAST_NULLS, UnchangedValues
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
@@ -24,6 +25,7 @@ from queue_tables.arguments import (
     checked_name,
     checked_names,
 )
+from queue_tables.table import log_of
 
 _USUAL_ID = "changes"
 
@@ -119,8 +121,10 @@ class ChangeWriter:
             self._dead_letters,
             decimal_encoding,
             source,
+            Truncations(marker, self._markers),
             saved,
         )
+        self._dropped = self._intake.truncations.dropped  # as it is stored
         self._placement = Placement(saved)
         self._unchanged = UnchangedValues(self._mirror, self._placement, saved, toast_nulls, on_notice)
 
@@ -165,33 +169,46 @@ class ChangeWriter:
         pending = intake.pending
         rows = mirror.rows_of(pending) if pending else None
         if rows is not None:
+            if notice := intake.keyless_deletes.notice(rows, pending, mirror):
+                self._tell_once(notice)
             rows = self._unchanged.filled(
                 rows, pending, truncates=intake.truncates, may_end_in_move=intake.may_end_in_move
             )
         self._has_matched |= rows is not None or intake.truncates
+        self._tell_notices()
+        has_changes = rows is not None or intake.truncates or intake.truncations.dropped != self._dropped
         if not self._has_matched:  # a mistyped name must not use the events up
             self._warn_of_no_match()
-        elif mirror.table is not None and (rows is not None or intake.truncates or stored != self.position):
+        elif mirror.table is not None and (has_changes or stored != self.position):
             marker = {"position": stored, "table": intake.only_table, "source_table": self._source_table}
-            self._tell_notices()
             mirror.commit(
                 rows, marker | {"learnt": self._learnt()}, pending.origins, truncates=intake.truncates
             )
-            self.position = stored
+            self.position, self._dropped = stored, intake.truncations.dropped
             applied.changes += len(pending)
             applied.snapshot, applied.created = mirror.snapshot_id, mirror.is_new
         intake.clear()
 
+    def _markers(self) -> list[Any]:
+        table = self._mirror.table
+        return [] if table is None else [one.marker for one in log_of(table).latest()[1].producers.values()]
+
     def _learnt(self) -> Any:
         """What the next run has to know of the events so far."""
-        parts = self._intake.source, self._intake.replays, self._placement, self._unchanged
+        intake = self._intake
+        parts: list[Any] = [intake.source, intake.replays, intake.truncations, intake.keyless_deletes]
+        parts += self._placement, self._unchanged
         return _copy_of({name: value for part in parts for name, value in part.saved().items() if value})
 
     def _tell_notices(self) -> None:
-        for notice in (*self._intake.source.notices, *self._placement.notices):
-            if notice not in self._said:
-                self._said.add(notice)
-                self._notify(notice)
+        for part in self._intake.source, self._intake.truncations, self._placement:
+            for notice in part.notices:
+                self._tell_once(notice)
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            self._notify(notice)
 
     def _check_same_choice(self, marker: Marker, source_table: str | None) -> None:
         if (earlier := marker.get("source_table")) not in (None, source_table):

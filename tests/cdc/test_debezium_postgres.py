@@ -293,3 +293,38 @@ def test_without_the_envelope_declared_columns_and_large_values_arrive(pg, debez
     with pytest.raises(SourceError, match="null for 'list'"):
         debezium.apply("t")
     assert debezium.apply("t", toast_nulls="keep") == [expected | {"price": 2}]
+
+
+def test_keys_that_do_not_identify_a_row_are_told_from_those_that_do(pg, debezium):
+    tables = {"deferred": "DEFERRABLE", "full_rows": "", "plain": "", "indexed": ""}
+    for table, timing in tables.items():
+        pg.run(
+            f"CREATE TABLE {table} (id int PRIMARY KEY {timing}, code int NOT NULL UNIQUE DEFAULT 7)",
+            f"INSERT INTO {table} VALUES (0, 10), (1, 11), (2, 12)",
+        )
+    pg.run(
+        "ALTER TABLE deferred REPLICA IDENTITY FULL",
+        "ALTER TABLE full_rows REPLICA IDENTITY FULL",
+        "DELETE FROM indexed WHERE id = 0",
+        "ALTER TABLE indexed REPLICA IDENTITY USING INDEX indexed_code_key",
+    )
+    with debezium.running():
+        for table in tables:
+            debezium.assert_reaches(table, pg.rows(table))
+        for table in "full_rows", "plain":
+            moves = (
+                f"UPDATE {table} SET id = {new} WHERE id = {old}" for old, new in [(0, 9), (1, 0), (9, 1)]
+            )
+            pg.run(f"DO $$ BEGIN {'; '.join(moves)}; DELETE FROM {table} WHERE id = 0; END $$")
+            debezium.assert_reaches(table, pg.rows(table))
+        assert debezium.notices == []
+
+        pg.run("UPDATE deferred SET id = id + 1", "DELETE FROM indexed WHERE id = 2")
+        debezium.wait_for_events("deferred", 12)
+        debezium.wait_for_events("indexed", 4)
+
+    with pytest.raises(SourceError, match=r"had the key \(1\) at once.*NOT DEFERRABLE"):
+        debezium.apply("deferred")
+    assert pg.catalog.table("deferred").read().num_rows == 3
+    debezium.apply("indexed")
+    assert ["REPLICA IDENTITY is an index" in notice for notice in debezium.notices] == [True]
