@@ -21,6 +21,7 @@ from pyspark.sql.types import StructType
 from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFoundError
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
 from queue_tables.increments import Rows, plan_changes
+from queue_tables.log.rescales import Rescales
 from queue_tables.log.search import Offsets, offsets_at, surviving_expiry
 from queue_tables.moments import Point
 from spark_source._changes import keyed_batch_end, keyed_spans
@@ -168,6 +169,9 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
     def _batch_end(self, start: Offsets, limits: Limits) -> Offsets:
         log = self._handle.log
         target = latest_offsets(log) if self._target is None else self._target
+        unread = {key: end for key, end in target.items() if end > start.get(key, 0)}
+        if (in_order := Rescales(log).limited(start, unread, log.snapshots.head)) != unread:
+            target = in_order
         return (keyed_batch_end if self._selection.is_keyed else batch_end)(log, start, target, limits)
 
     def _poll(self, start: Document) -> int:

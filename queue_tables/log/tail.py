@@ -17,6 +17,7 @@ from queue_tables.forks import Lock
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.log import Log
+from queue_tables.log.rescales import Rescales
 from queue_tables.log.row_source import Chunk
 from queue_tables.log.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
 from queue_tables.log.selection import Selection
@@ -56,6 +57,7 @@ class Tail:
     def __init__(self, log: Log, names: Sequence[str] | None, prefetch_bytes: int) -> None:
         self._log, self._prefetch_bytes = log, prefetch_bytes
         self._selection = Selection(log, names)
+        self._rescales = Rescales(log)
         self._every_bucket = 0  # how many that was, for a reader of all
         self._lock = Lock()
         self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
@@ -180,7 +182,8 @@ class Tail:
             if key.bucket in cursor.buckets and end > cursor.offsets.get(key, 0)
         }
         wanted = {key: end for key, end in unread.items() if key.bucket not in cursor.paused}
-        chunks = self._read(head, wanted, cursor.offsets) if wanted else []
+        in_order = self._rescales.limited(cursor.offsets, wanted, head)
+        chunks = self._read(head, in_order, cursor.offsets) if in_order else []
         offsets = {**cursor.offsets, **{chunk.bucket_id: chunk.end for chunk in chunks}}
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
         progress = before = self._after_resets(cursor.progress)

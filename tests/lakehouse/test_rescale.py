@@ -10,6 +10,7 @@ from queue_tables import CommitFailedError, InvalidArgumentError, UnconsumedRows
 from tests.consumers.helpers import take, until
 from tests.engine.harness import WRITE_ONLY, WatchedDisk, another_handle, data_files, live_paths, numbers
 from tests.lakehouse.helpers import both_kinds, changes_of, records_of, rows_of, squeeze
+from tests.spark.driving import Stream
 
 
 def fill(table, start=0, count=40):
@@ -178,3 +179,30 @@ def test_a_key_that_comes_back_in_a_new_bucket_shows_in_a_net_difference_and_a_r
     assert changes_of(table, "before") == [("+U", 0, "new"), ("-U", 0, "old")]
     rollback = table.rollback("before")
     assert changes_of(table, rollback - 1) == [("+U", 0, "old"), ("-U", 0, "new")]
+
+
+def rewritten_around_rescales(catalog):
+    """Each key gets the values 0 to 5, with the number of buckets changed twice on the way."""
+    table = catalog.create_table("t", {"n": int, "v": int}, primary_key="n", buckets=3, options=WRITE_ONLY)
+    for value in range(6):
+        table.write([{"n": n, "v": value} for n in range(20)])
+        if buckets := {1: 5, 3: 2}.get(value):
+            table.rescale(buckets)
+    return table
+
+
+def values_by_key(rows):
+    return [[row["v"] for row in rows if row["n"] == n] for n in range(20)]
+
+
+async def test_a_consumer_that_starts_before_rescales_gets_each_keys_changes_in_order(catalog):
+    async with Consumer(rewritten_around_rescales(catalog), start=1, follow=False) as consumer:
+        rows = [record.value async for record in consumer]
+
+    assert values_by_key(rows) == [list(range(6))] * 20
+
+
+def test_a_spark_stream_that_starts_before_rescales_gets_each_keys_changes_in_order(catalog):
+    rows = Stream(rewritten_around_rescales(catalog), {"start": 1}).rest()
+
+    assert values_by_key(rows) == [list(range(6))] * 20
