@@ -157,6 +157,7 @@ class FileReader:
             first, last = max(start, group_start), min(end, group_start + count)
             if first < last:
                 rows = self._opener.read_row_group(file, opened, index, columns, out_of=len(written.arrow))
-                rows = project(rows, written, current, self._names)
-                yield rows if last - first == count else rows.slice(first - group_start, last - first)
+                if last - first < count:  # first, as later rows may not fit an older schema
+                    rows = rows.slice(first - group_start, last - first)
+                yield project(rows, written, current, self._names)
             group_start += count

@@ -121,7 +121,8 @@ class Gate:
     def _list(self) -> list[tuple[int, str]]:
         names = self._storage.names(_FOLDER)
         self._tickets = _numbered(_TICKET, names)
-        self._has_identity = _IDENTITY + self._schemas.identity in names
+        identities = [name.removeprefix(_IDENTITY) for name in names if name.startswith(_IDENTITY)]
+        self._has_identity = identities == [self._schemas.identity]
         boundaries, intents = _numbered(_BOUNDARY, names), _numbered(_INTENT, names)
         self.boundary = max(self._highest_of_ours(boundaries, self.boundary), self.boundary)
         self.intent = max(self._highest_of_ours(intents, max(self.intent, self.boundary)), self.intent)

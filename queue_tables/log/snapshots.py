@@ -105,9 +105,11 @@ class Snapshots:
         Deleting that snapshot would not be safe, as a slow writer could delete the winner's. So the race is
         decided under another name, and everyone copies the same winner over it.
         """
-        bid = f"{_TAKEOVER_FOLDER}/v1-{snapshot.id}"
+        bid = f"{_TAKEOVER_FOLDER}/v1-{self._schemas.identity}-{snapshot.id}"
         self._storage.create(bid, snapshot.to_json())
-        self._storage.replace(snapshot_path(snapshot.id), self._storage.require(bid), durable=True)
+        winner = self._storage.require(bid)
+        self._schemas.check_identity()
+        self._storage.replace(snapshot_path(snapshot.id), winner, durable=True)
 
     def adopt(self, snapshot: Snapshot) -> None:
         """Take note of a snapshot that is known to be genuine and durable."""
@@ -261,6 +263,7 @@ class Snapshots:
             found = self._discover()
             if found.id < boundary and self.gate.look() == boundary:
                 raise CorruptFileError(self._storage.describe(snapshot_path(boundary)), "it is missing")
+        self.gate.check_identity()  # or the snapshot may be one that we left in a namesake's folder
         if found.id > self.head.id:
             # A name is visible before it is durable, and what we hand out must survive a power cut.
             self._storage.sync(SNAPSHOT_FOLDER)

@@ -174,3 +174,15 @@ def test_a_scan_never_gives_nulls_for_values_that_were_dropped_and_expired_under
     with pytest.raises(NotFoundError, match=r"'note' .* was dropped during this read"):
         with_notes.read_all()
     assert without.read_all()["n"].to_pylist() == [1, 2]
+
+
+def test_a_scan_goes_on_in_a_merged_file_whose_later_rows_need_a_wider_column(catalog):
+    table = catalog.create_table("t", {"n": "INT"})
+    write_each(table, [1, 2])
+    begun = table.scan(snapshot=2)
+
+    table.widen_column("n", "BIGINT")
+    write_each(table, [2**40])
+    squeeze(table)
+
+    assert begun.read_all()["n"].to_pylist() == [1, 2]
