@@ -141,6 +141,8 @@ class Catalog:
         full_name, folder = _locate(name)
         if _TABLE_FOLDERS.intersection(self._storage.folders(folder)):  # a table, or the remains of one
             self._storage.remove_tree(folder, last="schema")
+            if self._storage.remote:  # its clients went on writing until they found it gone
+                self._storage.delete([f"{folder}/{path}" for path in self._remains(folder)])
         elif not missing_ok:
             raise NotFoundError(f"There is no table {full_name} in {self.location}.")
 
@@ -182,6 +184,12 @@ class Catalog:
         self._storage.check_spelling(f"{name}.db")
         return name
 
+    def _remains(self, folder: str) -> list[str]:
+        """The files in a table's folder, if no table is there."""
+        paths = [file.path.removeprefix(f"{folder}/") for file in self._storage.walk(folder)]
+        # The schema is read last, so that a racing creator's first commit is not taken for remains.
+        return paths if paths and self._storage.read(f"{folder}/{schema_path(0)}") is None else []
+
     def _create(
         self,
         name: str,
@@ -197,12 +205,8 @@ class Catalog:
         schema, asked = first_schema(columns, partition_by, arguments, options, self._storage.runtime)
         self._storage.check_spelling(folder)
         path = f"{folder}/{schema_path(0)}"
-        # The schema is read last, so that a racing creator's first commit is not taken for remains.
-        has_remains = self._storage.read(path) is None and any(
-            file.path.removeprefix(f"{folder}/").startswith(_INHERITED) for file in self._storage.walk(folder)
-        )
         if self._storage.read(path) is None:
-            if has_remains:
+            if any(one.startswith(_INHERITED) for one in self._remains(folder)):
                 raise AlreadyExistsError(f"The remains of a table {full_name} are in the way. Drop it first.")
             self._storage.check_exclusive_create()
             self.create_database(full_name.partition(".")[0], exist_ok=True)

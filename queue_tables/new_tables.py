@@ -13,7 +13,7 @@ from queue_tables.format.schema import TableSchema
 from queue_tables.keyed.rules import MergeRules, with_counts_as_sums
 from queue_tables.log.definition import ROUTE_COLUMN
 from queue_tables.log.partition_times import column_references
-from queue_tables.log.schemas import Schemas
+from queue_tables.log.schemas import TABLE_ID_OPTION, Schemas
 from queue_tables.options import COUNTED_FIELDS, MAX_BUCKETS, TableOptions, options_to_store, same_option
 from queue_tables.runtime import Runtime
 
@@ -67,7 +67,7 @@ def first_schema(
         arrow = arrow.append(pa.field(ROUTE_COLUMN, pa.int32()))
         stored |= {"queue.routing": routing, "bucket-key": ROUTE_COLUMN}
     # Tells this table from one that is dropped and created again within the same millisecond.
-    stored["queue.table-id"] = runtime.token()
+    stored[TABLE_ID_OPTION] = runtime.token()
     schema = TableSchema.first(
         arrow,
         partition_keys=partition_keys,

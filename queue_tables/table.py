@@ -64,7 +64,7 @@ class Table(TableInfo):
         return f"<Table {self.name} at {self.location}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._log.storage, self.name)
+        return _reopen, (self._log.storage, self.name, self._log.schemas.identity)
 
     def write(
         self,
@@ -299,7 +299,7 @@ class Table(TableInfo):
 
     def verify(self) -> None:
         """Read the whole table afresh. Raises VerificationError, naming each fault."""
-        if faults := find_faults(open_log(self._log.storage, self.name)):
+        if faults := find_faults(_same_log(self._log.storage, self.name, self._log.schemas.identity)):
             raise VerificationError(self.name, faults)
 
     def reset_consumer(
@@ -368,5 +368,13 @@ def _checked_text(what: str, name: str) -> str:
     return name
 
 
-def _reopen(storage: Storage, name: str) -> Table:
-    return Table(open_log(storage, name))
+def _same_log(storage: Storage, name: str, identity: str) -> Log:
+    """Open a table afresh, but not a later one of the same name."""
+    log = open_log(storage, name)
+    if log.schemas.identity != identity:
+        raise log.schemas.dropped()
+    return log
+
+
+def _reopen(storage: Storage, name: str, identity: str) -> Table:
+    return Table(_same_log(storage, name, identity))

@@ -2,6 +2,8 @@
 
 A schema change is ordered with the commits: the snapshot that announces the new schema decides it, and its file
 follows. Whoever commits next writes that file if it is still missing, so a crash leaves no change half made.
+On an object store, a writer of a dropped namesake can leave its schema file here. That one is passed over, and
+replaced when this table reaches its id.
 
 A writer checks records against the schema that it knows, and trusts that for `trusted_seconds` after each look.
 Most changes need no more: a record for the new schema does not fit the old one, which makes the writer look.
@@ -19,6 +21,7 @@ from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
 
 NEXT_SCHEMA_PROPERTY = "queue.next-schema"
+TABLE_ID_OPTION = "queue.table-id"
 
 # All versions that share a table must agree on these: a later one may trust for less, or wait for longer.
 _LOCAL_TRUSTED_SECONDS, _REMOTE_TRUSTED_SECONDS = 0.25, 7.0
@@ -94,7 +97,11 @@ class Schemas:
 
     def store_announced(self, snapshot: Snapshot) -> None:
         if text := snapshot.properties.get(NEXT_SCHEMA_PROPERTY):
-            self._storage.create(schema_path(schema_id_after(snapshot)), text.encode())
+            schema_id, data = schema_id_after(snapshot), text.encode()
+            self.check_identity()
+            if not self._storage.create(schema_path(schema_id), data) and self._read(schema_id) is None:
+                self.check_identity()
+                self._storage.replace(schema_path(schema_id), data, durable=True)
 
     def check_identity(self) -> None:
         self.is_dropped = self._storage.read(schema_path(0)) != self._first
@@ -112,9 +119,21 @@ class Schemas:
                     self.definition = Definition(self._name, schema)
 
     def _newest_after(self, schema: TableSchema) -> TableSchema:
-        while (data := self._storage.read(schema_path(schema.id + 1))) is not None:
-            schema = self._parse(schema.id + 1, data)
+        while (newer := self._read(schema.id + 1)) is not None:
+            self._known[schema.id + 1] = newer
+            schema = newer
         return schema
+
+    def _read(self, schema_id: int) -> TableSchema | None:
+        """None if there is no such file, or it is a namesake's."""
+        path = schema_path(schema_id)
+        if (data := self._storage.read(path)) is None:
+            return None
+        schema = TableSchema.from_json(data, self._storage.describe(path))
+        if schema.options.get(TABLE_ID_OPTION) in (None, self._known[0].options.get(TABLE_ID_OPTION)):
+            return schema
+        self.check_identity()  # or it is we who belong to the dropped table
+        return None
 
     def _parse(self, schema_id: int, data: bytes) -> TableSchema:
         self._known[schema_id] = TableSchema.from_json(data, self._storage.describe(schema_path(schema_id)))

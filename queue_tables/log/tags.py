@@ -90,6 +90,7 @@ def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None)
 
     def check_hold() -> None:
         if hold.has_lapsed():
+            log.schemas.check_identity()  # a drop takes the hold too
             raise stalled
 
     try:
@@ -102,6 +103,7 @@ def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None)
             may_yet_land = False
             if log.storage.remote and hold.has_lapsed():
                 delete_if(log, path, lambda: log.storage.read(path) == data)
+                log.schemas.check_identity()
                 raise stalled
             wait_for_deleters(log, path, deadline)
             if log.storage.read(path) == data:

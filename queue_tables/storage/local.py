@@ -341,6 +341,8 @@ class LocalStorage(Storage):
         try:
             yield
         except OSError as error:
+            if error.errno == errno.ENOENT:
+                self._check_folder()  # the table may have been dropped
             raise self._translate(error, action, path) from error
 
     def _translate(self, error: OSError, action: str, path: str) -> StorageError:

@@ -1,13 +1,15 @@
 """A table that is dropped and created again is another table, whatever the first one's writers still do."""
 
+import pickle
 import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from queue_tables import NotFoundError
+from queue_tables import Catalog, NotFoundError
 from queue_tables.log.draft import Draft
+from queue_tables.storage.s3 import S3Storage
 from queue_tables.table import log_of
 from tests.engine.harness import WRITE_ONLY, WatchedDisk, another_handle, numbers, snapshot_ids, write_each
 
@@ -99,3 +101,68 @@ def test_an_old_handle_is_never_given_the_new_tables_snapshots(catalog):
         log_of(old).snapshots.peek(1)
     with pytest.raises(NotFoundError, match="dropped"):
         numbers(old)
+
+
+def test_an_old_handle_does_not_give_the_new_table_its_columns(any_catalog):
+    old = create(any_catalog)
+    old.add_column("note", str)
+    new = create_again(any_catalog)
+
+    with pytest.raises(NotFoundError, match="dropped"):
+        old.write({"n": -1})
+
+    assert log_of(new).storage.names("schema") == ["schema-0"]
+
+
+def test_a_new_table_passes_over_a_stray_schema_and_then_replaces_it(any_catalog):
+    old = create(any_catalog)
+    old.add_column("note", str)
+    stray = log_of(old).storage.read("schema/schema-1")
+    new = create_again(any_catalog)
+    log_of(new).storage.create("schema/schema-1", stray)
+
+    assert any_catalog.table("numbers").schema.names == ["n"]
+    new.add_column("price", int)
+    new.write({"n": 1, "price": 5})
+
+    assert any_catalog.table("numbers").read().to_pylist() == [{"n": 1, "price": 5}]
+    new.verify()
+
+
+def test_neither_verifying_nor_pickling_takes_an_old_handle_to_the_new_table(tmp_path):
+    catalog = Catalog(tmp_path)
+    old = create(catalog)
+    create_again(catalog)
+
+    with pytest.raises(NotFoundError, match="dropped"):
+        old.verify()
+    with pytest.raises(NotFoundError, match="dropped"):
+        pickle.loads(pickle.dumps(old))
+
+
+@pytest.mark.parametrize(
+    "step", [("before read", "/tag/"), ("before read", "/holds/"), ("before link", "/tag/")]
+)
+def test_a_drop_in_the_middle_of_creating_a_tag_is_reported_as_a_drop(catalog, step):
+    old, disk = create(catalog), WatchedDisk()
+    old.write({"n": 1})
+    disk.once(*step, lambda: catalog.drop_table("numbers"))
+
+    with pytest.raises(NotFoundError, match="dropped"):
+        another_handle(old, disk=disk).create_tag("v1")
+
+
+def test_what_is_committed_during_a_drop_on_s3_does_not_keep_the_name_taken(s3_warehouse):
+    catalog = Catalog(s3_warehouse.url, storage_options=s3_warehouse.storage_options)
+    old = create(catalog)
+    delete, pending = S3Storage.delete, [{"n": -1}]
+
+    def write_and_delete(storage, paths):
+        if pending:
+            old.write(pending.pop())
+        delete(storage, paths)
+
+    with mock.patch.object(S3Storage, "delete", write_and_delete):
+        catalog.drop_table("numbers")
+
+    assert numbers(create(catalog)) == []
