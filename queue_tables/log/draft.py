@@ -28,6 +28,7 @@ from queue_tables.log.watermarks import highest, is_idle, last_watermark_up_to, 
 _REMEMBER_WRITERS_MS = 15 * 60_000
 _MAX_WRITERS = 1000
 _MAX_WATERMARK_RESETS = 16
+_WATERMARK_SKEW_MS = 15 * 60_000  # machines whose clocks differ by less must not make the watermark go back
 _CLOSED_SOURCES = ""  # one watermark stands for all the writers that have closed
 
 
@@ -139,10 +140,15 @@ class Draft:
         return self._now_ms + self.definition.options.watermark_lead_ms
 
     def reset_watermark_if_ahead(self) -> None:
-        """Take a watermark that is far beyond the clock back to its last value that is not."""
+        """Take a watermark that is far beyond the clock back to its last value that is not.
+
+        If the clock has just gone back, a smaller lead is taken back too, as far as that step explains it.
+        """
+        step_ms = self.parent.time_ms - self._now_ms
         reported = [self.watermark or 0, *(source.watermark_ms for source in self.state.watermarks.values())]
-        if max(reported) > self.most_event_ms:
-            self.reset_watermark(last_watermark_up_to(self._log, self.parent, self.most_event_ms))
+        most_ms = min(self.most_event_ms, max(self._now_ms, max(reported) - step_ms) + _WATERMARK_SKEW_MS)
+        if max(reported) > most_ms:
+            self.reset_watermark(last_watermark_up_to(self._log, self.parent, most_ms))
 
     def seal(self, writer: str, sequence: int) -> Sealed:
         log, parent, definition = self._log, self.parent, self.definition

@@ -12,17 +12,19 @@ from typing import Any, NamedTuple
 from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.anchors import Anchor, anchor_for, check_anchor, is_in_history
+from queue_tables.log.clock import timeline_of
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.consumer_ids import ConsumerId, StoredResults
 from queue_tables.log.documents import offsets_from_json, offsets_to_json
 from queue_tables.log.draft import Draft
 from queue_tables.log.log import Log
 from queue_tables.log.position import Position
-from queue_tables.log.search import Offsets, first_unconsumed
+from queue_tables.log.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
 from queue_tables.log.staging import Staged
 from queue_tables.log.state import QueueState
 from queue_tables.log.watermarks import watermark_as_of
 from queue_tables.log.writer import Writer
+from queue_tables.times import to_datetime
 
 _MARKER_VERSION = 1
 _RESET = "Choose where the ID goes on with `reset_consumer`, or `qtab consumers reset`."
@@ -107,15 +109,11 @@ class Transactions:
 
     def _lost_results(self, stored: Offsets) -> HistoryMismatchError:
         source = self._source
-        earliest = source.snapshots.earliest_id()
-        first = first_unconsumed(source, stored, earliest, source.snapshots.refresh())
-        start = (
-            f"snapshot {first}" if stored and first > earliest else '"earliest", or a time before the copy'
-        )
+        start = surviving_expiry(source, lambda: _start_before(source, stored))
         return HistoryMismatchError(
             f"Table {self.writer.log.name} has lost results that {self._subject} of {source.name} had stored in "
             f"it, as after a restore from an older copy. To make them again, reset the ID to {start} with "
-            "`reset_consumer`, or `qtab consumers reset`."
+            "`reset_consumer`, or `qtab consumers reset`. Results from there on may be repeated."
         )
 
     def _marker(self, state: QueueState) -> Mapping[str, Any]:
@@ -133,6 +131,20 @@ class Transactions:
                 f"Consumer ID {self._consumer_id.name!r} has been reset. Open the consumer again."
             )
         return marker
+
+
+def _start_before(log: Log, offsets: Offsets) -> str:
+    """The latest start that leaves out no row from `offsets` on, in words for an error."""
+    live, earliest = log.latest_files(), log.snapshots.earliest_id()
+    first = first_unconsumed(log, offsets, earliest, live.snapshot)
+    if offsets and first > earliest:
+        return f"snapshot {first}"
+    if not offsets or log.definition.is_keyed or (oldest := log.snapshots.get(earliest)) is None:
+        return '"earliest"'
+    # Their snapshots have expired, but data files know when their rows were committed.
+    times = [commit_time_of(log, live, bucket_id, offsets.get(bucket_id, 0)) for bucket_id in live.by_bucket]
+    time_ms = min([timeline_of(log).snapshot_ms(oldest), *filter(None, times)])
+    return f"the time {to_datetime(time_ms):%Y-%m-%dT%H:%M:%S.%fZ}"
 
 
 def _after_resets(

@@ -178,6 +178,19 @@ def test_the_watermark_follows_the_events_again_once_the_clock_is_right(events, 
     assert events.read(watermark=last).num_rows == 3
 
 
+@pytest.mark.parametrize(("minutes", "goes_back"), [(5, False), (60, True), (720, True)])
+def test_a_watermark_goes_back_with_a_clock_that_was_hours_fast_but_not_minutes(
+    events, clock, minutes, goes_back
+):
+    events.write({"at": now(clock)})
+    clock.advance(minutes=minutes)
+    events.write({"at": (ahead := now(clock))})
+    clock.advance(minutes=-minutes)
+    events.write({"at": (last := now(clock))})
+
+    assert (events.watermark(), events.late_rows()) == ((last, 0) if goes_back else (ahead, 1))
+
+
 async def test_a_reset_takes_the_watermark_back_for_open_producers_and_consumers(events, clock):
     first = now(clock)
     second = first + timedelta(seconds=1)

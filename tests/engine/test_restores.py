@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,28 @@ async def test_a_transform_refuses_an_output_that_has_lost_results_and_names_whe
     table.reset_consumer("etl", int(re.search(r"to snapshot (\d+)", str(refusal.value))[1]))
     await copy_rows(table, output)
     assert numbers(output) == list(range(7))
+
+
+async def test_the_error_for_lost_results_names_a_time_once_their_snapshots_have_expired(
+    table, output, back_up, clock
+):
+    write_each(table, range(2))
+    await copy_rows(table, output)
+    restore = back_up(output)
+    for n in range(2, 5):
+        clock.advance(minutes=1)
+        write_each(table, [n])
+    await copy_rows(table, output)
+    table.compact(full=True)
+    table.expire_snapshots(retain=1)
+    output = restore()
+
+    with pytest.raises(HistoryMismatchError, match="lost results") as refusal:
+        await copy_rows(table, output)
+
+    table.reset_consumer("etl", datetime.fromisoformat(re.search(r"the time (\S+)", str(refusal.value))[1]))
+    await copy_rows(table, output)
+    assert numbers(output) == list(range(5))
 
 
 async def test_a_transform_refuses_an_input_that_has_lost_a_reset(table, output, back_up):
