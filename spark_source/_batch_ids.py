@@ -3,6 +3,9 @@
 A batch with rows is recorded in the snapshot that holds them. An empty one makes no commit, and is recorded in a
 small file of the table instead. So a batch that follows neither shows that the table has lost the one before it,
 by a restore or by being dropped and created again.
+
+Spark replays only its last batch, with the same input. An earlier batch, or the last with more rows than it had,
+shows that the checkpoint has gone back instead. Skipping that batch would lose the rows that are new in it.
 """
 
 from typing import NamedTuple
@@ -26,9 +29,8 @@ class MicroBatch(NamedTuple):
     def producer_id(self) -> str:
         return f"spark:{self.query_id}"
 
-    @property
-    def marker(self) -> dict[str, int]:
-        return {"version": _MARKER_VERSION, "batch": self.id}
+    def marker(self, row_count: int) -> dict[str, int]:
+        return {"version": _MARKER_VERSION, "batch": self.id, "rows": row_count}
 
     def last_stored_id(self, state: QueueState) -> int:
         """Of this query's batches with rows; -1 if there is none."""
@@ -47,6 +49,17 @@ class MicroBatch(NamedTuple):
             )
         if empty_id is None:
             self._record_empty(log, -1)
+
+    def check_is_new_or_replayed(self, log: Log, row_count: int, remedy: str) -> None:
+        """Raise HistoryMismatchError if the table would skip this batch, though it is not a replay."""
+        stored = log.latest()[1].marker_of(self.producer_id, _MARKER_VERSION)
+        last_id, stored_rows = stored.get("batch", -1), stored.get("rows", row_count)
+        if self.id < last_id or (self.id == last_id and row_count > stored_rows):
+            raise HistoryMismatchError(
+                f"Table {log.name} has batch {last_id} of this query, and batch {self.id} with {row_count} rows "
+                "is not a replay of it, as after the checkpoint was restored from an older copy. Use a new "
+                f"checkpointLocation and choose its `start`, or {remedy}."
+            )
 
     def record_as_empty(self, log: Log) -> None:
         self._record_empty(log, self.id)

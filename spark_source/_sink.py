@@ -5,7 +5,7 @@ the query's name, and every attempt to commit checks that record in the snapshot
 Of two rows with one primary key, the later is that of the later commit, then task, then place in the task.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -57,6 +57,7 @@ class TaskOutput(NamedTuple):
     table_identity: str
     staged: Staged
     numbered: Sequence[Attempt] = ()
+    input_rows: int = 0  # before a key's records are merged, so however the tasks were cut
 
 
 class _AlreadyCommittedError(QueueTablesError):
@@ -77,12 +78,17 @@ class Sink:
         if first is None:
             return TaskOutput(self.handle.identity, Staged())
         stager, columns = new_stager(self.handle.log_under(self.schema_id)), self.columns
-        rows = pa.RecordBatchReader.from_batches(
-            columns.schema(first.schema), map(columns.batch, chain([first], rest))
-        )
+        row_counts = []
+
+        def counted() -> Iterator[pa.RecordBatch]:
+            for batch in chain([first], rest):
+                row_counts.append(batch.num_rows)
+                yield columns.batch(batch)
+
+        rows = pa.RecordBatchReader.from_batches(columns.schema(first.schema), counted())
         staged = stager.stage(stager.conform(rows))
         stager.write_out(staged)
-        return TaskOutput(self.handle.identity, staged)
+        return TaskOutput(self.handle.identity, staged, input_rows=sum(row_counts))
 
     def finish_task(self, output: TaskOutput, task_index: int) -> TaskOutput:
         """Number a task's keyed records at once, if that needs no other task's."""
@@ -141,7 +147,7 @@ class Sink:
                 raise _AlreadyCommittedError
             if self.plan.overwrite:
                 remove_rows(log, draft, rewrites, is_replaced, force=self.plan.force)
-            return None if batch is None else batch.marker
+            return None if batch is None else batch.marker(whole.input_rows)
 
         with Rewrites(log, deadline) as rewrites:
             writer.commit(staged, deadline, prepare=prepare, is_last=batch is None)
@@ -156,4 +162,5 @@ def together(handle: TableHandle, outputs: Sequence[TaskOutput]) -> TaskOutput:
         ),
         late_rows=sum(part.late_rows for part in parts),
     )
-    return TaskOutput(handle.identity, staged, [one for output in outputs for one in output.numbered])
+    numbered = [one for output in outputs for one in output.numbered]
+    return TaskOutput(handle.identity, staged, numbered, sum(output.input_rows for output in outputs))

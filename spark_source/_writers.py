@@ -76,6 +76,10 @@ class StreamWriter(DataSourceStreamArrowWriter):
         if batch is not None and self._fails_on_data_loss:
             remedy = "set `failOnDataLoss` to false to go on without them"
             batch.check_follows(sink.handle.log, remedy, may_start_late=False)
+            row_count = sum(output.input_rows for output in _outputs(messages))
+            batch.check_is_new_or_replayed(
+                sink.handle.log, row_count, "set `failOnDataLoss` to false to skip it"
+            )
         sink.commit(_outputs(messages), batch)
 
     def abort(self, messages: Messages, batchId: int) -> None:  # noqa: N803

@@ -94,6 +94,8 @@ def _store(
         raise InvalidArgumentError("This DataFrame is a stream. Use `writeStream`, or `foreach_batch`.")
     sink = prepare_sink(handle, oldest_schema_id, arrow_schema(frame.schema), plan)
     whole = together(sink.handle, reduce_tasks(frame, sink.stage))
+    if batch is not None:
+        batch.check_is_new_or_replayed(handle.log, whole.input_rows, "leave it out in your own function")
     if sink.can_number_ahead() and whole.staged.row_count >= _ROWS_WORTH_A_JOB:
         try:
             numbered = run_tasks(frame.sparkSession, sink.number, by_target(whole.staged.files))

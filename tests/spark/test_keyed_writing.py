@@ -222,7 +222,7 @@ def test_an_overwrite_that_is_only_truthy_is_refused(events):
 def test_a_query_s_marker_from_a_newer_version_is_refused_and_nothing_is_stored(catalog):
     table = keyed(catalog)
     write_batch(table, [put([1], 1)], {"query-id": "q", "batch-id": "0"})
-    assert table.producers()["marker"].to_pylist() == ['{"version": 1, "batch": 0}']
+    assert table.producers()["marker"].to_pylist() == ['{"version": 1, "batch": 0, "rows": 1}']
     log = log_of(table)
     Writer(log, "spark:q").commit(Staged(), CommitDeadline(log), prepare=lambda _: {"version": 2, "batch": 0})
 

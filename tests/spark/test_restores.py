@@ -81,6 +81,19 @@ def test_a_sink_that_has_lost_batches_stops_the_query_unless_told_to_go_on(
     assert stored_ids(events) == [0, 1, 4, 5, 6]
 
 
+@pytest.mark.parametrize(("batch_id", "end"), [(1, 4), (1, 9), (2, 9)])
+def test_a_checkpoint_that_has_gone_back_stops_the_query_instead_of_losing_rows(events, batch_id, end):
+    for stored_id in range(3):
+        write_micro_batch(events, stored_id, rows(2 * stored_id, 2 * stored_id + 2))
+    write_micro_batch(events, 2, rows(4, 6))
+
+    with pytest.raises(HistoryMismatchError, match="not a replay"):
+        write_micro_batch(events, batch_id, rows(2 * batch_id, end))
+
+    write_micro_batch(events, batch_id, rows(2 * batch_id, end), {"failOnDataLoss": "false"})
+    assert stored_ids(events) == list(range(6))
+
+
 def test_empty_batches_are_not_taken_for_lost_ones(events):
     for batch_id, task in enumerate([[], rows(0, 1), [], [], rows(1, 2)]):
         write_micro_batch(events, batch_id, task)
