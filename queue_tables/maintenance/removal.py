@@ -7,7 +7,13 @@ them to read. In a primary-key table change records tell of it, and no consumer 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-from queue_tables.errors import CommitFailedError, MissingFileError, NotFoundError, UnconsumedRowsError
+from queue_tables.errors import (
+    CommitFailedError,
+    MergeConflictError,
+    MissingFileError,
+    NotFoundError,
+    UnconsumedRowsError,
+)
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.keyed_log import KeyedLog
@@ -94,7 +100,7 @@ def roll_back(log: Log, find_target: Callable[[], Snapshot], *, force: bool) -> 
 
         with Rewrites(log, deadline) as rewrites:
             return commit(log, restore, deadline).snapshot_id
-    except (CommitFailedError, MissingFileError):
+    except (CommitFailedError, MergeConflictError, MissingFileError):
         if hold.has_lapsed():  # by a stall, or a jump of the clock
             find_target()  # raises if the snapshot has expired since
         raise

@@ -6,6 +6,7 @@ import pytest
 
 from consumers import Consumer
 from producers import Producer
+from queue_tables import NotFoundError
 from queue_tables.log.writer import Writer
 from queue_tables.table import log_of
 from queue_tables.times import to_datetime
@@ -251,6 +252,22 @@ def test_a_clock_that_jumps_while_a_tag_is_created_leaves_no_broken_tag(table, c
 
     table.create_tag("kept")
     assert numbers(other, tag="kept") == [0, 1]
+
+
+def test_a_rollback_whose_snapshot_a_jumping_clock_expires_says_that_it_is_gone(table, clock, disk):
+    write_each(table, range(3))
+    table.compact(full=True)
+    other = another_handle(table, clock)
+
+    def jump_and_expire():
+        clock.advance(days=365)
+        other.expire_snapshots(retain=1)
+
+    disk.once("before read", ".parquet", jump_and_expire)
+
+    with pytest.raises(NotFoundError, match="no snapshot 2"):
+        table.rollback(2)
+    assert numbers(other) == [0, 1, 2]
 
 
 def test_rows_that_a_slow_clock_adds_to_an_idle_table_are_kept_for_their_time(catalog, clock):
