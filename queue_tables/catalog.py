@@ -22,6 +22,7 @@ from queue_tables.table import Table, log_of
 
 _DEFAULT_DATABASE = "default"
 _DATABASE_MARKER = ".queue-database-v1"  # an object store has no empty folders
+_SWEEPS_AFTER_A_DROP = 4  # on an object store, a table's clients go on writing until they find it gone
 _TABLE_FOLDERS = {"schema", "snapshot", "manifest", "queue"}
 # What a new table would take for its own. On an object store, clients can write these while it is being dropped.
 _INHERITED = (
@@ -141,8 +142,10 @@ class Catalog:
         full_name, folder = _locate(name)
         if _TABLE_FOLDERS.intersection(self._storage.folders(folder)):  # a table, or the remains of one
             self._storage.remove_tree(folder, last="schema")
-            if self._storage.remote:  # its clients went on writing until they found it gone
-                self._storage.delete([f"{folder}/{path}" for path in self._remains(folder)])
+            for _ in range(_SWEEPS_AFTER_A_DROP if self._storage.remote else 0):
+                if not (remains := self._remains(folder)):
+                    break
+                self._storage.delete([f"{folder}/{path}" for path in remains])
         elif not missing_ok:
             raise NotFoundError(f"There is no table {full_name} in {self.location}.")
 
