@@ -2,7 +2,7 @@
 
 Invariant: the application's writes neither fail nor wait for the sync. PostgreSQL refuses updates to a published
 table whose replica identity is missing or not sent in full, so such a table is never added to the publication, and
-each look at the catalog takes out those that have become so.
+each look at the catalog takes out those that have become so. An event trigger does that at once, if we may make one.
 """
 
 import json
@@ -22,6 +22,7 @@ from producers.cdc._errors import PositionLostError, SourceError, SourceUnavaila
 from producers.cdc._gaps import Key
 from producers.cdc._pgoutput import Expected, Stream, lsn_number
 from producers.cdc._postgres_catalog import Catalog, Described, settings_for
+from producers.cdc._postgres_guard import FIND_GUARD, create_guard
 from producers.cdc._postgres_types import SETTINGS, key_text
 from producers.cdc._shapes import Row, TypedShape
 from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable
@@ -116,11 +117,17 @@ class Postgres(Source):
             self._slot,
         )
         is_published = bool(self._query("SELECT 1 FROM pg_publication WHERE pubname = %s", self._slot))
-        if not found or found[0][1] or not is_published:
+        is_new = not found or found[0][1] or not is_published
+        if is_new:
             if position is not None:
                 cause = f"The replication slot {self._slot}, its publication or its log has been removed."
                 raise PositionLostError(cause, _KEEP_THE_SLOT)
             found = self._create_slot(is_published, replaces=bool(found))
+        if not self._guard() and is_new:
+            self.notify(
+                "A migration that drops a table's primary key will make its updates fail until the sync "
+                "unpublishes it. To prevent that with an event trigger, run this sync once as a superuser."
+            )
         kept_from = lsn_number(found[0][0])
         if position is not None and position[0] < kept_from:
             cause = f"The replication slot {self._slot} has moved past a table's position."
@@ -269,6 +276,19 @@ class Postgres(Source):
     def _relation(self, name: str) -> Composable:
         one = self._described[name]
         return one.identifier if one.is_partitioned else SQL("ONLY {}").format(one.identifier)
+
+    def _guard(self) -> bool:
+        """Whether the event trigger is there. Only trying tells if we may make it: hosts have roles of their own."""
+        if not self._query(FIND_GUARD, self._slot):
+            try:
+                self._sql.execute(create_guard(self._slot))  # as one transaction
+            except psycopg.DatabaseError:  # not allowed, by a privilege, a read-only role or another trigger
+                return False
+            self.notify(
+                f"Created the event trigger {self._slot}, which keeps tables writable through migrations. It "
+                f"stays until you run DROP FUNCTION qtab.{self._slot} CASCADE."
+            )
+        return True
 
     def _create_slot(self, is_published: bool, *, replaces: bool) -> list[tuple[Any, ...]]:
         """The publication comes first: a slot cannot decode from before it."""

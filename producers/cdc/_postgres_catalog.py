@@ -23,6 +23,9 @@ _MONEY_TYPES, _FIRST_USER_TYPE = (790, 791), 16384
 _PLAIN_CURRENCY = "-$1,234,567.00"  # `lc_monetary` decides both the amount and the spelling of `money`
 _ACTIONS = ("insert", "update", "delete", "truncate")
 
+# For a query of `pg_class c`.
+PRIMARY_INDEX = "LEFT JOIN pg_index k ON k.indrelid = c.oid AND k.indisprimary AND k.indisvalid"
+HAS_IDENTITY = "c.relreplident = 'f' OR k.indimmediate AND (c.relreplident = 'd' OR k.indisreplident)"
 # `to_jsonb` reads the columns that older servers lack.
 _PUBLICATION = """
     SELECT to_jsonb(p), xmin::text, pg_has_role(pubowner, 'USAGE') FROM pg_publication p WHERE pubname = %s
@@ -38,10 +41,9 @@ _MEMBERS_BY_SCHEMA = """
 """
 # ATTACH PARTITION updates every column's catalog row. So if one is still from the command that made the system
 # columns, the table has been a partition since it was empty. Its first file is named after its OID.
-_RELATIONS = """
+_RELATIONS = f"""
     SELECT c.oid, CASE WHEN c.relispartition THEN nullif(pg_partition_root(c.oid)::oid, c.oid) ELSE c.oid END,
-        n.nspname, c.relname, c.relkind = 'p', c.relpersistence = 'p',
-        c.relreplident = 'f' OR k.indimmediate AND (c.relreplident = 'd' OR k.indisreplident),
+        n.nspname, c.relname, c.relkind = 'p', c.relpersistence = 'p', {HAS_IDENTITY},
         has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'),
         pg_has_role(c.relowner, 'USAGE'), NOT k.indimmediate,
         ARRAY(SELECT DISTINCT attgenerated::text FROM pg_attribute
@@ -57,8 +59,7 @@ _RELATIONS = """
             FROM pg_attribute
             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated::text IN ('', %s)
                 AND NOT c.relispartition)
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-        LEFT JOIN pg_index k ON k.indrelid = c.oid AND k.indisprimary AND k.indisvalid
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace {PRIMARY_INDEX}
     WHERE c.relkind IN ('r', 'p') AND n.nspname !~ '^(pg_|information_schema$)'
     ORDER BY c.oid
 """

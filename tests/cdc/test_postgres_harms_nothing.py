@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from producers.cdc import SourceError, _session
+from producers.cdc import SourceError, _session, sync
 from tests.cdc.sources import PostgresSource
 from tests.cli.running import wait_until
 from tests.support.databases import Postgres, running
@@ -95,6 +95,82 @@ def test_a_following_sync_unpublishes_a_table_that_gains_a_virtual_column(pg, mo
         wait_for(lambda: any("no longer followed" in notice for notice in pg.notices))
 
         update_and_delete(pg, "t")
+
+
+def guard(pg):
+    pg.sync(slot=pg.name)
+    assert any("once as a superuser" in notice for notice in pg.notices)
+    assert pg.run("SELECT nspname FROM pg_namespace WHERE nspname = 'qtab'") == []
+    sync(pg.catalog, pg.server.url(pg.name, "admin"), follow=False, slot=pg.name)
+
+
+def published(pg):
+    return [row["tablename"] for row in pg.run("SELECT tablename FROM pg_publication_tables ORDER BY 1")]
+
+
+@pytest.mark.parametrize(
+    ("migration", "repair"),
+    [
+        ("ALTER TABLE t DROP CONSTRAINT t_pkey", "ALTER TABLE t ADD PRIMARY KEY (id)"),
+        (
+            "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id) DEFERRABLE",
+            "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id)",
+        ),
+        ("ALTER TABLE t REPLICA IDENTITY NOTHING", "ALTER TABLE t REPLICA IDENTITY DEFAULT"),
+        (
+            "ALTER TABLE t REPLICA IDENTITY FULL, ADD twice int GENERATED ALWAYS AS (id * 2) VIRTUAL",
+            "ALTER TABLE t DROP twice",
+        ),
+    ],
+    ids=["dropped key", "deferrable key", "no identity", "virtual column"],
+)
+def test_after_one_run_as_a_superuser_a_migration_can_write_a_table_that_it_left_without_an_identity(
+    pg, migration, repair
+):
+    pg.create("t", rows=2)
+    pg.create("other")
+    guard(pg)
+
+    pg.run("BEGIN", migration)
+    update_and_delete(pg, "t")
+    pg.run(repair, "COMMIT")
+
+    assert published(pg) == ["other"]
+    pg.sync(slot=pg.name)
+    assert pg.mirrored("t") == [{"id": 0, "version": 7, "note": "new"}]
+
+
+def test_the_event_trigger_sees_partitions_and_cascades_and_outlives_its_publication_harmlessly(pg):
+    pg.run(
+        "CREATE TABLE whole (id int PRIMARY KEY, version int) PARTITION BY RANGE (id)",
+        "CREATE TABLE part PARTITION OF whole DEFAULT",
+        "CREATE DOMAIN code AS int",
+        'CREATE TABLE "Odd; name" (key code PRIMARY KEY, id int, version int)',
+    )
+    guard(pg)
+    pg.run("ALTER TABLE whole ADD note text", "CREATE TABLE later (id int)")
+    assert published(pg) == ["Odd; name", "whole"]
+
+    pg.run("ALTER TABLE part REPLICA IDENTITY NOTHING", "DROP DOMAIN code CASCADE")
+
+    assert published(pg) == []
+    update_and_delete(pg, "part")
+    update_and_delete(pg, '"Odd; name"')
+    pg.run(f"DROP PUBLICATION {pg.name}", "ALTER TABLE later ADD note text")
+    pg.run("RESET ROLE", f"DROP FUNCTION qtab.{pg.name} CASCADE")
+    assert pg.run("SELECT evtname FROM pg_event_trigger") == []
+
+
+def test_a_user_whose_sessions_are_read_only_syncs_through_the_owners_publication(pg):
+    pg.create("t", rows=2)
+    pg.run(
+        f"CREATE PUBLICATION {pg.name} FOR TABLE t WITH (publish_generated_columns = stored)",
+        f"ALTER DATABASE {pg.name} SET default_transaction_read_only = on",
+    )
+
+    pg.sync(slot=pg.name)
+
+    assert pg.is_level("t")
 
 
 def test_publishing_a_table_does_not_deadlock_an_index_that_is_being_built(pg):
