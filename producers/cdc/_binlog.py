@@ -26,7 +26,6 @@ from producers.cdc._pending import DELETE, UPDATE, Change
 from producers.cdc._shapes import UNREADABLE
 from producers.cdc._source import Doubt, Entry, Position
 
-_FIRST_OFFSET = 4
 _TRANSACTION_HEADERS = (events.GTID, events.ANONYMOUS_GTID, events.TAGGED_GTID)
 _TABLE_ID_BYTES = 6
 _MAX_HELD_BYTES = 32 * 2**20
@@ -76,7 +75,7 @@ class Stamp:
 
 
 def stamp_at(settings: Mapping[str, Any], file: str, offset: int) -> Stamp:
-    with closing(read_events(settings, file, _FIRST_OFFSET)) as log:
+    with closing(read_events(settings, file, events.FIRST_OFFSET)) as log:
         found = next(one for one in log if one.type == events.FORMAT_DESCRIPTION)
         stamp = Stamp(found.timestamp)
         while not stamp.first and found.end < offset and found.file == file:

@@ -6,6 +6,8 @@ PyMySQL has no public call for a replica's commands, so this module, and no othe
 import secrets
 import struct
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -17,6 +19,9 @@ INCIDENT, HEARTBEAT, XA_PREPARE, COMPRESSED_TRANSACTION = 26, 27, 38, 40
 GTID, ANONYMOUS_GTID, TAGGED_GTID = 33, 34, 42
 
 _HEADER = struct.Struct("<IBIIIH")  # time, type, server, size, end and flags
+FIRST_OFFSET = 4
+# The protocol's offsets wrap at 4 GiB. A file grows past that when one transaction does, as none spans two files.
+_OFFSET_RANGE = 2**32
 _CHECKSUM_BYTES = 4
 _HEARTBEAT_NANOSECONDS = 100_000_000
 _PATIENCE_SECONDS = 3600  # of the server, while the sync is busy with a copy or a commit
@@ -78,6 +83,16 @@ class Cursor:
 
 def read_events(settings: Mapping[str, Any], file: str, offset: int) -> Generator[Event, None, None]:
     """The log from there on, with a heartbeat whenever it is silent. Closing the iterator disconnects."""
+    if offset < _OFFSET_RANGE:
+        yield from _received(settings, file, offset)
+        return
+    with closing(_received(settings, file, FIRST_OFFSET)) as log:
+        yield from dropwhile(
+            lambda one: one.file == file and one.end <= offset and one.type != HEARTBEAT, log
+        )
+
+
+def _received(settings: Mapping[str, Any], file: str, offset: int) -> Generator[Event, None, None]:
     with pymysql.connect(**settings) as connection:
         for role in ("master", "source"):  # the server's word before 8.0.26, and since
             connection.query(
@@ -89,14 +104,16 @@ def read_events(settings: Mapping[str, Any], file: str, offset: int) -> Generato
         connection._execute_command(COMMAND.COM_BINLOG_DUMP, request)
         checksum_bytes = 0
         while (packet := connection._read_packet().get_all_data())[0] == 0:
-            timestamp, kind, _, _, end, _ = _HEADER.unpack_from(packet, 1)
+            timestamp, kind, _, size, end, _ = _HEADER.unpack_from(packet, 1)
             if kind == FORMAT_DESCRIPTION:  # it says whether the events of its file have checksums
                 checksum_bytes = _CHECKSUM_BYTES if packet[-_CHECKSUM_BYTES - 1] else 0
             body, start = packet[1 + _HEADER.size : len(packet) - checksum_bytes], offset
             if kind == ROTATE:
                 offset, file = int.from_bytes(body[:8], "little"), body[8:].decode()
-            else:
-                offset = end or offset
+            elif (offset + size) % _OFFSET_RANGE == end:
+                offset += size
+            elif end:  # a heartbeat is not in the file
+                offset += end - offset % _OFFSET_RANGE
             if kind == COMPRESSED_TRANSACTION:
                 yield from _decompressed(body, file, start, offset)
             else:

@@ -29,7 +29,7 @@ from queue_tables.rows import to_dicts
 
 TABLE_ERRORS = (BadChangeError, InvalidArgumentError, TableError)  # which concern no other table
 
-_UNLOGGED = "The table has changed without a trace in the log, as under sql_log_bin=0."
+_UNLOGGED = "It may have changed without a trace in the log, as while a session has sql_log_bin=0."
 _FIRST_CHUNK_ROWS = 1000
 _CHUNK_BYTES = 16 * 2**20
 _KEYS_PER_QUERY = 1000

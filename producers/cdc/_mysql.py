@@ -16,6 +16,7 @@ from producers.cdc._errors import PositionLostError, SourceError, SourceUnavaila
 from producers.cdc._gaps import Key
 from producers.cdc._mysql_catalog import quoted, read_cascades, read_tables
 from producers.cdc._mysql_charsets import Charsets
+from producers.cdc._mysql_sessions import Sessions
 from producers.cdc._mysql_types import base_name
 from producers.cdc._shapes import Row
 from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, TableError
@@ -66,6 +67,7 @@ class MySql(Source):
     def connect(self) -> None:
         self._types: dict[str, dict[str, str]] = {}
         self._open_session()
+        self._sessions = Sessions(self._query)
         if "server_uuid" not in self._variables or "binlog_row_metadata" not in self._variables:
             raise SourceError(
                 f"{self.address} is version {self._variables['version']}. Use MySQL 8.0 or later."
@@ -84,7 +86,7 @@ class MySql(Source):
         self.identity = f"mysql:{self._variables['server_uuid']}/{self.address.name}"
 
     def tables(self) -> dict[str, SourceTable]:
-        tables, types = read_tables(self._query)
+        tables, types = read_tables(self._query, self._sessions.switches())
         self._types |= types  # a table that has gone may still be asked for rows
         # Before 9.6 there is no such variable, and InnoDB always carries out the cascades.
         if self._variables.get("innodb_native_foreign_keys", "ON") == "ON":
@@ -122,7 +124,7 @@ class MySql(Source):
         ) and time.monotonic() < give_up_at:
             self.pause(0.01)
         # A later change within the same second would not show in a table's times.
-        latest = {second for table in tables for second in table.times or ()}
+        latest = {second for table in tables if table.times for second in table.times[:2]}
         while self._query("SELECT UNIX_TIMESTAMP()")[0][0] in latest and time.monotonic() < give_up_at:
             self.pause(0.02)
 
@@ -291,7 +293,7 @@ def _disconnect(connection: Any) -> None:
 
 def _selected(name: str, sql_type: str, as_numbers: Sequence[str]) -> str:
     if base_name(sql_type) == "float":
-        return f"{quoted(name)} + 0e0"  # or it is sent rounded to six digits
+        return f"{quoted(name)} * 1e0"  # or it is sent rounded to six digits
     if base_name(sql_type) == "vector":
         return f"CAST({quoted(name)} AS BINARY)"  # or PyMySQL takes it for text
     return f"CAST({quoted(name)} AS UNSIGNED)" if base_name(sql_type) in as_numbers else quoted(name)

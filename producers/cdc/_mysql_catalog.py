@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from producers.cdc._activity import Times
+from producers.cdc._activity import Switches, Times
 from producers.cdc._mysql_charsets import Query
 from producers.cdc._mysql_types import column_for
 from producers.cdc._pending import Change
@@ -54,7 +54,7 @@ class Cascade(NamedTuple):
         )
 
 
-def read_tables(query: Query) -> tuple[dict[str, SourceTable], dict[str, dict[str, str]]]:
+def read_tables(query: Query, switches: Switches) -> tuple[dict[str, SourceTable], dict[str, dict[str, str]]]:
     """The tables, and the SQL types of their columns."""
     listed = query(_TABLES)
     types: dict[str, dict[str, str]] = defaultdict(dict)
@@ -70,7 +70,7 @@ def read_tables(query: Query) -> tuple[dict[str, SourceTable], dict[str, dict[st
             TypedShape({column: column_for(sql_type) for column, sql_type in types[name].items()}),
             signature_of(types[name]),
             _refusal(name, engine, keys[name]) or name_clash(types[name]),
-            times=Times(int(defined_at or 0), int(written_at or 0)),
+            times=Times(int(defined_at or 0), int(written_at or 0), switches),
         )
         for name, engine, defined_at, written_at in listed
         if name in types

@@ -1,6 +1,7 @@
 """Text in any of MySQL's character sets, read as the server would convert it for a query."""
 
 import codecs
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ _UNICODE = {
     "utf32": "utf-32-be",
 }
 _ALIKE_IN_PYTHON = ("gbk", "gb18030")
+_SWAPPED = re.compile("[\u1e3f\ue7c7]")  # by GB 18030's edition of 2005, which only MySQL follows
 _COLLATIONS = """
     SELECT ID, CHARACTER_SET_NAME, MAXLEN FROM information_schema.COLLATIONS
         JOIN information_schema.CHARACTER_SETS USING (CHARACTER_SET_NAME)
@@ -45,9 +47,10 @@ class Charsets:
 
     def _decode_multibyte(self, name: str, data: bytes) -> str:
         try:
-            return data.decode(name if name in _ALIKE_IN_PYTHON else "ascii")
+            text = data.decode(name if name in _ALIKE_IN_PYTHON else "ascii")
         except UnicodeDecodeError:
             return self._converted(name, data)
+        return self._converted(name, data) if _SWAPPED.search(text) else text
 
     def _converted(self, name: str, data: bytes) -> str:
         convert = f"SELECT CONVERT(CONVERT(x'{data.hex()}' USING {name}) USING utf8mb4)"

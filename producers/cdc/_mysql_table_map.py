@@ -122,7 +122,8 @@ class _Details:
 
         def read_set(data: bytes) -> str:
             bits = int.from_bytes(data, "little")
-            return ",".join(label for bit, label in enumerate(labels) if bits >> bit & 1)
+            chosen = ",".join(label for bit, label in enumerate(labels) if bits >> bit & 1)
+            return chosen.lstrip(",")  # the server puts no comma after a leading empty label
 
         return "set", read_set, size
 

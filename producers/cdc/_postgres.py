@@ -2,7 +2,7 @@
 
 Invariant: the application's writes neither fail nor wait for the sync. PostgreSQL refuses updates to a published
 table whose replica identity is missing or not sent in full, so such a table is never added to the publication, and
-each look at the catalog takes out those that have become so. An event trigger does that at once, if we may make one.
+each look at the catalog takes out those that have become so. Our event trigger, if any, does that at once.
 """
 
 import json
@@ -278,7 +278,7 @@ class Postgres(Source):
         return one.identifier if one.is_partitioned else SQL("ONLY {}").format(one.identifier)
 
     def _guard(self) -> bool:
-        """Whether the event trigger is there. Only trying tells if we may make it: hosts have roles of their own."""
+        """Whether the event trigger is there. Hosts have their own roles, so we just try to make it."""
         if not self._query(FIND_GUARD, self._slot):
             try:
                 self._sql.execute(create_guard(self._slot))  # as one transaction

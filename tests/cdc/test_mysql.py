@@ -67,6 +67,9 @@ VALUES = [  # the column's type, a literal, and what the table holds
     ("TIME(1)", "'-01:02:03.9'", "-01:02:03.9"),
     ("TIME(6)", "'-00:00:00.000001'", "-00:00:00.000001"),
     ("DATETIME", "'2024-00-00 00:00:00'", None),
+    ("SET('', 'a')", "3", "a"),
+    ("VARCHAR(3) CHARSET gb18030", "x'a8bc8135f437'", "\u1e3f\ue7c7"),
+    ("FLOAT", "-0e0", -0.0),
     ("POINT", "POINT(0, 0)", bytes(4) + b"\1\1\0\0\0" + bytes(16)),
 ]
 
@@ -93,6 +96,7 @@ def test_every_type_comes_the_same_by_the_copy_and_by_the_log(my, is_spelled_out
     copied, logged, empty = my.mirrored("t")
     assert copied == {"id": 1, **expected}
     assert logged == {"id": 2, **expected}
+    assert repr(copied | {"id": 2}) == repr(logged)  # which tells the two zeros apart
     assert empty == {"id": 3, **dict.fromkeys(expected)}
 
 

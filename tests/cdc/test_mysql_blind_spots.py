@@ -4,7 +4,7 @@ import pytest
 
 from producers.cdc import SourceError, _mysql, _session, sync
 from tests.cdc.sources import MySqlSource
-from tests.support.databases import HOST, MySql, running
+from tests.support.databases import HOST, PASSWORD, MySql, running
 
 pytestmark = pytest.mark.xdist_group("my")
 
@@ -31,6 +31,19 @@ class CaseBlindMySql(MySql):
 @pytest.fixture
 def unusual(unusual_server, catalog):
     with MySqlSource(unusual_server, catalog) as source:
+        yield source
+
+
+@pytest.fixture(scope="module")
+def watchful_server():
+    """It has the Performance Schema, as servers do by default."""
+    with running(MySql, "--performance-schema=ON") as server:
+        yield server
+
+
+@pytest.fixture
+def watchful(watchful_server, catalog):
+    with MySqlSource(watchful_server, catalog) as source:
         yield source
 
 
@@ -65,6 +78,54 @@ def test_what_a_session_does_with_logging_off_arrives_and_costs_other_tables_no_
     assert differing(my, [*steps, "logged"]) == []
     assert any("sql_log_bin=0" in notice for notice in my.notices)
     assert compared_by_a_sync(my) == set()
+
+
+@pytest.mark.parametrize("is_off_already", [False, True])
+def test_an_unlogged_write_arrives_though_a_logged_one_hides_it(watchful, is_off_already):
+    watchful.create("t", rows=3)
+    watchful.create("idle")
+    with watchful.server.connect(watchful.name) as unlogged:
+        if is_off_already:
+            unlogged.query("SET @@SESSION.SQL_LOG_BIN = 0")
+        watchful.sync()
+        if not is_off_already:
+            unlogged.query("SET @old = @@sql_log_bin, sql_log_bin = OFF")
+        unlogged.query("DELETE FROM t WHERE id = 0")
+    watchful.update("t", 1, version=1)
+
+    assert compared_by_a_sync(watchful) == {"t"}
+
+    assert watchful.is_level("t")
+    watchful.sync()  # the server may not have ended the session before the last one
+    watchful.update("t", 2, version=1)
+    assert compared_by_a_sync(watchful) == set()
+
+
+def test_a_following_sync_finds_the_hidden_writes_of_a_session_that_keeps_logging_off(watchful, monkeypatch):
+    monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.1)
+    watchful.create("t", rows=3)
+    with watchful.following() as wait_for, watchful.server.connect(watchful.name) as unlogged:
+        wait_for(lambda: watchful.is_level("t"))
+        unlogged.query("SET sql_log_bin = 0")
+        for number in (0, 1):
+            unlogged.query(f"DELETE FROM t WHERE id = {number}")
+            watchful.update("t", 2, version=number + 1)
+
+            wait_for(lambda: watchful.is_level("t"))
+
+
+def test_a_user_who_may_not_read_the_performance_schema_can_sync(watchful):
+    watchful.create("t", rows=1)
+    watchful.run(
+        f"CREATE USER narrow IDENTIFIED BY '{PASSWORD}'",
+        f"GRANT SELECT ON {watchful.name}.* TO narrow",
+        "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO narrow",
+    )
+    watchful.url = watchful.server.url(watchful.name, "narrow")
+
+    watchful.sync()
+
+    assert watchful.is_level("t")
 
 
 def test_a_logged_write_just_before_a_first_copy_is_not_taken_for_an_unlogged_one(my, monkeypatch):

@@ -1,8 +1,10 @@
 """Going on from a stored position in MySQL's log: across XA transactions, resets and purges."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from producers.cdc import PositionLostError, _binlog
+from producers.cdc import PositionLostError, _binlog, _binlog_events
 from tests.cli.running import wait_until
 
 pytestmark = pytest.mark.xdist_group("my")
@@ -10,6 +12,28 @@ pytestmark = pytest.mark.xdist_group("my")
 
 def prepare_xa(my, *statements):
     my.run(f"XA START '{my.name}'", *statements, f"XA END '{my.name}'", f"XA PREPARE '{my.name}'")
+
+
+def test_a_transaction_that_outgrows_the_protocols_offsets_is_read_whole_and_resumed_after(my, monkeypatch):
+    header, limit = _binlog_events._HEADER, 2**14
+
+    def wrapped(packet, at):
+        *first, end, flags = header.unpack_from(packet, at)
+        return *first, end % limit, flags
+
+    monkeypatch.setattr(_binlog_events, "_OFFSET_RANGE", limit)
+    monkeypatch.setattr(_binlog_events, "_HEADER", SimpleNamespace(size=header.size, unpack_from=wrapped))
+    my.run("FLUSH BINARY LOGS")
+    my.create("t")
+    my.sync()
+    my.insert("t", *range(100), note="x" * 1000)
+    first = my.sync()["t"]
+    my.delete("t", 0)
+
+    second = my.sync()["t"]
+
+    assert [(one.copied_rows, one.changes) for one in (first, second)] == [(0, 100), (0, 1)]
+    assert my.is_level("t")
 
 
 def test_an_xa_transaction_prepared_before_the_first_sync_arrives_with_its_commit(my):
