@@ -13,12 +13,14 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from producers.cdc._errors import SourceError
+from producers.cdc._evolution import common_type
 from producers.cdc._follower import TABLE_ERRORS, Follower
 from producers.cdc._mirror import Marker, Mirror, Notify
 from producers.cdc._shapes import column_name
 from producers.cdc._source import Source, SourceTable, TableError
 from producers.files._target import Create
-from queue_tables import Catalog, InvalidArgumentError
+from queue_tables import Catalog, InvalidArgumentError, NotFoundError
+from queue_tables.table import log_of
 
 PRODUCER_ID = "sync"
 
@@ -42,6 +44,17 @@ class Plan:
     recopied: set[str] = field(default_factory=set)
     mirrors: dict[str, Mirror] = field(default_factory=dict)
     has_started: bool = False
+
+    def forget_dropped(self) -> bool:
+        """Let the next connection copy anew the tables that were dropped from the warehouse. False if none was."""
+        count = len(self.mirrors)
+        for name, mirror in list(self.mirrors.items()):
+            try:
+                mirror.stored_marker()
+            except NotFoundError:
+                self.notify(f"Table {mirror.name} has been dropped, so it is copied anew.")
+                del self.mirrors[name]
+        return len(self.mirrors) < count
 
 
 class _Failure(NamedTuple):
@@ -195,11 +208,20 @@ def _check_key(mirror: Mirror, table: SourceTable) -> None:
     key = tuple(map(column_name, table.key))
     if mirror.table is None:
         mirror.key = key
-    elif {name.lower() for name in key} != {name.lower() for name in mirror.key}:
+        return
+    if {name.lower() for name in key} != {name.lower() for name in mirror.key}:
         raise TableError(
             f"The primary key of {table.name} is ({', '.join(key)}) in the source, but "
             f"({', '.join(mirror.key)}) in {mirror.name}. Drop that table, and it is copied anew."
         )
+    stored = {one.name.lower(): one.type for one in log_of(mirror.table).definition.visible}
+    for name in table.key:
+        ours, theirs = stored[column_name(name).lower()], table.column_types.get(name)
+        if theirs is not None and common_type(ours, theirs) is None:
+            raise TableError(
+                f"The key column {name!r} of {table.name} is {theirs} in the source, but {ours} in "
+                f"{mirror.name}. Drop that table, and it is copied anew."
+            )
 
 
 def storable_name(name: str) -> str:

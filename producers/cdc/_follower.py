@@ -60,6 +60,7 @@ class Follower:
         self._chunk_read_at: float | None = None
         self._leftovers: Iterator[pa.Table] | None = None
         self._chunk_rows = _FIRST_CHUNK_ROWS
+        self._check_columns()
 
     @property
     def stored_position(self) -> Position:
@@ -171,6 +172,13 @@ class Follower:
                 self._restart(None)
         self._chunk_read_at = None
 
+    def _check_columns(self) -> None:
+        """A column that was dropped from our table comes back empty, and only a copy fills it."""
+        if self.mirror.table is not None and self.table.column_types:
+            stored = {name.lower() for name in self.mirror.table.schema.names}
+            if not stored.issuperset(column_name(name).lower() for name in self.table.column_types):
+                self.signature = None
+
     def _doubt(self, cause: str) -> None:
         self.is_in_doubt = True
         if cause not in self._causes_told:
@@ -241,6 +249,7 @@ class Follower:
         def row_at(index: int) -> Row:
             return [row for run in runs for row in run.rows][index]
 
+        self._check_columns()
         with naming_rows(self.mirror.name, self.table.key, row_at):
             return self.mirror.conform(runs, range(sum(len(run.rows) for run in runs)))
 

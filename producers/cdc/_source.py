@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from producers.cdc._activity import Times
 from producers.cdc._address import Address
 from producers.cdc._errors import SourceError
 from producers.cdc._gaps import Key
 from producers.cdc._pending import Change
-from producers.cdc._shapes import Row, Shape, column_name
+from producers.cdc._shapes import Row, Shape, TypedShape, column_name
 
 Position = tuple[Any, ...]  # JSON values that compare in the log's order
 FindStored = Callable[[Sequence[Key]], list[Row]]
@@ -42,6 +44,12 @@ class SourceTable(NamedTuple):
     is_logged: bool = True
     earlier_signatures: Sequence[int] = ()
     times: Times | None = None
+
+    @property
+    def column_types(self) -> dict[str, pa.DataType]:
+        """Those that the source declares."""
+        columns = self.shape.columns if isinstance(self.shape, TypedShape) else {}
+        return {name: column.type for name, column in columns.items()}
 
 
 class Doubt(NamedTuple):

@@ -15,7 +15,7 @@ from producers.cdc._errors import SourceUnavailableError
 from producers.cdc._session import Session
 from producers.cdc._source import Source, StoppedError
 from producers.files._target import Create
-from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError
+from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, NotFoundError
 from queue_tables.arguments import (
     check_flags,
     check_functions,
@@ -108,6 +108,9 @@ def _keep_running(
                 raise
             _logger.warning("%s The sync will connect again.", error)
             failed_at, pause_seconds = now, min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+        except NotFoundError:
+            if not plan.forget_dropped():
+                raise
         finally:
             for name, follower in session.followers.items():
                 copied[name] += follower.copied_rows

@@ -4,7 +4,7 @@ import pytest
 
 from producers.cdc import BadChangeError, SourceError, _enrolment
 from queue_tables import InvalidArgumentError
-from tests.cdc.sources import on_sql_databases
+from tests.cdc.sources import on_each_database, on_sql_databases
 from tests.cli.running import wait_until
 
 in_postgres = pytest.mark.xdist_group("pg")
@@ -77,6 +77,53 @@ def test_a_table_that_fails_is_reported_once_the_others_have_caught_up(source, c
         source.sync()
 
     assert all(map(source.is_level, ["good", "later"]))
+
+
+@on_each_database
+def test_a_table_that_is_dropped_from_the_warehouse_is_copied_anew_and_stops_no_other(source):
+    source.create("dropped", rows=2)
+    source.create("good", rows=1)
+    source.sync()
+    with source.following() as wait_for:
+        source.insert("good", 4)
+        wait_for(lambda: source.is_level("good"))
+
+        source.catalog.drop_table(f"{source.name}.dropped")
+        source.insert("dropped", 5)
+        source.insert("good", 5)
+
+        wait_for(lambda: source.is_level("dropped") and source.is_level("good"))
+
+
+@in_postgres
+def test_a_column_that_is_dropped_from_the_warehouse_comes_back_with_its_values(pg):
+    pg.create("t", rows=2)
+    pg.sync()
+    pg.table("t").drop_column("note")
+    pg.sync()
+    assert pg.is_level("t")
+
+    with pg.following() as wait_for:
+        pg.insert("t", 4)
+        wait_for(lambda: pg.is_level("t"))
+        pg.table("t").drop_column("note")
+        pg.insert("t", 5)
+
+        wait_for(lambda: pg.is_level("t"))
+
+
+@in_postgres
+def test_a_key_of_another_type_gets_a_remedy_that_works(pg):
+    pg.create("t", rows=2)
+    pg.sync()
+    pg.run("ALTER TABLE t ALTER id TYPE text")
+
+    with pytest.raises(SourceError, match=r"key column 'id'.*Drop that table"):
+        pg.sync()
+
+    pg.catalog.drop_table(f"{pg.name}.t")
+    pg.sync()
+    assert pg.is_level("t")
 
 
 @in_postgres
