@@ -7,7 +7,7 @@ Invariant: the trigger fails no statement. It runs as the superuser who made it,
 taken over from another owner, and looks up no name outside `pg_catalog`.
 """
 
-from psycopg.sql import SQL, Composable, Identifier, Literal
+from psycopg.sql import SQL, Composed, Identifier, Literal
 
 from producers.cdc._postgres_catalog import HAS_IDENTITY, PRIMARY_INDEX
 
@@ -45,7 +45,7 @@ _CREATE = SQL("""
 """)
 
 
-def create_guard(publication: str) -> Composable:
+def create_guard(publication: str) -> Composed:
     """The statements that make the trigger and its function, both named as the publication is."""
     body = _BODY.format(publication=Literal(publication)).as_string()
     return _CREATE.format(name=Identifier(publication), body=Literal(body))
