@@ -27,7 +27,7 @@ def test_the_turn_passes_on_once_the_snapshot_is_visible_and_the_ack_waits_for_i
     table.write([{"n": 2}])
 
     linked = disk.calls.index(("link", f"{table.location}/snapshot/snapshot-2"))
-    (release, ticket), sync = disk.calls[linked + 1 : linked + 3]
+    (release, ticket), sync = [call for call in disk.calls[linked + 1 :] if call[0] != "read"][:2]
     assert (release, Path(ticket).name[:12]) == ("unlink", "v1-ticket-2-")
     assert sync == ("sync", f"{table.location}/snapshot")
     assert list(gate.iterdir()) == []
