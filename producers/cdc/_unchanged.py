@@ -90,10 +90,23 @@ class UnchangedValues:
         deleted, unknown = fill(rows, dict.fromkeys(leaving + last, whole))
         arrived = {keys_of(row, key)[0] for row in old_rows.values()}
         self._moving = [row for row in self._moving if keys_of(row, key)[0] not in arrived]
-        self._moving += [deleted.take([index]) for index in leaving if index not in unknown]
+        self._moving += [self._kept(deleted, rows, index) for index in leaving if index not in unknown]
         self._moving = self._moving[-_MAX_MOVING_ROWS:]
-        self._last_deleted = [deleted.take([index]) for index in last if index not in unknown]
+        self._last_deleted = [self._kept(deleted, rows, index) for index in last if index not in unknown]
         return rows
+
+    def _kept(self, deleted: pa.Table, rows: pa.Table, index: int) -> pa.Table:
+        """The deleted row, without the `unmarked` values that the log had. If the insert lacks one, it is null."""
+        row, sent = deleted.take([index]), rows.slice(index, 1)
+        for at, field in enumerate(row.schema):
+            name = field.name
+            if (
+                name.lower() in self._placement.unmarked
+                and name not in self._mirror.key
+                and row[name].equals(sent[name])
+            ):
+                row = row.set_column(at, name, pa.nulls(1, field.type))
+        return row
 
     def _other_halves(self, pending: Pending) -> dict[int, pa.Table]:
         if not (runs := pending.other_keys):

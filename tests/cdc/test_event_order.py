@@ -190,3 +190,13 @@ def test_a_null_for_a_large_array_is_in_doubt_only_if_the_log_lacked_the_old_row
         apply(catalog, "debezium-json", insert, update, dead_letter="bad")
 
     assert apply(catalog, "debezium-json", insert, update | {"before": row}) == [{"id": 1, "list": None}]
+
+
+def test_a_moved_row_takes_a_null_if_the_log_had_its_old_row_in_an_earlier_run(catalog, deliver):
+    row = {"id": 1, "list": [0.5] * 900}
+    deliver(record(event("c", row, 1)))
+
+    deliver(record(event("d", row, 2), newkey=2))
+    deliver(record(event("c", {"id": 2, "list": None}, 2), oldkey=1))
+
+    assert stored(catalog) == [{"id": 2, "list": None}]
