@@ -5,6 +5,7 @@ Invariant: the offsets are stored with the rows. The consumer ID only keeps unre
 
 import asyncio
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -48,6 +49,8 @@ class TopicReader:
         stored = writer.position if isinstance(writer.position, dict) else {}
         self._stored = stored.get("offsets", {}) if stored.get("topic") == self._identity else {}
         self._merge = Merge(writer, "bucket")
+        if _has_kafka_columns(topic.schema):
+            self._merge.allow_rereading()
         self._may_be_unordered = not self._stored and _was_rescaled(topic)
 
     async def run(self, consumer_id: str, *, follow: bool, should_stop: Callable[[], bool]) -> None:
@@ -89,6 +92,9 @@ class TopicReader:
                     self._writer.commit, {"topic": self._identity, "offsets": merge.offsets}
                 )
                 has_applied = True
+            if (time_ms := merge.reread_ms) is not None:
+                for bucket, offset in merge.go_back(await self._offsets_at(time_ms)).items():
+                    await consumer.seek(bucket, offset)
             if should_stop() or not (wanted := merge.wanted(ends)):
                 break
             consumer.pause()
@@ -96,6 +102,15 @@ class TopicReader:
             await self._fetch(consumer)
         if has_applied:
             await self._release_applied(consumer)
+
+    async def _offsets_at(self, time_ms: int) -> Offsets:
+        """Of each bucket's first record with that timestamp or a later one."""
+        start, offsets = datetime.fromtimestamp(time_ms / 1000, UTC), dict[int, int]()
+        async with Consumer(self._topic, columns=["timestamp"], follow=False) as consumer:
+            async for record in consumer:
+                if record.offset is not None and (record.value["timestamp"] or start) >= start:
+                    offsets.setdefault(record.bucket, record.offset)
+        return offsets
 
     async def _fetch(self, consumer: Consumer) -> bool:
         batch, merge = await consumer.poll(_WAIT_SECONDS, _RECORDS_PER_POLL), self._merge
@@ -127,6 +142,11 @@ def _was_rescaled(topic: Table) -> bool:
     return any(schema.options.get("bucket") != str(topic.buckets) for schema in earlier)
 
 
+def _has_kafka_columns(schema: pa.Schema) -> bool:
+    columns = {field.name: field.type for field in schema}
+    return all(columns.get(field.name) == field.type for field in KAFKA_SCHEMA)
+
+
 def _pairs(headers: list[dict[str, Any] | None] | None) -> tuple[Any, ...]:
     return tuple((one["key"], one["value"]) for one in headers if one) if headers else ()
 
@@ -136,12 +156,12 @@ def _records_by_bucket(batch: Batch) -> dict[int, list[_Record]]:
     rows = batch.to_arrow(offsets=True)
     buckets, offsets = rows["_bucket"].to_pylist(), rows["_offset"].to_pylist()
     rows = rows.drop_columns(["_bucket", "_offset"])
-    columns = {field.name: field.type for field in rows.schema}
+    columns = rows.column_names
     values = rows["value"].to_pylist() if "value" in columns else map(to_json, plain_rows(rows))
     keys = rows["key"].to_pylist() if "key" in columns else [None] * len(rows)
     times = [0] * len(rows)
     headers: list[Any] = [()] * len(rows)
-    if all(columns.get(field.name) == field.type for field in KAFKA_SCHEMA):
+    if _has_kafka_columns(rows.schema):
         times = (
             rows["timestamp"]
             .cast(pa.timestamp("ms", "UTC"), safe=False)

@@ -17,7 +17,7 @@ from producers.cdc._errors import SourceError, SourceUnavailableError
 from producers.cdc._landmarks import Landmarks, TopicCheck, landmarks_of
 from producers.cdc._merge import Merge, Offsets, missing_start
 from producers.cdc._topic_metadata import describe_topic, is_outage, metadata_client
-from producers.cdc._writer import ChangeWriter, intake_of, notifier_of
+from producers.cdc._writer import ChangeWriter, notifier_of
 
 _WAIT_MS = 200
 _RECORDS_PER_POLL = 10_000
@@ -51,8 +51,6 @@ class KafkaReader:
         self._landmarks: Landmarks = dict(stored.get("landmarks", {}))
         self._topic_id: str | None = stored.get("topic_id")
         self._has_connected = self._is_connected = False
-        self._truncations = intake_of(writer).truncations
-        self._truncations.can_reread = True
 
     def run(self) -> None:
         while True:
@@ -86,6 +84,7 @@ class KafkaReader:
             fetch_max_wait_ms=_WAIT_MS,
         )
         self._merge, self._check = Merge(self._writer, "partition"), TopicCheck(consumer)
+        self._merge.allow_rereading()
         try:
             async with metadata_client(self._cluster) as self._metadata:
                 await consumer.start()
@@ -102,7 +101,7 @@ class KafkaReader:
         merge, ends = self._merge, await self._ends()
         committed_at = looked_at = heard_at = time.monotonic()
         while not self._should_stop():
-            if (time_ms := self._truncations.reread_ms) is not None:
+            if (time_ms := merge.reread_ms) is not None:
                 await self._go_back_to(time_ms)
             wanted = merge.wanted(ends)
             if not wanted and not self._follow:
@@ -159,14 +158,12 @@ class KafkaReader:
 
     async def _go_back_to(self, time_ms: int) -> None:
         """A truncation came late, so the events that were sent after it are applied again."""
-        consumer, applied = self._consumer, self._merge.offsets
+        consumer = self._consumer
         found = await consumer.offsets_for_times(dict.fromkeys(consumer.assignment(), time_ms))
-        for one, first in found.items():
-            if first is not None and first.offset < applied[str(one.partition)]:
-                self._merge.start(one.partition, first.offset)
-                consumer.seek(one, first.offset)
+        offsets = {one.partition: first.offset for one, first in found.items() if first is not None}
+        for partition, offset in self._merge.go_back(offsets).items():
+            consumer.seek(TopicPartition(self._topic, partition), offset)
         self._offsets = self._merge.offsets
-        self._truncations.reread()
 
     async def _ends(self) -> Offsets:
         ends = await self._consumer.end_offsets(list(self._consumer.assignment()))

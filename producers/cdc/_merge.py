@@ -62,6 +62,23 @@ class Merge:
         self._waiting[partition], self.fetched[partition] = [], offset
         intake_of(self._writer).places = [f"{self._unit} {one}" for one in sorted(self._waiting)]
 
+    @property
+    def reread_ms(self) -> int | None:
+        """Set if a truncation came late. The reader finds each partition's offset at that time, for `go_back`."""
+        return intake_of(self._writer).truncations.reread_ms
+
+    def allow_rereading(self) -> None:
+        intake_of(self._writer).truncations.can_reread = True
+
+    def go_back(self, offsets: Offsets) -> Offsets:
+        """Returns those that are behind what was applied, to which the reader has to seek."""
+        applied = self.offsets
+        behind = {one: offset for one, offset in offsets.items() if offset < applied.get(str(one), 0)}
+        for partition, offset in behind.items():
+            self.start(partition, offset)
+        intake_of(self._writer).truncations.reread()
+        return behind
+
     def add(self, partition: int, records: Sequence[Record], next_offset: int) -> None:
         self._waiting[partition] += records
         self.fetched[partition] = next_offset

@@ -2,13 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from threading import Event
 
 import pytest
 
 from producers.cdc import ChangeWriter, apply_kafka
 from tests.cdc.events import apply, canal, debezium, maxwell, stored
-from tests.cdc.test_event_order import event
+from tests.cdc.test_event_order import KEYS_BY_BUCKET, event, record
 from tests.cli.running import wait_until
 from tests.support.databases import new_name
 from tests.support.kafka import on_kafka
@@ -129,6 +130,22 @@ def test_a_late_truncation_is_told_and_applying_the_events_again_mends_it(catalo
     assert "apply the events again" in notices[0]
 
     assert ids(apply(catalog, DEBEZIUM, *events)) == [3]
+
+
+def test_the_rows_that_overtook_a_truncation_are_read_again_from_a_topic_of_ours(qtab, catalog):
+    def at(bucket, op, lsn):
+        place = {"key": KEYS_BY_BUCKET[bucket], "timestamp": datetime.fromtimestamp(lsn / 1000, UTC)}
+        return record(event(op, {"id": lsn} if op == "c" else None, lsn)) | place
+
+    topic = catalog.create_topic("events", 3)
+    catalog.create_table("items", {"id": int}, primary_key="id")
+
+    for records in [at(1, "c", 1), at(1, "c", 4)], [at(0, "t", 3), at(2, "c", 2), at(2, "c", 5)]:
+        topic.write(records)
+        result = qtab.run("produce", "items", "topic://events", "--format", DEBEZIUM)
+        assert (result.exit_code, result.stderr) == (0, "")
+
+    assert ids(stored(catalog)) == [4, 5]
 
 
 @on_kafka
