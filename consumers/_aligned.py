@@ -1,14 +1,15 @@
 """One consumer over several tables, kept together in event time."""
 
 import asyncio
-from collections.abc import Sequence
+from asyncio import current_task
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
 from datetime import datetime, timedelta
 from functools import partial
-from operator import length_hint
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
+from consumers._in_hand import Task, acting_task, for_caller, run_for
 from consumers._records import Batch, Record
 from consumers._subscription import Settings, Subscription, wait_until
 from queue_tables.arguments import checked_integer, checked_seconds
@@ -64,8 +65,10 @@ class AlignedConsumer:
         self._assignment: set[tuple[Subscription, int]] = set()  # to which that watermark applies
         self._reached: list[int] = []  # each table's watermark at that time
         self._stack = AsyncExitStack()
+        self._loop: asyncio.AbstractEventLoop | None = None  # makes `current_task` many times faster
 
     async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             for part in self._parts:
                 part.delivery.tail.hold_at_watermark(_NO_WATERMARK)
@@ -79,18 +82,19 @@ class AlignedConsumer:
     ) -> None:
         if error is None:  # now, as one table's failure to close is an error for those after it
             for part in self._parts:
-                part.delivery.finish_what_is_in_hand()
+                part.delivery.finish_all()
         await self._stack.__aexit__(kind, error, traceback)
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Record:
-        can_go_on = self._current.is_ready() and length_hint(self._current.delivery.records)
-        if not can_go_on and not await self._wait_for_rows(None):
-            raise StopAsyncIteration
-        return self._current.delivery.next_record()
+    def __anext__(self) -> Coroutine[Any, Any, Record]:
+        reader = self._current.delivery.reader
+        if reader is not None and reader is current_task(self._loop):
+            return self._next_for_reader(reader)
+        return self._next_for_caller()
 
+    @for_caller
     async def poll(self, timeout: float | None = 1.0, max_records: int = 10_000) -> Batch:
         """Records of the table that is furthest behind. The batch's watermark is that of all the tables."""
         seconds = None if timeout is None else checked_seconds("timeout", timeout, allow_zero=True)
@@ -100,6 +104,7 @@ class AlignedConsumer:
         batch.watermark = self.watermark
         return batch
 
+    @for_caller
     async def commit(self) -> None:
         """Store the position in each table, one after another. Raises FencedError if a bucket was lost."""
         fenced = None
@@ -154,10 +159,32 @@ class AlignedConsumer:
         for part in self._parts:
             part.delivery.settle()
 
+    async def _next_for_reader(self, task: Task) -> Record:
+        """The fast path, for the task that took the last record."""
+        part = self._current
+        if part.delivery.reader is task and part.is_ready():
+            for record in part.delivery.records:
+                return record
+        return await run_for(task, self._next)
+
+    async def _next(self) -> Record:
+        self._ask()
+        can_go_on = self._current.is_ready() and self._current.delivery.records_left
+        if not can_go_on and not await self._wait_for_rows(None):
+            raise StopAsyncIteration
+        return self._current.delivery.next_record(acting_task())
+
+    _next_for_caller = for_caller(_next)
+
+    def _ask(self) -> None:
+        task = acting_task()
+        for part in self._parts:
+            part.ask(task)
+
     async def _wait_for_rows(self, timeout: float | None) -> bool:
         """On True, `_current` has rows."""
-        for part in self._parts:
-            part.ask()
+        self._ask()
+        self._settle()
         ends = float("inf") if timeout is None else self._runtime.monotonic() + timeout
         while True:
             left = ends - self._runtime.monotonic()
@@ -170,6 +197,7 @@ class AlignedConsumer:
     def _choose(self) -> str | None:
         waited_for = [part for part in self._parts if not self._is_idle(part)]
         for part in self._parts:
+            part.finish_returned()
             slowest = min((_reached_ms(other) for other in waited_for if other is not part), default=None)
             if part.delivery.tail.hold_at_watermark(
                 None if slowest is None else slowest + self._drift_ms + 1

@@ -1,13 +1,15 @@
 """The asyncio consumer."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from consumers._hooks import Hook, Hooks
+from consumers._in_hand import for_caller
+from consumers._iterator import RecordIterator
 from consumers._records import Batch, Record
 from consumers._subscription import DEFAULT_PREFETCH_BYTES, Settings, Subscription
 from consumers._threads import in_thread
@@ -31,8 +33,8 @@ class Consumer:
       that share one share the buckets; a member that is silent for `session_timeout` seconds loses its own.
     - `start` is "earliest", "latest", the first snapshot to read, or a commit time. It counts only while the
       ID has no position.
-    - With `auto_commit`, a record is done once the next is asked for or the block ends without an error, and
-      what is done is committed every `commit_interval` seconds.
+    - With `auto_commit`, a record is done once its task asks for the next, or that task or the block ends without
+      an error. What is done is committed every `commit_interval` seconds.
     - `buckets` reads just those, instead of a share that the group assigns.
     - `follow=False` ends with the rows that exist at opening. `until_watermark` ends with the first commit
       that takes the table's watermark that far.
@@ -76,8 +78,6 @@ class Consumer:
         )
         self._subscription = Subscription(table, settings, asyncio.Event())
         self._delivery = self._subscription.delivery
-        # Asked for each record, so a group's member goes straight to its coordinator.
-        self._is_ready = (self._subscription.coordinator or self._subscription).is_ready
 
     async def __aenter__(self) -> Self:
         await self._subscription.open()
@@ -88,17 +88,13 @@ class Consumer:
     ) -> None:
         await self._subscription.close(error)
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[Record]:
+        return RecordIterator(self._subscription)
 
-    async def __anext__(self) -> Record:
-        if self._is_ready() and not self._subscription.is_stopped:
-            for record in self._delivery.records:
-                return record
-        if not await self._subscription.wait_for_rows(timeout=None):
-            raise StopAsyncIteration
-        return self._delivery.next_record()
+    def __anext__(self) -> Coroutine[Any, Any, Record]:
+        return RecordIterator(self._subscription).next_for_owner()
 
+    @for_caller
     async def poll(self, timeout: float | None = 1.0, max_records: int = 10_000) -> Batch:
         """The next records, as soon as there are any; empty after `timeout` seconds or once `finished`.
 
@@ -109,8 +105,9 @@ class Consumer:
         has_rows = await self._subscription.wait_for_rows(seconds)
         return self._delivery.take(max_records if has_rows else 0)
 
+    @for_caller
     async def commit(self) -> None:
-        """Durably store the position after the records handed out. Raises FencedError if a bucket was lost."""
+        """Durably commit what is done, and this task's records. Raises FencedError if a bucket was lost."""
         await self._subscription.require_coordinator("`commit`").commit()
 
     async def seek(
@@ -208,6 +205,7 @@ class Consumer:
         self._delivery.settle()
         return self._subscription.is_finished
 
+    @for_caller
     async def run(
         self,
         handler: Callable[[Record], Any],
@@ -237,6 +235,7 @@ class Consumer:
             dead_letter,
         ).run()
 
+    @for_caller
     async def transform(
         self,
         function: Callable[[Batch], Any],

@@ -49,21 +49,22 @@ class Coordinator:
         self._is_waiting_to_release = self._is_closing = False
         self._hook_error: Exception | None = None
         self._woken = asyncio.Event()
-        self._heartbeat: Heartbeat | None = None
+        self.heartbeat: Heartbeat | None = None
         self._task: asyncio.Task[None] | None = None
 
     def is_ready(self) -> bool:
-        heartbeat = self._heartbeat
+        """`RecordIterator` has a copy of this condition."""
+        heartbeat, monotonic = self.heartbeat, self._monotonic
         return (
             heartbeat is not None
-            and self._monotonic() < heartbeat.leases_last_until
+            and monotonic() < heartbeat.leases_last_until
             and not self.needs_attention  # read last, as it is set before the leases are renewed
         )
 
     def has_confirmed_since(self, time: float) -> bool:
         """Whether the buckets were still ours after this time. If that is not known yet, it is found out."""
-        if self._heartbeat is not None and self._heartbeat.confirmed_at < time:
-            self._heartbeat.confirm()
+        if self.heartbeat is not None and self.heartbeat.confirmed_at < time:
+            self.heartbeat.confirm()
             return False
         return self.is_ready()
 
@@ -75,7 +76,7 @@ class Coordinator:
             self.needs_attention = True  # from the thread, as the user's loop may never yield otherwise
             wake()
 
-        self._heartbeat = Heartbeat(
+        self.heartbeat = Heartbeat(
             self._log, self.member, commit_interval, ask_for_attention, notifier(self._on_change)
         )
         await self._reconcile()
@@ -83,8 +84,8 @@ class Coordinator:
         self._task.add_done_callback(lambda _: self._on_change())
 
     def before_handing_out(self) -> None:
-        if self._heartbeat is not None and self._heartbeat.error is not None:
-            raise self._heartbeat.error
+        if self.heartbeat is not None and self.heartbeat.error is not None:
+            raise self.heartbeat.error
         if not self._is_closing and (error := failure_of(self._task)):
             raise error
         self._raise_hook_error()
@@ -105,7 +106,7 @@ class Coordinator:
     async def commit(self) -> None:
         # A hook cannot vouch for what the user's loop is working on, or has finished since the hook began.
         if not self._hooks.is_calling_task:
-            self._delivery.finish_what_is_in_hand()
+            self._delivery.finish_for_commit()
         if self.auto_commit or not self._hooks.is_calling_task:
             self._delivery.mark_done()
         self.member.offer(self._delivery.marked_done, self._held)
@@ -133,8 +134,8 @@ class Coordinator:
 
     async def _leave(self) -> None:
         done = self._offer_if_automatic()
-        if self._heartbeat is not None:
-            self._heartbeat.close()
+        if self.heartbeat is not None:
+            self.heartbeat.close()
         stored: Offsets = {}
         # The ID or the table may have gone, which need not have lost anything.
         cause: Exception | None = None
@@ -142,8 +143,8 @@ class Coordinator:
             stored = await in_thread(self._log, self.member.leave, self._timeout, self._unknown_outcome)
         except (FencedError, NotFoundError) as error:
             cause = error
-        if self._heartbeat is not None:
-            await ended(self._log, self._heartbeat.thread)
+        if self.heartbeat is not None:
+            await ended(self._log, self.heartbeat.thread)
         before = self.member.stored_by_me
         lost = {
             key.bucket for key, offset in done.items() if offset not in (stored.get(key), before.get(key, 0))
@@ -152,7 +153,7 @@ class Coordinator:
             bucket for bucket, had_progress in self._fenced.items() if had_progress and self.auto_commit
         )
         if lost:
-            raise cause or (self._heartbeat and self._heartbeat.error) or self._fenced_error(sorted(lost))
+            raise cause or (self.heartbeat and self.heartbeat.error) or self._fenced_error(sorted(lost))
 
     async def _run(self) -> None:
         while await self._woken.wait() and not self._is_closing:
@@ -205,10 +206,10 @@ class Coordinator:
             self._released.update({bucket: leaving[bucket] for bucket in ready})
             self._drop(frozenset(ready))
             self._delivery.hold(leaving=leaving.keys() - ready)
-            if self._heartbeat is not None and (
+            if self.heartbeat is not None and (
                 ready or any(membership.offsets.get(key, 0) != at for key, at in done.items())
             ):
-                self._heartbeat.wake()
+                self.heartbeat.wake()
 
     def _offer_if_automatic(self) -> Offsets:
         done = self._delivery.done_offsets() if self.auto_commit else {}
@@ -217,7 +218,7 @@ class Coordinator:
 
     def _raise_if_lapsed_for_long(self) -> None:
         """A member that cannot renew its leases would otherwise seem to have nothing to read."""
-        now, heartbeat = self._monotonic(), self._heartbeat
+        now, heartbeat = self._monotonic(), self.heartbeat
         if heartbeat is None or now < heartbeat.leases_last_until:
             return
         if self._lapsed_at is None or self._lapsed_at < heartbeat.leases_last_until:

@@ -9,6 +9,7 @@ from operator import length_hint
 import numpy as np
 import pyarrow as pa
 
+from consumers._in_hand import InHand, Task, acting_task
 from consumers._records import Batch, Record, records_of
 from queue_tables.format.manifest import BucketId
 from queue_tables.log.log import Log
@@ -30,9 +31,13 @@ class Delivery:
         self.tail = Tail(log, None if columns is None else [*names, *extra], prefetch_bytes)
         self.on_room: Callable[[], None] = lambda: None
         self.on_new_course: Callable[[], None] = lambda: None
+        self.on_task_end: Callable[[], None] = lambda: None
         self.records: Iterator[Record] = iter(())  # converted ahead, for `async for`
-        self._unsettled = 0  # how many of those the tail does not yet count as delivered
-        self._in_hand: dict[BucketId, int] = {}  # where the rows that the user is working on begin
+        self.reader: Task | None = None  # the task that takes from `records` now
+        self._left_when_noted = 0  # how many records were left when `in_hand` was last brought up to date
+        self._records_end: tuple[BucketId, int] | None = None  # their bucket, and the offset after them
+        self._unsettled = 0  # how many of them the tail does not yet count as delivered
+        self.in_hand = InHand(log.name, self._remove_task)
         # Ascending offsets, kept by `run` and `transform`.
         self.unfinished: dict[BucketId, dict[int, None]] = {}
         self.marked_done: Offsets = {}  # as of `mark_done`, or a seek since
@@ -45,34 +50,70 @@ class Delivery:
         self.settle()  # another task may have taken records while this one waited
         return self.tail.peek() is not None
 
+    @property
+    def records_left(self) -> int:
+        return length_hint(self.records)
+
     def settle(self) -> None:
         """Catch up with what `async for` has taken from `records`."""
-        left = length_hint(self.records)
+        self._set_reader(self.reader)
+        left = self.records_left
         if (count := self._unsettled - left) and (chunk := self.tail.peek()):
             self._unsettled = left
             self._advance(chunk, count)
-            self._in_hand = {chunk.bucket_id: chunk.start + count - 1}
 
-    def finish_what_is_in_hand(self) -> None:
-        self.settle()
-        self._in_hand = {}
+    def switch_to(self, task: Task | None) -> bool:
+        """Make a task the reader, if it has read before. False if it must go through `next_record`."""
+        if is_watched := task in self.in_hand.by_task:
+            self._set_reader(task)
+        return is_watched
 
-    def next_record(self) -> Record:
+    def _set_reader(self, task: Task | None) -> None:
+        """Put the last record taken from `records` in its reader's hand, and let `task` take the next ones."""
+        left = length_hint(self.records)
+        if left < self._left_when_noted and self.reader is not None and self._records_end is not None:
+            bucket_id, end = self._records_end
+            self.in_hand.by_task[self.reader] = {bucket_id: end - left - 1}
+        self.reader, self._left_when_noted = task, left
+
+    def finish(self, task: Task) -> None:
+        """What the task has in hand is done, and so is what ended tasks have returned."""
+        self._set_reader(None)
+        self.in_hand.finish(task)
+        self.in_hand.finish_returned()
+
+    def finish_for_commit(self) -> None:
+        for task in self.in_hand.ended_tasks():
+            self._remove_task(task)
+        self.finish(acting_task())
+
+    def finish_all(self) -> None:
+        self._set_reader(None)
+        self.in_hand.finish_all()
+
+    def next_record(self, task: Task) -> Record:
         """There must be rows."""
-        if not length_hint(self.records) and (chunk := self.tail.peek()):
-            records = records_of(self._definition, self._visible(chunk, _RECORDS_AT_ONCE))
-            self.records, self._unsettled = iter(records), len(records)
+        if not self.records_left:
+            self.settle()
+            if chunk := self.tail.peek():
+                chunk = self._visible(chunk, _RECORDS_AT_ONCE)
+                self.records = iter(records_of(self._definition, chunk))
+                self._unsettled = self._left_when_noted = self.records_left
+                self._records_end = chunk.bucket_id, chunk.end
+        self.in_hand.watch(task)
+        self._set_reader(task)
         return next(self.records)
 
     def take(self, max_records: int) -> Batch:
         self.put_back()
         chunks, late_before, schema = [], self.late_rows, None
+        in_hand = self.in_hand.watch(acting_task())
         # A batch has one schema, so it ends where the table's changes.
         while max_records and (chunk := self.tail.peek()) and schema in (None, chunk.rows.schema):
             schema = chunk.rows.schema
             chunks.append(self._visible(chunk, max_records))
             max_records -= len(chunks[-1].rows)
-            self._in_hand.setdefault(chunk.bucket_id, chunk.start)
+            in_hand.setdefault(chunk.bucket_id, chunk.start)
             self._advance(chunk, len(chunks[-1].rows))
         hidden = self._event_time if self._reads_extra_column else None
         visible = pa.schema(field for field in schema or self.tail.schema if field.name != hidden)
@@ -81,7 +122,7 @@ class Delivery:
     def done_offsets(self) -> dict[BucketId, int]:
         """For each bucket, the offset before which every row is done."""
         self.settle()
-        offsets = {**self.tail.delivered, **self._in_hand}
+        offsets = {**self.tail.delivered, **self.in_hand.starts()}
         for bucket_id, unfinished in self.unfinished.items():
             if unfinished:
                 offsets[bucket_id] = min(offsets[bucket_id], next(iter(unfinished)))
@@ -92,9 +133,7 @@ class Delivery:
 
     def busy_buckets(self) -> set[int]:
         self.settle()
-        return {
-            key.bucket for key in (*self._in_hand, *(key for key, left in self.unfinished.items() if left))
-        }
+        return self.in_hand.busy_buckets() | {key.bucket for key, left in self.unfinished.items() if left}
 
     def assign(self, buckets: Collection[int], offsets: Offsets) -> None:
         self.put_back()
@@ -136,10 +175,16 @@ class Delivery:
 
     def put_back(self) -> None:
         self.settle()
-        self.records, self._unsettled = iter(()), 0
+        self.records = iter(())
+        self._unsettled = self._left_when_noted = 0
+
+    def _remove_task(self, task: Task) -> None:
+        self._set_reader(None)
+        self.in_hand.remove(task)
+        self.on_task_end()
 
     def _forget(self, is_affected: Callable[[BucketId], bool]) -> None:
-        self._in_hand = {key: offset for key, offset in self._in_hand.items() if not is_affected(key)}
+        self.in_hand.forget(is_affected)
         self.unfinished = {key: left for key, left in self.unfinished.items() if not is_affected(key)}
 
     def _visible(self, chunk: Chunk, max_rows: int) -> Chunk:

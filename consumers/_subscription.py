@@ -11,6 +11,7 @@ from consumers._coordinator import Coordinator
 from consumers._delivery import Delivery
 from consumers._fetcher import Fetcher
 from consumers._hooks import HookCaller, Hooks
+from consumers._in_hand import Task, acting_task
 from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from consumers._threads import ended, in_thread, notifier
@@ -78,6 +79,7 @@ class Subscription:
         columns = list(settings.columns) if isinstance(settings.columns, Iterator) else settings.columns
         self._checked(Definition.select, columns)
         self.delivery = Delivery(log, columns, prefetch_bytes)
+        self.delivery.on_task_end = self._after_task_end
         self._hooks = HookCaller(settings.hooks, self.delivery.mark_done)
         until = settings.until_watermark
         end_ms = (
@@ -159,7 +161,7 @@ class Subscription:
         self._fetcher.close()
         self.delivery.put_back()
         if error is None:
-            self.delivery.finish_what_is_in_hand()
+            self.delivery.finish_all()
         try:
             if self.coordinator is not None:
                 await self.coordinator.close(interrupt_hook=error is not None)
@@ -171,6 +173,7 @@ class Subscription:
             _logger.warning("A consumer of %s did not close cleanly: %s", self.log.name, failure)
         finally:
             self.is_open = False
+            self.delivery.in_hand.close()
             await ended(self.log, self._fetcher.thread)
 
     def stop(self) -> None:
@@ -178,12 +181,16 @@ class Subscription:
         self.is_stopped = True
         self._notify()
 
-    def ask(self) -> None:
-        """The user wants more records, which makes the earlier ones done."""
+    def ask(self, task: Task) -> None:
+        """A task wants more records, which makes its earlier ones done."""
         self.require_open()
-        self.delivery.finish_what_is_in_hand()
-        if self.coordinator is not None:
-            self.coordinator.release_if_waiting()
+        self.delivery.finish(task)
+        self._release_if_waiting()
+
+    def finish_returned(self) -> None:
+        """A read that is waiting counts as the next one, for tasks that have returned a result since it began."""
+        if self.delivery.in_hand.finish_returned():
+            self._release_if_waiting()
 
     def has_rows(self) -> bool:
         """Whether rows can be handed out now. Raises what has gone wrong in the background."""
@@ -203,17 +210,18 @@ class Subscription:
 
         def answer() -> str | bool:
             self._require_not_driven()
+            self.finish_returned()
             return "rows" if self.has_rows() else self.is_finished
 
         self._require_not_driven()
-        self.ask()
+        self.ask(acting_task())
         return await wait_until(self.changed, answer, timeout) == "rows"
 
     @asynccontextmanager
     async def driven(self) -> AsyncIterator[None]:
         """For a loop of ours that decides what is done: SIGTERM stops it, and its progress is committed."""
         self._require_not_driven()
-        self.ask()
+        self.ask(acting_task())
         self.delivery.put_back()
         self._is_driven, coordinator = True, self.coordinator
         if coordinator is not None:
@@ -234,6 +242,14 @@ class Subscription:
     def wake_fetcher(self) -> None:
         if self._fetcher is not None:
             self._fetcher.wake()
+
+    def _release_if_waiting(self) -> None:
+        if self.coordinator is not None:
+            self.coordinator.release_if_waiting()
+
+    def _after_task_end(self) -> None:
+        self._release_if_waiting()
+        self.changed.set()
 
     def _raise_fetch_error(self) -> None:
         if self._fetcher is None or (failure := self._fetcher.failure) is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from consumers._in_hand import acting_task
 from consumers._records import Batch, chunks_of
 from consumers._subscription import Subscription, wait_until
 from consumers._threads import call_user, in_thread
@@ -96,6 +97,7 @@ class Transform:
         step = Step(*_bounds(batch), tail.buckets, tail.watermark_ms)
         # Marked as unfinished, so that not even a `commit` inside the function can pass these rows.
         delivery.unfinished.update({key: {start: None} for key, start in step.starts.items()})
+        delivery.finish(acting_task())
         results = await call_user(self._output, self._function, batch) if len(batch) else None
         try:
             await self._store(results, step)
@@ -105,7 +107,7 @@ class Transform:
         else:
             self._passed_watermark_ms = step.watermark_ms
             delivery.unfinished.clear()
-        self._subscription.ask()
+        self._subscription.ask(acting_task())
 
     def _stage(self, results: Any) -> Staged:
         if results is None:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from consumers._dead_letters import DeadLetters
+from consumers._in_hand import acting_task
 from consumers._records import Batch, Record, chunks_of, records_of
 from consumers._subscription import Subscription, wait_until
 from consumers._threads import call_user, in_thread
@@ -111,7 +112,7 @@ class WorkerPool:
                 _Job(record, position, chunk, unfinished)
                 for position, record in enumerate(records_of(self._log.definition, chunk), chunk.start)
             ]
-        self._delivery.finish_what_is_in_hand()  # from here on, `unfinished` decides
+        self._delivery.finish(acting_task())  # from here on, `unfinished` decides
         return jobs
 
     def _queue(self, job: _Job) -> None:

@@ -105,7 +105,7 @@ def signature(function, annotations=None):
 
 
 def _def(function):
-    return "async def" if inspect.iscoroutinefunction(function) else "def"
+    return "async def" if inspect.iscoroutinefunction(inspect.unwrap(function)) else "def"
 
 
 def _bases(kind):
