@@ -6,7 +6,8 @@ import dataclasses
 import importlib
 import inspect
 import textwrap
-from typing import NamedTuple
+from collections.abc import Coroutine
+from typing import NamedTuple, get_origin
 
 from scripts.interface.markdown import code, codes, one_line, prose, table
 
@@ -105,7 +106,11 @@ def signature(function, annotations=None):
 
 
 def _def(function):
-    return "async def" if inspect.iscoroutinefunction(inspect.unwrap(function)) else "def"
+    """A plain function that returns a coroutine is used as an async one is."""
+    returns_coroutine = get_origin(inspect.signature(function).return_annotation) is Coroutine
+    return (
+        "async def" if returns_coroutine or inspect.iscoroutinefunction(inspect.unwrap(function)) else "def"
+    )
 
 
 def _bases(kind):
