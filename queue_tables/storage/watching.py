@@ -43,7 +43,7 @@ class _SharedObserver:
             from watchdog.observers import Observer
 
             try:
-                if self._observer is None or not self._observer.is_alive():
+                if not self._has_working_observer():
                     self._observer, self._listeners = Observer(), {}
                     self._observer.start()
                 events = [FileCreatedEvent, FileMovedEvent]
@@ -53,6 +53,16 @@ class _SharedObserver:
                 return lambda: None
             self._listeners[folder] = self._listeners.get(folder, 0) + 1
             return partial(self._unwatch, self._observer, folder, listener, handle)
+
+    def _has_working_observer(self) -> bool:
+        """On Linux an observer outlives its reader thread, which dies if it cannot start a thread of its own."""
+        if self._observer is None or not self._observer.is_alive():
+            return False
+        reader = getattr(self._observer, "_inotify_fd", None)
+        if reader is None or reader.is_alive():
+            return True
+        self._observer.stop()
+        return False
 
     def _unwatch(self, observer: Any, folder: str, listener: _Listener, handle: Any) -> None:
         # watchdog forgets a watch by itself when its folder is deleted.

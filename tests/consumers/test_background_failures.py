@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ from producers import Producer
 from queue_tables import DeadlineExceededError, OffsetGoneError, StorageError, runtime
 from queue_tables.maintenance.maintainer import Maintainer
 from queue_tables.storage.disk import Disk
+from queue_tables.storage.watching import _SharedObserver
 from tests.consumers.helpers import (
     PATIENCE_SECONDS,
     StallingDisk,
@@ -52,6 +54,34 @@ def shortage(monkeypatch):
             yield refused
 
     return lasting
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+async def test_file_events_come_back_after_their_thread_could_not_start(tmp_path, monkeypatch):
+    shared, start, refused, seen = _SharedObserver(), threading.Thread.start, [], []
+
+    def start_unless_a_helper_asks(thread):
+        if threading.current_thread() is not threading.main_thread():
+            refused.append(threading.current_thread())
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_unless_a_helper_asks)
+        stop_first = shared.watch(str(tmp_path), seen.append)
+        await until(
+            lambda: sys.platform != "linux" or (refused and not any(one.is_alive() for one in refused))
+        )
+
+    stop_second = shared.watch(str(tmp_path), seen.append)
+    (tmp_path / "new").touch()
+    try:
+        await until(lambda: "new" in seen)
+    finally:
+        stop_first()
+        stop_second()
+        shared._observer.stop()
+        shared._observer.join()
 
 
 @pytest.mark.parametrize("spare", range(1, 8))
