@@ -35,6 +35,7 @@ class Outbox:
         self._writer, self._timeout, self._linger = writer, timeout, linger
         self._hurry = asyncio.Event()  # ends the lingering
         self._parcels: deque[Parcel] = deque()
+        self._taken: list[Parcel] = []  # those of the commit under way
         self._task: asyncio.Task[None] | None = None
         self.open_parcel: Parcel | None = None  # the last one, while records can still join it
         self._closed_bytes = 0  # in all the other parcels
@@ -47,6 +48,8 @@ class Outbox:
     def leave_to_parent(self) -> None:
         """In a forked child. The parent commits what waits, so the child must neither store nor delete it."""
         self._is_parents, self.open_parcel = True, None
+        for parcel in (*self._taken, *self._parcels):
+            parcel.outcome.leave_to_parent(opened_by_parent("producer"))
         self._parcels.clear()
 
     def require_own(self) -> None:
@@ -143,7 +146,7 @@ class Outbox:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._hurry.wait(), self._linger)
             self._hurry.clear()
-            parcels = self._take()
+            parcels = self._taken = self._take()
             deadline = CommitDeadline(self._writer.log, self._timeout)
             try:
                 self._acknowledge(parcels, *await self._commit(parcels, deadline))
@@ -157,6 +160,8 @@ class Outbox:
                 fate = "was cancelled" if isinstance(error, asyncio.CancelledError) else f"met {error!r}"
                 self._fail(parcels, deadline.abandon(RuntimeError(f"The producer's task {fate}.")))
                 raise
+            finally:
+                self._taken = []
 
     def _take(self) -> list[Parcel]:
         taken = [self._parcels.popleft()]

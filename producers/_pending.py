@@ -46,6 +46,11 @@ class Outcome:
             for index in sorted(self.futures):
                 self._tell(index)
 
+    def leave_to_parent(self, error: QueueTablesError) -> None:
+        """In a forked child, which will never hear the result. The futures belong to the parent's event loop."""
+        if not self.is_settled:
+            self._error, self.futures = error, {}
+
     def refuse(self, index: int, error: QueueTablesError) -> bool:
         """Fail one record, ahead of the others' result. True if someone was waiting to hear of it."""
         is_asked, future = index in self.futures, self.future(index)

@@ -99,12 +99,17 @@ async def test_an_open_producer_refuses_a_child_and_keeps_what_it_has_buffered(t
     table = catalog_with(tmp_path, disk).create_table("t", {"n": int})
     async with Producer(table, buffer_bytes=10_000) as producer:
         with disk.hanging("link", "snapshot") as commit:
-            await producer.send({"n": 0})
+            acks = [await producer.send({"n": 0})]
             await commit.reached()
-            await producer.send({"n": 1})
+            acks.append(await producer.send({"n": 1}))
 
             async def use_and_close():
-                for call in (producer.send({"n": 9}), producer.send_batch([{"n": 9}]), producer.flush()):
+                for call in (
+                    *acks,
+                    producer.send({"n": 9}),
+                    producer.send_batch([{"n": 9}]),
+                    producer.flush(),
+                ):
                     with pytest.raises(ClosedError, match="before a fork"):
                         await call
                 await producer.close()
