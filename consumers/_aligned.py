@@ -82,7 +82,7 @@ class AlignedConsumer:
     ) -> None:
         if error is None:  # now, as one table's failure to close is an error for those after it
             for part in self._parts:
-                part.delivery.finish_all()
+                part.delivery.finish_for_commit()
         await self._stack.__aexit__(kind, error, traceback)
 
     def __aiter__(self) -> Self:

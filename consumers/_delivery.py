@@ -87,10 +87,6 @@ class Delivery:
             self._remove_task(task)
         self.finish(acting_task())
 
-    def finish_all(self) -> None:
-        self._set_reader(None)
-        self.in_hand.finish_all()
-
     def next_record(self, task: Task) -> Record:
         """There must be rows."""
         if not self.records_left:

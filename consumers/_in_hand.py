@@ -1,7 +1,7 @@
 """Which task has which records in hand.
 
-Invariant: a task's records stay here, where no commit passes them, until that task reads again, commits or ends
-without an error, or the consumer closes without one.
+Invariant: a task's records stay here, where no commit passes them, until that task reads again, commits, closes the
+consumer or ends, without an error.
 """
 
 import asyncio
@@ -101,10 +101,6 @@ class InHand:
         returned, self._returned = self._returned, {}
         return bool(returned)
 
-    def finish_all(self) -> None:
-        for starts in self._all():
-            starts.clear()
-
     def forget(self, is_affected: Callable[[BucketId], bool]) -> None:
         for starts in self._all():
             for key in list(filter(is_affected, starts)):
@@ -133,8 +129,8 @@ class InHand:
         # Once asked for its error, a task no longer logs it as never retrieved, so we do.
         if error is not None or not starts.keys() <= self._abandoned.keys():
             _logger.warning(
-                "Task %r %s with records of %s in hand. The position in buckets %s waits for them until the "
-                "consumer closes. To skip a record, catch the error in the task that reads.",
+                "Task %r %s with records of %s in hand. The position in buckets %s waits for them, so the "
+                "next consumer gets them again. To skip a record, catch the error in the task that reads.",
                 task.get_name(),
                 "was cancelled" if error is None else "failed",
                 self._table_name,

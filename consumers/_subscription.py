@@ -154,14 +154,14 @@ class Subscription:
             raise
 
     async def close(self, error: BaseException | None) -> None:
-        """After an `error`, what the user had in hand is not done, and a failure to close is only noted."""
+        """After an `error`, what this task had in hand is not done, and a failure to close is only noted."""
         if not self.is_open or self._fetcher is None:
             return
         self.stop()
         self._fetcher.close()
         self.delivery.put_back()
         if error is None:
-            self.delivery.finish_all()
+            self.delivery.finish_for_commit()
         try:
             if self.coordinator is not None:
                 await self.coordinator.close(interrupt_hook=error is not None)

@@ -90,7 +90,7 @@ async def test_the_position_waits_for_the_slowest_task(table, consumer, read):
 
         await slow.do(lambda: asyncio.wait_for(consumer.commit(), PATIENCE_SECONDS))
         assert committed(table) == {0: 6}
-    assert committed(table) == {0: 7}
+    assert committed(table) == {0: 6}  # the fast task is still working on its record
     await asyncio.gather(slow.end(), fast.end())
 
 
@@ -190,6 +190,7 @@ async def test_the_position_waits_for_the_record_of_a_task_that_failed(table, co
         await consumer.poll(None)
         await consumer.commit()
         assert committed(table) == {0: 1}
+    assert committed(table) == {0: 1}
     assert "The position in buckets [0] waits" in caplog.text
 
 
