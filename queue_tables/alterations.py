@@ -45,7 +45,7 @@ from queue_tables.log.log import Log
 from queue_tables.log.rewrites import Rewrites
 from queue_tables.log.scan import Scan, new_scan
 from queue_tables.log.state import QueueState
-from queue_tables.log.tags import read_tags
+from queue_tables.log.tags import read_tag, read_tags
 from queue_tables.maintenance.maintainer import Maintainer
 from queue_tables.maintenance.removal import refuse_if_unconsumed
 from queue_tables.new_tables import check_option_values, check_schema
@@ -318,4 +318,8 @@ def _readable_files(log: Log, draft: Draft) -> Iterator[DataFile]:
                 delta = log.manifests.delta(snapshot)
                 yield from (entry.file for entry in delta if snapshot_id > earliest_id or not entry.is_delete)
     for tag in read_tags(log):  # last, as a snapshot that expired meanwhile may have been tagged first
-        yield from log.files(tag.snapshot)
+        try:
+            yield from log.files(tag.snapshot)
+        except MissingFileError:
+            if read_tag(log, tag.name) == tag:  # or it has been deleted meanwhile
+                raise

@@ -11,6 +11,7 @@ Stored times are never rewritten. A `Timeline` reads them in the light of these 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from queue_tables.errors import MissingFileError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.log.log import Log
 from queue_tables.log.state import ClockStep
@@ -92,7 +93,10 @@ def timeline_of(log: Log, head: Snapshot | None = None, *, sought_ms: int | None
     A search passes the time that it seeks. If that is now, as the caller's clock showed it a moment ago, a head
     that is dated in the future counts as committed by then. If it is later, our own clock is not believed.
     """
-    head, state = log.latest() if head is None else (head, log.state(head))
+    try:
+        head, state = log.latest() if head is None else (head, log.state(head))
+    except MissingFileError:  # it has expired meanwhile
+        head, state = log.latest()
     now_ms = log.runtime.now_ms()
     if sought_ms is not None and sought_ms > now_ms - _A_MOMENT_MS:
         now_ms = sought_ms if sought_ms <= now_ms else max(sought_ms, head.time_ms)

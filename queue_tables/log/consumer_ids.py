@@ -173,8 +173,8 @@ class ConsumerId:
         return value
 
     def _generation_after(self, stored: Position) -> int:
-        """By the clock, so that it is also above the generations that a restore has lost."""
-        return max(stored.generation + 1, self._log.runtime.now_ms())
+        """By the clock, so that it is usually above even those lost generations that nobody has met yet."""
+        return max(stored.generation + 1, stored.lost_generation + 1, self._log.runtime.now_ms())
 
     def _stored_if_idle(self, force: bool, deadline: Deadline) -> Position:
         """For a reset or a deletion. By force, these also replace a file that is damaged."""

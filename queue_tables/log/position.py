@@ -12,7 +12,7 @@ from queue_tables.log.documents import decode_document, encode_document, offsets
 
 Pin = Literal["snapshot", "rows"]
 
-_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms")
+_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms", "lost_generation")
 
 
 class Member(NamedTuple):
@@ -35,6 +35,7 @@ class Position:
     pin: Pin = "snapshot"
     updated_ms: int = 0
     generation: int = 0  # rises when a user resets or deletes the ID
+    lost_generation: int = 0  # the highest that a restore is known to have lost
     is_deleted: bool = False
     members: Mapping[str, Member] = field(default_factory=dict)
     plan: Mapping[int, str] = field(default_factory=dict)  # who should have each bucket
@@ -94,6 +95,7 @@ class Position:
 
     def _is_well_formed(self) -> bool:
         numbers = [self.next_snapshot, self.updated_ms, self.later_ms, self.generation, self.epoch]
+        numbers.append(self.lost_generation)
         numbers += [lease.epoch for lease in self.leases.values()]
         for member in self.members.values():
             numbers += [member.beat, member.timeout_ms, *(member.fixed_buckets or ())]

@@ -7,6 +7,7 @@ Each table also names a commit of the other, so that restoring either one alone 
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
@@ -24,6 +25,7 @@ from queue_tables.log.staging import Staged
 from queue_tables.log.state import QueueState
 from queue_tables.log.watermarks import watermark_as_of
 from queue_tables.log.writer import Writer
+from queue_tables.runtime import Deadline
 from queue_tables.times import to_datetime
 
 _MARKER_VERSION = 1
@@ -121,8 +123,11 @@ class Transactions:
         if not marker or marker["generation"] < self._generation:
             return {"offsets": {}, "watermarks": {}}
         if marker["generation"] > self._generation:
-            position = ConsumerId(self._source, self._consumer_id.name).read()
-            if position is not None and position.generation == self._generation:
+            consumer_id, lost = ConsumerId(self._source, self._consumer_id.name), marker["generation"]
+            if (position := consumer_id.read()) is not None and position.generation == self._generation:
+                consumer_id.update(
+                    lambda now: replace(now, lost_generation=lost), Deadline(self._source.runtime)
+                )
                 raise HistoryMismatchError(
                     f"Table {self._source.name} has lost a reset of {self._subject} that {self.writer.log.name} "
                     f"knows of, as after a restore from an older copy. {_RESET}"

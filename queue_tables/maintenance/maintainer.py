@@ -332,7 +332,9 @@ class Maintainer:
         if head.watermark is None:
             return False
         idle_ms, now_ms = self.log.definition.options.watermark_idle_ms, self.log.runtime.now_ms()
-        return table_watermark(self.log.state(head), head.watermark, now_ms, idle_ms) != head.watermark
+        with suppress(MissingFileError):  # it has expired, so a later commit has had its turn
+            return table_watermark(self.log.state(head), head.watermark, now_ms, idle_ms) != head.watermark
+        return False
 
 
 def _raise(error: QueueTablesError) -> None:

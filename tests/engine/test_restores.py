@@ -129,11 +129,14 @@ async def test_the_error_for_lost_results_names_a_time_once_their_snapshots_have
     assert numbers(output) == list(range(5))
 
 
-async def test_a_transform_refuses_an_input_that_has_lost_a_reset(table, output, back_up):
+@pytest.mark.parametrize("days_fast", [0, 365])
+async def test_a_transform_refuses_an_input_that_has_lost_a_reset(table, output, back_up, clock, days_fast):
     write_each(table, range(3))
     await copy_rows(table, output)
     restore = back_up(table)
+    clock.advance(days=days_fast)
     table.reset_consumer("etl", 3)
+    clock.advance(days=-days_fast)
     await copy_rows(table, output)
     table = restore()
     write_each(table, [3])
