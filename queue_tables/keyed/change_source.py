@@ -68,6 +68,8 @@ class ChangeSource:
 
     def _state_chunks(self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition) -> Iterator[Chunk]:
         log, options, position = self._log, self._log.definition.options, initial.offset
+        if initial.snapshot_id > log.snapshots.head.id:  # another member chose it
+            log.snapshots.refresh()
         snapshot = log.snapshots.get(initial.snapshot_id)
         if not initial.rows_read and initial.snapshot_id < log.snapshots.gate.intent:  # it may soon expire
             yield self._later_state(bucket_id)

@@ -80,11 +80,12 @@ class Timeline(NamedTuple):
         steps = self.steps.values()
         slow = (one.undone_ms for one in steps if one.last_id and one.to_ms <= time_ms <= one.last_ms)
         time_ms = max(slow, default=time_ms)
-        if time_ms <= self.now_ms + SKEW_MS:
-            return time_ms
-        return max(
-            (one.to_ms for one in steps if not one.last_id and time_ms <= one.from_ms), default=time_ms
-        )
+        while time_ms > self.now_ms + SKEW_MS:  # the clock may have stepped back more than once
+            earlier = [one.to_ms for one in steps if not one.last_id and one.to_ms < time_ms <= one.from_ms]
+            if not earlier:
+                break
+            time_ms = max(earlier)
+        return time_ms
 
 
 def timeline_of(log: Log, head: Snapshot | None = None, *, sought_ms: int | None = None) -> Timeline:

@@ -231,12 +231,13 @@ class ConsumerId:
         if _pin_of(stored) != self._mirrored:
             self._mirrored = _UNKNOWN  # someone else has moved it
         before = self._with_pin_checked(stored) if stored.is_pin_unchecked else stored
-        position = self._anchored(change(before), before)
-        pin = self._first_needed(position)
+        position = self._anchored(change(before), stored)
+        is_state_open = log.definition.is_keyed and bool(position.unconfirmed)  # it will be chosen again
+        pin = position.next_snapshot if is_state_open else self._first_needed(position)
         if self._keeps_last_step and not stored.is_deleted and not stored.is_pin_unchecked:
             has_moved = position.offsets != stored.offsets
             pin = min(pin, self._first_needed(stored) if has_moved else stored.next_snapshot)
-        is_new = pin < (_pin_of(before) or 2**63) or (log.definition.is_keyed and bool(position.unconfirmed))
+        is_new = pin < (_pin_of(before) or 2**63) or is_state_open
         now_ms = log.runtime.now_ms()
         seen_ms = [stored.updated_ms, stored.later_ms, log.snapshots.head.time_ms]
         seen_ms += [step.from_ms for step in log.known_state().clock_steps.values()]

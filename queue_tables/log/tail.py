@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 import pyarrow as pa
 
-from queue_tables.errors import QueueTablesError
+from queue_tables.errors import MissingFileError, QueueTablesError
 from queue_tables.forks import Lock
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
@@ -173,7 +173,12 @@ class Tail:
         if not cursor.buckets:
             return False
         target, is_end = self._target(head, cursor)
-        state = log.state(target)
+        try:
+            state = log.state(target)
+        except MissingFileError:
+            if target is not head or log.snapshots.refresh() is head:
+                raise
+            return True  # the head that we knew has expired
         log.require_offsets(state)
         ends = state.ends() if cursor.caught_up_with is None else state.ends_since(cursor.caught_up_with)
         unread = {
