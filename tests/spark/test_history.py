@@ -21,7 +21,7 @@ from tests.spark.keyed import clean_up, keyed, put, replayed
 
 pytestmark = pytest.mark.xdist_group("spark")
 
-NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+NOON = datetime(2020, 1, 1, 12, tzinfo=UTC)
 
 
 def iso(time_ms):

@@ -23,7 +23,7 @@ from tests.spark.driving import (
 
 pytestmark = pytest.mark.xdist_group("spark")
 
-NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+NOON = datetime(2020, 1, 1, 12, tzinfo=UTC)
 
 
 def counts(table):
