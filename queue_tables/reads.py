@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from queue_tables.errors import MissingFileError
+from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.log.holds import Hold
 from queue_tables.log.live_files import LiveFiles
 from queue_tables.log.log import Log
@@ -60,6 +60,13 @@ class Read:
             if not self._is_latest:  # raises if it went just before the hold
                 Moment(None if self._moment.tag else live.snapshot.id, self._moment.tag).find(self._log)
             yield hold
+        except MissingFileError as error:
+            if hold.live.snapshot.id >= self._log.snapshots.gate.look() or not hold.has_lapsed():
+                raise
+            raise NotFoundError(
+                f"Snapshot {hold.live.snapshot.id} of {self._log.name} expired during this read, which paused "
+                "for hours, or whose clock jumped. Read again."
+            ) from error
         finally:
             hold.release()
 

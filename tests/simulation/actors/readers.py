@@ -96,8 +96,7 @@ def scan(world, process):
             except OffsetGoneError as error:
                 world.source.check_gone(error)
             except NotFoundError as error:
-                was_altered = len(history.schemas_since(0)) > 1
-                require(was_altered and _lost_a_column(error), "A scan that has begun ends", error)
+                require(_is_excused(world, error), "A scan that has begun ends", error)
         world.think(process)
     world.retire(process)
 
@@ -135,7 +134,7 @@ def _scan_earlier(world, process, table):
         batches, boundary = table.scan(snapshot=snapshot_id), marks["boundary"]
         rows = _read_slowly(world, process, batches, snapshot_id)
     except NotFoundError as error:
-        if _lost_a_column(error):
+        if _is_excused(world, error):
             raise
         is_late = snapshot_id < (marks["boundary"] if boundary is None else boundary)
         require(is_late, "A scan that has begun outlives its snapshot", snapshot_id, error)
@@ -143,8 +142,11 @@ def _scan_earlier(world, process, table):
         world.source.check_scan([snapshot_id], rows, is_past=True)
 
 
-def _lost_a_column(error):
-    return "was dropped during this read" in str(error)
+def _is_excused(world, error):
+    """A scan may fail if one of its columns is dropped, or if a jump of the clock makes its hold lapse."""
+    if "was dropped during this read" in str(error):
+        return len(world.source.history.schemas_since(0)) > 1
+    return "clock jumped" in str(error) and world.has_had_a_wrong_clock
 
 
 def _read_slowly(world, process, batches, snapshot_id):
