@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.anchors import Anchor, anchor_for, check_anchor
+from queue_tables.log.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
 from queue_tables.log.documents import offsets_from_json, offsets_to_json
 from queue_tables.log.log import Log
 from queue_tables.log.search import Offsets
@@ -22,7 +22,7 @@ INITIAL: Document = {"version": _VERSION}
 class Checkpoint(NamedTuple):
     offsets: Offsets  # the next to read
     began_at: Offsets | None = None  # only at the end of the first batch
-    anchor: Anchor = Anchor()  # when encoding, that of the batch before
+    anchor: Anchor = NO_ANCHOR  # when encoding, that of the batch before
 
     def encode(self, log: Log) -> Document:
         document = {**INITIAL, "table": log.schemas.identity, "offsets": _canonical(self.offsets)}

@@ -15,7 +15,7 @@ from queue_gateway._feed import Feed, Head
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError, logger
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.anchors import Anchor, anchor_for, is_in_history
+from queue_tables.log.anchors import NO_ANCHOR, Anchor, anchor_for, is_in_history
 
 
 class _Place(NamedTuple):
@@ -50,9 +50,9 @@ class Fetched:
             return
         if last is None or last.feed() is not feed:
             # The head may be much later than this partition's rows, and a copy without it may have them all.
-            anchor = await off_loop(anchor_for, log, {bucket_id: offset}, Anchor())
+            anchor = await off_loop(anchor_for, log, {bucket_id: offset}, NO_ANCHOR)
         elif last.offset != offset:
-            anchor = await feed.anchor_for(head, {bucket_id: offset}, Anchor())
+            anchor = await feed.anchor_for(head, {bucket_id: offset}, NO_ANCHOR)
         else:
             return
         self._places[log.name, bucket_id] = _Place(offset, log.schemas.identity, anchor, ref(feed))

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from queue_tables.arguments import checked_name
 from queue_tables.errors import CorruptFileError, FencedError, InvalidArgumentError, NotFoundError
-from queue_tables.log.anchors import Anchor, anchor_for, check_anchor, is_in_history
+from queue_tables.log.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.log.changes import InitialPosition
 from queue_tables.log.clock import SKEW_MS
 from queue_tables.log.commit import CommitDeadline, commit
@@ -253,7 +253,7 @@ class ConsumerId:
         if position.offsets != before.offsets or not position.anchor.snapshot_id:
             position = replace(position, anchor=anchor_for(self._log, position.offsets, position.anchor))
         if (results := self.results) and results.generation == position.generation:
-            earlier = position.output_anchor if position.output == results.output else Anchor()
+            earlier = position.output_anchor if position.output == results.output else NO_ANCHOR
             position = replace(position, output=results.output, output_anchor=max(earlier, results.anchor))
         return position
 

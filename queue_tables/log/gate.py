@@ -129,18 +129,20 @@ class Gate:
         return [*boundaries, *intents]
 
     def _highest_of_ours(self, marks: list[tuple[int, str]], known: int) -> int:
+        return next(
+            (number for number, name in reversed(marks) if number > known and self._is_ours(name)), known
+        )
+
+    def _is_ours(self, mark: str) -> bool:
         """A mark that is gone has been passed by a higher one, and an empty one is from release 0.1.0."""
-        for number, name in reversed(marks):
-            if number <= known:
-                break
-            if not self._storage.remote or self._storage.read(f"{_FOLDER}/{name}") in (
-                self._signature,
-                b"",
-                None,
-            ):
-                return number
-            self._schemas.check_identity()
-        return known
+        if not self._storage.remote or self._storage.read(f"{_FOLDER}/{mark}") in (
+            self._signature,
+            b"",
+            None,
+        ):
+            return True
+        self._schemas.check_identity()  # or it is we who belong to the dropped table
+        return False
 
 
 def _numbered(pattern: re.Pattern[str], names: list[str]) -> list[tuple[int, str]]:

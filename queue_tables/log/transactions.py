@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.anchors import Anchor, anchor_for, check_anchor, is_in_history
+from queue_tables.log.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.log.clock import timeline_of
 from queue_tables.log.commit import CommitDeadline
 from queue_tables.log.consumer_ids import ConsumerId, StoredResults
@@ -53,7 +53,7 @@ class Transactions:
         self._name = f"transform:{source.name}:{source.schemas.identity}:{consumer_id.name}"
         has_own_time = source.definition.options.event_time is None
         self.writer = Writer(output, self._name, follows_event_time=has_own_time)
-        self._anchor = Anchor()  # in the input
+        self._anchor = NO_ANCHOR  # in the input
 
     def stored_offsets(self) -> dict[BucketId, int]:
         """The input's position as the output has it. Raises HistoryMismatchError if either has lost rows."""
@@ -156,14 +156,11 @@ def _after_resets(
     draft: Draft, watermarks: Mapping[str, int], source: QueueState, seen_id: int
 ) -> dict[str, int]:
     """Pass on the resets of the input's watermark that came after the one at `seen_id`."""
-    source = source._replace(
-        clock_steps={}
-    )  # an undone step only raises a watermark, which later steps pass on
+    # An undone step of the clock only raises a watermark, which later batches pass on.
+    source = source._replace(clock_steps={})
     lowered = {key: watermark_as_of(source, seen_id, ms) for key, ms in watermarks.items()}
-    if (
-        lowered != watermarks
-        and (allowed_ms := watermark_as_of(source, seen_id, draft.watermark)) != draft.watermark
-    ):
+    allowed_ms = watermark_as_of(source, seen_id, draft.watermark)
+    if lowered != watermarks and allowed_ms != draft.watermark:
         draft.reset_watermark(allowed_ms)
     return {key: ms for key, ms in lowered.items() if ms is not None}
 

@@ -86,8 +86,10 @@ class Writer:
             is_stale = stager.definition is not draft.definition and draft.definition.is_keyed
             if is_stale or needs_restaging(self.log, staged, draft.definition):
                 raise _OutdatedError
-            self._note_commit(draft, staged, prepare(draft) if prepare else None, is_last=is_last)
-            return placing.place(draft), self.mark_in(draft), self._watermark_in(draft, staged)
+            marker = prepare(draft) if prepare else None
+            watermark_ms = self._watermark_in(draft, staged)
+            self._note_commit(draft, staged, marker, watermark_ms, is_last=is_last)
+            return placing.place(draft), self.mark_in(draft), watermark_ms
 
         while True:
             try:
@@ -119,10 +121,12 @@ class Writer:
         """In a forked child: it has a watermark of its own, and is fenced until it claims the name itself."""
         self._token = self.log.runtime.token()
 
-    def _note_commit(self, draft: Draft, staged: Staged, marker: Any, *, is_last: bool) -> None:
+    def _note_commit(
+        self, draft: Draft, staged: Staged, marker: Any, watermark_ms: int | None, *, is_last: bool
+    ) -> None:
         if self.name is not None:
             self._record_under_name(draft, staged.row_count, marker)
-        if (watermark_ms := self._watermark_in(draft, staged)) is not None:
+        if watermark_ms is not None:
             draft.report_watermark(self.name or self._token, watermark_ms, is_closing=is_last)
         if late := staged.rows_behind(draft.watermark):
             draft.editor.raise_counter("late_rows", draft.state.late_rows + late)

@@ -26,6 +26,16 @@ def write_each(catalog, *values):
         catalog.table("t").write({"value": b"%d" % value})
 
 
+def replace_and_regrow(catalog, restore):
+    """Restore the topic, or without `restore` create it again, and write past its old end."""
+    if restore is not None:
+        restore()
+    else:
+        catalog.drop_table("t")
+        catalog.create_topic("t")
+    write_each(catalog, 10, 11, 12, 13)
+
+
 @pytest.mark.parametrize("is_restored", [True, False], ids=["restored", "created again"])
 def test_a_client_does_not_go_on_in_the_middle_of_another_history(
     wire, catalog, topic, tmp_path, is_restored
@@ -34,12 +44,7 @@ def test_a_client_does_not_go_on_in_the_middle_of_another_history(
     write_each(catalog, 2)
     assert len(records_in(wire.fetch("t", 0).records)) == 3
 
-    if is_restored:
-        restore()
-    else:
-        catalog.drop_table("t")
-        catalog.create_topic("t")
-    write_each(catalog, 10, 11, 12, 13)
+    replace_and_regrow(catalog, restore if is_restored else None)
 
     assert wire.fetch("t", 3).error_code == ErrorCode.offset_out_of_range
     assert numbers(records_in(wire.fetch("t", 0).records))[-4:] == [10, 11, 12, 13]
@@ -77,12 +82,7 @@ def test_a_client_that_chose_its_partitions_commits_no_offset_of_another_history
     write_each(catalog, 2)
     fetcher.fetch("t", 0)
 
-    if is_restored:
-        restore()
-    else:
-        catalog.drop_table("t")
-        catalog.create_topic("t")
-    write_each(catalog, 10, 11, 12, 13)
+    replace_and_regrow(catalog, restore if is_restored else None)
 
     assert committer.commit("t", 3, group_id="g") == ErrorCode.offset_out_of_range
     assert fetcher.fetch("t", 3).error_code == ErrorCode.offset_out_of_range
