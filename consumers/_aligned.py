@@ -13,8 +13,8 @@ from consumers._in_hand import Task, acting_task, for_caller, run_for
 from consumers._records import Batch, Record
 from consumers._subscription import Settings, Subscription, wait_until
 from queue_tables.arguments import checked_integer, checked_seconds
+from queue_tables.core.read.search import Start
 from queue_tables.errors import FencedError, InvalidArgumentError
-from queue_tables.log.search import Start
 from queue_tables.table import Table
 from queue_tables.times import to_datetime
 

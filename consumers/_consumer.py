@@ -16,10 +16,10 @@ from consumers._threads import in_thread
 from consumers._transform import Transform
 from consumers._workers import Key, Retries, WorkerPool
 from queue_tables.arguments import checked_integer, checked_seconds
+from queue_tables.core.groups.group_state import Pin
+from queue_tables.core.read.search import Start, checked_start, earliest_offsets, offsets_at, rows_behind
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.position import Pin
-from queue_tables.log.search import Start, checked_start, earliest_offsets, offsets_at, rows_behind
 from queue_tables.options import MAX_BUCKETS
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 from queue_tables.table import Table

@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_tables.alterations import add_columns, widen_column
+from queue_tables.core.read.row_source import Chunk, new_row_source
 from queue_tables.errors import CommitUnknownError, InvalidArgumentError, OffsetGoneError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.format.widening import is_widening
-from queue_tables.log.row_source import Chunk, new_row_source
-from queue_tables.new_tables import DEAD_LETTER_FIELDS
 from queue_tables.rows import to_dicts
+from queue_tables.schema.alterations import add_columns, widen_column
+from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS
 from queue_tables.table import INSERT, Table, log_of
 from queue_tables.times import to_datetime
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from consumers._threads import as_exception
+from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.tail import Tail
 from queue_tables.errors import StorageError
 from queue_tables.forks import Lock
-from queue_tables.log.log import Log
-from queue_tables.log.snapshots import SNAPSHOT_FOLDER, snapshot_path
-from queue_tables.log.tail import Tail
 from queue_tables.runtime import start_thread
 
 _LOCAL_POLL_SECONDS = 0.25  # behind file events, which can be lost, and which network file systems never send

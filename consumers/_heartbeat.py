@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from consumers._threads import as_exception
+from queue_tables.core.groups.member import GroupMember
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import DeadlineExceededError, StorageError
-from queue_tables.log.group import GroupMember
-from queue_tables.log.log import Log
 from queue_tables.runtime import start_thread
 
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 0.75

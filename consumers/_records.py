@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.read.row_source import Chunk, offsets_of
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.log.definition import Definition
-from queue_tables.log.row_source import Chunk, offsets_of
 from queue_tables.rows import to_dicts
 from queue_tables.rows.buffers import array_of
 from queue_tables.table import INSERT

@@ -16,6 +16,10 @@ from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from consumers._threads import ended, in_thread, notifier
 from queue_tables.arguments import check_choice, check_flags, checked_integer, checked_seconds
+from queue_tables.core.groups.group_state import Pin
+from queue_tables.core.groups.member import GroupMember
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.read.search import Offsets, Start, checked_start, offsets_at
 from queue_tables.errors import (
     ClosedError,
     FencedError,
@@ -25,10 +29,6 @@ from queue_tables.errors import (
     QueueTablesError,
 )
 from queue_tables.forks import after_fork, opened_by_parent
-from queue_tables.log.definition import Definition
-from queue_tables.log.group import GroupMember
-from queue_tables.log.position import Pin
-from queue_tables.log.search import Offsets, Start, checked_start, offsets_at
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, ThreadStartError
 from queue_tables.table import Table, log_of
 from queue_tables.times import to_ms

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import DeadlineExceededError, QueueTablesError
-from queue_tables.log.log import Log
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, ThreadStartError
 
 T = TypeVar("T")

@@ -9,15 +9,15 @@ from consumers._in_hand import acting_task
 from consumers._records import Batch, chunks_of
 from consumers._subscription import Subscription, wait_until
 from consumers._threads import call_user, in_thread
-from queue_tables.adapting import Adapter
 from queue_tables.arguments import check_flags
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
+from queue_tables.core.read.search import Offsets
+from queue_tables.core.write.staging import Staged
 from queue_tables.errors import FencedError, InvalidArgumentError
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.search import Offsets
-from queue_tables.log.staging import Staged
-from queue_tables.log.transactions import AlreadyTransformedError, Step, Transactions
 from queue_tables.maintenance.background import BackgroundMaintenance
+from queue_tables.schema.adapting import Adapter
 from queue_tables.table import INSERT, Table, log_of, maintainer_of
 
 # A commit that gives up by itself at the deadline knows the cause, so it gets a moment to report it.

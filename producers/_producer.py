@@ -16,8 +16,10 @@ from producers._outbox import Outbox
 from producers._parcels import Parcel
 from producers._pending import PendingAck
 from producers._threads import result_within
-from queue_tables.adapting import Adapter
 from queue_tables.arguments import check_flags, checked_integer, checked_name, checked_seconds
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.staging import Stager
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import (
     ClosedError,
     DeadlineExceededError,
@@ -27,11 +29,9 @@ from queue_tables.errors import (
     StorageError,
 )
 from queue_tables.forks import after_fork
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.staging import Stager
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline
+from queue_tables.schema.adapting import Adapter
 from queue_tables.table import INSERT, Table, log_of, maintainer_of
 from queue_tables.times import to_ms
 

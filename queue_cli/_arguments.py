@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
-from queue_tables.log.search import Start
+from queue_tables.core.read.search import Start
 from queue_tables.options import parse_duration_ms
 
 TIME_FORMS = "a time such as 2025-03-31T14:30Z or '10 min ago'"

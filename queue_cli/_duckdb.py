@@ -17,7 +17,7 @@ from queue_tables import (
     QueueTablesError,
     Table,
 )
-from queue_tables.system_tables import NAMES as SYSTEM_TABLES
+from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
 from queue_tables.table import log_of
 
 try:

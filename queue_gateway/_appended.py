@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from queue_tables.core.metadata.documents import bucket_text, parse_bucket_text
+from queue_tables.core.write.routing import Integers
+from queue_tables.core.write.staging import Placement
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.documents import bucket_text, parse_bucket_text
-from queue_tables.log.routing import Integers
-from queue_tables.log.staging import Placement
 
 T = TypeVar("T")
 

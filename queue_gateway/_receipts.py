@@ -10,11 +10,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from queue_tables.log.documents import decode_document, encode_document
-from queue_tables.log.draft import Draft
-from queue_tables.log.log import Log
-from queue_tables.log.state import ProducerMark, QueueState
-from queue_tables.log.tiers import crowded_runs
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.state import ProducerMark, QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.tiers import crowded_runs
 
 PRODUCER_ID = "gateway-receipts"
 KEPT_MS = 26 * 3_600_000  # a day, even if the clock takes the longest step that is believed

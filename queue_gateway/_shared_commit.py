@@ -17,6 +17,14 @@ import pyarrow as pa
 
 from queue_gateway._appended import Appended, Once, split_by_request
 from queue_gateway._receipts import Receipts
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.write.routing import ANY_BUCKET, Integers
+from queue_tables.core.write.staging import Staged, Stager, new_stager
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import (
     AggregateError,
     CommitFailedError,
@@ -25,14 +33,6 @@ from queue_tables.errors import (
     QueueTablesError,
 )
 from queue_tables.keyed.aggregate_errors import rows_concerned
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.definition import Definition
-from queue_tables.log.draft import Draft
-from queue_tables.log.log import Log
-from queue_tables.log.routing import ANY_BUCKET, Integers
-from queue_tables.log.staging import Staged, Stager, new_stager
-from queue_tables.log.state import QueueState
-from queue_tables.log.writer import Writer
 
 Outcome = Appended | Exception
 

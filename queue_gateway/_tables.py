@@ -19,9 +19,9 @@ from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._feed import BlockBudget, Feed, Head
 from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables import Catalog, Table
+from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.errors import NotFoundError, QueueTablesError
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.state import STATE_PROPERTY
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.table import log_of, maintainer_of
 

@@ -8,15 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables.arguments import check_flags, check_type, checked_name, is_name
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from queue_tables.keyed.opening import open_log
-from queue_tables.log.commit import commit
-from queue_tables.log.consumer_ids import read_claims
-from queue_tables.log.definition import Definition
-from queue_tables.log.draft import Draft
-from queue_tables.log.schemas import schema_path
-from queue_tables.new_tables import DEAD_LETTER_FIELDS, KAFKA_SCHEMA, check_same_shape, first_schema
 from queue_tables.runtime import Runtime
+from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS, KAFKA_SCHEMA, check_same_shape, first_schema
 from queue_tables.storage import Storage, open_storage
 from queue_tables.table import Table, log_of
 

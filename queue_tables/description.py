@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.format.type_text import type_text
-from queue_tables.log.clock import timeline_of
 from queue_tables.table import Table, log_of
 from queue_tables.times import to_datetime
 

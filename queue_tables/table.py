@@ -9,9 +9,15 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from queue_tables import alterations
-from queue_tables.adapting import Adapter
 from queue_tables.arguments import check_flags, check_type, checked_integer, checked_seconds
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline, commit
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.groups.consumer_ids import ConsumerId
+from queue_tables.core.groups.resets import check_creation
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.search import Start, checked_start
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import (
     AggregateError,
     InvalidArgumentError,
@@ -21,28 +27,22 @@ from queue_tables.errors import (
     UnsupportedFeatureError,
     VerificationError,
 )
-from queue_tables.increments import read_changes
 from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.opening import open_log
-from queue_tables.log.commit import CommitDeadline, commit
-from queue_tables.log.consumer_ids import ConsumerId
-from queue_tables.log.draft import Draft
-from queue_tables.log.log import Log
-from queue_tables.log.resets import check_creation
-from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.search import Start, checked_start
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance.maintainer import Maintainer, MaintenanceReport
 from queue_tables.maintenance.removal import drop_partitions, remove_rows, roll_back
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
-from queue_tables.moments import Moment, Point
-from queue_tables.reads import Read
+from queue_tables.query.as_of import Moment, Point
+from queue_tables.query.increments import read_changes
+from queue_tables.query.reads import Read
+from queue_tables.query.table_info import TableInfo
 from queue_tables.runtime import Deadline
+from queue_tables.schema import alterations
+from queue_tables.schema.adapting import Adapter
 from queue_tables.storage import Storage
-from queue_tables.table_info import TableInfo
 from queue_tables.times import to_datetime, to_ms
 
 INSERT = "+I"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.log.log import Log
 
 
 class ColumnMap:

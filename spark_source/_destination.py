@@ -6,13 +6,13 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, InvalidRecordError, NotFoundError, Table
-from queue_tables.alterations import add_columns
 from queue_tables.catalog import open_table_at
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.write.staging import new_stager
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.log.definition import Definition
-from queue_tables.log.staging import new_stager
 from queue_tables.options import options_to_store, same_option
 from queue_tables.rows import RecordChecker, conform
+from queue_tables.schema.alterations import add_columns
 from queue_tables.table import INSERT, log_of
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from queue_tables import Table
-from queue_tables.log.log import Log
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.table import log_of
 
 

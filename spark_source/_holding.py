@@ -6,10 +6,10 @@ rather than for each read, or a query that reads in every micro-batch would pile
 
 from typing import NamedTuple
 
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.snapshot_leases import Hold
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.holds import Hold
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.log import Log
 
 _RENEW_AFTER_MS = 600_000
 

@@ -4,8 +4,8 @@ import heapq
 from collections import Counter
 from typing import NamedTuple
 
+from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.log.file_reader import Span
 
 _UNLIMITED = 2**63
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Literal
 import pyarrow as pa
 
 from queue_tables import Table
+from queue_tables.core.write.staging import gathered
 from queue_tables.format.evolution import project, stored_names
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.locator import Locator
-from queue_tables.log.staging import gathered
 from queue_tables.rows.buffers import array_of
 from queue_tables.table import log_of
 from spark_source._destination import check_joinable

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-from queue_tables.log.search import Start
-from queue_tables.moments import Point
+from queue_tables.core.read.search import Start
+from queue_tables.query.as_of import Point
 from queue_tables.times import to_datetime
 
 

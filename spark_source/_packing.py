@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import TypeGuard
 
+from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.format.manifest import DataFile
-from queue_tables.increments import Part, Records, Rows
-from queue_tables.log.file_reader import Span
+from queue_tables.query.increments import Part, Records, Rows
 from spark_source._limits import stored_bytes
 
 Work = Span | Part

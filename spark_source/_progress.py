@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from queue_tables.log.consumer_ids import ConsumerId
-from queue_tables.log.log import Log
-from queue_tables.log.position import Position
-from queue_tables.log.search import Offsets, Start
+from queue_tables.core.groups.consumer_ids import ConsumerId
+from queue_tables.core.groups.group_state import Position
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.search import Offsets, Start
 from queue_tables.runtime import Deadline
 
 _RENEWALS_PER_EXPIRATION = 4

@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.arguments import checked_columns
+from queue_tables.core.datafiles.file_reader import FileReader, Span
+from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.row_source import Chunk, new_row_source, offsets_of
+from queue_tables.core.read.scan import Scan, new_scan
 from queue_tables.errors import AggregateError, InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.increments import read_part
-from queue_tables.log.changes import InitialPosition
-from queue_tables.log.file_reader import FileReader, Span
-from queue_tables.log.log import Log
-from queue_tables.log.row_source import Chunk, new_row_source, offsets_of
-from queue_tables.log.scan import Scan, new_scan
+from queue_tables.query.increments import read_part
 from queue_tables.rows.buffers import array_of
 from queue_tables.table import INSERT
 from spark_source._changes import state_expired

@@ -13,17 +13,17 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.read.search import surviving_expiry
+from queue_tables.core.write.staging import Staged, new_stager
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import InvalidArgumentError, QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.staging import Attempt, KeyedStager
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.draft import Draft
-from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.search import surviving_expiry
-from queue_tables.log.staging import Staged, new_stager
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import maintainer_of
 from spark_source._batch_ids import MicroBatch

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.arguments import checked_name
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.keyed.ahead import by_target
-from queue_tables.log.log import Log
 from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
 from spark_source._destination import prepare_sink
 from spark_source._executors import reduce_tasks, run_tasks

@@ -27,9 +27,9 @@ from queue_tables import (
     Table,
     UnsupportedFeatureError,
 )
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.writer import Writer
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.writer import Writer
 from queue_tables.table import log_of, maintainer_of
 
 Marker = dict[str, Any]

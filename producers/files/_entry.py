@@ -10,12 +10,12 @@ from producers.files._partitions import partition_of_each, partitions_of
 from producers.files._receipt_search import Receipts
 from producers.files._receipts import Receipt
 from producers.files._versions import FILE_PREFIX, path_in
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import FencedError, InvalidArgumentError, InvalidRecordError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.draft import Draft
-from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.state import ProducerMark
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import Table, log_of, maintainer_of
 

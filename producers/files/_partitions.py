@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from producers.files._faults import Lines
+from queue_tables.core.metadata.definition import Definition
 from queue_tables.format.binary_row import encode_row
-from queue_tables.log.definition import Definition
 from queue_tables.maintenance.load_receipts import partition_key
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 import pyarrow as pa
 
 from queue_tables import AlreadyExistsError, Catalog, NotFoundError, Table
-from queue_tables.alterations import add_columns
 from queue_tables.catalog import drop_if_never_used
+from queue_tables.schema.alterations import add_columns
 from queue_tables.table import log_of
 
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+from queue_tables.core.datafiles.file_reader import FileReader
+from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.search import Offsets, surviving_expiry
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.clock import timeline_of
-from queue_tables.log.consumer_ids import read_claims
-from queue_tables.log.file_reader import FileReader
-from queue_tables.log.log import Log
-from queue_tables.log.search import Offsets, surviving_expiry
 from queue_tables.times import to_datetime
 
 Ends = list[Offsets | None]  # the end offsets just before each time, where they are known

@@ -9,15 +9,15 @@ from datetime import datetime
 from functools import cached_property
 
 from queue_gateway.http._shapes import TEXT, about
+from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.anchors import Anchor
+from queue_tables.core.read.search import Start
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.anchors import Anchor
-from queue_tables.log.changes import InitialPosition
-from queue_tables.log.definition import Definition
-from queue_tables.log.documents import offsets_from_json, offsets_to_json
-from queue_tables.log.log import Log
-from queue_tables.log.search import Start
-from queue_tables.log.state import QueueState
 
 START_FORMS = "earliest, latest, a snapshot id, or a time with its zone such as 2025-03-31T14:30:00Z"
 PARTITION = about(

@@ -35,10 +35,10 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import Table
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.search import offsets_at
 from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
 from queue_tables.format.row_kinds import KINDS
-from queue_tables.log.log import Log
-from queue_tables.log.search import offsets_at
 from queue_tables.rows.json_text import plain_rows
 
 routes = Routes()

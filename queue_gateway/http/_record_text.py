@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_gateway.http._responses import json_bytes
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.read.row_source import Chunk, offsets_of
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.log.definition import Definition
-from queue_tables.log.row_source import Chunk, offsets_of
 from queue_tables.rows.buffers import running_total
 from queue_tables.rows.json_text import json_lines, plain_rows
 

@@ -25,8 +25,8 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import Table
-from queue_tables.log.clock import timeline_of
-from queue_tables.log.log import Log
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.rows.json_text import plain_rows
 from queue_tables.table import log_of
 from queue_tables.times import to_datetime

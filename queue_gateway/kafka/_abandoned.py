@@ -13,8 +13,8 @@ from queue_gateway._threads import off_loop
 from queue_gateway.kafka._positions import GroupPosition, noted_names
 from queue_gateway.kafka._seats import SESSION_SECONDS, is_seat
 from queue_tables import Table
+from queue_tables.core.groups.group_state import Position
 from queue_tables.errors import NotFoundError
-from queue_tables.log.position import Position
 from queue_tables.table import log_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first

@@ -27,12 +27,12 @@ from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import is_kafka_shaped, to_rows
 from queue_tables import Catalog, Table
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.write.routing import ANY_BUCKET, Integers
+from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import InvalidRecordError, NotFoundError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.definition import Definition
-from queue_tables.log.routing import ANY_BUCKET, Integers
-from queue_tables.log.staging import Staged, Stager
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 from queue_tables.table import log_of, maintainer_of

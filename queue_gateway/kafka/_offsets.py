@@ -17,9 +17,9 @@ from queue_gateway.kafka._rows import readable_bucket
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._topics import by_topic
 from queue_gateway.kafka._wire import Message
+from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.log.consumer_ids import read_claims
-from queue_tables.log.log import Log
 from queue_tables.table import log_of
 
 MAX_METADATA_BYTES = 4096

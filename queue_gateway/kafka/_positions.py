@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
+from queue_tables.core.groups.consumer_ids import ConsumerId
+from queue_tables.core.groups.group_state import Position
+from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.versioned_document import Register
+from queue_tables.core.read.search import Offsets, Start, first_unconsumed
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.consumer_ids import ConsumerId
-from queue_tables.log.documents import decode_document, encode_document
-from queue_tables.log.log import Log
-from queue_tables.log.position import Position
-from queue_tables.log.register import Register
-from queue_tables.log.search import Offsets, Start, first_unconsumed
 from queue_tables.runtime import Deadline
 
 _NOTES_FOLDER = "queue/kafka-groups"

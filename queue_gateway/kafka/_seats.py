@@ -15,10 +15,10 @@ from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
+from queue_tables.core.groups.group_state import Member, Position
+from queue_tables.core.groups.member import Epochs, GroupMember, Membership
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import DeadlineExceededError, QueueTablesError, StorageError
-from queue_tables.log.group import Epochs, GroupMember, Membership
-from queue_tables.log.log import Log
-from queue_tables.log.position import Member, Position
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups

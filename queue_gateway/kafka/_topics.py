@@ -18,6 +18,7 @@ from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name, topic_name
 from queue_gateway.kafka._session import NODE_ID, Session
 from queue_gateway.kafka._wire import Message
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
@@ -26,10 +27,9 @@ from queue_tables.errors import (
     QueueTablesError,
     StorageError,
 )
-from queue_tables.log.log import Log
-from queue_tables.new_tables import KAFKA_SCHEMA, first_schema
 from queue_tables.options import MAX_BUCKETS
 from queue_tables.runtime import Runtime
+from queue_tables.schema.new_tables import KAFKA_SCHEMA, first_schema
 from queue_tables.table import log_of
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.numbering import Base, number_records
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.staging import Attempt

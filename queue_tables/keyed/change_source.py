@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.metadata.changes import InitialPosition, change_files
+from queue_tables.core.read.row_source import Chunk
+from queue_tables.core.read.search import earliest_offsets
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import KIND, as_rows, with_numbers
-from queue_tables.log.changes import InitialPosition, change_files
-from queue_tables.log.row_source import Chunk
-from queue_tables.log.search import earliest_offsets
 
 _PREFETCHED_SNAPSHOTS = 64
 

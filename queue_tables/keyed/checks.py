@@ -6,15 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import QueueState
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import SEQUENCE
 from queue_tables.keyed.runs import sorted_runs
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.state import QueueState
 
 
 def keyed_checks(log: KeyedLog, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:

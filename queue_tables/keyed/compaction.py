@@ -9,6 +9,11 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import KeyedBucket
+from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.errors import (
     AggregateError,
     CommitFailedError,
@@ -19,15 +24,10 @@ from queue_tables.errors import (
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.runs import Run, sections, sorted_runs
-from queue_tables.log.commit import commit
-from queue_tables.log.draft import Draft
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.state import KeyedBucket
-from queue_tables.log.tiers import crowded_runs
 
 _RUNS_PER_WRITE = 2  # a pair
 _MAX_MERGED_RUNS = 64

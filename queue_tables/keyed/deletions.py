@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.row_kinds import DELETE, KIND_COLUMN, kind_texts
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 
 
 class Deletions:

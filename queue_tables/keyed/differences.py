@@ -11,7 +11,7 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.row_kinds import DELETE
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_stored
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted, combine, with_numbers

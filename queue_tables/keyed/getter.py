@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.arguments import check_choice, checked_columns
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.read.search import surviving_expiry
+from queue_tables.core.write.routing import Share
 from queue_tables.errors import InvalidArgumentError, MissingFileError
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.locator import Locator
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.records import Integers, Sorted, as_rows, take, take_or_null
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.routing import Share
-from queue_tables.log.search import surviving_expiry
 from queue_tables.rows import RecordChecker, conform, to_dicts
 from queue_tables.rows.sources import as_arrow_table
 from queue_tables.runtime import CPU_WIDTH

@@ -10,7 +10,7 @@ from queue_tables.format.bucket_hash import key_hashes
 from queue_tables.format.file_names import check_content, new_name
 from queue_tables.format.index_manifest import IndexFile, decode_hashes, encode_hashes
 from queue_tables.format.manifest import BucketId
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.records import Integers
 

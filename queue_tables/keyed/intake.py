@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from queue_tables.errors import InvalidRecordError
 from queue_tables.format.row_kinds import KIND_COLUMN, KINDS, UPDATE_BEFORE, kind_texts
 from queue_tables.keyed.containers import without_duplicates, without_null_containers
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.records import KIND, SEQUENCE, Flags, Integers, column_numbers, take_or_null
 from queue_tables.rows import RecordChecker, conform
 from queue_tables.rows.buffers import array_of, numbers_of, validity

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.metadata.schemas import schema_id_after
+from queue_tables.core.read.search import surviving_expiry
+from queue_tables.core.write.routing import Router, Share
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.hash_index import UNKNOWN, HashIndex, hashes_of
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.records import Integers, take
-from queue_tables.log.routing import Router, Share
-from queue_tables.log.schemas import schema_id_after
-from queue_tables.log.search import surviving_expiry
 from queue_tables.rows import RecordChecker, conform
 from queue_tables.rows.buffers import validity
 

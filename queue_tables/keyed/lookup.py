@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
+from queue_tables.core.metadata.documents import decode_document
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.keys import Keys, positions_in
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.record_writer import FIRST_KEYS
 from queue_tables.keyed.records import Sorted
-from queue_tables.log.documents import decode_document
 
 
 class Lookup:

@@ -16,7 +16,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_records
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.record_reader import in_step
 from queue_tables.keyed.record_writer import RecordWriter

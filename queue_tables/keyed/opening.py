@@ -1,16 +1,16 @@
 """Opening a table of either kind. The log's factories learn here what to make for a primary-key table."""
 
+from queue_tables.core.metadata.schemas import Schemas
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.row_source import new_row_source
+from queue_tables.core.read.scan import new_scan
+from queue_tables.core.write.restaging import restage_files
+from queue_tables.core.write.staging import new_stager
 from queue_tables.keyed.change_source import ChangeSource
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.restaging import restage_records
 from queue_tables.keyed.scan import KeyedScan
 from queue_tables.keyed.staging import KeyedStager
-from queue_tables.log.log import Log
-from queue_tables.log.restaging import restage_files
-from queue_tables.log.row_source import new_row_source
-from queue_tables.log.scan import new_scan
-from queue_tables.log.schemas import Schemas
-from queue_tables.log.staging import new_stager
 from queue_tables.storage import Storage
 
 # Each keeps the definition that it was made with, while the table's may change.

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
-from queue_tables.log.file_opener import FileOpener
 
 _STEP_BYTES = 4 * 2**20
 _LEAST_SHARE_BYTES = 256 * 2**10

@@ -5,15 +5,15 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.datafiles.parquet_sink import ParquetSink
+from queue_tables.core.metadata.documents import encode_document
 from queue_tables.format.binary_row import encode_raw
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.parquet import ROW_GROUP_BYTES
 from queue_tables.format.raw_values import raw_values
 from queue_tables.format.statistics import Stats, collect_stats, merge_stats
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
-from queue_tables.log.documents import encode_document
-from queue_tables.log.parquet_sink import ParquetSink
 from queue_tables.rows.buffers import concatenated
 
 FIRST_KEYS = b"queue.first-keys"

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.format.manifest import DataFile
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
-from queue_tables.log.staging import Staged, Stager
 
 
 def restage_records(log: KeyedLog, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:

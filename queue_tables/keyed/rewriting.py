@@ -10,6 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.metadata.clock import Timeline, timeline_of
+from queue_tables.core.metadata.state import KeyedBucket
 from queue_tables.errors import MergeConflictError
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.index_manifest import IndexFile
@@ -18,13 +22,9 @@ from queue_tables.keyed.compaction import dated_as
 from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
 from queue_tables.keyed.engines import Merged
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import take
-from queue_tables.log.clock import Timeline, timeline_of
-from queue_tables.log.draft import Draft
-from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.state import KeyedBucket
 
 
 class _Written(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from queue_tables.format.manifest import DataFile
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 
 Run = Sequence[DataFile]  # in key order, with no key twice
 

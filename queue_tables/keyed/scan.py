@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from queue_tables.core.datafiles.file_reader import Span
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.read.scan import Scan
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import as_rows
 from queue_tables.keyed.runs import sections
-from queue_tables.log.definition import Definition
-from queue_tables.log.file_reader import Span
-from queue_tables.log.scan import Scan
 
 _SPAN_BYTES = 16 * 2**20
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
+from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import combine
-from queue_tables.log.tiers import crowded_runs
 
 _FAN_IN = 32
 

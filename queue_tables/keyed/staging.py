@@ -12,25 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.datafiles.early_writes import early_writes
+from queue_tables.core.metadata.state import KeyedBucket
+from queue_tables.core.write.routing import Integers, Share
+from queue_tables.core.write.staging import Placement, Placing, Staged, Stager
 from queue_tables.errors import CommitFailedError, CommitUnknownError, QueueTablesError, StorageError
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.compaction import CrowdedError, free_level, make_room
 from queue_tables.keyed.hash_index import hashes_of
 from queue_tables.keyed.intake import Intake
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.keys import stable_order
 from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, number_records
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.spills import merge_crowded, spill
 from queue_tables.keyed.totals import Totals
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.draft import Draft
-from queue_tables.log.early_writes import early_writes
-from queue_tables.log.routing import Integers, Share
-from queue_tables.log.staging import Placement, Placing, Staged, Stager
-from queue_tables.log.state import KeyedBucket
 from queue_tables.runtime import CPU_WIDTH
 
 _THREADS_ABOVE_ROWS = 5000

@@ -18,7 +18,7 @@ from queue_tables.format.statistics import ColumnStats, collect_stats, decode_st
 from queue_tables.keyed.aggregate_errors import not_a_factor
 from queue_tables.keyed.arithmetic import largest
 from queue_tables.keyed.engines import merge_records
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.records import Sorted, combine
 from queue_tables.rows.buffers import validity

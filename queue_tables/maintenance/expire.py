@@ -8,13 +8,13 @@ garbage, which the next one takes.
 
 from contextlib import suppress
 
+from queue_tables.core.groups.consumer_ids import Claim, read_claims
+from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
+from queue_tables.core.metadata.manifests import manifest_path
+from queue_tables.core.metadata.snapshots import snapshot_path
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, MissingFileError
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.clock import SKEW_MS, timeline_of
-from queue_tables.log.consumer_ids import Claim, read_claims
-from queue_tables.log.log import Log
-from queue_tables.log.manifests import manifest_path
-from queue_tables.log.snapshots import snapshot_path
 from queue_tables.maintenance.references import (
     data_paths,
     held_and_tagged_paths,

@@ -9,15 +9,15 @@ from itertools import pairwise
 
 import pyarrow.parquet as pq
 
+from queue_tables.core.datafiles.commit_times import FOOTER_KEY, TimeMark, encode_marks, marks_of
+from queue_tables.core.datafiles.file_opener import FileOpener
+from queue_tables.core.datafiles.file_reader import FileReader
+from queue_tables.core.datafiles.file_writer import GrowingFile
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.parquet import ROW_GROUP_BYTES
-from queue_tables.log.commit_times import FOOTER_KEY, TimeMark, encode_marks, marks_of
-from queue_tables.log.file_opener import FileOpener
-from queue_tables.log.file_reader import FileReader
-from queue_tables.log.file_writer import GrowingFile
-from queue_tables.log.log import Log
 
 # Both before compression. Below them, readers would spend much of their time between the pieces.
 _LEAST_ROW_GROUP_BYTES = ROW_GROUP_BYTES // 8

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.versioned_document import Register
 from queue_tables.errors import CorruptFileError, QueueTablesError
-from queue_tables.log.documents import decode_document, encode_document
-from queue_tables.log.register import Register
 from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
 from queue_tables.storage.base import DiskFullError

@@ -8,8 +8,8 @@ import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from queue_tables.log.draft import Draft
-from queue_tables.log.state import ProducerMark, QueueState
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.metadata.state import ProducerMark, QueueState
 
 ALL_PARTITIONS = "*"
 

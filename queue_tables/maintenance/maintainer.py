@@ -11,6 +11,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.watermarks import table_watermark
 from queue_tables.errors import (
     AggregateError,
     CorruptFileError,
@@ -19,10 +23,6 @@ from queue_tables.errors import (
     QueueTablesError,
 )
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.clock import timeline_of
-from queue_tables.log.commit import commit
-from queue_tables.log.log import Log
-from queue_tables.log.watermarks import table_watermark
 from queue_tables.maintenance.expire import Expiry, drop_unused_consumer_ids
 from queue_tables.maintenance.lease import MaintenanceLease
 from queue_tables.maintenance.mergers import merger_for

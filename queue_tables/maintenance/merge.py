@@ -7,13 +7,13 @@ all the inputs are live, so of two processes that merge the same files, one wins
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.errors import CommitUnknownError, MergeConflictError, MissingFileError, QueueTablesError
 from queue_tables.format.manifest import DataFile
-from queue_tables.log.commit import commit
-from queue_tables.log.draft import Draft
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.log import Log
-from queue_tables.log.tiers import crowded_runs
 from queue_tables.maintenance.joining import join_files
 from queue_tables.options import TableOptions
 

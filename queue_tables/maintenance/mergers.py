@@ -3,12 +3,12 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any, Protocol
 
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed import compaction
-from queue_tables.keyed.keyed_log import KeyedLog
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.log import Log
-from queue_tables.log.state import QueueState
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.maintenance import merge
 
 

@@ -9,14 +9,14 @@ import posixpath
 import re
 from contextlib import suppress
 
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.metadata.snapshots import snapshot_path
+from queue_tables.core.metadata.sweep_fence import raise_fence
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.tag_lifetimes import stray_lifetime_paths
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.commit import commit
-from queue_tables.log.log import Log
-from queue_tables.log.snapshots import snapshot_path
-from queue_tables.log.sweep_fence import raise_fence
-from queue_tables.log.tag_lifetimes import stray_lifetime_paths
 from queue_tables.maintenance.references import data_paths, held_and_tagged_paths, metadata_paths
 
 # Only what we could have written. Anything else in the table's folder is left alone.

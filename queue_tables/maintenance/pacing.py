@@ -4,9 +4,9 @@ Nothing may be removed before every position has been read, and that takes time 
 has, the more commits share one reading, and a write costs the same on average however many there are.
 """
 
+from queue_tables.core.groups.consumer_ids import count_positions
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.log.consumer_ids import count_positions
-from queue_tables.log.log import Log
 
 _IDS_READ_AT_EVERY_COMMIT = 16
 _IDS_PER_COMMIT = 4

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
+from queue_tables.core.metadata.manifests import manifest_path
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.snapshot_leases import read_holds
+from queue_tables.core.pins.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
 from queue_tables.errors import MissingFileError
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
-from queue_tables.log.holds import read_holds
-from queue_tables.log.log import Log
-from queue_tables.log.manifests import manifest_path
-from queue_tables.log.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
 
 
 def held_and_tagged_paths(log: Log) -> set[str]:

@@ -7,6 +7,14 @@ them to read. In a primary-key table change records tell of it, and no consumer 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline, commit
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import OffsetRange, QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.snapshot_leases import Hold
 from queue_tables.errors import (
     CommitFailedError,
     MergeConflictError,
@@ -16,16 +24,8 @@ from queue_tables.errors import (
 )
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.keyed_log import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.keyed.rewriting import replace_records
-from queue_tables.log.commit import CommitDeadline, commit
-from queue_tables.log.consumer_ids import read_claims
-from queue_tables.log.draft import Draft
-from queue_tables.log.holds import Hold
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.log import Log
-from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.state import OffsetRange, QueueState
 from queue_tables.maintenance.load_receipts import note_removal, restore_receipts
 from queue_tables.maintenance.merge import rewrite
 

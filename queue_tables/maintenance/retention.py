@@ -8,15 +8,15 @@ import heapq
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.partition_times import expired_partitions
+from queue_tables.core.metadata.table_store import Log
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.log.clock import timeline_of
-from queue_tables.log.commit import commit
-from queue_tables.log.consumer_ids import read_claims
-from queue_tables.log.draft import Draft
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.log import Log
-from queue_tables.log.partition_times import expired_partitions
 
 Fronts = Mapping[BucketId, Sequence[DataFile]]
 

@@ -2,11 +2,11 @@
 
 import re
 
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
-from queue_tables.log.clock import timeline_of
-from queue_tables.log.log import Log
-from queue_tables.log.watermarks import watermark_as_of
 from queue_tables.options import TableOptions
 from queue_tables.times import to_datetime
 

@@ -4,14 +4,10 @@ from contextlib import suppress
 from functools import partial
 
 from queue_tables.arguments import checked_integer
-from queue_tables.errors import AlreadyExistsError, CorruptFileError, MissingFileError, NotFoundError
-from queue_tables.format.snapshot import Snapshot
-from queue_tables.format.tag import Tag
-from queue_tables.log.log import Log
-from queue_tables.log.search import surviving_expiry
-from queue_tables.log.tag_deletions import delete_if
-from queue_tables.log.tag_lifetimes import TagLifetimes, lifetime_path
-from queue_tables.log.tags import (
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.tag_deletions import delete_if
+from queue_tables.core.pins.tag_lifetimes import TagLifetimes, lifetime_path
+from queue_tables.core.pins.tags import (
     TAG_FOLDER,
     create_tag,
     read_tag,
@@ -20,6 +16,10 @@ from queue_tables.log.tags import (
     tag_names,
     tag_path,
 )
+from queue_tables.core.read.search import surviving_expiry
+from queue_tables.errors import AlreadyExistsError, CorruptFileError, MissingFileError, NotFoundError
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.format.tag import Tag
 from queue_tables.maintenance.references import held_and_tagged_paths, paths_in_use
 from queue_tables.maintenance.tag_periods import Periods, last_ended_as_stored
 

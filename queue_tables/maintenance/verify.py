@@ -6,20 +6,20 @@ from itertools import pairwise
 
 import pyarrow as pa
 
+from queue_tables.core.datafiles.file_reader import FileReader, Span
+from queue_tables.core.groups.consumer_ids import ConsumerId, consumer_id_names
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.manifests import net_effect
+from queue_tables.core.metadata.snapshots import snapshot_path
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.tags import read_tag, read_tags
+from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.checks import keyed_checks
-from queue_tables.keyed.keyed_log import KeyedLog
-from queue_tables.log.consumer_ids import ConsumerId, consumer_id_names
-from queue_tables.log.file_reader import FileReader, Span
-from queue_tables.log.live_files import LiveFiles
-from queue_tables.log.log import Log
-from queue_tables.log.manifests import net_effect
-from queue_tables.log.search import surviving_expiry
-from queue_tables.log.snapshots import snapshot_path
-from queue_tables.log.state import QueueState
-from queue_tables.log.tags import read_tag, read_tags
+from queue_tables.keyed.keyed_store import KeyedLog
 from queue_tables.maintenance.references import data_paths, tagged_paths
 from queue_tables.runtime import CPU_WIDTH
 

@@ -4,7 +4,9 @@ import inspect
 import tempfile
 from dataclasses import fields
 
-from queue_tables import Catalog, Table, column_options, options, system_tables
+from queue_tables import Catalog, Table, options
+from queue_tables.query import system_tables
+from queue_tables.schema import column_options
 from scripts.interface.markdown import code, codes, table
 from scripts.interface.meanings import meanings
 

@@ -26,7 +26,7 @@ import spark_source
 from consumers import Consumer
 from producers import Producer
 from queue_tables import Catalog, __version__
-from queue_tables.log.group import GroupMember
+from queue_tables.core.groups.member import GroupMember
 from queue_tables.runtime import Runtime
 from queue_tables.table import log_of
 from tests.compatibility.gateway_scenario import (

@@ -12,8 +12,8 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables import Catalog, __version__
+from queue_tables.core.datafiles.block_checksums import BLOCKS_KEY, BlockSource, read_footer
 from queue_tables.format.parquet import parse_footer
-from queue_tables.log.blocks import BLOCKS_KEY, BlockSource, read_footer
 from queue_tables.runtime import Runtime
 from tests.compatibility.gateway_scenario import (
     PAYMENT_COUNT,

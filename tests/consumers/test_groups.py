@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from consumers import Consumer
+from queue_tables.core.groups.member import GroupMember
 from queue_tables.errors import FencedError
-from queue_tables.log.group import GroupMember
 from queue_tables.runtime import Runtime
 from queue_tables.table import log_of
 from tests.consumers.helpers import (

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import pytest
 
-from queue_tables.log.position import Member, Position
+from queue_tables.core.groups.group_state import Member, Position
 
 
 def group_histories(seed, *, with_fixed):

@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from queue_tables.log.register import Register
+from queue_tables.core.metadata.versioned_document import Register
 from queue_tables.runtime import Deadline, Runtime
 from queue_tables.table import log_of
 from tests.consumers.helpers import PATIENCE_SECONDS, numbers

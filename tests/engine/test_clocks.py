@@ -7,7 +7,7 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables import NotFoundError
-from queue_tables.log.writer import Writer
+from queue_tables.core.write.writer import Writer
 from queue_tables.table import log_of
 from queue_tables.times import to_datetime
 from tests.engine.harness import (

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from queue_tables import CommitFailedError
-from queue_tables.log.early_writes import early_writes
+from queue_tables.core.datafiles.early_writes import early_writes
 from queue_tables.runtime import Runtime
 from queue_tables.storage.local import LocalStorage
 from tests.producers.faults import FaultyDisk, catalog_with

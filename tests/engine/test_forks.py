@@ -15,7 +15,7 @@ from consumers import Consumer
 from producers import Producer
 from queue_tables import ClosedError, FencedError
 from queue_tables.forks import Lock, cached_property
-from queue_tables.reads import _READ_AT_ONCE_BYTES
+from queue_tables.query.reads import _READ_AT_ONCE_BYTES
 from tests.consumers.helpers import committed, take, until
 from tests.engine.harness import PATIENCE_SECONDS, numbers, stored
 from tests.producers.faults import FaultyDisk, catalog_with

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pytest
 
 from queue_tables import InvalidRecordError
-from queue_tables.log import staging
+from queue_tables.core.write import staging
 from tests.engine.harness import data_files
 
 SCHEMA = pa.schema({"n": pa.int64(), "key": pa.int64(), "noise": pa.int64()})

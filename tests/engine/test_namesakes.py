@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from queue_tables import Catalog, NotFoundError
-from queue_tables.log.draft import Draft
+from queue_tables.core.commit.draft import Draft
 from queue_tables.storage.s3 import S3Storage
 from queue_tables.table import log_of
 from tests.engine.harness import WRITE_ONLY, WatchedDisk, another_handle, numbers, snapshot_ids, write_each
@@ -62,7 +62,7 @@ def test_a_writer_whose_table_is_replaced_just_before_it_publishes_is_refused(an
         return True
 
     with (
-        mock.patch("queue_tables.log.commit.CommitDeadline.enter_doubt", replace),
+        mock.patch("queue_tables.core.commit.protocol.CommitDeadline.enter_doubt", replace),
         pytest.raises(NotFoundError, match="dropped"),
     ):
         old.write({"n": -1})

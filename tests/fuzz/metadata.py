@@ -2,14 +2,14 @@
 
 import json
 
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.state import OffsetRange, ProducerMark, QueueState, StateEditor
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
-from queue_tables.log.definition import Definition
-from queue_tables.log.documents import decode_document, encode_document
-from queue_tables.log.state import OffsetRange, ProducerMark, QueueState, StateEditor
 from queue_tables.runtime import Runtime
 from tests.format.samples import schema_of
 from tests.fuzz.inputs import damaged_file, damaged_json, outcome

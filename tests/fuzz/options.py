@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import fields
 from datetime import date, datetime, timedelta
 
+from queue_tables.core.metadata.definition import Definition
 from queue_tables.format.schema import TableSchema
-from queue_tables.log.definition import Definition
-from queue_tables.new_tables import first_schema
 from queue_tables.options import TableOptions
 from queue_tables.runtime import Runtime
+from queue_tables.schema.new_tables import first_schema
 from tests.fuzz.inputs import damaged_text, odd_value, outcome
 
 _COLUMNS = {"id": int, "day": date, "at": datetime, "n": int, "text": str, "items": list[int]}

@@ -10,10 +10,10 @@ from functools import cache
 from queue_cli import _arguments as cli
 from queue_gateway.http import _positions as http
 from queue_tables import Catalog
-from queue_tables.log.changes import InitialPosition
-from queue_tables.log.documents import encode_document
-from queue_tables.log.position import Lease, Member, Position
-from queue_tables.log.search import checked_start, offsets_at
+from queue_tables.core.groups.group_state import Lease, Member, Position
+from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.documents import encode_document
+from queue_tables.core.read.search import checked_start, offsets_at
 from queue_tables.table import log_of
 from spark_source._checkpoint import Checkpoint
 from spark_source._options import Options

@@ -6,12 +6,12 @@ import math
 import pytest
 
 from queue_tables import CorruptFileError, InvalidArgumentError
+from queue_tables.core.groups.group_state import Member, Position
+from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.state import QueueState
 from queue_tables.format.declare import declare_schema
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.type_text import type_text
-from queue_tables.log.documents import decode_document, encode_document
-from queue_tables.log.position import Member, Position
-from queue_tables.log.state import QueueState
 from tests.format.samples import schema_of
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from queue_gateway.http._flat_json import read_flat
 from queue_gateway.http._json_bodies import GuessedDateOrderError, parse_records, to_columns
 from queue_gateway.http._record_text import record_texts
+from queue_tables.core.read.row_source import Chunk
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
-from queue_tables.log.row_source import Chunk
 from queue_tables.rows.json_text import json_lines, plain_rows
 from queue_tables.table import log_of
 

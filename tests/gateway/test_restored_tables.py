@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from queue_gateway.http._positions import ReadPosition
-from queue_tables.log.anchors import Anchor
+from queue_tables.core.read.anchors import Anchor
 from queue_tables.table import log_of
 from tests.gateway.backups import backed_up
 from tests.gateway.client import ORDERS, RECORDS, ids_in, rows

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 
 from queue_gateway import _tables
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.staging import Staged
-from queue_tables.log.writer import Writer
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.writer import Writer
 from queue_tables.table import log_of
 from tests.gateway.client import ARROW, JSON, LINES, RECORDS, arrow_stream, ids_in, rows, served, stored_ids
 from tests.producers.faults import until

@@ -9,8 +9,8 @@ from queue_gateway._feed import BlockBudget, Feed
 from queue_gateway._tables import ServedTables
 from queue_gateway._upkeep import visit_every_table
 from queue_tables import NotFoundError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.writer import Writer
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.writer import Writer
 from queue_tables.table import log_of
 from tests.gateway.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
 from tests.producers.faults import until

@@ -10,8 +10,8 @@ from queue_gateway.kafka import _abandoned, _seats
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._positions import GroupPosition, noted_names
 from queue_tables import StorageError
-from queue_tables.log.consumer_ids import ConsumerId
-from queue_tables.log.register import Register
+from queue_tables.core.groups.consumer_ids import ConsumerId
+from queue_tables.core.metadata.versioned_document import Register
 from queue_tables.runtime import Deadline
 from queue_tables.table import log_of
 from tests.kafka.serving import wait_until

@@ -9,9 +9,9 @@ import pytest
 from producers.cdc._landmarks import _SILENCE_SECONDS
 from queue_gateway._tokens import Tokens
 from queue_tables import Catalog
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.staging import Staged
-from queue_tables.log.writer import Writer
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.writer import Writer
 from queue_tables.table import log_of
 from tests.cli.running import Qtab, finish
 from tests.kafka.serving import wait_until

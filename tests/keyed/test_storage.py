@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from queue_tables import reads
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.write import staging
 from queue_tables.errors import StorageError, VerificationError
 from queue_tables.format.manifest import BucketId
 from queue_tables.keyed import compaction, record_reader, record_writer, spills
 from queue_tables.keyed.record_reader import RecordReader
-from queue_tables.log import staging
-from queue_tables.log.commit import commit
+from queue_tables.query import reads
 from queue_tables.table import log_of
 from tests.engine.harness import WatchedDisk, another_handle, data_files, flip, live_paths, stored
 from tests.keyed.helpers import LOOKUP, SUM, WRITE_ONLY, accounts, changes, upsert, values

@@ -6,8 +6,9 @@ import duckdb
 import polars
 import pytest
 
-from queue_tables import InvalidArgumentError, NotFoundError, reads
-from queue_tables.log.holds import Hold
+from queue_tables import InvalidArgumentError, NotFoundError
+from queue_tables.core.pins.snapshot_leases import Hold
+from queue_tables.query import reads
 from queue_tables.times import to_datetime
 from tests.engine.harness import WRITE_ONLY, numbers, write_each
 from tests.lakehouse.helpers import both_kinds, changes_of, rows_of, squeeze

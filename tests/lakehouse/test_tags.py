@@ -11,7 +11,7 @@ from queue_tables import (
     InvalidArgumentError,
     NotFoundError,
 )
-from queue_tables.log import tags
+from queue_tables.core.pins import tags
 from queue_tables.runtime import Deadline
 from tests.engine.harness import (
     WRITE_ONLY,

@@ -3,7 +3,7 @@
 import pytest
 
 from consumers import Consumer
-from queue_tables.log import pinned_bytes
+from queue_tables.core.pins import pinned_bytes
 from tests.engine.harness import WRITE_ONLY, write_each
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from queue_tables import VerificationError
-from queue_tables.log.commit import commit
-from queue_tables.log.state import OffsetRange
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.metadata.state import OffsetRange
 from queue_tables.table import log_of
 from tests.engine.harness import another_handle, flip, live_paths, stored, write_each
 

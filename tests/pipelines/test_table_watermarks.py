@@ -7,7 +7,7 @@ import pytest
 
 from producers import Producer
 from queue_tables import InvalidArgumentError
-from queue_tables.log.search import first_reaching_watermark
+from queue_tables.core.read.search import first_reaching_watermark
 from queue_tables.table import log_of
 from tests.pipelines.events import at, event_table, events
 from tests.producers.faults import until

@@ -15,8 +15,8 @@ from queue_tables import (
     InvalidRecordError,
     UnsupportedFeatureError,
 )
-from queue_tables.log.commit import commit
-from queue_tables.log.state import ProducerMark
+from queue_tables.core.commit.protocol import commit
+from queue_tables.core.metadata.state import ProducerMark
 from queue_tables.table import log_of
 from tests.pipelines import doubling_program
 from tests.pipelines.doubling_program import doubled

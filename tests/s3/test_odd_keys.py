@@ -9,7 +9,7 @@ import pytest
 
 from producers import Producer
 from queue_tables import AccessDeniedError, InvalidArgumentError, InvalidRecordError
-from queue_tables.log import routing
+from queue_tables.core.write import routing
 from queue_tables.table import log_of
 from tests.support.minio import HOST
 

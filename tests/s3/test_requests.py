@@ -9,8 +9,8 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables.catalog import catalog_on
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.writer import Writer
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.writer import Writer
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage

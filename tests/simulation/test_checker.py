@@ -7,13 +7,17 @@ from unittest import mock
 
 import pytest
 
+from queue_tables.core.commit import draft
+from queue_tables.core.groups import consumer_ids, transforms
+from queue_tables.core.metadata import clock, sweep_fence
+from queue_tables.core.metadata.gate import Gate
+from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
+from queue_tables.core.pins import tags
+from queue_tables.core.write import writer
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.staging import KeyedPlacing
-from queue_tables.log import clock, consumer_ids, draft, sweep_fence, tags, transactions, writer
-from queue_tables.log.gate import Gate
-from queue_tables.log.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance import expire, removal, retention
 from queue_tables.storage.local import LocalStorage
 from tests.simulation import faults
@@ -131,7 +135,7 @@ def test_without_fencing_a_named_producer_stores_a_batch_twice(monkeypatch):
 
 
 def test_without_the_stored_position_a_transform_repeats_a_result(monkeypatch):
-    monkeypatch.setattr(transactions, "offsets_from_json", lambda document: {})
+    monkeypatch.setattr(transforms, "offsets_from_json", lambda document: {})
 
     assert_some_seed_breaks("A transform yields each result once", EVERYWHERE)
 

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from queue_tables.catalog import catalog_on
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import CommitFailedError, StorageError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.writer import Writer
 from queue_tables.table import log_of
 from tests.simulation.checker.warehouse import WarehouseCheck
 from tests.simulation.disk import Drive, SimulatedDisk
@@ -136,7 +136,10 @@ def test_rows_that_were_swept_before_they_were_read_back_fail_as_not_stored(defi
 def test_a_rescale_back_moves_the_rows_though_the_last_one_died_before_it_wrote_its_schema():
     stage, keys = Stage(Bucket, primary_key="n", buckets=2), [{"n": number} for number in range(10)]
     stage.table.write(keys)
-    with mock.patch("queue_tables.alterations._store_schema_file", side_effect=Killed), suppress(Killed):
+    with (
+        mock.patch("queue_tables.schema.alterations._store_schema_file", side_effect=Killed),
+        suppress(Killed),
+    ):
         stage.open().rescale(3)
 
     stage.open().rescale(2)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from queue_tables.log.draft import Draft
+from queue_tables.core.commit.draft import Draft
 from tests.simulation import soak
 from tests.simulation.world import simulate
 

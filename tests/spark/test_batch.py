@@ -8,7 +8,7 @@ from pyspark.sql.types import StructType
 
 import spark_source
 from queue_tables import CommitUnknownError, InvalidArgumentError
-from queue_tables.log.writer import Writer
+from queue_tables.core.write.writer import Writer
 from spark_source import _compaction
 from tests.interop.samples import EVERY_TYPE, exactly, rows_of
 from tests.spark.driving import FORMAT, data_files, keeps_each_users_order, rows, source, stored_ids

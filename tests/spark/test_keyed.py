@@ -7,7 +7,7 @@ import pytest
 
 from consumers import Consumer
 from queue_tables import InvalidArgumentError, NotFoundError, OffsetGoneError
-from queue_tables.log.register import Register
+from queue_tables.core.metadata.versioned_document import Register
 from queue_tables.runtime import Runtime
 from tests.spark.driving import (
     Stream,

@@ -7,11 +7,11 @@ import pytest
 
 import spark_source
 from queue_tables import AggregateError, InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.writer import Writer
 from queue_tables.keyed.ahead import by_target
 from queue_tables.keyed.locator import Locator
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.staging import Staged
-from queue_tables.log.writer import Writer
 from queue_tables.table import log_of
 from spark_source._destination import prepare_sink
 from spark_source._handle import TableHandle

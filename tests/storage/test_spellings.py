@@ -9,7 +9,7 @@ import pytest
 
 from producers import Producer
 from queue_tables import InvalidArgumentError, NotFoundError, VerificationError
-from queue_tables.log.consumer_ids import ConsumerId
+from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.storage.disk import Disk
 from queue_tables.table import log_of
 from tests.engine.harness import catalog_at, consumed, live_paths, numbers

@@ -1,9 +1,9 @@
 """Members of a consumer group, which hand buckets over as the real consumer's coordinator does."""
 
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.groups.member import GroupMember
+from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.errors import NotFoundError, OffsetGoneError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.group import GroupMember
-from queue_tables.log.transactions import AlreadyTransformedError, Step, Transactions
 from queue_tables.table import log_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.actors.readers import CheckedTail

@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
+from queue_tables.core.groups.member import GroupMember
 from queue_tables.errors import NotFoundError
-from queue_tables.log.group import GroupMember
 from queue_tables.table import log_of
 
 _CONSUMER_ID = "rewound"

@@ -2,10 +2,10 @@
 
 import itertools
 
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.write.writer import Writer
 from queue_tables.errors import CommitFailedError, CommitUnknownError, FencedError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.rewrites import Rewrites
-from queue_tables.log.writer import Writer
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import log_of, maintainer_of

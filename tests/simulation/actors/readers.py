@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
+from queue_tables.core.read.search import offsets_at
+from queue_tables.core.read.tail import Tail
 from queue_tables.errors import NotFoundError, OffsetGoneError
-from queue_tables.log.search import offsets_at
-from queue_tables.log.tail import Tail
 from queue_tables.table import log_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.readers import ReaderCheck

@@ -1,7 +1,7 @@
 """One consumer ID's promises: who may move its position, how far, and what it protects."""
 
-from queue_tables.log.changes import InitialPosition
-from queue_tables.log.position import Position
+from queue_tables.core.groups.group_state import Position
+from queue_tables.core.metadata.changes import InitialPosition
 from tests.simulation.checker.violation import require
 
 

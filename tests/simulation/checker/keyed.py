@@ -5,7 +5,7 @@ The live files, merged here by sequence number, must give that dict, and so must
 
 from typing import NamedTuple
 
-from queue_tables.log.changes import InitialPosition
+from queue_tables.core.metadata.changes import InitialPosition
 from tests.simulation.checker.rows import visible
 from tests.simulation.checker.violation import require
 

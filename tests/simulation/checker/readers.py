@@ -1,6 +1,6 @@
 """What one consumer is promised about the rows and watermarks that it is given."""
 
-from queue_tables.log.changes import InitialPosition
+from queue_tables.core.metadata.changes import InitialPosition
 from tests.simulation.checker.violation import require
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from contextlib import suppress
 
+from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, NotFoundError, QueueTablesError
-from queue_tables.log.schemas import schema_path
 from queue_tables.table import log_of
 from tests.simulation.actors import maintainers
 from tests.simulation.checker.violation import require

@@ -3,11 +3,11 @@
 Whoever gets an error applies its remedy. In the end the output must have the result of every row of the input.
 """
 
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.groups.member import GroupMember
+from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
+from queue_tables.core.read.tail import Tail
 from queue_tables.errors import FencedError, HistoryMismatchError
-from queue_tables.log.commit import CommitDeadline
-from queue_tables.log.group import GroupMember
-from queue_tables.log.tail import Tail
-from queue_tables.log.transactions import AlreadyTransformedError, Step, Transactions
 from queue_tables.table import log_of
 from tests.simulation.actors import maintainers
 from tests.simulation.actors.errors import surviving_faults

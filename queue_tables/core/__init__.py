@@ -1,0 +1,1 @@
+"""The ordered log that every table is: its metadata, data files, commits, reads, writes, groups and pins."""

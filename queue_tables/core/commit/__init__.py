@@ -1,0 +1,1 @@
+"""Changing a table by publishing its next snapshot."""

@@ -1,0 +1,233 @@
+"""The next snapshot while it is being put together. Nothing here writes to storage."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from queue_tables.core.metadata.clock import next_commit_time
+from queue_tables.core.metadata.schemas import NEXT_SCHEMA_PROPERTY
+from queue_tables.core.metadata.snapshots import PARENT_PROPERTY, TABLE_PROPERTY
+from queue_tables.core.metadata.state import (
+    STATE_PROPERTY,
+    OffsetRange,
+    QueueState,
+    StateEditor,
+    WatermarkReset,
+    WatermarkSource,
+    WriterMark,
+)
+from queue_tables.core.metadata.sweep_fence import is_behind_fence
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.watermarks import highest, is_idle, last_watermark_up_to, table_watermark
+from queue_tables.errors import CommitFailedError, NotFoundError
+from queue_tables.format.file_names import written_ms
+from queue_tables.format.index_manifest import IndexFile
+from queue_tables.format.manifest import BucketId, DataFile, ManifestEntry
+from queue_tables.format.schema import TableSchema
+from queue_tables.format.snapshot import CommitKind, Snapshot
+
+_REMEMBER_WRITERS_MS = 15 * 60_000
+_MAX_WRITERS = 1000
+_MAX_WATERMARK_RESETS = 16
+_WATERMARK_SKEW_MS = 15 * 60_000  # machines whose clocks differ by less must not make the watermark go back
+_CLOSED_SOURCES = ""  # one watermark stands for all the writers that have closed
+
+
+class Sealed(NamedTuple):
+    snapshot: Snapshot
+    state: QueueState
+    metadata: dict[str, bytes]  # the manifests, lists and side file that only this snapshot names
+
+
+class Draft:
+    def __init__(self, log: Log, parent: Snapshot) -> None:
+        self._log, self.parent = log, parent
+        self.id = parent.id + 1
+        self._now_ms = log.runtime.now_ms()
+        self.watermark = parent.watermark  # before this commit's rows
+        self.kind: CommitKind = "APPEND"
+        self.editor = StateEditor(log.state(parent))
+        self.index_files: Sequence[IndexFile] | None = None  # None keeps the parent's
+        self.definition = log.schemas.definition  # a view of the log may have an older one
+        self.next_schema: TableSchema | None = None
+        self._entries: list[ManifestEntry] = []
+        self._changelog: list[ManifestEntry] = []
+        log.require_offsets(self.state)
+        if self.state.dropped_at:
+            raise NotFoundError(f"Table {log.name} is being dropped. If that was cut short, drop it again.")
+        self.time_ms = self._follow_clock()
+
+    @property
+    def state(self) -> QueueState:
+        return self.editor.state
+
+    def append(self, files: Sequence[DataFile]) -> list[int]:
+        """Put files at the ends of their buckets. Returns the first offset of each."""
+        starts = []
+        for file in files:
+            start, end = self.state.range_of(file.bucket_id)
+            self.add(file.placed_at(end, self.time_ms))
+            self.editor.put("offsets", file.bucket_id, OffsetRange(start, end + file.row_count))
+            starts.append(end)
+        return starts
+
+    def replace(self, files: Sequence[DataFile], merged: DataFile) -> None:
+        """Swap adjacent live files for one that has the same rows at the same offsets."""
+        self.kind = "COMPACT"
+        self._entries += [ManifestEntry(file, is_delete=True) for file in files]
+        self.add(merged)
+
+    def trim(self, bucket_id: BucketId, files: Sequence[DataFile]) -> None:
+        """Remove a bucket's first files. Its offsets go on from where they were."""
+        self.kind = "OVERWRITE"  # which Paimon's streams pass over
+        self._entries += [ManifestEntry(file, is_delete=True) for file in files]
+        start = files[-1].end
+        self.editor.put("offsets", bucket_id, OffsetRange(start, self.state.range_of(bucket_id).end))
+        self.set_gaps(bucket_id, [gap for gap in self.state.gaps_of(bucket_id) if gap.end > start])
+
+    def set_gaps(self, bucket_id: BucketId, gaps: Sequence[OffsetRange]) -> None:
+        if gaps or bucket_id in self.state.gaps:
+            self.editor.put("gaps", bucket_id, tuple(gaps) or None)
+
+    def add(self, file: DataFile) -> None:
+        self.check_not_swept(file.name)
+        self._entries.append(ManifestEntry(file))
+
+    def remove(self, file: DataFile) -> None:
+        self._entries.append(ManifestEntry(file, is_delete=True))
+
+    def move(self, file: DataFile, level: int) -> None:
+        if file.level != level:
+            self._entries += [ManifestEntry(file, is_delete=True), ManifestEntry(file._replace(level=level))]
+
+    def add_changes(self, bucket_id: BucketId, files: Sequence[DataFile]) -> None:
+        """Give the next offsets of a keyed bucket to the records in these files."""
+        start, end = self.state.range_of(bucket_id)
+        self.editor.put("offsets", bucket_id, OffsetRange(start, end + sum(file.row_count for file in files)))
+        for file in files:
+            if file.name.startswith("changelog-"):  # or it is a data file, and among the entries
+                self.check_not_swept(file.name)
+                self._changelog.append(ManifestEntry(file))
+
+    def report_watermark(self, source: str, watermark_ms: int, *, is_closing: bool) -> None:
+        if earlier := self.state.watermarks.get(source):
+            watermark_ms = max(watermark_ms, earlier.watermark_ms)
+        if is_closing and source != _CLOSED_SOURCES:
+            if earlier:
+                self.editor.put("watermarks", source, None)
+            self.report_watermark(_CLOSED_SOURCES, watermark_ms, is_closing=True)
+        else:
+            self.editor.put(
+                "watermarks", source, WatermarkSource(watermark_ms, 0 if is_closing else self._now_ms)
+            )
+
+    def reset_watermark(self, watermark_ms: int | None) -> None:
+        """Set the table's watermark, and take back what its sources have reported beyond that."""
+        self.watermark = watermark_ms
+        resets = sorted(self.state.watermark_resets.items())[1 - _MAX_WATERMARK_RESETS :]
+        self.editor.put_all("watermark_resets", {**dict(resets), self.id: WatermarkReset(watermark_ms)})
+        sources = {} if watermark_ms is None else self.state.watermarks
+        self.editor.put_all(
+            "watermarks",
+            {
+                name: source._replace(watermark_ms=min(source.watermark_ms, watermark_ms or 0))
+                for name, source in sources.items()
+            },
+        )
+
+    @property
+    def most_event_ms(self) -> int:
+        """A later event time is taken for a mistake, and moves no watermark."""
+        return self._now_ms + self.definition.options.watermark_lead_ms
+
+    def reset_watermark_if_ahead(self) -> None:
+        """Take a watermark that is far beyond the clock back to its last value that is not.
+
+        If the clock has just gone back, a smaller lead is taken back too, as far as that step explains it.
+        """
+        step_ms = self.parent.time_ms - self._now_ms
+        reported = [self.watermark or 0, *(source.watermark_ms for source in self.state.watermarks.values())]
+        most_ms = min(self.most_event_ms, max(self._now_ms, max(reported) - step_ms) + _WATERMARK_SKEW_MS)
+        if max(reported) > most_ms:
+            self.reset_watermark(last_watermark_up_to(self._log, self.parent, most_ms))
+
+    def seal(self, writer: str, sequence: int) -> Sealed:
+        log, parent, definition = self._log, self.parent, self.definition
+        self._forget_old_writers()
+        self.editor.put("writers", writer, WriterMark(sequence, self.id, self._now_ms))
+        watermark = self._settle_watermark()
+        metadata: dict[str, bytes] = {}
+        state, state_text = self.editor.finish(log.runtime, metadata)
+        base = log.manifests.merged(log.manifests.of(parent), definition, metadata)
+        delta = log.manifests.new_manifests(self._entries, definition, metadata)
+        changelog = log.manifests.new_manifests(self._changelog, definition, metadata)
+        added_rows = sum(
+            -one.file.row_count if one.is_delete else one.file.row_count for one in self._entries
+        )
+        properties = {TABLE_PROPERTY: log.schemas.identity, STATE_PROPERTY: state_text}
+        if parent.id:
+            properties[PARENT_PROPERTY] = str(parent.fingerprint)
+        if self.next_schema is not None:
+            properties[NEXT_SCHEMA_PROPERTY] = self.next_schema.to_json().decode()
+        snapshot = Snapshot(
+            id=self.id,
+            schema_id=definition.schema.id,
+            base_manifest_list=log.manifests.new_list(base, metadata),
+            delta_manifest_list=log.manifests.new_list(delta, metadata),
+            commit_user=writer,
+            commit_identifier=sequence,
+            commit_kind=self.kind,
+            time_ms=self.time_ms,
+            total_record_count=parent.total_record_count + added_rows,
+            delta_record_count=added_rows,
+            watermark=watermark,
+            changelog_manifest_list=log.manifests.new_list(changelog, metadata) if changelog else None,
+            changelog_record_count=sum(entry.file.row_count for entry in self._changelog) or None,
+            index_manifest=parent.index_manifest
+            if self.index_files is None
+            else log.manifests.new_index_manifest(self.index_files, metadata),
+            properties=properties,
+        )
+        return Sealed(snapshot, state, metadata)
+
+    def check_not_swept(self, name: str) -> None:
+        if is_behind_fence(self.state, written_ms(name) or 0):
+            raise CommitFailedError(
+                f"Nothing was stored in {self._log.name}: the data files waited so long for their commit that "
+                "orphan clean-up may have taken them. Write the rows again, and check this machine's clock."
+            )
+
+    def _follow_clock(self) -> int:
+        """This commit's time. The watermark goes back with the clock, and returns if the step is undone."""
+        before = self.state.clock_steps
+        time_ms, steps = next_commit_time(before, self.parent, self._now_ms)
+        if self.id in steps:
+            self.reset_watermark_if_ahead()
+        for step_id, step in steps.items():
+            if step.last_id == self.parent.id and step_id in self.state.watermark_resets:
+                self.editor.put("watermark_resets", step_id, None)
+                self.watermark = highest(self.watermark, step.watermark_ms)
+        self.editor.put_all("clock_steps", steps)
+        return time_ms
+
+    def _forget_old_writers(self) -> None:
+        """In batches. A writer that is forgotten with an attempt in doubt reports an unknown outcome."""
+        cutoff_ms, marks = self._now_ms - _REMEMBER_WRITERS_MS, self.state.writers
+        if self.id % 64 and len(marks) < 1.1 * _MAX_WRITERS:
+            return
+        newest_first = sorted(marks.items(), key=lambda item: -item[1].snapshot_id)
+        for rank, (writer, mark) in enumerate(newest_first):
+            if mark.time_ms < cutoff_ms or rank >= _MAX_WRITERS:
+                self.editor.put("writers", writer, None)
+                self.editor.raise_counter("forgotten_through", mark.snapshot_id)
+
+    def _settle_watermark(self) -> int | None:
+        idle_ms = self.definition.options.watermark_idle_ms
+        watermark = table_watermark(self.state, self.watermark, self._now_ms, idle_ms)
+        for name, source in list(self.state.watermarks.items()):
+            if (
+                watermark is not None
+                and source.watermark_ms <= watermark
+                and is_idle(source, self._now_ms, idle_ms)
+            ):
+                self.editor.put("watermarks", name, None)
+        return watermark

@@ -1,0 +1,276 @@
+"""The one way to change a table: publish its next snapshot.
+
+Invariant: a commit is reported only once a durable snapshot in the table's history holds it, and at most one
+does. An id can be created once, so of racing writers one wins and the rest build on its snapshot. The
+exception is an id that has expired, which is why a put counts only if it is not below the expiry boundary.
+Every other attempt is in doubt until the latest snapshot, which carries each writer's last sequence number,
+settles it. A put also counts only if the folder still holds the table that the commit was built on.
+Files are deleted only when no attempt that names them can have landed.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from operator import call
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+from queue_tables.core.commit.draft import Draft, Sealed
+from queue_tables.core.metadata.snapshots import snapshot_path
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.errors import (
+    CommitFailedError,
+    CommitUnknownError,
+    MissingFileError,
+    QueueTablesError,
+    StorageError,
+)
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline
+from queue_tables.storage.base import StagedFile
+
+T = TypeVar("T")
+
+_LOSSES_BEFORE_QUEUEING = 2
+_SHARED_FOR_SECONDS = 60.0
+
+
+class Committed(NamedTuple, Generic[T]):
+    snapshot_id: int
+    result: T
+
+
+class CommitDeadline(Deadline):
+    """A deadline that also lets another thread give up on the commit and learn where it stands."""
+
+    def __init__(self, log: Log, seconds: float = DEFAULT_TIMEOUT_SECONDS) -> None:
+        super().__init__(log.runtime, seconds)
+        self._table = log.name
+        self._lock = threading.Lock()
+        self._is_abandoned = self._is_in_doubt = False
+        self._free_rounds = 3
+        self.keep_turn: Callable[[], None] = lambda: None
+
+    @property
+    def remaining(self) -> float:
+        return 0.0 if self._is_abandoned else super().remaining
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Time spent on the rows themselves follows their number, so the first few rounds of it are free."""
+        started = self._runtime.monotonic()
+        yield
+        if self._free_rounds:
+            self._free_rounds -= 1
+            self._ends += self._runtime.monotonic() - started
+
+    def keep_alive(self) -> None:
+        """Call this often during such work, so that other writers go on waiting for their turns."""
+        self.keep_turn()
+
+    def enter_doubt(self) -> bool:
+        """Called before a snapshot is put. False if it must not be."""
+        with self._lock:
+            self._is_in_doubt = self._is_in_doubt or not self._is_abandoned
+            return not self._is_abandoned
+
+    def leave_doubt(self) -> None:
+        self._is_in_doubt = False
+
+    def abandon(self, cause: Exception | None = None) -> CommitFailedError | CommitUnknownError:
+        """Forbid further attempts, and return the error that says what became of the commit."""
+        with self._lock:
+            self._is_abandoned = True
+        reason = str(cause or f"It did not finish within {self.seconds:g} s.")
+        error: CommitFailedError | CommitUnknownError
+        if self._is_in_doubt:
+            error = CommitUnknownError(
+                f"A commit to {self._table} may or may not have been stored. {reason} Look at the table, or at "
+                "a named producer's `last_commit`, before you send the rows again."
+            )
+        else:
+            error = CommitFailedError(f"A commit to {self._table} failed, and stored nothing. {reason}")
+        error.__cause__ = cause
+        return error
+
+
+def commit(
+    log: Log,
+    build: Callable[[Draft], T],
+    deadline: CommitDeadline | None = None,
+    unwritten: dict[str, bytes] | None = None,
+) -> Committed[T]:
+    """Apply `build` to a draft on the latest snapshot and publish it, along with the `unwritten` files.
+
+    `build` runs again for each attempt, may add to `unwritten`, and may raise to give up.
+    Any error of ours but CommitUnknownError
+    means that nothing was stored.
+    """
+    deadline, writer = deadline or CommitDeadline(log), log.writer
+    if not writer.lock.acquire(timeout=deadline.remaining):
+        raise deadline.abandon()
+    try:
+        writer.sequence += 1
+        return _Commit(log, build, deadline, {} if unwritten is None else unwritten).run()
+    finally:
+        writer.lock.release()
+
+
+class _Commit(Generic[T]):
+    def __init__(
+        self, log: Log, build: Callable[[Draft], T], deadline: CommitDeadline, files: dict[str, bytes]
+    ) -> None:
+        self._writer, self._log, self._storage = log.writer, log, log.storage
+        self._build, self._deadline, self._unwritten = build, deadline, files
+        self._in_doubt: list[tuple[Sealed, T]] = []
+        self._attempts = self._losses = 0
+        self._has_queued = False
+        self._turn = ExitStack()
+
+    def run(self) -> Committed[T]:
+        with self._turn:
+            while True:
+                cause = None
+                try:
+                    if committed := self._attempt():
+                        return committed
+                except StorageError as error:
+                    cause = error
+                    if not error.retriable:
+                        raise self._deadline.abandon(error) from error
+                    self._deadline.back_off()
+                except QueueTablesError as error:
+                    if self._in_doubt and not self._log.schemas.is_dropped:
+                        raise self._deadline.abandon(error) from error
+                    raise
+                if not self._deadline.remaining:
+                    return self._give_up(cause)
+
+    def _attempt(self) -> Committed[T] | None:
+        self._storage.check_exclusive_create()
+        self._attempts += 1
+        self._queue_if_crowded()
+        if self._in_doubt:
+            parent, state = self._log.latest()
+            if committed := self._settle(parent, state):
+                return committed
+        else:
+            parent = self._likely_head()
+        self._log.schemas.store_announced(parent)
+        try:
+            draft = Draft(self._log, parent)
+            result = self._build(draft)
+            sealed = draft.seal(self._writer.id, self._writer.sequence)
+        except QueueTablesError as error:
+            may_be_outdated = isinstance(error, MissingFileError) or self._attempts == 1
+            if may_be_outdated and self._log.snapshots.refresh().id != parent.id:
+                return None
+            raise
+        return self._publish(parent, sealed, result)
+
+    def _queue_if_crowded(self) -> None:
+        gate = self._log.snapshots.gate
+        if not self._has_queued and (gate.has_waiting_writers or self._losses >= _LOSSES_BEFORE_QUEUEING):
+            self._storage.write_all(self._unwritten)  # so that our turn is short
+            self._unwritten.clear()
+            self._has_queued = True
+            self._deadline.keep_turn = self._turn.enter_context(gate.turn(self._deadline))
+            self._turn.callback(self._forget_turn)
+
+    def _forget_turn(self) -> None:
+        self._has_queued, self._deadline.keep_turn = False, lambda: None
+
+    def _likely_head(self) -> Snapshot:
+        snapshots = self._log.snapshots
+        is_shared = self._log.runtime.monotonic() - self._writer.lost_a_race_at < _SHARED_FOR_SECONDS
+        # On an object store a lone writer saves a round trip by trusting its own last snapshot.
+        if self._storage.remote and snapshots.head.id and not is_shared and not self._has_queued:
+            return snapshots.head
+        return snapshots.poll()
+
+    def _publish(self, parent: Snapshot, sealed: Sealed, result: T) -> Committed[T] | None:
+        snapshots, snapshot = self._log.snapshots, sealed.snapshot
+        staged = self._stage(parent, sealed)
+        if staged is None:
+            return None
+        try:
+            if not self._deadline.enter_doubt():
+                self._storage.discard(list(sealed.metadata))
+                return None
+            self._in_doubt.append((sealed, result))
+            if snapshot.id in snapshots.foreign_ids:
+                snapshots.take_over(snapshot)
+                return None
+            if not staged.publish(self._turn.close) or not self._counts(parent):
+                self._losses += 1
+                self._writer.lost_a_race_at = self._log.runtime.monotonic()
+                return None
+        finally:
+            staged.discard()
+        self._log.remember_state(snapshot, sealed.state)
+        snapshots.adopt(snapshot)
+        return Committed(snapshot.id, result)
+
+    def _counts(self, parent: Snapshot) -> bool:
+        """Whether the snapshot just put after `parent` is in the table's history."""
+        gate = self._log.snapshots.gate
+        boundary = gate.look()
+        gate.check_identity()
+        return parent.id + 1 >= boundary
+
+    def _stage(self, parent: Snapshot, sealed: Sealed) -> StagedFile | None:
+        """Write all that the snapshot names. None if its parent has expired or the table has gone."""
+        snapshots, snapshot = self._log.snapshots, sealed.snapshot
+        files = {**self._unwritten, **sealed.metadata}
+
+        def stage() -> StagedFile:
+            staged = self._storage.stage(snapshot_path(snapshot.id), snapshot.to_json(), files)
+            undo.callback(staged.discard)
+            return staged
+
+        steps: list[Callable[[], Any]] = [stage, lambda: snapshots.is_intact(parent)]
+        with ExitStack() as undo:
+            undo.callback(self._storage.discard, list(sealed.metadata))
+            # On a disk the check comes second, so that it vouches for the folder that holds the staged file.
+            staged, is_intact = self._log.runtime.map(call, steps, width=2 if self._storage.remote else 1)
+            self._unwritten.clear()
+            if is_intact:
+                undo.pop_all()
+                return cast(StagedFile, staged)
+        snapshots.refresh()
+        return None
+
+    def _settle(self, head: Snapshot, state: QueueState) -> Committed[T] | None:
+        """Find out what became of the attempts in doubt, as of `head`."""
+        mark = state.writers.get(self._writer.id)
+        if mark is not None and mark.sequence == self._writer.sequence:
+            result = next(
+                result for sealed, result in self._in_doubt if sealed.snapshot.id == mark.snapshot_id
+            )
+            return Committed(mark.snapshot_id, result)
+        if mark is None and any(one.snapshot.id <= state.forgotten_through for one, _ in self._in_doubt):
+            raise QueueTablesError(
+                "It was held up for so long that the table no longer remembers this writer."
+            )
+        # A put whose id is still free may yet arrive, so it stays in doubt.
+        lost = [sealed for sealed, _ in self._in_doubt if sealed.snapshot.id <= head.id]
+        self._in_doubt = [attempt for attempt in self._in_doubt if attempt[0].snapshot.id > head.id]
+        if not self._in_doubt:
+            self._deadline.leave_doubt()
+        for sealed in lost:
+            self._withdraw(sealed)
+        return None
+
+    def _withdraw(self, sealed: Sealed) -> None:
+        snapshots, snapshot = self._log.snapshots, sealed.snapshot
+        if snapshot.id < snapshots.gate.boundary and snapshots.peek(snapshot.id) == snapshot:
+            self._storage.discard([snapshot_path(snapshot.id)])
+        self._storage.discard(list(sealed.metadata))
+
+    def _give_up(self, cause: StorageError | None) -> Committed[T]:
+        try:
+            if self._in_doubt and (committed := self._settle(*self._log.latest())):
+                return committed
+        except QueueTablesError as error:
+            raise self._deadline.abandon(error) from error
+        raise self._deadline.abandon(cause)

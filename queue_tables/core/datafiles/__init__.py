@@ -1,0 +1,1 @@
+"""Writing and reading Parquet data files, with checksums on every read."""

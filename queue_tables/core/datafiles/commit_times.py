@@ -1,0 +1,57 @@
+"""When the rows of a merged file were committed, kept in its footer so that it outlives their snapshots."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import pyarrow.parquet as pq
+
+from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.format.manifest import DataFile
+
+FOOTER_KEY = b"queue.commit-times"
+_MAX_MARKS = 8192
+
+
+class TimeMark(NamedTuple):
+    """The rows from `offset` up to the next mark were committed at `time_ms`, or before if thinned."""
+
+    offset: int
+    time_ms: int
+
+
+def encode_marks(marks: Sequence[TimeMark]) -> bytes:
+    while len(marks) > _MAX_MARKS:
+        marks = _thinned(marks)
+    steps = list(pairwise([TimeMark(0, 0), *marks]))
+    return encode_document(
+        {
+            "offsets": [mark.offset - before.offset for before, mark in steps],
+            "times": [mark.time_ms - before.time_ms for before, mark in steps],
+        }
+    )
+
+
+def marks_of(file: DataFile, metadata: pq.FileMetaData, path: str) -> list[TimeMark]:
+    if (data := (metadata.metadata or {}).get(FOOTER_KEY)) is None:
+        return [TimeMark(file.start, file.creation_ms or 0)]
+
+    def build(body: dict[str, Any]) -> list[TimeMark]:
+        return list(map(TimeMark, accumulate(body["offsets"]), accumulate(body["times"])))
+
+    return decode_document(data, path, build)
+
+
+def _thinned(marks: Sequence[TimeMark]) -> list[TimeMark]:
+    """Join neighbours under the later time, so that a seek by time may start early but never skips a row.
+
+    The pairs that are closest in time go first, which spreads the error evenly over old and new rows.
+    """
+    pairs = [marks[index : index + 2] for index in range(0, len(marks), 2)]
+    spans = sorted(pair[-1].time_ms - pair[0].time_ms for pair in pairs)
+    widest = spans[len(spans) // 2]
+    thinned: list[TimeMark] = []
+    for pair in pairs:
+        is_close = pair[-1].time_ms - pair[0].time_ms <= widest
+        thinned += [TimeMark(pair[0].offset, pair[-1].time_ms)] if is_close else pair
+    return thinned

@@ -1,0 +1,101 @@
+"""Writing data files."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from queue_tables.core.datafiles.block_checksums import BlockSink
+from queue_tables.core.datafiles.file_opener import WHOLE_FILE_BYTES, Parts
+from queue_tables.core.datafiles.parquet_sink import ParquetSink
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.format import parquet
+from queue_tables.format.file_names import new_name
+from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.format.statistics import Stats, collect_stats, merge_stats
+from queue_tables.rows.buffers import concatenated
+from queue_tables.runtime import Runtime
+from queue_tables.storage import Storage
+
+
+def encode_file(
+    definition: Definition, runtime: Runtime, bucket_id: BucketId, rows: pa.Table
+) -> tuple[DataFile, bytes]:
+    """A data file in memory, for a commit to write."""
+    # Rows seldom grow this much when stored, and a small commit is spared the calls into Python.
+    is_small = rows.get_total_buffer_size() <= WHOLE_FILE_BYTES // 8
+    data = _encoded(definition, rows, has_blocks=not is_small)
+    if is_small and len(data) > WHOLE_FILE_BYTES:  # as when columns share a buffer
+        data = _encoded(definition, rows, has_blocks=True)
+    name = new_name("data", data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
+    return _describe(definition, bucket_id, name, len(data), rows.num_rows, _stats(definition, rows)), data
+
+
+def _encoded(definition: Definition, rows: pa.Table, *, has_blocks: bool) -> bytes:
+    sink, options = pa.BufferOutputStream(), definition.options
+    blocks = BlockSink(sink.write) if has_blocks else None
+    layout = parquet.layout_for(rows)
+    with parquet.open_writer(blocks or sink, layout, options.compression, options.zstd_level) as writer:
+        parquet.write_rows(writer, rows)
+        if blocks:
+            blocks.finish(writer, {})
+    return bytes(sink.getvalue())
+
+
+class GrowingFile:
+    """An append table's file. Small pieces are held until they make a row group."""
+
+    def __init__(self, definition: Definition, storage: Storage, bucket_id: BucketId) -> None:
+        self._definition, self._bucket_id = definition, bucket_id
+        self._sink = ParquetSink(definition, storage, bucket_id)
+        self._least_bytes = min(parquet.ROW_GROUP_BYTES // 4, definition.options.target_file_bytes)
+        self._held: list[pa.Table] = []
+        self._held_bytes = self._held_rows = 0
+        self._stats: list[Stats] = []
+        self._counts: list[int] = []
+        self.abandon = self._sink.abandon
+
+    @property
+    def size_bytes(self) -> int:
+        return self._sink.size_bytes
+
+    def write(self, rows: pa.Table) -> None:
+        self._held.append(rows)
+        self._held_bytes += rows.nbytes
+        self._held_rows += rows.num_rows
+        if self._held_bytes >= self._least_bytes or self._held_rows >= parquet.ROW_GROUP_ROWS // 2:
+            self._flush()
+
+    def copy(self, file: DataFile, parts: Parts, on_progress: Callable[[], None]) -> bool:
+        """Add the rows of a file of this schema without decoding them. False if that cannot be done."""
+        if is_copied := self._sink.copy(parts, self._flush, on_progress):
+            self._stats.append(file.value_stats)
+            self._counts.append(file.row_count)
+        return is_copied
+
+    def finish(self, footer: dict[bytes, bytes]) -> DataFile:
+        self._flush()
+        name, definition = self._sink.finish(footer), self._definition
+        stats = merge_stats(self._stats, self._counts, definition.schema.arrow.types)
+        return _describe(definition, self._bucket_id, name, self.size_bytes, sum(self._counts), stats)
+
+    def _flush(self) -> None:
+        if self._held:
+            rows = concatenated(self._held)
+            self._held, self._held_bytes, self._held_rows = [], 0, 0
+            self._sink.write_row_group(rows, parquet.ROW_GROUP_ROWS)
+            self._stats.append(_stats(self._definition, rows))
+            self._counts.append(rows.num_rows)
+
+
+def _stats(definition: Definition, rows: pa.Table) -> Stats:
+    """Readers find a column's bounds by its place in the schema, and skip files by them."""
+    names = definition.schema.arrow.names
+    return collect_stats(rows if rows.column_names == names else rows.select(names))
+
+
+def _describe(
+    definition: Definition, bucket_id: BucketId, name: str, size_bytes: int, rows: int, stats: Stats
+) -> DataFile:
+    return DataFile(
+        bucket_id, definition.options.buckets, name, size_bytes, rows, definition.schema.id, stats
+    )

@@ -1,0 +1,1 @@
+"""Consumer IDs: their offsets, their members, and the snapshots that they keep from expiry."""

@@ -1,0 +1,140 @@
+"""What is stored for a consumer ID: its offsets, its members, and who may read which bucket."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+from queue_tables.core.metadata.clock import SKEW_MS
+from queue_tables.core.metadata.documents import (
+    decode_document,
+    encode_document,
+    offsets_from_json,
+    offsets_to_json,
+)
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
+from queue_tables.format.manifest import BucketId
+
+Pin = Literal["snapshot", "rows"]
+
+_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms", "lost_generation")
+
+
+class Member(NamedTuple):
+    beat: int  # rises with each write by the member; others watch it on their own clocks
+    timeout_ms: int
+    fixed_buckets: tuple[int, ...] | None
+
+
+class Lease(NamedTuple):
+    member: str
+    epoch: int  # never reused, so it fences even the same member's earlier lease
+
+
+@dataclass(frozen=True)
+class Position:
+    """A consumer ID's document."""
+
+    offsets: Mapping[BucketId, int] = field(default_factory=dict)  # the next to read; 0 if not named
+    next_snapshot: int = 1  # the first with a row that has not been consumed
+    pin: Pin = "snapshot"
+    updated_ms: int = 0
+    generation: int = 0  # rises when a user resets or deletes the ID
+    lost_generation: int = 0  # the highest that a restore is known to have lost
+    is_deleted: bool = False
+    members: Mapping[str, Member] = field(default_factory=dict)
+    plan: Mapping[int, str] = field(default_factory=dict)  # who should have each bucket
+    leases: Mapping[int, Lease] = field(default_factory=dict)  # who has it
+    epoch: int = 0
+    unconfirmed: Literal["earliest", "exact"] | None = None  # a new start that clean-up may not have seen
+    is_pin_unchecked: bool = False  # created or lowered, and not yet compared with expiry's intent
+    later_ms: int = 0  # the latest time seen in the table, if the clock that wrote this was far behind it
+    anchor: Anchor = NO_ANCHOR  # the history in which the offsets count
+    output: str = ""  # the identity of the table into which it last transformed rows
+    output_anchor: Anchor = NO_ANCHOR  # the commit there that has the results
+
+    def regrouped(self, members: Mapping[str, Member], buckets: int) -> "Position":
+        """With these members: the plan follows them, and each free bucket is leased as planned."""
+        is_same_group = members.keys() == self.members.keys()
+        is_outgrown = len(self.plan) < buckets  # dynamic buckets
+        plan = self.plan if is_same_group and not is_outgrown else _balanced(self.plan, members, buckets)
+        leases = {bucket: lease for bucket, lease in self.leases.items() if lease.member in members}
+        free = [bucket for bucket in plan if bucket not in leases]
+        epoch = self.epoch + 1 if free else self.epoch
+        leases.update({bucket: Lease(plan[bucket], epoch) for bucket in free})
+        return replace(self, members=members, plan=plan, leases=leases, epoch=epoch)
+
+    def has_live_members(self, now_ms: int) -> bool:
+        """A guess by the wall clock, for people; members never rely on it."""
+        return any(abs(now_ms - self.updated_ms) < member.timeout_ms for member in self.members.values())
+
+    def last_used_ms(self, now_ms: int) -> int:
+        """`updated_ms`, unless that came from a slow clock."""
+        return max(self.updated_ms, self.later_ms if self.later_ms <= now_ms + SKEW_MS else 0)
+
+    def encode(self) -> bytes:
+        body = {**vars(self), "offsets": offsets_to_json(self.offsets)}
+        optional = {
+            name: value for name in _OPTIONAL_FIELDS if (value := body.pop(name)) != getattr(Position, name)
+        }
+        return encode_document(body, optional)
+
+    @classmethod
+    def decode(cls, data: bytes, path: str) -> "Position":
+        def build(body: dict[str, Any]) -> Position:
+            body["offsets"] = offsets_from_json(body["offsets"])
+            body["members"] = {
+                name: Member(beat, timeout_ms, None if fixed is None else tuple(fixed))
+                for name, (beat, timeout_ms, fixed) in body["members"].items()
+            }
+            body["plan"] = {int(bucket): name for bucket, name in body["plan"].items()}
+            body["leases"] = {int(bucket): Lease(*lease) for bucket, lease in body["leases"].items()}
+            for name in ("anchor", "output_anchor"):
+                body[name] = Anchor.from_json(body.get(name))
+            position = cls(**body)
+            if not position._is_well_formed():
+                raise ValueError("a value has the wrong type")
+            return position
+
+        return decode_document(data, path, build)
+
+    def _is_well_formed(self) -> bool:
+        numbers = [self.next_snapshot, self.updated_ms, self.later_ms, self.generation, self.epoch]
+        numbers.append(self.lost_generation)
+        numbers += [lease.epoch for lease in self.leases.values()]
+        for member in self.members.values():
+            numbers += [member.beat, member.timeout_ms, *(member.fixed_buckets or ())]
+        names = [self.output, *self.plan.values(), *(lease.member for lease in self.leases.values())]
+        return (
+            all(type(number) is int for number in numbers)
+            and all(type(name) is str for name in names)
+            and type(self.is_deleted) is type(self.is_pin_unchecked) is bool
+            and self.pin in ("snapshot", "rows")
+            and self.unconfirmed in ("earliest", "exact", None)
+        )
+
+
+def _balanced(previous: Mapping[int, str], members: Mapping[str, Member], buckets: int) -> dict[int, str]:
+    """Fixed buckets go to who asks for them. The rest are spread evenly, moving as few as possible."""
+    plan: dict[int, str] = {}
+    for name in sorted(members):
+        for bucket in members[name].fixed_buckets or ():
+            if bucket not in plan or previous.get(bucket) == name:
+                plan[bucket] = name
+    shared = [bucket for bucket in range(buckets) if bucket not in plan]
+    held = Counter(previous.get(bucket) for bucket in shared)
+    takers = sorted(
+        (name for name in members if members[name].fixed_buckets is None),
+        key=lambda name: (-held[name], name),
+    )
+    if not takers:
+        return plan
+    each, extra = divmod(len(shared), len(takers))
+    room = {name: each + (index < extra) for index, name in enumerate(takers)}
+    for bucket in shared:
+        if bucket in previous and room.get(previous[bucket]):
+            plan[bucket] = previous[bucket]
+            room[previous[bucket]] -= 1
+    vacancies = (name for name in takers for _ in range(room[name]))
+    plan.update(zip([bucket for bucket in shared if bucket not in plan], vacancies, strict=True))
+    return plan

@@ -1,0 +1,212 @@
+"""One member of the consumers that share a consumer ID.
+
+Invariant: a bucket's offsets change only in a swap that finds the writer's lease, with its epoch, still in
+place. So however wrong a guess about who is dead, a stale owner commits nothing. The guess itself uses no
+shared clock: a member is dropped when its beat has stood still for its timeout on the observer's own clock.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from queue_tables.core.groups.consumer_ids import ConsumerId
+from queue_tables.core.groups.group_state import Lease, Member, Pin, Position
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.search import Offsets, Start
+from queue_tables.forks import Lock, after_fork
+from queue_tables.format.manifest import BucketId
+from queue_tables.runtime import Deadline
+
+Epochs = Mapping[int, int]  # by bucket
+
+_SWAPS_PER_TURN = 3  # another member has to read the position before it can swap it
+
+
+class Membership(NamedTuple):
+    """A member's view of the group."""
+
+    epochs: Epochs  # the leases that it holds
+    planned: frozenset[int]  # the buckets that it should hold; it is asked to release the others
+    offsets: Offsets
+    generation: int
+    is_settled: bool  # it holds all that is planned, and has seen every other member alive
+    shared_buckets: int = 0  # how many the plan has, among all members
+
+
+class GroupMember:
+    """`offer` never waits, and can be called from any thread. The other methods take turns."""
+
+    def __init__(
+        self,
+        log: Log,
+        consumer_id: str,
+        session_seconds: float,
+        fixed_buckets: tuple[int, ...] | None,
+        timeout: float,
+    ) -> None:
+        self._log, self._runtime, self._timeout = log, log.runtime, timeout
+        self.consumer_id = ConsumerId.named(log, consumer_id)
+        self._name = log.runtime.token()
+        self._self = Member(0, int(session_seconds * 1000), fixed_buckets)
+        self.beat_seconds = session_seconds / 3
+        self._beat_at = self._wrote_at = float("-inf")  # when its last write began, and ended
+        self._seen: dict[str, tuple[int, float]] = {}  # each member's beat, and since when it has stood
+        self._unproven: set[str] = set()
+        self._turn, self._offer_lock = Lock(), Lock()
+        self._offered: dict[BucketId, tuple[int, int]] = {}  # offset and epoch
+        self._releasing: dict[int, int] = {}
+        self._has_left = False
+        self._planned_for = 0  # the number of buckets at its last write
+        self.stored_by_me: Offsets = {}  # each bucket's offset when we last saw it under our lease
+        self.membership = Membership({}, frozenset(), {}, 0, is_settled=False)
+        after_fork(self._become_another)
+
+    @property
+    def leases_last_until(self) -> float:
+        """Up to this time on the monotonic clock, no other member can have taken this one for dead."""
+        return self._beat_at + self._self.timeout_ms / 1000
+
+    def join(self, start: Start, pin: Pin) -> Membership:
+        with self._turn:
+            if self._has_left:
+                return self.membership
+            self._beat_at = self._runtime.monotonic()
+            position = self.consumer_id.open(start, pin, self._with_my_beat, self._deadline())
+            self._unproven = set(position.members) - {self._name}
+            # Members that were silent before we came need not be watched for a whole timeout again.
+            since = self._runtime.monotonic() - (
+                self.consumer_id.register.quiet_seconds() if self._unproven else 0
+            )
+            self._seen = {name: (member.beat, since) for name, member in position.members.items()}
+            self._observe(position)
+        return self.tick()
+
+    def offer(self, offsets: Offsets, epochs: Epochs, release: Collection[int] = ()) -> None:
+        """Hand over progress made under the leases `epochs`, to be stored with the next write."""
+        with self._offer_lock:
+            for bucket_id, offset in offsets.items():
+                if bucket_id.bucket in epochs:
+                    self._offered[bucket_id] = offset, epochs[bucket_id.bucket]
+            self._releasing.update({bucket: epochs[bucket] for bucket in release})
+
+    def tick(self) -> Membership:
+        """Look for changes in the group, and write if a beat, an offer or an eviction is due."""
+        with self._turn:
+            if self._has_left:
+                return self.membership
+            self.consumer_id.register.poll()
+            position = self.consumer_id.position
+            if position is not None:
+                self._observe(position)
+            is_beat_due = self._runtime.monotonic() - self._beat_at >= self.beat_seconds
+            if position is None or is_beat_due or self._has_news(position):
+                self._write(is_leaving=False)
+            return self.membership
+
+    def flush(self) -> Membership:
+        """Store what has been offered. Leases missing from the result were lost, with their offers."""
+        with self._turn:
+            if not self._has_left:
+                self._make_way()
+                self._write(is_leaving=False)
+            return self.membership
+
+    def leave(self) -> Offsets:
+        """Store what has been offered, hand all buckets on, and return the stored offsets."""
+        with self._turn:
+            self._has_left = True
+            if self._self.beat:
+                self._write(is_leaving=True)
+            return self.membership.offsets
+
+    def _become_another(self) -> None:
+        """In a forked child: a new member if it has yet to join, or else one that has left and writes nothing."""
+        self._name = self._runtime.token()
+        if self._self.beat:
+            self._has_left, self._self = True, self._self._replace(beat=0)
+
+    def _make_way(self) -> None:
+        """Whoever wrote last has a head start, and by committing without a pause could drown others' beats."""
+        others = len(self._seen) - 1
+        rest = min(_SWAPS_PER_TURN * others * self.consumer_id.register.swap_seconds, self.beat_seconds / 4)
+        if (left := self._wrote_at + rest - self._runtime.monotonic()) > 0:
+            self._runtime.sleep(self._runtime.jitter(left))
+
+    def _has_news(self, position: Position) -> bool:
+        with self._offer_lock:
+            moved = any(position.offsets.get(key, 0) != offset for key, (offset, _) in self._offered.items())
+            is_outgrown = self._planned_for < self._log.bucket_count()
+            has_changed = (
+                bool(self._releasing or self._silent(position)) or self._name not in position.members
+            )
+            return moved or is_outgrown or has_changed
+
+    def _write(self, *, is_leaving: bool) -> None:
+        with self._offer_lock:
+            offered, releasing = dict(self._offered), dict(self._releasing)
+
+        def change(stored: Position) -> Position:
+            def holds(bucket: int, epoch: int) -> bool:
+                return stored.leases.get(bucket) == Lease(self._name, epoch)
+
+            if self._name not in stored.members:
+                self._log.schemas.check_identity()  # this may be the group of a new table with the same name
+            moved = {key: offset for key, (offset, epoch) in offered.items() if holds(key.bucket, epoch)}
+            released = {bucket for bucket, epoch in releasing.items() if holds(bucket, epoch)}
+            leases = {bucket: lease for bucket, lease in stored.leases.items() if bucket not in released}
+            position = replace(stored, offsets={**stored.offsets, **moved}, leases=leases)
+            if not is_leaving:
+                return self._with_my_beat(position)
+            others = {name: member for name, member in position.members.items() if name != self._name}
+            return position.regrouped(others, self._log.bucket_count())
+
+        started = self._runtime.monotonic()
+        self._observe(self.consumer_id.update(change, self._deadline()))
+        self._beat_at, self._wrote_at = started, self._runtime.monotonic()
+        with self._offer_lock:
+            self._offered = {key: offer for key, offer in self._offered.items() if offered.get(key) != offer}
+            self._releasing = {
+                key: epoch for key, epoch in self._releasing.items() if releasing.get(key) != epoch
+            }
+
+    def _with_my_beat(self, position: Position) -> Position:
+        self._self = self._self._replace(beat=self._self.beat + 1)
+        silent = self._silent(position)
+        members = {name: member for name, member in position.members.items() if name not in silent}
+        self._planned_for = self._log.bucket_count()
+        return position.regrouped({**members, self._name: self._self}, self._planned_for)
+
+    def _silent(self, position: Position) -> set[str]:
+        now = self._runtime.monotonic()
+        return {
+            name
+            for name, member in position.members.items()
+            if name != self._name
+            and (seen := self._seen.get(name))
+            and seen[0] == member.beat
+            and (now - seen[1]) * 1000 > member.timeout_ms
+        }
+
+    def _observe(self, position: Position) -> None:
+        now, before = self._runtime.monotonic(), self._seen
+        standing = {
+            name for name, member in position.members.items() if before.get(name, (-1,))[0] == member.beat
+        }
+        self._seen = {
+            name: before[name] if name in standing else (one.beat, now)
+            for name, one in position.members.items()
+        }
+        self._unproven &= standing
+        epochs = {
+            bucket: lease.epoch for bucket, lease in position.leases.items() if lease.member == self._name
+        }
+        planned = frozenset(bucket for bucket, name in position.plan.items() if name == self._name)
+        is_settled = not self._unproven and planned <= epochs.keys() and self._name in position.members
+        mine = {key: offset for key, offset in position.offsets.items() if key.bucket in epochs}
+        self.stored_by_me = {**self.stored_by_me, **mine}
+        self.membership = Membership(
+            epochs, planned, position.offsets, position.generation, is_settled, len(position.plan)
+        )
+
+    def _deadline(self) -> Deadline:
+        return Deadline(self._runtime, self._timeout)

@@ -1,0 +1,172 @@
+"""Committing output rows and the input's position in one snapshot of the output table.
+
+Invariant: the output holds the results of exactly the input rows before its stored position. A commit goes
+through only if that position is not past where its batch began, so when two processes transform the same rows,
+as after a crash or a lost lease, one result is stored and the other process moves on.
+Each table also names a commit of the other, so that restoring either one alone is noticed.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.groups.consumer_ids import ConsumerId, StoredResults
+from queue_tables.core.groups.group_state import Position
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.watermarks import watermark_as_of
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
+from queue_tables.core.read.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
+from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.writer import Writer
+from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
+from queue_tables.format.manifest import BucketId
+from queue_tables.runtime import Deadline
+from queue_tables.times import to_datetime
+
+_MARKER_VERSION = 1
+_RESET = "Choose where the ID goes on with `reset_consumer`, or `qtab consumers reset`."
+
+
+class AlreadyTransformedError(QueueTablesError):
+    """The output has the results of some of the batch's rows."""
+
+
+class Step(NamedTuple):
+    """The input rows from `starts` up to `ends`, after which `buckets` have reached `watermark_ms`."""
+
+    starts: Offsets
+    ends: Offsets
+    buckets: Collection[int]
+    watermark_ms: int | None
+
+
+class Transactions:
+    """`generation` is the consumer ID's: resetting the ID voids the positions that outputs have stored."""
+
+    def __init__(self, source: Log, consumer_id: ConsumerId, generation: int, output: Log) -> None:
+        self._source, self._consumer_id, self._generation = source, consumer_id, generation
+        self._name = f"transform:{source.name}:{source.schemas.identity}:{consumer_id.name}"
+        has_own_time = source.definition.options.event_time is None
+        self.writer = Writer(output, self._name, follows_event_time=has_own_time)
+        self._anchor = NO_ANCHOR  # in the input
+
+    def stored_offsets(self) -> dict[BucketId, int]:
+        """The input's position as the output has it. Raises HistoryMismatchError if either has lost rows."""
+        output, position = self.writer.log, self._consumer_id.position or Position()
+        state = output.latest()[1]
+        marker = self._marker(state)
+        offsets, anchor = offsets_from_json(marker["offsets"]), Anchor.from_json(marker.get("anchor"))
+        check_anchor(
+            self._source, anchor, f"The position that {output.name} keeps for {self._subject}", _RESET
+        )
+        if position.output == output.schemas.identity and not is_in_history(output, position.output_anchor):
+            raise self._lost_results(offsets)
+        self._anchor = max(self._anchor, anchor)
+        if offsets:
+            self._note_results(state.producers[self._name].snapshot_id)
+        return offsets
+
+    def commit(self, staged: Staged, step: Step, deadline: CommitDeadline) -> None:
+        """Store a step's results, or raise AlreadyTransformedError."""
+
+        self._anchor = anchor = anchor_for(self._source, step.ends, self._anchor)
+        known, head = self._source.known_state(), self._source.snapshots.head
+        if known.watermark_resets and step.watermark_ms is not None:  # the step may be from before a reset
+            step = step._replace(watermark_ms=head.watermark and min(step.watermark_ms, head.watermark))
+
+        def prepare(draft: Draft) -> dict[str, Any]:
+            marker = self._marker(draft.state)
+            stored = offsets_from_json(marker["offsets"])
+            if any(stored.get(bucket_id, start) > start for bucket_id, start in step.starts.items()):
+                raise AlreadyTransformedError
+            seen_id = marker.get("reset", 0)
+            watermarks = _with_step(_after_resets(draft, marker["watermarks"], known, seen_id), step)
+            # Other members may have the other buckets, and the output must wait for the slowest.
+            if len(watermarks) >= self._source.bucket_count():
+                draft.report_watermark(self._name, min(watermarks.values()), is_closing=False)
+            return {
+                "version": _MARKER_VERSION,
+                "generation": self._generation,
+                "offsets": offsets_to_json({**stored, **step.ends}),
+                "watermarks": watermarks,
+                "reset": max(seen_id, *known.watermark_resets, 0),
+                "anchor": list(max(anchor, Anchor.from_json(marker.get("anchor")))),
+            }
+
+        self._note_results(self.writer.commit(staged, deadline, prepare=prepare).snapshot_id)
+
+    @property
+    def _subject(self) -> str:
+        return f"consumer ID {self._consumer_id.name!r}"
+
+    def _note_results(self, snapshot_id: int) -> None:
+        output = self.writer.log
+        anchor = Anchor.at(output.snapshots.get(snapshot_id) or output.snapshots.head)
+        self._consumer_id.results = StoredResults(self._generation, output.schemas.identity, anchor)
+
+    def _lost_results(self, stored: Offsets) -> HistoryMismatchError:
+        source = self._source
+        start = surviving_expiry(source, lambda: _start_before(source, stored))
+        return HistoryMismatchError(
+            f"Table {self.writer.log.name} has lost results that {self._subject} of {source.name} had stored in "
+            f"it, as after a restore from an older copy. To make them again, reset the ID to {start} with "
+            "`reset_consumer`, or `qtab consumers reset`. Results from there on may be repeated."
+        )
+
+    def _marker(self, state: QueueState) -> Mapping[str, Any]:
+        marker = state.marker_of(self._name, _MARKER_VERSION)
+        if not marker or marker["generation"] < self._generation:
+            return {"offsets": {}, "watermarks": {}}
+        if marker["generation"] > self._generation:
+            consumer_id, lost = ConsumerId(self._source, self._consumer_id.name), marker["generation"]
+            if (position := consumer_id.read()) is not None and position.generation == self._generation:
+                consumer_id.update(
+                    lambda now: replace(now, lost_generation=lost), Deadline(self._source.runtime)
+                )
+                raise HistoryMismatchError(
+                    f"Table {self._source.name} has lost a reset of {self._subject} that {self.writer.log.name} "
+                    f"knows of, as after a restore from an older copy. {_RESET}"
+                )
+            raise FencedError(
+                f"Consumer ID {self._consumer_id.name!r} has been reset. Open the consumer again."
+            )
+        return marker
+
+
+def _start_before(log: Log, offsets: Offsets) -> str:
+    """The latest start that leaves out no row from `offsets` on, in words for an error."""
+    live, earliest = log.latest_files(), log.snapshots.earliest_id()
+    first = first_unconsumed(log, offsets, earliest, live.snapshot)
+    if offsets and first > earliest:
+        return f"snapshot {first}"
+    if not offsets or log.definition.is_keyed or (oldest := log.snapshots.get(earliest)) is None:
+        return '"earliest"'
+    # Their snapshots have expired, but data files know when their rows were committed.
+    times = [commit_time_of(log, live, bucket_id, offsets.get(bucket_id, 0)) for bucket_id in live.by_bucket]
+    time_ms = min([timeline_of(log).snapshot_ms(oldest), *filter(None, times)])
+    return f"the time {to_datetime(time_ms):%Y-%m-%dT%H:%M:%S.%fZ}"
+
+
+def _after_resets(
+    draft: Draft, watermarks: Mapping[str, int], source: QueueState, seen_id: int
+) -> dict[str, int]:
+    """Pass on the resets of the input's watermark that came after the one at `seen_id`."""
+    # An undone step of the clock only raises a watermark, which later batches pass on.
+    source = source._replace(clock_steps={})
+    lowered = {key: watermark_as_of(source, seen_id, ms) for key, ms in watermarks.items()}
+    allowed_ms = watermark_as_of(source, seen_id, draft.watermark)
+    if lowered != watermarks and allowed_ms != draft.watermark:
+        draft.reset_watermark(allowed_ms)
+    return {key: ms for key, ms in lowered.items() if ms is not None}
+
+
+def _with_step(watermarks: Mapping[str, int], step: Step) -> dict[str, int]:
+    if (reached := step.watermark_ms) is None:
+        return dict(watermarks)
+    keys = map(str, sorted(step.buckets))
+    return {**watermarks, **dict.fromkeys(keys, reached)}

@@ -1,0 +1,80 @@
+"""The data files of a snapshot, by bucket and in offset order."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import attrgetter
+
+from queue_tables.core.metadata.manifests import Manifests, net_effect
+from queue_tables.errors import MissingFileError
+from queue_tables.format.manifest import BucketId, DataFile, ManifestEntry
+from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
+
+_START = attrgetter("min_sequence")
+
+
+class LiveFiles:
+    """Immutable."""
+
+    def __init__(
+        self, snapshot: Snapshot = NO_SNAPSHOT, by_bucket: Mapping[BucketId, Sequence[DataFile]] | None = None
+    ) -> None:
+        self.snapshot, self.by_bucket = snapshot, by_bucket or {}
+
+    def __iter__(self) -> Iterator[DataFile]:
+        for bucket_id in sorted(self.by_bucket):
+            yield from self.by_bucket[bucket_id]
+
+    def holding(
+        self, bucket_id: BucketId, start: int, end: int, limit: int | None = None
+    ) -> Sequence[DataFile]:
+        """The first `limit` files that have offsets from `start` up to `end`."""
+        files = self.by_bucket.get(bucket_id, ())
+        first = bisect_right(files, start, key=attrgetter("end"))
+        last = bisect_right(files, end - 1, key=_START) if start < end else first
+        return files[first : last if limit is None else min(last, first + limit)]
+
+    def moved_to(
+        self, snapshot: Snapshot, manifests: Manifests, steps: Sequence[Snapshot] | None
+    ) -> "LiveFiles":
+        """The files of another snapshot, at a cost that follows the difference between the two.
+
+        `steps` are the snapshots after ours and before that one, if they are known.
+        """
+        if snapshot.id == self.snapshot.id:
+            return self
+        if self.snapshot.id and steps is not None:
+            with suppress(MissingFileError):  # a step has expired
+                deltas = manifests.in_lists([step.delta_manifest_list for step in (*steps, snapshot)])
+                return self._changed(snapshot, manifests.entries(deltas))
+        wanted = manifests.of(snapshot)
+        with suppress(MissingFileError):  # our own snapshot has expired
+            held = manifests.of(self.snapshot)
+            shared = {manifest.name for manifest in held} & {manifest.name for manifest in wanted}
+            if shared:
+                undone = net_effect(manifests.entries([one for one in held if one.name not in shared]))
+                done = net_effect(manifests.entries([one for one in wanted if one.name not in shared]))
+                undoing = (ManifestEntry(entry.file, not entry.is_delete) for entry in undone)
+                return self._changed(snapshot, [*undoing, *done])
+        return LiveFiles()._changed(snapshot, manifests.entries(wanted))
+
+    def _changed(self, snapshot: Snapshot, entries: Iterable[ManifestEntry]) -> "LiveFiles":
+        added: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
+        deleted: defaultdict[BucketId, set[object]] = defaultdict(set)
+        for entry in net_effect(entries):
+            if entry.is_delete:
+                deleted[entry.file.bucket_id].add(entry.file.identity)
+            else:
+                added[entry.file.bucket_id].append(entry.file)
+        by_bucket = dict(self.by_bucket)
+        for bucket_id in {**added, **deleted}:
+            kept, new = by_bucket.pop(bucket_id, ()), sorted(added[bucket_id], key=_START)
+            if gone := deleted[bucket_id]:
+                kept = [file for file in kept if file.identity not in gone]
+            files = [*kept, *new]
+            if kept and new and new[0].start < kept[-1].start:
+                files.sort(key=_START)
+            if files:
+                by_bucket[bucket_id] = files
+        return LiveFiles(snapshot, by_bucket)

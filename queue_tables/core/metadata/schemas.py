@@ -1,0 +1,140 @@
+"""A table's schema files, and which of them is in force.
+
+A schema change is ordered with the commits: the snapshot that announces the new schema decides it, and its file
+follows. Whoever commits next writes that file if it is still missing, so a crash leaves no change half made.
+On an object store, a writer of a dropped namesake can leave its schema file here. That one is passed over, and
+replaced when this table reaches its id.
+
+A writer checks records against the schema that it knows, and trusts that for `trusted_seconds` after each look.
+Most changes need no more: a record for the new schema does not fit the old one, which makes the writer look.
+A change that gives a fitting record another meaning waits out that time before it returns.
+"""
+
+import hashlib
+
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.errors import NotFoundError, StorageError
+from queue_tables.forks import Lock
+from queue_tables.format.schema import TableSchema
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.runtime import Deadline
+from queue_tables.storage import Storage
+
+NEXT_SCHEMA_PROPERTY = "queue.next-schema"
+TABLE_ID_OPTION = "queue.table-id"
+
+# All versions that share a table must agree on these: a later one may trust for less, or wait for longer.
+_LOCAL_TRUSTED_SECONDS, _REMOTE_TRUSTED_SECONDS = 0.25, 7.0
+
+
+def schema_path(schema_id: int) -> str:
+    return f"schema/schema-{schema_id}"
+
+
+def schema_id_after(snapshot: Snapshot) -> int:
+    """The schema that is in force once this snapshot exists."""
+    return snapshot.schema_id + (NEXT_SCHEMA_PROPERTY in snapshot.properties)
+
+
+class Schemas:
+    """`identity` tells this table from an earlier or later one of the same name."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage, self._name = storage, name
+        first = storage.read(schema_path(0))
+        if first is None:
+            raise NotFoundError(f"There is no table {name} at {storage.location}. Create it first.")
+        self._first, self._lock = first, Lock()
+        self.identity = hashlib.sha256(first).hexdigest()[:16]
+        self.is_dropped = False  # as of the last check
+        self._known = {0: TableSchema.from_json(first, storage.describe(schema_path(0)))}
+        self.trusted_seconds = _REMOTE_TRUSTED_SECONDS if storage.remote else _LOCAL_TRUSTED_SECONDS
+        self.trusted_until = storage.runtime.monotonic() + self.trusted_seconds  # read it before `definition`
+        self.definition = Definition(name, self._newest_after(self._known[0]))
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether a record may be checked against `definition` without another look."""
+        return self._storage.runtime.monotonic() < self.trusted_until
+
+    def get(self, schema_id: int) -> TableSchema:
+        if schema_id not in self._known:
+            self._parse(schema_id, self._storage.require(schema_path(schema_id)))
+        return self._known[schema_id]
+
+    def definition_of(self, schema_id: int) -> Definition:
+        definition = self.definition
+        return (
+            definition if schema_id == definition.schema.id else Definition(self._name, self.get(schema_id))
+        )
+
+    def refresh(self) -> Definition:
+        started = self._storage.runtime.monotonic()
+        self._put_in_force(self._newest_after(self.definition.schema))
+        self.confirm(started)
+        return self.definition
+
+    def refresh_within(self, deadline: Deadline) -> Definition:
+        """Like `refresh`, but outlasts a store that fails for a while."""
+        while True:
+            try:
+                return self.refresh()
+            except StorageError as error:
+                if not (error.retriable and deadline.remaining):
+                    raise
+                deadline.back_off()
+
+    def confirm(self, as_of: float) -> None:
+        """Note that `definition` has every change that was made before this time on the monotonic clock."""
+        self.trusted_until = max(self.trusted_until, as_of + self.trusted_seconds)
+
+    def follow(self, snapshot: Snapshot) -> None:
+        """Make the definition at least as new as a snapshot's. Usually that takes no request."""
+        if (schema_id := schema_id_after(snapshot)) > self.definition.schema.id:
+            if text := snapshot.properties.get(NEXT_SCHEMA_PROPERTY):
+                self._parse(schema_id, text.encode())
+            self._put_in_force(self.get(schema_id))
+
+    def store_announced(self, snapshot: Snapshot) -> None:
+        if text := snapshot.properties.get(NEXT_SCHEMA_PROPERTY):
+            schema_id, data = schema_id_after(snapshot), text.encode()
+            self.check_identity()
+            if not self._storage.create(schema_path(schema_id), data) and self._read(schema_id) is None:
+                self.check_identity()
+                self._storage.replace(schema_path(schema_id), data, durable=True)
+
+    def check_identity(self) -> None:
+        self.is_dropped = self._storage.read(schema_path(0)) != self._first
+        if self.is_dropped:
+            raise self.dropped()
+
+    def dropped(self) -> NotFoundError:
+        return NotFoundError(f"Table {self._name} has been dropped. If it was created again, open it again.")
+
+    def _put_in_force(self, schema: TableSchema) -> None:
+        if schema.id > self.definition.schema.id:
+            self.check_identity()  # it may be the schema of a later table of this name
+            with self._lock:
+                if schema.id > self.definition.schema.id:
+                    self.definition = Definition(self._name, schema)
+
+    def _newest_after(self, schema: TableSchema) -> TableSchema:
+        while (newer := self._read(schema.id + 1)) is not None:
+            self._known[schema.id + 1] = newer
+            schema = newer
+        return schema
+
+    def _read(self, schema_id: int) -> TableSchema | None:
+        """None if there is no such file, or it is a namesake's."""
+        path = schema_path(schema_id)
+        if (data := self._storage.read(path)) is None:
+            return None
+        schema = TableSchema.from_json(data, self._storage.describe(path))
+        if schema.options.get(TABLE_ID_OPTION) in (None, self._known[0].options.get(TABLE_ID_OPTION)):
+            return schema
+        self.check_identity()  # or it is we who belong to the dropped table
+        return None
+
+    def _parse(self, schema_id: int, data: bytes) -> TableSchema:
+        self._known[schema_id] = TableSchema.from_json(data, self._storage.describe(schema_path(schema_id)))
+        return self._known[schema_id]

@@ -1,0 +1,217 @@
+"""What a queue knows beyond Paimon's metadata, carried forward in each snapshot's properties.
+
+The property holds the recent entries. When many of them have gone cold, all entries move to an immutable
+side file, which later snapshots name and overlay. So a snapshot's size follows its commit, not the table.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from queue_tables.core.metadata.documents import bucket_text, encode_document, parse_bucket_text
+from queue_tables.errors import UnsupportedFeatureError
+from queue_tables.format.file_names import new_name
+from queue_tables.format.manifest import BucketId
+from queue_tables.runtime import Runtime
+
+STATE_PROPERTY = "queue.state"
+STATE_FOLDER = "queue/state"
+_MAX_COLD_ENTRIES = 64
+
+
+class OffsetRange(NamedTuple):
+    start: int = 0  # the first offset that has not been removed
+    end: int = 0  # the offset of the next row
+
+
+class KeyedBucket(NamedTuple):
+    next_sequence: int = 0
+    compacted_writes: int = 0  # the table's count of writes when this bucket was last fully compacted
+
+
+class WriterMark(NamedTuple):
+    """A writer's last commit, by which it settles an attempt whose outcome it did not see."""
+
+    sequence: int
+    snapshot_id: int
+    time_ms: int
+
+
+class ProducerMark(NamedTuple):
+    """A named producer: the instance that may write under the name, and what it last committed."""
+
+    owner: str
+    snapshot_id: int = 0
+    rows: int = 0
+    marker: Any = None
+
+
+class WatermarkSource(NamedTuple):
+    watermark_ms: int
+    active_ms: int  # when it last committed; 0 once it has closed
+
+
+class WatermarkReset(NamedTuple):
+    watermark_ms: int | None
+
+
+class ClockStep(NamedTuple):
+    """A commit whose clock was far behind its parent's. `clock.py` explains them."""
+
+    from_ms: int
+    to_ms: int
+    watermark_ms: int | None  # the parent's
+    last_id: int = 0  # once the step is undone, the last snapshot under the slow clock
+    last_ms: int = 0
+    undone_ms: int = 0
+
+
+class OpenSpan(NamedTuple):
+    """Times of writing that the orphan fence lets through. `sweep_fence.py` explains them."""
+
+    end_ms: int
+
+
+_SECTIONS: dict[str, Any] = {
+    "offsets": OffsetRange,
+    "gaps": lambda *gaps: tuple(OffsetRange(*gap) for gap in gaps),
+    "keyed": KeyedBucket,
+    "writers": WriterMark,
+    "producers": ProducerMark,
+    "watermarks": WatermarkSource,
+    "watermark_resets": WatermarkReset,
+    "clock_steps": ClockStep,
+    "open_spans": OpenSpan,
+}
+_COUNTERS = ("dropped_at", "forgotten_through", "swept_before_ms", "late_rows", "writes")
+_BY_BUCKET = ("offsets", "gaps", "keyed")
+_BY_NUMBER = ("watermark_resets", "clock_steps", "open_spans")
+
+
+class QueueState(NamedTuple):
+    offsets: Mapping[BucketId, OffsetRange] = {}
+    gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = {}  # left by rollbacks
+    keyed: Mapping[BucketId, KeyedBucket] = {}
+    writers: Mapping[str, WriterMark] = {}
+    producers: Mapping[str, ProducerMark] = {}
+    watermarks: Mapping[str, WatermarkSource] = {}
+    watermark_resets: Mapping[int, WatermarkReset] = {}  # by snapshot id
+    clock_steps: Mapping[int, ClockStep] = {}  # by snapshot id
+    open_spans: Mapping[int, OpenSpan] = {}  # by their start
+    forgotten_through: int = 0  # the newest snapshot whose writer's mark has been dropped
+    swept_before_ms: int = 0  # uncommitted files written before this may have been deleted
+    late_rows: int = 0
+    writes: int = 0  # to a primary-key table
+    dropped_at: int = 0  # the snapshot after which nothing may be committed
+    side_file: str | None = None
+    recent: tuple[tuple[str, Any], ...] = ()  # the sections and keys that differ from the side file
+    has_offsets: bool = True  # False after a writer that does not number rows
+
+    def marker_of(self, producer_id: str, version: int) -> dict[str, Any]:
+        """For a producer ID of our own naming, whose marker has a version. Empty if nothing has been stored."""
+        mark = self.producers.get(producer_id)
+        if mark is None or mark.marker is None:
+            return {}
+        if not isinstance(mark.marker, dict) or mark.marker.get("version") != version:
+            raise UnsupportedFeatureError(
+                f"The producer ID {producer_id!r} was written by another program or a newer version. Upgrade "
+                "queue_tables, or delete that producer ID."
+            )
+        return mark.marker
+
+    def range_of(self, bucket_id: BucketId) -> OffsetRange:
+        return self.offsets.get(bucket_id, OffsetRange())
+
+    def gaps_of(self, bucket_id: BucketId) -> tuple[OffsetRange, ...]:
+        return self.gaps.get(bucket_id, ())
+
+    def past_gaps(self, bucket_id: BucketId, offset: int) -> int:
+        """Where a reader goes on. One that stands within a gap has read rows that were taken back, and stays."""
+        for gap in self.gaps_of(bucket_id):
+            offset = gap.end if offset == gap.start else offset
+        return offset
+
+    def rows_between(self, bucket_id: BucketId, start: int, end: int) -> int:
+        missing = sum(max(0, min(end, gap.end) - max(start, gap.start)) for gap in self.gaps_of(bucket_id))
+        return max(0, end - start) - missing
+
+    def starts(self) -> dict[BucketId, int]:
+        return {bucket_id: offsets.start for bucket_id, offsets in self.offsets.items()}
+
+    def ends(self) -> dict[BucketId, int]:
+        return {bucket_id: offsets.end for bucket_id, offsets in self.offsets.items()}
+
+    def ends_since(self, earlier: "QueueState") -> dict[BucketId, int]:
+        """The ends that may have moved. While both have one side file, that is few however large the table."""
+        if self.side_file is None or self.side_file != earlier.side_file:
+            return self.ends()
+        return {key: self.offsets[key].end for section, key in self.recent if section == "offsets"}
+
+    def next_sequences(self) -> dict[BucketId, int]:
+        return {bucket_id: bucket.next_sequence for bucket_id, bucket in self.keyed.items()}
+
+    def all_keys(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((section, key) for section in _SECTIONS for key in getattr(self, section))
+
+    def overlaid(self, body: Mapping[str, Any]) -> "QueueState":
+        """This state, read from a side file, with a stored document on top."""
+        editor = StateEditor(self)
+        for section, kind in _SECTIONS.items():
+            for text, values in body.get(section, {}).items():
+                editor.put(section, _parsed_key(section, text), None if values is None else kind(*values))
+        counters: dict[str, Any] = {name: int(body.get(name, 0)) for name in _COUNTERS}
+        return editor.state._replace(
+            **counters, side_file=body.get("side_file"), recent=tuple(editor.touched)
+        )
+
+
+class StateEditor:
+    """The next snapshot's state, while it is being put together."""
+
+    def __init__(self, parent: QueueState) -> None:
+        self._sections: dict[str, Any] = {section: dict(getattr(parent, section)) for section in _SECTIONS}
+        self.state = parent._replace(**self._sections)
+        self.touched: dict[tuple[str, Any], None] = {}
+
+    def put(self, section: str, key: Any, value: Any) -> None:
+        """Set an entry, or remove it with None."""
+        if value is None:
+            self._sections[section].pop(key, None)
+        else:
+            self._sections[section][key] = value
+        self.touched[section, key] = None
+
+    def put_all(self, section: str, entries: Mapping[Any, Any]) -> None:
+        """Make these the section's only entries."""
+        before = self._sections[section]
+        for key in sorted({*before, *entries}):
+            if before.get(key) != entries.get(key):
+                self.put(section, key, entries.get(key))
+
+    def raise_counter(self, name: str, value: int) -> None:
+        if value > getattr(self.state, name):
+            counter: dict[str, Any] = {name: value}
+            self.state = self.state._replace(**counter)
+
+    def finish(self, runtime: Runtime, unwritten: dict[str, bytes]) -> tuple[QueueState, str]:
+        """The state and its property. A new side file, if one is due, is added to `unwritten`."""
+        recent = tuple(dict.fromkeys(self.state.recent) | self.touched)
+        state = self.state._replace(recent=recent)
+        if len(recent) - len(self.touched) > _MAX_COLD_ENTRIES:
+            data = encode_document(_entries(state, state.all_keys()))
+            name = new_name("state", data, runtime)
+            unwritten[f"{STATE_FOLDER}/{name}"] = data
+            state = state._replace(side_file=name, recent=())
+        scalars = {name: value for name in (*_COUNTERS, "side_file") if (value := getattr(state, name))}
+        return state, encode_document(scalars | _entries(state, state.recent)).decode()
+
+
+def _parsed_key(section: str, text: str) -> Any:
+    return parse_bucket_text(text) if section in _BY_BUCKET else int(text) if section in _BY_NUMBER else text
+
+
+def _entries(state: QueueState, keys: tuple[tuple[str, Any], ...]) -> dict[str, dict[str, Any]]:
+    body: dict[str, dict[str, Any]] = {}
+    for section, key in keys:
+        text = bucket_text(key) if section in _BY_BUCKET else str(key)
+        body.setdefault(section, {})[text] = getattr(state, section).get(key)
+    return body

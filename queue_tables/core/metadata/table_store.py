@@ -1,0 +1,202 @@
+"""One open table: its storage and what has been read from it."""
+
+import copy
+import os
+import threading
+from itertools import pairwise
+from typing import Any, Self
+
+from queue_tables.core.metadata.cache import Cache
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.documents import decode_document
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.manifests import Manifests
+from queue_tables.core.metadata.schemas import Schemas
+from queue_tables.core.metadata.snapshots import Snapshots, snapshot_path
+from queue_tables.core.metadata.state import STATE_FOLDER, STATE_PROPERTY, OffsetRange, QueueState
+from queue_tables.errors import MissingFileError, OffsetGoneError, UnsupportedFeatureError
+from queue_tables.format.manifest import BucketId
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.storage import Storage
+
+_MAX_REPLAYED_SNAPSHOTS = 8
+
+
+class WriterIdentity:
+    """The name under which one process commits to a table. Its threads queue on `lock` rather than race."""
+
+    def __init__(self, token: str) -> None:
+        self.id, self.sequence = token, 0
+        self.lost_a_race_at = float("-inf")
+        self.lock, self.process_id = threading.Lock(), os.getpid()
+
+
+class _Shared:
+    """What a log and its frozen views change together."""
+
+    def __init__(self, writer: WriterIdentity) -> None:
+        self.writer, self.files = writer, LiveFiles()
+
+
+class Log:
+    """Safe to share between threads. Everything cached is immutable, except for which snapshot is the head."""
+
+    def __init__(self, storage: Storage, name: str, schemas: Schemas | None = None) -> None:
+        self.storage, self.runtime, self.name = storage, storage.runtime, name
+        self.schemas = schemas or Schemas(storage, name)
+        storage.guard(self.schemas.check_identity)
+        self.snapshots = Snapshots(storage, self.schemas)
+        self.manifests = Manifests(storage)
+        self._shared = _Shared(WriterIdentity(self.runtime.token()))
+        self._frozen: Definition | None = None
+        self._states: Cache[int, QueueState] = Cache(20_000)
+        self._decoded: Cache[str, QueueState] = Cache(1)  # by text, as a snapshot read ahead may lose its id
+        self._side_files: Cache[str, QueueState] = Cache(2)
+
+    @property
+    def definition(self) -> Definition:
+        """It follows the snapshots that any thread sees, so read it once, or use `frozen`."""
+        return self._frozen or self.schemas.definition
+
+    def frozen(self, definition: Definition | None = None) -> Self:
+        """A view whose definition stays this one, or the newest that is known now."""
+        view = copy.copy(self)
+        view._frozen = definition or self.schemas.definition
+        return view
+
+    @property
+    def writer(self) -> WriterIdentity:
+        if self._shared.writer.process_id != os.getpid():  # a forked child must not pass for its parent
+            self._shared.writer = WriterIdentity(self.runtime.token())
+        return self._shared.writer
+
+    def latest(self) -> tuple[Snapshot, QueueState]:
+        """The latest snapshot and its state."""
+        head = self.snapshots.refresh()
+        while True:
+            try:
+                return head, self.state(head)
+            except MissingFileError as error:
+                head = self._newer_than(head, error)
+
+    def known_state(self) -> QueueState:
+        """The state of the last known snapshot, which usually takes no request."""
+        return self._states.get(self.snapshots.head.id) or self.latest()[1]
+
+    def latest_files(self) -> LiveFiles:
+        return self.files_from(self.snapshots.refresh())
+
+    def files_from(self, snapshot: Snapshot) -> LiveFiles:
+        """The files of a snapshot, or of a later one if it expires under us."""
+        while True:
+            try:
+                return self.files(snapshot)
+            except MissingFileError as error:
+                snapshot = self._newer_than(snapshot, error)
+
+    def files(self, snapshot: Snapshot) -> LiveFiles:
+        known = self._shared.files
+        between = range(known.snapshot.id + 1, snapshot.id)
+        is_near = known.snapshot.id < snapshot.id and len(between) < _MAX_REPLAYED_SNAPSHOTS
+        files = known.moved_to(snapshot, self.manifests, self.snapshots.at_hand(between) if is_near else None)
+        if snapshot.id > self._shared.files.snapshot.id:
+            self._shared.files = files
+        return files
+
+    def state(self, snapshot: Snapshot) -> QueueState:
+        if not snapshot.id:
+            return QueueState()
+        state = self._states.get(snapshot.id)
+        if state is None:
+            is_ours = STATE_PROPERTY in snapshot.properties
+            state = self.stored_state(snapshot) if is_ours else self._derived_state(snapshot)
+            self.remember_state(snapshot, state)
+        return state
+
+    def remember_state(self, snapshot: Snapshot, state: QueueState) -> None:
+        self._states.put(snapshot.id, state, weight=100 + len(state.offsets) + len(state.writers))
+
+    def stored_state(self, snapshot: Snapshot) -> QueueState:
+        def build(body: dict[str, Any]) -> QueueState:
+            return self._side_file(body.get("side_file")).overlaid(body)
+
+        text, path = snapshot.properties[STATE_PROPERTY], self.storage.describe(snapshot_path(snapshot.id))
+        return self._decoded.get(text) or self._decoded.put(text, decode_document(text.encode(), path, build))
+
+    def side_file_path(self, snapshot: Snapshot) -> str | None:
+        """The side file that a snapshot names, which need not exist any more."""
+        if STATE_PROPERTY not in snapshot.properties:
+            return None
+        data, path = snapshot.properties[STATE_PROPERTY].encode(), snapshot_path(snapshot.id)
+        name = decode_document(data, self.storage.describe(path), lambda body: body.get("side_file"))
+        return None if name is None else f"{STATE_FOLDER}/{name}"
+
+    def require_offsets(self, state: QueueState) -> None:
+        if self.definition.bucket_limit < 1:
+            problem = f"has no buckets of its own (bucket={self.definition.options.buckets})"
+        elif not state.has_offsets and self.definition.is_keyed:
+            problem = "was written by Paimon, and snapshots have expired whose changes we had not counted"
+        elif not state.has_offsets:
+            problem = "was written by a program that does not number rows densely, such as pypaimon"
+        else:
+            return
+        raise UnsupportedFeatureError(
+            f"Table {self.name} {problem}, so its rows have no offsets. It can be read, but not used as a "
+            "queue. Copy it into a new table with `write(old.scan())`."
+        )
+
+    def bucket_count(self) -> int:
+        """With dynamic buckets, how many are in use as of the last known snapshot."""
+        if not self.definition.is_dynamic:
+            return self.definition.bucket_limit
+        return 1 + max((bucket_id.bucket for bucket_id in self.known_state().offsets), default=0)
+
+    def offset_gone(self, bucket_id: BucketId, offset: int, earliest: int) -> OffsetGoneError:
+        partition = self.definition.partition_of(bucket_id)
+        return OffsetGoneError(self.name, partition, bucket_id.bucket, offset, earliest)
+
+    def _newer_than(self, snapshot: Snapshot, error: MissingFileError) -> Snapshot:
+        head = self.snapshots.refresh()
+        if head.id == snapshot.id:
+            raise error
+        return head
+
+    def _side_file(self, name: str | None) -> QueueState:
+        if name is None:
+            return QueueState()
+        state = self._side_files.get(name)
+        if state is None:
+            path = f"{STATE_FOLDER}/{name}"
+            state = decode_document(
+                self.storage.require(path), self.storage.describe(path), QueueState().overlaid
+            )
+        return self._side_files.put(name, state)
+
+    def _derived_state(self, snapshot: Snapshot) -> QueueState:
+        """Paimon's writers drop our properties, so take offsets from the files and the rest from before."""
+        earlier = self._state_before(snapshot)
+        offsets = {bucket_id: OffsetRange(end, end) for bucket_id, (_, end) in earlier.offsets.items()}
+        has_offsets = True
+        for bucket_id, files in self.files(snapshot).by_bucket.items():
+            has_offsets = (
+                has_offsets
+                and files[-1].end >= earlier.range_of(bucket_id).end
+                and all(file.max_sequence + 1 == file.end for file in files)
+                and all(
+                    earlier.past_gaps(bucket_id, one.end) == after.start for one, after in pairwise(files)
+                )
+            )
+            offsets[bucket_id] = OffsetRange(files[0].start, files[-1].end)
+        state = earlier._replace(offsets=offsets, has_offsets=has_offsets, side_file=None)
+        return state._replace(recent=state.all_keys())
+
+    def _state_before(self, snapshot: Snapshot) -> QueueState:
+        for earlier_id in range(snapshot.id - 1, 0, -1):
+            if cached := self._states.get(earlier_id):
+                return cached
+            earlier = self.snapshots.get(earlier_id)
+            if earlier is None:
+                break
+            if STATE_PROPERTY in earlier.properties:
+                return self.state(earlier)
+        return QueueState()

@@ -1,0 +1,113 @@
+"""Tags: named snapshots that keep their files.
+
+Invariant: a tag that exists is whole. Its snapshot is held before a look at the expiry boundary, and until the
+tag is written; clean-up reads the holds and then the tags, so it sees one or the other. A put to an
+object store can land after its caller has given up, so there the hold of a failed put is left to lapse.
+
+A hold lapses early if the clock jumps. So on a disk the staged tag takes over from it, and the creator looks at
+the hold once more in between.
+"""
+
+from contextlib import suppress
+
+from queue_tables.arguments import is_name
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.snapshot_leases import Hold
+from queue_tables.core.pins.tag_deletions import delete_if, wait_for_deleters
+from queue_tables.errors import (
+    AlreadyExistsError,
+    CorruptFileError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    NotFoundError,
+)
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.format.tag import Tag
+from queue_tables.runtime import Deadline
+
+TAG_FOLDER = "tag"
+_PREFIX = "tag-"
+
+
+def tag_path(name: str) -> str:
+    return f"{TAG_FOLDER}/{_PREFIX}{name}"
+
+
+def tag_names(log: Log) -> list[str]:
+    return sorted(
+        name.removeprefix(_PREFIX) for name in log.storage.names(TAG_FOLDER) if name.startswith(_PREFIX)
+    )
+
+
+def read_tags(log: Log) -> list[Tag]:
+    """Oldest snapshot first."""
+    tags = log.runtime.map(lambda name: read_tag(log, name), tag_names(log), 16 if log.storage.remote else 1)
+    return sorted((tag for tag in tags if tag is not None), key=lambda tag: tag.snapshot.id)
+
+
+def staged_snapshots(log: Log) -> list[Snapshot]:
+    """Those of the tags that are about to appear on a disk."""
+    found = []
+    for name in () if log.storage.remote else log.storage.names(TAG_FOLDER):
+        if name.startswith(".") and (data := log.storage.read(f"{TAG_FOLDER}/{name}")):
+            with suppress(CorruptFileError):  # it is half written, so its hold is still checked
+                found.append(Snapshot.from_json(data, name))
+    return found
+
+
+def read_tag(log: Log, name: str) -> Tag | None:
+    """`name` must come from a listing, or have been checked."""
+    data = log.storage.read(tag_path(name))
+    return None if data is None else Tag.from_json(name, data, log.storage.describe(tag_path(name)))
+
+
+def require_tag(log: Log, name: str) -> Tag:
+    log.snapshots.refresh()  # raises if the table has gone
+    names = tag_names(log)
+    if name not in names or (tag := read_tag(log, name)) is None:
+        known = f"Its last tags by name are {', '.join(names[-5:])}." if names else "It has none."
+        raise NotFoundError(f"Table {log.name} has no tag {name!r:.80}. {known}")
+    return tag
+
+
+def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None) -> None:
+    """Raises NotFoundError if the snapshot has expired."""
+    is_valid = isinstance(name, str) and name == name.strip() and is_name(name.replace(" ", "_"))
+    if not is_valid or name.isdecimal():
+        raise InvalidArgumentError(
+            f"{name!r:.80} is not a valid tag name. Use up to 200 letters, digits, spaces, '_', '-' and '.', but "
+            "not only digits, which name a snapshot."
+        )
+    tag, path = Tag(name, snapshot, log.runtime.now_ms(), lifetime_ms), tag_path(name)
+    taken = AlreadyExistsError(f"Table {log.name} has a tag {name!r}. Delete it, or choose another name.")
+    log.storage.check_spelling(path)
+    if log.storage.read(path) is not None:
+        raise taken
+    data, deadline = tag.to_json(), Deadline(log.runtime)
+    hold, may_yet_land = Hold(log, LiveFiles(snapshot), may_move_on=False), False
+    stalled = DeadlineExceededError(f"Creating tag {name!r} stalled for too long to be safe. Try again.")
+
+    def check_hold() -> None:
+        if hold.has_lapsed():
+            log.schemas.check_identity()  # a drop takes the hold too
+            raise stalled
+
+    try:
+        log.snapshots.require(snapshot.id)
+        wait_for_deleters(log, path, deadline)  # so that giving up usually leaves nothing
+        while True:
+            may_yet_land = log.storage.remote
+            if not log.storage.create(path, data, check_hold):
+                raise taken
+            may_yet_land = False
+            if log.storage.remote and hold.has_lapsed():
+                delete_if(log, path, lambda: log.storage.read(path) == data)
+                log.schemas.check_identity()
+                raise stalled
+            wait_for_deleters(log, path, deadline)
+            if log.storage.read(path) == data:
+                return
+    finally:
+        if not may_yet_land:
+            hold.release()

@@ -1,0 +1,1 @@
+"""Reading rows by offset or by snapshot, and finding offsets."""

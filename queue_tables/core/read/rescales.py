@@ -1,0 +1,68 @@
+"""Keeping a key's changes in order across a rescale, which moves the key to another bucket.
+
+A reader finishes all that its buckets had before the rescale, and only then reads anything later.
+"""
+
+from collections.abc import Collection, Mapping
+
+from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.schemas import schema_id_after
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.search import Offsets
+from queue_tables.errors import MissingFileError
+from queue_tables.format.manifest import BucketId
+from queue_tables.format.snapshot import Snapshot
+
+
+class Rescales:
+    """For one reader of a primary-key table, whose changes last only as long as the rescale's snapshot does."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._snapshot_ids: list[int] = []
+        self._searched_schema_id = 0
+
+    def limited(
+        self, offsets: Offsets, ends: Mapping[BucketId, int], head: Snapshot
+    ) -> Mapping[BucketId, int]:
+        """`ends`, or the ends at the first rescale that one of those buckets has yet to reach."""
+        if not self._log.definition.is_keyed or not ends:
+            return ends
+        self._search(head)
+        for snapshot_id in self._snapshot_ids:
+            if before := self._unread_before(snapshot_id, offsets, ends):
+                return {key: min(end, ends[key]) for key, end in before.items()}
+        return ends
+
+    def _unread_before(self, snapshot_id: int, offsets: Offsets, keys: Collection[BucketId]) -> Offsets:
+        if (snapshot := self._log.snapshots.get(snapshot_id)) is None:
+            return {}
+        try:
+            state = self._log.state(snapshot)
+        except MissingFileError:  # it has expired, and so have the changes before it
+            return {}
+        return {
+            key: end
+            for key in keys
+            for offset, end in [(offsets.get(key, 0), state.range_of(key).end)]
+            if (
+                initial.snapshot_id < snapshot_id if (initial := InitialPosition.of(offset)) else offset < end
+            )
+        }
+
+    def _search(self, head: Snapshot) -> None:
+        snapshots, schemas, newest_id = self._log.snapshots, self._log.schemas, schema_id_after(head)
+        if newest_id <= self._searched_schema_id:
+            return
+        earliest_id = snapshots.earliest_id()
+        earliest = snapshots.get(earliest_id)
+        first_id = max(self._searched_schema_id, earliest.schema_id if earliest else 0)
+        for schema_id in range(first_id + 1, newest_id + 1):
+            if schemas.get(schema_id).options.get("bucket") != schemas.get(schema_id - 1).options.get(
+                "bucket"
+            ):
+                self._snapshot_ids.append(self._first_under(schema_id, earliest_id, head))
+        self._searched_schema_id = newest_id
+
+    def _first_under(self, schema_id: int, low: int, head: Snapshot) -> int:
+        return self._log.snapshots.first(lambda one: schema_id_after(one) >= schema_id, low, head.id)

@@ -1,0 +1,83 @@
+"""Reading a snapshot's rows, bucket by bucket in offset order, skipping what a filter rules out."""
+
+from collections.abc import Iterable, Iterator
+from functools import singledispatch
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from queue_tables.core.datafiles.file_reader import FileReader, Span
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.format.manifest import DataFile
+from queue_tables.runtime import CPU_WIDTH
+
+_FILES_PER_SPAN = 16
+
+
+class Scan:
+    def __init__(
+        self,
+        log: Log,
+        definition: Definition,
+        columns: str | Iterable[str] | None,
+        filter: pc.Expression | None,
+    ) -> None:
+        self._log, self._expression = log, filter
+        self._names = definition.select(columns)
+        self.schema = definition.schema_of(self._names)
+        self._filter = None
+        if filter is not None:
+            from queue_tables.format.skipping import FileFilter  # most programs are spared its import
+
+            self._filter = FileFilter(filter, definition.schema)
+        needed = sorted(self._filter.columns - set(self._names)) if self._filter else []
+        self._read_names = [*self._names, *definition.select(needed)]
+        self._reader = FileReader(log, definition, self._read_names)
+
+    def plan(self, files: Iterable[DataFile]) -> list[Span]:
+        runs: list[list[DataFile]] = []
+        for file in filter(self.may_match, files):
+            last = runs[-1][-1] if runs and len(runs[-1]) < _FILES_PER_SPAN else None
+            if last is not None and (last.bucket_id, last.end) == (file.bucket_id, file.start):
+                runs[-1].append(file)
+            else:
+                runs.append([file])
+        return [Span.of(run) for run in runs]
+
+    def may_match(self, file: DataFile, *, is_merged: bool = False) -> bool:
+        return self._filter is None or self._filter.may_match(
+            partition=file.bucket_id.partition,
+            bucket=file.bucket_id.bucket,
+            total_buckets=file.total_buckets,
+            row_count=file.row_count,
+            stats=file.value_stats,
+            stats_columns=file.stats_columns,
+            written=self._log.schemas.get(file.schema_id),
+            is_merged=is_merged,
+        )
+
+    def pieces(self, span: Span) -> Iterator[pa.Table]:
+        for rows in self._rows(span):
+            yield rows if self._expression is None else rows.filter(self._expression).select(self._names)
+
+    def batches(self, spans: list[Span]) -> Iterator[pa.RecordBatch]:
+        for span in spans:
+            for rows in self.pieces(span):
+                yield from (batch for batch in rows.to_batches() if batch.num_rows)
+
+    def read(self, spans: list[Span]) -> pa.Table:
+        width = 4 * CPU_WIDTH if self._log.storage.remote else CPU_WIDTH
+        parts = self._log.runtime.map(lambda span: list(self.batches([span])), spans, width)
+        return pa.Table.from_batches([batch for part in parts for batch in part], self.schema)
+
+    def _rows(self, span: Span) -> Iterator[pa.Table]:
+        return self._reader.read_as_planned(span)
+
+
+@singledispatch
+def new_scan(
+    log: Log, definition: Definition, columns: str | Iterable[str] | None, filter: pc.Expression | None
+) -> Scan:
+    """The scan for the log's kind of table."""
+    return Scan(log, definition, columns, filter)

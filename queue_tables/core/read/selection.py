@@ -1,0 +1,57 @@
+"""The columns that a consumer reads, as the table's schema changes under it."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.read.row_source import Chunk, new_row_source
+from queue_tables.format.row_kinds import KIND_COLUMN
+
+
+class Selection:
+    """With no `names`, all the columns that the table has at the time. Named columns keep those names: one that is
+    renamed goes on arriving, and one that is dropped becomes null."""
+
+    def __init__(self, log: Log, names: Sequence[str] | None) -> None:
+        self._log, self._definition = log, log.definition
+        self._ids = (
+            None if names is None else {name: self._definition.schema.field_ids[name] for name in names}
+        )
+        self._present = {name: name for name in (self._definition.visible.names if names is None else names)}
+        self.source = new_row_source(log.frozen(self._definition), list(self._present))
+        self.schema: pa.Schema = self.source.schema
+        self._has_begun = False
+
+    def follow(self) -> None:
+        """Read under the newest schema that is known."""
+        definition, has_begun, self._has_begun = self._log.definition, self._has_begun, True
+        if definition is self._definition:
+            return
+        if self._ids and not has_begun:  # an old handle may have known a name as another column's
+            self._ids = {name: definition.schema.field_ids.get(name, id_) for name, id_ in self._ids.items()}
+        self._definition, columns = definition, definition.schema.columns_by_id
+        ids = self._ids
+        if ids is None:
+            ids = {name: definition.schema.field_ids[name] for name in definition.visible.names}
+        self._present = {name: columns[id_].name for name, id_ in ids.items() if id_ in columns}
+        self.source = new_row_source(self._log.frozen(definition), list(self._present.values()))
+        read, before = self.source.schema, self.schema
+        self.schema = pa.schema(
+            read.field(self._present.get(name, name)).with_name(name)
+            if name in self._present or name == KIND_COLUMN
+            else before.field(name).with_nullable(True)
+            for name in [*ids, *([KIND_COLUMN] if definition.is_keyed else [])]
+        )
+
+    def shaped(self, chunk: Chunk) -> Chunk:
+        """A chunk from `source` with the columns of `schema`."""
+        if self._ids is None or list(self._ids) == list(self._present.values()) == list(self._present):
+            return chunk
+        columns = [
+            chunk.rows[self._present.get(field.name, field.name)]
+            if field.name in self._present or field.name == KIND_COLUMN
+            else pa.nulls(len(chunk.rows), field.type)
+            for field in self.schema
+        ]
+        return chunk._replace(rows=pa.Table.from_arrays(columns, schema=self.schema))

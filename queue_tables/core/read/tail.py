@@ -1,0 +1,346 @@
+"""Following some buckets of a table, with a bounded buffer between fetching and delivering.
+
+Rows are always found by offset in the latest snapshot, so a reader far behind gets merged files and merging
+never repeats a row. A watermark enters the buffer only behind all the rows committed up to it.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple, cast
+
+import pyarrow as pa
+
+from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.watermarks import highest, watermark_as_of
+from queue_tables.core.read.rescales import Rescales
+from queue_tables.core.read.row_source import Chunk
+from queue_tables.core.read.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
+from queue_tables.core.read.selection import Selection
+from queue_tables.errors import MissingFileError, QueueTablesError
+from queue_tables.forks import Lock
+from queue_tables.format.manifest import BucketId
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.rows.buffers import concatenated
+from queue_tables.runtime import CPU_WIDTH
+
+_FILES_PER_FETCH = 256
+_THREADS_ABOVE_ROWS = 20_000
+
+
+class _Progress(NamedTuple):
+    """Every row up to this snapshot is ahead of it in the buffer."""
+
+    snapshot_id: int
+    watermark_ms: int | None
+    is_end: bool
+
+
+class _Cursor(NamedTuple):
+    """Where fetching stands. Any change of course replaces it, which voids a fetch under way."""
+
+    buckets: frozenset[int]
+    paused: frozenset[int]
+    offsets: Offsets
+    progress: _Progress
+    caught_up_with: QueueState | None = None  # every row of this state has been fetched
+
+
+_NO_PROGRESS = _Progress(0, None, is_end=False)
+
+
+class Tail:
+    """One thread calls `fetch`, which does all the I/O; another may call the rest at the same time."""
+
+    def __init__(self, log: Log, names: Sequence[str] | None, prefetch_bytes: int) -> None:
+        self._log, self._prefetch_bytes = log, prefetch_bytes
+        self._selection = Selection(log, names)
+        self._rescales = Rescales(log)
+        self._every_bucket = 0  # how many that was, for a reader of all
+        self._lock = Lock()
+        self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
+        self._buffer: deque[Chunk | _Progress] = deque()
+        self._buffered_bytes = 0
+        self._reached = _NO_PROGRESS
+        self._served: dict[BucketId, int] = {}
+        self._fetches = 0
+        self._end: Snapshot | None = None
+        self._end_ms: int | None = None
+        self._hold_ms: int | None = None
+        self._stop: tuple[int | None, int, Snapshot | None] = (None, 0, None)  # sought, searched up to, found
+        self.delivered: dict[BucketId, int] = {}
+        self.shared_buckets: int | None = None  # how many its group has shared out, if it may get more
+        self.is_waiting_for_room = False
+        self.course = 0  # counts the changes of assignment, pause and position
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Of the rows that are fetched now. Those in the buffer may have an earlier one."""
+        return self._selection.schema
+
+    @property
+    def watermark_ms(self) -> int | None:
+        return self._reached.watermark_ms
+
+    @property
+    def is_at_end(self) -> bool:
+        """All rows up to the snapshot or watermark to stop at have been delivered."""
+        return self._reached.is_end
+
+    @property
+    def is_caught_up(self) -> bool:
+        return not self._buffer and self._reached.snapshot_id >= self._log.snapshots.head.id
+
+    @property
+    def buckets(self) -> frozenset[int]:
+        return self._cursor.buckets
+
+    @property
+    def has_room(self) -> bool:
+        return self._buffered_bytes <= self._prefetch_bytes // 2
+
+    def end_at(self, snapshot: Snapshot) -> None:
+        self._end = snapshot
+
+    def end_at_watermark(self, watermark_ms: int) -> None:
+        """End with the first snapshot whose watermark is at least this."""
+        self._end_ms = watermark_ms
+
+    def hold_at_watermark(self, watermark_ms: int | None) -> bool:
+        """For now, fetch no further than that snapshot. True if this is a change."""
+        before, self._hold_ms = self._hold_ms, watermark_ms
+        return before != watermark_ms
+
+    def assign(self, buckets: Collection[int], offsets: Offsets) -> None:
+        with self._lock:
+            self.delivered.update({key: offset for key, offset in offsets.items() if key.bucket in buckets})
+            self._restart(self._cursor.buckets.union(buckets), self._cursor.paused, _NO_PROGRESS)
+
+    def take_new_buckets(self) -> None:
+        """Also read the buckets that a rescale adds to those assigned."""
+        self._every_bucket = len(self._cursor.buckets)
+
+    def revoke(self, buckets: Collection[int]) -> None:
+        with self._lock:
+            self.delivered = {
+                key: offset for key, offset in self.delivered.items() if key.bucket not in buckets
+            }
+            kept = self._cursor.buckets.difference(buckets)
+            self._restart(kept, self._cursor.paused, self._reached if kept else _NO_PROGRESS)
+
+    def set_paused(self, buckets: Collection[int]) -> None:
+        with self._lock:
+            if frozenset(buckets) != self._cursor.paused:
+                self._restart(self._cursor.buckets, frozenset(buckets), self._reached)
+
+    def seek(self, offsets: Offsets) -> None:
+        self.assign(self._cursor.buckets, offsets)
+
+    def peek(self) -> Chunk | None:
+        """The next rows, which stay next until `advance`."""
+        with self._lock:
+            front = self._buffer[0] if self._buffer else None
+            return front if isinstance(front, Chunk) else None
+
+    def advance(self, count: int) -> None:
+        """Mark the first rows of the chunk from `peek` as delivered."""
+        with self._lock:
+            chunk = cast(Chunk, self._buffer.popleft())
+            self.delivered[chunk.bucket_id] = chunk.start + count
+            if count < chunk.rows.num_rows:
+                self._buffer.appendleft(
+                    chunk._replace(
+                        start=chunk.start + count, rows=chunk.rows.slice(count, len(chunk.rows) - count)
+                    )
+                )
+            else:
+                self._buffered_bytes -= chunk.held_bytes
+                self._pass_progress()
+
+    def fetch(self) -> bool:
+        """Read some of what the last known snapshot has beyond the buffer. False if there was nothing new."""
+        log, head = self._log, self._log.snapshots.head
+        self._follow_definition()  # after the head, so that it is at least as new
+        # Rows in buckets that nobody has yet may become ours, so no watermark or end passes them.
+        may_gain = self.shared_buckets is not None and self.shared_buckets < log.bucket_count()
+        cursor = self._cursor  # after that, as buckets are assigned before they are counted
+        self.is_waiting_for_room = True  # set first, so that room made meanwhile is not missed
+        if not self.has_room:
+            return False
+        self.is_waiting_for_room = False
+        if not cursor.buckets:
+            return False
+        target, is_end = self._target(head, cursor)
+        try:
+            state = log.state(target)
+        except MissingFileError:
+            if target is not head or log.snapshots.refresh() is head:
+                raise
+            return True  # the head that we knew has expired
+        log.require_offsets(state)
+        ends = state.ends() if cursor.caught_up_with is None else state.ends_since(cursor.caught_up_with)
+        unread = {
+            key: end
+            for key, end in ends.items()
+            if key.bucket in cursor.buckets and end > cursor.offsets.get(key, 0)
+        }
+        wanted = {key: end for key, end in unread.items() if key.bucket not in cursor.paused}
+        in_order = self._rescales.limited(cursor.offsets, wanted, head)
+        chunks = self._read(head, in_order, cursor.offsets) if in_order else []
+        offsets = {**cursor.offsets, **{chunk.bucket_id: chunk.end for chunk in chunks}}
+        is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
+        progress = before = self._after_resets(cursor.progress)
+        if not may_gain:
+            progress = self._progress(
+                cursor._replace(progress=before), offsets, target, is_end=is_end, is_caught_up=is_caught_up
+            )
+        with self._lock:
+            if cursor is self._cursor:
+                self._cursor = cursor._replace(
+                    offsets=offsets,
+                    progress=progress,
+                    caught_up_with=state if is_caught_up else cursor.caught_up_with,
+                )
+                self._buffer.extend(chunks if before == cursor.progress else [before, *chunks])
+                self._buffered_bytes += sum(chunk.held_bytes for chunk in chunks)
+                if self._buffer and isinstance(self._buffer[-1], _Progress):
+                    self._buffer.pop()
+                self._buffer.append(progress)
+                self._pass_progress()
+                return bool(chunks) or progress != cursor.progress
+        return True
+
+    @property
+    def can_read_ahead(self) -> bool:
+        return self._cursor.caught_up_with is not None and self.has_room
+
+    def read_ahead(self, coming: Sequence[Snapshot]) -> None:
+        """Spare `fetch` the reads for commits that are not yet certain. Nothing is delivered because of this."""
+        cursor, manifests = self._cursor, self._log.manifests
+        if not self.can_read_ahead:
+            return
+        with suppress(QueueTablesError):  # `fetch` will meet it again, if it matters
+            if STATE_PROPERTY in coming[-1].properties:
+                self._log.stored_state(coming[-1])
+            appends = [one.delta_manifest_list for one in coming if one.commit_kind == "APPEND"]
+            files = (entry.file for entry in manifests.entries(manifests.in_lists(appends)))
+            buckets = cursor.buckets - cursor.paused
+            self._selection.source.read_ahead([file for file in files if file.bucket_id.bucket in buckets])
+
+    def _follow_definition(self) -> None:
+        self._selection.follow()
+        if 0 < self._every_bucket < (limit := self._log.definition.bucket_limit):
+            with self._lock:
+                cursor, new, self._every_bucket = self._cursor, range(self._every_bucket, limit), limit
+                self._cursor = cursor._replace(buckets=cursor.buckets.union(new), caught_up_with=None)
+
+    def _target(self, head: Snapshot, cursor: _Cursor) -> tuple[Snapshot, bool]:
+        """The snapshot to read up to, and whether reading ends there."""
+        log, limit = self._log, self._end or head
+        stop = self._first_to_stop_at(limit)
+        if stop is not None and self._hold_ms is not None:
+            # What has been consumed is not held back, or a resuming reader would step through it all again.
+            consumed_id = cursor.progress.snapshot_id or (
+                first_unconsumed(log, cursor.offsets, stop.id, limit, cursor.buckets) - 1
+            )
+            if consumed_id > stop.id:
+                stop = log.snapshots.get(consumed_id) or stop
+        if stop is None or (stop.id == limit.id and self._end is not None):
+            return limit, self._end is not None
+        return stop, self._end_ms is not None and (stop.watermark or 0) >= self._end_ms
+
+    def _first_to_stop_at(self, limit: Snapshot) -> Snapshot | None:
+        """The first snapshot that reaches the watermark to end or hold at. Goes on from the last search."""
+        stop_ms = min((ms for ms in (self._end_ms, self._hold_ms) if ms is not None), default=None)
+        if stop_ms is None:
+            return None
+        sought, searched, found = self._stop
+        if sought != stop_ms:
+            is_later = sought is not None and sought < stop_ms
+            searched, found = ((found.id - 1 if found else searched) if is_later else 0), None
+        found = found or first_reaching_watermark(self._log, stop_ms, searched + 1, limit.id)
+        self._stop = stop_ms, limit.id, found
+        return found
+
+    def _read(self, head: Snapshot, wanted: Offsets, offsets: Offsets) -> list[Chunk]:
+        log, source = self._log, self._selection.source
+        self._fetches += 1
+        keys = sorted(wanted, key=lambda key: (source.priority(key), self._served.get(key, 0), key))[
+            :_FILES_PER_FETCH
+        ]
+        is_large = sum(wanted[key] - offsets.get(key, 0) for key in keys) > _THREADS_ABOVE_ROWS
+        width = 8 if log.storage.remote and not is_large else CPU_WIDTH if is_large else 1
+        room = self._prefetch_bytes - self._buffered_bytes
+        quota, max_files = room // len(keys), _FILES_PER_FETCH // len(keys)
+        if len(keys) > 1 and not log.definition.is_keyed:
+            log.files_from(head)  # once, rather than in each thread
+
+        def read(key: BucketId) -> list[Chunk]:
+            start = offsets.get(key, 0)
+            return _gather(
+                source.read(head, key, start, wanted[key], max_files), room if start < 0 else quota
+            )
+
+        chunks: list[Chunk] = []
+        while keys and room > 0:
+            wave, keys = keys[:width], keys[width:]
+            for chunk in chain.from_iterable(log.runtime.map(read, wave)):
+                self._served[chunk.bucket_id] = self._fetches
+                chunks.append(self._selection.shaped(chunk))
+                room -= chunk.held_bytes
+        return chunks
+
+    def _progress(
+        self, cursor: _Cursor, offsets: Offsets, target: Snapshot, *, is_end: bool, is_caught_up: bool
+    ) -> _Progress:
+        log, before = self._log, cursor.progress
+        reached: Snapshot | None = target
+        if not is_caught_up:
+            if target.watermark is None:
+                return before._replace(is_end=False)  # with no watermark to report, a search is of no use
+            next_id = first_unconsumed(log, offsets, before.snapshot_id + 1, target, cursor.buckets)
+            reached = log.snapshots.get(next_id - 1)
+        if reached is None or not (is_caught_up or is_consumed(log, reached, offsets, cursor.buckets)):
+            return before._replace(is_end=False)
+        reached_ms = watermark_as_of(log.known_state(), reached.id, reached.watermark)
+        watermark_ms = highest(before.watermark_ms, reached_ms)
+        return _Progress(reached.id, watermark_ms, is_end and reached is target)
+
+    def _after_resets(self, progress: _Progress) -> _Progress:
+        """A reset of the table's watermark takes ours back, ahead of the rows that follow it."""
+        watermark_ms = watermark_as_of(self._log.known_state(), progress.snapshot_id, progress.watermark_ms)
+        return progress._replace(watermark_ms=watermark_ms)
+
+    def _restart(self, buckets: frozenset[int], paused: frozenset[int], reached: _Progress) -> None:
+        self.course += 1
+        self._buffer.clear()
+        self._buffered_bytes = 0
+        self._reached = reached._replace(is_end=False)
+        self._cursor = _Cursor(buckets, paused, dict(self.delivered), self._reached)
+
+    def _pass_progress(self) -> None:
+        while self._buffer and (isinstance(front := self._buffer[0], _Progress) or front.start == front.end):
+            if isinstance(front, _Progress):
+                self._reached = front
+            else:
+                self.delivered[front.bucket_id] = front.start
+            self._buffer.popleft()
+
+
+def _gather(chunks: Iterator[Chunk], quota_bytes: int) -> list[Chunk]:
+    """About `quota_bytes` of consecutive rows as one chunk, and the jump after them if there is one."""
+    taken, jumps, size_bytes = [], [], 0
+    for chunk in chunks:
+        if chunk.start == chunk.end:
+            jumps.append(chunk)
+            break
+        taken.append(chunk)
+        size_bytes += chunk.rows.get_total_buffer_size()
+        if size_bytes >= quota_bytes:
+            break
+    if not taken:
+        return jumps
+    rows = concatenated([chunk.rows for chunk in taken])
+    return [taken[0]._replace(rows=rows, held_bytes=size_bytes), *jumps]

@@ -1,0 +1,112 @@
+"""Bringing staged rows to a schema or a number of buckets that came into force before their commit."""
+
+from collections.abc import Iterator, Sequence
+from functools import singledispatch
+
+import numpy as np
+import pyarrow as pa
+
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.datafiles.file_reader import FileReader
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.write.routing import Integers
+from queue_tables.core.write.staging import Staged, Stager, gathered
+from queue_tables.errors import (
+    CommitFailedError,
+    InvalidRecordError,
+    MissingFileError,
+    UnsupportedFeatureError,
+)
+from queue_tables.format.manifest import DataFile
+from queue_tables.format.schema import TableSchema
+
+
+def needs_restaging(log: Log, staged: Staged, definition: Definition) -> bool:
+    """An append table's files are read by column id, so most changes leave them good."""
+    schema_ids = {file.schema_id for file in staged.files} | {
+        last.schema_id for last in [staged.last] if last
+    }
+    return any(
+        definition.is_keyed or not _reads_the_same(log.schemas.get(schema_id), definition.schema)
+        for schema_id in schema_ids - {definition.schema.id}
+    )
+
+
+def restaged(log: Log, stager: Stager, staged: Staged) -> Staged:
+    """The same rows, staged anew. The old files are left to the caller."""
+    fresh, last = Staged(is_routed_by_hand=staged.is_routed_by_hand), staged.last
+    try:
+        restage_files(log, stager, staged.files[: last.first_file] if last else staged.files, fresh)
+        fresh.max_event_ms, fresh.late_rows = staged.max_event_ms, staged.late_rows
+        if last is not None:
+            rows = _carried_over(last.rows, log.schemas.get(last.schema_id), stager)
+            stager.add(fresh, rows, _still_there(stager, last.chosen))
+    except BaseException as error:
+        stager.discard(fresh)
+        if isinstance(error, InvalidRecordError | UnsupportedFeatureError):
+            problem = f"Nothing was stored in {log.name}, as its schema changed before the commit. {error}"
+            raise CommitFailedError(problem) from error
+        if isinstance(error, MissingFileError):
+            draft = Draft(log, log.latest()[0])
+            for file in staged.files:
+                draft.check_not_swept(file.name)
+        raise
+    return fresh
+
+
+@singledispatch
+def restage_files(log: Log, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
+    """Stage the rows of written files, in the same order for each key."""
+    reader = FileReader(log, stager.definition, stager.definition.visible.names)
+
+    def pieces(bucket: int) -> Iterator[pa.Table]:
+        for file in files:
+            if file.bucket_id.bucket == bucket:
+                yield from reader.read_files([file], file.start, file.end)
+
+    for bucket in sorted({file.bucket_id.bucket for file in files}):
+        for rows in gathered(pieces(bucket)):
+            chosen = np.full(len(rows), bucket) if fresh.is_routed_by_hand else None
+            stager.add(fresh, rows, _still_there(stager, chosen))
+            stager.write_out(fresh)
+
+
+def _reads_the_same(written: TableSchema, current: TableSchema) -> bool:
+    for column in written.columns:
+        target = current.columns_by_id.get(column.id)
+        if target is None and column.name in current.field_ids:
+            return False
+        if target is not None and column.type.arrow == pa.int64() and target.type.arrow == pa.float64():
+            return False
+    return written.options.get("bucket") == current.options.get("bucket")
+
+
+def _still_there(stager: Stager, chosen: Integers | None) -> Integers | None:
+    buckets = stager.definition.options.buckets
+    if chosen is not None and chosen.max() >= buckets:
+        raise InvalidRecordError(
+            None, f"was sent to bucket {chosen.max()}, but there are now {buckets} buckets."
+        )
+    return chosen
+
+
+def _carried_over(rows: pa.Table, written: TableSchema, stager: Stager) -> pa.Table:
+    """By column id; but a value for a column that was dropped and added again is meant for the new one."""
+    current, target = stager.definition.schema, stager.to_arrow([]).schema
+    names = {
+        current.columns_by_id[column.id].name
+        if column.id in current.columns_by_id
+        else column.name: column.name
+        for column in sorted(written.columns, key=lambda column: column.id in current.columns_by_id)
+    }
+    columns = []
+    for field in target:
+        name = names.get(field.name) if field.name in current.field_ids else field.name
+        try:
+            columns.append(pa.nulls(len(rows), field.type) if name is None else rows[name].cast(field.type))
+        except pa.ArrowException as error:
+            raise InvalidRecordError(
+                field.name, f"is now {field.type}, which a value does not fit."
+            ) from error
+    return pa.Table.from_arrays(columns, schema=target)

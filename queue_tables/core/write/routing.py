@@ -1,0 +1,172 @@
+"""Which partition and bucket each row goes to."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from queue_tables.arguments import checked_integer
+from queue_tables.core.metadata.definition import ROUTE_COLUMN, Definition
+from queue_tables.errors import InvalidArgumentError, InvalidRecordError
+from queue_tables.format.binary_row import EMPTY_ROW, encode_row
+from queue_tables.format.bucket_hash import bucket_ids, route_values
+from queue_tables.format.kafka_hash import kafka_partitions
+from queue_tables.format.manifest import BucketId
+from queue_tables.format.partitions import partition_path
+from queue_tables.rows.buffers import array_of, numbers_of, validity
+from queue_tables.runtime import Runtime
+from queue_tables.storage.base import NOT_IN_XML
+
+Integers = NDArray[np.integer[Any]]
+ANY_BUCKET = -1
+
+_MAX_FOLDER_NAME_BYTES = 255
+
+
+class Share(NamedTuple):
+    """The rows of a batch that go to one bucket, as ascending indices."""
+
+    bucket_id: BucketId
+    rows: Integers
+
+
+def rows_of(rows: pa.Table, share: Share) -> pa.Table:
+    first, count = int(share.rows[0]), len(share.rows)
+    if share.rows[-1] - first + 1 == count:
+        return rows if count == len(rows) else rows.slice(first, count)
+    taken, start = [], 0
+    for batch in rows.to_batches():  # Arrow would join the chunks first, for every share
+        low, high = np.searchsorted(share.rows, [start, start + len(batch)])
+        taken.append(batch.take(array_of(share.rows[low:high] - start, pa.int64())))
+        start += len(batch)
+    return pa.Table.from_batches(taken, rows.schema)
+
+
+def in_few_chunks(rows: pa.Table, shares: Sequence[Share]) -> pa.Table:
+    """Taking from each chunk for each share costs more than joining them, unless they are large."""
+    chunks = max(column.num_chunks for column in rows.columns)
+    return rows if len(shares) < 2 or chunks * len(shares) * 1000 <= len(rows) else rows.combine_chunks()
+
+
+class Router:
+    def __init__(self, definition: Definition, runtime: Runtime, *, is_remote: bool = False) -> None:
+        self._definition, self._runtime, self._is_remote = definition, runtime, is_remote
+        self._buckets = max(1, definition.options.buckets)  # dynamic buckets are chosen at the commit
+        self._next_bucket = int.from_bytes(runtime.random_bytes(2)) % self._buckets
+        visible = definition.visible
+        self.text_partitions = [
+            (name, visible.get_field_index(name))
+            for name in definition.schema.partition_keys
+            if pa.types.is_string(visible.field(name).type)
+        ]
+
+    def checked_bucket(self, bucket: int) -> int:
+        if not self._definition.has_route_column:
+            raise InvalidArgumentError(
+                f"The bucket key decides the bucket in table {self._definition.name}. Leave `bucket` out."
+            )
+        return checked_integer("bucket", bucket, 0, self._buckets - 1)
+
+    def check_record(self, values: Sequence[Any]) -> None:
+        """Refuse now what would later fail the whole commit."""
+        for name, index in self.text_partitions:
+            self._check_partition(name, values[index])
+
+    def check_rows(self, rows: pa.Table) -> None:
+        for name, index in self.text_partitions:
+            for value in pc.unique(rows.column(index)).to_pylist():
+                self._check_partition(name, value)
+
+    def split(self, rows: pa.Table, chosen: Integers | None) -> tuple[pa.Table, list[Share]]:
+        """The rows as they are stored, and each bucket's share. `chosen` has a bucket or ANY_BUCKET per row."""
+        if self._definition.has_route_column:
+            buckets = self._route_without_key(rows, chosen)
+            routes = array_of(route_values(self._buckets)[buckets], pa.int32())
+            stored = self._definition.schema.arrow
+            place = stored.get_field_index(ROUTE_COLUMN)  # columns that were added later follow it
+            rows = self._with_timestamps(rows).add_column(place, stored.field(place), routes)
+        elif self._buckets == 1:
+            buckets = np.zeros(rows.num_rows, np.int32)
+        else:
+            buckets = bucket_ids([rows.column(name) for name in self._definition.bucket_key], self._buckets)
+        groups = (
+            _group(self._partition_codes(rows, buckets)) if rows.num_rows > 1 else [np.zeros(1, np.int64)]
+        )
+        return rows, [
+            Share(BucketId(self._partition(rows, group[0]), int(buckets[group[0]])), group)
+            for group in groups
+        ]
+
+    def _check_partition(self, name: str, value: str | None) -> None:
+        _check_folder_name(name, value)
+        if self._is_remote and value and not NOT_IN_XML.isdisjoint(value):
+            raise InvalidRecordError(
+                name,
+                f"names a partition's folder, and an object store cannot list the U+FFFE or U+FFFF in {value!r}. "
+                "Remove that character, which is usually a byte-order mark that was decoded wrongly.",
+            )
+
+    def _route_without_key(self, rows: pa.Table, chosen: Integers | None) -> Integers:
+        buckets = np.full(rows.num_rows, ANY_BUCKET, np.int32) if chosen is None else chosen.astype(np.int32)
+        if self._definition.options.routing == "kafka":
+            keys = rows.column("key")
+            has_key = np.concatenate([validity(chunk) for chunk in keys.chunks])
+            by_key = buckets.copy()
+            by_key[has_key] = kafka_partitions(keys.drop_null() if keys.null_count else keys, self._buckets)
+            buckets = np.where(buckets == ANY_BUCKET, by_key, buckets)
+        free = np.flatnonzero(buckets == ANY_BUCKET)
+        if count := len(free):
+            # Even runs of neighbouring rows, going on from where the last batch stopped.
+            used = min(count, self._buckets)
+            buckets[free] = (self._next_bucket + np.arange(count) * used // count) % self._buckets
+            self._next_bucket = (self._next_bucket + used) % self._buckets
+        return buckets
+
+    def _with_timestamps(self, rows: pa.Table) -> pa.Table:
+        """As with Kafka, a record without a timestamp gets the time of writing."""
+        if self._definition.options.routing != "kafka" or not rows.column("timestamp").null_count:
+            return rows
+        index, field = rows.schema.get_field_index("timestamp"), rows.schema.field("timestamp")
+        now = array_of(np.array([self._runtime.now_ms() * 1000]), field.type)[0]
+        return rows.set_column(index, field, pc.coalesce(rows.column(index), now))
+
+    def _partition_codes(self, rows: pa.Table, buckets: Integers) -> Integers:
+        """A number that is equal for rows of the same partition and bucket."""
+        codes = buckets
+        for name in self._definition.schema.partition_keys:
+            encoded = pc.dictionary_encode(rows.column(name).combine_chunks(), null_encoding="encode")
+            codes = codes.astype(np.int64) * len(encoded.dictionary) + numbers_of(encoded.indices)
+            if codes.max() >= 2**31:
+                codes = np.unique(codes, return_inverse=True)[1]
+        return codes
+
+    def _partition(self, rows: pa.Table, row: int) -> bytes:
+        keys = self._definition.schema.partition_keys
+        if not keys:
+            return EMPTY_ROW
+        return encode_row([rows.column(name)[row].as_py() for name in keys], self._definition.partition_types)
+
+
+def _group(codes: Integers) -> list[Integers]:
+    if codes.max() < 2**16:
+        codes = codes.astype(np.uint16)  # which numpy sorts in linear time
+    order = np.argsort(codes, kind="stable")
+    ordered = codes[order]
+    return np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)
+
+
+def _check_folder_name(name: str, value: str | None) -> None:
+    if value is None or 4 * (len(name) + len(value)) < _MAX_FOLDER_NAME_BYTES:
+        return
+    if (
+        len(partition_path([name], [value[:_MAX_FOLDER_NAME_BYTES]], [pa.string()]).encode()) - 1
+        > _MAX_FOLDER_NAME_BYTES
+    ):
+        raise InvalidRecordError(
+            name,
+            f"names a partition's folder, which takes at most {_MAX_FOLDER_NAME_BYTES} bytes, and "
+            f"{value[:40]!r}... is too long for that. Shorten it.",
+        )

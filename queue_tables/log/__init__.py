@@ -1,1 +1,0 @@
-"""The ordered log: commits, snapshots, offsets, planning and reading, and consumer positions."""

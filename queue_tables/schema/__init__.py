@@ -1,0 +1,1 @@
+"""Creating and altering a table's columns, options and buckets."""

@@ -1,0 +1,325 @@
+"""Changing a table's columns, options and number of buckets.
+
+Each change is checked against the snapshot that it is committed on, so no write can slip in between.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from queue_tables.arguments import checked_columns, checked_integer
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline, commit
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.pins.tags import read_tag, read_tags
+from queue_tables.core.read.scan import Scan, new_scan
+from queue_tables.errors import (
+    AggregateError,
+    AlreadyExistsError,
+    CommitFailedError,
+    CommitUnknownError,
+    InvalidArgumentError,
+    MergeConflictError,
+    MissingFileError,
+    QueueTablesError,
+    StorageError,
+)
+from queue_tables.format.declare import declare_schema
+from queue_tables.format.manifest import DataFile
+from queue_tables.format.schema import TableSchema
+from queue_tables.format.types import Column, column_from_arrow
+from queue_tables.format.widening import is_widening
+from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.rewriting import Regrouping
+from queue_tables.keyed.rules import with_counts_as_sums
+from queue_tables.maintenance.maintainer import Maintainer
+from queue_tables.maintenance.removal import refuse_if_unconsumed
+from queue_tables.options import MAX_BUCKETS, MOST_BUCKETS, with_options
+from queue_tables.runtime import Deadline
+from queue_tables.schema.column_options import (
+    check_fixed_options,
+    check_free_column,
+    check_new_groups,
+    options_without,
+    with_new_name,
+)
+from queue_tables.schema.new_tables import check_option_values, check_schema
+
+_EXACT_IN_A_DOUBLE = 2**53
+_RESCALE_ATTEMPTS = 3
+
+
+class _NoChangeError(QueueTablesError):
+    pass
+
+
+def add_columns(
+    log: Log, types: Mapping[str, Any], options: Mapping[str, object], *, exist_ok: bool = False
+) -> None:
+    fields = declare_schema(types)
+    check_option_values(options)
+
+    def change(draft: Draft) -> TableSchema:
+        schema, names = draft.definition.schema, draft.definition.visible.names
+        new = [field for field in fields if not (exist_ok and field.name in names)]
+        for field in new:
+            _check_name_is_free(draft, field.name)
+            if not field.nullable:
+                raise InvalidArgumentError(
+                    f"Column {field.name!r} cannot be NOT NULL: the stored rows have no value for it."
+                )
+        ids = itertools.count(schema.highest_field_id + 1)
+        columns = (*schema.columns, *(column_from_arrow(field, ids) for field in new))
+        stored = with_options(schema.options, options, draft.definition.is_keyed)
+        others = stored
+        for field in new:
+            others = options_without(others, field.name)
+        if others != schema.options:
+            raise InvalidArgumentError(
+                "`options` may only be about the new column. Change others with `set_options`."
+            )
+        check_new_groups(schema.options, stored, names)
+        stored = with_counts_as_sums(stored, [field.name for field in new])
+        return replace(schema, columns=columns, highest_field_id=next(ids) - 1, options=stored)
+
+    _commit_schema(log, change)
+
+
+def rename_column(log: Log, old: str, new: str) -> None:
+    declare_schema({new: int})
+
+    def change(draft: Draft) -> TableSchema:
+        column, schema = _free_column(draft, old, "renamed"), draft.definition.schema
+        _check_name_is_free(draft, new, but_for=old)
+        return replace(
+            _with(schema, replace(column, name=new)), options=with_new_name(schema.options, old, new)
+        )
+
+    _commit_schema(log, change)
+
+
+def drop_column(log: Log, name: str) -> None:
+    def change(draft: Draft) -> TableSchema:
+        column, schema = _free_column(draft, name, "dropped"), draft.definition.schema
+        if len(draft.definition.visible) == 1:
+            raise InvalidArgumentError(f"Column {name!r} cannot be dropped, as it is the table's only one.")
+        is_last_value = len(schema.columns) == len(schema.primary_keys) + 1
+        if is_last_value and draft.definition.options.merge_engine in ("aggregation", "partial-update"):
+            raise InvalidArgumentError(
+                f"Column {name!r} cannot be dropped, as it is the last outside the key. Add another first."
+            )
+        columns = tuple(other for other in schema.columns if other is not column)
+        return replace(schema, columns=columns, options=options_without(schema.options, name))
+
+    _commit_schema(log, change)
+
+
+def widen_column(log: Log, name: str, declared: Any) -> None:
+    new = declare_schema({name: declared}).field(0)
+
+    def change(draft: Draft) -> TableSchema:
+        column = _free_column(draft, name, "given another type")
+        old = column.arrow
+        if not is_widening(old.type, new.type) or old.nullable > new.nullable:
+            raise InvalidArgumentError(
+                f"Column {name!r} cannot go from {old.type} to {new.type}{'' if new.nullable else ' not null'}, "
+                "which does not hold all its values. Add a column of that type instead."
+            )
+        if (old.type, new.type) == (pa.int64(), pa.float64()):
+            _check_exact_as_doubles(log, draft, name)
+        kind = column.type if old.type == new.type else column_from_arrow(new, itertools.count()).type
+        return _with(draft.definition.schema, replace(column, type=replace(kind, nullable=new.nullable)))
+
+    _commit_schema(log, change)
+
+
+def set_options(log: Log, options: Mapping[str, object]) -> None:
+    check_option_values(options, allow_none=True)
+
+    def change(draft: Draft) -> TableSchema:
+        schema = draft.definition.schema
+        stored = with_options(schema.options, options, draft.definition.is_keyed)
+        check_fixed_options(schema.options, stored)
+        return replace(schema, options=stored)
+
+    _commit_schema(log, change, given=[key for key, value in options.items() if value is not None])
+
+
+def rescale(log: Log, maintainer: Maintainer, buckets: int, *, force: bool) -> None:
+    log.snapshots.refresh()  # the last change may have no file yet
+    buckets, definition = checked_integer("buckets", buckets, 1, MAX_BUCKETS), log.schemas.refresh()
+    if definition.is_dynamic:
+        raise InvalidArgumentError(f"Table {log.name} has dynamic buckets, which grow by themselves.")
+
+    def check(state: QueueState) -> None:
+        if (
+            not force and definition.options.routing != "keyless"
+        ):  # or a key's new rows could overtake its old
+            refuse_if_unconsumed(log, state.ends())
+
+    def change(draft: Draft) -> TableSchema:
+        schema, most = draft.definition.schema, draft.definition.bucket_limit
+        if draft.definition.options.buckets == buckets:
+            return schema
+        check(draft.state)
+        options = {key: value for key, value in schema.options.items() if key != MOST_BUCKETS}
+        return replace(
+            schema,
+            options=options
+            | {"bucket": str(buckets)}
+            | ({MOST_BUCKETS: str(most)} if most > buckets else {}),
+        )
+
+    if not isinstance(log, KeyedLog):
+        return _commit_schema(log, change)
+    if definition.options.buckets == buckets:
+        return None  # a commit could meet another number, and change it without moving the rows
+    check(log.latest()[1])  # before the long work too
+    if definition.looks_up_on_write and any(file.level == 0 for file in log.latest_files()):
+        maintainer.compact(full=True)
+    for _ in range(_RESCALE_ATTEMPTS):
+        try:
+            with maintainer.paused() as on_progress:
+                return _regroup(log, buckets, change, on_progress)
+        except (MergeConflictError, MissingFileError) as error:
+            cause: QueueTablesError = error
+        except AggregateError as error:  # the newest records do not fit without the older ones
+            maintainer.compact(full=True)
+            cause = error
+    raise CommitFailedError(
+        f"Table {log.name} was not rescaled, as writers kept compacting it meanwhile. Pause them, and try again."
+    ) from cause
+
+
+def _regroup(
+    log: KeyedLog, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
+) -> None:
+    deadline = CommitDeadline(log)
+    with Rewrites(log, deadline) as rewrites:
+        with deadline.working():
+            regrouping = Regrouping(log, rewrites, buckets, on_progress)
+
+        def change_with_files(draft: Draft) -> TableSchema:
+            if (schema := change(draft)) is draft.definition.schema:
+                raise MergeConflictError
+            with rewrites.attempt():
+                regrouping.apply(draft)
+            return schema
+
+        _commit_schema(log, change_with_files, deadline=deadline)
+
+
+def _commit_schema(
+    log: Log,
+    change: Callable[[Draft], TableSchema],
+    given: Iterable[str] = (),
+    deadline: CommitDeadline | None = None,
+) -> None:
+    def announce(draft: Draft) -> bool:
+        if (schema := change(draft)) == draft.definition.schema:
+            raise _NoChangeError
+        check_schema(schema, given)
+        draft.next_schema = replace(schema, id=schema.id + 1, time_ms=draft.time_ms)
+        return _gives_records_another_meaning(log, draft.definition.schema, schema)
+
+    log.schemas.refresh()
+    try:
+        snapshot_id, must_reach_writers = commit(log, announce, deadline)
+    except _NoChangeError:
+        return
+    _store_schema_file(log, snapshot_id)
+    if must_reach_writers:
+        log.runtime.sleep(log.schemas.trusted_seconds)
+
+
+def _gives_records_another_meaning(log: Log, old: TableSchema, new: TableSchema) -> bool:
+    """Whether a column gets another type, or a name that an earlier column had."""
+    for column in new.columns:
+        before = old.columns_by_id.get(column.id)
+        if before is not None and before.type != column.type:
+            return True
+        if before is None or before.name != column.name:
+            ids = {log.schemas.get(one).field_ids.get(column.name) for one in range(old.id + 1)}
+            if ids - {None, column.id}:
+                return True
+    return False
+
+
+def _store_schema_file(log: Log, snapshot_id: int) -> None:
+    """Whoever opens the table goes by that file, so a change is not reported as made before it exists."""
+    deadline = Deadline(log.runtime)
+    while True:
+        try:
+            if snapshot := log.snapshots.get(snapshot_id):  # or its successor has written the file
+                log.schemas.store_announced(snapshot)
+            return
+        except StorageError as error:
+            if not (error.retriable and deadline.remaining):
+                raise CommitUnknownError(
+                    f"The change to {log.name} is committed, but may not show before its next commit. {error}"
+                ) from error
+            deadline.back_off()
+
+
+def _free_column(draft: Draft, name: str, action: str) -> Column:
+    definition = draft.definition
+    checked_columns("name", [name], definition.visible.names)
+    check_free_column(definition, name, action)
+    return definition.schema.columns_by_id[definition.schema.field_ids[name]]
+
+
+def _with(schema: TableSchema, column: Column) -> TableSchema:
+    return replace(schema, columns=tuple(column if old.id == column.id else old for old in schema.columns))
+
+
+def _check_name_is_free(draft: Draft, name: str, but_for: str | None = None) -> None:
+    for other in draft.definition.visible.names:
+        if other.lower() == name.lower() and other != but_for:
+            raise AlreadyExistsError(
+                f"Table {draft.definition.name} has a column {other!r}. Choose another name."
+            )
+
+
+def _check_exact_as_doubles(log: Log, draft: Draft, name: str) -> None:
+    beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
+    may_round = any(map(Scan(log, draft.definition, [name], beyond).may_match, _readable_files(log, draft)))
+    rule = log.rules.fields.get(name) if isinstance(log, KeyedLog) else None
+    if (
+        not may_round and rule is not None and rule.function in ("sum", "product")
+    ):  # no file need hold the result
+        merged = new_scan(log, draft.definition, [name], beyond)
+        may_round = any(merged.batches(merged.plan(log.files(draft.parent))))
+    if may_round:
+        scale = (
+            0 if rule is not None and rule.function == "product" else 18
+        )  # a product takes no decimal places
+        raise InvalidArgumentError(
+            f"Column {name!r} cannot become a double: its files may hold integers beyond 2**53, which would be "
+            f"rounded. Widen it to 'DECIMAL(38, {scale})' instead. If only old snapshots or tags have them, "
+            "remove those."
+        )
+
+
+def _readable_files(log: Log, draft: Draft) -> Iterator[DataFile]:
+    """Those that a read, a rollback or `changes` can meet under the newest schema: of any snapshot or tag."""
+    yield from log.files(draft.parent)
+    earliest_id = log.snapshots.earliest_id()
+    for snapshot_id in range(earliest_id, draft.id):
+        if snapshot := log.snapshots.get(snapshot_id):
+            with suppress(MissingFileError):  # it has expired
+                yield from (entry.file for entry in log.manifests.changelog(snapshot))
+                delta = log.manifests.delta(snapshot)
+                yield from (entry.file for entry in delta if snapshot_id > earliest_id or not entry.is_delete)
+    for tag in read_tags(log):  # last, as a snapshot that expired meanwhile may have been tagged first
+        try:
+            yield from log.files(tag.snapshot)
+        except MissingFileError:
+            if read_tag(log, tag.name) == tag:  # or it has been deleted meanwhile
+                raise
