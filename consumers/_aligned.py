@@ -58,7 +58,7 @@ class AlignedConsumer:
         ]
         if not self._parts or len({part.table.location for part in self._parts}) < len(self._parts):
             raise InvalidArgumentError("`tables` must be a list of different tables.")
-        self._runtime = self._parts[0].log.runtime
+        self._runtime = self._parts[0].store.runtime
         self._last_news: dict[Subscription, tuple[object, float]] = {}
         self._current = self._parts[0]
         self._watermark_ms = _NO_WATERMARK

@@ -120,11 +120,11 @@ class Consumer:
     ) -> None:
         """Go to an `offset` in one bucket; or, in one bucket or all, `to` a place given like `start`."""
         self._subscription.require_open()
-        log, timeout = self._subscription.log, self._subscription.timeout
+        store, timeout = self._subscription.store, self._subscription.timeout
         if (offset is None) == (to is None) or (bucket is None and (to is None or partition is not None)):
             raise InvalidArgumentError("`seek` takes a `bucket` and an `offset`, or else `to`.")
         if to is not None:
-            offsets = await in_thread(log, partial(offsets_at, log, checked_start("to", to)), timeout)
+            offsets = await in_thread(store, partial(offsets_at, store, checked_start("to", to)), timeout)
             self._delivery.settle()
             keys = (
                 {*offsets, *self._delivery.tail.delivered}
@@ -133,11 +133,13 @@ class Consumer:
             )
             self._delivery.seek({key: offsets.get(key, 0) for key in keys})
         elif bucket is not None and offset is not None:
-            starts, (_, state) = await in_thread(log, lambda: (earliest_offsets(log), log.latest()), timeout)
+            starts, (_, state) = await in_thread(
+                store, lambda: (earliest_offsets(store), store.latest()), timeout
+            )
             bucket_id = self._own(bucket, partition)
             start, end = starts.get(bucket_id, 0), state.range_of(bucket_id).end
             if checked_integer("offset", offset, 0, end) < start:
-                raise log.offset_gone(bucket_id, offset, start)
+                raise store.offset_gone(bucket_id, offset, start)
             self._delivery.seek({bucket_id: int(offset)})
 
     def position(self, bucket: int, partition: Mapping[str, Any] | None = None) -> int | None:
@@ -150,17 +152,19 @@ class Consumer:
     async def lag(self) -> int:
         """How many rows of this consumer's buckets have not been handed out yet."""
         self._subscription.require_open()
-        log, tail = self._subscription.log, self._delivery.tail
+        store, tail = self._subscription.store, self._delivery.tail
         self._delivery.settle()
         offsets, buckets = dict(tail.delivered), tail.buckets
 
         def count() -> int:
-            ends = log.latest()[1].ends().items()
+            ends = store.latest()[1].ends().items()
             return sum(
-                rows_behind(log, key, offsets.get(key, 0), end) for key, end in ends if key.bucket in buckets
+                rows_behind(store, key, offsets.get(key, 0), end)
+                for key, end in ends
+                if key.bucket in buckets
             )
 
-        return await in_thread(log, count, self._subscription.timeout)
+        return await in_thread(store, count, self._subscription.timeout)
 
     def pause(self, *buckets: int) -> None:
         """Hand out nothing from these buckets, or from any, until `resume`. Their leases are kept."""
@@ -255,7 +259,7 @@ class Consumer:
         )
 
     def _own(self, bucket: int, partition: Mapping[str, Any] | None) -> BucketId:
-        bucket_id = self._subscription.log.definition.bucket_id(bucket, partition)
+        bucket_id = self._subscription.store.definition.bucket_id(bucket, partition)
         if bucket_id.bucket not in self.assignment:
             raise InvalidArgumentError(
                 f"Bucket {bucket} is not among this consumer's: {sorted(self.assignment)}."

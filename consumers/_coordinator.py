@@ -15,7 +15,7 @@ from consumers._heartbeat import Heartbeat
 from consumers._hooks import HookCaller
 from consumers._threads import ended, failure_of, in_thread, notifier
 from queue_tables.core.groups.member import GroupMember, Membership
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets
 from queue_tables.errors import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
 
@@ -27,17 +27,17 @@ class Coordinator:
 
     def __init__(
         self,
-        log: Log,
+        store: TableStore,
         member: GroupMember,
         delivery: Delivery,
         hooks: HookCaller,
         timeout: float,
         on_change: Callable[[], None],
     ) -> None:
-        self._log, self.member, self._delivery = log, member, delivery
+        self._store, self.member, self._delivery = store, member, delivery
         self._hooks = hooks
         self._timeout, self._on_change = timeout, on_change
-        self._monotonic = log.runtime.monotonic
+        self._monotonic = store.runtime.monotonic
         self._lapsed_at: float | None = None  # when a read first found that the leases had run out
         self.auto_commit = False
         self.needs_attention = False
@@ -77,7 +77,7 @@ class Coordinator:
             wake()
 
         self.heartbeat = Heartbeat(
-            self._log, self.member, commit_interval, ask_for_attention, notifier(self._on_change)
+            self._store, self.member, commit_interval, ask_for_attention, notifier(self._on_change)
         )
         await self._reconcile()
         self._task = asyncio.create_task(self._run())
@@ -110,7 +110,7 @@ class Coordinator:
         if self.auto_commit or not self._hooks.is_calling_task:
             self._delivery.mark_done()
         self.member.offer(self._delivery.marked_done, self._held)
-        await in_thread(self._log, self.member.flush, self._timeout, self._unknown_outcome)
+        await in_thread(self._store, self.member.flush, self._timeout, self._unknown_outcome)
         self._drop_lost()
         self.release_if_waiting()
         fenced, self._fenced = self._fenced, {}
@@ -140,11 +140,11 @@ class Coordinator:
         # The ID or the table may have gone, which need not have lost anything.
         cause: Exception | None = None
         try:
-            stored = await in_thread(self._log, self.member.leave, self._timeout, self._unknown_outcome)
+            stored = await in_thread(self._store, self.member.leave, self._timeout, self._unknown_outcome)
         except (FencedError, NotFoundError) as error:
             cause = error
         if self.heartbeat is not None:
-            await ended(self._log, self.heartbeat.thread)
+            await ended(self._store, self.heartbeat.thread)
         before = self.member.stored_by_me
         lost = {
             key.bucket for key, offset in done.items() if offset not in (stored.get(key), before.get(key, 0))
@@ -226,7 +226,7 @@ class Coordinator:
         elif now - self._lapsed_at > self._timeout:
             self._lapsed_at, cause = now, heartbeat.passing_error or "The store does not answer."
             raise DeadlineExceededError(
-                f"A consumer of {self._log.name} has not been able to renew its leases for {self._timeout:g} s. "
+                f"A consumer of {self._store.name} has not been able to renew its leases for {self._timeout:g} s. "
                 f"It goes on trying, so you can read again. {cause}"
             )
 
@@ -242,7 +242,7 @@ class Coordinator:
         )
         if lost:
             _logger.warning(
-                "A consumer of %s was taken for dead, and lost buckets %s.", self._log.name, sorted(lost)
+                "A consumer of %s was taken for dead, and lost buckets %s.", self._store.name, sorted(lost)
             )
             self._delivery.settle()
             delivered = self._delivery.tail.delivered.items()
@@ -261,7 +261,7 @@ class Coordinator:
 
     def _fenced_error(self, buckets: list[int]) -> FencedError:
         return FencedError(
-            f"Buckets {buckets} of {self._log.name} were taken from this member of "
+            f"Buckets {buckets} of {self._store.name} were taken from this member of "
             f"{self.member.consumer_id.name!r}, by another or by a reset, so their position was not committed. "
             "Their records since the last commit will be delivered again, and you can go on consuming. "
             "If this process was only slow, raise `session_timeout`."
@@ -269,6 +269,6 @@ class Coordinator:
 
     def _unknown_outcome(self) -> CommitUnknownError:
         return CommitUnknownError(
-            f"The store of {self._log.name} did not answer within {self._timeout:g} s, so the position may or "
+            f"The store of {self._store.name} did not answer within {self._timeout:g} s, so the position may or "
             "may not have been committed. Committing it again is safe."
         )

@@ -13,7 +13,7 @@ from queue_tables.format.widening import is_widening
 from queue_tables.rows import to_dicts
 from queue_tables.schema.alterations import add_columns, widen_column
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS
-from queue_tables.table import INSERT, Table, log_of
+from queue_tables.table import INSERT, Table, store_of
 from queue_tables.times import to_datetime
 
 _MAX_TEXT_CHARACTERS = 16_000
@@ -21,10 +21,12 @@ _MAX_TEXT_CHARACTERS = 16_000
 
 class DeadLetters:
     def __init__(self, source: Table, target: Table, consumer_id: str | None) -> None:
-        self._log, self._target, self._consumer_id = log_of(source), target, consumer_id
-        have = log_of(target).definition.visible
-        for field in (*self._log.definition.visible, *DEAD_LETTER_FIELDS):
-            is_newer = field.name in self._log.definition.schema.field_ids and self._log.definition.schema.id
+        self._store, self._target, self._consumer_id = store_of(source), target, consumer_id
+        have = store_of(target).definition.visible
+        for field in (*self._store.definition.visible, *DEAD_LETTER_FIELDS):
+            is_newer = (
+                field.name in self._store.definition.schema.field_ids and self._store.definition.schema.id
+            )
             if not is_newer and (field.name not in have.names or have.field(field.name).type != field.type):
                 raise InvalidArgumentError(
                     f"{target.name} cannot hold dead letters of {source.name}, as it has no column {field.name!r} "
@@ -35,11 +37,11 @@ class DeadLetters:
 
     def store(self, in_hand: Chunk, error: Exception, attempts: int) -> None:
         """Blocks. `in_hand` is the record's row."""
-        log, bucket_id, offset = self._log, in_hand.bucket_id, in_hand.start
+        store, bucket_id, offset = self._store, in_hand.bucket_id, in_hand.start
         rows = self._whole(in_hand)
         row = to_dicts(rows)[0]
         facts: dict[str, Any] = {
-            "_origin_table": log.name,
+            "_origin_table": store.name,
             "_origin_bucket": bucket_id.bucket,
             "_origin_offset": None if offset < 0 else offset,
             "_origin_kind": row.pop(KIND_COLUMN, INSERT),
@@ -49,15 +51,15 @@ class DeadLetters:
             ),
             "_traceback": _storable("".join(traceback.format_exception(error))[-_MAX_TEXT_CHARACTERS:]),
             "_attempts": attempts,
-            "_failed_at": to_datetime(log.runtime.now_ms()),
+            "_failed_at": to_datetime(store.runtime.now_ms()),
         }
         self._follow(rows.schema)
         self._target.write(row | facts)
 
     def _whole(self, in_hand: Chunk) -> pa.Table:
         """The row is read again, as the consumer may read only some columns. It may have been removed since."""
-        head, log = self._log.snapshots.refresh(), self._log.frozen()
-        source, offset = new_row_source(log, log.definition.visible.names), in_hand.start
+        head, store = self._store.snapshots.refresh(), self._store.frozen()
+        source, offset = new_row_source(store, store.definition.visible.names), in_hand.start
         with suppress(OffsetGoneError):
             if len(rows := next(source.read(head, in_hand.bucket_id, offset, offset + 1, 1)).rows):
                 return rows.slice(0, 1)
@@ -65,7 +67,7 @@ class DeadLetters:
 
     def _follow(self, columns: pa.Schema) -> None:
         """Give the dead-letter table the columns that the source has gained or widened, and allow for lost ones."""
-        target = log_of(self._target)
+        target = store_of(self._target)
         wanted = {field.name: field for field in columns if field.name != KIND_COLUMN}
         names = self._target.schema.names
         if new := {name: field.type for name, field in wanted.items() if name not in names}:
@@ -77,8 +79,8 @@ class DeadLetters:
             kind = have.type if is_widening(field.type, have.type) else field.type
             if not is_widening(have.type, kind):
                 raise InvalidArgumentError(
-                    f"Column {have.name!r} is {have.type} in {target.name}, but is now {kind} in {self._log.name}. "
-                    f"Rename it in {target.name}, and run again."
+                    f"Column {have.name!r} is {have.type} in {target.name}, but is now {kind} in "
+                    f"{self._store.name}. Rename it in {target.name}, and run again."
                 )
             if kind != have.type or field.nullable > have.nullable:
                 widen_column(target, have.name, kind)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from consumers._in_hand import InHand, Task, acting_task
 from consumers._records import Batch, Record, records_of
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk
 from queue_tables.core.read.search import Offsets
 from queue_tables.core.read.tail import Tail
@@ -22,13 +22,13 @@ _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
 
 
 class Delivery:
-    def __init__(self, log: Log, columns: Iterable[str] | None, prefetch_bytes: int) -> None:
-        self._definition = log.definition
+    def __init__(self, store: TableStore, columns: Iterable[str] | None, prefetch_bytes: int) -> None:
+        self._definition = store.definition
         self.names = names = self._definition.select(columns)
         self._event_time = self._definition.options.event_time
         self._reads_extra_column = self._event_time is not None and self._event_time not in names
         extra = [self._event_time] if self._event_time and self._reads_extra_column else []
-        self.tail = Tail(log, None if columns is None else [*names, *extra], prefetch_bytes)
+        self.tail = Tail(store, None if columns is None else [*names, *extra], prefetch_bytes)
         self.on_room: Callable[[], None] = lambda: None
         self.on_new_course: Callable[[], None] = lambda: None
         self.on_task_end: Callable[[], None] = lambda: None
@@ -37,7 +37,7 @@ class Delivery:
         self._left_when_noted = 0  # how many records were left when `in_hand` was last brought up to date
         self._records_end: tuple[BucketId, int] | None = None  # their bucket, and the offset after them
         self._unsettled = 0  # how many of them the tail does not yet count as delivered
-        self.in_hand = InHand(log.name, self._remove_task)
+        self.in_hand = InHand(store.name, self._remove_task)
         # Ascending offsets, kept by `run` and `transform`.
         self.unfinished: dict[BucketId, dict[int, None]] = {}
         self.marked_done: Offsets = {}  # as of `mark_done`, or a seek since

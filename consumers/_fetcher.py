@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from consumers._threads import as_exception
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.tail import Tail
 from queue_tables.errors import StorageError
 from queue_tables.forks import Lock
@@ -31,13 +31,13 @@ class Failure(NamedTuple):
 class Fetcher:
     """After an error it rests until `retry`. A store that fails for less than `timeout` is not an error."""
 
-    def __init__(self, log: Log, tail: Tail, timeout: float, notify: Callable[[], None]) -> None:
-        self._log, self._tail, self._timeout, self._notify = log, tail, timeout, notify
+    def __init__(self, store: TableStore, tail: Tail, timeout: float, notify: Callable[[], None]) -> None:
+        self._store, self._tail, self._timeout, self._notify = store, tail, timeout, notify
         self._woken = threading.Event()
         self._is_closed = False
         self._staged_path: str | None = None
         self._failing_since: float | None = None
-        self._head_id, self._head_changed_at = 0, log.runtime.monotonic()
+        self._head_id, self._head_changed_at = 0, store.runtime.monotonic()
         self._stop_watching: Callable[[], None] | None = None
         self._failure: Failure | None = None
         self.wake = self._woken.set
@@ -71,15 +71,17 @@ class Fetcher:
 
     def _meet_staged_commit(self) -> None:
         """Read a commit's files while its writer syncs them, and then look for it sooner than an event can tell."""
-        log, path, self._staged_path = self._log, self._staged_path, None
+        store, path, self._staged_path = self._store, self._staged_path, None
         if path is None or not self._tail.can_read_ahead or not _meeting.acquire(blocking=False):
             return
         try:
-            if coming := log.snapshots.staged(path):
+            if coming := store.snapshots.staged(path):
                 self._tail.read_ahead([coming])
-                ends = log.runtime.monotonic() + _MEETING_SECONDS
-                while log.storage.read(snapshot_path(coming.id)) is None and log.runtime.monotonic() < ends:
-                    log.runtime.sleep(_MEETING_POLL_SECONDS)
+                ends = store.runtime.monotonic() + _MEETING_SECONDS
+                while (
+                    store.storage.read(snapshot_path(coming.id)) is None and store.runtime.monotonic() < ends
+                ):
+                    store.runtime.sleep(_MEETING_POLL_SECONDS)
         finally:
             _meeting.release()
 
@@ -87,12 +89,12 @@ class Fetcher:
         course = self._tail.course
         try:
             if self._stop_watching is None:
-                self._stop_watching = self._log.storage.watch(SNAPSHOT_FOLDER, self.wake, self._expect)
+                self._stop_watching = self._store.storage.watch(SNAPSHOT_FOLDER, self.wake, self._expect)
             self._meet_staged_commit()
-            self._log.snapshots.poll(self._tail.read_ahead)
+            self._store.snapshots.poll(self._tail.read_ahead)
             fetched = self._tail.fetch()
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
-            now = self._log.runtime.monotonic()
+            now = self._store.runtime.monotonic()
             self._failing_since = self._failing_since or now
             may_pass = (
                 isinstance(error, StorageError)
@@ -109,10 +111,10 @@ class Fetcher:
         return fetched
 
     def _pause_seconds(self) -> float:
-        if not self._log.storage.remote:
+        if not self._store.storage.remote:
             return _LOCAL_POLL_SECONDS
-        now = self._log.runtime.monotonic()
-        if self._head_id != self._log.snapshots.head.id:
-            self._head_id, self._head_changed_at = self._log.snapshots.head.id, now
+        now = self._store.runtime.monotonic()
+        if self._head_id != self._store.snapshots.head.id:
+            self._head_id, self._head_changed_at = self._store.snapshots.head.id, now
         shortest, longest = _REMOTE_POLL_SECONDS
         return min(max((now - self._head_changed_at) / 10, shortest), longest)

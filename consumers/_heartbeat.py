@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from consumers._threads import as_exception
 from queue_tables.core.groups.member import GroupMember
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import DeadlineExceededError, StorageError
 from queue_tables.runtime import start_thread
 
@@ -25,20 +25,20 @@ class Heartbeat:
 
     def __init__(
         self,
-        log: Log,
+        store: TableStore,
         member: GroupMember,
         commit_interval: float,
         notify: Callable[[], None],
         on_renewal: Callable[[], None],
     ) -> None:
-        self._log, self._member, self._commit_interval = log, member, commit_interval
+        self._store, self._member, self._commit_interval = store, member, commit_interval
         self._notify, self._on_renewal = notify, on_renewal
-        poll_seconds = _REMOTE_POLL_SECONDS if log.storage.remote else _LOCAL_POLL_SECONDS
+        poll_seconds = _REMOTE_POLL_SECONDS if store.storage.remote else _LOCAL_POLL_SECONDS
         self._pause_seconds = min(poll_seconds, member.beat_seconds / 2)
         self._woken = threading.Event()
         self._is_closed = self._must_confirm = False
         self._told: object = None
-        self._told_at = log.runtime.monotonic()
+        self._told_at = store.runtime.monotonic()
         self.leases_last_until = member.leases_last_until
         self.confirmed_at = float("-inf")  # when the last write that `confirm` asked for began
         self.error: Exception | None = None  # one that has ended the thread
@@ -61,7 +61,7 @@ class Heartbeat:
                 stack.callback(self._member.consumer_id.register.watch(self.wake))
                 while not self._is_closed:
                     self._step()
-                    next_news = self._told_at + self._commit_interval - self._log.runtime.monotonic()
+                    next_news = self._told_at + self._commit_interval - self._store.runtime.monotonic()
                     self._woken.wait(min(self._pause_seconds, next_news))
                     self._woken.clear()
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
@@ -69,7 +69,7 @@ class Heartbeat:
             self._notify()
 
     def _step(self) -> None:
-        member, monotonic = self._member, self._log.runtime.monotonic
+        member, monotonic = self._member, self._store.runtime.monotonic
         started, is_confirming = monotonic(), self._must_confirm
         self._write_or_look(member.flush if is_confirming else member.tick)
         last_until, now = member.leases_last_until, member.membership  # in this order, as a commit also beats
@@ -91,7 +91,9 @@ class Heartbeat:
                 raise
             self.passing_error = error
             _logger.warning(
-                "A consumer of %s could not store its position, and will try again: %s", self._log.name, error
+                "A consumer of %s could not store its position, and will try again: %s",
+                self._store.name,
+                error,
             )
         else:
             self.passing_error = None

@@ -21,7 +21,7 @@ class RecordIterator:
 
     def __init__(self, subscription: Subscription) -> None:
         self._subscription, self._delivery = subscription, subscription.delivery
-        self._coordinator, self._monotonic = subscription.coordinator, subscription.log.runtime.monotonic
+        self._coordinator, self._monotonic = subscription.coordinator, subscription.store.runtime.monotonic
         self._owner = calling_task()
         coroutine = None if self._owner is None else self._owner.get_coro()
         self._coroutine: Any = coroutine if inspect.iscoroutine(coroutine) else _NEVER_RUNNING

@@ -30,7 +30,7 @@ from queue_tables.errors import (
 )
 from queue_tables.forks import after_fork, opened_by_parent
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, ThreadStartError
-from queue_tables.table import Table, log_of
+from queue_tables.table import Table, store_of
 from queue_tables.times import to_ms
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Subscription:
 
     def __init__(self, table: Table, settings: Settings, changed: asyncio.Event) -> None:
         self.table, self.settings, self.changed = table, settings, changed
-        self.log = log = log_of(table)
+        self.store = store = store_of(table)
         self.timeout = checked_seconds("timeout", settings.timeout)
         self._commit_interval = checked_seconds("commit_interval", settings.commit_interval)
         session_seconds = checked_seconds("session_timeout", settings.session_timeout)
@@ -78,20 +78,22 @@ class Subscription:
         prefetch_bytes = checked_integer("prefetch_bytes", settings.prefetch_bytes, 1)
         columns = list(settings.columns) if isinstance(settings.columns, Iterator) else settings.columns
         self._checked(Definition.select, columns)
-        self.delivery = Delivery(log, columns, prefetch_bytes)
+        self.delivery = Delivery(store, columns, prefetch_bytes)
         self.delivery.on_task_end = self._after_task_end
         self._hooks = HookCaller(settings.hooks, self.delivery.mark_done)
         until = settings.until_watermark
         end_ms = (
-            log.definition.options.bounded_watermark if until is None else to_ms("until_watermark", until)
+            store.definition.options.bounded_watermark if until is None else to_ms("until_watermark", until)
         )
         if end_ms is not None:
             self.delivery.tail.end_at_watermark(end_ms)
         self._is_bounded = end_ms is not None or not settings.follow
         self.coordinator: Coordinator | None = None
         if settings.consumer_id is not None:
-            member = GroupMember(log, settings.consumer_id, session_seconds, self._buckets, self.timeout)
-            self.coordinator = Coordinator(log, member, self.delivery, self._hooks, self.timeout, changed.set)
+            member = GroupMember(store, settings.consumer_id, session_seconds, self._buckets, self.timeout)
+            self.coordinator = Coordinator(
+                store, member, self.delivery, self._hooks, self.timeout, changed.set
+            )
             self.coordinator.auto_commit = settings.auto_commit
             self.delivery.tail.shared_buckets = 0 if self._buckets is None else None
         self._fetcher: Fetcher | None = None
@@ -137,8 +139,8 @@ class Subscription:
         self._was_opened, self._notify = True, notifier(self.changed.set)
         after_fork(self._leave_to_parent)
         try:
-            offsets = await in_thread(self.log, self._find_start, self.timeout)
-            self._fetcher = fetcher = Fetcher(self.log, self.delivery.tail, self.timeout, self._notify)
+            offsets = await in_thread(self.store, self._find_start, self.timeout)
+            self._fetcher = fetcher = Fetcher(self.store, self.delivery.tail, self.timeout, self._notify)
             self.delivery.on_room, self.delivery.on_new_course = fetcher.wake, fetcher.retry
             self.is_open = True
             if self.coordinator is not None:
@@ -150,7 +152,7 @@ class Subscription:
                 await self.close(error)
             elif self.coordinator is not None:  # the join may yet go through, and must not hold buckets
                 with suppress(ThreadStartError):  # then they move after `session_timeout`
-                    self.log.runtime.submit(self.coordinator.member.leave)
+                    self.store.runtime.submit(self.coordinator.member.leave)
             raise
 
     async def close(self, error: BaseException | None) -> None:
@@ -170,11 +172,11 @@ class Subscription:
         except QueueTablesError as failure:
             if error is None:
                 raise
-            _logger.warning("A consumer of %s did not close cleanly: %s", self.log.name, failure)
+            _logger.warning("A consumer of %s did not close cleanly: %s", self.store.name, failure)
         finally:
             self.is_open = False
             self.delivery.in_hand.close()
-            await ended(self.log, self._fetcher.thread)
+            await ended(self.store, self._fetcher.thread)
 
     def stop(self) -> None:
         """Any thread or signal handler may call it."""
@@ -270,13 +272,13 @@ class Subscription:
     def _checked(self, check: Callable[[Definition, Any], T], argument: object) -> T:
         """Blocks only where it would otherwise raise: the handle may not have seen a new column or bucket."""
         try:
-            return check(self.log.definition, argument)
+            return check(self.store.definition, argument)
         except InvalidArgumentError:
-            self.log.schemas.refresh()
-        return check(self.log.definition, argument)
+            self.store.schemas.refresh()
+        return check(self.store.definition, argument)
 
     async def _read_alone(self, offsets: Offsets) -> None:
-        buckets = frozenset(self._buckets or range(self.log.definition.bucket_limit))
+        buckets = frozenset(self._buckets or range(self.store.definition.bucket_limit))
         self.delivery.assign(buckets, offsets)
         if self._buckets is None:
             if self.settings.hooks.on_assign is not None:
@@ -308,10 +310,10 @@ class Subscription:
         if self.coordinator is not None:
             self.coordinator.member.join(self.settings.start, self.settings.pin)
         else:
-            offsets = offsets_at(self.log, self.settings.start)
+            offsets = offsets_at(self.store, self.settings.start)
         self.delivery.tail.fetch()  # with no buckets yet, this only settles which columns the names mean
         if not self.settings.follow:
-            self.delivery.tail.end_at(self.log.snapshots.refresh())
+            self.delivery.tail.end_at(self.store.snapshots.refresh())
         return offsets
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import DeadlineExceededError, QueueTablesError
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, ThreadStartError
 
@@ -20,12 +20,12 @@ _THREAD_RETRY_SECONDS = 0.05
 
 
 async def in_thread(
-    log: Log,
+    store: TableStore,
     function: Callable[[], T],
     timeout: float | None,
     on_timeout: Callable[[], QueueTablesError] | None = None,
 ) -> T:
-    work = await _submitted(log, function, DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout)
+    work = await _submitted(store, function, DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout)
     try:
         async with asyncio.timeout(timeout) as limit:
             return await asyncio.wrap_future(work)
@@ -35,17 +35,17 @@ async def in_thread(
         if work.done() and not work.cancelled():  # in time, but the event loop was blocked
             return work.result()
         problem = (
-            f"The store of {log.name} did not answer within {timeout:g} s. Try again, or raise `timeout`."
+            f"The store of {store.name} did not answer within {timeout:g} s. Try again, or raise `timeout`."
         )
         raise (on_timeout() if on_timeout else DeadlineExceededError(problem)) from None
 
 
-async def _submitted(log: Log, function: Callable[[], T], seconds: float) -> Future[T]:
+async def _submitted(store: TableStore, function: Callable[[], T], seconds: float) -> Future[T]:
     """Waits that long for a thread, if they are short."""
-    deadline = Deadline(log.runtime, seconds)
+    deadline = Deadline(store.runtime, seconds)
     while True:
         try:
-            return log.runtime.submit(function)
+            return store.runtime.submit(function)
         except ThreadStartError:
             if not deadline.remaining:
                 raise
@@ -69,20 +69,20 @@ def failure_of(task: asyncio.Task[None] | None) -> Exception | None:
     return None if error is None else as_exception(error)
 
 
-async def ended(log: Log, thread: threading.Thread) -> None:
+async def ended(store: TableStore, thread: threading.Thread) -> None:
     """Wait for a thread that was told to end, unless its store hangs.
 
     A process that exits while a thread is inside Arrow can abort.
     """
     if thread.is_alive():
-        await in_thread(log, partial(thread.join, _THREAD_END_SECONDS), timeout=None)
+        await in_thread(store, partial(thread.join, _THREAD_END_SECONDS), timeout=None)
 
 
-async def call_user(log: Log, function: Callable[[Any], Any], argument: Any) -> Any:
+async def call_user(store: TableStore, function: Callable[[Any], Any], argument: Any) -> Any:
     """A plain function runs in a thread, so that it may block."""
     if inspect.iscoroutinefunction(function):
         return await outcome_of(function(argument))
-    return await outcome_of(await in_thread(log, partial(_called, function, argument), timeout=None))
+    return await outcome_of(await in_thread(store, partial(_called, function, argument), timeout=None))
 
 
 async def outcome_of(result: Any) -> Any:

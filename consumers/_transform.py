@@ -18,7 +18,7 @@ from queue_tables.errors import FencedError, InvalidArgumentError
 from queue_tables.format.manifest import BucketId
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.schema.adapting import Adapter
-from queue_tables.table import INSERT, Table, log_of, maintainer_of
+from queue_tables.table import INSERT, Table, maintainer_of, store_of
 
 # A commit that gives up by itself at the deadline knows the cause, so it gets a moment to report it.
 _GRACE_SECONDS = 0.5
@@ -33,14 +33,14 @@ class Transform:
         if not callable(function):
             raise InvalidArgumentError(f"`function` must be a function of a batch, not {function!r:.80}.")
         self._subscription, self._delivery, self._function = subscription, subscription.delivery, function
-        self._into, self._output = into, log_of(into)
+        self._into, self._output = into, store_of(into)
         if into.location == subscription.table.location:
             raise InvalidArgumentError(
                 "`into` must be another table, or the results would be transformed too."
             )
         self._generation = self._member.membership.generation
         self._transactions = Transactions(
-            subscription.log, self._member.consumer_id, self._generation, self._output
+            subscription.store, self._member.consumer_id, self._generation, self._output
         )
         self._adapter = Adapter(self._transactions.writer, keeps_names=True, adds_columns=add_columns)
         self._checked_course = -1
@@ -100,7 +100,7 @@ class Transform:
         delivery.finish(acting_task())
         results = await call_user(self._output, self._function, batch) if len(batch) else None
         try:
-            await self._store(results, step)
+            await self._commit(results, step)
         except AlreadyTransformedError:
             delivery.rewind()
             self._checked_course = -1
@@ -115,7 +115,7 @@ class Transform:
         stager, pieces = self._adapter.conform(results, INSERT)
         return stager.stage(pieces)
 
-    async def _store(self, results: Any, step: Step) -> None:
+    async def _commit(self, results: Any, step: Step) -> None:
         staged = await in_thread(self._output, partial(self._stage, results), timeout=None)
         deadline = CommitDeadline(self._output, self._subscription.timeout)
         commit = partial(self._transactions.commit, staged, step, deadline)

@@ -66,7 +66,11 @@ class WorkerPool:
             raise InvalidArgumentError(
                 f"`handler` must be a function of a record without `yield`, not {handler!r:.80}."
             )
-        self._subscription, self._delivery, self._log = subscription, subscription.delivery, subscription.log
+        self._subscription, self._delivery, self._store = (
+            subscription,
+            subscription.delivery,
+            subscription.store,
+        )
         self._handler, self._retries, self._key_of = handler, retries, _key_function(subscription, key)
         self._dead_letters = (
             None
@@ -110,7 +114,7 @@ class WorkerPool:
             unfinished.update(dict.fromkeys(range(chunk.start, chunk.end)))
             jobs += [
                 _Job(record, position, chunk, unfinished)
-                for position, record in enumerate(records_of(self._log.definition, chunk), chunk.start)
+                for position, record in enumerate(records_of(self._store.definition, chunk), chunk.start)
             ]
         self._delivery.finish(acting_task())  # from here on, `unfinished` decides
         return jobs
@@ -169,25 +173,25 @@ class WorkerPool:
             is_ours = self._delivery.unfinished.get(job.chunk.bucket_id) is job.unfinished
             if self._failure is not None or not is_ours:
                 return False
-            await call_user(self._log, self._handler, record)
+            await call_user(self._store, self._handler, record)
         return True
 
     def _fresh_record(self, job: _Job) -> Record:
         """The attempt before may have changed the value."""
-        return records_of(self._log.definition, job.row)[0]
+        return records_of(self._store.definition, job.row)[0]
 
     async def _give_up(self, job: _Job, error: Exception, attempts: int) -> None:
         if self._dead_letters is None:
             error.add_note(f"While handling offset {job.record.offset} of bucket {job.record.bucket}.")
             raise error
-        store = partial(self._dead_letters.store, job.row, error, attempts)
-        await in_thread(self._log, store, self._subscription.timeout, self._dead_letters.unknown_outcome)
+        write = partial(self._dead_letters.store, job.row, error, attempts)
+        await in_thread(self._store, write, self._subscription.timeout, self._dead_letters.unknown_outcome)
 
     def _pauses(self) -> Iterator[float | None]:
         """The wait after each failed attempt; None after the last."""
         pause = self._retries.backoff_seconds
         for _ in range(self._retries.times):
-            yield self._log.runtime.jitter(pause)
+            yield self._store.runtime.jitter(pause)
             pause = max(pause, min(2 * pause, _LONGEST_BACKOFF_SECONDS))
         yield None
 
@@ -196,18 +200,18 @@ def _key_function(subscription: Subscription, key: Key | None) -> Callable[[Reco
     """The function gives None for a record that need not wait for any other."""
     if callable(key):
         return key
-    read = subscription.log.definition.visible.names
+    read = subscription.store.definition.visible.names
     if subscription.settings.columns is not None:
         read = subscription.delivery.names
     if key is None and not set(subscription.table.bucket_key) <= set(read):
         return lambda record: record.bucket  # the key is not read, but it decides the bucket
     names = subscription.table.bucket_key if key is None else checked_columns("key", key, read)
-    has_optional_key = key is None and subscription.log.definition.has_route_column
-    log = subscription.log
-    ids = log.definition.schema.field_ids
+    has_optional_key = key is None and subscription.store.definition.has_route_column
+    store = subscription.store
+    ids = store.definition.schema.field_ids
 
     def after_renaming(record: Record, name: str) -> Any:
-        column = log.definition.schema.columns_by_id.get(ids.get(name, -1))
+        column = store.definition.schema.columns_by_id.get(ids.get(name, -1))
         return column and record.value.get(column.name)
 
     def key_of(record: Record) -> Hashable:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from producers._parcels import Parcel
 from producers._threads import result_within
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.routing import ANY_BUCKET
 from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to
 from queue_tables.errors import DeadlineExceededError, StorageError
@@ -22,7 +22,13 @@ from queue_tables.schema.adapting import Adapter
 
 
 async def pack_batch(
-    log: Log, adapter: Adapter, data: Any, kind: str, bucket: int | None, max_bytes: int, timeout: float
+    store: TableStore,
+    adapter: Adapter,
+    data: Any,
+    kind: str,
+    bucket: int | None,
+    max_bytes: int,
+    timeout: float,
 ) -> tuple[Parcel, int]:
     """The parcel and its number of rows. A batch over `max_bytes` is written to files as it is read."""
 
@@ -34,9 +40,9 @@ async def pack_batch(
         first, size_bytes = taken_up_to(pieces, max_bytes)
         return stager, pieces, first if size_bytes > max_bytes else iter([*map(_copied, first)]), size_bytes
 
-    stager, pieces, first, size_bytes = await asyncio.wrap_future(log.runtime.submit(begin))
+    stager, pieces, first, size_bytes = await asyncio.wrap_future(store.runtime.submit(begin))
     if size_bytes > max_bytes:
-        staged = await _stage(log, stager, gathered(chain(first, pieces)), bucket, timeout)
+        staged = await _stage(store, stager, gathered(chain(first, pieces)), bucket, timeout)
         return Parcel(staged=staged), staged.row_count
     if not (tables := list(first)):
         return Parcel(), 0
@@ -57,21 +63,21 @@ def _copied(rows: pa.Table) -> pa.Table:
 
 
 async def _stage(
-    log: Log, stager: Stager, pieces: Iterator[pa.Table], bucket: int | None, timeout: float
+    store: TableStore, stager: Stager, pieces: Iterator[pa.Table], bucket: int | None, timeout: float
 ) -> Staged:
-    submit, staged, process_id = log.runtime.submit, Staged(), os.getpid()
+    submit, staged, process_id = store.runtime.submit, Staged(), os.getpid()
     writing: Future[None] | None = None
 
     def too_slow() -> DeadlineExceededError:
         return DeadlineExceededError(
-            f"The store of {log.name} did not take a batch's files within {timeout:g} s. "
+            f"The store of {store.name} did not take a batch's files within {timeout:g} s. "
             "Nothing of the batch was stored; send it again."
         )
 
     try:
         # The user's stream may take as long as it likes; the store may not.
         while (rows := await asyncio.wrap_future(submit(partial(next, pieces, None)))) is not None:
-            writing = submit(partial(_write, log, stager, staged, rows, bucket, timeout))
+            writing = submit(partial(_write, store, stager, staged, rows, bucket, timeout))
             await result_within(writing, timeout, too_slow)
     except BaseException:
         if writing is not None and os.getpid() == process_id:  # a forked child leaves them to its parent
@@ -82,9 +88,9 @@ async def _stage(
 
 
 def _write(
-    log: Log, stager: Stager, staged: Staged, rows: pa.Table, bucket: int | None, timeout: float
+    store: TableStore, stager: Stager, staged: Staged, rows: pa.Table, bucket: int | None, timeout: float
 ) -> None:
-    deadline = Deadline(log.runtime, timeout)
+    deadline = Deadline(store.runtime, timeout)
     stager.add(staged, rows, None if bucket is None else np.full(rows.num_rows, bucket))
     while True:
         try:

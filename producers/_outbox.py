@@ -103,14 +103,14 @@ class Outbox:
     async def let_commits_run(self) -> None:
         """A tight loop of sends would keep commits from starting, and keep the GIL from one that has."""
         if self._is_committing:
-            self._writer.log.runtime.sleep(_HANDOVER_SECONDS)
+            self._writer.store.runtime.sleep(_HANDOVER_SECONDS)
         await asyncio.sleep(0)
 
     def discard(self, parcel: Parcel) -> None:
         """Delete the files of a parcel that will never be committed."""
         if parcel.staged is not None and not self._is_parents:
             with suppress(ThreadStartError):  # orphan clean-up takes them
-                self._writer.log.runtime.submit(partial(self._writer.stager.discard, parcel.staged))
+                self._writer.store.runtime.submit(partial(self._writer.stager.discard, parcel.staged))
 
     def take_unheard_refusal(self) -> QueueTablesError | None:
         unheard, self._unheard = self._unheard, None
@@ -147,7 +147,7 @@ class Outbox:
                     await asyncio.wait_for(self._hurry.wait(), self._linger)
             self._hurry.clear()
             parcels = self._taken = self._take()
-            deadline = CommitDeadline(self._writer.log, self._timeout)
+            deadline = CommitDeadline(self._writer.store, self._timeout)
             try:
                 self._acknowledge(parcels, *await self._commit(parcels, deadline))
             except QueueTablesError as error:
@@ -196,7 +196,7 @@ class Outbox:
         """Waits for a thread, if they are short."""
         while True:
             try:
-                return self._writer.log.runtime.submit(
+                return self._writer.store.runtime.submit(
                     partial(commit_parcels, self._writer, parcels, deadline)
                 )
             except ThreadStartError as error:
@@ -223,7 +223,7 @@ class Outbox:
                 if not (parcel.outcome.refuse(index, error) if parcel.records else is_awaited)
             ]
             if unheard:
-                _logger.error("Records for %s were not stored: %s", self._writer.log.name, unheard[0])
+                _logger.error("Records for %s were not stored: %s", self._writer.store.name, unheard[0])
                 self._unheard = self._unheard or unheard[0]
             if parcel.records:
                 parcel.outcome.settle(next(remaining))

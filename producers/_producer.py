@@ -32,7 +32,7 @@ from queue_tables.forks import after_fork
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline
 from queue_tables.schema.adapting import Adapter
-from queue_tables.table import INSERT, Table, log_of, maintainer_of
+from queue_tables.table import INSERT, Table, maintainer_of, store_of
 from queue_tables.times import to_ms
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
@@ -71,12 +71,12 @@ class Producer:
     ) -> None:
         check_flags(auto_watermark=auto_watermark, add_columns=add_columns)
         name = None if producer_id is None else checked_name("producer ID", producer_id)
-        self._writer = Writer(log_of(table), name, follows_event_time=auto_watermark)
+        self._writer = Writer(store_of(table), name, follows_event_time=auto_watermark)
         self._maintainer = maintainer_of(table)
         self._timeout = checked_seconds("timeout", timeout)
         self._buffer_bytes = checked_integer("buffer_bytes", buffer_bytes, 1)
         self._adapter = Adapter(self._writer, keeps_names=True, adds_columns=add_columns)
-        self._schemas, self._monotonic = self._writer.log.schemas, self._writer.log.runtime.monotonic
+        self._schemas, self._monotonic = self._writer.store.schemas, self._writer.store.runtime.monotonic
         self._use(self._writer.stager)
         self._outbox = Outbox(
             self._writer,
@@ -172,7 +172,7 @@ class Producer:
         async with self._line.joined():
             await self._outbox.wait_for_room(0)  # a failed producer must not use up the caller's stream
             parcel, rows = await pack_batch(
-                self._writer.log, self._adapter, data, kind, bucket, self._buffer_bytes // 2, self._timeout
+                self._writer.store, self._adapter, data, kind, bucket, self._buffer_bytes // 2, self._timeout
             )
             parcel.marker = marker
             try:
@@ -264,9 +264,9 @@ class Producer:
         return parcel, values, parcel.size_bytes + needed_bytes
 
     async def _claim_the_id(self) -> None:
-        log = self._writer.log
-        deadline = CommitDeadline(log, self._timeout)
-        work = log.runtime.submit(partial(self._writer.claim, deadline))
+        store = self._writer.store
+        deadline = CommitDeadline(store, self._timeout)
+        work = store.runtime.submit(partial(self._writer.claim, deadline))
         try:
             await result_within(work, self._timeout, deadline.abandon)
         except asyncio.CancelledError:
@@ -291,7 +291,7 @@ class Producer:
             return _checked(self._use(self._adapter.follow()), self._adapter.renamed(record), kind, bucket)
         except (InvalidRecordError, InvalidArgumentError) as error:
             refusal = error
-        looking = self._writer.log.runtime.submit(partial(self._adapter.fit, [record], looks_afresh=True))
+        looking = self._writer.store.runtime.submit(partial(self._adapter.fit, [record], looks_afresh=True))
         try:
             stager, [record] = await result_within(looking, self._timeout, lambda: refusal)
         except StorageError:
@@ -299,16 +299,16 @@ class Producer:
         return _checked(self._use(stager), record, kind, bucket)
 
     async def _look_at_the_schema(self) -> None:
-        log = self._writer.log
+        store = self._writer.store
 
         def too_slow() -> DeadlineExceededError:
             return DeadlineExceededError(
-                f"The store of {log.name} did not answer within {self._timeout:g} s, so this was not sent. "
+                f"The store of {store.name} did not answer within {self._timeout:g} s, so this was not sent. "
                 "Send it again."
             )
 
-        look = partial(self._schemas.refresh_within, Deadline(log.runtime, self._timeout))
-        await result_within(log.runtime.submit(look), self._timeout, too_slow)
+        look = partial(self._schemas.refresh_within, Deadline(store.runtime, self._timeout))
+        await result_within(store.runtime.submit(look), self._timeout, too_slow)
 
     def _use(self, stager: Stager) -> Stager:
         needs_more = stager.definition.is_keyed or stager.router.text_partitions

@@ -18,7 +18,7 @@ from queue_tables import (
     Table,
 )
 from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 try:
     import duckdb
@@ -135,7 +135,7 @@ def _source(table: Table, mark: str, suffix: str, failures: list[QueueTablesErro
         if suffix.lower() not in SYSTEM_TABLES:
             raise InvalidArgumentError(f"There is no system table ${suffix}. Use {', '.join(SYSTEM_TABLES)}.")
         return getattr(table, suffix.lower())()
-    latest = log_of(table).snapshots.refresh().id
+    latest = store_of(table).snapshots.refresh().id
     return _Rows(table, {"snapshot": latest} if latest else {}, failures)
 
 

@@ -14,7 +14,7 @@ from queue_tables.options import parse_duration_ms
 from queue_tables.query.increments import stream_changes
 from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
 from queue_tables.rows import to_dicts
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 _POINT_FORMS = f"a snapshot id, a tag, or {TIME_FORMS}"
 
@@ -65,7 +65,7 @@ def changes(
     """Print what changed between two snapshots, tags or times, with each row's _kind."""
     table = catalog_of(context).table(name)
     rows = stream_changes(
-        log_of(table), _point(table, "START", start), None if end is None else _point(table, "END", end)
+        store_of(table), _point(table, "START", start), None if end is None else _point(table, "END", end)
     )
     print_rows(rows, None, as_json, format, output)
 

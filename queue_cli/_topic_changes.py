@@ -18,7 +18,7 @@ from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.rows.json_text import plain_rows, to_json
 from queue_tables.schema.new_tables import KAFKA_SCHEMA
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000
@@ -137,8 +137,8 @@ class TopicReader:
 
 
 def _was_rescaled(topic: Table) -> bool:
-    log = log_of(topic)
-    earlier = map(log.schemas.get, range(log.definition.schema.id))
+    store = store_of(topic)
+    earlier = map(store.schemas.get, range(store.definition.schema.id))
     return any(schema.options.get("bucket") != str(topic.buckets) for schema in earlier)
 
 

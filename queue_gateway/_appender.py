@@ -20,7 +20,7 @@ from queue_gateway._errors import OverloadedError, logging_failure
 from queue_gateway._shared_commit import Outcome, Request, Rows, SharedCommits
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import QueueTablesError
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
@@ -37,13 +37,13 @@ CommitListener = Callable[[int, float, list[Exception]], None]
 class Appender:
     def __init__(
         self,
-        log: Log,
+        store: TableStore,
         on_commit: CommitListener = lambda rows, seconds, errors: None,
         *,
         buffer_bytes: int = BUFFER_BYTES,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
-        self._log, self._commits, self._on_commit = log, SharedCommits(log), on_commit
+        self._store, self._commits, self._on_commit = store, SharedCommits(store), on_commit
         self._buffer_bytes, self._timeout = buffer_bytes, timeout
         self._waiting: deque[Request] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -51,7 +51,7 @@ class Appender:
 
     @property
     def definition(self) -> Definition:
-        return self._log.definition
+        return self._store.definition
 
     def conform(self, data: Any) -> pa.Table:
         """Check anything that `Table.write` takes, and convert it for `submit`. Blocks; any thread may call it."""
@@ -69,7 +69,7 @@ class Appender:
         """
         answer: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
         if not rows.table.num_rows:
-            answer.set_result(Appended(self._log.snapshots.head.id, []))
+            answer.set_result(Appended(self._store.snapshots.head.id, []))
             return answer
         return self._enqueue(Request(rows, read_again, once, rows.table.nbytes + REQUEST_BYTES, answer))
 
@@ -83,7 +83,7 @@ class Appender:
         size_bytes = request.size_bytes
         if self.buffered_bytes and self.buffered_bytes + size_bytes > self._buffer_bytes:
             raise OverloadedError(
-                f"Records for {self._log.name} arrive faster than they can be stored, and these were not. "
+                f"Records for {self._store.name} arrive faster than they can be stored, and these were not. "
                 "Send them again in a moment."
             )
         self.buffered_bytes += size_bytes
@@ -96,14 +96,14 @@ class Appender:
         """Wait for all requests, and stop holding the table's watermark back."""
         while self._task is not None:
             await asyncio.shield(self._task)
-        deadline = CommitDeadline(self._log, self._timeout)
+        deadline = CommitDeadline(self._store, self._timeout)
         with suppress(QueueTablesError):  # then it is released by going idle
             await self._in_thread(partial(self._commits.release_watermark, deadline), deadline)
 
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                started = self._log.runtime.monotonic()
+                started = self._store.runtime.monotonic()
                 outcomes = await self._commit(list(self._waiting))
                 for _ in outcomes:
                     request = self._waiting.popleft()
@@ -112,19 +112,21 @@ class Appender:
                 stored = [
                     one for one in outcomes.values() if isinstance(one, Appended) and not one.is_duplicate
                 ]
-                with logging_failure(f"A commit to {self._log.name} could not be reported"):
+                with logging_failure(f"A commit to {self._store.name} could not be reported"):
                     self._on_commit(
                         sum(one.row_count for one in stored),
-                        self._log.runtime.monotonic() - started,
+                        self._store.runtime.monotonic() - started,
                         [one for one in outcomes.values() if isinstance(one, Exception)],
                     )
                 if len(outcomes) > _CROWD_REQUESTS:
-                    await asyncio.sleep(min(self._log.runtime.monotonic() - started, _LONGEST_PAUSE_SECONDS))
+                    await asyncio.sleep(
+                        min(self._store.runtime.monotonic() - started, _LONGEST_PAUSE_SECONDS)
+                    )
         finally:
             self._task = None
 
     async def _commit(self, requests: list[Request]) -> dict[Request, Outcome]:
-        deadline, commits = CommitDeadline(self._log, self._timeout), self._commits
+        deadline, commits = CommitDeadline(self._store, self._timeout), self._commits
 
         def work() -> dict[Request, Outcome]:
             commits.tidy()
@@ -139,7 +141,7 @@ class Appender:
         return outcomes
 
     async def _in_thread(self, work: Callable[[], Any], deadline: CommitDeadline) -> Any:
-        return await result_within(self._log.runtime.submit(work), self._timeout, deadline.abandon)
+        return await result_within(self._store.runtime.submit(work), self._timeout, deadline.abandon)
 
 
 def _answer(request: Request, outcome: Outcome) -> None:

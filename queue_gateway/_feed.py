@@ -20,7 +20,7 @@ from queue_gateway._threads import SharedCalls, off_loop
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
 from queue_tables.core.metadata.state import OffsetRange, QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import Anchor, anchor_for, check_anchor
 from queue_tables.core.read.row_source import Chunk, RowSource, new_row_source
 from queue_tables.core.read.search import Offsets
@@ -73,8 +73,8 @@ class BlockBudget:
 
 
 class Feed:
-    def __init__(self, log: Log, budget: BlockBudget) -> None:
-        self.log, self._budget = log, budget
+    def __init__(self, store: TableStore, budget: BlockBudget) -> None:
+        self.store, self._budget = store, budget
         self._heads, self._reads = SharedCalls[Head](), SharedCalls[Block]()
         self._shelves: dict[BucketId, list[Block]] = {}
         self._source: tuple[Definition, RowSource] | None = None
@@ -123,7 +123,7 @@ class Feed:
         if index < 0 or 0 <= offset < head.state.range_of(bucket_id).start:
             return None
         block = shelf[index]
-        is_outdated = block.definition is not self.log.definition or block.gaps != head.state.gaps_of(
+        is_outdated = block.definition is not self.store.definition or block.gaps != head.state.gaps_of(
             bucket_id
         )
         if offset >= block.chunk.end or is_outdated:
@@ -143,12 +143,12 @@ class Feed:
         """The anchor of offsets that were read at `head`. For a reader that keeps up, this reads nothing."""
         if all(offset == head.state.range_of(bucket_id).end for bucket_id, offset in offsets.items()):
             return Anchor.at(head.snapshot)
-        return await off_loop(anchor_for, self.log, offsets, previous)
+        return await off_loop(anchor_for, self.store, offsets, previous)
 
     async def check_anchor(self, anchor: Anchor, what: str, remedy: str) -> None:
         """Raise HistoryMismatchError unless the table's history has the anchor."""
         if anchor.snapshot_id and anchor not in self._recent_anchors:
-            await off_loop(check_anchor, self.log, anchor, what, remedy)
+            await off_loop(check_anchor, self.store, anchor, what, remedy)
 
     def wake(self) -> None:
         """Look for a commit now."""
@@ -181,7 +181,7 @@ class Feed:
         """A failure goes to all who wait, and the next to wait starts a new watcher."""
         loop, watching = asyncio.get_running_loop(), ExitStack()
         try:
-            watching.callback(self.log.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake)))
+            watching.callback(self.store.storage.watch(SNAPSHOT_FOLDER, notifier(self.wake)))
             while self._waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
                 self._woken.clear()
                 self._publish(await off_loop(self._poll))
@@ -195,17 +195,17 @@ class Feed:
             watching.close()
 
     def _poll(self) -> Head:
-        snapshot = self.log.snapshots.poll()
+        snapshot = self.store.snapshots.poll()
         try:
-            return self._checked(Head(snapshot, self.log.state(snapshot)))
+            return self._checked(Head(snapshot, self.store.state(snapshot)))
         except QueueTablesError:
             return self._latest()
 
     def _latest(self) -> Head:
-        return self._checked(Head(*self.log.latest()))
+        return self._checked(Head(*self.store.latest()))
 
     def _checked(self, head: Head) -> Head:
-        self.log.require_offsets(head.state)
+        self.store.require_offsets(head.state)
         return head
 
     async def _load(self, head: Head, bucket_id: BucketId, offset: int) -> Block:
@@ -217,9 +217,9 @@ class Feed:
         return block
 
     def _read_block(self, head: Head, bucket_id: BucketId, offset: int) -> Block:
-        definition = self.log.definition
+        definition = self.store.definition
         if self._source is None or self._source[0] is not definition:
-            self._source = definition, new_row_source(self.log.frozen(definition), definition.visible.names)
+            self._source = definition, new_row_source(self.store.frozen(definition), definition.visible.names)
         end = head.state.range_of(bucket_id).end
         pieces, size_bytes = list[pa.Table](), 0
         for chunk in self._source[1].read(head.snapshot, bucket_id, offset, end, _FILES_PER_BLOCK):

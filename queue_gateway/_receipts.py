@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.state import ProducerMark, QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
 
 PRODUCER_ID = "gateway-receipts"
@@ -44,8 +44,8 @@ class _Marker(NamedTuple):
 class Receipts:
     """For one thread at a time."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
         self._loaded: dict[str, Texts] = {}
         self.has_garbage = False
 
@@ -53,7 +53,7 @@ class Receipts:
         """The stored values of those keys that have one."""
         marker = self._marker(state)
         missing = [file.name for file in marker.files if file.name not in self._loaded]
-        loaded = self._loaded | dict(zip(missing, self._log.runtime.map(self._read, missing), strict=True))
+        loaded = self._loaded | dict(zip(missing, self._store.runtime.map(self._read, missing), strict=True))
         self._loaded = {file.name: loaded[file.name] for file in marker.files}
         found: Texts = {}
         for texts in (*self._loaded.values(), marker.recent):
@@ -74,12 +74,12 @@ class Receipts:
 
     def delete_garbage(self) -> None:
         self.has_garbage = False
-        head, state = self._log.latest()
+        head, state = self._store.latest()
         named = {file.name for file in self._marker(state).files}
-        self._log.storage.discard(
+        self._store.storage.discard(
             [
                 f"{_FOLDER}/{name}"
-                for name in self._log.storage.names(_FOLDER)
+                for name in self._store.storage.names(_FOLDER)
                 if (first_id := name.partition("-")[0]).isdecimal()
                 and int(first_id) <= head.id
                 and name not in named
@@ -91,11 +91,11 @@ class Receipts:
         return _Marker(marker.get("recent", {}), [_File(*file) for file in marker.get("files", ())])
 
     def _read(self, name: str) -> Texts:
-        storage, path = self._log.storage, f"{_FOLDER}/{name}"
+        storage, path = self._store.storage, f"{_FOLDER}/{name}"
         return decode_document(storage.require(path), storage.describe(path), dict)
 
     def _new_file(self, draft: Draft, texts: Texts, newest_ms: int, unwritten: dict[str, bytes]) -> _File:
-        name, data = f"{draft.id}-{self._log.runtime.token()}", encode_document(texts)
+        name, data = f"{draft.id}-{self._store.runtime.token()}", encode_document(texts)
         unwritten[f"{_FOLDER}/{name}"], self._loaded[name] = data, texts
         return _File(name, len(data), newest_ms)
 

@@ -21,7 +21,7 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
 from queue_tables.core.write.staging import Staged, Stager, new_stager
 from queue_tables.core.write.writer import Writer
@@ -60,15 +60,15 @@ class _OvertakenError(QueueTablesError):
 
 
 class SharedCommits:
-    def __init__(self, log: Log) -> None:
-        self._log, self._writer, self._receipts = log, Writer(log), Receipts(log)
+    def __init__(self, store: TableStore) -> None:
+        self._store, self._writer, self._receipts = store, Writer(store), Receipts(store)
         self._stager = self._writer.stager
 
     @property
     def stager(self) -> Stager:
         """For the table's latest known schema."""
-        if self._stager.definition is not self._log.definition:
-            self._stager = new_stager(self._log.frozen())
+        if self._stager.definition is not self._store.definition:
+            self._stager = new_stager(self._store.frozen())
         return self._stager
 
     def commit(self, requests: Sequence[Request], deadline: CommitDeadline) -> dict[Request, Outcome]:
@@ -77,8 +77,8 @@ class SharedCommits:
             self._writer.stager = self.stager
             outcomes, new = self._screen(requests)
             try:
-                self._check_schema(self._log.definition)
-                return outcomes | dict(zip(new, self._store(new, deadline) if new else (), strict=True))
+                self._check_schema(self._store.definition)
+                return outcomes | dict(zip(new, self._commit(new, deadline) if new else (), strict=True))
             except _OvertakenError:
                 if not deadline.remaining:
                     raise deadline.abandon() from None
@@ -93,7 +93,7 @@ class SharedCommits:
     def successor(self) -> "SharedCommits":
         """The same source of the watermark, sharing nothing that a commit under way could change."""
         successor = copy(self)
-        successor._writer, successor._receipts = copy(self._writer), Receipts(self._log)
+        successor._writer, successor._receipts = copy(self._writer), Receipts(self._store)
         return successor
 
     def tidy(self) -> None:
@@ -112,20 +112,20 @@ class SharedCommits:
     def _is_overtaken_by_a_change(self, error: QueueTablesError) -> bool:
         """Nothing was stored, as some rows no longer fit. Screening again tells whose they are."""
         is_misfit = isinstance(error, CommitFailedError) and isinstance(error.__cause__, InvalidRecordError)
-        return is_misfit and self._writer.stager.definition is not self._log.definition
+        return is_misfit and self._writer.stager.definition is not self._store.definition
 
     def _screen(self, requests: Sequence[Request]) -> tuple[dict[Request, Outcome], list[Request]]:
         """The requests that are settled without a commit, and those to store."""
         with suppress(MissingFileError):  # that all are new needs no fresh look, as the commit checks it
-            outcomes, new = self._screen_at(self._log.state(self._log.snapshots.head), requests)
+            outcomes, new = self._screen_at(self._store.state(self._store.snapshots.head), requests)
             if not outcomes:
                 return outcomes, new
         while True:
-            head, state = self._log.latest()
+            head, state = self._store.latest()
             try:
                 return self._screen_at(state, requests)
             except MissingFileError:
-                if self._log.snapshots.refresh().id == head.id:
+                if self._store.snapshots.refresh().id == head.id:
                     raise
 
     def _screen_at(
@@ -164,7 +164,7 @@ class SharedCommits:
         keys = {request.once.key for request in requests if request.once is not None}
         return self._receipts.find(state, keys) if keys else {}
 
-    def _store(self, requests: Sequence[Request], deadline: CommitDeadline) -> list[Appended]:
+    def _commit(self, requests: Sequence[Request], deadline: CommitDeadline) -> list[Appended]:
         stager, staged = self._writer.stager, Staged()
         row_counts = [len(request.rows.table) for request in requests]
         rows = [request.rows for request in requests]

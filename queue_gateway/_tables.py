@@ -23,7 +23,7 @@ from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.errors import NotFoundError, QueueTablesError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 
 T = TypeVar("T")
 
@@ -35,32 +35,32 @@ _LAST_MAINTENANCE_SECONDS = 5.0
 
 class _Served:
     def __init__(self, table: Table, budget: BlockBudget) -> None:
-        self.table, self.log = table, log_of(table)
-        self.feed = Feed(self.log, budget)
+        self.table, self.store = table, store_of(table)
+        self.feed = Feed(self.store, budget)
         self.appender: Appender | None = None
         self.maintenance: BackgroundMaintenance | None = None
         self.checked_at = time.monotonic()
 
     def maintain_if_ours(self) -> None:
         """If its thread cannot be started, the next look at the table or commit to it tries again."""
-        if self.maintenance is None and is_ours(self.log.snapshots.head):
-            with logging_failure(f"Maintenance of {self.log.name} could not start"):
+        if self.maintenance is None and is_ours(self.store.snapshots.head):
+            with logging_failure(f"Maintenance of {self.store.name} could not start"):
                 self.maintenance = BackgroundMaintenance(maintainer_of(self.table))
 
     def is_current(self) -> bool:
         """False if the table has been dropped or restored since it was opened."""
-        snapshots = self.log.snapshots
+        snapshots = self.store.snapshots
         try:
-            self.log.schemas.check_identity()
+            self.store.schemas.check_identity()
             if not snapshots.is_intact(snapshots.head):
                 snapshots.refresh()
         except MAY_BE_REPLACED:
             return False
-        self.log.schemas.refresh()
+        self.store.schemas.refresh()
         return True
 
     async def close(self) -> None:
-        failure = f"{self.log.name} could not be closed"
+        failure = f"{self.store.name} could not be closed"
         if self.appender is not None:
             with logging_failure(failure):
                 await self.appender.close()
@@ -107,11 +107,11 @@ class ServedTables:
         try:
             served = await self._served(name, fresh=False)
             if (
-                not served.log.schemas.is_trusted
+                not served.store.schemas.is_trusted
             ):  # a change that has returned may give records another meaning
                 served = await self._served(name, fresh=True)
             if served.appender is None:
-                served.appender = Appender(served.log, partial(self._committed, served))
+                served.appender = Appender(served.store, partial(self._committed, served))
             yield served.appender
         finally:
             self._appending[name] -= 1
@@ -199,7 +199,7 @@ class ServedTables:
 
     def _opened(self, name: str) -> Table:
         table = self.catalog.table(name)
-        log_of(table).snapshots.refresh()
+        store_of(table).snapshots.refresh()
         return table
 
     def _committed(self, served: _Served, rows: int, seconds: float, errors: list[Exception]) -> None:

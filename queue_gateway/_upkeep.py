@@ -8,7 +8,7 @@ from queue_gateway._tables import ServedTables, is_ours
 from queue_gateway._threads import off_loop
 from queue_tables import Catalog
 from queue_tables.errors import NotFoundError
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0
@@ -37,5 +37,5 @@ async def visit_every_table(tables: ServedTables) -> None:
 
 def _maintain(catalog: Catalog, name: str) -> None:
     table = catalog.table(name)
-    if is_ours(log_of(table).snapshots.refresh()):
+    if is_ours(store_of(table).snapshots.refresh()):
         maintainer_of(table).after_write()

@@ -18,7 +18,7 @@ from queue_tables.keyed.opening import open_log
 from queue_tables.runtime import Runtime
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS, KAFKA_SCHEMA, check_same_shape, first_schema
 from queue_tables.storage import Storage, open_storage
-from queue_tables.table import Table, log_of
+from queue_tables.table import Table, store_of
 
 _DEFAULT_DATABASE = "default"
 _DATABASE_MARKER = ".queue-database-v1"  # an object store has no empty folders
@@ -99,7 +99,7 @@ class Catalog:
 
     def create_dead_letter_table(self, name: str, source: Table, *, exist_ok: bool = False) -> Table:
         """Create a table for the records that `Consumer.run` gives up on: their columns, origin and error."""
-        schemas = log_of(source).schemas
+        schemas = store_of(source).schemas
 
         def create(definition: Definition) -> Table:
             columns = definition.change_schema_of(definition.visible.names)
@@ -215,7 +215,7 @@ class Catalog:
             self.create_database(full_name.partition(".")[0], exist_ok=True)
             if self._storage.create(path, schema.to_json()):
                 table = self.table(name)
-                log_of(table).snapshots.gate.publish_identity()
+                store_of(table).snapshots.gate.publish_identity()
                 return table
         if not exist_ok:
             raise AlreadyExistsError(
@@ -223,20 +223,20 @@ class Catalog:
             )
         self._storage.sync(f"{folder}/schema")  # its creator may not have got that far yet
         table = self.table(name)
-        check_same_shape(log_of(table).schemas, schema, asked)
+        check_same_shape(store_of(table).schemas, schema, asked)
         return table
 
 
 def drop_if_never_used(catalog: Catalog, table: Table) -> None:
     """Undo a creation. It takes the first snapshot, so a racing writer either keeps the table or is refused."""
-    log = log_of(table)
+    store = store_of(table)
 
     def close_for_good(draft: Draft) -> None:
-        if draft.parent.id or read_claims(log):
+        if draft.parent.id or read_claims(store):
             raise AlreadyExistsError(f"Table {table.name} is in use.")
         draft.editor.raise_counter("dropped_at", draft.id)
 
-    commit(log, close_for_good)
+    commit(store, close_for_good)
     catalog.drop_table(table.name)
 
 

@@ -4,15 +4,15 @@ from typing import Any
 
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.format.type_text import type_text
-from queue_tables.table import Table, log_of
+from queue_tables.table import Table, store_of
 from queue_tables.times import to_datetime
 
 
 def description(table: Table) -> dict[str, Any]:
     """All its figures are from one snapshot."""
-    log = log_of(table)
-    live = log.latest_files()
-    head, files, definition = live.snapshot, list(live), log.definition
+    store = store_of(table)
+    live = store.latest_files()
+    head, files, definition = live.snapshot, list(live), store.definition
     return {
         "table": table.name,
         "location": table.location,
@@ -24,8 +24,8 @@ def description(table: Table) -> dict[str, Any]:
         "topic": definition.options.routing == "kafka",
         "watermark": to_datetime(head.watermark),
         "snapshot_id": head.id or None,
-        "committed_at": to_datetime(timeline_of(log, head).snapshot_ms(head) if head.id else None),
-        "committed_rows": sum(log.state(head).ends().values()),
+        "committed_at": to_datetime(timeline_of(store, head).snapshot_ms(head) if head.id else None),
+        "committed_rows": sum(store.state(head).ends().values()),
         "rows": sum(file.row_count for file in files),
         "files": len(files),
         "size_bytes": sum(file.size_bytes for file in files),

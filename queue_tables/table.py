@@ -15,7 +15,7 @@ from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.groups.resets import check_creation
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Start, checked_start
 from queue_tables.core.write.writer import Writer
 from queue_tables.errors import (
@@ -29,13 +29,13 @@ from queue_tables.errors import (
 )
 from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.opening import open_log
 from queue_tables.maintenance.maintainer import Maintainer, MaintenanceReport
 from queue_tables.maintenance.removal import drop_partitions, remove_rows, roll_back
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
-from queue_tables.query.as_of import Moment, Point
+from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.increments import read_changes
 from queue_tables.query.reads import Read
 from queue_tables.query.table_info import TableInfo
@@ -54,9 +54,9 @@ _logger = logging.getLogger("queue_tables")
 class Table(TableInfo):
     """A topic, and a Paimon table. Get one from a `Catalog`. It can be shared by threads, and pickled."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._maintainer = Maintainer(log)
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
+        self._maintainer = Maintainer(store)
         self._writer: Writer | None = None
         self._getter: Getter | None = None
 
@@ -64,7 +64,7 @@ class Table(TableInfo):
         return f"<Table {self.name} at {self.location}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._log.storage, self.name, self._log.schemas.identity)
+        return _reopen, (self._store.storage, self.name, self._store.schemas.identity)
 
     def write(
         self,
@@ -83,31 +83,31 @@ class Table(TableInfo):
         nothing. `overwrite` replaces all rows, or those of a `partition`; unless forced, it refuses to remove
         rows that a consumer ID has yet to read. `add_columns` adds those that the table lacks.
         """
-        log = self._log
+        store = self._store
         check_flags(overwrite=overwrite, force=force, add_columns=add_columns)
         if partition is not None and not overwrite:
             raise InvalidArgumentError(
                 "`partition` says what to overwrite. Pass `overwrite=True`, or leave it out."
             )
-        scope = None if partition is None else log.definition.partition_test(partition)
-        writer = self._writer = self._writer or Writer(log)
+        scope = None if partition is None else store.definition.partition_test(partition)
+        writer = self._writer = self._writer or Writer(store)
         try:
             stager, pieces = Adapter(writer, keeps_names=False, adds_columns=add_columns).conform(data, kind)
         except StorageError as error:  # from the look for a newer schema
-            raise CommitDeadline(log).abandon(error) from error
+            raise CommitDeadline(store).abandon(error) from error
         staged = stager.stage(pieces, None if bucket is None else stager.router.checked_bucket(bucket))
         if not staged.row_count and not overwrite:
             return None
-        deadline = CommitDeadline(log)
+        deadline = CommitDeadline(store)
 
         def replace_rows(draft: Draft) -> None:
             if scope is not None and not all(map(scope, staged.buckets)):
                 raise InvalidRecordError(
                     None, f"lies outside the partition {partition} that is being overwritten."
                 )
-            remove_rows(log, draft, rewrites, scope, force=force)
+            remove_rows(store, draft, rewrites, scope, force=force)
 
-        with Rewrites(log, deadline) as rewrites:
+        with Rewrites(store, deadline) as rewrites:
             committed = writer.commit(
                 staged, deadline, prepare=replace_rows if overwrite else None, is_last=True
             )
@@ -128,7 +128,7 @@ class Table(TableInfo):
 
         The past has the columns that it had: a snapshot, a tag, a time, or the first snapshot to reach a watermark.
         """
-        return Read(self._log, columns, filter, Moment(snapshot, tag, timestamp, watermark)).table()
+        return Read(self._store, columns, filter, AsOf(snapshot, tag, timestamp, watermark)).table()
 
     def scan(
         self,
@@ -141,14 +141,14 @@ class Table(TableInfo):
         watermark: datetime | None = None,
     ) -> pa.RecordBatchReader:
         """The same rows as `read`, streamed. Merging and expiry meanwhile do not disturb it."""
-        return Read(self._log, columns, filter, Moment(snapshot, tag, timestamp, watermark)).stream()
+        return Read(self._store, columns, filter, AsOf(snapshot, tag, timestamp, watermark)).stream()
 
     def changes(self, start: Point, end: Point | None = None) -> pa.Table:
         """What changed after `start` up to `end`, with a `_kind` column. Each is a snapshot id, a time or a tag.
 
         From or to a tag that is the net difference. Otherwise it is every record that a consumer got.
         """
-        return read_changes(self._log, start, end)
+        return read_changes(self._store, start, end)
 
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """The row with this primary key as of the latest commit, or None."""
@@ -156,10 +156,10 @@ class Table(TableInfo):
         try:
             row = getter.get(key)
         except (AggregateError, UnsupportedFeatureError):  # a value may need a column that was just widened
-            if getter.definition is self._log.definition:
+            if getter.definition is self._store.definition:
                 raise
             return self.get(key)
-        return row if getter.definition is self._log.definition else self.get(key)
+        return row if getter.definition is self._store.definition else self.get(key)
 
     def get_many(self, keys: Any) -> list[dict[str, Any] | None]:
         """A row or None for each key. `keys` is anything that `write` takes, with the key's columns."""
@@ -192,7 +192,7 @@ class Table(TableInfo):
             if keys is None
             else (batch for rows in getter.existing(keys) for batch in rows.to_batches())
         )
-        deletions = Deletions(getter.log, found)
+        deletions = Deletions(getter.store, found)
         self.write(deletions.stream())
         return deletions.count
 
@@ -208,11 +208,11 @@ class Table(TableInfo):
             raise InvalidArgumentError(
                 "`lifetime` is over 1,000 years. Leave it out to keep the tag for good."
             )
-        return tag_snapshot(self._log, name, snapshot, None if seconds is None else round(1000 * seconds))
+        return tag_snapshot(self._store, name, snapshot, None if seconds is None else round(1000 * seconds))
 
     def delete_tag(self, name: str) -> None:
         """Delete a tag, and the files that only it kept."""
-        delete_tag(self._log, name)
+        delete_tag(self._store, name)
 
     def rollback(self, to: Point, *, force: bool = False) -> int:
         """Commit the rows as they were at a snapshot id, a tag or a time, and return the new snapshot's id.
@@ -220,35 +220,35 @@ class Table(TableInfo):
         Offsets are not used again. Unless forced, it refuses to remove rows that a consumer ID has yet to read.
         """
         check_flags(force=force)
-        return roll_back(self._log, partial(Moment.at("to", to).find, self._log), force=force)
+        return roll_back(self._store, partial(AsOf.at("to", to).find, self._store), force=force)
 
     def drop_partition(self, partition: Mapping[str, Any], *, force: bool = False) -> int:
         """Remove the partitions that have these values, refusing as `rollback` does. Returns the snapshot's id."""
         check_flags(force=force)
-        return drop_partitions(self._log, self._log.definition.partition_test(partition), force=force)
+        return drop_partitions(self._store, self._store.definition.partition_test(partition), force=force)
 
     def add_column(self, name: str, type: Any, *, options: Mapping[str, object] | None = None) -> None:
         """Earlier rows have null in it. `options` may say how a primary-key table merges it."""
         alterations.add_columns(
-            self._log, {_checked_text("name", name): type}, {} if options is None else options
+            self._store, {_checked_text("name", name): type}, {} if options is None else options
         )
 
     def rename_column(self, old: str, new: str) -> None:
         """Its values stay. Producers that are open may go on using the old name."""
-        alterations.rename_column(self._log, _checked_text("old", old), _checked_text("new", new))
+        alterations.rename_column(self._store, _checked_text("old", old), _checked_text("new", new))
 
     def drop_column(self, name: str) -> None:
         """A later column of the same name starts empty. Snapshots and tags from before still show it."""
-        alterations.drop_column(self._log, name)
+        alterations.drop_column(self._store, name)
 
     def widen_column(self, name: str, type: Any) -> None:
         """Change a column to a type that holds all its values, or let it be null."""
-        alterations.widen_column(self._log, _checked_text("name", name), type)
+        alterations.widen_column(self._store, _checked_text("name", name), type)
 
     def set_options(self, options: Mapping[str, object]) -> None:
         """Change options; None restores the default. Those that the stored rows depend on are refused."""
-        with self._log.storage.freeing_space():  # a shorter retention is one way off a full disk
-            alterations.set_options(self._log, options)
+        with self._store.storage.freeing_space():  # a shorter retention is one way off a full disk
+            alterations.set_options(self._store, options)
 
     def rescale(self, buckets: int, *, force: bool = False) -> None:
         """Change the number of buckets. Offsets and consumers' positions stay.
@@ -256,7 +256,7 @@ class Table(TableInfo):
         Keys move to other buckets, so unless forced it refuses while a consumer ID is behind.
         """
         check_flags(force=force)
-        alterations.rescale(self._log, self._maintainer, buckets, force=force)
+        alterations.rescale(self._store, self._maintainer, buckets, force=force)
 
     def reset_watermark(self, to: datetime | None = None) -> datetime | None:
         """Set the watermark, also to an earlier time, and return it. Open producers and consumers follow.
@@ -272,7 +272,7 @@ class Table(TableInfo):
                 draft.reset_watermark(watermark_ms)
             return draft.watermark
 
-        return to_datetime(commit(self._log, reset).result)
+        return to_datetime(commit(self._store, reset).result)
 
     def compact(self, full: bool = False) -> int:
         """Merge small files now; with `full`, into as few as their target size allows. Returns how many."""
@@ -288,7 +288,7 @@ class Table(TableInfo):
 
     def remove_orphans(self, older_than: timedelta | float | None = None) -> int:
         """Delete files that no snapshot names and that are older than this or `queue.orphan-age`."""
-        age_ms = self._log.definition.options.orphan_age_ms
+        age_ms = self._store.definition.options.orphan_age_ms
         if older_than is not None:
             age_ms = int(1000 * checked_seconds("older_than", older_than, allow_zero=True))
         return self._maintainer.sweep(age_ms)
@@ -299,7 +299,7 @@ class Table(TableInfo):
 
     def verify(self) -> None:
         """Read the whole table afresh. Raises VerificationError, naming each fault."""
-        if faults := find_faults(_same_log(self._log.storage, self.name, self._log.schemas.identity)):
+        if faults := find_faults(_same_log(self._store.storage, self.name, self._store.schemas.identity)):
             raise VerificationError(self.name, faults)
 
     def reset_consumer(
@@ -311,9 +311,9 @@ class Table(TableInfo):
         `create=True`; with `create=False` it raises NotFoundError instead.
         """
         check_flags(force=force, create=False if create is None else create)
-        stored, start = ConsumerId.named(self._log, consumer_id), checked_start("to", to)
-        is_new = check_creation(self._log, stored, is_allowed=create is not False)
-        stored.reset(start, force=force, deadline=Deadline(self._log.runtime))
+        stored, start = ConsumerId.named(self._store, consumer_id), checked_start("to", to)
+        is_new = check_creation(self._store, stored, is_allowed=create is not False)
+        stored.reset(start, force=force, deadline=Deadline(self._store.runtime))
         if is_new and create is None:
             _logger.warning(
                 "Created consumer ID %r of %s, which holds back retention until it is deleted. If you meant to, "
@@ -326,8 +326,8 @@ class Table(TableInfo):
     def delete_consumer(self, consumer_id: str, *, force: bool = False) -> None:
         """Forget a consumer ID's position, and release what it holds back."""
         check_flags(force=force)
-        self._log.schemas.check_identity()
-        ConsumerId.named(self._log, consumer_id).delete(force=force, deadline=Deadline(self._log.runtime))
+        self._store.schemas.check_identity()
+        ConsumerId.named(self._store, consumer_id).delete(force=force, deadline=Deadline(self._store.runtime))
 
     def delete_producer(self, producer_id: str) -> None:
         """Forget what a named producer committed. If it runs again, it starts from nothing."""
@@ -339,23 +339,23 @@ class Table(TableInfo):
             draft.editor.put("producers", producer_id, None)
             draft.editor.put("watermarks", producer_id, None)
 
-        commit(self._log, forget)
+        commit(self._store, forget)
 
     def _keyed(self, action: str, *, is_fresh: bool = True) -> Getter:
-        if not isinstance(self._log, KeyedLog):
+        if not isinstance(self._store, KeyedStore):
             raise InvalidArgumentError(f"`{action}` needs a primary key, and table {self.name} has none.")
         if is_fresh:
-            self._log.snapshots.poll()
-        if self._getter is None or self._getter.definition is not self._log.definition:
-            self._getter = Getter(self._log.frozen())
+            self._store.snapshots.poll()
+        if self._getter is None or self._getter.definition is not self._store.definition:
+            self._getter = Getter(self._store.frozen())
         return self._getter
 
 
-def log_of(table: Table) -> Log:
+def store_of(table: Table) -> TableStore:
     """For the producer, the consumer and Spark, which are built on the engine."""
     if not isinstance(table, Table):
         raise InvalidArgumentError(f"Expected a Table, such as `catalog.table(name)`, not {table!r:.80}.")
-    return table._log
+    return table._store
 
 
 def maintainer_of(table: Table) -> Maintainer:
@@ -368,12 +368,12 @@ def _checked_text(what: str, name: str) -> str:
     return name
 
 
-def _same_log(storage: Storage, name: str, identity: str) -> Log:
+def _same_log(storage: Storage, name: str, identity: str) -> TableStore:
     """Open a table afresh, but not a later one of the same name."""
-    log = open_log(storage, name)
-    if log.schemas.identity != identity:
-        raise log.schemas.dropped()
-    return log
+    store = open_log(storage, name)
+    if store.schemas.identity != identity:
+        raise store.schemas.dropped()
+    return store
 
 
 def _reopen(storage: Storage, name: str, identity: str) -> Table:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import HistoryMismatchError
 
 QUERY_ID_PROPERTY = "sql.streaming.queryId"  # it lasts as long as the checkpoint, and so as its batch ids
@@ -36,42 +36,44 @@ class MicroBatch(NamedTuple):
         """Of this query's batches with rows; -1 if there is none."""
         return int(state.marker_of(self.producer_id, _MARKER_VERSION).get("batch", -1))
 
-    def check_follows(self, log: Log, remedy: str, *, may_start_late: bool) -> None:
+    def check_follows(self, store: TableStore, remedy: str, *, may_start_late: bool) -> None:
         """Raise HistoryMismatchError unless the table has had the batch before this one."""
-        stored_id, empty_id = self.last_stored_id(log.latest()[1]), self._last_empty_id(log)
+        stored_id, empty_id = self.last_stored_id(store.latest()[1]), self._last_empty_id(store)
         last_id = max(stored_id, -1 if empty_id is None else empty_id)
         # With rows but no file, it was written by a version that kept no record of empty batches.
         cannot_tell = may_start_late if stored_id < 0 else empty_id is None
         if last_id < self.id - 1 and not cannot_tell:
             raise HistoryMismatchError(
-                f"Table {log.name} lacks batches {last_id + 1} to {self.id - 1} of this query, as after a restore "
-                f"from an older copy, or if it is a new table. Use a new checkpointLocation, or {remedy}."
+                f"Table {store.name} lacks batches {last_id + 1} to {self.id - 1} of this query, as after a "
+                f"restore from an older copy, or if it is a new table. Use a new checkpointLocation, or {remedy}."
             )
         if empty_id is None:
-            self._record_empty(log, -1)
+            self._record_empty(store, -1)
 
-    def check_is_new_or_replayed(self, log: Log, row_count: int, remedy: str) -> None:
+    def check_is_new_or_replayed(self, store: TableStore, row_count: int, remedy: str) -> None:
         """Raise HistoryMismatchError if the table would skip this batch, though it is not a replay."""
-        stored = log.latest()[1].marker_of(self.producer_id, _MARKER_VERSION)
+        stored = store.latest()[1].marker_of(self.producer_id, _MARKER_VERSION)
         last_id, stored_rows = stored.get("batch", -1), stored.get("rows", row_count)
         if self.id < last_id or (self.id == last_id and row_count > stored_rows):
             raise HistoryMismatchError(
-                f"Table {log.name} has batch {last_id} of this query, and batch {self.id} with {row_count} rows "
+                f"Table {store.name} has batch {last_id} of this query, and batch {self.id} with {row_count} rows "
                 "is not a replay of it, as after the checkpoint was restored from an older copy. Use a new "
                 f"checkpointLocation and choose its `start`, or {remedy}."
             )
 
-    def record_as_empty(self, log: Log) -> None:
-        self._record_empty(log, self.id)
+    def record_as_empty(self, store: TableStore) -> None:
+        self._record_empty(store, self.id)
 
     @property
     def _path(self) -> str:
         return f"{_EMPTY_BATCHES_FOLDER}/{self.query_id}"
 
-    def _record_empty(self, log: Log, batch_id: int) -> None:
-        log.storage.replace(self._path, encode_document({"empty_batch": batch_id}), durable=True)
+    def _record_empty(self, store: TableStore, batch_id: int) -> None:
+        store.storage.replace(self._path, encode_document({"empty_batch": batch_id}), durable=True)
 
-    def _last_empty_id(self, log: Log) -> int | None:
-        if (data := log.storage.read(self._path)) is None:
+    def _last_empty_id(self, store: TableStore) -> int | None:
+        if (data := store.storage.read(self._path)) is None:
             return None
-        return decode_document(data, log.storage.describe(self._path), lambda body: int(body["empty_batch"]))
+        return decode_document(
+            data, store.storage.describe(self._path), lambda body: int(body["empty_batch"])
+        )

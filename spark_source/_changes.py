@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import InitialPosition, change_files
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, earliest_offsets, first_unconsumed, surviving_expiry
 from queue_tables.errors import NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
@@ -16,12 +16,14 @@ from spark_source._limits import Budget, Limits, Piece
 from spark_source._planning import check_reached
 
 
-def keyed_batch_end(log: Log, start: Offsets, target: Offsets, limits: Limits) -> dict[BucketId, int]:
+def keyed_batch_end(
+    store: TableStore, start: Offsets, target: Offsets, limits: Limits
+) -> dict[BucketId, int]:
     """Under a limit, all the state comes before any change."""
 
     def cut() -> dict[BucketId, int]:
-        check_reached(log, start)
-        end, budget, states = dict(start), Budget(limits), _states(log, start)
+        check_reached(store, start)
+        end, budget, states = dict(start), Budget(limits), _states(store, start)
         if not any(limits):
             end |= {state.bucket_id: state.end for state in states}
             return end | {key: offset for key, offset in target.items() if offset > end.get(key, 0)}
@@ -29,49 +31,49 @@ def keyed_batch_end(log: Log, start: Offsets, target: Offsets, limits: Limits) -
             end[state.bucket_id] = _state_end(state, budget)
             if budget.is_spent:
                 break
-        for commit in () if states else _commits(log, start, target):
+        for commit in () if states else _commits(store, start, target):
             end |= budget.spend(commit)
             if budget.is_spent:
                 break
         return end
 
-    return surviving_expiry(log, cut)
+    return surviving_expiry(store, cut)
 
 
-def keyed_spans(log: Log, start: Offsets, end: Offsets) -> list[Span]:
+def keyed_spans(store: TableStore, start: Offsets, end: Offsets) -> list[Span]:
     """Bucket by bucket, the state and then the changes. The spans' files only tell how much work they are."""
 
     def plan() -> list[Span]:
-        check_reached(log, end)
+        check_reached(store, end)
         moved = {key: offset for key, offset in start.items() if offset < end.get(key, 0)}
-        states = [one._replace(end=min(one.end, end.get(one.bucket_id, 0))) for one in _states(log, moved)]
+        states = [one._replace(end=min(one.end, end.get(one.bucket_id, 0))) for one in _states(store, moved)]
         changes = [
             Span(piece.file.bucket_id, piece.start, piece.end, [piece.file])
-            for commit in _commits(log, {**start, **{one.bucket_id: one.end for one in states}}, end)
+            for commit in _commits(store, {**start, **{one.bucket_id: one.end for one in states}}, end)
             for piece in commit
         ]
         return sorted([*states, *changes], key=lambda span: (span.bucket_id, span.start))
 
-    return surviving_expiry(log, plan)
+    return surviving_expiry(store, plan)
 
 
-def state_expired(log: Log, snapshot_id: int) -> NotFoundError:
+def state_expired(store: TableStore, snapshot_id: int) -> NotFoundError:
     return NotFoundError(
-        f"Snapshot {snapshot_id} of {log.name} expired while the query was reading its rows. Start again with "
+        f"Snapshot {snapshot_id} of {store.name} expired while the query was reading its rows. Start again with "
         "a new checkpoint and a `consumer-id`, which keeps the snapshot."
     )
 
 
-def _states(log: Log, offsets: Offsets) -> list[Span]:
+def _states(store: TableStore, offsets: Offsets) -> list[Span]:
     """For each bucket that is within its state, a span from there to its first change record."""
     spans = []
     for bucket_id, offset in sorted(offsets.items()):
         if initial := InitialPosition.of(offset):
-            snapshot = log.snapshots.get(initial.snapshot_id)
-            if snapshot is None or snapshot.id < log.snapshots.gate.boundary:
-                raise state_expired(log, initial.snapshot_id)
-            files = log.files(snapshot).by_bucket.get(bucket_id, ())
-            spans.append(Span(bucket_id, offset, log.state(snapshot).range_of(bucket_id).end, files))
+            snapshot = store.snapshots.get(initial.snapshot_id)
+            if snapshot is None or snapshot.id < store.snapshots.gate.boundary:
+                raise state_expired(store, initial.snapshot_id)
+            files = store.files(snapshot).by_bucket.get(bucket_id, ())
+            spans.append(Span(bucket_id, offset, store.state(snapshot).range_of(bucket_id).end, files))
     return spans
 
 
@@ -89,23 +91,23 @@ def _state_end(state: Span, budget: Budget) -> int:
     return state.end if reached == records else initial._replace(rows_read=reached).offset
 
 
-def _commits(log: Log, start: Offsets, end: Offsets) -> Iterator[list[Piece]]:
+def _commits(store: TableStore, start: Offsets, end: Offsets) -> Iterator[list[Piece]]:
     """Each snapshot's change records within the range. Raises OffsetGoneError if some are missing."""
-    head, state = log.latest()
+    head, state = store.latest()
     waiting = {key: start.get(key, 0) for key, offset in end.items() if offset > start.get(key, 0)}
     snapshot_id = 0
     while waiting:
-        low = max(snapshot_id + 1, log.snapshots.gate.boundary)
-        snapshot_id = _next_with_changes(log, {**state.ends(), **waiting}, low, head.id)
-        snapshot = log.snapshots.get(snapshot_id)
+        low = max(snapshot_id + 1, store.snapshots.gate.boundary)
+        snapshot_id = _next_with_changes(store, {**state.ends(), **waiting}, low, head.id)
+        snapshot = store.snapshots.get(snapshot_id)
         if snapshot is None:
-            raise _gone(log, *min(waiting.items()))
-        ends, found = log.state(snapshot).ends(), change_files(log.manifests, log.definition, snapshot)
+            raise _gone(store, *min(waiting.items()))
+        ends, found = store.state(snapshot).ends(), change_files(store.manifests, store.definition, snapshot)
         pieces: list[Piece] = []
         for key in [key for key in sorted(waiting) if ends.get(key, 0) > waiting[key]]:
             first = ends[key] - sum(file.row_count for file in found.get(key, ()))
             if first > waiting[key]:
-                raise _gone(log, key, waiting[key])
+                raise _gone(store, key, waiting[key])
             pieces += _pieces(found[key], snapshot.time_ms, first, range(waiting[key], end[key]))
             waiting[key] = ends[key]
             if ends[key] >= end[key]:
@@ -113,11 +115,11 @@ def _commits(log: Log, start: Offsets, end: Offsets) -> Iterator[list[Piece]]:
         yield pieces
 
 
-def _next_with_changes(log: Log, offsets: Offsets, low: int, head_id: int) -> int:
-    following = log.snapshots.get(low)
-    if following and any(end > offsets.get(key, 0) for key, end in log.state(following).ends().items()):
+def _next_with_changes(store: TableStore, offsets: Offsets, low: int, head_id: int) -> int:
+    following = store.snapshots.get(low)
+    if following and any(end > offsets.get(key, 0) for key, end in store.state(following).ends().items()):
         return low
-    return first_unconsumed(log, offsets, low, log.snapshots.get(head_id) or log.snapshots.head)
+    return first_unconsumed(store, offsets, low, store.snapshots.get(head_id) or store.snapshots.head)
 
 
 def _pieces(files: list[DataFile], time_ms: int, first: int, wanted: range) -> Iterator[Piece]:
@@ -127,5 +129,5 @@ def _pieces(files: list[DataFile], time_ms: int, first: int, wanted: range) -> I
             yield Piece(time_ms, placed, start, end)
 
 
-def _gone(log: Log, bucket_id: BucketId, offset: int) -> Exception:
-    return log.offset_gone(bucket_id, offset, earliest_offsets(log).get(bucket_id, 0))
+def _gone(store: TableStore, bucket_id: BucketId, offset: int) -> Exception:
+    return store.offset_gone(bucket_id, offset, earliest_offsets(store).get(bucket_id, 0))

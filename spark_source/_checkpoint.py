@@ -7,7 +7,7 @@ asks for it again on a replay, so that one is a constant, and the first batch's 
 from typing import Any, NamedTuple
 
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
 from queue_tables.core.read.search import Offsets
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
@@ -24,13 +24,13 @@ class Checkpoint(NamedTuple):
     began_at: Offsets | None = None  # only at the end of the first batch
     anchor: Anchor = NO_ANCHOR  # when encoding, that of the batch before
 
-    def encode(self, log: Log) -> Document:
-        document = {**INITIAL, "table": log.schemas.identity, "offsets": _canonical(self.offsets)}
-        document["anchor"] = list(anchor_for(log, self.offsets, self.anchor))
+    def encode(self, store: TableStore) -> Document:
+        document = {**INITIAL, "table": store.schemas.identity, "offsets": _canonical(self.offsets)}
+        document["anchor"] = list(anchor_for(store, self.offsets, self.anchor))
         return document if self.began_at is None else {**document, "began_at": _canonical(self.began_at)}
 
     @classmethod
-    def decode(cls, log: Log, document: Document) -> "Checkpoint":
+    def decode(cls, store: TableStore, document: Document) -> "Checkpoint":
         try:
             if document["version"] > _VERSION:
                 raise UnsupportedFeatureError(
@@ -44,20 +44,20 @@ class Checkpoint(NamedTuple):
                 f"The checkpoint is damaged or belongs to another source: it holds {document!r:.200}. "
                 "Use a new checkpointLocation."
             ) from error
-        if identity != log.schemas.identity:
+        if identity != store.schemas.identity:
             raise InvalidArgumentError(
-                f"The checkpoint belongs to another table, or {log.name} was dropped and created again. "
+                f"The checkpoint belongs to another table, or {store.name} was dropped and created again. "
                 "Use a new checkpointLocation."
             )
-        check_anchor(log, anchor, "The checkpoint", "Use a new checkpointLocation, and choose its `start`.")
+        check_anchor(store, anchor, "The checkpoint", "Use a new checkpointLocation, and choose its `start`.")
         return cls(offsets, began_at, anchor)
 
 
-def batch_range(log: Log, start: Document, end: Document) -> tuple[Offsets, Offsets]:
-    last = Checkpoint.decode(log, end)
+def batch_range(store: TableStore, start: Document, end: Document) -> tuple[Offsets, Offsets]:
+    last = Checkpoint.decode(store, end)
     if start == INITIAL and last.began_at is not None:
         return last.began_at, last.offsets
-    return Checkpoint.decode(log, start).offsets, last.offsets
+    return Checkpoint.decode(store, start).offsets, last.offsets
 
 
 def _canonical(offsets: Offsets) -> dict[str, int]:

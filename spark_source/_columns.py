@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.row_kinds import KIND_COLUMN
 
 
@@ -14,12 +14,14 @@ class ColumnMap:
     So a running query's values follow a renamed column, and with `discards`, are left out for a dropped one.
     """
 
-    def __init__(self, log: Log, oldest_schema_id: int, names: Sequence[str], *, discards: bool) -> None:
-        latest = log.definition.schema
+    def __init__(
+        self, store: TableStore, oldest_schema_id: int, names: Sequence[str], *, discards: bool
+    ) -> None:
+        latest = store.definition.schema
         self.former: dict[str, str | None] = {}  # with the present name, or None if dropped
         for name in names:
             if name not in latest.field_ids and name != KIND_COLUMN:
-                history = map(log.schemas.get, reversed(range(oldest_schema_id, latest.id)))
+                history = map(store.schemas.get, reversed(range(oldest_schema_id, latest.id)))
                 field_id = next((one.field_ids[name] for one in history if name in one.field_ids), None)
                 if field_id in latest.columns_by_id:
                     self.former[name] = latest.columns_by_id[field_id].name

@@ -6,11 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import MergeConflictError
 from queue_tables.format.manifest import DataFile
 from queue_tables.maintenance.mergers import Merger, merger_for
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from spark_source._executors import run_tasks
 from spark_source._handle import TableHandle
 
@@ -31,13 +31,13 @@ def compact(spark: "SparkSession", table: Table, *, full: bool = False) -> int:
 
     Writers may go on meanwhile. Files that one of them merges first are left to it.
     """
-    log = log_of(table)
-    log.schemas.refresh()
-    log.require_offsets(log.latest()[1])
-    merger = merger_for(log)
-    tasks = _tasks(merger, merger.plan(log.latest_files(), full=full))
+    store = store_of(table)
+    store.schemas.refresh()
+    store.require_offsets(store.latest()[1])
+    merger = merger_for(store)
+    tasks = _tasks(merger, merger.plan(store.latest_files(), full=full))
     parts = run_tasks(spark, partial(_rewrite_all, TableHandle.of(table)), tasks)
-    return _commit_those_still_live(log, merger, [one for part in parts for one in part])
+    return _commit_those_still_live(store, merger, [one for part in parts for one in part])
 
 
 def _tasks(merger: Merger, plans: Sequence[Any]) -> list[list[Any]]:
@@ -54,8 +54,8 @@ def _tasks(merger: Merger, plans: Sequence[Any]) -> list[list[Any]]:
 
 
 def _rewrite_all(handle: TableHandle, plans: list[Any]) -> list[_Rewritten]:
-    handle.log.schemas.refresh()
-    merger, done = merger_for(handle.log), []
+    handle.store.schemas.refresh()
+    merger, done = merger_for(handle.store), []
     try:
         for plan in plans:
             with suppress(MergeConflictError):
@@ -66,9 +66,9 @@ def _rewrite_all(handle: TableHandle, plans: list[Any]) -> list[_Rewritten]:
     return done
 
 
-def _commit_those_still_live(log: Log, merger: Merger, done: list[_Rewritten]) -> int:
+def _commit_those_still_live(store: TableStore, merger: Merger, done: list[_Rewritten]) -> int:
     """One small merge by a writer must not undo the whole job."""
-    live = {file.name for file in log.latest_files()}
+    live = {file.name for file in store.latest_files()}
     kept: list[_Rewritten] = []
     overtaken: list[_Rewritten] = []
     for one in done:
@@ -76,5 +76,5 @@ def _commit_those_still_live(log: Log, merger: Merger, done: list[_Rewritten]) -
     merger.discard([one.result for one in overtaken])
     if kept:
         merger.commit([one.result for one in kept])
-        log.snapshots.hint_at_head()
+        store.snapshots.hint_at_head()
     return sum(len(one.inputs) for one in kept)

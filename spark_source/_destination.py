@@ -13,7 +13,7 @@ from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.options import options_to_store, same_option
 from queue_tables.rows import RecordChecker, conform
 from queue_tables.schema.alterations import add_columns
-from queue_tables.table import INSERT, log_of
+from queue_tables.table import INSERT, store_of
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle
 from spark_source._options import Options
@@ -35,17 +35,19 @@ def open_destination(
 
 def prepare_sink(handle: TableHandle, oldest_schema_id: int, given: pa.Schema, plan: Plan) -> Sink:
     """A sink for one commit, if the columns fit. With `adds_columns`, the missing ones are added first."""
-    log = handle.log
-    log.schemas.refresh()
-    definition = new_stager(log.frozen()).definition  # refuses a table that cannot be written
+    store = handle.store
+    store.schemas.refresh()
+    definition = new_stager(store.frozen()).definition  # refuses a table that cannot be written
     if plan.overwrite == "partitions" and not definition.schema.partition_keys:
-        raise InvalidArgumentError(f"Table {log.name} has no partitions to overwrite. Overwrite it whole.")
-    columns = ColumnMap(log.frozen(definition), oldest_schema_id, given.names, discards=not plan.adds_columns)
+        raise InvalidArgumentError(f"Table {store.name} has no partitions to overwrite. Overwrite it whole.")
+    columns = ColumnMap(
+        store.frozen(definition), oldest_schema_id, given.names, discards=not plan.adds_columns
+    )
     schema, known = columns.schema(given), {*definition.visible.names, KIND_COLUMN}
     new = [field for field in schema if plan.adds_columns and field.name not in known]
     _check_fits(definition, pa.schema(field for field in schema if field not in new))
     if new:
-        add_columns(log, {field.name: _nullable(field).type for field in new}, {}, exist_ok=True)
+        add_columns(store, {field.name: _nullable(field).type for field in new}, {}, exist_ok=True)
         return prepare_sink(handle, oldest_schema_id, given, plan)
     return Sink(handle, definition.schema.id, columns, plan)
 
@@ -131,7 +133,7 @@ def _nullable(field: pa.Field) -> pa.Field:
 
 def _check_shape(table: Table, options: Options, oldest_schema_id: int) -> None:
     """Options for a new table are not ignored when it exists: they must have described it during the write."""
-    asked, schemas = options.table_options, log_of(table).schemas
+    asked, schemas = options.table_options, store_of(table).schemas
     options_to_store(asked, has_primary_key=bool(table.primary_key))  # refuses unknown keys and bad values
     versions = range(schemas.definition.schema.id, oldest_schema_id - 1, -1)
     differences = [

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import Log
-from queue_tables.table import log_of
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.table import store_of
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,23 @@ class TableHandle:
 
     @classmethod
     def of(cls, table: Table) -> "TableHandle":
-        return cls(log_of(table).schemas.identity, pickle.dumps(table))
+        return cls(store_of(table).schemas.identity, pickle.dumps(table))
 
     @property
     def table(self) -> Table:
-        if log_of(_opened(self)).snapshots.has_lost_head:  # so that a query can start again after a restore
+        if store_of(_opened(self)).snapshots.has_lost_head:  # so that a query can start again after a restore
             _opened.cache_clear()
             _opened_under.cache_clear()
         return _opened(self)
 
     @property
-    def log(self) -> Log:
-        return log_of(self.table)
+    def store(self) -> TableStore:
+        return store_of(self.table)
 
     def latest_schema_id(self) -> int:
-        return self.log.schemas.refresh().schema.id
+        return self.store.schemas.refresh().schema.id
 
-    def log_under(self, schema_id: int) -> Log:
+    def log_under(self, schema_id: int) -> TableStore:
         """A view that keeps to one schema, as a DataFrame's columns never change."""
         return _opened_under(self, schema_id)
 
@@ -43,11 +43,11 @@ class TableHandle:
 def _opened(handle: TableHandle) -> Table:
     """Spark reuses its Python workers, so one task can leave its connections and metadata to the next."""
     table: Table = pickle.loads(handle.pickled)
-    if log_of(table).schemas.identity != handle.identity:
-        raise log_of(table).schemas.dropped()
+    if store_of(table).schemas.identity != handle.identity:
+        raise store_of(table).schemas.dropped()
     return table
 
 
 @lru_cache(maxsize=8)
-def _opened_under(handle: TableHandle, schema_id: int) -> Log:
-    return handle.log.frozen(handle.log.schemas.definition_of(schema_id))
+def _opened_under(handle: TableHandle, schema_id: int) -> TableStore:
+    return handle.store.frozen(handle.store.schemas.definition_of(schema_id))

@@ -7,8 +7,8 @@ rather than for each read, or a query that reads in every micro-batch would pile
 from typing import NamedTuple
 
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import Log
-from queue_tables.core.pins.snapshot_leases import Hold
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.pins.snapshot_leases import SnapshotLease
 from queue_tables.format.snapshot import Snapshot
 
 _RENEW_AFTER_MS = 600_000
@@ -20,11 +20,11 @@ class Held(NamedTuple):
     snapshot: Snapshot
     since_ms: int
 
-    def renew(self, log: Log) -> None:
-        if log.runtime.now_ms() - self.since_ms > _RENEW_AFTER_MS:
-            Hold(log, LiveFiles(self.snapshot), may_move_on=False, is_shared=True)
+    def renew(self, store: TableStore) -> None:
+        if store.runtime.now_ms() - self.since_ms > _RENEW_AFTER_MS:
+            SnapshotLease(store, LiveFiles(self.snapshot), may_move_on=False, is_shared=True)
 
 
-def hold(log: Log, live: LiveFiles, *, may_move_on: bool) -> tuple[LiveFiles, Held]:
-    live = Hold(log, live, may_move_on=may_move_on, is_shared=True).live
-    return live, Held(live.snapshot, log.runtime.now_ms())
+def hold(store: TableStore, live: LiveFiles, *, may_move_on: bool) -> tuple[LiveFiles, Held]:
+    live = SnapshotLease(store, live, may_move_on=may_move_on, is_shared=True).live
+    return live, Held(live.snapshot, store.runtime.now_ms())

@@ -12,10 +12,10 @@ import pyarrow as pa
 from queue_tables import Table
 from queue_tables.core.write.staging import gathered
 from queue_tables.format.evolution import project, stored_names
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.locator import Locator
 from queue_tables.rows.buffers import array_of
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from spark_source._destination import check_joinable
 from spark_source._executors import Batches, map_batches
 from spark_source._handle import TableHandle
@@ -44,7 +44,7 @@ def lookup_join(
 
     from spark_source._types import arrow_schema, spark_schema
 
-    definition = log_of(table).schemas.refresh()
+    definition = store_of(table).schemas.refresh()
     on = on if on is None or isinstance(on, str | Mapping) else list(on)
     left, keys = arrow_schema(frame.schema), definition.schema.primary_keys
     # Joining no rows checks the arguments, and tells the columns.
@@ -78,17 +78,17 @@ class _Join:
     result: pa.Schema
 
     def with_slots(self, batches: Batches, count: int) -> Batches:
-        log = self.handle.log
-        assert isinstance(log, KeyedLog)
-        keys = log.schemas.refresh().schema.primary_keys
-        locator = Locator(log.frozen())
+        store = self.handle.store
+        assert isinstance(store, KeyedStore)
+        keys = store.schemas.refresh().schema.primary_keys
+        locator = Locator(store.frozen())
         for batch in batches:
             slots = locator.slots(pa.table(batch.select(self.probes).columns, names=keys), count)
             yield batch.append_column(_SLOT, array_of(slots, pa.int32()))
 
     def joined(self, batches: Batches) -> Batches:
         """Keys are found under the latest schema, which has today's number of buckets."""
-        schemas = self.handle.log.schemas
+        schemas = self.handle.store.schemas
         for rows in gathered(pa.Table.from_batches([batch]) for batch in batches):
             planned, latest = schemas.get(self.schema_id), schemas.refresh().schema
             wanted = stored_names(latest, planned, self.names)

@@ -9,7 +9,7 @@ from queue_tables.core.read.search import Start
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.options import parse_size_bytes
 from queue_tables.query import system_tables
-from queue_tables.query.as_of import Moment, Point
+from queue_tables.query.as_of import AsOf, Point
 from spark_source._batch_ids import MicroBatch
 from spark_source._limits import Limits
 from spark_source._option_values import (
@@ -127,10 +127,10 @@ class Options:
         return self._parsed("start", parse_start) or point or ("latest" if is_latest else "earliest")
 
     @property
-    def moment(self) -> Moment:
+    def moment(self) -> AsOf:
         """The point in the table's history that a batch reads."""
         self._check_scan_mode()
-        return Moment(
+        return AsOf(
             self._parsed("snapshot", parse_count) or self._parsed("scan.snapshot-id", parse_count),
             self._given.get("tag", self._given.get("scan.tag-name")),
             self._parsed("timestamp", parse_time) or self._parsed("scan.timestamp-millis", parse_epoch_time),

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from queue_tables.core.datafiles.commit_times import TimeMark
 from queue_tables.core.datafiles.file_reader import FileReader, Span, plan_span
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.core.read.search import Offsets, surviving_expiry
 from queue_tables.errors import InvalidArgumentError
@@ -22,70 +22,72 @@ from queue_tables.format.manifest import BucketId, DataFile
 from spark_source._limits import Budget, Limits, Piece
 
 
-def stream_spans(log: Log, scan: Scan, start: Offsets, end: Offsets) -> list[Span]:
+def stream_spans(store: TableStore, scan: Scan, start: Offsets, end: Offsets) -> list[Span]:
     """The rows from `start` up to `end`, without the files that the scan's filter rules out."""
     return [
         part._replace(start=max(part.start, whole.start), end=min(part.end, whole.end))
-        for whole in _waiting(log, start, end)[0]
+        for whole in _waiting(store, start, end)[0]
         for part in scan.plan(whole.files)
     ]
 
 
-def latest_offsets(log: Log) -> dict[BucketId, int]:
-    _, state = log.latest()
-    log.require_offsets(state)
+def latest_offsets(store: TableStore) -> dict[BucketId, int]:
+    _, state = store.latest()
+    store.require_offsets(state)
     return state.ends()
 
 
-def batch_end(log: Log, start: Offsets, target: Offsets, limits: Limits) -> dict[BucketId, int]:
+def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: Limits) -> dict[BucketId, int]:
     """How far towards `target` the batch that begins at `start` goes."""
 
     def cut() -> dict[BucketId, int]:
-        waiting, reached = _waiting(log, start, target)
+        waiting, reached = _waiting(store, start, target)
         if Budget(limits).covers(waiting):
             return reached
         end, budget = dict(start), Budget(limits)
         by_bucket = groupby(waiting, attrgetter("bucket_id"))
-        streams = [chain(*(_pieces(log, span) for span in spans)) for _, spans in by_bucket]
+        streams = [chain(*(_pieces(store, span) for span in spans)) for _, spans in by_bucket]
         for _, pieces in groupby(heapq.merge(*streams, key=attrgetter("time_ms")), attrgetter("time_ms")):
             end |= budget.spend(list(pieces))
             if budget.is_spent:
                 break
         return end
 
-    return surviving_expiry(log, cut)
+    return surviving_expiry(store, cut)
 
 
-def check_reached(log: Log, *positions: Offsets) -> None:
-    reached = latest_offsets(log)
+def check_reached(store: TableStore, *positions: Offsets) -> None:
+    reached = latest_offsets(store)
     if any(offset > reached.get(key, 0) for offsets in positions for key, offset in offsets.items()):
         raise InvalidArgumentError(
-            f"The query's position is past the end of table {log.name}. If the table was restored from a "
+            f"The query's position is past the end of table {store.name}. If the table was restored from a "
             "backup, start the query with a new checkpoint."
         )
 
 
-def _waiting(log: Log, start: Offsets, end: Offsets) -> tuple[list[Span], dict[BucketId, int]]:
+def _waiting(store: TableStore, start: Offsets, end: Offsets) -> tuple[list[Span], dict[BucketId, int]]:
     """The spans in a range, and the position after them. Raises OffsetGoneError if rows have been removed.
 
     A gap that a rollback has left is passed over, unless the query has read some of what was taken back.
     """
-    check_reached(log, start, end)
+    check_reached(store, start, end)
     spans, reached = [], dict(start)
     for key in sorted(key for key in end if end[key] > start.get(key, 0)):
-        live = log.files_from(log.snapshots.head)
-        state, position = log.state(live.snapshot), start.get(key, 0)
+        live = store.files_from(store.snapshots.head)
+        state, position = store.state(live.snapshot), start.get(key, 0)
         while position < end[key] and (position := state.past_gaps(key, position)) < end[key]:
-            spans.append(plan_span(log, live, key, position, end[key]))
+            spans.append(plan_span(store, live, key, position, end[key]))
             position = spans[-1].end
         reached[key] = position
     return spans, reached
 
 
-def _pieces(log: Log, span: Span) -> Iterator[Piece]:
+def _pieces(store: TableStore, span: Span) -> Iterator[Piece]:
     for file in span.files:
         marks = (
-            _merged_commit_times(log, file) if file.source else [TimeMark(file.start, file.creation_ms or 0)]
+            _merged_commit_times(store, file)
+            if file.source
+            else [TimeMark(file.start, file.creation_ms or 0)]
         )
         first = max(0, bisect_right(marks, span.start, key=attrgetter("offset")) - 1)
         for index in range(first, len(marks)):
@@ -96,6 +98,6 @@ def _pieces(log: Log, span: Span) -> Iterator[Piece]:
 
 
 @lru_cache(maxsize=1024)
-def _merged_commit_times(log: Log, file: DataFile) -> list[TimeMark]:
+def _merged_commit_times(store: TableStore, file: DataFile) -> list[TimeMark]:
     """From the file's footer, which many batches in a row may need."""
-    return FileReader(log, log.definition, ()).commit_times(file)
+    return FileReader(store, store.definition, ()).commit_times(file)

@@ -54,21 +54,21 @@ class _Reader:
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         settle_worker()
-        log, (work, held) = self._handle.log, partition.value
+        store, (work, held) = self._handle.store, partition.value
         if held is not None:
-            held.renew(log)
+            held.renew(store)
         try:
             yield from spark_batches(self._selection.read(work), self._schema)
         except MissingFileError as error:
             if held is None or not self._has_lost_snapshots(held):
                 raise
             raise NotFoundError(
-                f"Snapshots of {log.name} that this DataFrame reads have expired. Call `load` again, or use tags."
+                f"Snapshots of {store.name} that this DataFrame reads have expired. Call `load` again, or use tags."
             ) from error
 
     def _has_lost_snapshots(self, held: Held) -> bool:
         """Changes are read from the snapshots before the held one too."""
-        return self._handle.log.snapshots.gate.look() > (1 if self._changes else held.snapshot.id)
+        return self._handle.store.snapshots.gate.look() > (1 if self._changes else held.snapshot.id)
 
     def _tasks(self, work: Sequence[Work], held: Held | None = None) -> list[InputPartition]:
         return [InputPartition(_Task(task, held)) for task in pack(work, self._task_bytes)]
@@ -83,21 +83,21 @@ class BatchReader(_Reader, DataSourceReader):
 
     def partitions(self) -> list[InputPartition]:
         plan = self._plan_rows if self._changes is None else partial(self._plan_changes, *self._changes)
-        return surviving_expiry(self._handle.log, plan) or [InputPartition(_Task([], None))]
+        return surviving_expiry(self._handle.store, plan) or [InputPartition(_Task([], None))]
 
     def _plan_rows(self) -> list[InputPartition]:
-        log, moment, held = self._handle.log, self._moment, None
-        live = log.files(moment.find(log))
+        store, moment, held = self._handle.store, self._moment, None
+        live = store.files(moment.find(store))
         if live.by_bucket and (self._selection.is_keyed or not moment.is_now):
-            live, held = hold(log, live, may_move_on=moment.is_now)
+            live, held = hold(store, live, may_move_on=moment.is_now)
         return self._tasks(self._selection.scan().plan(live), held)
 
     def _plan_changes(self, start: Point, end: Point | None) -> list[InputPartition]:
-        log, held = self._handle.log, None
-        if self._selection.is_keyed and (live := log.latest_files()).snapshot.id:
-            live, held = hold(log, live, may_move_on=True)
+        store, held = self._handle.store, None
+        if self._selection.is_keyed and (live := store.latest_files()).snapshot.id:
+            live, held = hold(store, live, may_move_on=True)
             end = live.snapshot.id if end is None else end
-        parts = plan_changes(log, start, end)
+        parts = plan_changes(store, start, end)
         # Plain spans can be cut.
         return self._tasks(
             [one.span if isinstance(one, Rows) and one.kind == INSERT else one for one in parts], held
@@ -109,7 +109,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         super().__init__(handle, schema_id, options, schema)
         if self._selection.is_keyed and KIND_COLUMN not in schema.names:
             raise InvalidArgumentError(
-                f"A stream of {handle.log.name} has updates and deletes, which only `_kind` tells from inserts. "
+                f"A stream of {handle.store.name} has updates and deletes, which only `_kind` tells from inserts. "
                 "Name it in `columns`, and `drop` it afterwards if you do not need it."
             )
         self._start, self._limits = options.start, options.limits
@@ -125,15 +125,15 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         return ReadMaxRows(self._limits.rows or 2**63 - 1) if any(self._limits) else ReadAllAvailable()
 
     def prepareForTriggerAvailableNow(self) -> None:  # noqa: N802
-        self._target = latest_offsets(self._handle.log)
+        self._target = latest_offsets(self._handle.store)
 
     def latestOffset(self, start: Document, limit: ReadLimit) -> Document:  # noqa: N802
-        log = self._handle.log
+        store = self._handle.store
         limits = Limits() if isinstance(limit, ReadAllAvailable) else self._limits
         if start == INITIAL:
-            first = self._progress.open(self._start) if self._progress else offsets_at(log, self._start)
-            return Checkpoint(self._batch_end(first, limits), began_at=first).encode(log)
-        finished, _, anchor = Checkpoint.decode(log, start)
+            first = self._progress.open(self._start) if self._progress else offsets_at(store, self._start)
+            return Checkpoint(self._batch_end(first, limits), began_at=first).encode(store)
+        finished, _, anchor = Checkpoint.decode(store, start)
         if self._progress:
             self._progress.resume(finished)
             if not self._commit_only:
@@ -143,40 +143,40 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         head_id = self._poll(start)
         end = finished if self._idle_at == (start, head_id) else self._batch_end(finished, limits)
         if any(offset > finished.get(key, 0) for key, offset in end.items()):
-            return Checkpoint(end, anchor=anchor).encode(log)
+            return Checkpoint(end, anchor=anchor).encode(store)
         self._idle_at = start, head_id
         return start
 
     def partitions(self, start: Document, end: Document) -> list[InputPartition]:
-        log = self._handle.log
-        first, last = batch_range(log, start, end)
+        store = self._handle.store
+        first, last = batch_range(store, start, end)
         if self._progress:
             self._progress.resume(first)  # a replay comes before any other call, and needs the pin too
         if self._selection.is_keyed:
-            return self._tasks(keyed_spans(log, first, last))
-        return self._tasks(stream_spans(log, self._selection.scan(), first, last))
+            return self._tasks(keyed_spans(store, first, last))
+        return self._tasks(stream_spans(store, self._selection.scan(), first, last))
 
     def commit(self, end: Document) -> None:
         if self._progress:
-            finished = Checkpoint.decode(self._handle.log, end).offsets
+            finished = Checkpoint.decode(self._handle.store, end).offsets
             self._progress.resume(finished)
             self._progress.advance(finished)
 
     @cached_property
     def _progress(self) -> Progress | None:
-        return None if self._consumer_id is None else Progress(self._handle.log, self._consumer_id)
+        return None if self._consumer_id is None else Progress(self._handle.store, self._consumer_id)
 
     def _batch_end(self, start: Offsets, limits: Limits) -> Offsets:
-        log = self._handle.log
-        target = latest_offsets(log) if self._target is None else self._target
+        store = self._handle.store
+        target = latest_offsets(store) if self._target is None else self._target
         unread = {key: end for key, end in target.items() if end > start.get(key, 0)}
-        if (in_order := Rescales(log).limited(start, unread, log.snapshots.head)) != unread:
+        if (in_order := Rescales(store).limited(start, unread, store.snapshots.head)) != unread:
             target = in_order
-        return (keyed_batch_end if self._selection.is_keyed else batch_end)(log, start, target, limits)
+        return (keyed_batch_end if self._selection.is_keyed else batch_end)(store, start, target, limits)
 
     def _poll(self, start: Document) -> int:
         """An idle query asks a hundred times a second, and an object store charges for each request."""
-        log = self._handle.log
-        if log.storage.remote and self._idle_at is not None and self._idle_at[0] == start:
-            log.runtime.sleep(_REMOTE_POLL_SECONDS)
-        return log.snapshots.poll().id
+        store = self._handle.store
+        if store.storage.remote and self._idle_at is not None and self._idle_at[0] == start:
+            store.runtime.sleep(_REMOTE_POLL_SECONDS)
+        return store.snapshots.poll().id

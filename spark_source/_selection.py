@@ -8,7 +8,7 @@ import pyarrow as pa
 from queue_tables.arguments import checked_columns
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk, new_row_source, offsets_of
 from queue_tables.core.read.scan import Scan, new_scan
 from queue_tables.errors import AggregateError, InvalidArgumentError, UnsupportedFeatureError
@@ -37,7 +37,7 @@ class Selection:
         self, handle: TableHandle, schema_id: int, options: Options, columns: Sequence[str] | None
     ) -> None:
         self._handle, self._schema_id = handle, schema_id
-        definition = self._log.definition
+        definition = self._store.definition
         visible, self.is_keyed = definition.visible, definition.is_keyed
         offered = {one.name: one.with_nullable(True) for one in visible}
         offered |= {one.name: one for one in _POSITION_FIELDS}
@@ -50,7 +50,7 @@ class Selection:
                 "Changes between two points have no `_bucket` or `_offset`. Leave them out."
             )
         if "_offset" in names:
-            handle.log.require_offsets(handle.log.latest()[1])
+            handle.store.require_offsets(handle.store.latest()[1])
         parsed = None if options.filter is None else parse_filter(options.filter, visible)
         self._expression = None if parsed is None else parsed.expression
         needed = {*names, *(parsed.columns if parsed else ())}
@@ -58,11 +58,11 @@ class Selection:
         self._stored = [name for name in visible.names if name in needed] or visible.names[:1]
 
     def scan(self) -> Scan:
-        return new_scan(self._log, self._log.definition, self._stored, self._expression)
+        return new_scan(self._store, self._store.definition, self._stored, self._expression)
 
     def read(self, work: Sequence[Work]) -> Iterator[pa.Table]:
         if self.is_keyed:
-            self._log.snapshots.refresh()
+            self._store.snapshots.refresh()
         try:
             for rows in (rows for one in work for rows in self._rows(one)):
                 if self._expression is not None:
@@ -73,12 +73,12 @@ class Selection:
             if not isinstance(cause, str | pa.ArrowException) or not self._is_outdated():
                 raise
             raise UnsupportedFeatureError(
-                f"A column of {self._log.name} was widened after `load`, and now has a value that its old type "
+                f"A column of {self._store.name} was widened after `load`, and now has a value that its old type "
                 f"cannot hold ({cause}). Call `load` again; a stream goes on from its checkpoint."
             ) from error
 
     @property
-    def _log(self) -> Log:
+    def _store(self) -> TableStore:
         return self._handle.log_under(self._schema_id)
 
     def _is_outdated(self) -> bool:
@@ -86,7 +86,7 @@ class Selection:
 
     def _rows(self, work: Work) -> Iterator[pa.Table]:
         if not isinstance(work, Span):
-            return read_part(self._log, self._log.definition, self._stored, work)
+            return read_part(self._store, self._store.definition, self._stored, work)
         if not self.is_keyed:
             chunks = self._appended(work)
         elif work.start == work.end:  # it stands for its files' merged rows
@@ -97,19 +97,21 @@ class Selection:
 
     def _appended(self, span: Span) -> Iterator[Chunk]:
         offset = span.start
-        for rows in FileReader(self._log, self._log.definition, self._stored).read_as_planned(span):
+        for rows in FileReader(self._store, self._store.definition, self._stored).read_as_planned(span):
             yield Chunk(span.bucket_id, offset, rows)
             offset += rows.num_rows
 
     def _state_or_changes(self, span: Span) -> Iterator[Chunk]:
-        log, position = self._log, span.start
-        source, head = new_row_source(log, self._stored), log.snapshots.head
+        store, position = self._store, span.start
+        source, head = new_row_source(store, self._stored), store.snapshots.head
         while position < span.end:
             for chunk in source.read(head, span.bucket_id, position, span.end, None):
                 if len(chunk.rows):
                     yield chunk._replace(rows=chunk.rows.slice(0, min(span.end, chunk.end) - chunk.start))
                 elif chunk.start < 0 and (initial := InitialPosition.of(position)):
-                    raise state_expired(log, initial.snapshot_id)  # a later one would not fit the checkpoint
+                    raise state_expired(
+                        store, initial.snapshot_id
+                    )  # a later one would not fit the checkpoint
                 position = chunk.end
                 if position >= span.end:
                     return

@@ -22,7 +22,7 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.errors import InvalidArgumentError, QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.staging import Attempt, KeyedStager
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import maintainer_of
@@ -92,52 +92,57 @@ class Sink:
 
     def finish_task(self, output: TaskOutput, task_index: int) -> TaskOutput:
         """Number a task's keyed records at once, if that needs no other task's."""
-        log = self.handle.log
-        if not isinstance(log, KeyedLog) or needs_whole_buckets(log):
+        store = self.handle.store
+        if not isinstance(store, KeyedStore) or needs_whole_buckets(store):
             return output
         numbered = [self.number(files, task_index) for files in by_target(output.staged.files)]
         return output._replace(numbered=numbered)
 
     def can_number_ahead(self) -> bool:
         """Not a lookup against rows that the same commit removes, nor under a schema that is out of date."""
-        log = self.handle.log
-        if not isinstance(log, KeyedLog) or (self.plan.overwrite and needs_whole_buckets(log)):
+        store = self.handle.store
+        if not isinstance(store, KeyedStore) or (self.plan.overwrite and needs_whole_buckets(store)):
             return False
         return self.handle.latest_schema_id() == self.schema_id
 
     def number(self, files: Sequence[DataFile], place: int = 0) -> Attempt:
         """The heavy part of a keyed table's commit, for one bucket's staged files."""
-        log = self.handle.log_under(self.schema_id)
-        assert isinstance(log, KeyedLog)
-        return surviving_expiry(log, lambda: number_ahead(log, files, place))
+        store = self.handle.log_under(self.schema_id)
+        assert isinstance(store, KeyedStore)
+        return surviving_expiry(store, lambda: number_ahead(store, files, place))
 
     def commit(self, outputs: Sequence[TaskOutput], batch: MicroBatch | None) -> None:
         """Publish the tasks' files in the tasks' order, unless the batch is a replay."""
-        log = self.handle.log
+        store = self.handle.store
         if any(output.table_identity != self.handle.identity for output in outputs):
-            raise log.schemas.dropped()
-        log.schemas.refresh()
+            raise store.schemas.dropped()
+        store.schemas.refresh()
         whole = together(self.handle, outputs)
-        if whole.staged.files or (self.plan.overwrite is True and log.latest_files().by_bucket):
+        if whole.staged.files or (self.plan.overwrite is True and store.latest_files().by_bucket):
             with suppress(_AlreadyCommittedError):  # the writer has deleted this attempt's files
                 self._publish(whole, batch)
         elif batch is not None:
-            batch.record_as_empty(log)
+            batch.record_as_empty(store)
         maintainer_of(self.handle.table).after_write()
 
     def discard(self, outputs: Sequence[TaskOutput]) -> None:
         """Only for files that no commit has been attempted with."""
-        log, whole = self.handle.log, together(self.handle, outputs)
-        new_stager(log).discard(whole.staged)
-        if isinstance(log, KeyedLog):
-            log.storage.discard([path for one in whole.numbered for path in one.numbered.paths(log)])
+        store, whole = self.handle.store, together(self.handle, outputs)
+        new_stager(store).discard(whole.staged)
+        if isinstance(store, KeyedStore):
+            store.storage.discard([path for one in whole.numbered for path in one.numbered.paths(store)])
 
     def _publish(self, whole: TaskOutput, batch: MicroBatch | None) -> None:
-        log, staged = self.handle.log, whole.staged
-        writer = Writer(log, None if batch is None else batch.producer_id)
-        if isinstance(log, KeyedLog):
-            writer.stager = KeyedStager(log.frozen(log.schemas.definition_of(self.schema_id)), whole.numbered)
-        deadline, partitions = CommitDeadline(log, _COMMIT_SECONDS), {key.partition for key in staged.buckets}
+        store, staged = self.handle.store, whole.staged
+        writer = Writer(store, None if batch is None else batch.producer_id)
+        if isinstance(store, KeyedStore):
+            writer.stager = KeyedStager(
+                store.frozen(store.schemas.definition_of(self.schema_id)), whole.numbered
+            )
+        deadline, partitions = (
+            CommitDeadline(store, _COMMIT_SECONDS),
+            {key.partition for key in staged.buckets},
+        )
 
         def is_replaced(bucket_id: BucketId) -> bool:
             return self.plan.overwrite is True or bucket_id.partition in partitions
@@ -146,10 +151,10 @@ class Sink:
             if batch is not None and batch.last_stored_id(draft.state) >= batch.id:
                 raise _AlreadyCommittedError
             if self.plan.overwrite:
-                remove_rows(log, draft, rewrites, is_replaced, force=self.plan.force)
+                remove_rows(store, draft, rewrites, is_replaced, force=self.plan.force)
             return None if batch is None else batch.marker(whole.input_rows)
 
-        with Rewrites(log, deadline) as rewrites:
+        with Rewrites(store, deadline) as rewrites:
             writer.commit(staged, deadline, prepare=prepare, is_last=batch is None)
 
 

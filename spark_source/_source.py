@@ -42,7 +42,9 @@ class QueueTablesSource(DataSource):
         if options.system_table is not None:
             return spark_schema(system_table(handle, options.system_table).schema)
         if not options.moment.is_now and not options.may_be_a_start:
-            self._schema_id = options.moment.definition(handle.log, options.moment.find(handle.log)).schema.id
+            self._schema_id = options.moment.definition(
+                handle.store, options.moment.find(handle.store)
+            ).schema.id
         columns = options.columns if self.fixed_table is None else ["*"]  # a view is no stream
         return spark_schema(Selection(handle, self._schema_id, options, columns).schema)
 
@@ -82,7 +84,7 @@ class QueueTablesSource(DataSource):
         """A schema that the user gives chooses among the `columns`."""
         handle = self._open()
         if self._identity not in ("", handle.identity):
-            raise handle.log.schemas.dropped()
+            raise handle.store.schemas.dropped()
         if self._options.columns is not None:
             checked_columns(
                 "schema",

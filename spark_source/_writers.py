@@ -64,7 +64,7 @@ class StreamWriter(DataSourceStreamArrowWriter):
         sink = self._sink_for(is_first=is_first)
         if is_first and (former := sink.columns.former):
             raise InvalidArgumentError(
-                f"Table {sink.handle.log.name} has dropped or renamed {', '.join(map(repr, former))}, and "
+                f"Table {sink.handle.store.name} has dropped or renamed {', '.join(map(repr, former))}, and "
                 "nothing was written. A new query must use the present columns."
             )
         return _Message(_write(sink, iterator), query_id)
@@ -75,10 +75,10 @@ class StreamWriter(DataSourceStreamArrowWriter):
         batch = None if query_id is None else MicroBatch(query_id, batchId)
         if batch is not None and self._fails_on_data_loss:
             remedy = "set `failOnDataLoss` to false to go on without them"
-            batch.check_follows(sink.handle.log, remedy, may_start_late=False)
+            batch.check_follows(sink.handle.store, remedy, may_start_late=False)
             row_count = sum(output.input_rows for output in _outputs(messages))
             batch.check_is_new_or_replayed(
-                sink.handle.log, row_count, "set `failOnDataLoss` to false to skip it"
+                sink.handle.store, row_count, "set `failOnDataLoss` to false to skip it"
             )
         sink.commit(_outputs(messages), batch)
 

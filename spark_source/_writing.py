@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.arguments import checked_name
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.keyed.ahead import by_target
 from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
 from spark_source._destination import prepare_sink
@@ -63,21 +63,21 @@ def foreach_batch(
         checked_name("query ID", query_id)
 
     def write_batch(frame: "DataFrame", batch_id: int) -> None:
-        spark, log = frame.sparkSession, handle.log
+        spark, store = frame.sparkSession, handle.store
         batch = MicroBatch(query_id or _running_query_id(spark), batch_id)
         if query_id is not None:
-            _check_same_checkpoint(log, batch)
+            _check_same_checkpoint(store, batch)
         key, run_id = (handle.identity, batch.query_id), _local_property(spark, _RUN_ID_PROPERTY)
         if run_id is not None and _last_written.get(key) == (run_id, batch_id):
             raise InvalidArgumentError(
-                f"This batch has been written to {log.name} already, so these rows would pass for a replay. "
+                f"This batch has been written to {store.name} already, so these rows would pass for a replay. "
                 "Join them with `union`, or give each `foreach_batch` a `query_id` of its own."
             )
         if (
             run_id is None or _last_written.get(key, (None,))[0] != run_id
         ):  # later, a gap is the caller's choice
             remedy = f"go on without them after `delete_producer({batch.producer_id!r})`"
-            batch.check_follows(log, remedy, may_start_late=True)
+            batch.check_follows(store, remedy, may_start_late=True)
         # A replayed batch is computed too: Spark requires that of a query with state.
         _store(frame if transform is None else transform(frame), handle, oldest_schema_id, plan, batch)
         _last_written[key] = run_id, batch_id
@@ -95,7 +95,7 @@ def _store(
     sink = prepare_sink(handle, oldest_schema_id, arrow_schema(frame.schema), plan)
     whole = together(sink.handle, reduce_tasks(frame, sink.stage))
     if batch is not None:
-        batch.check_is_new_or_replayed(handle.log, whole.input_rows, "leave it out in your own function")
+        batch.check_is_new_or_replayed(handle.store, whole.input_rows, "leave it out in your own function")
     if sink.can_number_ahead() and whole.staged.row_count >= _ROWS_WORTH_A_JOB:
         try:
             numbered = run_tasks(frame.sparkSession, sink.number, by_target(whole.staged.files))
@@ -120,10 +120,10 @@ def _running_query_id(spark: "SparkSession") -> str:
     return query_id
 
 
-def _check_same_checkpoint(log: Log, batch: MicroBatch) -> None:
+def _check_same_checkpoint(store: TableStore, batch: MicroBatch) -> None:
     """Spark replays only its last batch. An earlier id is a new checkpoint's, whose rows must not be skipped."""
-    if (last_id := batch.last_stored_id(log.latest()[1])) > batch.id:
+    if (last_id := batch.last_stored_id(store.latest()[1])) > batch.id:
         raise InvalidArgumentError(
-            f"Table {log.name} has batch {last_id} of query {batch.query_id!r}, but this is batch {batch.id}. "
+            f"Table {store.name} has batch {last_id} of query {batch.query_id!r}, but this is batch {batch.id}. "
             "A new checkpoint needs a new `query_id`."
         )

@@ -20,7 +20,7 @@ from producers.cdc._shapes import column_name
 from producers.cdc._source import Source, SourceTable, TableError
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 PRODUCER_ID = "sync"
 
@@ -214,7 +214,7 @@ def _check_key(mirror: Mirror, table: SourceTable) -> None:
             f"The primary key of {table.name} is ({', '.join(key)}) in the source, but "
             f"({', '.join(mirror.key)}) in {mirror.name}. Drop that table, and it is copied anew."
         )
-    stored = {one.name.lower(): one.type for one in log_of(mirror.table).definition.visible}
+    stored = {one.name.lower(): one.type for one in store_of(mirror.table).definition.visible}
     for name in table.key:
         ours, theirs = stored[column_name(name).lower()], table.column_types.get(name)
         if theirs is not None and common_type(ours, theirs) is None:

@@ -30,7 +30,7 @@ from queue_tables import (
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]
@@ -60,7 +60,7 @@ class Mirror:
         """What was last stored under the producer ID. Until `claim`, another process may store more."""
         if self.table is None:
             return {}
-        mark = log_of(self.table).latest()[1].producers.get(self._producer_id)
+        mark = store_of(self.table).latest()[1].producers.get(self._producer_id)
         marker = None if mark is None else mark.marker
         if marker is None:
             return {}
@@ -79,8 +79,8 @@ class Mirror:
         """Fence earlier writers under the producer ID, and return their last marker. Only the first call fences."""
         if self.table is not None and self._writer is None:
             self.stored_marker()  # refuses an ID that is not ours to fence
-            self._writer = Writer(log_of(self.table), self._producer_id)
-            self._writer.claim(CommitDeadline(self._writer.log))
+            self._writer = Writer(store_of(self.table), self._producer_id)
+            self._writer.claim(CommitDeadline(self._writer.store))
         return self.stored_marker()
 
     def conform(self, runs: Sequence[Run], origins: Sequence[object] = ()) -> pa.Table:
@@ -135,7 +135,7 @@ class Mirror:
         deletions = map(stager.conform, self._deletions_of_all(self.table) if truncates else ())
         staged = stager.stage(chain(chain.from_iterable(deletions), given), None)
         self.snapshot_id = writer.commit(
-            staged, CommitDeadline(writer.log), prepare=lambda _: stored
+            staged, CommitDeadline(writer.store), prepare=lambda _: stored
         ).snapshot_id
         maintainer_of(self.table).after_write()
 
@@ -153,7 +153,7 @@ class Mirror:
                 f"Table {table.name} cannot follow a source: that takes a primary key and the deduplicate "
                 "merge engine. Use a new table."
             )
-        options = log_of(table).definition.options
+        options = store_of(table).definition.options
         if options.sequence_fields or options.kind_field or options.ignore_delete:
             raise InvalidArgumentError(
                 f"Table {table.name} cannot follow a source: with sequence.field, rowkind.field or ignore-delete "

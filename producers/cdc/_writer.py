@@ -25,7 +25,7 @@ from queue_tables.arguments import (
     checked_name,
     checked_names,
 )
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 _USUAL_ID = "changes"
 
@@ -191,7 +191,7 @@ class ChangeWriter:
 
     def _markers(self) -> list[Any]:
         table = self._mirror.table
-        return [] if table is None else [one.marker for one in log_of(table).latest()[1].producers.values()]
+        return [] if table is None else [one.marker for one in store_of(table).latest()[1].producers.values()]
 
     def _learnt(self) -> Any:
         """What the next run has to know of the events so far."""

@@ -17,7 +17,7 @@ from queue_tables.core.metadata.state import ProducerMark
 from queue_tables.core.write.writer import Writer
 from queue_tables.errors import FencedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.maintenance.removal import remove_rows
-from queue_tables.table import Table, log_of, maintainer_of
+from queue_tables.table import Table, maintainer_of, store_of
 
 _REMEMBERED_FILES = 10_000
 _COMMITS_BETWEEN_FORGETTING = 64
@@ -34,7 +34,7 @@ class Entry:
     """One commit of rows and their receipts."""
 
     def __init__(self, table: Table) -> None:
-        self._table, self._writer = table, Writer(log_of(table))
+        self._table, self._writer = table, Writer(store_of(table))
         self.rows = 0
         self.has_begun_commit = False
 
@@ -52,8 +52,8 @@ class Entry:
         self, pieces: Iterable[pa.Table], receipts: Sequence[Receipt], overwrite: Overwrite | None = None
     ) -> int | None:
         """`pieces` come from `checked`. Returns the snapshot's id, or None if there was nothing to store."""
-        log, partition = log_of(self._table), overwrite.partition if overwrite else None
-        scope = None if partition is None else log.definition.partition_test(partition)
+        store, partition = store_of(self._table), overwrite.partition if overwrite else None
+        scope = None if partition is None else store.definition.partition_test(partition)
         staged = self._writer.stager.stage(pieces)
         self.rows = staged.row_count
         if overwrite and not self.rows:
@@ -78,7 +78,7 @@ class Entry:
                         "meanwhile, or its rows were removed. Run this one again to store what is left."
                     )
             if overwrite:
-                remove_rows(log, draft, rewrites, scope, force=overwrite.force)
+                remove_rows(store, draft, rewrites, scope, force=overwrite.force)
             if draft.id % _COMMITS_BETWEEN_FORGETTING == 0:
                 _forget_old_files(draft)
             for name, receipt in named.items():
@@ -88,8 +88,8 @@ class Entry:
                 draft.editor.put("producers", name, marks[name])
 
         self.has_begun_commit = True
-        deadline = CommitDeadline(log)
-        with Rewrites(log, deadline) as rewrites:
+        deadline = CommitDeadline(store)
+        with Rewrites(store, deadline) as rewrites:
             snapshot_id = self._writer.commit(staged, deadline, prepare=record, is_last=True).snapshot_id
         for name, receipt in named.items():
             receipt.mark = marks[name]
@@ -101,7 +101,7 @@ class Entry:
 
 def partitions_in(table: Table, batch: pa.RecordBatch) -> list[str]:
     """The key of each row's partition."""
-    return partition_of_each(Entry(table).checked(batch), log_of(table).definition)
+    return partition_of_each(Entry(table).checked(batch), store_of(table).definition)
 
 
 def _forget_old_files(draft: Draft) -> None:

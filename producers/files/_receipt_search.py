@@ -19,7 +19,7 @@ from producers.files._versions import FILE_PREFIX, FileVersion, path_in, text_in
 from queue_tables.core.metadata.state import ProducerMark
 from queue_tables.forks import cached_property
 from queue_tables.maintenance.load_receipts import ALL_PARTITIONS
-from queue_tables.table import Table, log_of
+from queue_tables.table import Table, store_of
 
 
 class _Candidate(NamedTuple):
@@ -50,7 +50,7 @@ class Receipts:
 
     @classmethod
     def read(cls, table: Table | None) -> "Receipts":
-        return cls({} if table is None else log_of(table).latest()[1].producers)
+        return cls({} if table is None else store_of(table).latest()[1].producers)
 
     @property
     def inferred(self) -> frozenset[str]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from queue_tables import AlreadyExistsError, Catalog, NotFoundError, Table
 from queue_tables.catalog import drop_if_never_used
 from queue_tables.schema.alterations import add_columns
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 
@@ -50,7 +50,7 @@ class Target:
         known = {*self._table.schema.names, "_kind"}
         new = [field for field in schema if field.name not in known]
         if new:  # together, and even if another load has just added some
-            add_columns(log_of(self._table), {field.name: field.type for field in new}, {}, exist_ok=True)
+            add_columns(store_of(self._table), {field.name: field.type for field in new}, {}, exist_ok=True)
         return new
 
     def undo_creation(self) -> None:

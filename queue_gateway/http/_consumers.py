@@ -23,17 +23,17 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.groups.group_state import Position
+from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.groups.resets import check_creation
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import check_anchor
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.errors import FencedError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.runtime import Deadline
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 routes = Routes()
 
@@ -62,8 +62,8 @@ async def commit_position(call: Call) -> dict[str, Any]:
     ID was reset or deleted is refused.
     """
     _check_one_of(call.arguments, "position", "offsets")
-    log = log_of(await call.table())
-    return await off_loop(_commit, log, call.request.match_info["consumer_id"], call.arguments)
+    store = store_of(await call.table())
+    return await off_loop(_commit, store, call.request.match_info["consumer_id"], call.arguments)
 
 
 @routes.add(
@@ -80,8 +80,8 @@ async def commit_position(call: Call) -> dict[str, Any]:
 async def reset_consumer(call: Call) -> dict[str, Any]:
     """Move a consumer ID back or forward, or create it. Give `to` or `offsets`."""
     _check_one_of(call.arguments, "to", "offsets")
-    log = log_of(await call.table())
-    return await off_loop(_reset, log, call.request.match_info["consumer_id"], call.arguments)
+    store = store_of(await call.table())
+    return await off_loop(_reset, store, call.request.match_info["consumer_id"], call.arguments)
 
 
 @routes.add(f"DELETE {_PATH}", Permission.WRITE, query={"force": _FORCE}, gives=answer(deleted=TEXT))
@@ -92,56 +92,58 @@ async def delete_consumer(call: Call) -> dict[str, Any]:
     return {"deleted": name}
 
 
-def position_of(log: Log, name: str, start: Start, *, may_create: bool) -> Position:
-    consumer_id = ConsumerId.named(log, name)
+def position_of(store: TableStore, name: str, start: Start, *, may_create: bool) -> GroupState:
+    consumer_id = ConsumerId.named(store, name)
     position = consumer_id.read()
-    if position is not None and not (may_create and (position.unconfirmed or _is_going_stale(log, position))):
+    if position is not None and not (
+        may_create and (position.unconfirmed or _is_going_stale(store, position))
+    ):
         consumer_id.check_history(position)
         return position
     if not may_create:
         raise NotFoundError(
-            f"Table {log.name} has no consumer ID {name!r}, and a read-only token cannot create it."
+            f"Table {store.name} has no consumer ID {name!r}, and a read-only token cannot create it."
         )
     return consumer_id.open(
-        start, position.pin if position else "snapshot", lambda same: same, Deadline(log.runtime)
+        start, position.pin if position else "snapshot", lambda same: same, Deadline(store.runtime)
     )
 
 
-def bucket_named(log: Log, state: QueueState, place: Mapping[str, Any]) -> BucketId:
+def bucket_named(store: TableStore, state: QueueState, place: Mapping[str, Any]) -> BucketId:
     """The bucket with a `partition` and `bucket`, which must have reached `offset`."""
-    definition, partition = log.definition, place.get("partition", "")
+    definition, partition = store.definition, place.get("partition", "")
     if bool(partition) != bool(definition.schema.partition_keys):
         needed = "must be left out" if partition else "is needed, as in the table's `offsets`"
-        raise InvalidArgumentError(f"For table {log.name}, `partition` {needed}.")
+        raise InvalidArgumentError(f"For table {store.name}, `partition` {needed}.")
     rows = (key.partition for key in state.offsets if definition.partition_text(key) == partition)
     row = next(rows, None) if partition else EMPTY_ROW
     if row is None:
-        raise NotFoundError(f"Table {log.name} has no partition {partition!r:.200}.")
+        raise NotFoundError(f"Table {store.name} has no partition {partition!r:.200}.")
     bucket_id = BucketId(row, definition.checked_bucket(place["bucket"]))
     _check_reached(state, {bucket_id: place["offset"]})
     return bucket_id
 
 
-def _is_going_stale(log: Log, position: Position) -> bool:
+def _is_going_stale(store: TableStore, position: GroupState) -> bool:
     """A client that polls a quiet table has nothing to commit, yet its ID is in use."""
-    expiration_ms = log.definition.options.consumer_expiration_ms
-    return expiration_ms is not None and abs(log.runtime.now_ms() - position.updated_ms) > expiration_ms / 4
+    expiration_ms = store.definition.options.consumer_expiration_ms
+    return expiration_ms is not None and abs(store.runtime.now_ms() - position.updated_ms) > expiration_ms / 4
 
 
-def _commit(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    consumer_id, state, generation = ConsumerId.named(log, name), log.latest()[1], None
+def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    consumer_id, state, generation = ConsumerId.named(store, name), store.latest()[1], None
     if "position" in given:
-        position = ReadPosition.decode(given["position"], log)
-        check_anchor(log, position.anchor, *MISMATCH_WORDS)
+        position = ReadPosition.decode(given["position"], store)
+        check_anchor(store, position.anchor, *MISMATCH_WORDS)
         offsets = position.offsets
         _check_reached(state, offsets)
         if position.consumer is not None and position.consumer[0] == name:
             generation = position.consumer[1]
     else:
-        offsets = _named_offsets(log, state, given)
+        offsets = _named_offsets(store, state, given)
 
-    def advance(stored: Position) -> Position:
-        _check_idle(log, name, stored)
+    def advance(stored: GroupState) -> GroupState:
+        _check_idle(store, name, stored)
         if generation not in (None, stored.generation):
             raise FencedError(
                 f"Consumer ID {name!r} was reset after this position was read, so it was not committed. Read "
@@ -151,45 +153,45 @@ def _commit(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
         return replace(stored, offsets={**stored.offsets, **ahead})
 
     if generation is None:
-        position_of(log, name, "earliest", may_create=True)
+        position_of(store, name, "earliest", may_create=True)
     consumer_id.read()
-    return _described(log, name, consumer_id.update(advance, Deadline(log.runtime)))
+    return _described(store, name, consumer_id.update(advance, Deadline(store.runtime)))
 
 
-def _reset(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    is_new = check_creation(log, ConsumerId.named(log, name), is_allowed=given.get("create", True))
-    return _move(log, name, given) | {"created": is_new}
+def _reset(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    is_new = check_creation(store, ConsumerId.named(store, name), is_allowed=given.get("create", True))
+    return _move(store, name, given) | {"created": is_new}
 
 
-def _move(log: Log, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+def _move(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     consumer_id, force, deadline = (
-        ConsumerId.named(log, name),
+        ConsumerId.named(store, name),
         given.get("force", False),
-        Deadline(log.runtime),
+        Deadline(store.runtime),
     )
     if not force:
-        _check_idle(log, name, consumer_id.read() or Position())
+        _check_idle(store, name, consumer_id.read() or GroupState())
     if "to" in given:
         consumer_id.reset(parse_start("to", given["to"]), force=force, deadline=deadline)
-        return _described(log, name, consumer_id.position or Position())
-    offsets = _named_offsets(log, log.latest()[1], given)
+        return _described(store, name, consumer_id.position or GroupState())
+    offsets = _named_offsets(store, store.latest()[1], given)
 
-    def move(stored: Position) -> Position:
+    def move(stored: GroupState) -> GroupState:
         moved = {**stored.offsets, **offsets}
         return replace(
             stored, offsets=moved, generation=stored.generation + 1, members={}, plan={}, leases={}
         )
 
     try:
-        position_of(log, name, "earliest", may_create=True)
+        position_of(store, name, "earliest", may_create=True)
     except HistoryMismatchError:  # its offsets in the other buckets mean nothing now
         consumer_id.reset("earliest", force=force, deadline=deadline)
     consumer_id.read()
-    return _described(log, name, consumer_id.update(move, deadline))
+    return _described(store, name, consumer_id.update(move, deadline))
 
 
-def _named_offsets(log: Log, state: QueueState, given: Mapping[str, Any]) -> dict[BucketId, int]:
-    return {bucket_named(log, state, place): place["offset"] for place in given["offsets"]}
+def _named_offsets(store: TableStore, state: QueueState, given: Mapping[str, Any]) -> dict[BucketId, int]:
+    return {bucket_named(store, state, place): place["offset"] for place in given["offsets"]}
 
 
 def _check_reached(state: QueueState, offsets: Offsets) -> None:
@@ -200,10 +202,10 @@ def _check_reached(state: QueueState, offsets: Offsets) -> None:
             )
 
 
-def _check_idle(log: Log, name: str, stored: Position) -> None:
-    if stored.has_live_members(log.runtime.now_ms()):
+def _check_idle(store: TableStore, name: str, stored: GroupState) -> None:
+    if stored.has_live_members(store.runtime.now_ms()):
         raise FencedError(
-            f"Consumer ID {name!r} of table {log.name} is in use. Stop its consumers, or use another ID."
+            f"Consumer ID {name!r} of table {store.name} is in use. Stop its consumers, or use another ID."
         )
 
 
@@ -212,10 +214,10 @@ def _check_one_of(given: Mapping[str, Any], one: str, other: str) -> None:
         raise InvalidArgumentError(f"The body must have either `{one}` or `{other}`.")
 
 
-def _described(log: Log, name: str, position: Position) -> dict[str, Any]:
+def _described(store: TableStore, name: str, position: GroupState) -> dict[str, Any]:
     offsets = [
         {
-            "partition": log.definition.partition_text(key),
+            "partition": store.definition.partition_text(key),
             "bucket": key.bucket,
             "offset": None if at < 0 else at,
         }

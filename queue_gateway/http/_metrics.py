@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from queue_tables import Table
 from queue_tables.description import description
 from queue_tables.rows import to_dicts
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 Sample = tuple[str, tuple[str, ...], float]
 
@@ -75,7 +75,7 @@ def samples_of(table: Table) -> list[Sample]:
     values = {
         "table_readable": 1,
         **{f"table_{name}": facts[name] for name in ("committed_rows", "rows", "files", "size_bytes")},
-        "table_snapshots": max(1, head_id - log_of(table).snapshots.earliest_id() + 1) if head_id else 0,
+        "table_snapshots": max(1, head_id - store_of(table).snapshots.earliest_id() + 1) if head_id else 0,
         "table_watermark_timestamp_seconds": watermark and watermark.timestamp(),
         "table_last_commit_timestamp_seconds": committed_at and committed_at.timestamp(),
     }

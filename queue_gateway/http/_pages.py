@@ -37,7 +37,7 @@ class Page(NamedTuple):
 
 async def read_page(feed: Feed, head: Head, position: ReadPosition, max_records: int) -> Page:
     moving = replace(position, offsets=dict(position.offsets))
-    return await _Filling(feed.log.definition, head, moving, max_records).fill(feed)
+    return await _Filling(feed.store.definition, head, moving, max_records).fill(feed)
 
 
 class _Filling:

@@ -20,7 +20,7 @@ from queue_gateway.http._routing import Call, Handler, Routes
 from queue_gateway.http._shapes import ANY_OBJECT
 from queue_tables import Table
 from queue_tables.errors import InvalidArgumentError, NotFoundError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 Answer = dict[str, Any] | web.Response
 TableReader = Callable[[Call, Table], Answer]
@@ -84,11 +84,11 @@ def _of_table(path: str) -> Callable[[TableReader], None]:
 
 @_of_table("")
 def _table(call: Call, table: Table) -> dict[str, Any]:
-    log = log_of(table)
-    schema, (database, _, name) = log.definition.schema, table.name.partition(".")
+    store = store_of(table)
+    schema, (database, _, name) = store.definition.schema, table.name.partition(".")
     stored = json.loads(schema.to_json())
     return {
-        "id": log.schemas.identity,
+        "id": store.schemas.identity,
         "database": database,
         "name": name,
         "path": table.location,
@@ -103,7 +103,7 @@ def _table(call: Call, table: Table) -> dict[str, Any]:
 
 @_of_table("/snapshot")
 def _snapshot(call: Call, table: Table) -> Answer:
-    live = log_of(table).latest_files()
+    live = store_of(table).latest_files()
     if not live.snapshot.id:
         return _missing("SNAPSHOT", table.name)
     files = list(live)
@@ -121,7 +121,7 @@ def _snapshot(call: Call, table: Table) -> Answer:
 @_of_table("/tags")
 def _tags(call: Call, table: Table) -> dict[str, Any]:
     prefix = "tag-" + call.request.query.get("tagNamePrefix", "")
-    files = (name for name in log_of(table).storage.names("tag") if name.startswith(prefix))
+    files = (name for name in store_of(table).storage.names("tag") if name.startswith(prefix))
     names, token = _paged(call, (name.removeprefix("tag-") for name in files), "")
     return {"tags": names, "nextPageToken": token}
 
@@ -129,7 +129,7 @@ def _tags(call: Call, table: Table) -> dict[str, Any]:
 @_of_table("/tags/{tag}")
 def _tag(call: Call, table: Table) -> Answer:
     name = call.request.match_info["tag"]
-    storage = log_of(table).storage
+    storage = store_of(table).storage
     data = storage.read(f"tag/tag-{name}") if f"tag-{name}" in storage.names("tag") else None
     if data is None:
         return _missing("TAG", name)

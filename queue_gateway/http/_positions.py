@@ -13,7 +13,7 @@ from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import Anchor
 from queue_tables.core.read.search import Start
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
@@ -48,21 +48,21 @@ class ReadPosition:
             self.partition is None or definition.partition_text(bucket_id) == self.partition
         )
 
-    def check_table(self, log: Log) -> None:
-        if self.table_identity != log.schemas.identity:
+    def check_table(self, store: TableStore) -> None:
+        if self.table_identity != store.schemas.identity:
             raise NotFoundError(
-                f"The position is not one in {log.name}: it is another table's, or the table was dropped and "
+                f"The position is not one in {store.name}: it is another table's, or the table was dropped and "
                 "created again. Start without it."
             )
 
-    def check_reached(self, log: Log, state: QueueState) -> None:
+    def check_reached(self, store: TableStore, state: QueueState) -> None:
         """A position without an anchor shows a restore only for as long as the table has not regrown."""
         if not self.anchor.snapshot_id and any(
             offset > state.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
         ):
             what, remedy = MISMATCH_WORDS
             raise HistoryMismatchError(
-                f"{what} is past the end of table {log.name}, as after a restore from an older copy. {remedy}"
+                f"{what} is past the end of table {store.name}, as after a restore from an older copy. {remedy}"
             )
 
     @cached_property
@@ -81,7 +81,7 @@ class ReadPosition:
         return _VERSION + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
     @classmethod
-    def decode(cls, text: str, log: Log) -> "ReadPosition":
+    def decode(cls, text: str, store: TableStore) -> "ReadPosition":
         """The log must have looked for its latest snapshot since the position was given out.
 
         The caller checks the anchor, which may need to read.
@@ -104,12 +104,12 @@ class ReadPosition:
                 None if consumer is None else (str(consumer[0]), int(consumer[1])),
                 Anchor.from_json(json.loads(unpacker.unused_data or "null")),
             )
-            position.check_table(log)
+            position.check_table(store)
             for partition_row in {bucket_id.partition for bucket_id in position.offsets}:
-                log.definition.partition_text(BucketId(partition_row, 0))
-            latest_id = max(log.snapshots.head.id, position.anchor.snapshot_id)
+                store.definition.partition_text(BucketId(partition_row, 0))
+            latest_id = max(store.snapshots.head.id, position.anchor.snapshot_id)
             for initial in filter(None, map(InitialPosition.of, position.offsets.values())):
-                if not log.definition.is_keyed or not 1 <= initial.snapshot_id <= latest_id:
+                if not store.definition.is_keyed or not 1 <= initial.snapshot_id <= latest_id:
                     raise ValueError(text)
         except NotFoundError:
             raise

@@ -35,7 +35,7 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import offsets_at
 from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
 from queue_tables.format.row_kinds import KINDS
@@ -161,18 +161,18 @@ class _Reader:
 
     def __init__(self, call: Call, feed: Feed, head: Head, position: ReadPosition) -> None:
         self._call, self._feed, self._head, self._position = call, feed, head, position
-        self._delivered = call.context.metrics.delivered.labels(feed.log.name)
-        self._spoke_at = feed.log.runtime.monotonic()
+        self._delivered = call.context.metrics.delivered.labels(feed.store.name)
+        self._spoke_at = feed.store.runtime.monotonic()
 
     @classmethod
     async def open(cls, call: Call, where: Mapping[str, Any]) -> "_Reader":
         feed, head = await call.context.tables.latest(call.name, fresh=True)
         if "position" in where:
-            position = ReadPosition.decode(where["position"], feed.log)
-            position.check_reached(feed.log, head.state)
+            position = ReadPosition.decode(where["position"], feed.store)
+            position.check_reached(feed.store, head.state)
             await feed.check_anchor(position.anchor, *MISMATCH_WORDS)
         else:
-            position = await off_loop(_first_position, feed.log, where, call.permission)
+            position = await off_loop(_first_position, feed.store, where, call.permission)
         return cls(call, feed, head, position)
 
     async def page(self) -> Page:
@@ -186,7 +186,7 @@ class _Reader:
         self._position = page.position
         if page.record_count:
             self._delivered.inc(page.record_count)
-            self._spoke_at = self._feed.log.runtime.monotonic()
+            self._spoke_at = self._feed.store.runtime.monotonic()
         return page
 
     async def wait(self, seconds: float) -> None:
@@ -202,35 +202,37 @@ class _Reader:
 
     async def _open_again(self) -> None:
         self._feed, self._head = await self._call.context.tables.latest(self._call.name, fresh=True)
-        self._position.check_table(self._feed.log)
+        self._position.check_table(self._feed.store)
         await self._feed.check_anchor(self._position.anchor, *MISMATCH_WORDS)
 
     def is_heartbeat_due(self) -> bool:
-        now = self._feed.log.runtime.monotonic()
+        now = self._feed.store.runtime.monotonic()
         is_due = now - self._spoke_at >= _HEARTBEAT_SECONDS
         self._spoke_at = now if is_due else self._spoke_at
         return is_due
 
 
-def _first_position(log: Log, where: Mapping[str, Any], permission: Permission) -> ReadPosition:
-    definition, buckets = log.definition, where.get("bucket")
+def _first_position(store: TableStore, where: Mapping[str, Any], permission: Permission) -> ReadPosition:
+    definition, buckets = store.definition, where.get("bucket")
     for bucket in buckets or ():
         definition.checked_bucket(bucket)
     if where.get("partition") and not definition.schema.partition_keys:
-        raise InvalidArgumentError(f"Table {log.name} has no partitions. Leave `partition` out.")
-    position = ReadPosition(log.schemas.identity, {}, buckets, where.get("partition") or None)
+        raise InvalidArgumentError(f"Table {store.name} has no partitions. Leave `partition` out.")
+    position = ReadPosition(store.schemas.identity, {}, buckets, where.get("partition") or None)
     start = parse_start("start", where.get("start", "earliest"))
     if "offset" in where:
         is_one_bucket = len(buckets) == 1 if buckets else definition.bucket_limit == 1
         if not is_one_bucket or "start" in where or "consumer_id" in where:
             raise InvalidArgumentError("`offset` needs one `bucket`, and neither `start` nor `consumer_id`.")
         place = {"bucket": buckets[0] if buckets else 0, "partition": position.partition or ""}
-        offsets = {bucket_named(log, log.latest()[1], {**place, "offset": where["offset"]}): where["offset"]}
+        offsets = {
+            bucket_named(store, store.latest()[1], {**place, "offset": where["offset"]}): where["offset"]
+        }
     elif "consumer_id" in where:
-        stored = position_of(log, where["consumer_id"], start, may_create=permission >= Permission.WRITE)
+        stored = position_of(store, where["consumer_id"], start, may_create=permission >= Permission.WRITE)
         offsets, position.consumer = dict(stored.offsets), (where["consumer_id"], stored.generation)
     else:
-        offsets = offsets_at(log, start)
+        offsets = offsets_at(store, start)
     position.offsets = {key: offset for key, offset in offsets.items() if position.selects(definition, key)}
     return position
 

@@ -26,9 +26,9 @@ from queue_gateway.http._shapes import (
 )
 from queue_tables import Table
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.rows.json_text import plain_rows
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from queue_tables.times import to_datetime
 
 routes = Routes()
@@ -108,8 +108,8 @@ _add_listing(Table.partitions, _PARTITION)
 )
 async def list_snapshots(call: Call) -> dict[str, Any]:
     """List the snapshots that have not expired, newest first."""
-    log, given = log_of(await call.table()), call.arguments
-    return await off_loop(_snapshots, log, given.get("before"), given["max_snapshots"])
+    store, given = store_of(await call.table()), call.arguments
+    return await off_loop(_snapshots, store, given.get("before"), given["max_snapshots"])
 
 
 @routes.add(
@@ -137,17 +137,17 @@ async def get_history(call: Call) -> dict[str, Any]:
     Earlier positions of a consumer ID are not stored, so `backlog` shows how its present lag built up.
     """
     return await off_loop(
-        history, log_of(await call.table()), call.arguments["step"], call.arguments["points"]
+        history, store_of(await call.table()), call.arguments["step"], call.arguments["points"]
     )
 
 
-def _snapshots(log: Log, before: int | None, count: int) -> dict[str, Any]:
+def _snapshots(store: TableStore, before: int | None, count: int) -> dict[str, Any]:
     """Only a page is read, as a busy table keeps many thousands."""
-    head, earliest = log.snapshots.refresh(), log.snapshots.earliest_id()
+    head, earliest = store.snapshots.refresh(), store.snapshots.earliest_id()
     newest = head.id if before is None else min(head.id, before - 1)
     ids = range(max(earliest, 1, newest - count + 1), newest + 1)
-    log.snapshots.prefetch(ids)
-    timeline = timeline_of(log)
+    store.snapshots.prefetch(ids)
+    timeline = timeline_of(store)
     rows = [
         {
             "snapshot_id": one.id,
@@ -157,6 +157,6 @@ def _snapshots(log: Log, before: int | None, count: int) -> dict[str, Any]:
             "added_rows": one.delta_record_count,
             "watermark": to_datetime(one.watermark),
         }
-        for one in filter(None, map(log.snapshots.get, reversed(ids)))
+        for one in filter(None, map(store.snapshots.get, reversed(ids)))
     ]
     return {"snapshots": rows, "earliest_snapshot_id": earliest or None}

@@ -32,7 +32,7 @@ from queue_gateway.http._shapes import (
 )
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 routes = Routes()
 
@@ -97,13 +97,13 @@ async def send_records(call: Call) -> dict[str, Any]:
     if call.request.content_type not in _BODIES:
         raise RefusedError(415, "MediaTypeError", f"`Content-Type` must be one of {', '.join(_BODIES)}.")
     tables = call.context.tables
-    definition = log_of(await tables.table(call.name)).definition
+    definition = store_of(await tables.table(call.name)).definition
     async with held_body(call.request, call.context, call.context.limits.body_bytes) as body:
         try:
             async with tables.appender(call.name) as appender:
                 return await _store(call, appender, body)
         except (InvalidArgumentError, InvalidRecordError, *MAY_BE_REPLACED):
-            if log_of(await call.table()).definition is definition:
+            if store_of(await call.table()).definition is definition:
                 raise
         async with tables.appender(call.name) as appender:  # another process had just changed or replaced it
             return await _store(call, appender, body)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
+from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_seat
 from queue_gateway.kafka._positions import GroupPosition, noted_names
-from queue_gateway.kafka._seats import SESSION_SECONDS, is_seat
 from queue_tables import Table
-from queue_tables.core.groups.group_state import Position
+from queue_tables.core.groups.group_state import GroupState
 from queue_tables.errors import NotFoundError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0
@@ -44,9 +44,9 @@ async def _delete_abandoned_groups(tables: ServedTables) -> None:
                 await off_loop(group.delete_if_still, position)
 
 
-def _uncommitted_groups(table: Table) -> list[tuple[GroupPosition, Position]]:
-    log = log_of(table)
-    groups = (GroupPosition(log, name) for name in noted_names(log))
+def _uncommitted_groups(table: Table) -> list[tuple[GroupPosition, GroupState]]:
+    store = store_of(table)
+    groups = (GroupPosition(store, name) for name in noted_names(store))
     return [
         (group, position)
         for group in groups
@@ -54,7 +54,7 @@ def _uncommitted_groups(table: Table) -> list[tuple[GroupPosition, Position]]:
     ]
 
 
-def _is_only_kafkas(group: GroupPosition, position: Position) -> bool:
+def _is_only_kafkas(group: GroupPosition, position: GroupState) -> bool:
     """False if a Python consumer has the ID or had it last, as it counts on the rows being kept."""
     return (
         all(map(is_seat, position.members.values()))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 
 _UNLIMITED = "-1"
 _OPTIONS = {
@@ -33,15 +33,15 @@ def options_from(configs: Mapping[str, str | None], buckets: int) -> dict[str, s
     return options
 
 
-def configs_of(log: Log) -> dict[str, str]:
+def configs_of(store: TableStore) -> dict[str, str]:
     """Kafka's settings, and then the table's own options."""
-    options = log.definition.options
+    options = store.definition.options
     size = options.retention_bytes
     return {
         **_FIXED,
         "min.insync.replicas": "1",
         "retention.ms": _UNLIMITED if options.retention_ms is None else str(options.retention_ms),
-        "retention.bytes": _UNLIMITED if size is None else str(size // max(1, log.bucket_count())),
+        "retention.bytes": _UNLIMITED if size is None else str(size // max(1, store.bucket_count())),
         "max.message.bytes": str(options.max_record_bytes),
-        **log.definition.schema.options,
+        **store.definition.schema.options,
     }

@@ -9,11 +9,11 @@ from kio.schema.errors import ErrorCode
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._group import Group, Member, State
+from queue_gateway.kafka._group_lease import GroupLease
 from queue_gateway.kafka._names import consumer_id_name, table_name
-from queue_gateway.kafka._seats import Seat
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message, subscribed_topics
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import NotFoundError, UnsupportedFeatureError
 
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
@@ -31,7 +31,7 @@ class Coordinator:
     def __init__(self, tables: ServedTables) -> None:
         self._tables = tables
         self._groups: dict[str, Group] = {}
-        self._seats: dict[tuple[str, str], Seat] = {}  # by group and table
+        self._seats: dict[tuple[str, str], GroupLease] = {}  # by group and table
 
     def active(self) -> dict[str, Group]:
         """The groups that have members."""
@@ -42,7 +42,7 @@ class Coordinator:
         """One with no members, if there is none."""
         return self._groups.get(name) or Group()
 
-    def seat(self, group: str, table: str) -> Seat | None:
+    def seat(self, group: str, table: str) -> GroupLease | None:
         return self._seats.get((group, table))
 
     async def join_group(self, session: Session, request: Message) -> Message:
@@ -107,24 +107,24 @@ class Coordinator:
             group.dissolve()
         await asyncio.gather(*(seat.give_up() for seat in self._seats.values()))
 
-    async def _take_seat(self, group: str, table: str) -> Seat | None:
+    async def _take_seat(self, group: str, table: str) -> GroupLease | None:
         """None for a table that cannot be read. Members hear of that when they try."""
         try:
-            log = (await self._tables.latest(table, fresh=True))[0].log
+            store = (await self._tables.latest(table, fresh=True))[0].store
         except (NotFoundError, UnsupportedFeatureError):
             return None
-        if log.definition.schema.partition_keys:
+        if store.definition.schema.partition_keys:
             return None
         while (seat := self.seat(group, table)) is not None:
-            if not seat.is_ending and seat.is_for(log):
+            if not seat.is_ending and seat.is_for(store):
                 return seat
             seat.lose()
             await seat.give_up()
-        return self._new_seat(group, table, log)
+        return self._new_seat(group, table, store)
 
-    def _new_seat(self, group: str, table: str, log: Log) -> Seat:
+    def _new_seat(self, group: str, table: str, store: TableStore) -> GroupLease:
         has_members = partial(self._has_members, group, table)
-        seat = Seat(log, consumer_id_name(group), has_members, lambda: self.group(group).dissolve())
+        seat = GroupLease(store, consumer_id_name(group), has_members, lambda: self.group(group).dissolve())
         self._seats[group, table] = seat
         seat.task.add_done_callback(lambda _: self._seats.pop((group, table)))
         return seat

@@ -22,7 +22,7 @@ from queue_gateway.kafka._rows import is_kafka_shaped, readable_bucket, to_recor
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._timestamps import commit_times_ms, first_at_time
 from queue_gateway.kafka._wire import Message
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import earliest_offsets
 from queue_tables.errors import QueueTablesError
 
@@ -142,8 +142,8 @@ class _Fetch:
                 self._fail([part], error)
 
     async def _gather_partition(self, feed: Feed, head: Head, part: _Partition) -> None:
-        log = feed.log
-        bucket_id = readable_bucket(log, part.index)
+        store = feed.store
+        bucket_id = readable_bucket(store, part.index)
         await self._fetched.check(feed, bucket_id, part.offset)
         start, end = head.state.range_of(bucket_id)
         if not part.batches and not start <= part.offset <= end:
@@ -156,7 +156,7 @@ class _Fetch:
                 batches = [encode_gap(part.offset, gap.end)]
             else:
                 block = await feed.block(head, bucket_id, part.offset)
-                batches = await _encoded(log, block) or [encode_gap(part.offset, block.chunk.start)]
+                batches = await _encoded(store, block) or [encode_gap(part.offset, block.chunk.start)]
             has_room = all(
                 self._take(part, batch)
                 for batch in batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]
@@ -188,11 +188,11 @@ class _Fetch:
                 part.fields = {"high_watermark": -1, **failure(error)}
 
 
-async def _encoded(log: Log, block: Block) -> list[Encoded]:
+async def _encoded(store: TableStore, block: Block) -> list[Encoded]:
     chunk = block.chunk
 
     def encode() -> list[Encoded]:
-        times = partial(commit_times_ms, log, chunk.bucket_id, chunk.start, chunk.end)
+        times = partial(commit_times_ms, store, chunk.bucket_id, chunk.start, chunk.end)
         return encode_batches(chunk.start, to_records(block.definition, chunk.rows, times))
 
     if "kafka" not in block.encoded and len(chunk.rows):
@@ -223,13 +223,13 @@ async def list_offsets(tables: ServedTables, session: Session, request: Message)
 
 async def _offset_at(tables: ServedTables, name: str, partition: int, time_ms: int) -> Message:
     feed, head = await tables.latest(name)
-    log = feed.log
-    bucket_id = readable_bucket(log, partition)
+    store = feed.store
+    bucket_id = readable_bucket(store, partition)
     if time_ms == _LATEST:
         return {"offset": head.state.range_of(bucket_id).end}
     if time_ms == _EARLIEST:
-        return {"offset": (await off_loop(earliest_offsets, log)).get(bucket_id, 0)}
+        return {"offset": (await off_loop(earliest_offsets, store)).get(bucket_id, 0)}
     if time_ms < 0:
         raise RefusalError(ErrorCode.unsupported_version)
-    found = await off_loop(first_at_time, log, bucket_id, time_ms)
+    found = await off_loop(first_at_time, store, bucket_id, time_ms)
     return {} if found is None else {"offset": found.offset, "timestamp": found.time_ms}

@@ -29,8 +29,8 @@ class _Place(NamedTuple):
         """Whether the offset counts in the history that the table has now."""
         if self.feed() is feed:
             return True
-        is_same_table = self.table_identity == feed.log.schemas.identity
-        return is_same_table and await off_loop(is_in_history, feed.log, self.anchor)
+        is_same_table = self.table_identity == feed.store.schemas.identity
+        return is_same_table and await off_loop(is_in_history, feed.store, self.anchor)
 
 
 class Fetched:
@@ -40,22 +40,22 @@ class Fetched:
         self._places: dict[tuple[str, BucketId], _Place] = {}
 
     def place(self, feed: Feed, bucket_id: BucketId) -> _Place | None:
-        return self._places.get((feed.log.name, bucket_id))
+        return self._places.get((feed.store.name, bucket_id))
 
     async def note(self, feed: Feed, head: Head, bucket_id: BucketId, offset: int) -> None:
         """The client has the records before `offset`, or is about to be sent them."""
-        log, last = feed.log, self.place(feed, bucket_id)
+        store, last = feed.store, self.place(feed, bucket_id)
         if not offset:  # the start of any history
-            self._places.pop((log.name, bucket_id), None)
+            self._places.pop((store.name, bucket_id), None)
             return
         if last is None or last.feed() is not feed:
             # The head may be much later than this partition's rows, and a copy without it may have them all.
-            anchor = await off_loop(anchor_for, log, {bucket_id: offset}, NO_ANCHOR)
+            anchor = await off_loop(anchor_for, store, {bucket_id: offset}, NO_ANCHOR)
         elif last.offset != offset:
             anchor = await feed.anchor_for(head, {bucket_id: offset}, NO_ANCHOR)
         else:
             return
-        self._places[log.name, bucket_id] = _Place(offset, log.schemas.identity, anchor, ref(feed))
+        self._places[store.name, bucket_id] = _Place(offset, store.schemas.identity, anchor, ref(feed))
 
     async def check(self, feed: Feed, bucket_id: BucketId, offset: int) -> None:
         """Refuse, once, to go on from an offset of another history. A client that has moved is believed."""
@@ -63,9 +63,9 @@ class Fetched:
         if place is None or place.offset != offset or place.was_refused:
             return
         if await place.is_in(feed):
-            self._places[feed.log.name, bucket_id] = place._replace(feed=ref(feed))
+            self._places[feed.store.name, bucket_id] = place._replace(feed=ref(feed))
             return
-        self._places[feed.log.name, bucket_id] = place._replace(was_refused=True)
+        self._places[feed.store.name, bucket_id] = place._replace(was_refused=True)
         raise _refusal(feed, offset, "It goes on as its `auto.offset.reset` says.")
 
 
@@ -83,7 +83,7 @@ async def check_commit(connections: Iterable[Fetched], feed: Feed, bucket_id: Bu
 
 def _refusal(feed: Feed, offset: int, outcome: str) -> RefusalError:
     message = (
-        f"A Kafka client's offset {offset} is from before {feed.log.name} was created again, or restored from an "
+        f"A Kafka client's offset {offset} is from before {feed.store.name} was created again, or restored from an "
         f"older copy. {outcome}"
     )
     logger.warning("%s", message)

@@ -35,7 +35,7 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.errors import InvalidRecordError, NotFoundError
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 
 _MARKER_VERSION = 1
 _POLL_MS = 250
@@ -64,7 +64,7 @@ async def mirror_from_kafka(
         if not (partitions := await partition_count(admin, topic)):
             raise NotFoundError(f"Kafka at {cluster.servers} has no topic {topic!r}.")
         table = await off_loop(_table_or_new_topic, catalog, name, partitions)
-        writer = Writer(log_of(table), f"mirror:{await cluster_id(cluster, admin)}:{topic}")
+        writer = Writer(store_of(table), f"mirror:{await cluster_id(cluster, admin)}:{topic}")
         await _committing(writer, partial(_take_over, writer))
         maintenance = BackgroundMaintenance(maintainer_of(table))
         try:
@@ -88,15 +88,15 @@ def _table_or_new_topic(catalog: Catalog, name: str, partitions: int) -> Table:
 
 
 async def _committing(writer: Writer, work: Callable[[CommitDeadline], Any]) -> None:
-    deadline = CommitDeadline(writer.log)
+    deadline = CommitDeadline(writer.store)
     await result_within(
-        writer.log.runtime.submit(partial(work, deadline)), deadline.seconds, deadline.abandon
+        writer.store.runtime.submit(partial(work, deadline)), deadline.seconds, deadline.abandon
     )
 
 
 def _take_over(writer: Writer, deadline: CommitDeadline) -> None:
     """A mirror whose position cannot be read is not fenced either."""
-    writer.log.latest()[1].marker_of(writer.name or "", _MARKER_VERSION)
+    writer.store.latest()[1].marker_of(writer.name or "", _MARKER_VERSION)
     writer.claim(deadline)
 
 
@@ -175,11 +175,11 @@ class _Copy:
         offsets = {str(one.partition): await self._consumer.position(one) for one in self._partitions}
         if offsets == self._stored():
             return False
-        await _committing(self._writer, partial(self._store, records, offsets))
+        await _committing(self._writer, partial(self._commit, records, offsets))
         self.count += len(records)
         return True
 
-    def _store(self, records: Sequence[Any], offsets: Mapping[str, int], deadline: CommitDeadline) -> None:
+    def _commit(self, records: Sequence[Any], offsets: Mapping[str, int], deadline: CommitDeadline) -> None:
         stager, staged = self._writer.follow_schema(), Staged()
         try:
             if records:
@@ -189,7 +189,7 @@ class _Copy:
         except InvalidRecordError as error:
             good, bad = records[: error.row or 0], records[error.row or 0]
             passed = {str(record.partition): record.offset + 1 for record in good}
-            self._store(good, {**self._stored(), **passed}, deadline)
+            self._commit(good, {**self._stored(), **passed}, deadline)
             where = f"at offset {bad.offset} of partition {bad.partition}"
             raise InvalidRecordError(error.field, f"{where} {error.problem}") from None
         landmarks = self._stored("landmarks") | landmarks_of(records)

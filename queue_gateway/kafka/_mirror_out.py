@@ -23,9 +23,9 @@ from queue_gateway.kafka._cluster import cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import to_records
 from queue_gateway.kafka._timestamps import commit_times_ms
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 _POLL_SECONDS = 0.25
 _CLUSTERS_DEFAULT = -1  # as a replication factor
@@ -44,8 +44,8 @@ async def mirror_to_kafka(
 
     A missing topic is created with a partition for each bucket. A primary-key table begins with its rows.
     """
-    log, topic, count = log_of(table), cluster.topic, 0
-    buckets = await off_loop(log.bucket_count)
+    store, topic, count = store_of(table), cluster.topic, 0
+    buckets = await off_loop(store.bucket_count)
     async with connected(cluster, AIOKafkaAdminClient) as admin:
         partitions = await partition_count(admin, topic) or await _create(admin, topic, buckets)
         digest = hashlib.sha256(f"{await cluster_id(cluster, admin)}/{topic}".encode()).hexdigest()
@@ -63,7 +63,7 @@ async def mirror_to_kafka(
         while not consumer.finished and not should_stop():
             acks = []
             for chunk in chunks_of(await consumer.poll(_POLL_SECONDS)):
-                bucket, records = chunk.bucket_id.bucket, await off_loop(_records_of, log, chunk)
+                bucket, records = chunk.bucket_id.bucket, await off_loop(_records_of, store, chunk)
                 for key, value, headers, time_ms in zip(*records, strict=True):
                     # With other counts than the table's, keys go by hash and the rest stay in order.
                     partition = bucket % partitions if key is None or partitions == buckets else None
@@ -84,13 +84,13 @@ async def _create(admin: Any, topic: str, partitions: int) -> int:
     return await partition_count(admin, topic) or partitions
 
 
-def _records_of(log: Log, chunk: Chunk) -> Records:
+def _records_of(store: TableStore, chunk: Chunk) -> Records:
     def times() -> Sequence[int | None]:
         if chunk.start < 0:  # a primary-key table's initial rows
             return [None] * len(chunk.rows)
-        return commit_times_ms(log, chunk.bucket_id, chunk.start, chunk.end)
+        return commit_times_ms(store, chunk.bucket_id, chunk.start, chunk.end)
 
-    return to_records(log.definition, chunk.rows, times)
+    return to_records(store.definition, chunk.rows, times)
 
 
 async def _acknowledged(acks: list[asyncio.Future[Any]]) -> None:

@@ -18,9 +18,9 @@ from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._topics import by_topic
 from queue_gateway.kafka._wire import Message
 from queue_tables.core.groups.consumer_ids import read_claims
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 MAX_METADATA_BYTES = 4096
 _NONE = Committed(-1)
@@ -95,11 +95,11 @@ class Offsets:
     async def _commit(self, session: Session, request: Message, topic: Message) -> dict[int, Message]:
         """Returns the partitions that were refused alone."""
         name, table = request["group_id"], table_name(topic["name"])
-        log = log_of(await self._tables.table(table))
+        store = store_of(await self._tables.table(table))
         commits, refusals = {}, {}
         for part in topic["partitions"]:
             try:
-                commits[part["partition_index"]] = _checked_commit(log, part)
+                commits[part["partition_index"]] = _checked_commit(store, part)
             except RefusalError as error:
                 refusals[part["partition_index"]] = failure(error)
         is_member = self._check_may_commit(request)
@@ -116,8 +116,8 @@ class Offsets:
         feed, _ = await self._tables.latest(table)
         connections = session.fetched_by_client()
         for partition, commit in commits.items():
-            await check_commit(connections, feed, readable_bucket(feed.log, partition), commit.offset)
-        await off_loop(GroupPosition(feed.log, consumer_id_name(group)).commit_without_members, commits)
+            await check_commit(connections, feed, readable_bucket(feed.store, partition), commit.offset)
+        await off_loop(GroupPosition(feed.store, consumer_id_name(group)).commit_without_members, commits)
 
     def _check_may_commit(self, request: Message) -> bool:
         """False for a client outside the group, which may commit only while the group has no members."""
@@ -133,8 +133,8 @@ class Offsets:
         return True
 
     async def _committed(self, consumer_id: str, topics: list[Message] | None) -> list[Message]:
-        def read(log: Log) -> dict[int, Committed]:
-            return GroupPosition(log, consumer_id).committed()
+        def read(store: TableStore) -> dict[int, Committed]:
+            return GroupPosition(store, consumer_id).committed()
 
         if topics is None:
             found = await by_topic(self._tables, read)
@@ -146,11 +146,11 @@ class Offsets:
         answers = []
         for topic in topics:
             try:
-                log = log_of(await self._tables.table(table_name(topic["name"]), fresh=True))
+                store = store_of(await self._tables.table(table_name(topic["name"]), fresh=True))
             except (NotFoundError, RefusalError):
                 answers.append(_topic(topic, {}, {}))
             else:
-                answers.append(_topic(topic, await off_loop(read, log), {}))
+                answers.append(_topic(topic, await off_loop(read, store), {}))
         return answers
 
     async def _stored_groups(self) -> set[str]:
@@ -171,13 +171,13 @@ class Offsets:
             raise RefusalError(ErrorCode.non_empty_group) from None
 
 
-def _if_stored(consumer_id: str, log: Log) -> GroupPosition | None:
-    position = GroupPosition(log, consumer_id)
+def _if_stored(consumer_id: str, store: TableStore) -> GroupPosition | None:
+    position = GroupPosition(store, consumer_id)
     return position if position.exists() else None
 
 
-def _checked_commit(log: Log, part: Message) -> Committed:
-    readable_bucket(log, part["partition_index"])
+def _checked_commit(store: TableStore, part: Message) -> Committed:
+    readable_bucket(store, part["partition_index"])
     commit = Committed(part["committed_offset"], part["committed_metadata"] or "")
     if commit.offset < 0:
         raise RefusalError(ErrorCode.offset_out_of_range)

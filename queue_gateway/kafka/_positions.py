@@ -17,10 +17,10 @@ from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.groups.group_state import Position
+from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.table_store import Log
-from queue_tables.core.metadata.versioned_document import Register
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.core.read.search import Offsets, Start, first_unconsumed
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
@@ -43,38 +43,39 @@ class _Noted(NamedTuple):
     )
 
 
-def in_use_elsewhere(log: Log, name: str) -> RefusalError:
+def in_use_elsewhere(store: TableStore, name: str) -> RefusalError:
     return RefusalError(
         ErrorCode.coordinator_load_in_progress,
-        f"Consumer ID {name!r} of {log.name} is held by other consumers or another gateway. The client will retry.",
+        f"Consumer ID {name!r} of {store.name} is held by other consumers or another gateway. The client will "
+        "retry.",
     )
 
 
-def noted_names(log: Log) -> list[str]:
+def noted_names(store: TableStore) -> list[str]:
     """The consumer IDs that have ever been a Kafka group's."""
-    return log.storage.folders(_NOTES_FOLDER)
+    return store.storage.folders(_NOTES_FOLDER)
 
 
 class GroupPosition:
     """Not safe to share between threads."""
 
-    def __init__(self, log: Log, name: str) -> None:
-        self._log, self._id = log, ConsumerId.named(log, name)
-        self._notes = Register(log.storage, f"{_NOTES_FOLDER}/{name}")
+    def __init__(self, store: TableStore, name: str) -> None:
+        self._store, self._id = store, ConsumerId.named(store, name)
+        self._notes = VersionedDocument(store.storage, f"{_NOTES_FOLDER}/{name}")
 
     def exists(self) -> bool:
         return self._id.read() is not None
 
     def committed(self) -> dict[int, Committed]:
         position = self._id.read()
-        if position is None or self._log.definition.schema.partition_keys:
+        if position is None or self._store.definition.schema.partition_keys:
             return {}
         self._id.check_history(position)
         self._check_has_offsets(position)
         self._notes.refresh()
         return self._committed_in(position)
 
-    def if_never_committed(self) -> Position | None:
+    def if_never_committed(self) -> GroupState | None:
         """The position, if a Kafka group created it and nobody has moved it since."""
         if (position := self._id.read()) is None:
             return None
@@ -85,19 +86,21 @@ class GroupPosition:
         stored = {bucket_id.bucket for bucket_id in position.offsets}
         return position if stored <= (uncommitted := self._uncommitted(position)) and uncommitted else None
 
-    def has_had_members(self, position: Position) -> bool:
+    def has_had_members(self, position: GroupState) -> bool:
         """For a position that `if_never_committed` has just given."""
         return position.epoch != self._valid(self._notes.value, position).first_epoch
 
-    def create_if_missing(self) -> Position:
+    def create_if_missing(self) -> GroupState:
         if (position := self._id.read()) is not None:
             return position
-        log, is_new = self._log, self._id.read_pin() is None
-        log.snapshots.refresh()
-        start: Start = (log.snapshots.earliest_id() or "latest") if log.definition.is_keyed else "earliest"
-        created: Position | None = None
+        store, is_new = self._store, self._id.read_pin() is None
+        store.snapshots.refresh()
+        start: Start = (
+            (store.snapshots.earliest_id() or "latest") if store.definition.is_keyed else "earliest"
+        )
+        created: GroupState | None = None
 
-        def with_notes(position: Position) -> Position:
+        def with_notes(position: GroupState) -> GroupState:
             nonlocal created
             if not is_new or self._id.position is not None:
                 created = None
@@ -107,12 +110,12 @@ class GroupPosition:
             self._note_as_new(created)
             return created
 
-        position = self._id.open(start, "snapshot", with_notes, Deadline(log.runtime))
+        position = self._id.open(start, "snapshot", with_notes, Deadline(store.runtime))
         if created is not None and created.offsets != position.offsets:
             self._note_as_new(position)  # retention has moved the start
         return position
 
-    def open_for_members(self) -> Position:
+    def open_for_members(self) -> GroupState:
         position = self.create_if_missing()
         self._check_has_offsets(position)
         return position
@@ -132,48 +135,48 @@ class GroupPosition:
     def commit_without_members(self, commits: Mapping[int, Committed]) -> None:
         """For a client that chose its own partitions. Members that only seem dead lose their leases."""
 
-        def check_is_idle(stored: Position) -> None:
-            if stored.has_live_members(self._log.runtime.now_ms()):
-                raise in_use_elsewhere(self._log, self._id.name)
+        def check_is_idle(stored: GroupState) -> None:
+            if stored.has_live_members(self._store.runtime.now_ms()):
+                raise in_use_elsewhere(self._store, self._id.name)
 
-        def change(stored: Position) -> Position:
+        def change(stored: GroupState) -> GroupState:
             check_is_idle(stored)
             return replace(stored, offsets={**stored.offsets, **offsets}, members={}, plan={}, leases={})
 
         check_is_idle(position := self.create_if_missing())
         self._id.check_history(position)
         offsets = self.note(commits)
-        self._log.snapshots.refresh()
-        self._id.update(change, Deadline(self._log.runtime))
+        self._store.snapshots.refresh()
+        self._id.update(change, Deadline(self._store.runtime))
         self.release_snapshots()
 
     def release_snapshots(self) -> None:
         """The last step of a commit: pin only the snapshots that the committed partitions have not finished."""
-        log = self._log
+        store = self._store
 
-        def released(stored: Position) -> Position:
+        def released(stored: GroupState) -> GroupState:
             if not (uncommitted := self._uncommitted(stored)):
                 return stored
-            others = frozenset(range(log.bucket_count())) - uncommitted
-            pin = first_unconsumed(log, stored.offsets, stored.next_snapshot, log.snapshots.head, others)
+            others = frozenset(range(store.bucket_count())) - uncommitted
+            pin = first_unconsumed(store, stored.offsets, stored.next_snapshot, store.snapshots.head, others)
             return replace(stored, next_snapshot=max(pin, stored.next_snapshot))
 
         known = self._id.position
-        if log.definition.is_keyed or known is None or not self._uncommitted(known):
+        if store.definition.is_keyed or known is None or not self._uncommitted(known):
             return
         if (position := self._id.read()) is not None and released(position) != position:
-            self._id.update(released, Deadline(log.runtime))
+            self._id.update(released, Deadline(store.runtime))
 
     def delete(self) -> None:
-        self._id.delete(force=False, deadline=Deadline(self._log.runtime))
+        self._id.delete(force=False, deadline=Deadline(self._store.runtime))
 
-    def delete_if_still(self, position: Position) -> None:
+    def delete_if_still(self, position: GroupState) -> None:
         """Delete the ID if it is as `if_never_committed` gave it. Any member's heartbeat changes it."""
         if self.if_never_committed() == position:
             self._id.delete_pin_file()  # first: left alone by a kill, it would pass for a Paimon reader's ID
-            self._id.delete(force=True, deadline=Deadline(self._log.runtime))
+            self._id.delete(force=True, deadline=Deadline(self._store.runtime))
 
-    def _committed_in(self, position: Position) -> dict[int, Committed]:
+    def _committed_in(self, position: GroupState) -> dict[int, Committed]:
         notes, found = self._valid(self._notes.value, position).buckets, {}
         for bucket, offset in self._offsets_of(position).items():
             noted_offset, metadata = notes.get(str(bucket), (None, ""))
@@ -181,26 +184,26 @@ class GroupPosition:
                 found[bucket] = Committed(offset, metadata if noted_offset == offset else "")
         return found
 
-    def _uncommitted(self, position: Position) -> set[int]:
+    def _uncommitted(self, position: GroupState) -> set[int]:
         return self._offsets_of(position).keys() - self._committed_in(position).keys()
 
-    def _offsets_of(self, position: Position) -> dict[int, int]:
-        buckets = range(self._log.bucket_count())
+    def _offsets_of(self, position: GroupState) -> dict[int, int]:
+        buckets = range(self._store.bucket_count())
         return {bucket: position.offsets.get(BucketId(EMPTY_ROW, bucket), 0) for bucket in buckets}
 
-    def _check_has_offsets(self, position: Position) -> None:
+    def _check_has_offsets(self, position: GroupState) -> None:
         if min(position.offsets.values(), default=0) < 0:
             raise RefusalError(
                 ErrorCode.invalid_group_id,
-                f"Consumer ID {self._id.name!r} is among the initial rows of {self._log.name}, which have no "
+                f"Consumer ID {self._id.name!r} is among the initial rows of {self._store.name}, which have no "
                 "offsets. Let a Python consumer finish them, or reset the ID to `latest`.",
             )
 
-    def _note_as_new(self, position: Position) -> None:
+    def _note_as_new(self, position: GroupState) -> None:
         fresh = {str(bucket): [offset, None] for bucket, offset in self._offsets_of(position).items()}
         self._change_notes(position, lambda _: _Noted(fresh, position.epoch))
 
-    def _valid(self, stored: bytes | None, position: Position) -> _Noted:
+    def _valid(self, stored: bytes | None, position: GroupState) -> _Noted:
         """Resetting or deleting the ID voids its notes."""
 
         def build(body: dict[str, Any]) -> _Noted:
@@ -209,11 +212,11 @@ class GroupPosition:
 
         return _Noted({}) if stored is None else decode_document(stored, self._notes.path, build)
 
-    def _change_notes(self, position: Position, change: Callable[[_Noted], _Noted]) -> None:
+    def _change_notes(self, position: GroupState, change: Callable[[_Noted], _Noted]) -> None:
         def changed(stored: bytes | None) -> bytes | None:
             before = self._valid(stored, position)
             after = change(before)
             body = {"generation": position.generation, **after._asdict()}
             return None if after == before else encode_document(body)
 
-        self._notes.update(changed, Deadline(self._log.runtime))
+        self._notes.update(changed, Deadline(self._store.runtime))

@@ -30,9 +30,9 @@ from queue_gateway.kafka._sequences import Sequenced, first_offset
 from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._wire import Message
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, InvalidRecordError, QueueTablesError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
 MAX_ROWS_BYTES = 256 * 2**20  # of one batch, in a typed table's types
@@ -97,8 +97,8 @@ class Produce:
         name, header, unstored = table_name(topic), checked_header(data), self._session.unstored
         stream = name, partition, header.producer_id, header.producer_epoch
         once = self._sequenced(stream, header, partition)  # first, as any later step can fail
-        log = log_of(await self._tables.table(name))
-        check_partition(log, partition)
+        store = store_of(await self._tables.table(name))
+        check_partition(store, partition)
 
         def forget_batch() -> None:
             if unstored.get(stream) == header.base_sequence:
@@ -106,7 +106,7 @@ class Produce:
 
         async with self._tables.appender(name) as appender:
             try:
-                stored = await self._append(log, appender, _Batch(header, data, partition), once)
+                stored = await self._append(store, appender, _Batch(header, data, partition), once)
             except (InvalidRecordError, RefusalError) as refusal:
                 forget_batch()
                 if once is None or not isinstance(refusal, InvalidRecordError):
@@ -121,19 +121,19 @@ class Produce:
             except QueueTablesError as error:
                 if isinstance(error, InvalidRecordError):
                     forget_batch()
-                return _refusal(_retriable_if_restored(log, error))
+                return _refusal(_retriable_if_restored(store, error))
             unstored.pop(stream, None)
             return _acknowledgement(appended, partition)
 
         return answer
 
     async def _append(
-        self, log: Log, appender: Appender, batch: _Batch, once: Sequenced | None
+        self, store: TableStore, appender: Appender, batch: _Batch, once: Sequenced | None
     ) -> asyncio.Future[Appended]:
         share = Share(self._session.memory.rows)
         try:
             await share.take(_expected_bytes(appender.definition, batch))
-            rows = await self._rows(log, appender, batch)
+            rows = await self._rows(store, appender, batch)
             share.resize(len(batch.data) + rows.table.get_total_buffer_size() + REQUEST_BYTES)
             read_again = partial(_read_again, appender, batch)
             stored = await _with_room(partial(appender.submit, rows, read_again, once=once))
@@ -159,13 +159,15 @@ class Produce:
         if self._request["acks"] not in (-1, 0, 1):
             raise RefusalError(ErrorCode.invalid_required_acks)
 
-    async def _rows(self, log: Log, appender: Appender, batch: _Batch) -> Rows:
+    async def _rows(self, store: TableStore, appender: Appender, batch: _Batch) -> Rows:
         header, data, partition = batch
         is_small = len(data) <= _DECODED_IN_THREAD_ABOVE_BYTES and not header.codec
         if is_small and is_kafka_shaped(appender.definition):
             with suppress(InvalidRecordError):  # only a look at the latest schema can refuse it
                 return _read(appender, self._records(header, data), partition)
-        return await off_loop(lambda: _rows_as_of_now(log, appender, self._records(header, data), partition))
+        return await off_loop(
+            lambda: _rows_as_of_now(store, appender, self._records(header, data), partition)
+        )
 
     def _records(self, header: BatchHeader, data: bytes) -> Records:
         room_bytes = self._room_bytes
@@ -195,13 +197,13 @@ def _read_again(appender: Appender, batch: _Batch) -> Rows:
     return _read(appender, decode_batch(batch.header, batch.data, MAX_BATCH_BYTES).records, batch.partition)
 
 
-def _rows_as_of_now(log: Log, appender: Appender, records: Records, partition: int) -> Rows:
+def _rows_as_of_now(store: TableStore, appender: Appender, records: Records, partition: int) -> Rows:
     """A record is not refused for a column that was added a moment ago."""
     known = appender.definition
     try:
         return _read(appender, records, partition)
     except InvalidRecordError:
-        if log.schemas.refresh() is known:
+        if store.schemas.refresh() is known:
             raise
     return _read(appender, records, partition)
 
@@ -228,9 +230,9 @@ def _acknowledgement(appended: Appended, partition: int) -> Message:
     return {"base_offset": -1 if offset is None else offset}
 
 
-def _retriable_if_restored(log: Log, error: QueueTablesError) -> QueueTablesError:
+def _retriable_if_restored(store: TableStore, error: QueueTablesError) -> QueueTablesError:
     """A restore looks like damage until the table is opened again, which the client's next try does."""
-    if isinstance(error, CorruptFileError) and log.snapshots.has_lost_head:
+    if isinstance(error, CorruptFileError) and store.snapshots.has_lost_head:
         return RefusalError(ErrorCode.not_leader_or_follower, str(error))
     return error
 

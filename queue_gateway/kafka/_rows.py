@@ -25,7 +25,7 @@ from queue_gateway._json_slices import TooManyValuesError, check_value_count
 from queue_gateway.kafka._batches import Headers, Records
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import InvalidRecordError
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
@@ -46,9 +46,9 @@ def is_kafka_shaped(definition: Definition) -> bool:
     return definition.options.routing == "kafka"
 
 
-def check_partition(log: Log, partition: int) -> None:
-    if not 0 <= partition < log.bucket_count():
-        raise RefusalError(ErrorCode.unknown_topic_or_partition, f"{log.name} has no bucket {partition}.")
+def check_partition(store: TableStore, partition: int) -> None:
+    if not 0 <= partition < store.bucket_count():
+        raise RefusalError(ErrorCode.unknown_topic_or_partition, f"{store.name} has no bucket {partition}.")
 
 
 def may_choose(definition: Definition, partition: int) -> bool:
@@ -56,14 +56,14 @@ def may_choose(definition: Definition, partition: int) -> bool:
     return definition.has_route_column and partition < definition.options.buckets
 
 
-def readable_bucket(log: Log, partition: int) -> BucketId:
-    if log.definition.schema.partition_keys:
+def readable_bucket(store: TableStore, partition: int) -> BucketId:
+    if store.definition.schema.partition_keys:
         raise RefusalError(
             ErrorCode.invalid_topic_exception,
-            f"{log.name} has partition columns, so a bucket has several sequences of offsets, and Kafka's clients "
-            "cannot read it. Use a Python consumer, or copy it to a topic with `qtab mirror`.",
+            f"{store.name} has partition columns, so a bucket has several sequences of offsets, and Kafka's "
+            "clients cannot read it. Use a Python consumer, or copy it to a topic with `qtab mirror`.",
         )
-    check_partition(log, partition)
+    check_partition(store, partition)
     return BucketId(EMPTY_ROW, partition)
 
 

@@ -18,7 +18,7 @@ from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name, topic_name
 from queue_gateway.kafka._session import NODE_ID, Session
 from queue_gateway.kafka._wire import Message
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
@@ -30,7 +30,7 @@ from queue_tables.errors import (
 from queue_tables.options import MAX_BUCKETS
 from queue_tables.runtime import Runtime
 from queue_tables.schema.new_tables import KAFKA_SCHEMA, first_schema
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 T = TypeVar("T")
 
@@ -39,9 +39,9 @@ _TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
 _SET_ON_THE_TOPIC, _SET_ON_THE_BROKER = 1, 4
 
 
-async def by_topic(tables: ServedTables, look: Callable[[Log], T]) -> dict[str, T]:
+async def by_topic(tables: ServedTables, look: Callable[[TableStore], T]) -> dict[str, T]:
     """Passes over tables that cannot be read, unless a retry may help: a client would take them for deleted."""
-    found, failed = await tables.for_each(lambda table: look(log_of(table)))
+    found, failed = await tables.for_each(lambda table: look(store_of(table)))
     for error in failed.values():
         if isinstance(error, DeadlineExceededError) or (isinstance(error, StorageError) and error.retriable):
             raise error
@@ -104,7 +104,7 @@ class Topics:
                 await off_loop(self._tables.catalog.create_topic, name)
             table = await self._tables.table(name, fresh=True)
         await (await self._tables.feed(name)).latest()  # which finds new dynamic buckets
-        return _description(log_of(table))
+        return _description(store_of(table))
 
     async def _create(self, session: Session, only_validates: bool, topic: Message) -> Message:
         session.require_write()
@@ -133,7 +133,7 @@ class Topics:
     async def _configs(self, resource: Message) -> list[Message]:
         if resource["resource_type"] == _TOPIC_RESOURCE:
             table = await self._tables.table(table_name(resource["resource_name"]), fresh=True)
-            configs, source = await off_loop(configs_of, log_of(table)), _SET_ON_THE_TOPIC
+            configs, source = await off_loop(configs_of, store_of(table)), _SET_ON_THE_TOPIC
         elif resource["resource_type"] == _BROKER_RESOURCE:
             configs = {"auto.create.topics.enable": str(self._creates_topics).lower(), "num.partitions": "1"}
             source = _SET_ON_THE_BROKER
@@ -146,10 +146,10 @@ class Topics:
         ]
 
 
-def _present_description(log: Log) -> Message:
-    if log.definition.is_dynamic:
-        log.latest()
-    return _description(log)
+def _present_description(store: TableStore) -> Message:
+    if store.definition.is_dynamic:
+        store.latest()
+    return _description(store)
 
 
 async def _named(name: str, outcome: Awaitable[Message]) -> Message:
@@ -159,10 +159,10 @@ async def _named(name: str, outcome: Awaitable[Message]) -> Message:
         return {"name": name, **failure(error)}
 
 
-def _description(log: Log) -> Message:
+def _description(store: TableStore) -> Message:
     """A topic's ID is the same at every gateway, and changes when its table is dropped and created again."""
     here = {"leader_id": NODE_ID, "replica_nodes": [NODE_ID], "isr_nodes": [NODE_ID]}
     return {
-        "topic_id": uuid.uuid5(uuid.NAMESPACE_OID, log.schemas.identity),
-        "partitions": [{"partition_index": index, **here} for index in range(log.bucket_count())],
+        "topic_id": uuid.uuid5(uuid.NAMESPACE_OID, store.schemas.identity),
+        "partitions": [{"partition_index": index, **here} for index in range(store.bucket_count())],
     }

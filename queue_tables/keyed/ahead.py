@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.numbering import Base, number_records
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.staging import Attempt
@@ -16,9 +16,9 @@ from queue_tables.keyed.staging import Attempt
 _NUMBERS_PER_PLACE = 2**26  # a place with more records in one bucket is numbered again by the commit
 
 
-def needs_whole_buckets(log: KeyedLog) -> bool:
+def needs_whole_buckets(store: KeyedStore) -> bool:
     """Whether a bucket's new records can be numbered only all together, as they depend on the older ones."""
-    return log.definition.looks_up_on_write or log.definition.is_dynamic
+    return store.definition.looks_up_on_write or store.definition.is_dynamic
 
 
 def by_target(files: Sequence[DataFile]) -> list[list[DataFile]]:
@@ -29,17 +29,17 @@ def by_target(files: Sequence[DataFile]) -> list[list[DataFile]]:
     return list(groups.values())
 
 
-def number_ahead(log: KeyedLog, files: Sequence[DataFile], place: int = 0) -> Attempt:
+def number_ahead(store: KeyedStore, files: Sequence[DataFile], place: int = 0) -> Attempt:
     """Number one bucket's staged files as a commit would now, above those of any lower `place`."""
-    (head, state), target, reader = log.latest(), files[0].bucket_id, RecordReader(log)
+    (head, state), target, reader = store.latest(), files[0].bucket_id, RecordReader(store)
     headroom, sequences = (place + 1) * _NUMBERS_PER_PLACE, state.next_sequences()
-    if needs_whole_buckets(log):
+    if needs_whole_buckets(store):
         sequences = {key: number for key, number in sequences.items() if key.partition == target.partition}
-        base = Base(log.files(head).by_bucket, sequences, log.manifests.index_files(head), headroom)
+        base = Base(store.files(head).by_bucket, sequences, store.manifests.index_files(head), headroom)
     else:  # above every bucket's numbers, as that is where an overwrite goes on
         sequences = {target: max(sequences.values(), default=0)}
         base = Base({}, sequences, (), headroom, is_known=False)
     streams = [reader.read_run([file]) for file in files]
-    numbered = number_records(log, target, streams, base, lambda: None, is_small=False)
-    log.storage.write_all(numbered.unwritten)
+    numbered = number_records(store, target, streams, base, lambda: None, is_small=False)
+    store.storage.write_all(numbered.unwritten)
     return Attempt(target, sequences, replace(numbered, index=None, unwritten={}))

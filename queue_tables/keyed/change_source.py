@@ -12,7 +12,7 @@ from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import KIND, as_rows, with_numbers
 
@@ -22,9 +22,9 @@ _PREFETCHED_SNAPSHOTS = 64
 class ChangeSource:
     """Chunks have the columns `names` and then `_kind`. A chunk with no rows moves the position to its start."""
 
-    def __init__(self, log: KeyedLog, names: Sequence[str]) -> None:
-        self._log, self._reader = log, RecordReader(log, names)
-        self.schema = log.definition.change_schema_of(names).append(
+    def __init__(self, store: KeyedStore, names: Sequence[str]) -> None:
+        self._store, self._reader = store, RecordReader(store, names)
+        self.schema = store.definition.change_schema_of(names).append(
             pa.field(KIND_COLUMN, pa.string(), nullable=False)
         )
         self._open_states: dict[BucketId, tuple[int, Iterator[Chunk]]] = {}  # with the position reached
@@ -67,19 +67,19 @@ class ChangeSource:
             self._open_states.pop(bucket_id, None)
 
     def _state_chunks(self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition) -> Iterator[Chunk]:
-        log, options, position = self._log, self._log.definition.options, initial.offset
-        if initial.snapshot_id > log.snapshots.head.id:  # another member chose it
-            log.snapshots.refresh()
-        snapshot = log.snapshots.get(initial.snapshot_id)
-        if not initial.rows_read and initial.snapshot_id < log.snapshots.gate.intent:  # it may soon expire
+        store, options, position = self._store, self._store.definition.options, initial.offset
+        if initial.snapshot_id > store.snapshots.head.id:  # another member chose it
+            store.snapshots.refresh()
+        snapshot = store.snapshots.get(initial.snapshot_id)
+        if not initial.rows_read and initial.snapshot_id < store.snapshots.gate.intent:  # it may soon expire
             yield self._later_state(bucket_id)
             return
         try:
             if snapshot is None:
                 raise MissingFileError(f"Snapshot {initial.snapshot_id}")
             files, end = (
-                log.files(snapshot).by_bucket.get(bucket_id, ()),
-                log.state(snapshot).range_of(bucket_id).end,
+                store.files(snapshot).by_bucket.get(bucket_id, ()),
+                store.state(snapshot).range_of(bucket_id).end,
             )
             # The rows that change records have yet to tell of are left to them.
             told, skip = [file for file in files if file.level >= options.told_level], initial.rows_read
@@ -92,12 +92,12 @@ class ChangeSource:
                 else:
                     skip -= len(records)
         except MissingFileError:
-            if initial.snapshot_id >= log.snapshots.earliest_id():
+            if initial.snapshot_id >= store.snapshots.earliest_id():
                 raise
             if position > InitialPosition(initial.snapshot_id, 0).offset:
                 raise NotFoundError(
-                    f"Snapshot {initial.snapshot_id} of {log.name} expired while its rows were being read. Seek to "
-                    '"earliest" to read them as they are now, and use a `consumer_id`, which keeps the snapshot.'
+                    f"Snapshot {initial.snapshot_id} of {store.name} expired while its rows were being read. Seek "
+                    'to "earliest" to read them as they are now, and use a `consumer_id`, which keeps the snapshot.'
                 ) from None
             yield self._later_state(bucket_id)
         else:
@@ -105,7 +105,7 @@ class ChangeSource:
 
     def _later_state(self, bucket_id: BucketId) -> Chunk:
         """While nothing of a bucket has been read, a later state does just as well."""
-        return self._jump(bucket_id, InitialPosition(self._log.snapshots.refresh().id, 0).offset)
+        return self._jump(bucket_id, InitialPosition(self._store.snapshots.refresh().id, 0).offset)
 
     def _jump(self, bucket_id: BucketId, offset: int) -> Chunk:
         return Chunk(bucket_id, offset, pa.Table.from_batches([], self.schema))
@@ -113,7 +113,7 @@ class ChangeSource:
     def _read_changes(
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[Chunk]:
-        log, position = self._log, start
+        store, position = self._store, start
         try:
             files, first = self._plan(head, bucket_id, start, end, max_files)
             for rows in self.rows_of(files, start - first):
@@ -122,16 +122,16 @@ class ChangeSource:
                 if position >= end:
                     return
         except MissingFileError:
-            earliest = earliest_offsets(log).get(bucket_id, 0)
+            earliest = earliest_offsets(store).get(bucket_id, 0)
             if earliest <= position:
                 raise
-            raise log.offset_gone(bucket_id, position, earliest) from None
+            raise store.offset_gone(bucket_id, position, earliest) from None
 
     def _plan(
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> tuple[list[DataFile], int]:
         """The files with a range of offsets, and the offset at which the first begins."""
-        log, files = self._log, list[DataFile]()
+        store, files = self._store, list[DataFile]()
         low, low_offset = self._last_found.get(bucket_id, (1, 0))
         low, position, first = low if low_offset <= start else 1, start, start
         while position < end and (max_files is None or len(files) < max_files):
@@ -139,15 +139,15 @@ class ChangeSource:
             found = (
                 []
                 if snapshot is None
-                else change_files(log.manifests, log.definition, snapshot).get(bucket_id, [])
+                else change_files(store.manifests, store.definition, snapshot).get(bucket_id, [])
             )
-            reached = position if snapshot is None else log.state(snapshot).range_of(bucket_id).end
+            reached = position if snapshot is None else store.state(snapshot).range_of(bucket_id).end
             offset = reached - sum(file.row_count for file in found)
             if snapshot is None or offset > position:
                 if files:
                     break
-                raise log.offset_gone(
-                    bucket_id, position, max(offset, earliest_offsets(log).get(bucket_id, 0))
+                raise store.offset_gone(
+                    bucket_id, position, max(offset, earliest_offsets(store).get(bucket_id, 0))
                 )
             self._last_found[bucket_id] = snapshot.id, offset
             first = first if files else offset
@@ -158,11 +158,11 @@ class ChangeSource:
     def _next_with_changes(
         self, bucket_id: BucketId, position: int, low: int, head: Snapshot
     ) -> Snapshot | None:
-        log, snapshots = self._log, self._log.snapshots
+        store, snapshots = self._store, self._store.snapshots
 
         def is_past(snapshot: Snapshot) -> bool:
             try:
-                return log.state(snapshot).range_of(bucket_id).end > position
+                return store.state(snapshot).range_of(bucket_id).end > position
             except MissingFileError:  # expired
                 return False
 

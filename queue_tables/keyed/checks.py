@@ -11,31 +11,31 @@ from queue_tables.core.metadata.state import QueueState
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import SEQUENCE
 from queue_tables.keyed.runs import sorted_runs
 
 
-def keyed_checks(log: KeyedLog, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
-    changelog = partial(_changelog_faults, log, live)
-    levels = [partial(_level_faults, log, files) for files in live.by_bucket.values()]
-    return [changelog, *levels, *(partial(_file_faults, log, live, state, file) for file in live)]
+def keyed_checks(store: KeyedStore, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
+    changelog = partial(_changelog_faults, store, live)
+    levels = [partial(_level_faults, store, files) for files in live.by_bucket.values()]
+    return [changelog, *levels, *(partial(_file_faults, store, live, state, file) for file in live)]
 
 
-def _level_faults(log: KeyedLog, files: Sequence[DataFile]) -> Iterator[str]:
-    for run in sorted_runs(log, files):
+def _level_faults(store: KeyedStore, files: Sequence[DataFile]) -> Iterator[str]:
+    for run in sorted_runs(store, files):
         for one, following in pairwise(run):
-            if log.key_range(one)[1] >= log.key_range(following)[0]:  # type: ignore[operator]
-                yield f"{log.definition.path_of(one)} and {following.name} overlap on level {one.level}."
+            if store.key_range(one)[1] >= store.key_range(following)[0]:  # type: ignore[operator]
+                yield f"{store.definition.path_of(one)} and {following.name} overlap on level {one.level}."
 
 
-def _file_faults(log: KeyedLog, live: LiveFiles, state: QueueState, file: DataFile) -> Iterator[str]:
-    definition, path, last = log.definition, log.definition.path_of(file), None
-    low, high = log.key_range(file)
+def _file_faults(store: KeyedStore, live: LiveFiles, state: QueueState, file: DataFile) -> Iterator[str]:
+    definition, path, last = store.definition, store.definition.path_of(file), None
+    low, high = store.key_range(file)
     if state.has_offsets and file.max_sequence >= state.next_sequences().get(file.bucket_id, 0):
         yield f"{path} has sequence numbers that the next write would use again."
-    for records, _ in RecordReader(log).read_run([file]):
+    for records, _ in RecordReader(store).read_run([file]):
         if not len(keys := records.keys):
             continue
         sequences = records.numbers(SEQUENCE)
@@ -49,8 +49,8 @@ def _file_faults(log: KeyedLog, live: LiveFiles, state: QueueState, file: DataFi
         ):
             yield f"{path} has keys or sequence numbers outside the bounds in its manifest entry."
         if definition.is_dynamic:
-            index = HashIndex(log, file.bucket_id.partition, log.manifests.index_files(live.snapshot))
-            buckets = index.find(hashes_of(log, records.rows))
+            index = HashIndex(store, file.bucket_id.partition, store.manifests.index_files(live.snapshot))
+            buckets = index.find(hashes_of(store, records.rows))
         else:
             buckets = bucket_ids(
                 [records.rows.column(name) for name in definition.bucket_key], file.total_buckets
@@ -60,10 +60,10 @@ def _file_faults(log: KeyedLog, live: LiveFiles, state: QueueState, file: DataFi
         last = keys[-1]
 
 
-def _changelog_faults(log: KeyedLog, live: LiveFiles) -> Iterator[str]:
-    entries, counted = log.manifests.changelog(live.snapshot), live.snapshot.changelog_record_count or 0
+def _changelog_faults(store: KeyedStore, live: LiveFiles) -> Iterator[str]:
+    entries, counted = store.manifests.changelog(live.snapshot), live.snapshot.changelog_record_count or 0
     rows = sum(
-        len(records.keys) for entry in entries for records, _ in RecordReader(log).read_run([entry.file])
+        len(records.keys) for entry in entries for records, _ in RecordReader(store).read_run([entry.file])
     )
-    if rows != counted and not log.definition.options.ignore_delete:
+    if rows != counted and not store.definition.options.ignore_delete:
         yield f"Snapshot {live.snapshot.id} counts {counted} change records, but its files have {rows}."

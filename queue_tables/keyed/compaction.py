@@ -24,7 +24,7 @@ from queue_tables.errors import (
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.runs import Run, sections, sorted_runs
@@ -68,30 +68,30 @@ class CrowdedError(CommitFailedError):
         )
 
     @classmethod
-    def check(cls, log: KeyedLog, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
-        if crowded := [bucket_id for bucket_id in files if _is_crowded(log, files[bucket_id])]:
+    def check(cls, store: KeyedStore, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
+        if crowded := [bucket_id for bucket_id in files if _is_crowded(store, files[bucket_id])]:
             raise cls(crowded)
 
 
-def free_level(log: KeyedLog, files: Sequence[DataFile]) -> int:
+def free_level(store: KeyedStore, files: Sequence[DataFile]) -> int:
     """The level for a new run."""
-    return min((file.level for file in files), default=log.definition.options.top_level + 1) - 1
+    return min((file.level for file in files), default=store.definition.options.top_level + 1) - 1
 
 
-def _is_crowded(log: KeyedLog, files: Sequence[DataFile]) -> bool:
-    options = log.definition.options
-    if log.definition.looks_up_on_write:
-        return free_level(log, files) < _RUNS_PER_WRITE
+def _is_crowded(store: KeyedStore, files: Sequence[DataFile]) -> bool:
+    options = store.definition.options
+    if store.definition.looks_up_on_write:
+        return free_level(store, files) < _RUNS_PER_WRITE
     if options.write_only or len(files) < options.stop_runs:
         return False
     return len({file.level or file.name for file in files}) >= options.stop_runs
 
 
 def plan_compactions(
-    log: KeyedLog, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
+    store: KeyedStore, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
 ) -> list[Plan]:
     """In a bucket with a file that is `left_alone`, only the newer runs are merged."""
-    options, state = log.definition.options, log.state(live.snapshot)
+    options, state = store.definition.options, store.state(live.snapshot)
     every = options.full_compaction_writes or (1 if options.changelog_producer == "full-compaction" else None)
     plans = []
     for bucket_id in sorted(live.by_bucket):
@@ -102,29 +102,29 @@ def plan_compactions(
         if (full or is_due) and is_whole and any(file.level < options.top_level for file in files):
             plans.append(Plan(files, reaches_oldest=True, is_full=True, writes=state.writes))
         elif len(files) >= options.compaction_runs and (
-            plan := _plan(log, files, partial(_choose_past, left_alone))
+            plan := _plan(store, files, partial(_choose_past, left_alone))
         ):
             plans.append(plan)
     return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
 
 
-def make_room(log: KeyedLog, buckets: Sequence[BucketId]) -> None:
+def make_room(store: KeyedStore, buckets: Sequence[BucketId]) -> None:
     """Merge the newest, smallest runs, leaving the large ones to a compaction that may be under way."""
-    live = log.latest_files().by_bucket
-    crowded = [live[bucket_id] for bucket_id in buckets if _is_crowded(log, live.get(bucket_id, ()))]
+    live = store.latest_files().by_bucket
+    crowded = [live[bucket_id] for bucket_id in buckets if _is_crowded(store, live.get(bucket_id, ()))]
     results = []
     for files in crowded:
         with suppress(MergeConflictError):
-            results.append(_compact_for_room(log, files))
+            results.append(_compact_for_room(store, files))
     with suppress(MergeConflictError):
-        commit_compactions(log, results)
+        commit_compactions(store, results)
 
 
-def _compact_for_room(log: KeyedLog, files: Sequence[DataFile]) -> Compacted:
+def _compact_for_room(store: KeyedStore, files: Sequence[DataFile]) -> Compacted:
     """An overflow here is another program's, and most likely in older runs than the last few."""
     for choose in (_choose_for_room, lambda runs, _: range(len(runs))[-3:]):
         try:
-            return compact(log, _plan(log, files, choose) or Plan(files, reaches_oldest=True))
+            return compact(store, _plan(store, files, choose) or Plan(files, reaches_oldest=True))
         except AggregateError as error:
             cause = error
     raise CommitFailedError(f"Nothing was stored, as a full bucket cannot be compacted. {cause}") from cause
@@ -158,12 +158,12 @@ def _choose_for_room(runs: Sequence[Run], fan_in: int) -> range | None:
 
 
 def _plan(
-    log: KeyedLog, files: Sequence[DataFile], choose: Callable[[Sequence[Run], int], range | None]
+    store: KeyedStore, files: Sequence[DataFile], choose: Callable[[Sequence[Run], int], range | None]
 ) -> Plan | None:
-    options = log.definition.options
-    if log.definition.looks_up_on_write and any(file.level == 0 for file in files):
+    options = store.definition.options
+    if store.definition.looks_up_on_write and any(file.level == 0 for file in files):
         return Plan(files, reaches_oldest=True, is_full=True)  # Paimon's writers left them to be looked up
-    runs, levels = sorted_runs(log, files), options.top_level
+    runs, levels = sorted_runs(store, files), options.top_level
     if is_top_reserved := options.changelog_producer == "full-compaction":
         runs, levels = [run for run in runs if run[0].level < options.top_level], levels - 1
     chosen = choose(runs, options.compaction_runs)
@@ -174,7 +174,7 @@ def _plan(
     start, stop = _affordable(runs, range(min(chosen.start, last_start), chosen.stop), last_start)
     merged = runs[start : min(stop, start + _MAX_MERGED_RUNS)]
     reaches_oldest = start == 0 and not is_top_reserved
-    if len(merged) < (2 if reaches_oldest or not log.rules.makes_pairs else 3):
+    if len(merged) < (2 if reaches_oldest or not store.rules.makes_pairs else 3):
         return None
     return Plan([file for run in merged for file in run], reaches_oldest)
 
@@ -189,33 +189,33 @@ def _affordable(runs: Sequence[Run], chosen: range, last_start: int) -> tuple[in
     return start, start + count
 
 
-def compact(log: KeyedLog, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:
+def compact(store: KeyedStore, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:
     """Write a plan's result to new files, which nothing refers to yet.
 
     Part of a key's sum may be out of range though the whole is not. Then the whole bucket is merged instead.
     """
     try:
-        return _merge(log.frozen(), plan, on_progress)
+        return _merge(store.frozen(), plan, on_progress)
     except AggregateError:
         if plan.is_full:
             raise
-    live = log.latest_files()
+    live = store.latest_files()
     if not _is_live(live, plan):
         raise MergeConflictError
-    files, writes = live.by_bucket[plan.files[0].bucket_id], log.state(live.snapshot).writes
+    files, writes = live.by_bucket[plan.files[0].bucket_id], store.state(live.snapshot).writes
     whole = Plan(files, reaches_oldest=True, is_full=True, writes=writes)
-    return _merge(log.frozen(log.schemas.definition), whole, on_progress)
+    return _merge(store.frozen(store.schemas.definition), whole, on_progress)
 
 
-def _merge(log: KeyedLog, plan: Plan, on_progress: Callable[[], None]) -> Compacted:
-    rules, options, bucket_id = log.rules, log.definition.options, plan.files[0].bucket_id
+def _merge(store: KeyedStore, plan: Plan, on_progress: Callable[[], None]) -> Compacted:
+    rules, options, bucket_id = store.rules, store.definition.options, plan.files[0].bucket_id
     drops_tombstones = plan.reaches_oldest and not rules.keeps_tombstones
-    reader, kept = RecordReader(log), []
-    main, earlier = RecordWriter(log, bucket_id, rolls=True), RecordWriter(log, bucket_id, rolls=True)
-    changelog = RecordWriter(log, bucket_id, prefix="changelog")
+    reader, kept = RecordReader(store), []
+    main, earlier = RecordWriter(store, bucket_id, rolls=True), RecordWriter(store, bucket_id, rolls=True)
+    changelog = RecordWriter(store, bucket_id, prefix="changelog")
     tombstone = None
     try:
-        for section in sections(log, plan.files):
+        for section in sections(store, plan.files):
             first = section[0]
             emits_changes = plan.is_full and any(file.level < options.told_level for file in section)
             is_large = first.size_bytes >= _WORTH_KEEPING_FRACTION * options.target_file_bytes
@@ -243,7 +243,7 @@ def _merge(log: KeyedLog, plan: Plan, on_progress: Callable[[], None]) -> Compac
     except BaseException as error:
         for writer in (main, earlier, changelog):
             writer.abandon()
-        if isinstance(error, MissingFileError) and not _is_live(log.latest_files(), plan):
+        if isinstance(error, MissingFileError) and not _is_live(store.latest_files(), plan):
             raise MergeConflictError from error
         raise
 
@@ -253,33 +253,33 @@ def dated_as(newest: DataFile, outputs: Sequence[DataFile]) -> list[DataFile]:
     return [file._replace(creation_ms=newest.creation_ms or file.creation_ms) for file in outputs]
 
 
-def commit_compactions(log: KeyedLog, results: Sequence[Compacted]) -> None:
+def commit_compactions(store: KeyedStore, results: Sequence[Compacted]) -> None:
     """Swap in each result whose inputs are still live, and delete the others. Raises if there is none."""
 
     def swap(draft: Draft) -> list[Compacted]:
-        live = log.files(draft.parent)
+        live = store.files(draft.parent)
         current = [result for result in results if _is_live(live, result.plan)]
         if not current:
             raise MergeConflictError
         draft.kind = "COMPACT"
         for result in current:
-            _swap(log, draft, live.by_bucket[result.plan.files[0].bucket_id], result)
+            _swap(store, draft, live.by_bucket[result.plan.files[0].bucket_id], result)
         return current
 
     committed: list[Compacted] = []
     try:
-        committed = commit(log, swap).result
+        committed = commit(store, swap).result
     except CommitUnknownError:
         committed = list(results)  # their files may be in use
         raise
     finally:
         discard_compactions(
-            log, [result for result in results if not any(result is one for one in committed)]
+            store, [result for result in results if not any(result is one for one in committed)]
         )
 
 
-def discard_compactions(log: KeyedLog, results: Sequence[Compacted]) -> None:
-    log.storage.discard([log.definition.path_of(file) for result in results for file in result.new_files])
+def discard_compactions(store: KeyedStore, results: Sequence[Compacted]) -> None:
+    store.storage.discard([store.definition.path_of(file) for result in results for file in result.new_files])
 
 
 def _is_live(live: LiveFiles, plan: Plan) -> bool:
@@ -289,10 +289,10 @@ def _is_live(live: LiveFiles, plan: Plan) -> bool:
     return {file.name for file in files if file.name in names or file.level in levels} == names
 
 
-def _swap(log: KeyedLog, draft: Draft, files: Sequence[DataFile], result: Compacted) -> None:
-    options, inputs = log.definition.options, {file.name for file in result.plan.files}
+def _swap(store: KeyedStore, draft: Draft, files: Sequence[DataFile], result: Compacted) -> None:
+    options, inputs = store.definition.options, {file.name for file in result.plan.files}
     now = {file.name: file for file in files}
-    runs = sorted_runs(log, files)
+    runs = sorted_runs(store, files)
     place = next(index for index, run in enumerate(runs) if run[0].name in inputs)
     merged = [
         *(file._replace(source=1) for file in result.written),

@@ -10,18 +10,18 @@ import pyarrow as pa
 
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.row_kinds import DELETE, KIND_COLUMN, kind_texts
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 
 
 class Deletions:
-    def __init__(self, log: KeyedLog, rows: Iterable[pa.RecordBatch]) -> None:
-        if not log.rules.deletes_rows:
+    def __init__(self, store: KeyedStore, rows: Iterable[pa.RecordBatch]) -> None:
+        if not store.rules.deletes_rows:
             raise InvalidArgumentError(
-                f"Rows cannot be deleted from {log.name}. That takes the deduplicate engine, or partial-update "
+                f"Rows cannot be deleted from {store.name}. That takes the deduplicate engine, or partial-update "
                 "with `partial-update.remove-record-on-delete`, and no `ignore-delete`."
             )
-        self._rows, self._kind_column = rows, log.definition.options.kind_field or KIND_COLUMN
-        schema = log.definition.change_schema_of(log.definition.visible.names)
+        self._rows, self._kind_column = rows, store.definition.options.kind_field or KIND_COLUMN
+        schema = store.definition.change_schema_of(store.definition.visible.names)
         self._schema = (
             schema if self._kind_column in schema.names else schema.append(pa.field(KIND_COLUMN, pa.string()))
         )

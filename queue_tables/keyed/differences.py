@@ -11,7 +11,7 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.row_kinds import DELETE
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_stored
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted, combine, with_numbers
@@ -26,9 +26,9 @@ class Comparison(NamedTuple):
     after: Sequence[DataFile]
 
 
-def comparisons(log: KeyedLog, before: Iterable[DataFile], after: Iterable[DataFile]) -> list[Comparison]:
+def comparisons(store: KeyedStore, before: Iterable[DataFile], after: Iterable[DataFile]) -> list[Comparison]:
     """One for each bucket that differs, or for its whole partition where a key may have changed buckets."""
-    sides, definition = (list(before), list(after)), log.definition
+    sides, definition = (list(before), list(after)), store.definition
     mixed = {file.bucket_id.partition for file in sides[1] if definition.is_dynamic} | {
         file.bucket_id.partition
         for side in sides
@@ -49,12 +49,12 @@ def comparisons(log: KeyedLog, before: Iterable[DataFile], after: Iterable[DataF
     ]
 
 
-def merged_in_step(log: KeyedLog, *sides: Sequence[DataFile]) -> Iterator[list[Merged | None]]:
+def merged_in_step(store: KeyedStore, *sides: Sequence[DataFile]) -> Iterator[list[Merged | None]]:
     """For one range of keys after another, what each side's files merge to. A side may span buckets."""
-    reader, runs, side_of = RecordReader(log), list[Run](), list[int]()
+    reader, runs, side_of = RecordReader(store), list[Run](), list[int]()
     for index, files in enumerate(sides):
         for bucket_id in sorted({file.bucket_id for file in files}):
-            runs += sorted_runs(log, (file for file in files if file.bucket_id == bucket_id))
+            runs += sorted_runs(store, (file for file in files if file.bucket_id == bucket_id))
         side_of += [index] * (len(runs) - len(side_of))
     for parts in in_step(reader.streams(runs)):
         by_side = [

@@ -11,7 +11,7 @@ from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Share
 from queue_tables.errors import InvalidArgumentError, MissingFileError
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.locator import Locator
 from queue_tables.keyed.lookup import Lookup
@@ -24,9 +24,9 @@ _THREADS_ABOVE_KEYS = 2000
 
 
 class Getter:
-    def __init__(self, log: KeyedLog) -> None:
-        self.log, self.definition = log, log.definition
-        self._lookup, self._locator = Lookup(log), Locator(log)
+    def __init__(self, store: KeyedStore) -> None:
+        self.store, self.definition = store, store.definition
+        self._lookup, self._locator = Lookup(store), Locator(store)
         self._key_schema = self.definition.schema_of(self.definition.schema.primary_keys)
         self._checker = RecordChecker(self._key_schema, self.definition.options.max_record_bytes)
         self._row_schema = self.definition.change_schema_of(self.definition.visible.names)
@@ -94,14 +94,14 @@ class Getter:
 
     def find(self, keys: pa.Table) -> tuple[pa.Table, Integers]:
         """The rows that exist, and for each key its row's position among them, or -1."""
-        log = self.log
+        store = self.store
         try:
-            return self._find(keys, log.files(log.snapshots.poll()))
+            return self._find(keys, store.files(store.snapshots.poll()))
         except MissingFileError:
-            return surviving_expiry(log, lambda: self._find(keys, log.latest_files()))
+            return surviving_expiry(store, lambda: self._find(keys, store.latest_files()))
 
     def _find(self, rows: pa.Table, live: LiveFiles) -> tuple[pa.Table, Integers]:
-        keys, positions = self.log.codec.of_rows(rows), np.full(len(rows), -1)
+        keys, positions = self.store.codec.of_rows(rows), np.full(len(rows), -1)
 
         def look(share: Share) -> Sorted | None:
             wanted = keys[share.rows]
@@ -111,8 +111,8 @@ class Getter:
             return None if found is None else found.where(found.is_added())
 
         shares, tables, count = self._locator.shares(rows, live.snapshot) if len(rows) else [], [], 0
-        width = CPU_WIDTH if len(rows) > _THREADS_ABOVE_KEYS or self.log.storage.remote else 1
-        for share, found in zip(shares, self.log.runtime.map(look, shares, width), strict=True):
+        width = CPU_WIDTH if len(rows) > _THREADS_ABOVE_KEYS or self.store.storage.remote else 1
+        for share, found in zip(shares, self.store.runtime.map(look, shares, width), strict=True):
             if found is not None:
                 at, is_there = positions_in(found.keys, keys[share.rows])
                 positions[share.rows] = np.where(is_there, count + at, -1)

@@ -10,7 +10,7 @@ from queue_tables.format.bucket_hash import key_hashes
 from queue_tables.format.file_names import check_content, new_name
 from queue_tables.format.index_manifest import IndexFile, decode_hashes, encode_hashes
 from queue_tables.format.manifest import BucketId
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.records import Integers
 
@@ -18,15 +18,15 @@ Hashes = NDArray[np.int32]
 UNKNOWN = -1
 
 
-def hashes_of(log: KeyedLog, rows: pa.Table) -> Hashes:
-    return key_hashes([rows.column(name) for name in log.definition.key_names])
+def hashes_of(store: KeyedStore, rows: pa.Table) -> Hashes:
+    return key_hashes([rows.column(name) for name in store.definition.key_names])
 
 
 class HashIndex:
     """One partition's index as of a snapshot, plus what a commit adds to it."""
 
-    def __init__(self, log: KeyedLog, partition: bytes, files: Sequence[IndexFile]) -> None:
-        self._log, self._partition = log, partition
+    def __init__(self, store: KeyedStore, partition: bytes, files: Sequence[IndexFile]) -> None:
+        self._store, self._partition = store, partition
         self._hashes = {
             file.bucket_id.bucket: self._load(file) for file in files if file.bucket_id.partition == partition
         }
@@ -39,7 +39,7 @@ class HashIndex:
         return buckets
 
     def assign(self, hashes: Hashes) -> Integers:
-        options, buckets = self._log.definition.options, self.find(hashes)
+        options, buckets = self._store.definition.options, self.find(hashes)
         new = np.unique(hashes[buckets == UNKNOWN])
         if not len(new):
             return buckets
@@ -59,10 +59,10 @@ class HashIndex:
         for bucket in sorted(self._grown):
             hashes = self._hashes[bucket]
             data = encode_hashes(hashes)
-            name = new_name("index", data, self._log.runtime)
+            name = new_name("index", data, self._store.runtime)
             files.append(IndexFile(BucketId(self._partition, bucket), name, len(data), len(hashes)))
             unwritten[files[-1].path] = data
-            self._log.decoded.put(name, hashes, hashes.nbytes)
+            self._store.decoded.put(name, hashes, hashes.nbytes)
         return files
 
     def _add(self, bucket: int, new: Hashes) -> None:
@@ -72,10 +72,10 @@ class HashIndex:
             self._grown.add(bucket)
 
     def _load(self, file: IndexFile) -> Hashes:
-        hashes: Hashes | None = self._log.decoded.get(file.name)
+        hashes: Hashes | None = self._store.decoded.get(file.name)
         if hashes is None:
-            data, path = self._log.storage.require(file.path), self._log.storage.describe(file.path)
+            data, path = self._store.storage.require(file.path), self._store.storage.describe(file.path)
             check_content(path, data)
             hashes = np.sort(decode_hashes(data, path))
-            self._log.decoded.put(file.name, hashes, hashes.nbytes)
+            self._store.decoded.put(file.name, hashes, hashes.nbytes)
         return hashes

@@ -11,7 +11,7 @@ from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.schemas import Schemas
 from queue_tables.core.metadata.state import STATE_PROPERTY, KeyedBucket, OffsetRange, QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
@@ -22,7 +22,7 @@ from queue_tables.keyed.rules import MergeRules
 from queue_tables.storage import Storage
 
 
-class KeyedLog(Log):
+class KeyedStore(TableStore):
     def __init__(self, storage: Storage, name: str, schemas: Schemas | None = None) -> None:
         super().__init__(storage, name, schemas)
         self._described: tuple[Definition, MergeRules, KeyCodec] | None = None

@@ -12,16 +12,16 @@ from queue_tables.core.write.routing import Router, Share
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.hash_index import UNKNOWN, HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import Integers, take
 from queue_tables.rows import RecordChecker, conform
 from queue_tables.rows.buffers import validity
 
 
 class Locator:
-    def __init__(self, log: KeyedLog) -> None:
-        self._log, self._definition = log, log.definition
-        self._routers = {self._definition.schema.id: Router(self._definition, log.runtime)}
+    def __init__(self, store: KeyedStore) -> None:
+        self._store, self._definition = store, store.definition
+        self._routers = {self._definition.schema.id: Router(self._definition, store.runtime)}
         keys = self._definition.schema_of(self._definition.schema.primary_keys)
         self._checker = RecordChecker(
             pa.schema(field.with_nullable(True) for field in keys), self._definition.options.max_record_bytes
@@ -36,8 +36,10 @@ class Locator:
     def shares(self, keys: pa.Table, snapshot: Snapshot) -> list[Share]:
         """The keys by their buckets in a snapshot. With dynamic buckets, one that has none is left out."""
         if (schema_id := schema_id_after(snapshot)) not in self._routers:  # a rescale, perhaps
-            self._log.schemas.follow(snapshot)
-            self._routers[schema_id] = Router(self._log.schemas.definition_of(schema_id), self._log.runtime)
+            self._store.schemas.follow(snapshot)
+            self._routers[schema_id] = Router(
+                self._store.schemas.definition_of(schema_id), self._store.runtime
+            )
         shares = self._routers[schema_id].split(keys, None)[1]
         return list(self._indexed(keys, shares, snapshot)) if self._definition.is_dynamic else shares
 
@@ -54,17 +56,17 @@ class Locator:
         return np.concatenate(pieces)
 
     def _spread(self, keys: pa.Table) -> Integers:
-        log, numbers = self._log, np.zeros(len(keys), np.int64)
+        store, numbers = self._store, np.zeros(len(keys), np.int64)
         if self._definition.is_dynamic:
-            numbers[:] = hashes_of(log, keys)  # for those that have no bucket
-        shares = surviving_expiry(log, lambda: self.shares(keys, log.snapshots.poll()))
+            numbers[:] = hashes_of(store, keys)  # for those that have no bucket
+        shares = surviving_expiry(store, lambda: self.shares(keys, store.snapshots.poll()))
         for (partition, bucket), rows in shares:
             numbers[rows] = zlib.crc32(partition) + bucket
         return numbers
 
     def _indexed(self, keys: pa.Table, by_partition: list[Share], snapshot: Snapshot) -> Iterator[Share]:
-        hashes, index_files = hashes_of(self._log, keys), self._log.manifests.index_files(snapshot)
+        hashes, index_files = hashes_of(self._store, keys), self._store.manifests.index_files(snapshot)
         for (partition, _), mine in by_partition:
-            buckets = HashIndex(self._log, partition, index_files).find(hashes[mine])
+            buckets = HashIndex(self._store, partition, index_files).find(hashes[mine])
             for bucket in np.unique(buckets[buckets != UNKNOWN]).tolist():
                 yield Share(BucketId(partition, bucket), mine[buckets == bucket])

@@ -16,7 +16,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_records
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.record_reader import in_step
 from queue_tables.keyed.record_writer import RecordWriter
@@ -52,13 +52,13 @@ class Numbered:
     index_files: list[IndexFile] = field(default_factory=list)
     unwritten: dict[str, bytes] = field(default_factory=dict)
 
-    def paths(self, log: KeyedLog) -> list[str]:
+    def paths(self, store: KeyedStore) -> list[str]:
         files = (file for bucket in self.buckets for run in (*bucket.runs, bucket.changelog) for file in run)
-        return [*map(log.definition.path_of, files), *(file.path for file in self.index_files)]
+        return [*map(store.definition.path_of, files), *(file.path for file in self.index_files)]
 
 
 def number_records(
-    log: KeyedLog,
+    store: KeyedStore,
     target: BucketId,
     streams: Sequence[Iterator[tuple[Sorted, bool]]],
     base: Base,
@@ -69,20 +69,20 @@ def number_records(
     """Write the records of `streams`, oldest first. With dynamic buckets, `target` only names the partition."""
     numbered = Numbered()
     index = numbered.index = (
-        HashIndex(log, target.partition, base.index_files) if log.definition.is_dynamic else None
+        HashIndex(store, target.partition, base.index_files) if store.definition.is_dynamic else None
     )
     outputs: dict[int, _BucketOutput] = {}
     try:
         for parts in in_step(streams):
             records = combine(list(parts.values()))
-            buckets = None if index is None else index.assign(hashes_of(log, records.rows))
+            buckets = None if index is None else index.assign(hashes_of(store, records.rows))
             if buckets is not None and records.order is not None:
                 buckets = buckets[records.order]
             for bucket in [target.bucket] if buckets is None else np.unique(buckets).tolist():
                 if bucket not in outputs:
                     bucket_id = BucketId(target.partition, bucket)
                     outputs[bucket] = _BucketOutput(
-                        log, bucket_id, base, numbered.unwritten if is_small else None
+                        store, bucket_id, base, numbered.unwritten if is_small else None
                     )
                 outputs[bucket].write(records if buckets is None else records.where(buckets == bucket))
             on_progress()
@@ -98,19 +98,19 @@ def number_records(
 
 class _BucketOutput:
     def __init__(
-        self, log: KeyedLog, bucket_id: BucketId, base: Base, unwritten: dict[str, bytes] | None
+        self, store: KeyedStore, bucket_id: BucketId, base: Base, unwritten: dict[str, bytes] | None
     ) -> None:
-        self._rules, self._options = log.rules, log.definition.options
+        self._rules, self._options = store.rules, store.definition.options
         self._bucket_id, self._older_files = bucket_id, base.files.get(bucket_id, ())
         self._first = self._next = base.sequences.get(bucket_id, 0) + base.headroom
-        self._lookup = Lookup(log) if log.definition.looks_up_on_write else None
+        self._lookup = Lookup(store) if store.definition.looks_up_on_write else None
         # A lookup merges the new records with the older ones anyway, which checks all but the factors.
-        unchecked = log.rules.divided if self._lookup else log.rules.sums + log.rules.products
-        self._totals = Totals(log, self._older_files) if unchecked and base.is_known else None
+        unchecked = store.rules.divided if self._lookup else store.rules.sums + store.rules.products
+        self._totals = Totals(store, self._older_files) if unchecked and base.is_known else None
         # A file of level 0 is a run of its own, so only a run that gets a level can have several.
-        self._main = RecordWriter(log, bucket_id, rolls=self._lookup is not None, unwritten=unwritten)
-        self._earlier = RecordWriter(log, bucket_id, unwritten=unwritten)
-        self._changelog = RecordWriter(log, bucket_id, prefix="changelog", unwritten=unwritten)
+        self._main = RecordWriter(store, bucket_id, rolls=self._lookup is not None, unwritten=unwritten)
+        self._earlier = RecordWriter(store, bucket_id, unwritten=unwritten)
+        self._changelog = RecordWriter(store, bucket_id, prefix="changelog", unwritten=unwritten)
 
     def write(self, records: Sorted) -> None:
         count = len(records.keys)

@@ -11,7 +11,7 @@ from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 
@@ -22,23 +22,23 @@ _LEAST_SHARE_BYTES = 256 * 2**10
 class RecordReader:
     """Reads the columns `names`, and those that merging them needs. The copies in `_KEY_` are never read."""
 
-    def __init__(self, log: KeyedLog, names: Iterable[str] | None = None) -> None:
-        self._log, self._definition = log, log.definition
-        self.codec, self.rules = log.codec, log.rules
+    def __init__(self, store: KeyedStore, names: Iterable[str] | None = None) -> None:
+        self._store, self._definition = store, store.definition
+        self.codec, self.rules = store.codec, store.rules
         every = self._definition.visible.names
         needed = self.rules.columns_needed({*(every if names is None else names), *self.codec.names})
         self._names = [name for name in every if name in needed]
         self.schema = pa.schema([*self._definition.change_schema_of(self._names), SEQUENCE, KIND])
-        self.opener = FileOpener(log.storage, self._definition)
+        self.opener = FileOpener(store.storage, self._definition)
 
     def row_group(
         self, file: DataFile, opened: pq.ParquetFile, index: int, names: Sequence[str] | None = None
     ) -> pa.Table:
         """With `names`, only those columns."""
-        written, current = self._log.schemas.get(file.schema_id), self._definition.schema
+        written, current = self._store.schemas.get(file.schema_id), self._definition.schema
         wanted = self._names if names is None else names
         columns = [*stored_names(written, current, wanted), *(() if names else (SEQUENCE.name, KIND.name))]
-        count = len(self._log.stored_schema(written))
+        count = len(self._store.stored_schema(written))
         stored = self.opener.read_row_group(file, opened, index, columns, out_of=count)
         rows = project(stored, written, current, wanted)
         if names:
@@ -68,7 +68,7 @@ class RecordReader:
 
     def read_rows(self, files: Iterable[DataFile]) -> Iterator[pa.Table]:
         """The records that stand for the rows of some of a bucket's files, in key order."""
-        for section in sections(self._log, files):
+        for section in sections(self._store, files):
             for parts in self.steps(section):
                 merged = merge_stored(parts, self.rules).main
                 if len(rows := merged.where(merged.is_added()).table()):
@@ -76,7 +76,7 @@ class RecordReader:
 
     def steps(self, files: Iterable[DataFile]) -> Iterator[list[tuple[int, Sorted]]]:
         """For one range of keys after another, each run's level and records, the oldest run first."""
-        runs = sorted_runs(self._log, files)
+        runs = sorted_runs(self._store, files)
         for parts in in_step(self.streams(runs)):
             yield [(runs[index][0].level, part) for index, part in parts.items()]
 

@@ -12,7 +12,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.parquet import ROW_GROUP_BYTES
 from queue_tables.format.raw_values import raw_values
 from queue_tables.format.statistics import Stats, collect_stats, merge_stats
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
 from queue_tables.rows.buffers import concatenated
 
@@ -28,16 +28,16 @@ class RecordWriter:
 
     def __init__(
         self,
-        log: KeyedLog,
+        store: KeyedStore,
         bucket_id: BucketId,
         *,
         prefix: str = "data",
         rolls: bool = False,
         unwritten: dict[str, bytes] | None = None,
     ) -> None:
-        self._log, self._definition, self._codec = log, log.definition, log.codec
+        self._store, self._definition, self._codec = store, store.definition, store.codec
         self._bucket_id, self._prefix, self._rolls, self._unwritten = bucket_id, prefix, rolls, unwritten
-        self._schema = log.stored_schema(self._definition.schema)
+        self._schema = store.stored_schema(self._definition.schema)
         self._held: list[pa.Table] = []
         self._held_rows = self._held_bytes = 0
         self._sink: ParquetSink | None = None
@@ -63,7 +63,7 @@ class RecordWriter:
     def abandon(self) -> None:
         if self._sink is not None:
             self._sink.abandon()
-        self._log.storage.discard([self._definition.path_of(file) for file in self.files])
+        self._store.storage.discard([self._definition.path_of(file) for file in self.files])
 
     def _flush(self) -> None:
         if not self._held:
@@ -86,7 +86,7 @@ class RecordWriter:
         columns = [*keys.columns, records[SEQUENCE.name], records[KIND.name], *values.columns]
         if self._sink is None:
             self._sink = ParquetSink(
-                definition, self._log.storage, self._bucket_id, self._prefix, self._unwritten
+                definition, self._store.storage, self._bucket_id, self._prefix, self._unwritten
             )
         self._sink.write_row_group(pa.Table.from_arrays(columns, schema=self._schema))
         sequences = column_numbers(records, SEQUENCE)
@@ -132,7 +132,7 @@ class RecordWriter:
                 max_sequence=max(part.max_sequence for part in parts),
                 max_key=parts[-1].max_key,
                 delete_row_count=sum(part.delete_row_count or 0 for part in parts),
-                creation_ms=self._log.runtime.now_ms(),
+                creation_ms=self._store.runtime.now_ms(),
             )
         )
         self._sink, self._parts = None, []

@@ -22,7 +22,7 @@ from queue_tables.keyed.compaction import dated_as
 from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
 from queue_tables.keyed.engines import Merged
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import take
 
@@ -34,19 +34,19 @@ class _Written(NamedTuple):
 
 
 def replace_records(
-    log: KeyedLog, draft: Draft, rewrites: Rewrites, now: Iterable[DataFile], wanted: Iterable[DataFile]
+    store: KeyedStore, draft: Draft, rewrites: Rewrites, now: Iterable[DataFile], wanted: Iterable[DataFile]
 ) -> None:
     """Put the rows of `wanted`, which may be none, in the place of the live files `now`."""
-    log, index_files = log.frozen(draft.definition), log.manifests.index_files(draft.parent)
+    store, index_files = store.frozen(draft.definition), store.manifests.index_files(draft.parent)
     draft.kind = "OVERWRITE"
-    for pair in comparisons(log, now, wanted):
+    for pair in comparisons(store, now, wanted):
         key = (*(file.identity for file in (*pair.before, *pair.after)), draft.definition.schema.id)
-        written = rewrites.once(key, lambda: _replacement(log, rewrites, pair, index_files))  # noqa: B023
+        written = rewrites.once(key, lambda: _replacement(store, rewrites, pair, index_files))  # noqa: B023
         if written.changelog:
             dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
         else:  # the same rows in other files, which is no write to their partition
             dated = dated_as(
-                _newest(timeline_of(log, draft.parent), [*pair.before, *pair.after]), written.data
+                _newest(timeline_of(store, draft.parent), [*pair.before, *pair.after]), written.data
             )
         _swap(draft, pair.before, dated, written.changelog)
         grown = {file.bucket_id: file for file in written.index_files}
@@ -62,42 +62,44 @@ class Regrouping:
     """
 
     def __init__(
-        self, log: KeyedLog, rewrites: Rewrites, buckets: int, on_progress: Callable[[], None]
+        self, store: KeyedStore, rewrites: Rewrites, buckets: int, on_progress: Callable[[], None]
     ) -> None:
-        self._log, self._rewrites, self._buckets, self._on_progress = log, rewrites, buckets, on_progress
-        options = log.definition.options
-        self._settled = [file for file in log.latest_files() if file.level >= options.told_level]
-        self._base = self._regrouped(log.frozen(), self._settled, options.top_level)
+        self._store, self._rewrites, self._buckets, self._on_progress = store, rewrites, buckets, on_progress
+        options = store.definition.options
+        self._settled = [file for file in store.latest_files() if file.level >= options.told_level]
+        self._base = self._regrouped(store.frozen(), self._settled, options.top_level)
 
     def apply(self, draft: Draft) -> None:
-        log = self._log.frozen(draft.definition)
-        live, names = list(log.files(draft.parent)), {file.name for file in self._settled}
+        store = self._store.frozen(draft.definition)
+        live, names = list(store.files(draft.parent)), {file.name for file in self._settled}
         newer = [file for file in live if file.name not in names]
-        top_level, told_level = log.definition.options.top_level, log.definition.options.told_level
+        top_level, told_level = store.definition.options.top_level, store.definition.options.told_level
         if len(live) - len(newer) < len(names) or any(
             file.level == told_level == top_level for file in newer
         ):
             raise MergeConflictError
         draft.kind = "OVERWRITE"
-        _swap(draft, live, [*self._base, *self._regrouped(log, newer, top_level - 2)], [])
+        _swap(draft, live, [*self._base, *self._regrouped(store, newer, top_level - 2)], [])
 
-    def _regrouped(self, log: KeyedLog, files: Sequence[DataFile], level: int) -> list[DataFile]:
+    def _regrouped(self, store: KeyedStore, files: Sequence[DataFile], level: int) -> list[DataFile]:
         def write(partition: bytes, mine: list[DataFile]) -> list[DataFile]:
-            earlier, main = (_Output(log, self._rewrites, partition, self._buckets) for _ in range(2))
-            for [merged] in merged_in_step(log, mine):
+            earlier, main = (_Output(store, self._rewrites, partition, self._buckets) for _ in range(2))
+            for [merged] in merged_in_step(store, mine):
                 if (
                     merged is not None
                     and merged.earlier is not None
-                    and level < log.definition.options.top_level
+                    and level < store.definition.options.top_level
                 ):
                     earlier.write(merged.earlier.table())
                 main.write(
-                    _as_oldest(log, merged) if level == log.definition.options.top_level else _whole(merged)
+                    _as_oldest(store, merged)
+                    if level == store.definition.options.top_level
+                    else _whole(merged)
                 )
                 self._on_progress()
             return dated_as(_newest(timeline, mine), [*earlier.finish(level + 1), *main.finish(level)])
 
-        timeline, by_partition = timeline_of(log), dict[bytes, list[DataFile]]()
+        timeline, by_partition = timeline_of(store), dict[bytes, list[DataFile]]()
         for file in files:
             by_partition.setdefault(file.bucket_id.partition, []).append(file)
         return [
@@ -106,7 +108,7 @@ class Regrouping:
             for file in self._rewrites.once(
                 tuple(file.name for file in mine),
                 lambda: write(partition, mine),  # noqa: B023
-                keep=level == log.definition.options.top_level,
+                keep=level == store.definition.options.top_level,
             )
         ]
 
@@ -116,13 +118,13 @@ class _Output:
 
     def __init__(
         self,
-        log: KeyedLog,
+        store: KeyedStore,
         rewrites: Rewrites,
         partition: bytes,
         buckets: int | HashIndex,
         prefix: str = "data",
     ) -> None:
-        self._log, self._rewrites, self._partition = log, rewrites, partition
+        self._store, self._rewrites, self._partition = store, rewrites, partition
         self._buckets, self._prefix = buckets, prefix
         self._writers: dict[int, RecordWriter] = {}
 
@@ -130,15 +132,15 @@ class _Output:
         if records is None or not len(records):
             return
         if isinstance(self._buckets, HashIndex):
-            buckets = self._buckets.assign(hashes_of(self._log, records))
+            buckets = self._buckets.assign(hashes_of(self._store, records))
         else:
             buckets = bucket_ids(
-                [records.column(name) for name in self._log.definition.bucket_key], self._buckets
+                [records.column(name) for name in self._store.definition.bucket_key], self._buckets
             )
         for bucket in np.unique(buckets).tolist():
             if bucket not in self._writers:
                 bucket_id = BucketId(self._partition, bucket)
-                self._writers[bucket] = RecordWriter(self._log, bucket_id, prefix=self._prefix, rolls=True)
+                self._writers[bucket] = RecordWriter(self._store, bucket_id, prefix=self._prefix, rolls=True)
                 self._rewrites.on_failure(self._writers[bucket].abandon)
             self._writers[bucket].write(take(records, np.flatnonzero(buckets == bucket)))
         self._rewrites.keep_alive()
@@ -146,27 +148,27 @@ class _Output:
     def finish(self, level: int) -> list[DataFile]:
         total = -1 if isinstance(self._buckets, HashIndex) else self._buckets
         files = [file for writer in self._writers.values() for file in writer.finish()]
-        self._rewrites.wrote(map(self._log.definition.path_of, files))
+        self._rewrites.wrote(map(self._store.definition.path_of, files))
         return [file._replace(level=level, source=1, total_buckets=total) for file in files]
 
 
 def _replacement(
-    log: KeyedLog, rewrites: Rewrites, pair: Comparison, index_files: Sequence[IndexFile]
+    store: KeyedStore, rewrites: Rewrites, pair: Comparison, index_files: Sequence[IndexFile]
 ) -> _Written:
-    options = log.definition.options
-    index = HashIndex(log, pair.partition, index_files) if log.definition.is_dynamic else None
+    options = store.definition.options
+    index = HashIndex(store, pair.partition, index_files) if store.definition.is_dynamic else None
     data, changelog = (
-        _Output(log, rewrites, pair.partition, index or options.buckets, prefix)
+        _Output(store, rewrites, pair.partition, index or options.buckets, prefix)
         for prefix in ("data", "changelog")
     )
     told = [file for file in pair.before if file.level >= options.told_level]
-    for before, after in merged_in_step(log, told, pair.after):
+    for before, after in merged_in_step(store, told, pair.after):
         changelog.write(difference(before, after))
-        data.write(_as_oldest(log, after))
+        data.write(_as_oldest(store, after))
     unwritten: dict[str, bytes] = {}
     new_index_files = index.new_files(unwritten) if index else []
     rewrites.wrote(unwritten)
-    log.storage.write_all(unwritten)
+    store.storage.write_all(unwritten)
     return _Written(data.finish(options.top_level), changelog.finish(0), new_index_files)
 
 
@@ -178,8 +180,8 @@ def _whole(merged: Merged | None) -> pa.Table | None:
     return None if merged is None else merged.main.table()
 
 
-def _as_oldest(log: KeyedLog, merged: Merged | None) -> pa.Table | None:
-    if merged is None or log.rules.keeps_tombstones:
+def _as_oldest(store: KeyedStore, merged: Merged | None) -> pa.Table | None:
+    if merged is None or store.rules.keeps_tombstones:
         return _whole(merged)
     return merged.main.where(merged.main.is_added()).table()
 

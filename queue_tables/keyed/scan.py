@@ -10,7 +10,7 @@ from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.read.scan import Scan
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import as_rows
 from queue_tables.keyed.runs import sections
@@ -23,14 +23,14 @@ class KeyedScan(Scan):
 
     def __init__(
         self,
-        log: KeyedLog,
+        store: KeyedStore,
         definition: Definition,
         columns: str | Iterable[str] | None,
         filter: pc.Expression | None,
     ) -> None:
-        super().__init__(log, definition, columns, filter)
-        self._keyed = log
-        self._records = RecordReader(log, self._read_names)
+        super().__init__(store, definition, columns, filter)
+        self._keyed = store
+        self._records = RecordReader(store, self._read_names)
         self._read_schema = definition.schema_of(self._read_names)
 
     def plan(self, files: Iterable[DataFile]) -> list[Span]:

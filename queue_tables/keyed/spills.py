@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import combine
@@ -18,9 +18,9 @@ from queue_tables.keyed.records import combine
 _FAN_IN = 32
 
 
-def spill(log: KeyedLog, bucket_id: BucketId, pieces: Iterable[pa.Table]) -> list[DataFile]:
+def spill(store: KeyedStore, bucket_id: BucketId, pieces: Iterable[pa.Table]) -> list[DataFile]:
     """One file, or none if there are no records."""
-    writer = RecordWriter(log, bucket_id)
+    writer = RecordWriter(store, bucket_id)
     try:
         for records in pieces:
             writer.write(records)
@@ -30,19 +30,19 @@ def spill(log: KeyedLog, bucket_id: BucketId, pieces: Iterable[pa.Table]) -> lis
         raise
 
 
-def merge_crowded(log: KeyedLog, files: list[DataFile], bucket_id: BucketId) -> None:
+def merge_crowded(store: KeyedStore, files: list[DataFile], bucket_id: BucketId) -> None:
     """Replace some of a bucket's neighbouring files in `files` by one, keeping each key's records in order."""
     while True:
         mine = [file for file in files if file.bucket_id == bucket_id]
         if (crowded := next(crowded_runs([file.row_count for file in mine], _FAN_IN), None)) is None:
             return
         inputs = mine[crowded.start : crowded.stop]
-        place, merged = files.index(inputs[0]), spill(log, bucket_id, _in_order(log, inputs))
+        place, merged = files.index(inputs[0]), spill(store, bucket_id, _in_order(store, inputs))
         files[place:] = [*merged, *(file for file in files[place:] if file not in inputs)]
-        log.storage.discard([log.definition.path_of(file) for file in inputs])
+        store.storage.discard([store.definition.path_of(file) for file in inputs])
 
 
-def _in_order(log: KeyedLog, files: Sequence[DataFile]) -> Iterable[pa.Table]:
-    reader = RecordReader(log)
+def _in_order(store: KeyedStore, files: Sequence[DataFile]) -> Iterable[pa.Table]:
+    reader = RecordReader(store)
     steps = in_step([reader.read_run([file]) for file in files])
     return (combine(list(parts.values())).table() for parts in steps)

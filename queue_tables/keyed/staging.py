@@ -24,7 +24,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.compaction import CrowdedError, free_level, make_room
 from queue_tables.keyed.hash_index import hashes_of
 from queue_tables.keyed.intake import Intake
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import stable_order
 from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, number_records
 from queue_tables.keyed.record_reader import RecordReader
@@ -47,10 +47,10 @@ class Attempt(NamedTuple):
 
 
 class KeyedStager(Stager):
-    def __init__(self, log: KeyedLog, ahead: Sequence[Attempt] = ()) -> None:
+    def __init__(self, store: KeyedStore, ahead: Sequence[Attempt] = ()) -> None:
         """`ahead` is for one commit. It is oldest first, and covers all of a bucket's staged files or none."""
-        super().__init__(log)
-        self._keyed, self._intake, self._ahead = log, Intake(log), ahead
+        super().__init__(store)
+        self._keyed, self._intake, self._ahead = store, Intake(store), ahead
 
     def check_record(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
         return self._intake.check_record(record, kind)
@@ -82,13 +82,15 @@ class KeyedStager(Stager):
         self._note_event_times(staged, rows)
 
     def write_out(self, staged: Staged) -> None:
-        log = self._keyed
-        spilled = log.runtime.map(lambda held: spill(log, held[0], [held[1].rows]), staged.held, CPU_WIDTH)
+        store = self._keyed
+        spilled = store.runtime.map(
+            lambda held: spill(store, held[0], [held[1].rows]), staged.held, CPU_WIDTH
+        )
         staged.files += [file for files in spilled for file in files]
         staged.held, staged.held_rows, staged.hashes = [], 0, None
         super().write_out(staged)
         for files in filter(None, spilled):  # last, so that a retry after a failure here spills nothing twice
-            merge_crowded(log, staged.files, files[0].bucket_id)
+            merge_crowded(store, staged.files, files[0].bucket_id)
 
     def placing(self, staged: Staged, deadline: CommitDeadline) -> Placing:
         placing = KeyedPlacing(self, self._keyed, staged, deadline)
@@ -114,9 +116,9 @@ class KeyedStager(Stager):
 class KeyedPlacing(Placing):
     """Puts staged records into the drafts of one commit, redoing only the buckets that others have changed."""
 
-    def __init__(self, stager: Stager, log: KeyedLog, staged: Staged, deadline: CommitDeadline) -> None:
+    def __init__(self, stager: Stager, store: KeyedStore, staged: Staged, deadline: CommitDeadline) -> None:
         super().__init__(stager, staged)
-        self._log, self._deadline = log, deadline
+        self._store, self._deadline = store, deadline
         self._sources: defaultdict[BucketId, list[DataFile | Sorted]] = defaultdict(list)
         for file in staged.files:
             self._sources[file.bucket_id].append(file)
@@ -137,12 +139,12 @@ class KeyedPlacing(Placing):
             elif all(older.next_sequence <= newer.first_sequence for older, newer in pairwise(writes)):
                 self._attempts[target] = Attempt(target, {}, Numbered(writes))
             else:  # a large commit came between two of the parts
-                self._superseded += Numbered(writes).paths(self._log)
+                self._superseded += Numbered(writes).paths(self._store)
 
     def place(self, draft: Draft) -> list[int]:
-        log, definition = self._log, self._log.definition
-        files = {} if draft.kind == "OVERWRITE" else log.files(draft.parent).by_bucket
-        index_files = log.manifests.index_files(draft.parent)
+        store, definition = self._store, self._store.definition
+        files = {} if draft.kind == "OVERWRITE" else store.files(draft.parent).by_bucket
+        index_files = store.manifests.index_files(draft.parent)
         for spilled in self._staged.files:
             draft.check_not_swept(spilled.name)
         self._check_room(files)
@@ -168,7 +170,7 @@ class KeyedPlacing(Placing):
             return False
         try:
             with self._deadline.working():
-                make_room(self._log, error.buckets)
+                make_room(self._store, error.buckets)
         except (StorageError, CommitFailedError, CommitUnknownError):  # about the compaction, not our rows
             self._deadline.back_off()
         except QueueTablesError:
@@ -177,28 +179,30 @@ class KeyedPlacing(Placing):
         return True
 
     def clean_up(self, *, is_committed: bool) -> None:
-        log = self._log
+        store = self._store
         unused = (
             []
             if is_committed
-            else [path for one in self._attempts.values() for path in one.numbered.paths(log)]
+            else [path for one in self._attempts.values() for path in one.numbered.paths(store)]
         )
-        log.storage.discard([*map(log.definition.path_of, self._staged.files), *self._superseded, *unused])
+        store.storage.discard(
+            [*map(store.definition.path_of, self._staged.files), *self._superseded, *unused]
+        )
 
     def _check_room(self, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
         partitions, is_dynamic = (
             {target.partition for target in self._sources},
-            self._log.definition.is_dynamic,
+            self._store.definition.is_dynamic,
         )
         touched = [
             key for key in files if key in self._sources or (is_dynamic and key.partition in partitions)
         ]
-        CrowdedError.check(self._log, {key: files[key] for key in touched})
+        CrowdedError.check(self._store, {key: files[key] for key in touched})
 
     def _number(
         self, draft: Draft, files: Mapping[BucketId, Sequence[DataFile]], index_files: Sequence[IndexFile]
     ) -> None:
-        log, staged, sequences = self._log, self._staged, draft.state.next_sequences()
+        store, staged, sequences = self._store, self._staged, draft.state.next_sequences()
         stale = [
             target
             for target in sorted(self._sources)
@@ -206,7 +210,7 @@ class KeyedPlacing(Placing):
         ]
         wants_headroom = bool(self._attempts) or staged.row_count >= _LARGE_COMMIT_ROWS
         base = Base(files, sequences, index_files, _HEADROOM_PER_ROW * staged.row_count * wants_headroom)
-        reader = RecordReader(log)
+        reader = RecordReader(store)
 
         def number(target: BucketId) -> None:
             streams = [
@@ -214,7 +218,7 @@ class KeyedPlacing(Placing):
                 for source in self._sources[target]
             ]
             numbered = number_records(
-                log, target, streams, base, self._deadline.keep_alive, is_small=not staged.files
+                store, target, streams, base, self._deadline.keep_alive, is_small=not staged.files
             )
             add_files(numbered.unwritten)
             staged.indexes[target.partition] = numbered.index
@@ -222,18 +226,18 @@ class KeyedPlacing(Placing):
 
         for target in stale:
             if attempt := self._attempts.pop(target, None):
-                for path in attempt.numbered.paths(log):
+                for path in attempt.numbered.paths(store):
                     staged.unwritten.pop(path, None)
                     self._superseded.append(path)
-        with self._deadline.working(), early_writes(log.storage, staged.unwritten) as add_files:
-            log.runtime.map(
+        with self._deadline.working(), early_writes(store.storage, staged.unwritten) as add_files:
+            store.runtime.map(
                 number,
                 stale,
-                CPU_WIDTH if staged.row_count > _THREADS_ABOVE_ROWS else 8 if log.storage.remote else 1,
+                CPU_WIDTH if staged.row_count > _THREADS_ABOVE_ROWS else 8 if store.storage.remote else 1,
             )
 
     def _still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
-        attempt, definition = self._attempts.get(target), self._log.definition
+        attempt, definition = self._attempts.get(target), self._store.definition
         if attempt is None:
             return False
         if definition.is_dynamic:
@@ -246,14 +250,14 @@ class KeyedPlacing(Placing):
 
     def _still_fits(self, target: BucketId, older: Sequence[DataFile]) -> bool:
         """Whether an attempt that holds needs no new check of its totals, though `older` may have grown."""
-        if self._log.definition.is_dynamic or self._log.definition.looks_up_on_write:
+        if self._store.definition.is_dynamic or self._store.definition.looks_up_on_write:
             return True  # it holds only on the rows that it was checked against
         runs = (run for write in self._attempts[target].numbered.buckets for run in write.runs)
-        return Totals(self._log, chain(older, *runs)).surely_fit
+        return Totals(self._store, chain(older, *runs)).surely_fit
 
     def _add(self, draft: Draft, write: BucketWrite, older: Sequence[DataFile]) -> None:
-        definition = self._log.definition
-        level = free_level(self._log, older) if definition.looks_up_on_write else 0
+        definition = self._store.definition
+        level = free_level(self._store, older) if definition.looks_up_on_write else 0
         for run in write.runs:
             for file in run:
                 draft.add(file._replace(level=level, creation_ms=draft.time_ms))

@@ -18,7 +18,7 @@ from queue_tables.format.statistics import ColumnStats, collect_stats, decode_st
 from queue_tables.keyed.aggregate_errors import not_a_factor
 from queue_tables.keyed.arithmetic import largest
 from queue_tables.keyed.engines import merge_records
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.records import Sorted, combine
 from queue_tables.rows.buffers import validity
@@ -31,8 +31,8 @@ _MARGIN = 0.999  # for the rounding of the bounds
 class Totals:
     """The aggregates in one bucket's files."""
 
-    def __init__(self, log: KeyedLog, files: Iterable[DataFile]) -> None:
-        self._log, self._rules, self._files = log, log.rules, list(files)
+    def __init__(self, store: KeyedStore, files: Iterable[DataFile]) -> None:
+        self._store, self._rules, self._files = store, store.rules, list(files)
         self._types = [self._rules.schema.arrow.field(name).type for name in self._rules.sums]
         self._room = np.array([_MARGIN * largest(kind) for kind in self._types])
         by_run: dict[int | str, Magnitudes] = {}  # a run has one record of a key at most
@@ -50,7 +50,7 @@ class Totals:
         """Raises AggregateError unless new records, which merge to `merged`, can go on top of the files."""
         if self.surely_fit and (self._of_rows(merged.rows) < self._room).all():
             return
-        before = Lookup(self._log).find(self._files, merged.keys)
+        before = Lookup(self._store).find(self._files, merged.keys)
         if before is not None:
             merge_records(combine([before, records]), self._rules)
         if self._rules.products and not records.is_added().all():
@@ -71,10 +71,10 @@ class Totals:
         return np.array([_magnitude(*column, len(rows)) for column in zip(columns, self._types, strict=True)])
 
     def _of_file(self, file: DataFile) -> Magnitudes:
-        current, cache = self._rules.schema, self._log.magnitudes
+        current, cache = self._rules.schema, self._store.magnitudes
         if (cached := cache.get((file.name, current.id))) is not None:
             return cached
-        written = self._log.schemas.get(file.schema_id)
+        written = self._store.schemas.get(file.schema_id)
         names = written.arrow.names if file.stats_columns is None else file.stats_columns
         types = [written.arrow.field(name).type for name in names]
         known = dict(zip(names, decode_stats(file.value_stats, _slots(types)), strict=True))

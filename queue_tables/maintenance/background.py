@@ -15,9 +15,9 @@ class BackgroundMaintenance:
     """A failure here is logged and tried again. It never fails a write."""
 
     def __init__(self, maintainer: Maintainer) -> None:
-        self._maintainer, self._log = maintainer, maintainer.log
+        self._maintainer, self._store = maintainer, maintainer.store
         # Waiting lets each merge take many files, so that rows are rewritten fewer times.
-        self._interval_seconds = 5.0 if self._log.storage.remote else 1.0
+        self._interval_seconds = 5.0 if self._store.storage.remote else 1.0
         self._stopping = threading.Event()
         self._thread = start_thread("maintenance", self._run)
 
@@ -30,14 +30,14 @@ class BackgroundMaintenance:
         """The same, for an event loop. With no thread to wait in, the last round is not waited for."""
         self._stopping.set()
         try:
-            return self._log.runtime.submit(partial(self.close, timeout))
+            return self._store.runtime.submit(partial(self.close, timeout))
         except ThreadStartError:
             done: Future[None] = Future()
             done.set_result(None)
             return done
 
     def _run(self) -> None:
-        runtime, pause = self._log.runtime, self._interval_seconds
+        runtime, pause = self._store.runtime, self._interval_seconds
         while not self._stopping.wait(pause):
             started = runtime.monotonic()
             if self._succeeds(self._step):
@@ -48,16 +48,16 @@ class BackgroundMaintenance:
 
     def _step(self) -> None:
         self._keep_the_schema_trusted()
-        if self._log.definition.options.write_only:
+        if self._store.definition.options.write_only:
             self._maintainer.keep_up()
         else:
             self._maintainer.step(MaintenanceReport())
 
     def _keep_the_schema_trusted(self) -> None:
         """Spare a quiet writer's next record a round trip to an object store."""
-        next_round_ends = self._log.runtime.monotonic() + self._interval_seconds + 1
-        if self._log.storage.remote and self._log.schemas.trusted_until < next_round_ends:
-            self._log.schemas.refresh()
+        next_round_ends = self._store.runtime.monotonic() + self._interval_seconds + 1
+        if self._store.storage.remote and self._store.schemas.trusted_until < next_round_ends:
+            self._store.schemas.refresh()
 
     def _succeeds(self, work: Callable[[], None]) -> bool:
         try:

@@ -8,11 +8,11 @@ garbage, which the next one takes.
 
 from contextlib import suppress
 
-from queue_tables.core.groups.consumer_ids import Claim, read_claims
+from queue_tables.core.groups.consumer_ids import ConsumerPin, read_claims
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, MissingFileError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.references import (
@@ -27,13 +27,13 @@ _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by th
 
 
 class Expiry:
-    def __init__(self, log: Log) -> None:
-        self._log, self._snapshots = log, log.snapshots
+    def __init__(self, store: TableStore) -> None:
+        self._store, self._snapshots = store, store.snapshots
         self._cleaned_to = 0  # every snapshot below this is known to be gone
 
     def is_due(self, head: Snapshot) -> bool:
         """Whether the options call for expiry. While they do not, this makes no requests."""
-        options = self._log.definition.options
+        options = self._store.definition.options
         if head.id <= options.min_snapshots:
             return False
         first = self._cleaned_to = self._cleaned_to or self._first_stored()
@@ -42,18 +42,18 @@ class Expiry:
             return False
         if count > options.max_snapshots + int(options.max_snapshots * _SLACK):
             return True
-        successor, timeline = self._snapshots.get(first + 1), timeline_of(self._log, head)
+        successor, timeline = self._snapshots.get(first + 1), timeline_of(self._store, head)
         age_ms = timeline.now_ms - (timeline.snapshot_ms(successor) if successor else 0)
         return age_ms >= options.snapshot_retained_ms * (1 + _SLACK)
 
     def wanted_survivor(self, head: Snapshot, retain: int | None) -> int:
         """The first snapshot to keep, by `retain` or else by the options, before pins are considered."""
-        options = self._log.definition.options
+        options = self._store.definition.options
         if retain is not None:
             return head.id - retain + 1
         low, high = max(1, head.id - options.max_snapshots + 1), head.id - options.min_snapshots + 1
         # A snapshot's age counts from its successor, because until then readers were still starting on it.
-        timeline = timeline_of(self._log, head)
+        timeline = timeline_of(self._store, head)
         cutoff_ms = timeline.now_ms - options.snapshot_retained_ms
         young_id = self._snapshots.first(lambda one: timeline.snapshot_ms(one) > cutoff_ms, low + 1, high)
         return min(high, young_id - 1)
@@ -61,40 +61,40 @@ class Expiry:
     def next_survivor(self, wanted: int) -> int | None:
         """How far one bounded step towards `wanted` can go, or None if there is nothing to do."""
         first = self._cleaned_to = self._first_stored()
-        limit = self._log.definition.options.expire_limit
+        limit = self._store.definition.options.expire_limit
         survivor = max(
-            min(wanted, first + limit, _lowest_pin(read_claims(self._log))), self._snapshots.gate.look()
+            min(wanted, first + limit, _lowest_pin(read_claims(self._store))), self._snapshots.gate.look()
         )
         return survivor if survivor > first else None
 
     def expire_to(self, survivor_id: int) -> int:
         """Expire the snapshots before one. Returns how many went: none if a pin or another process came first."""
-        log, snapshots, first = self._log, self._snapshots, self._cleaned_to
+        store, snapshots, first = self._store, self._snapshots, self._cleaned_to
         head = snapshots.refresh()
         survivor = snapshots.get(survivor_id)
         if survivor is None:
             return 0
         snapshots.write_hint("LATEST", head.id, durable=True)  # Paimon would believe a hint that has expired
         snapshots.gate.publish_intent(survivor_id)
-        if _lowest_pin(read_claims(log)) < survivor_id:
+        if _lowest_pin(read_claims(store)) < survivor_id:
             return 0
         expired = range(first, survivor_id)
         with suppress(CorruptFileError):
             snapshots.prefetch(expired)
         snapshots.expired.record(filter(None, map(self._kept, expired)))
-        log.schemas.check_identity()
+        store.schemas.check_identity()
         snapshots.gate.publish_boundary(survivor_id)
         try:
-            kept = paths_in_use(log, [survivor]) | held_and_tagged_paths(log)
+            kept = paths_in_use(store, [survivor]) | held_and_tagged_paths(store)
         except MissingFileError:
             if snapshots.gate.look() == survivor_id:
                 raise
             return 0
-        parts = log.runtime.map(self._garbage_of, expired, width=16 if log.storage.remote else 1)
-        log.storage.delete(sorted(self._deleted_data(survivor).union(*(data for data, _ in parts)) - kept))
-        log.storage.delete(sorted(set().union(*(metadata for _, metadata in parts)) - kept))
-        log.schemas.check_identity()  # unlike the other files, these have namesakes in a later table
-        log.storage.delete([snapshot_path(snapshot_id) for snapshot_id in expired])
+        parts = store.runtime.map(self._garbage_of, expired, width=16 if store.storage.remote else 1)
+        store.storage.delete(sorted(self._deleted_data(survivor).union(*(data for data, _ in parts)) - kept))
+        store.storage.delete(sorted(set().union(*(metadata for _, metadata in parts)) - kept))
+        store.schemas.check_identity()  # unlike the other files, these have namesakes in a later table
+        store.storage.delete([snapshot_path(snapshot_id) for snapshot_id in expired])
         snapshots.write_hint("EARLIEST", survivor_id, durable=False)
         self._cleaned_to = survivor_id
         return len(expired)
@@ -108,7 +108,7 @@ class Expiry:
 
     def _first_stored(self) -> int:
         hint = self._snapshots.read_hint("EARLIEST") or 1
-        if self._log.storage.read(snapshot_path(hint)) is None:
+        if self._store.storage.read(snapshot_path(hint)) is None:
             hint = min(self._snapshots.stored_ids(), default=hint)
         return hint
 
@@ -130,31 +130,31 @@ class Expiry:
                     self._deleted_data(snapshot),
                     set(map(manifest_path, snapshot.manifest_lists)),
                 )
-                metadata = metadata_paths(self._log, snapshot)
+                metadata = metadata_paths(self._store, snapshot)
         return data, metadata
 
     def _deleted_data(self, snapshot: Snapshot) -> set[str]:
         if snapshot.commit_kind != "APPEND":
             with suppress(MissingFileError, CorruptFileError):
-                entries = self._log.manifests.delta(snapshot)
-                return data_paths(self._log, (entry.file for entry in entries if entry.is_delete))
+                entries = self._store.manifests.delta(snapshot)
+                return data_paths(self._store, (entry.file for entry in entries if entry.is_delete))
         return set()
 
 
-def drop_unused_consumer_ids(log: Log) -> None:
-    expiration_ms = log.definition.options.consumer_expiration_ms
+def drop_unused_consumer_ids(store: TableStore) -> None:
+    expiration_ms = store.definition.options.consumer_expiration_ms
     if expiration_ms is not None:
-        log.schemas.check_identity()  # the IDs of a later table of this name are not ours to drop
-        now_ms = log.runtime.now_ms()
-        for claim in read_claims(log):
+        store.schemas.check_identity()  # the IDs of a later table of this name are not ours to drop
+        now_ms = store.runtime.now_ms()
+        for claim in read_claims(store):
             if claim.position is not None and claim.updated_ms > now_ms + SKEW_MS:
                 with suppress(FencedError, HistoryMismatchError):
-                    claim.consumer_id.advance({}, Deadline(log.runtime))  # its time counts from now
+                    claim.consumer_id.advance({}, Deadline(store.runtime))  # its time counts from now
             elif claim.updated_ms < now_ms - expiration_ms:
-                claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(log.runtime))
+                claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(store.runtime))
 
 
-def _lowest_pin(claims: list[Claim]) -> int:
+def _lowest_pin(claims: list[ConsumerPin]) -> int:
     return min(
         (claim.pinned_snapshot for claim in claims if claim.pinned_snapshot is not None), default=2**63
     )

@@ -13,7 +13,7 @@ from queue_tables.core.datafiles.commit_times import FOOTER_KEY, TimeMark, encod
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.datafiles.file_writer import GrowingFile
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.manifest import DataFile
@@ -25,9 +25,9 @@ _LEAST_CHUNK_BYTES = 32 * 2**10
 _LEAST_FILE_BYTES = _LEAST_ROW_GROUP_BYTES // 2
 
 
-def join_files(log: Log, files: Sequence[DataFile], on_progress: Callable[[], None]) -> DataFile:
+def join_files(store: TableStore, files: Sequence[DataFile], on_progress: Callable[[], None]) -> DataFile:
     """Write one durable file, holding about one row group at a time."""
-    joining = _Joining(log, files[0], on_progress)
+    joining = _Joining(store, files[0], on_progress)
     try:
         return joining.join(files)
     except BaseException:
@@ -36,13 +36,13 @@ def join_files(log: Log, files: Sequence[DataFile], on_progress: Callable[[], No
 
 
 class _Joining:
-    def __init__(self, log: Log, first: DataFile, on_progress: Callable[[], None]) -> None:
-        definition, self._on_progress = log.definition, on_progress
+    def __init__(self, store: TableStore, first: DataFile, on_progress: Callable[[], None]) -> None:
+        definition, self._on_progress = store.definition, on_progress
         self._schema_id = definition.schema.id
-        self._opener = FileOpener(log.storage, definition)
-        self._reader = FileReader(log, definition, definition.schema.arrow.names)
+        self._opener = FileOpener(store.storage, definition)
+        self._reader = FileReader(store, definition, definition.schema.arrow.names)
         self._marks: list[TimeMark] = []
-        self.output = GrowingFile(definition, log.storage, first.bucket_id)
+        self.output = GrowingFile(definition, store.storage, first.bucket_id)
 
     def join(self, files: Sequence[DataFile]) -> DataFile:
         for before, file in pairwise(files):

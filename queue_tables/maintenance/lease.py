@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.versioned_document import Register
+from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.errors import CorruptFileError, QueueTablesError
 from queue_tables.runtime import Deadline
 from queue_tables.storage import Storage
@@ -24,7 +24,7 @@ class _Turn(NamedTuple):
 class MaintenanceLease:
     def __init__(self, storage: Storage) -> None:
         self._runtime = storage.runtime
-        self._register = Register(storage, "queue/maintenance")
+        self._register = VersionedDocument(storage, "queue/maintenance")
         self._name = self._runtime.token()
         self._renewed_at: float | None = None
         self._renewing = threading.Lock()

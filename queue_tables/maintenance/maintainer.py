@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import table_watermark
 from queue_tables.errors import (
     AggregateError,
@@ -59,21 +59,21 @@ class MaintenanceReport:
 class Maintainer:
     """Safe to share between threads, which take turns."""
 
-    def __init__(self, log: Log) -> None:
-        self.log = log
-        self._expiry, self._merger = Expiry(log), merger_for(log)
-        self._tags, self._pacing = AutomaticTags(log), RemovalPacing(log)
+    def __init__(self, store: TableStore) -> None:
+        self.store = store
+        self._expiry, self._merger = Expiry(store), merger_for(store)
+        self._tags, self._pacing = AutomaticTags(store), RemovalPacing(store)
         self._next_look_at_pins = self._next_look_at_partitions = 0.0
         self._swept_on_request_ms = 0
         self._unreadable: dict[str, QueueTablesError] = {}  # by file name
-        self._planned_for = log.definition
+        self._planned_for = store.definition
         self._process_id = os.getpid()
-        self._lease, self._thread_lock = MaintenanceLease(log.storage), threading.Lock()
+        self._lease, self._thread_lock = MaintenanceLease(store.storage), threading.Lock()
 
     @property
     def _lock(self) -> threading.Lock:
         if self._process_id != os.getpid():  # after a fork, the thread that holds it is not here to let go
-            self._lease, self._thread_lock = MaintenanceLease(self.log.storage), threading.Lock()
+            self._lease, self._thread_lock = MaintenanceLease(self.store.storage), threading.Lock()
             self._process_id = os.getpid()
         return self._thread_lock
 
@@ -94,7 +94,7 @@ class Maintainer:
     def after_write(self) -> None:
         """For a writer with no background thread, or one that is closing. A failure is only logged."""
         try:
-            if self.log.definition.options.write_only:
+            if self.store.definition.options.write_only:
                 self.keep_up()
             else:
                 for _ in range(_STEPS_AFTER_WRITE):
@@ -107,7 +107,7 @@ class Maintainer:
         """With the traceback, unless the error is one of ours and so explains itself."""
         cause = None if isinstance(error, QueueTablesError) else error
         _logger.warning(
-            "Maintenance of %s failed and will be tried again: %s", self.log.name, error, exc_info=cause
+            "Maintenance of %s failed and will be tried again: %s", self.store.name, error, exc_info=cause
         )
 
     def catch_up(self) -> MaintenanceReport:
@@ -115,23 +115,23 @@ class Maintainer:
         report = MaintenanceReport()
 
         def remove_rows() -> None:
-            drop_unused_consumer_ids(self.log)
-            if removable(self.log, self.log.latest_files()):
+            drop_unused_consumer_ids(self.store)
+            if removable(self.store, self.store.latest_files()):
                 self._retain(report)
 
         def sweep() -> None:
-            age_ms, now_ms = self.log.definition.options.orphan_age_ms, self.log.runtime.now_ms()
+            age_ms, now_ms = self.store.definition.options.orphan_age_ms, self.store.runtime.now_ms()
             if abs(now_ms - self._swept_on_request_ms) >= min(age_ms, _SWEEP_ON_REQUEST_MS):
-                report.removed_orphans = sweep_orphans(self.log, age_ms)
+                report.removed_orphans = sweep_orphans(self.store, age_ms)
                 self._swept_on_request_ms = now_ms
 
         def follow_clock() -> None:
-            head, state = self.log.latest()
-            if timeline_of(self.log, head).steps != state.clock_steps:  # until then, the head does not age
-                commit(self.log, lambda draft: None)
+            head, state = self.store.latest()
+            if timeline_of(self.store, head).steps != state.clock_steps:  # until then, the head does not age
+                commit(self.store, lambda draft: None)
 
         with self._lock:
-            self.log.snapshots.refresh()
+            self.store.snapshots.refresh()
             merge, expire = (
                 partial(self._merge_all, report, full=False),
                 partial(self._expire_all, None, report),
@@ -143,17 +143,17 @@ class Maintainer:
 
     def keep_up(self) -> Snapshot:
         """The chores that even a `write-only` writer does. Returns the head."""
-        log = self.log
-        head = log.snapshots.poll()
+        store = self.store
+        head = store.snapshots.poll()
         if self._watermark_can_advance(head):  # a producer has gone idle
-            with log.storage.freeing_space():  # or it would stand in the way of expiry
-                commit(log, lambda draft: None)
+            with store.storage.freeing_space():  # or it would stand in the way of expiry
+                commit(store, lambda draft: None)
         with suppress(DiskFullError):
-            log.snapshots.hint_at_head()
-        log.storage.keep_reserve()
-        if not log.storage.remote:  # there it would cost two requests a round, so it waits for `catch_up`
+            store.snapshots.hint_at_head()
+        store.storage.keep_reserve()
+        if not store.storage.remote:  # there it would cost two requests a round, so it waits for `catch_up`
             self._expiry.mend_latest_hint()
-        return log.snapshots.head
+        return store.snapshots.head
 
     def compact(self, *, full: bool) -> int:
         """Merge until the rows that are there now need no more of it. Returns the number of files merged."""
@@ -177,10 +177,10 @@ class Maintainer:
 
     def sweep(self, older_than_ms: int) -> int:
         with self._lock:
-            return sweep_orphans(self.log, older_than_ms)
+            return sweep_orphans(self.store, older_than_ms)
 
     def _merge_all(self, report: MaintenanceReport, *, full: bool) -> None:
-        state = self.log.latest()[1]
+        state = self.store.latest()[1]
         self._unreadable.clear()  # they may have been restored
 
         def due_runs() -> list[Any]:
@@ -190,21 +190,21 @@ class Maintainer:
             with self._lease.held():
                 while runs := due_runs():
                     self._merge(runs, report)
-                self.log.snapshots.hint_at_head()
+                self.store.snapshots.hint_at_head()
         if self._unreadable:
             raise next(iter(self._unreadable.values()))
 
     def _expire_all(self, retain: int | None, report: MaintenanceReport) -> None:
-        with self.log.storage.freeing_space():
-            drop_unused_consumer_ids(self.log)
+        with self.store.storage.freeing_space():
+            drop_unused_consumer_ids(self.store)
             self._tags.create_due()
-            delete_outlived_tags(self.log)
-            wanted = self._expiry.wanted_survivor(self.log.snapshots.refresh(), retain)
+            delete_outlived_tags(self.store)
+            wanted = self._expiry.wanted_survivor(self.store.snapshots.refresh(), retain)
             while (survivor := self._expiry.next_survivor(wanted)) and self._expire(survivor, report):
                 pass
 
     def _due_jobs(self, head: Snapshot, report: MaintenanceReport) -> list[Job]:
-        log, options = self.log, self.log.definition.options
+        store, options = self.store, self.store.definition.options
         jobs: list[Job] = []
         if not head.id:
             return jobs
@@ -212,43 +212,47 @@ class Maintainer:
             jobs.append(self._tags.create_due)
         if runs := self._plan(full=False, head=head):
             jobs.append(partial(self._merge, runs, report))
-        if log.runtime.monotonic() >= self._next_look_at_pins:
+        if store.runtime.monotonic() >= self._next_look_at_pins:
             try:
                 jobs += self._due_removals(head, report)
             except CorruptFileError as error:  # such as a position: nothing may go, but merging is safe
                 jobs.append(partial(_raise, error))
-        now_ms, created_ms = log.runtime.now_ms(), log.schemas.get(0).time_ms
+        now_ms, created_ms = store.runtime.now_ms(), store.schemas.get(0).time_ms
         if min(abs(now_ms - self._lease.swept_ms), abs(now_ms - created_ms)) >= options.orphan_age_ms:
             jobs.append(partial(self._sweep, report))
         return jobs
 
     def _due_removals(self, head: Snapshot, report: MaintenanceReport) -> list[Job]:
-        log, options = self.log, self.log.definition.options
+        store, options = self.store, self.store.definition.options
         jobs: list[Job] = []
         is_expiry_due = self._expiry.is_due(head)
         may_remove = is_expiry_due or options.has_retention or options.consumer_expiration_ms is not None
         if not may_remove or not self._pacing.take_turn(head):
             return jobs
-        drop_unused_consumer_ids(log)
-        with_partitions = log.runtime.monotonic() >= self._next_look_at_partitions
-        if options.has_retention and removable(log, log.files_from(head), with_partitions=with_partitions):
+        drop_unused_consumer_ids(store)
+        with_partitions = store.runtime.monotonic() >= self._next_look_at_partitions
+        if options.has_retention and removable(
+            store, store.files_from(head), with_partitions=with_partitions
+        ):
             jobs.append(partial(self._retain, report))
         elif with_partitions and options.partition_lifetime_ms is not None:
-            self._next_look_at_partitions = log.runtime.monotonic() + options.partition_check_ms / 1000
+            self._next_look_at_partitions = store.runtime.monotonic() + options.partition_check_ms / 1000
         if is_expiry_due and (
             survivor := self._expiry.next_survivor(self._expiry.wanted_survivor(head, None))
         ):
             jobs.append(partial(self._expire, survivor, report))
-        if log.storage.remote and not jobs:
-            self._next_look_at_pins = log.runtime.monotonic() + _HELD_BACK_SECONDS  # each look costs requests
+        if store.storage.remote and not jobs:
+            self._next_look_at_pins = (
+                store.runtime.monotonic() + _HELD_BACK_SECONDS
+            )  # each look costs requests
         return jobs
 
     def _plan(self, *, full: bool, head: Snapshot | None = None) -> Sequence[Any]:
-        live = self.log.latest_files() if head is None else self.log.files_from(head)
-        if self._planned_for is not self.log.definition:  # a column may have been widened
-            self._planned_for, self._unreadable = self.log.definition, {}
+        live = self.store.latest_files() if head is None else self.store.files_from(head)
+        if self._planned_for is not self.store.definition:  # a column may have been widened
+            self._planned_for, self._unreadable = self.store.definition, {}
         if plans := self._merger.plan(live, full=full, left_alone=self._unreadable):
-            self.log.require_offsets(self.log.latest()[1])
+            self.store.require_offsets(self.store.latest()[1])
         return plans
 
     def _merge(self, plans: Sequence[Any], report: MaintenanceReport) -> bool:
@@ -278,7 +282,7 @@ class Maintainer:
         # Small files are mostly work for Python, so more threads would only take the GIL from the writers.
         width = CPU_WIDTH if size_bytes > files * _THREADS_ABOVE_FILE_BYTES else 1
         try:
-            self.log.runtime.map(rewrite, range(len(chosen)), width)
+            self.store.runtime.map(rewrite, range(len(chosen)), width)
         except BaseException:
             self._merger.discard(list(results.values()))
             raise
@@ -293,7 +297,7 @@ class Maintainer:
             return self._merger.rewrite(plan, self._lease.renew)
         except AggregateError as error:
             self._unreadable.update(dict.fromkeys((file.name for file in self._merger.inputs(plan)), error))
-            _logger.warning("Merging in %s goes on without some files: %s", self.log.name, error)
+            _logger.warning("Merging in %s goes on without some files: %s", self.store.name, error)
             return None
         except (CorruptFileError, MissingFileError) as error:
             name = next(
@@ -302,38 +306,38 @@ class Maintainer:
             if name is None:
                 raise
             self._unreadable[name] = error
-            _logger.warning("Merging in %s goes on without one file: %s", self.log.name, error)
+            _logger.warning("Merging in %s goes on without one file: %s", self.store.name, error)
             return None
 
     def _retain(self, report: MaintenanceReport) -> bool:
-        with self.log.storage.freeing_space():
-            rows = apply_retention(self.log)
+        with self.store.storage.freeing_space():
+            rows = apply_retention(self.store)
         report.removed_rows += rows
         return rows > 0
 
     def _expire(self, survivor: int, report: MaintenanceReport) -> bool:
-        with self.log.storage.freeing_space():
+        with self.store.storage.freeing_space():
             self._tags.create_due()
-            delete_outlived_tags(self.log)
+            delete_outlived_tags(self.store)
             count = self._expiry.expire_to(survivor)
-        if count >= self.log.definition.options.expire_limit:
+        if count >= self.store.definition.options.expire_limit:
             self._pacing.allow_another()
         report.expired_snapshots += count
         return count > 0
 
     def _sweep(self, report: MaintenanceReport) -> bool:
-        age_ms, now_ms = self.log.definition.options.orphan_age_ms, self.log.runtime.now_ms()
+        age_ms, now_ms = self.store.definition.options.orphan_age_ms, self.store.runtime.now_ms()
         if abs(now_ms - self._lease.swept_ms) >= age_ms:  # taking the lease told us of others' sweeps
             self._lease.swept_ms = now_ms
-            report.removed_orphans += sweep_orphans(self.log, age_ms)
+            report.removed_orphans += sweep_orphans(self.store, age_ms)
         return False
 
     def _watermark_can_advance(self, head: Snapshot) -> bool:
         if head.watermark is None:
             return False
-        idle_ms, now_ms = self.log.definition.options.watermark_idle_ms, self.log.runtime.now_ms()
+        idle_ms, now_ms = self.store.definition.options.watermark_idle_ms, self.store.runtime.now_ms()
         with suppress(MissingFileError):  # it has expired, so a later commit has had its turn
-            return table_watermark(self.log.state(head), head.watermark, now_ms, idle_ms) != head.watermark
+            return table_watermark(self.store.state(head), head.watermark, now_ms, idle_ms) != head.watermark
         return False
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.errors import CommitUnknownError, MergeConflictError, MissingFileError, QueueTablesError
 from queue_tables.format.manifest import DataFile
@@ -93,38 +93,38 @@ def _period(file: DataFile, span_ms: int) -> int:
     return (file.creation_ms or 0) // max(1, span_ms)
 
 
-def rewrite(log: Log, run: Run, on_progress: Callable[[], None] = lambda: None) -> Merge:
+def rewrite(store: TableStore, run: Run, on_progress: Callable[[], None] = lambda: None) -> Merge:
     """Write a run's rows to one new file, which nothing refers to yet."""
     try:
-        output = join_files(log, run, on_progress)
+        output = join_files(store, run, on_progress)
     except MissingFileError:
-        _check_live(log.latest_files(), run)
+        _check_live(store.latest_files(), run)
         raise
     output = output._replace(total_buckets=run[0].total_buckets)
     # The time of the newest row, so that merging does not put retention off.
     return Merge(run, output.placed_at(run[0].start, run[-1].creation_ms or 0))
 
 
-def commit_merges(log: Log, merges: Sequence[Merge]) -> None:
+def commit_merges(store: TableStore, merges: Sequence[Merge]) -> None:
     """Swap in all the merged files with one snapshot, or delete them and raise."""
 
     def swap(draft: Draft) -> None:
-        live = log.files(draft.parent)
+        live = store.files(draft.parent)
         for merge in merges:
             _check_live(live, merge.inputs)
             draft.replace(merge.inputs, merge.output)
 
     try:
-        commit(log, swap)
+        commit(store, swap)
     except CommitUnknownError:
         raise
     except QueueTablesError:
-        discard_merges(log, merges)
+        discard_merges(store, merges)
         raise
 
 
-def discard_merges(log: Log, merges: Sequence[Merge]) -> None:
-    log.storage.discard([log.definition.path_of(merge.output) for merge in merges])
+def discard_merges(store: TableStore, merges: Sequence[Merge]) -> None:
+    store.storage.discard([store.definition.path_of(merge.output) for merge in merges])
 
 
 def _check_live(live: LiveFiles, run: Run) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.snapshots import snapshot_path
 from queue_tables.core.metadata.sweep_fence import raise_fence
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tag_lifetimes import stray_lifetime_paths
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
@@ -26,22 +26,22 @@ _SWEPT = re.compile(
 )
 
 
-def sweep_orphans(log: Log, older_than_ms: int) -> int:
+def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
     """Returns the number of files deleted."""
-    if log.storage.walk("branch"):
+    if store.storage.walk("branch"):
         return 0  # a branch keeps its files among ours, and we do not read branches
-    now_ms = log.runtime.now_ms()
+    now_ms = store.runtime.now_ms()
     orphans = {
         file.path
-        for file in log.storage.walk("")
+        for file in store.storage.walk("")
         if _SWEPT.fullmatch(file.path)
         and file.modified_ms <= now_ms - older_than_ms
         and (written_ms(file.path) or 0) <= now_ms
     }
-    live = log.latest_files()
+    live = store.latest_files()
     # The live files are usually nearly all of them, which spares reading every snapshot.
-    orphans = _without(orphans, data_paths(log, live))
-    references = _References(log)
+    orphans = _without(orphans, data_paths(store, live))
+    references = _References(store)
     if orphans:
         orphans = _without(orphans, references.collect())
     if orphans:
@@ -50,11 +50,11 @@ def sweep_orphans(log: Log, older_than_ms: int) -> int:
             for path in orphans
             if posixpath.basename(path).startswith(("data-", "changelog-", "index-"))
         ]
-        with log.storage.freeing_space():
-            commit(log, lambda draft: raise_fence(draft.editor, list(filter(None, data_times)), now_ms))
+        with store.storage.freeing_space():
+            commit(store, lambda draft: raise_fence(draft.editor, list(filter(None, data_times)), now_ms))
         orphans = _without(orphans, references.collect())
-    doomed = [*_stray_snapshots(log), *stray_lifetime_paths(log), *sorted(orphans)]
-    log.storage.delete(doomed)
+    doomed = [*_stray_snapshots(store), *stray_lifetime_paths(store), *sorted(orphans)]
+    store.storage.delete(doomed)
     return len(doomed)
 
 
@@ -70,52 +70,52 @@ def _without(listed: set[str], used: set[str]) -> set[str]:
 class _References:
     """Everything that the stored snapshots and the tags name. Collecting again reads only what is new."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
         self._paths: set[str] = set()
         self._read_manifests: set[str] = set()
         self._done_to = 0
 
     def collect(self) -> set[str]:
-        log = self._log
+        store = self._store
         while True:
-            head = log.snapshots.refresh()
-            for snapshot_id in log.snapshots.stored_ids():
-                if self._done_to < snapshot_id < head.id and (snapshot := log.snapshots.peek(snapshot_id)):
+            head = store.snapshots.refresh()
+            for snapshot_id in store.snapshots.stored_ids():
+                if self._done_to < snapshot_id < head.id and (snapshot := store.snapshots.peek(snapshot_id)):
                     self._add(snapshot)
             self._done_to = head.id - 1
             # What an expired snapshot named is garbage, or is named by a later one too.
             if self._add(head):
-                return (self._paths - self._long_removed()) | held_and_tagged_paths(log)
+                return (self._paths - self._long_removed()) | held_and_tagged_paths(store)
 
     def _long_removed(self) -> set[str]:
         """Data files that manifests mention, though no kept snapshot has them. A hold may have spared them."""
-        log = self._log
+        store = self._store
         with suppress(MissingFileError):  # it has expired meanwhile
-            if earliest := log.snapshots.get(log.snapshots.earliest_id()):
-                entries = log.manifests.entries(log.manifests.of(earliest))
-                removed = data_paths(log, (entry.file for entry in entries if entry.is_delete))
-                return removed - data_paths(log, log.files(earliest))
+            if earliest := store.snapshots.get(store.snapshots.earliest_id()):
+                entries = store.manifests.entries(store.manifests.of(earliest))
+                removed = data_paths(store, (entry.file for entry in entries if entry.is_delete))
+                return removed - data_paths(store, store.files(earliest))
         return set()
 
     def _add(self, snapshot: Snapshot) -> bool:
         """False if the snapshot has expired."""
-        log = self._log
+        store = self._store
         try:
-            new = [one for one in log.manifests.of(snapshot) if one.name not in self._read_manifests]
-            self._paths |= data_paths(log, (entry.file for entry in log.manifests.entries(new)))
-            self._paths |= metadata_paths(log, snapshot)
+            new = [one for one in store.manifests.of(snapshot) if one.name not in self._read_manifests]
+            self._paths |= data_paths(store, (entry.file for entry in store.manifests.entries(new)))
+            self._paths |= metadata_paths(store, snapshot)
         except MissingFileError:
-            if snapshot.id >= log.snapshots.gate.look():
+            if snapshot.id >= store.snapshots.gate.look():
                 raise
             return False
         self._read_manifests.update(manifest.name for manifest in new)
         return True
 
 
-def _stray_snapshots(log: Log) -> list[str]:
+def _stray_snapshots(store: TableStore) -> list[str]:
     """Snapshots that a sleeping writer or a power cut brought back after expiry had passed them."""
-    cleaned_to = min(log.snapshots.read_hint("EARLIEST") or 0, log.snapshots.gate.look())
+    cleaned_to = min(store.snapshots.read_hint("EARLIEST") or 0, store.snapshots.gate.look())
     return [
-        snapshot_path(snapshot_id) for snapshot_id in log.snapshots.stored_ids() if snapshot_id < cleaned_to
+        snapshot_path(snapshot_id) for snapshot_id in store.snapshots.stored_ids() if snapshot_id < cleaned_to
     ]

@@ -5,7 +5,7 @@ has, the more commits share one reading, and a write costs the same on average h
 """
 
 from queue_tables.core.groups.consumer_ids import count_positions
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.snapshot import Snapshot
 
 _IDS_READ_AT_EVERY_COMMIT = 16
@@ -20,8 +20,8 @@ class RemovalPacing:
     Every process finds the same rounds, so writers that make only one commit each still take their share.
     """
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
         self._ids = 0
         self._count_again_at = float("-inf")
         self._last: tuple[int, int] | None = None  # the head's id and the time, at the last call
@@ -31,7 +31,7 @@ class RemovalPacing:
         """Whether to read the positions now."""
         if self._last is None:
             self._count_ids()
-        now = head.id, self._log.runtime.now_ms()
+        now = head.id, self._store.runtime.now_ms()
         is_turn = self._has_backlog or self._begins_round(head, now)
         if is_turn and self._last is not None:
             self._count_ids()
@@ -47,7 +47,7 @@ class RemovalPacing:
         if extra_ids <= 0:
             return True
         if (last := self._last) is None:
-            parent = self._log.snapshots.get(head.id - 1)
+            parent = self._store.snapshots.get(head.id - 1)
             last = head.id - 1, parent.time_ms if parent else 0
         lengths = max(1, extra_ids // _IDS_PER_COMMIT), extra_ids * _MS_PER_ID
         return any(
@@ -55,7 +55,7 @@ class RemovalPacing:
         )
 
     def _count_ids(self) -> None:
-        log = self._log
-        if log.runtime.monotonic() >= self._count_again_at:
-            self._ids = count_positions(log)
-            self._count_again_at = log.runtime.monotonic() + _REMOTE_RECOUNT_SECONDS * log.storage.remote
+        store = self._store
+        if store.runtime.monotonic() >= self._count_again_at:
+            self._ids = count_positions(store)
+            self._count_again_at = store.runtime.monotonic() + _REMOTE_RECOUNT_SECONDS * store.storage.remote

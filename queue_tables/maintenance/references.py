@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from queue_tables.core.metadata.manifests import manifest_path
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import read_holds
 from queue_tables.core.pins.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
 from queue_tables.errors import MissingFileError
@@ -13,49 +13,49 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 
 
-def held_and_tagged_paths(log: Log) -> set[str]:
+def held_and_tagged_paths(store: TableStore) -> set[str]:
     """Holds first, as one may turn into a tag. A hold that came too late has nothing left to keep."""
     paths: set[str] = set()
-    for snapshot in (*read_holds(log), *staged_snapshots(log)):
+    for snapshot in (*read_holds(store), *staged_snapshots(store)):
         with suppress(MissingFileError):
-            paths |= paths_in_use(log, [snapshot])
-    paths = paths.union(*(tagged_paths(log, tag) for tag in read_tags(log)))
-    log.storage.sync(TAG_FOLDER)  # or a power cut could bring back a tag that we saw as deleted
+            paths |= paths_in_use(store, [snapshot])
+    paths = paths.union(*(tagged_paths(store, tag) for tag in read_tags(store)))
+    store.storage.sync(TAG_FOLDER)  # or a power cut could bring back a tag that we saw as deleted
     return paths
 
 
-def tagged_paths(log: Log, tag: Tag) -> set[str]:
+def tagged_paths(store: TableStore, tag: Tag) -> set[str]:
     """None if the tag has been deleted meanwhile."""
     try:
-        return paths_in_use(log, [tag.snapshot])
+        return paths_in_use(store, [tag.snapshot])
     except MissingFileError:
-        if read_tag(log, tag.name) == tag:
+        if read_tag(store, tag.name) == tag:
             raise
         return set()
 
 
-def metadata_paths(log: Log, snapshot: Snapshot) -> set[str]:
+def metadata_paths(store: TableStore, snapshot: Snapshot) -> set[str]:
     """All that a snapshot names apart from the table's data files: manifests, state, indexes and changelog."""
-    names = [*snapshot.manifest_lists, *(manifest.name for manifest in log.manifests.of(snapshot))]
+    names = [*snapshot.manifest_lists, *(manifest.name for manifest in store.manifests.of(snapshot))]
     names += filter(None, [snapshot.index_manifest, snapshot.changelog_manifest_list])
-    paths = {file.path for file in log.manifests.index_files(snapshot)}
+    paths = {file.path for file in store.manifests.index_files(snapshot)}
     if snapshot.changelog_manifest_list is not None:
         with suppress(MissingFileError):  # Paimon does not keep a tag's changelog
             names += (
-                manifest.name for manifest in log.manifests.in_lists([snapshot.changelog_manifest_list])
+                manifest.name for manifest in store.manifests.in_lists([snapshot.changelog_manifest_list])
             )
-            paths |= data_paths(log, (entry.file for entry in log.manifests.changelog(snapshot)))
-    return {*map(manifest_path, names), *paths, *filter(None, [log.side_file_path(snapshot)])}
+            paths |= data_paths(store, (entry.file for entry in store.manifests.changelog(snapshot)))
+    return {*map(manifest_path, names), *paths, *filter(None, [store.side_file_path(snapshot)])}
 
 
-def data_paths(log: Log, files: Iterable[DataFile]) -> set[str]:
-    folder = log.definition.folder
+def data_paths(store: TableStore, files: Iterable[DataFile]) -> set[str]:
+    folder = store.definition.folder
     return {folder(file.bucket_id) + name for file in files for name in (file.name, *file.extra_files)}
 
 
-def paths_in_use(log: Log, snapshots: Iterable[Snapshot]) -> set[str]:
+def paths_in_use(store: TableStore, snapshots: Iterable[Snapshot]) -> set[str]:
     """Everything needed to read the table as of each of these snapshots."""
     paths: set[str] = set()
     for snapshot in snapshots:
-        paths |= metadata_paths(log, snapshot) | data_paths(log, log.files(snapshot))
+        paths |= metadata_paths(store, snapshot) | data_paths(store, store.files(snapshot))
     return paths

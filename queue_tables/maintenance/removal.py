@@ -13,8 +13,8 @@ from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.groups.consumer_ids import read_claims
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import OffsetRange, QueueState
-from queue_tables.core.metadata.table_store import Log
-from queue_tables.core.pins.snapshot_leases import Hold
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.pins.snapshot_leases import SnapshotLease
 from queue_tables.errors import (
     CommitFailedError,
     MergeConflictError,
@@ -24,7 +24,7 @@ from queue_tables.errors import (
 )
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.rewriting import replace_records
 from queue_tables.maintenance.load_receipts import note_removal, restore_receipts
 from queue_tables.maintenance.merge import rewrite
@@ -32,74 +32,76 @@ from queue_tables.maintenance.merge import rewrite
 Scope = Callable[[BucketId], bool]
 
 
-def refuse_if_unconsumed(log: Log, ends: Mapping[BucketId, int]) -> None:
+def refuse_if_unconsumed(store: TableStore, ends: Mapping[BucketId, int]) -> None:
     """Raises if a consumer ID is short of one of these offsets."""
     behind = [
         claim.consumer_id.name
-        for claim in (read_claims(log) if ends else ())
-        for offsets in [claim.offsets(log)]
+        for claim in (read_claims(store) if ends else ())
+        for offsets in [claim.offsets(store)]
         if any(offsets.get(bucket_id, 0) < end for bucket_id, end in ends.items())
     ]
     if behind:
-        raise UnconsumedRowsError(log.name, behind)
+        raise UnconsumedRowsError(store.name, behind)
 
 
-def remove_rows(log: Log, draft: Draft, rewrites: Rewrites, scope: Scope | None, *, force: bool) -> int:
+def remove_rows(
+    store: TableStore, draft: Draft, rewrites: Rewrites, scope: Scope | None, *, force: bool
+) -> int:
     """Empty the table or some partitions in a draft, ahead of what it appends. Returns how many files went."""
     doomed = {
-        key: files for key, files in log.files(draft.parent).by_bucket.items() if not scope or scope(key)
+        key: files for key, files in store.files(draft.parent).by_bucket.items() if not scope or scope(key)
     }
-    if isinstance(log, KeyedLog):
+    if isinstance(store, KeyedStore):
         if doomed:
             with rewrites.attempt():
                 replace_records(
-                    log, draft, rewrites, [file for files in doomed.values() for file in files], []
+                    store, draft, rewrites, [file for files in doomed.values() for file in files], []
                 )
     else:
         if not force:
-            refuse_if_unconsumed(log, {bucket_id: files[-1].end for bucket_id, files in doomed.items()})
+            refuse_if_unconsumed(store, {bucket_id: files[-1].end for bucket_id, files in doomed.items()})
         for bucket_id, files in doomed.items():
             draft.trim(bucket_id, files)
-    is_partitioned = bool(log.definition.schema.partition_keys)
+    is_partitioned = bool(store.definition.schema.partition_keys)
     note_removal(
         draft,
         {key.partition for key in doomed} if scope and is_partitioned else None,
-        is_table_emptied=bool(doomed) and len(doomed) == len(log.files(draft.parent).by_bucket),
+        is_table_emptied=bool(doomed) and len(doomed) == len(store.files(draft.parent).by_bucket),
     )
     return sum(map(len, doomed.values()))
 
 
-def drop_partitions(log: Log, scope: Scope, *, force: bool) -> int:
-    deadline = CommitDeadline(log)
+def drop_partitions(store: TableStore, scope: Scope, *, force: bool) -> int:
+    deadline = CommitDeadline(store)
 
     def drop(draft: Draft) -> None:
-        if not remove_rows(log, draft, rewrites, scope, force=force):
+        if not remove_rows(store, draft, rewrites, scope, force=force):
             raise NotFoundError(
-                f"Table {log.name} has no rows in such a partition. `partitions()` lists them."
+                f"Table {store.name} has no rows in such a partition. `partitions()` lists them."
             )
 
-    with log.storage.freeing_space(), Rewrites(log, deadline) as rewrites:
-        return commit(log, drop, deadline).snapshot_id
+    with store.storage.freeing_space(), Rewrites(store, deadline) as rewrites:
+        return commit(store, drop, deadline).snapshot_id
 
 
-def roll_back(log: Log, find_target: Callable[[], Snapshot], *, force: bool) -> int:
+def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: bool) -> int:
     """Commit the rows of an earlier snapshot. Its files are never added again, as expiry counts on that."""
-    deadline, hold = CommitDeadline(log), Hold(log, LiveFiles(find_target()), may_move_on=False)
+    deadline, hold = CommitDeadline(store), SnapshotLease(store, LiveFiles(find_target()), may_move_on=False)
     try:
-        target = log.files(find_target())  # looked for again, now that it is held
+        target = store.files(find_target())  # looked for again, now that it is held
 
         def restore(draft: Draft) -> None:
-            now = log.files(draft.parent)
+            now = store.files(draft.parent)
             with rewrites.attempt():
-                if isinstance(log, KeyedLog):
-                    replace_records(log, draft, rewrites, now, target)
+                if isinstance(store, KeyedStore):
+                    replace_records(store, draft, rewrites, now, target)
                 else:
-                    _restore_rows(log, draft, rewrites, target, force=force)
-            restore_receipts(draft, log.state(target.snapshot))
+                    _restore_rows(store, draft, rewrites, target, force=force)
+            restore_receipts(draft, store.state(target.snapshot))
             hold.renew()
 
-        with Rewrites(log, deadline) as rewrites:
-            return commit(log, restore, deadline).snapshot_id
+        with Rewrites(store, deadline) as rewrites:
+            return commit(store, restore, deadline).snapshot_id
     except (CommitFailedError, MergeConflictError, MissingFileError):
         if hold.has_lapsed():  # by a stall, or a jump of the clock
             find_target()  # raises if the snapshot has expired since
@@ -108,18 +110,20 @@ def roll_back(log: Log, find_target: Callable[[], Snapshot], *, force: bool) -> 
         hold.release()
 
 
-def _restore_rows(log: Log, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool) -> None:
-    now, then = log.files(draft.parent).by_bucket, log.state(target.snapshot)
+def _restore_rows(
+    store: TableStore, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool
+) -> None:
+    now, then = store.files(draft.parent).by_bucket, store.state(target.snapshot)
     if not force:
         removed = {
             key: [file.end for file in files if _has_rows_beyond(then, file)] for key, files in now.items()
         }
-        refuse_if_unconsumed(log, {bucket_id: ends[-1] for bucket_id, ends in removed.items() if ends})
+        refuse_if_unconsumed(store, {bucket_id: ends[-1] for bucket_id, ends in removed.items() if ends})
     draft.kind = "OVERWRITE"
 
     def copy(file: DataFile) -> DataFile:
-        written = rewrite(log, [file], rewrites.keep_alive).output
-        rewrites.wrote([log.definition.path_of(written)])
+        written = rewrite(store, [file], rewrites.keep_alive).output
+        rewrites.wrote([store.definition.path_of(written)])
         return written
 
     for bucket_id, (_, end) in list(draft.state.offsets.items()):

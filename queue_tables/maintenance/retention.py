@@ -14,7 +14,7 @@ from queue_tables.core.groups.consumer_ids import read_claims
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.partition_times import expired_partitions
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
 
@@ -25,24 +25,24 @@ class _NothingToRemoveError(QueueTablesError):
     pass
 
 
-def removable(log: Log, live: LiveFiles, *, with_partitions: bool = True) -> Fronts:
+def removable(store: TableStore, live: LiveFiles, *, with_partitions: bool = True) -> Fronts:
     """The files that are past retention or in an expired partition, and that every consumer ID has consumed."""
-    definition = log.definition
+    definition = store.definition
     if not definition.options.has_retention:
         return {}
     expired = (
-        expired_partitions(definition, live.by_bucket, timeline_of(log, live.snapshot))
+        expired_partitions(definition, live.by_bucket, timeline_of(store, live.snapshot))
         if with_partitions
         else set()
     )
-    if not expired and not _past_retention(log, live, live.by_bucket):
+    if not expired and not _past_retention(store, live, live.by_bucket):
         return {}
-    positions = [claim.offsets(log) for claim in read_claims(log)]
+    positions = [claim.offsets(store) for claim in read_claims(store)]
 
     def is_consumed(bucket_id: BucketId, end: int) -> bool:
         return all(end <= offsets.get(bucket_id, 0) for offsets in positions)
 
-    ends = log.state(live.snapshot).ends() if expired else {}
+    ends = store.state(live.snapshot).ends() if expired else {}
     expired -= {bucket_id.partition for bucket_id, end in ends.items() if not is_consumed(bucket_id, end)}
     if positions:  # records that wait for a full compaction have no offsets yet
         expired -= {file.bucket_id.partition for file in live if file.level < definition.options.told_level}
@@ -53,32 +53,32 @@ def removable(log: Log, live: LiveFiles, *, with_partitions: bool = True) -> Fro
     whole = {
         bucket_id: files for bucket_id, files in live.by_bucket.items() if bucket_id.partition in expired
     }
-    return {**_past_retention(log, live, consumed), **whole}
+    return {**_past_retention(store, live, consumed), **whole}
 
 
-def apply_retention(log: Log) -> int:
+def apply_retention(store: TableStore) -> int:
     """Returns the number of rows removed. Their files go when the snapshots that show them expire."""
 
     def remove(draft: Draft) -> int:
-        fronts = removable(log, log.files(draft.parent))
+        fronts = removable(store, store.files(draft.parent))
         if not fronts:
             raise _NothingToRemoveError
         if draft.definition.is_keyed:
-            _forget_records(log, draft, fronts)
+            _forget_records(store, draft, fronts)
         else:
             for bucket_id, files in fronts.items():
                 draft.trim(bucket_id, files)
         return sum(file.row_count for files in fronts.values() for file in files)
 
     try:
-        return commit(log, remove).result
+        return commit(store, remove).result
     except _NothingToRemoveError:
         return 0
 
 
-def _forget_records(log: Log, draft: Draft, buckets: Fronts) -> None:
+def _forget_records(store: TableStore, draft: Draft, buckets: Fronts) -> None:
     """No change records tell of this: totals that were built from the rows must outlive them."""
-    partitions, index_files = {key.partition for key in buckets}, log.manifests.index_files(draft.parent)
+    partitions, index_files = {key.partition for key in buckets}, store.manifests.index_files(draft.parent)
     draft.kind = "OVERWRITE"
     draft.index_files = [file for file in index_files if file.bucket_id.partition not in partitions]
     for bucket_id, files in buckets.items():
@@ -90,10 +90,10 @@ def _forget_records(log: Log, draft: Draft, buckets: Fronts) -> None:
         draft.editor.put("keyed", bucket_id, bucket._replace(next_sequence=bucket.next_sequence + 1))
 
 
-def _past_retention(log: Log, live: LiveFiles, candidates: Fronts) -> Fronts:
+def _past_retention(store: TableStore, live: LiveFiles, candidates: Fronts) -> Fronts:
     """Oldest first across the buckets, while a file is too old or the table too large."""
-    options = log.definition.options
-    timeline = timeline_of(log, live.snapshot)
+    options = store.definition.options
+    timeline = timeline_of(store, live.snapshot)
     cutoff_ms = -1 if options.retention_ms is None else timeline.now_ms - options.retention_ms
     excess_bytes = (
         0

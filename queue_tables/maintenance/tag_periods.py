@@ -3,7 +3,7 @@
 import re
 
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
@@ -16,9 +16,9 @@ _PERIODS_MS = {"daily": 86_400_000, "hourly": 3_600_000, "two-hours": 7_200_000}
 class Periods:
     """The periods of a table's snapshots, allowing for wrong clocks and for resets of the watermark."""
 
-    def __init__(self, log: Log) -> None:
-        self.head, self._state = log.latest()
-        self.options, self._timeline = log.definition.options, timeline_of(log, self.head)
+    def __init__(self, store: TableStore) -> None:
+        self.head, self._state = store.latest()
+        self.options, self._timeline = store.definition.options, timeline_of(store, self.head)
 
     def last_ended(self, snapshot: Snapshot) -> str:
         watermark_ms = watermark_as_of(self._state, snapshot.id, snapshot.watermark)

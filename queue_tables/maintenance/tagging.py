@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from queue_tables.arguments import checked_integer
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tag_deletions import delete_if
 from queue_tables.core.pins.tag_lifetimes import TagLifetimes, lifetime_path
 from queue_tables.core.pins.tags import (
@@ -24,69 +24,71 @@ from queue_tables.maintenance.references import held_and_tagged_paths, paths_in_
 from queue_tables.maintenance.tag_periods import Periods, last_ended_as_stored
 
 
-def tag_snapshot(log: Log, name: str, snapshot_id: int | None, lifetime_ms: int | None) -> int:
+def tag_snapshot(store: TableStore, name: str, snapshot_id: int | None, lifetime_ms: int | None) -> int:
     """Tag a snapshot, or the latest, and return its id."""
     if snapshot_id is not None:
-        create_tag(log, name, log.snapshots.require(checked_integer("snapshot", snapshot_id, 1)), lifetime_ms)
+        create_tag(
+            store, name, store.snapshots.require(checked_integer("snapshot", snapshot_id, 1)), lifetime_ms
+        )
         return snapshot_id
-    while head := log.snapshots.refresh():
+    while head := store.snapshots.refresh():
         if not head.id:
-            raise NotFoundError(f"Table {log.name} has no snapshot to tag yet. Write to it first.")
+            raise NotFoundError(f"Table {store.name} has no snapshot to tag yet. Write to it first.")
         with suppress(NotFoundError):  # it expired as soon as it had a successor
-            create_tag(log, name, head, lifetime_ms)
+            create_tag(store, name, head, lifetime_ms)
             break
     return head.id
 
 
-def delete_tag(log: Log, name: str) -> None:
+def delete_tag(store: TableStore, name: str) -> None:
     """A damaged tag can be deleted too. What it kept is then left to orphan clean-up."""
     try:
-        _delete(log, require_tag(log, name))
+        _delete(store, require_tag(store, name))
     except CorruptFileError as error:
-        if error.path != log.storage.describe(tag_path(name)):
+        if error.path != store.storage.describe(tag_path(name)):
             raise
-        delete_if(log, tag_path(name), partial(_is_damaged, log, name))
+        delete_if(store, tag_path(name), partial(_is_damaged, store, name))
 
 
-def _is_damaged(log: Log, name: str) -> bool:
+def _is_damaged(store: TableStore, name: str) -> bool:
     try:
-        read_tag(log, name)
+        read_tag(store, name)
     except CorruptFileError:
         return True
     return False
 
 
-def _delete(log: Log, tag: Tag) -> None:
+def _delete(store: TableStore, tag: Tag) -> None:
     """A file lives through consecutive snapshots, so the first that has not expired speaks for all the later."""
     paths: set[str] = set()
     with suppress(MissingFileError, CorruptFileError):
-        paths = paths_in_use(log, [tag.snapshot])
-    is_ours = delete_if(log, tag_path(tag.name), lambda: read_tag(log, tag.name) == tag)
-    log.storage.sync(TAG_FOLDER)
+        paths = paths_in_use(store, [tag.snapshot])
+    is_ours = delete_if(store, tag_path(tag.name), lambda: read_tag(store, tag.name) == tag)
+    store.storage.sync(TAG_FOLDER)
     if not is_ours:  # someone else has deleted it, and frees its files
         return
 
     def unused() -> set[str]:
-        while (earliest := _earliest(log)) is None:
+        while (earliest := _earliest(store)) is None:
             pass
         if tag.snapshot.id >= earliest.id:
             return set()  # expiry has yet to pass it
-        return paths - paths_in_use(log, [earliest]) - held_and_tagged_paths(log)
+        return paths - paths_in_use(store, [earliest]) - held_and_tagged_paths(store)
 
-    doomed = surviving_expiry(log, unused)
-    log.snapshots.gate.sync()  # or a power cut could take back the boundary that we went by
-    log.storage.discard([*sorted(doomed), *([] if tag.lifetime_ms is None else [lifetime_path(tag)])])
+    doomed = surviving_expiry(store, unused)
+    store.snapshots.gate.sync()  # or a power cut could take back the boundary that we went by
+    store.storage.discard([*sorted(doomed), *([] if tag.lifetime_ms is None else [lifetime_path(tag)])])
 
 
-def delete_outlived_tags(log: Log) -> None:
+def delete_outlived_tags(store: TableStore) -> None:
     """Those past their lifetime, and the automatic ones beyond `tag.num-retained-max`."""
-    if not (tags := read_tags(log)):
+    if not (tags := read_tags(store)):
         return
-    lifetimes, most = TagLifetimes(log), log.definition.options.max_automatic_tags
-    surplus = Periods(log).ended_among([tag.name for tag in tags])[:-most] if most else []
+    lifetimes, most = TagLifetimes(store), store.definition.options.max_automatic_tags
+    surplus = Periods(store).ended_among([tag.name for tag in tags])[:-most] if most else []
     for tag in tags:
         if tag.name in surplus or lifetimes.is_outlived(tag):
-            _delete(log, tag)
+            _delete(store, tag)
 
 
 class AutomaticTags:
@@ -95,23 +97,23 @@ class AutomaticTags:
     That takes the snapshot before it to tell, so this must run before each expiry.
     """
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
         self._done_to = ""  # the name of the last period that has been seen to
         self._seen = ""  # the one that the head's stored time gave then, which a wrong clock makes another
 
     def is_due(self, head: Snapshot) -> bool:
         """Makes no request."""
-        return last_ended_as_stored(self._log.definition.options, head) not in ("", self._seen)
+        return last_ended_as_stored(self._store.definition.options, head) not in ("", self._seen)
 
     def create_due(self) -> bool:
-        log, snapshots = self._log, self._log.snapshots
-        if log.definition.options.tag_clock == "none" or not self.is_due(snapshots.refresh()):
+        store, snapshots = self._store, self._store.snapshots
+        if store.definition.options.tag_clock == "none" or not self.is_due(snapshots.refresh()):
             return False
-        periods = Periods(log)
-        names, low, head = periods.ended_among(tag_names(log)), snapshots.earliest_id(), periods.head
-        while names and (tag := read_tag(log, names[-1])) and periods.is_premature(tag):
-            _delete(log, tag)
+        periods = Periods(store)
+        names, low, head = periods.ended_among(tag_names(store)), snapshots.earliest_id(), periods.head
+        while names and (tag := read_tag(store, names[-1])) and periods.is_premature(tag):
+            _delete(store, tag)
             names.pop()
         done_to = max(["", *names, *periods.ended_among([self._done_to])])
         while (found := snapshots.first(partial(periods.is_past, done_to), low, head.id)) <= head.id:
@@ -120,12 +122,12 @@ class AutomaticTags:
                 done_to = periods.last_ended(snapshot)
                 if found == 1 or (before is not None and periods.last_ended(before) < done_to):
                     with suppress(AlreadyExistsError, NotFoundError):  # another process came first
-                        create_tag(log, done_to, snapshot, None)
-        delete_outlived_tags(log)
+                        create_tag(store, done_to, snapshot, None)
+        delete_outlived_tags(store)
         self._done_to, self._seen = periods.last_ended(head), last_ended_as_stored(periods.options, head)
         return True
 
 
-def _earliest(log: Log) -> Snapshot | None:
-    log.snapshots.refresh()
-    return log.snapshots.get(log.snapshots.earliest_id())
+def _earliest(store: TableStore) -> Snapshot | None:
+    store.snapshots.refresh()
+    return store.snapshots.get(store.snapshots.earliest_id())

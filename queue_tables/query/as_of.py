@@ -6,7 +6,7 @@ from typing import NamedTuple
 from queue_tables.arguments import checked_integer
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.schemas import schema_id_after
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tags, require_tag
 from queue_tables.core.read.search import first_reaching_watermark, snapshot_at_time
 from queue_tables.errors import InvalidArgumentError, NotFoundError
@@ -16,7 +16,7 @@ from queue_tables.times import to_ms
 Point = int | str | datetime  # a snapshot's id, a tag's name or a time
 
 
-class Moment(NamedTuple):
+class AsOf(NamedTuple):
     """At most one of these. With none, it is now."""
 
     snapshot: int | None = None
@@ -25,7 +25,7 @@ class Moment(NamedTuple):
     watermark: datetime | None = None
 
     @classmethod
-    def at(cls, what: str, point: Point) -> "Moment":
+    def at(cls, what: str, point: Point) -> "AsOf":
         if isinstance(point, datetime):
             return cls(timestamp=point)
         if isinstance(point, str):
@@ -40,39 +40,39 @@ class Moment(NamedTuple):
     def is_now(self) -> bool:
         return all(value is None for value in self)
 
-    def find(self, log: Log) -> Snapshot:
+    def find(self, store: TableStore) -> Snapshot:
         if len(given := [name for name, value in self._asdict().items() if value is not None]) > 1:
             raise InvalidArgumentError(f"Give `{given[0]}` or `{given[1]}`, not both.")
         if self.snapshot is not None:
-            return _kept_or_tagged(log, checked_integer("snapshot", self.snapshot, 1))
+            return _kept_or_tagged(store, checked_integer("snapshot", self.snapshot, 1))
         if self.tag is not None:
-            return require_tag(log, self.tag).snapshot
+            return require_tag(store, self.tag).snapshot
         if self.timestamp is not None:
-            return snapshot_at_time(log, to_ms("timestamp", self.timestamp))
-        head = log.snapshots.refresh()
+            return snapshot_at_time(store, to_ms("timestamp", self.timestamp))
+        head = store.snapshots.refresh()
         if self.watermark is None:
             return head
-        watermark_ms, earliest = to_ms("watermark", self.watermark), log.snapshots.earliest_id()
-        found = first_reaching_watermark(log, watermark_ms, earliest, head.id)
+        watermark_ms, earliest = to_ms("watermark", self.watermark), store.snapshots.earliest_id()
+        found = first_reaching_watermark(store, watermark_ms, earliest, head.id)
         if found is None:
-            raise NotFoundError(f"The watermark of {log.name} has not reached {self.watermark}.")
+            raise NotFoundError(f"The watermark of {store.name} has not reached {self.watermark}.")
         if found.id == earliest > 1 and found.watermark != watermark_ms:
             raise NotFoundError(
-                f"The snapshots of {log.name} from before its watermark passed {self.watermark} have expired. "
+                f"The snapshots of {store.name} from before its watermark passed {self.watermark} have expired. "
                 "Use tags to look back so far."
             )
         return found
 
-    def definition(self, log: Log, found: Snapshot) -> Definition:
+    def definition(self, store: TableStore, found: Snapshot) -> Definition:
         """The past is read with the columns that it had."""
-        return log.schemas.refresh() if self.is_now else log.schemas.definition_of(schema_id_after(found))
+        return store.schemas.refresh() if self.is_now else store.schemas.definition_of(schema_id_after(found))
 
 
-def _kept_or_tagged(log: Log, snapshot_id: int) -> Snapshot:
+def _kept_or_tagged(store: TableStore, snapshot_id: int) -> Snapshot:
     try:
-        return log.snapshots.require(snapshot_id)
+        return store.snapshots.require(snapshot_id)
     except NotFoundError:
-        for tag in read_tags(log):
+        for tag in read_tags(store):
             if tag.snapshot.id == snapshot_id:
                 return tag.snapshot
         raise

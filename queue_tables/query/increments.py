@@ -17,7 +17,7 @@ from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, offsets_at, surviving_expiry
 from queue_tables.errors import InvalidArgumentError, NotFoundError
 from queue_tables.format.manifest import DataFile
@@ -25,9 +25,9 @@ from queue_tables.format.row_kinds import DELETE, INSERT, KIND_COLUMN, kind_text
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
 from queue_tables.keyed.change_source import ChangeSource
 from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import as_rows
-from queue_tables.query.as_of import Moment, Point
+from queue_tables.query.as_of import AsOf, Point
 from queue_tables.runtime import CPU_WIDTH
 from queue_tables.times import to_datetime, to_ms
 
@@ -50,21 +50,23 @@ class Records(NamedTuple):
 Part = Rows | Records | Comparison  # can be pickled, and read anywhere
 
 
-def read_changes(log: Log, start: Point, end: Point | None) -> pa.Table:
+def read_changes(store: TableStore, start: Point, end: Point | None) -> pa.Table:
     def read() -> pa.Table:
-        parts, definition = plan_changes(log, start, end), log.schemas.refresh()
+        parts, definition = plan_changes(store, start, end), store.schemas.refresh()
         names = definition.visible.names
-        pieces = log.runtime.map(lambda part: list(read_part(log, definition, names, part)), parts, CPU_WIDTH)
+        pieces = store.runtime.map(
+            lambda part: list(read_part(store, definition, names, part)), parts, CPU_WIDTH
+        )
         batches = [batch for piece in pieces for rows in piece for batch in rows.to_batches()]
         return pa.Table.from_batches(batches, changes_schema(definition, names))
 
-    return surviving_expiry(log, read)
+    return surviving_expiry(store, read)
 
 
-def stream_changes(log: Log, start: Point, end: Point | None) -> pa.RecordBatchReader:
-    parts, definition = plan_changes(log, start, end), log.schemas.refresh()
+def stream_changes(store: TableStore, start: Point, end: Point | None) -> pa.RecordBatchReader:
+    parts, definition = plan_changes(store, start, end), store.schemas.refresh()
     names = definition.visible.names
-    pieces = (rows for part in parts for rows in read_part(log, definition, names, part))
+    pieces = (rows for part in parts for rows in read_part(store, definition, names, part))
     batches = (batch for rows in pieces for batch in rows.to_batches())
     return pa.RecordBatchReader.from_batches(changes_schema(definition, names), batches)
 
@@ -73,34 +75,39 @@ def changes_schema(definition: Definition, names: Sequence[str]) -> pa.Schema:
     return definition.change_schema_of(names).append(_KIND)
 
 
-def plan_changes(log: Log, start: Point, end: Point | None) -> Sequence[Part]:
+def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence[Part]:
     """The parts in order. The changes to one key must be applied in that order."""
-    head = log.snapshots.refresh()
+    head = store.snapshots.refresh()
     _check_points(start, end)
     if isinstance(start, str) or isinstance(end, str):
-        before, after = _state_at(log, "start", start), head if end is None else _state_at(log, "end", end)
+        before, after = (
+            _state_at(store, "start", start),
+            head if end is None else _state_at(store, "end", end),
+        )
         if before.id > after.id:
             raise _wrong_order()
-        return _net_difference(log, log.files(before), log.files(after))
-    if not log.definition.is_keyed and (isinstance(start, datetime) or isinstance(end, datetime)):
-        return _rows_between(log, start, head.id if end is None else end)
-    last = head.id if end is None else _snapshot_id_at(log, "end", end, head.id)
-    return list(_committed(log, range(_snapshot_id_at(log, "start", start, last) + 1, last + 1)))
+        return _net_difference(store, store.files(before), store.files(after))
+    if not store.definition.is_keyed and (isinstance(start, datetime) or isinstance(end, datetime)):
+        return _rows_between(store, start, head.id if end is None else end)
+    last = head.id if end is None else _snapshot_id_at(store, "end", end, head.id)
+    return list(_committed(store, range(_snapshot_id_at(store, "start", start, last) + 1, last + 1)))
 
 
-def read_part(log: Log, definition: Definition, names: Sequence[str], part: Part) -> Iterator[pa.Table]:
+def read_part(
+    store: TableStore, definition: Definition, names: Sequence[str], part: Part
+) -> Iterator[pa.Table]:
     if isinstance(part, Rows):
-        for rows in FileReader(log, definition, names).read_as_planned(part.span):
+        for rows in FileReader(store, definition, names).read_as_planned(part.span):
             yield rows.append_column(_KIND, kind_texts(np.full(len(rows), part.kind)))
-    elif isinstance(log, KeyedLog) and isinstance(part, Records):
-        yield from ChangeSource(log.frozen(definition), names).rows_of(part.files)
-    elif isinstance(log, KeyedLog) and isinstance(part, Comparison):
-        for before, after in merged_in_step(log.frozen(definition), part.before, part.after):
+    elif isinstance(store, KeyedStore) and isinstance(part, Records):
+        yield from ChangeSource(store.frozen(definition), names).rows_of(part.files)
+    elif isinstance(store, KeyedStore) and isinstance(part, Comparison):
+        for before, after in merged_in_step(store.frozen(definition), part.before, part.after):
             yield as_rows(difference(before, after), changes_schema(definition, names))
 
 
 def _check_points(start: Point, end: Point | None) -> None:
-    first, last = Moment.at("start", start), Moment() if end is None else Moment.at("end", end)
+    first, last = AsOf.at("start", start), AsOf() if end is None else AsOf.at("end", end)
     if first.snapshot is not None and last.snapshot is not None and first.snapshot > last.snapshot >= 0:
         raise _wrong_order()
     if first.timestamp and last.timestamp and to_ms("start", first.timestamp) > to_ms("end", last.timestamp):
@@ -111,47 +118,47 @@ def _wrong_order() -> InvalidArgumentError:
     return InvalidArgumentError("`start` is later than `end`. Swap them.")
 
 
-def _state_at(log: Log, what: str, point: Point) -> Snapshot:
+def _state_at(store: TableStore, what: str, point: Point) -> Snapshot:
     if not isinstance(point, str):
-        point = _snapshot_id_at(log, what, point, log.snapshots.head.id)
-    return NO_SNAPSHOT if point == 0 else Moment.at(what, point).find(log)
+        point = _snapshot_id_at(store, what, point, store.snapshots.head.id)
+    return NO_SNAPSHOT if point == 0 else AsOf.at(what, point).find(store)
 
 
-def _snapshot_id_at(log: Log, what: str, point: int | datetime, most: int) -> int:
+def _snapshot_id_at(store: TableStore, what: str, point: int | datetime, most: int) -> int:
     """0 stands for the table before its first commit."""
     if not isinstance(point, datetime):
         return checked_integer(what, point, 0, most)
-    time_ms, earliest = to_ms(what, point), log.snapshots.earliest_id()
-    time_of = timeline_of(log, sought_ms=time_ms).snapshot_ms
-    later = log.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, max(1, earliest), most)
+    time_ms, earliest = to_ms(what, point), store.snapshots.earliest_id()
+    time_of = timeline_of(store, sought_ms=time_ms).snapshot_ms
+    later = store.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, max(1, earliest), most)
     if later == earliest > 1:
         raise NotFoundError(
-            f"The snapshots of {log.name} from {point} have expired. Use tags to look back so far."
+            f"The snapshots of {store.name} from {point} have expired. Use tags to look back so far."
         )
     return later - 1
 
 
-def _committed(log: Log, snapshot_ids: range) -> Iterator[Part]:
+def _committed(store: TableStore, snapshot_ids: range) -> Iterator[Part]:
     if snapshot_ids:
-        log.snapshots.require(snapshot_ids[0])
+        store.snapshots.require(snapshot_ids[0])
     for snapshot_id in snapshot_ids:
-        snapshot = log.snapshots.get(snapshot_id) or log.snapshots.require(snapshot_id)
-        for _, files in sorted(change_files(log.manifests, log.definition, snapshot).items()):
-            if log.definition.is_keyed:
+        snapshot = store.snapshots.get(snapshot_id) or store.snapshots.require(snapshot_id)
+        for _, files in sorted(change_files(store.manifests, store.definition, snapshot).items()):
+            if store.definition.is_keyed:
                 yield Records(files)
             else:
                 yield from (Rows(Span.of([file]), INSERT) for file in files)
 
 
-def _rows_between(log: Log, start: int | datetime, end: int | datetime) -> list[Part]:
+def _rows_between(store: TableStore, start: int | datetime, end: int | datetime) -> list[Part]:
     """An append table's files know when their rows were committed, so this outlasts the snapshots."""
 
     def offsets_after(what: str, point: int | datetime) -> Offsets:
         if isinstance(point, datetime):
-            return offsets_at(log, to_datetime(to_ms(what, point) + 1))
-        return log.state(_state_at(log, what, point)).ends()
+            return offsets_at(store, to_datetime(to_ms(what, point) + 1))
+        return store.state(_state_at(store, what, point)).ends()
 
-    starts, ends, live = offsets_after("start", start), offsets_after("end", end), log.latest_files()
+    starts, ends, live = offsets_after("start", start), offsets_after("end", end), store.latest_files()
     return [
         Rows(Span(key, max(low, file.start), min(high, file.end), [file]), INSERT)
         for key, high in sorted(ends.items())
@@ -160,10 +167,10 @@ def _rows_between(log: Log, start: int | datetime, end: int | datetime) -> list[
     ]
 
 
-def _net_difference(log: Log, before: LiveFiles, after: LiveFiles) -> Sequence[Part]:
-    if isinstance(log, KeyedLog):
-        return comparisons(log, before, after)
-    log.require_offsets(log.state(after.snapshot))
+def _net_difference(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Part]:
+    if isinstance(store, KeyedStore):
+        return comparisons(store, before, after)
+    store.require_offsets(store.state(after.snapshot))
     return [*_only_in(before, after, DELETE), *_only_in(after, before, INSERT)]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_tables.core.groups.consumer_ids import Claim, read_claims
+from queue_tables.core.groups.consumer_ids import ConsumerPin, read_claims
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.schemas import schema_id_after
 from queue_tables.core.metadata.state import STATE_PROPERTY
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.pinned_bytes import pinned_bytes
 from queue_tables.core.pins.tag_lifetimes import TagLifetimes
 from queue_tables.core.pins.tags import read_tags
@@ -37,15 +37,17 @@ def _table(rows: Iterator[tuple[Any, ...]], /, **types: pa.DataType) -> pa.Table
     )
 
 
-def snapshots(log: Log) -> pa.Table:
+def snapshots(store: TableStore) -> pa.Table:
     def rows() -> Iterator[tuple[Any, ...]]:
-        timeline, head = timeline_of(log), log.snapshots.head
-        found = log.runtime.map(log.snapshots.peek, range(max(1, log.snapshots.earliest_id()), head.id + 1))
-        boundary = log.snapshots.gate.look()
+        timeline, head = timeline_of(store), store.snapshots.head
+        found = store.runtime.map(
+            store.snapshots.peek, range(max(1, store.snapshots.earliest_id()), head.id + 1)
+        )
+        boundary = store.snapshots.gate.look()
         for one in found:
             if one is not None and one.id >= boundary:
                 counts = one.total_record_count, one.delta_record_count
-                facts = one.watermark, _late_rows(log, one), schema_id_after(one)
+                facts = one.watermark, _late_rows(store, one), schema_id_after(one)
                 yield one.id, one.commit_kind, timeline.snapshot_ms(one), *counts, *facts
 
     return _table(
@@ -61,19 +63,19 @@ def snapshots(log: Log) -> pa.Table:
     )
 
 
-def files(log: Log) -> pa.Table:
-    timeline = timeline_of(log)
+def files(store: TableStore) -> pa.Table:
+    timeline = timeline_of(store)
     rows = (
         (
-            *_place(log, file.bucket_id),
-            log.definition.path_of(file),
+            *_place(store, file.bucket_id),
+            store.definition.path_of(file),
             file.row_count,
             file.size_bytes,
-            *((None, None) if log.definition.is_keyed else (file.start, file.end)),
+            *((None, None) if store.definition.is_keyed else (file.start, file.end)),
             file.level,
             file.creation_ms and timeline.stored_ms(file.creation_ms),
         )
-        for file in log.latest_files()
+        for file in store.latest_files()
     )
     return _table(
         rows,
@@ -89,15 +91,15 @@ def files(log: Log) -> pa.Table:
     )
 
 
-def partitions(log: Log) -> pa.Table:
+def partitions(store: TableStore) -> pa.Table:
     grouped: dict[str, list[DataFile]] = {}
-    timeline = timeline_of(log)
-    for file in log.latest_files() if log.definition.schema.partition_keys else ():
-        grouped.setdefault(_place(log, file.bucket_id)[0], []).append(file)
+    timeline = timeline_of(store)
+    for file in store.latest_files() if store.definition.schema.partition_keys else ():
+        grouped.setdefault(_place(store, file.bucket_id)[0], []).append(file)
     rows = (
         (
             name,
-            log.definition.partition_of(files[0].bucket_id),
+            store.definition.partition_of(files[0].bucket_id),
             sum(file.row_count for file in files),
             len(files),
             sum(file.size_bytes for file in files),
@@ -105,18 +107,18 @@ def partitions(log: Log) -> pa.Table:
         )
         for name, files in sorted(grouped.items())
     )
-    keys = log.definition.schema_of(log.definition.schema.partition_keys)
+    keys = store.definition.schema_of(store.definition.schema.partition_keys)
     values = pa.struct(keys) if len(keys) else pa.null()
     return _table(
         rows, partition=_TEXT, values=values, rows=_INT, files=_INT, size_bytes=_INT, updated_at=_TIME
     )
 
 
-def tags(log: Log) -> pa.Table:
-    timeline, lifetimes = timeline_of(log), TagLifetimes(log)
+def tags(store: TableStore) -> pa.Table:
+    timeline, lifetimes = timeline_of(store), TagLifetimes(store)
     rows = (
         (*facts, tag.created_ms, lifetimes.expires_ms(tag))
-        for tag in read_tags(log)
+        for tag in read_tags(store)
         for one in [tag.snapshot]
         for facts in [(tag.name, one.id, timeline.snapshot_ms(one), one.total_record_count, one.watermark)]
     )
@@ -132,11 +134,11 @@ def tags(log: Log) -> pa.Table:
     )
 
 
-def schemas(log: Log) -> pa.Table:
-    log.snapshots.refresh()
+def schemas(store: TableStore) -> pa.Table:
+    store.snapshots.refresh()
     rows = (
-        (schema.id, schema.time_ms, _columns(log, schema), dict(schema.options))
-        for schema in map(log.schemas.get, range(log.schemas.refresh().schema.id + 1))
+        (schema.id, schema.time_ms, _columns(store, schema), dict(schema.options))
+        for schema in map(store.schemas.get, range(store.schemas.refresh().schema.id + 1))
     )
     column = pa.struct({"id": _INT, "name": _TEXT, "type": _TEXT, "nullable": pa.bool_()})
     return _table(
@@ -144,21 +146,21 @@ def schemas(log: Log) -> pa.Table:
     )
 
 
-def _columns(log: Log, schema: TableSchema) -> list[tuple[int, str, str, bool]]:
+def _columns(store: TableStore, schema: TableSchema) -> list[tuple[int, str, str, bool]]:
     return [
         (schema.field_ids[field.name], field.name, type_text(field.with_nullable(True)), field.nullable)
-        for field in log.schemas.definition_of(schema.id).visible
+        for field in store.schemas.definition_of(schema.id).visible
     ]
 
 
-def offsets(log: Log) -> pa.Table:
-    starts, ends = earliest_offsets(log), log.latest()[1].ends()
-    rows = ((*_place(log, key), starts.get(key, 0), ends[key]) for key in sorted(ends))
+def offsets(store: TableStore) -> pa.Table:
+    starts, ends = earliest_offsets(store), store.latest()[1].ends()
+    rows = ((*_place(store, key), starts.get(key, 0), ends[key]) for key in sorted(ends))
     return _table(rows, partition=_TEXT, bucket=_INT, start_offset=_INT, end_offset=_INT)
 
 
-def producers(log: Log) -> pa.Table:
-    marks = log.latest()[1].producers
+def producers(store: TableStore) -> pa.Table:
+    marks = store.latest()[1].producers
     rows = (
         (
             name,
@@ -171,17 +173,17 @@ def producers(log: Log) -> pa.Table:
     return _table(rows, producer_id=_TEXT, snapshot_id=_INT, rows=_INT, marker=_TEXT)
 
 
-def lag(log: Log) -> pa.Table:
+def lag(store: TableStore) -> pa.Table:
     def rows() -> list[tuple[Any, ...]]:
-        claims, live = read_claims(log), log.latest_files()
+        claims, live = read_claims(store), store.latest_files()
         return [
-            (claim.consumer_id.name, *_place(log, bucket_id), *figures)
+            (claim.consumer_id.name, *_place(store, bucket_id), *figures)
             for claim in claims
-            for bucket_id, *figures in _lags(log, live, claim)
+            for bucket_id, *figures in _lags(store, live, claim)
         ]
 
     return _table(
-        iter(surviving_expiry(log, rows)),
+        iter(surviving_expiry(store, rows)),
         consumer_id=_TEXT,
         partition=_TEXT,
         bucket=_INT,
@@ -192,13 +194,13 @@ def lag(log: Log) -> pa.Table:
     )
 
 
-def consumers(log: Log) -> pa.Table:
+def consumers(store: TableStore) -> pa.Table:
     def rows() -> list[tuple[Any, ...]]:
-        claims, live = read_claims(log), log.latest_files()
-        return [_consumer_row(log, live, claim) for claim in claims]
+        claims, live = read_claims(store), store.latest_files()
+        return [_consumer_row(store, live, claim) for claim in claims]
 
     return _table(
-        iter(surviving_expiry(log, rows)),
+        iter(surviving_expiry(store, rows)),
         consumer_id=_TEXT,
         members=_INT,
         rows_behind=_INT,
@@ -211,16 +213,16 @@ def consumers(log: Log) -> pa.Table:
     )
 
 
-def _consumer_row(log: Log, live: LiveFiles, claim: Claim) -> tuple[Any, ...]:
+def _consumer_row(store: TableStore, live: LiveFiles, claim: ConsumerPin) -> tuple[Any, ...]:
     position, pinned = claim.position, claim.pinned_snapshot
-    lags = list(_lags(log, live, claim))
+    lags = list(_lags(store, live, claim))
     unread = (file for key, offset, end, *_ in lags for file in live.holding(key, offset or 0, end))
-    held_bytes = 0 if log.definition.is_keyed else sum(file.size_bytes for file in unread)
+    held_bytes = 0 if store.definition.is_keyed else sum(file.size_bytes for file in unread)
     if pinned is not None:
-        held_bytes += pinned_bytes(log, pinned, live.snapshot.id)
+        held_bytes += pinned_bytes(store, pinned, live.snapshot.id)
     return (
         claim.consumer_id.name,
-        len(position.members) if position and position.has_live_members(log.runtime.now_ms()) else 0,
+        len(position.members) if position and position.has_live_members(store.runtime.now_ms()) else 0,
         sum(rows for *_, rows, _ in lags),
         max((time for *_, time in lags), default=timedelta()),
         "rows" if pinned is None else "snapshot",
@@ -232,24 +234,24 @@ def _consumer_row(log: Log, live: LiveFiles, claim: Claim) -> tuple[Any, ...]:
 
 
 def _lags(
-    log: Log, live: LiveFiles, claim: Claim
+    store: TableStore, live: LiveFiles, claim: ConsumerPin
 ) -> Iterator[tuple[BucketId, int | None, int, int, timedelta]]:
     """Each bucket's position, end, rows behind, and how long its oldest unconsumed row has waited."""
-    positions, ends, now_ms = claim.offsets(log), log.state(live.snapshot).ends(), log.runtime.now_ms()
+    positions, ends, now_ms = claim.offsets(store), store.state(live.snapshot).ends(), store.runtime.now_ms()
     for bucket_id, end in sorted(ends.items()):
         offset = positions.get(bucket_id, 0)
-        rows = rows_behind(log, bucket_id, offset, end)
-        since_ms = commit_time_of(log, live, bucket_id, offset) if rows else None
+        rows = rows_behind(store, bucket_id, offset, end)
+        since_ms = commit_time_of(store, live, bucket_id, offset) if rows else None
         waited = timedelta(milliseconds=max(0, now_ms - (since_ms or now_ms)))
         yield bucket_id, None if offset < 0 else offset, end, rows, waited
 
 
-def _place(log: Log, bucket_id: BucketId) -> tuple[str, int]:
-    return log.definition.partition_text(bucket_id), bucket_id.bucket
+def _place(store: TableStore, bucket_id: BucketId) -> tuple[str, int]:
+    return store.definition.partition_text(bucket_id), bucket_id.bucket
 
 
-def _late_rows(log: Log, snapshot: Snapshot) -> int | None:
+def _late_rows(store: TableStore, snapshot: Snapshot) -> int | None:
     if STATE_PROPERTY in snapshot.properties:
         with suppress(MissingFileError):
-            return log.stored_state(snapshot).late_rows
+            return store.stored_state(snapshot).late_rows
     return None

@@ -31,7 +31,7 @@ class Adapter:
     """
 
     def __init__(self, writer: Writer, *, keeps_names: bool, adds_columns: bool = False) -> None:
-        self._writer, self._log = writer, writer.log
+        self._writer, self._store = writer, writer.store
         self._keeps_names, self._adds_columns = keeps_names, adds_columns
         self._schema_id = writer.stager.definition.schema.id
         self._ids = dict(writer.stager.definition.schema.field_ids)  # of every name that it has known
@@ -50,7 +50,7 @@ class Adapter:
                     if former[name] is None
                     else f"renamed {former[name]!r}"
                 )
-                _logger.warning("Column %r of %s has been %s.", name, self._log.name, fate)
+                _logger.warning("Column %r of %s has been %s.", name, self._store.name, fate)
             self._former, self._schema_id = former, schema.id
         return stager
 
@@ -65,9 +65,9 @@ class Adapter:
         data = self._inspectable(data)
         names = _names_in(data)
         known = {*self._writer.stager.definition.visible.names, *self._former, KIND_COLUMN}
-        may_skip_look = self._log.storage.remote and self._log.schemas.is_trusted and not looks_afresh
+        may_skip_look = self._store.storage.remote and self._store.schemas.is_trusted and not looks_afresh
         if not may_skip_look or names is None or not known.issuperset(names):
-            self._log.schemas.refresh()
+            self._store.schemas.refresh()
         stager = self.follow()
         if self._former and (names is None or not self._former.keys().isdisjoint(names)):
             data = _relabelled(self._inspectable(data), self._present_names)
@@ -78,7 +78,7 @@ class Adapter:
                 name: _type_of(data, name, limit_bytes) for name in _names_in(data) or () if name not in known
             }
             if new := {name: kind for name, kind in types.items() if kind is not None}:
-                add_columns(self._log, new, {}, exist_ok=True)
+                add_columns(self._store, new, {}, exist_ok=True)
             if len(new) < len(types):  # a column waits for the first value that tells its type
                 data = _relabelled(
                     data,
@@ -95,8 +95,8 @@ class Adapter:
         try:
             yield from pieces
         except InvalidRecordError:
-            if self._log.storage.remote:  # a column may have been widened, which the next call should know
-                self._log.schemas.refresh()
+            if self._store.storage.remote:  # a column may have been widened, which the next call should know
+                self._store.schemas.refresh()
             raise
 
     def _inspectable(self, data: Any) -> Any:

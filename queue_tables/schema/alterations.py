@@ -17,7 +17,7 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
 from queue_tables.core.read.scan import Scan, new_scan
 from queue_tables.errors import (
@@ -36,7 +36,7 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.types import Column, column_from_arrow
 from queue_tables.format.widening import is_widening
-from queue_tables.keyed.keyed_store import KeyedLog
+from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.rewriting import Regrouping
 from queue_tables.keyed.rules import with_counts_as_sums
 from queue_tables.maintenance.maintainer import Maintainer
@@ -61,7 +61,7 @@ class _NoChangeError(QueueTablesError):
 
 
 def add_columns(
-    log: Log, types: Mapping[str, Any], options: Mapping[str, object], *, exist_ok: bool = False
+    store: TableStore, types: Mapping[str, Any], options: Mapping[str, object], *, exist_ok: bool = False
 ) -> None:
     fields = declare_schema(types)
     check_option_values(options)
@@ -89,10 +89,10 @@ def add_columns(
         stored = with_counts_as_sums(stored, [field.name for field in new])
         return replace(schema, columns=columns, highest_field_id=next(ids) - 1, options=stored)
 
-    _commit_schema(log, change)
+    _commit_schema(store, change)
 
 
-def rename_column(log: Log, old: str, new: str) -> None:
+def rename_column(store: TableStore, old: str, new: str) -> None:
     declare_schema({new: int})
 
     def change(draft: Draft) -> TableSchema:
@@ -102,10 +102,10 @@ def rename_column(log: Log, old: str, new: str) -> None:
             _with(schema, replace(column, name=new)), options=with_new_name(schema.options, old, new)
         )
 
-    _commit_schema(log, change)
+    _commit_schema(store, change)
 
 
-def drop_column(log: Log, name: str) -> None:
+def drop_column(store: TableStore, name: str) -> None:
     def change(draft: Draft) -> TableSchema:
         column, schema = _free_column(draft, name, "dropped"), draft.definition.schema
         if len(draft.definition.visible) == 1:
@@ -118,10 +118,10 @@ def drop_column(log: Log, name: str) -> None:
         columns = tuple(other for other in schema.columns if other is not column)
         return replace(schema, columns=columns, options=options_without(schema.options, name))
 
-    _commit_schema(log, change)
+    _commit_schema(store, change)
 
 
-def widen_column(log: Log, name: str, declared: Any) -> None:
+def widen_column(store: TableStore, name: str, declared: Any) -> None:
     new = declare_schema({name: declared}).field(0)
 
     def change(draft: Draft) -> TableSchema:
@@ -133,14 +133,14 @@ def widen_column(log: Log, name: str, declared: Any) -> None:
                 "which does not hold all its values. Add a column of that type instead."
             )
         if (old.type, new.type) == (pa.int64(), pa.float64()):
-            _check_exact_as_doubles(log, draft, name)
+            _check_exact_as_doubles(store, draft, name)
         kind = column.type if old.type == new.type else column_from_arrow(new, itertools.count()).type
         return _with(draft.definition.schema, replace(column, type=replace(kind, nullable=new.nullable)))
 
-    _commit_schema(log, change)
+    _commit_schema(store, change)
 
 
-def set_options(log: Log, options: Mapping[str, object]) -> None:
+def set_options(store: TableStore, options: Mapping[str, object]) -> None:
     check_option_values(options, allow_none=True)
 
     def change(draft: Draft) -> TableSchema:
@@ -149,20 +149,20 @@ def set_options(log: Log, options: Mapping[str, object]) -> None:
         check_fixed_options(schema.options, stored)
         return replace(schema, options=stored)
 
-    _commit_schema(log, change, given=[key for key, value in options.items() if value is not None])
+    _commit_schema(store, change, given=[key for key, value in options.items() if value is not None])
 
 
-def rescale(log: Log, maintainer: Maintainer, buckets: int, *, force: bool) -> None:
-    log.snapshots.refresh()  # the last change may have no file yet
-    buckets, definition = checked_integer("buckets", buckets, 1, MAX_BUCKETS), log.schemas.refresh()
+def rescale(store: TableStore, maintainer: Maintainer, buckets: int, *, force: bool) -> None:
+    store.snapshots.refresh()  # the last change may have no file yet
+    buckets, definition = checked_integer("buckets", buckets, 1, MAX_BUCKETS), store.schemas.refresh()
     if definition.is_dynamic:
-        raise InvalidArgumentError(f"Table {log.name} has dynamic buckets, which grow by themselves.")
+        raise InvalidArgumentError(f"Table {store.name} has dynamic buckets, which grow by themselves.")
 
     def check(state: QueueState) -> None:
         if (
             not force and definition.options.routing != "keyless"
         ):  # or a key's new rows could overtake its old
-            refuse_if_unconsumed(log, state.ends())
+            refuse_if_unconsumed(store, state.ends())
 
     def change(draft: Draft) -> TableSchema:
         schema, most = draft.definition.schema, draft.definition.bucket_limit
@@ -177,34 +177,34 @@ def rescale(log: Log, maintainer: Maintainer, buckets: int, *, force: bool) -> N
             | ({MOST_BUCKETS: str(most)} if most > buckets else {}),
         )
 
-    if not isinstance(log, KeyedLog):
-        return _commit_schema(log, change)
+    if not isinstance(store, KeyedStore):
+        return _commit_schema(store, change)
     if definition.options.buckets == buckets:
         return None  # a commit could meet another number, and change it without moving the rows
-    check(log.latest()[1])  # before the long work too
-    if definition.looks_up_on_write and any(file.level == 0 for file in log.latest_files()):
+    check(store.latest()[1])  # before the long work too
+    if definition.looks_up_on_write and any(file.level == 0 for file in store.latest_files()):
         maintainer.compact(full=True)
     for _ in range(_RESCALE_ATTEMPTS):
         try:
             with maintainer.paused() as on_progress:
-                return _regroup(log, buckets, change, on_progress)
+                return _regroup(store, buckets, change, on_progress)
         except (MergeConflictError, MissingFileError) as error:
             cause: QueueTablesError = error
         except AggregateError as error:  # the newest records do not fit without the older ones
             maintainer.compact(full=True)
             cause = error
     raise CommitFailedError(
-        f"Table {log.name} was not rescaled, as writers kept compacting it meanwhile. Pause them, and try again."
+        f"Table {store.name} was not rescaled, as writers kept compacting it meanwhile. Pause them, and try again."
     ) from cause
 
 
 def _regroup(
-    log: KeyedLog, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
+    store: KeyedStore, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
 ) -> None:
-    deadline = CommitDeadline(log)
-    with Rewrites(log, deadline) as rewrites:
+    deadline = CommitDeadline(store)
+    with Rewrites(store, deadline) as rewrites:
         with deadline.working():
-            regrouping = Regrouping(log, rewrites, buckets, on_progress)
+            regrouping = Regrouping(store, rewrites, buckets, on_progress)
 
         def change_with_files(draft: Draft) -> TableSchema:
             if (schema := change(draft)) is draft.definition.schema:
@@ -213,11 +213,11 @@ def _regroup(
                 regrouping.apply(draft)
             return schema
 
-        _commit_schema(log, change_with_files, deadline=deadline)
+        _commit_schema(store, change_with_files, deadline=deadline)
 
 
 def _commit_schema(
-    log: Log,
+    store: TableStore,
     change: Callable[[Draft], TableSchema],
     given: Iterable[str] = (),
     deadline: CommitDeadline | None = None,
@@ -227,43 +227,43 @@ def _commit_schema(
             raise _NoChangeError
         check_schema(schema, given)
         draft.next_schema = replace(schema, id=schema.id + 1, time_ms=draft.time_ms)
-        return _gives_records_another_meaning(log, draft.definition.schema, schema)
+        return _gives_records_another_meaning(store, draft.definition.schema, schema)
 
-    log.schemas.refresh()
+    store.schemas.refresh()
     try:
-        snapshot_id, must_reach_writers = commit(log, announce, deadline)
+        snapshot_id, must_reach_writers = commit(store, announce, deadline)
     except _NoChangeError:
         return
-    _store_schema_file(log, snapshot_id)
+    _store_schema_file(store, snapshot_id)
     if must_reach_writers:
-        log.runtime.sleep(log.schemas.trusted_seconds)
+        store.runtime.sleep(store.schemas.trusted_seconds)
 
 
-def _gives_records_another_meaning(log: Log, old: TableSchema, new: TableSchema) -> bool:
+def _gives_records_another_meaning(store: TableStore, old: TableSchema, new: TableSchema) -> bool:
     """Whether a column gets another type, or a name that an earlier column had."""
     for column in new.columns:
         before = old.columns_by_id.get(column.id)
         if before is not None and before.type != column.type:
             return True
         if before is None or before.name != column.name:
-            ids = {log.schemas.get(one).field_ids.get(column.name) for one in range(old.id + 1)}
+            ids = {store.schemas.get(one).field_ids.get(column.name) for one in range(old.id + 1)}
             if ids - {None, column.id}:
                 return True
     return False
 
 
-def _store_schema_file(log: Log, snapshot_id: int) -> None:
+def _store_schema_file(store: TableStore, snapshot_id: int) -> None:
     """Whoever opens the table goes by that file, so a change is not reported as made before it exists."""
-    deadline = Deadline(log.runtime)
+    deadline = Deadline(store.runtime)
     while True:
         try:
-            if snapshot := log.snapshots.get(snapshot_id):  # or its successor has written the file
-                log.schemas.store_announced(snapshot)
+            if snapshot := store.snapshots.get(snapshot_id):  # or its successor has written the file
+                store.schemas.store_announced(snapshot)
             return
         except StorageError as error:
             if not (error.retriable and deadline.remaining):
                 raise CommitUnknownError(
-                    f"The change to {log.name} is committed, but may not show before its next commit. {error}"
+                    f"The change to {store.name} is committed, but may not show before its next commit. {error}"
                 ) from error
             deadline.back_off()
 
@@ -287,15 +287,17 @@ def _check_name_is_free(draft: Draft, name: str, but_for: str | None = None) -> 
             )
 
 
-def _check_exact_as_doubles(log: Log, draft: Draft, name: str) -> None:
+def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
     beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
-    may_round = any(map(Scan(log, draft.definition, [name], beyond).may_match, _readable_files(log, draft)))
-    rule = log.rules.fields.get(name) if isinstance(log, KeyedLog) else None
+    may_round = any(
+        map(Scan(store, draft.definition, [name], beyond).may_match, _readable_files(store, draft))
+    )
+    rule = store.rules.fields.get(name) if isinstance(store, KeyedStore) else None
     if (
         not may_round and rule is not None and rule.function in ("sum", "product")
     ):  # no file need hold the result
-        merged = new_scan(log, draft.definition, [name], beyond)
-        may_round = any(merged.batches(merged.plan(log.files(draft.parent))))
+        merged = new_scan(store, draft.definition, [name], beyond)
+        may_round = any(merged.batches(merged.plan(store.files(draft.parent))))
     if may_round:
         scale = (
             0 if rule is not None and rule.function == "product" else 18
@@ -307,19 +309,19 @@ def _check_exact_as_doubles(log: Log, draft: Draft, name: str) -> None:
         )
 
 
-def _readable_files(log: Log, draft: Draft) -> Iterator[DataFile]:
+def _readable_files(store: TableStore, draft: Draft) -> Iterator[DataFile]:
     """Those that a read, a rollback or `changes` can meet under the newest schema: of any snapshot or tag."""
-    yield from log.files(draft.parent)
-    earliest_id = log.snapshots.earliest_id()
+    yield from store.files(draft.parent)
+    earliest_id = store.snapshots.earliest_id()
     for snapshot_id in range(earliest_id, draft.id):
-        if snapshot := log.snapshots.get(snapshot_id):
+        if snapshot := store.snapshots.get(snapshot_id):
             with suppress(MissingFileError):  # it has expired
-                yield from (entry.file for entry in log.manifests.changelog(snapshot))
-                delta = log.manifests.delta(snapshot)
+                yield from (entry.file for entry in store.manifests.changelog(snapshot))
+                delta = store.manifests.delta(snapshot)
                 yield from (entry.file for entry in delta if snapshot_id > earliest_id or not entry.is_delete)
-    for tag in read_tags(log):  # last, as a snapshot that expired meanwhile may have been tagged first
+    for tag in read_tags(store):  # last, as a snapshot that expired meanwhile may have been tagged first
         try:
-            yield from log.files(tag.snapshot)
+            yield from store.files(tag.snapshot)
         except MissingFileError:
-            if read_tag(log, tag.name) == tag:  # or it has been deleted meanwhile
+            if read_tag(store, tag.name) == tag:  # or it has been deleted meanwhile
                 raise

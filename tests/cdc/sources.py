@@ -9,7 +9,7 @@ import pytest
 
 from producers.cdc import sync
 from producers.cdc._mirror import Mirror
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.cli.running import wait_until
 from tests.support.databases import USER, new_name
 
@@ -56,7 +56,7 @@ class Source:
     def marker(self, name):
         if f"{self.name}.{name}" not in self.catalog.tables():
             return {}
-        mark = log_of(self.table(name)).latest()[1].producers.get("sync")
+        mark = store_of(self.table(name)).latest()[1].producers.get("sync")
         return (mark and mark.marker) or {}
 
     def store_marker(self, name, marker):

@@ -28,7 +28,7 @@ from producers import Producer
 from queue_tables import Catalog, __version__
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.runtime import Runtime
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.compatibility.gateway_scenario import (
     PAYMENT_COUNT,
     PAYMENTS,
@@ -83,7 +83,7 @@ async def first_orders(catalog):
     orders.expire_snapshots(retain=1)
     await consume(orders, "billing")
     await consume(orders, "archive", count=0, pin="rows")
-    GroupMember(log_of(orders), "crashed", 0.3, None, 30).join("earliest", "rows")  # and never leaves
+    GroupMember(store_of(orders), "crashed", 0.3, None, 30).join("earliest", "rows")  # and never leaves
 
 
 async def invoices(catalog, scratch):
@@ -177,7 +177,7 @@ async def gateway_tables(catalog, folder):
         (folder / POSITION_FILE).write_text((await api.get(PAYMENTS, max_records=3))["position"])
     payments.compact(full=True)
     payments.expire_snapshots(retain=1)
-    assert log_of(payments).storage.names("queue/receipts")
+    assert store_of(payments).storage.names("queue/receipts")
 
     catalog.create_topic("visits", buckets=2)
     with kafka_client(catalog) as wire:

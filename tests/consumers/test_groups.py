@@ -8,7 +8,7 @@ from consumers import Consumer
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.errors import FencedError
 from queue_tables.runtime import Runtime
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.consumers.helpers import (
     PATIENCE_SECONDS,
     StallingDisk,
@@ -153,13 +153,13 @@ async def test_a_stalled_owner_is_fenced_whatever_its_clock_says(catalog, hours)
 
 async def test_the_store_refuses_the_offsets_of_a_stale_lease(any_catalog):
     table = numbers(any_catalog, rows=100)
-    silent = GroupMember(log_of(table), "billing", 0.1, None, PATIENCE_SECONDS)
+    silent = GroupMember(store_of(table), "billing", 0.1, None, PATIENCE_SECONDS)
     epochs = silent.join("earliest", "snapshot").epochs
     async with member(table) as successor:
         await take(successor, 50)
 
     for _ in range(2):  # the second time it holds the bucket again, under a new epoch
-        silent.offer({log_of(table).definition.bucket_id(0, None): 10}, epochs)
+        silent.offer({store_of(table).definition.bucket_id(0, None): 10}, epochs)
         assert silent.flush().epochs[0] > epochs[0]
         assert committed(table) == {0: 50}
 

@@ -4,13 +4,13 @@ from itertools import combinations
 
 import pytest
 
-from queue_tables.core.groups.group_state import Member, Position
+from queue_tables.core.groups.group_state import GroupState, Member
 
 
 def group_histories(seed, *, with_fixed):
     """Pairs of positions, before and after some members have come or gone."""
     chance = random.Random(seed)
-    buckets, position = chance.randint(1, 24), Position()
+    buckets, position = chance.randint(1, 24), GroupState()
     for step in range(40):
         members = {name: one for name, one in position.members.items() if chance.random() > 0.2}
         for index in range(chance.randint(0, 2)):
@@ -55,4 +55,4 @@ def test_fixed_buckets_go_to_who_asks_and_a_lease_passes_only_from_a_member_that
                 if earlier and earlier.member in after.members
                 else lease.epoch > before.epoch
             )
-        assert Position.decode(after.encode(), "position") == after
+        assert GroupState.decode(after.encode(), "position") == after

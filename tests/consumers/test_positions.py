@@ -17,7 +17,7 @@ from queue_tables.errors import (
     QueueTablesError,
 )
 from queue_tables.storage.disk import Disk
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.consumers.helpers import (
     PATIENCE_SECONDS,
     StallingDisk,
@@ -34,7 +34,7 @@ from tests.consumers.helpers import (
 
 
 def paimon_pin(table):
-    data = log_of(table).storage.read("consumer/consumer-billing")
+    data = store_of(table).storage.read("consumer/consumer-billing")
     return data and json.loads(data)
 
 
@@ -170,7 +170,7 @@ async def test_the_pin_follows_a_member_that_undoes_what_another_committed(catal
 async def test_an_id_goes_on_where_paimons_reader_stopped(catalog):
     table = numbers(catalog, rows=2)
     append(table, 2)
-    log_of(table).storage.replace("consumer/consumer-billing", b'{"nextSnapshot" : 2}', durable=True)
+    store_of(table).storage.replace("consumer/consumer-billing", b'{"nextSnapshot" : 2}', durable=True)
 
     assert offsets_of(await rest_of(table)) == [2, 3]
 
@@ -179,7 +179,7 @@ async def test_an_id_whose_pin_from_paimon_has_expired_can_be_reset(catalog):
     table = numbers(catalog, rows=2)
     append(table, 2)
     table.expire_snapshots(retain=1)
-    log_of(table).storage.replace("consumer/consumer-billing", b'{"nextSnapshot" : 1}', durable=True)
+    store_of(table).storage.replace("consumer/consumer-billing", b'{"nextSnapshot" : 1}', durable=True)
     with pytest.raises(NotFoundError):
         await rest_of(table)
 

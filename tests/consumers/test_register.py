@@ -1,8 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from queue_tables.core.metadata.versioned_document import Register
+from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.runtime import Deadline, Runtime
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.consumers.helpers import PATIENCE_SECONDS, numbers
 
 
@@ -15,26 +15,26 @@ def add(register, name):
 
 
 def test_racing_changes_are_all_kept_in_a_few_files(any_catalog):
-    storage = log_of(numbers(any_catalog)).storage
+    storage = store_of(numbers(any_catalog)).storage
 
     def add_ten(worker):
-        register = Register(storage, "queue/names")
+        register = VersionedDocument(storage, "queue/names")
         for index in range(10):
             add(register, f"{worker}-{index}")
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(add_ten, range(4)))
 
-    assert len(Register(storage, "queue/names").refresh().split()) == 40
+    assert len(VersionedDocument(storage, "queue/names").refresh().split()) == 40
     assert len(storage.names("queue/names")) < 20
 
 
 def test_a_change_is_kept_however_far_behind_its_writer_was(catalog):
-    storage = log_of(numbers(catalog)).storage
-    fast, sleepers = Register(storage, "queue/names"), []
+    storage = store_of(numbers(catalog)).storage
+    fast, sleepers = VersionedDocument(storage, "queue/names"), []
     for index in range(30):
         add(fast, f"fast-{index}")
-        sleepers.append(Register(storage, "queue/names"))
+        sleepers.append(VersionedDocument(storage, "queue/names"))
         sleepers[-1].refresh()
 
     for index, sleeper in enumerate(reversed(sleepers)):

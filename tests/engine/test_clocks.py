@@ -8,7 +8,7 @@ from consumers import Consumer
 from producers import Producer
 from queue_tables import NotFoundError
 from queue_tables.core.write.writer import Writer
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from queue_tables.times import to_datetime
 from tests.engine.harness import (
     PATIENCE_SECONDS,
@@ -123,13 +123,13 @@ def test_two_writers_whose_clocks_disagree_keep_the_times_in_order_and_the_state
 
     committed = writers[1].snapshots()["committed_at"].to_pylist()
     assert committed == sorted(committed)
-    assert len(log_of(table).latest()[1].clock_steps) <= 4
+    assert len(store_of(table).latest()[1].clock_steps) <= 4
 
 
 def test_an_orphan_from_a_fast_clock_does_not_stop_later_commits(table, clock):
     write_each(table, [0])
     clock.advance(days=365)
-    stager = Writer(log_of(table)).stager
+    stager = Writer(store_of(table)).stager
     stager.write_out(stager.stage(stager.conform([{"n": -1}])))
     assert table.remove_orphans(0) == 1
     clock.advance(days=-365)

@@ -10,7 +10,7 @@ import pytest
 from queue_tables import Catalog, NotFoundError
 from queue_tables.core.commit.draft import Draft
 from queue_tables.storage.s3 import S3Storage
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import WRITE_ONLY, WatchedDisk, another_handle, numbers, snapshot_ids, write_each
 
 
@@ -98,7 +98,7 @@ def test_an_old_handle_is_never_given_the_new_tables_snapshots(catalog):
     write_each(create_again(catalog), range(10, 15))
 
     with pytest.raises(NotFoundError, match="dropped"):
-        log_of(old).snapshots.peek(1)
+        store_of(old).snapshots.peek(1)
     with pytest.raises(NotFoundError, match="dropped"):
         numbers(old)
 
@@ -111,15 +111,15 @@ def test_an_old_handle_does_not_give_the_new_table_its_columns(any_catalog):
     with pytest.raises(NotFoundError, match="dropped"):
         old.write({"n": -1})
 
-    assert log_of(new).storage.names("schema") == ["schema-0"]
+    assert store_of(new).storage.names("schema") == ["schema-0"]
 
 
 def test_a_new_table_passes_over_a_stray_schema_and_then_replaces_it(any_catalog):
     old = create(any_catalog)
     old.add_column("note", str)
-    stray = log_of(old).storage.read("schema/schema-1")
+    stray = store_of(old).storage.read("schema/schema-1")
     new = create_again(any_catalog)
-    log_of(new).storage.create("schema/schema-1", stray)
+    store_of(new).storage.create("schema/schema-1", stray)
 
     assert any_catalog.table("numbers").schema.names == ["n"]
     new.add_column("price", int)

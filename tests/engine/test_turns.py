@@ -8,7 +8,7 @@ import pytest
 
 from queue_tables import CommitUnknownError
 from queue_tables.format import manifest
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import WatchedDisk, another_handle, numbers, snapshot_ids, write_each
 
 
@@ -19,7 +19,7 @@ def gate(table):
     folder = Path(table.location, "queue/gate")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "v1-ticket-1-dead").touch()
-    log_of(table).snapshots.gate.look()
+    store_of(table).snapshots.gate.look()
     return folder
 
 

@@ -10,11 +10,11 @@ from functools import cache
 from queue_cli import _arguments as cli
 from queue_gateway.http import _positions as http
 from queue_tables import Catalog
-from queue_tables.core.groups.group_state import Lease, Member, Position
+from queue_tables.core.groups.group_state import GroupState, Lease, Member
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.documents import encode_document
 from queue_tables.core.read.search import checked_start, offsets_at
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from spark_source._checkpoint import Checkpoint
 from spark_source._options import Options
 from tests.fuzz.inputs import damaged_bytes, damaged_file, damaged_json, damaged_text, outcome
@@ -37,37 +37,39 @@ def _table():
         "fuzzed", {"id": int, "day": str}, primary_key=["id", "day"], partition_by="day", buckets=2
     )
     table.write([{"id": 1, "day": "monday"}])
-    return log_of(table), folder
+    return store_of(table), folder
 
 
-def _offsets(random, log):
+def _offsets(random, store):
     places = [
-        log.definition.bucket_id(0, {"day": "a long name of a day"}),
-        log.definition.bucket_id(1, {"day": ""}),
+        store.definition.bucket_id(0, {"day": "a long name of a day"}),
+        store.definition.bucket_id(1, {"day": ""}),
     ]
     return {place: random.choice([1, 2**40, InitialPosition(1, 5).offset]) for place in places}
 
 
-def _stored(random, log):
+def _stored(random, store):
     members = {"a": Member(3, 10_000, None), "b": Member(1, 500, (1,))}
-    position = Position(_offsets(random, log), members=members, plan={0: "a"}, leases={0: Lease("a", 1)})
+    position = GroupState(_offsets(random, store), members=members, plan={0: "a"}, leases={0: Lease("a", 1)})
     data = position.encode()
-    assert Position.decode(data, "position") == position
+    assert GroupState.decode(data, "position") == position
     if random.random() < 0.3:
         data = damaged_file(random, data)
     else:  # with a checksum that fits
         data = encode_document(damaged_json(random, json.loads(data)["body"]))
-    if (read := outcome(Position.decode, data, "position")) is not None:
-        assert Position.decode(read.encode(), "position") == read
+    if (read := outcome(GroupState.decode, data, "position")) is not None:
+        assert GroupState.decode(read.encode(), "position") == read
         assert read.pin in ("snapshot", "rows")
         assert all(type(number) is int for number in (read.next_snapshot, read.generation, read.epoch))
         read.has_live_members(now_ms=0)
         read.regrouped({**read.members, "new": Member(0, 1, None)}, buckets=4)
 
 
-def _over_http(random, log):
-    position = http.ReadPosition(log.schemas.identity, _offsets(random, log), [0, 1], "day=a", ("billing", 3))
-    assert http.ReadPosition.decode(position.text, log) == position
+def _over_http(random, store):
+    position = http.ReadPosition(
+        store.schemas.identity, _offsets(random, store), [0, 1], "day=a", ("billing", 3)
+    )
+    assert http.ReadPosition.decode(position.text, store) == position
     version, packed = position.text[0], base64.urlsafe_b64decode(position.text[1:] + "==")
     packed = random.choice(
         [damaged_bytes(random, packed), zlib.compress(damaged_file(random, zlib.decompress(packed)))]
@@ -75,30 +77,32 @@ def _over_http(random, log):
     text = random.choice(
         [damaged_text(random, position.text), version + base64.urlsafe_b64encode(packed).decode()]
     )
-    if (read := outcome(http.ReadPosition.decode, text, log)) is not None:
+    if (read := outcome(http.ReadPosition.decode, text, store)) is not None:
         for place in read.offsets:
-            read.selects(log.definition, place)
+            read.selects(store.definition, place)
 
 
-def _in_a_checkpoint(random, log):
-    checkpoint = Checkpoint(_offsets(random, log), random.choice([None, _offsets(random, log)]))
-    decoded = Checkpoint.decode(log, checkpoint.encode(log))
+def _in_a_checkpoint(random, store):
+    checkpoint = Checkpoint(_offsets(random, store), random.choice([None, _offsets(random, store)]))
+    decoded = Checkpoint.decode(store, checkpoint.encode(store))
     assert (decoded.offsets, decoded.began_at) == (checkpoint.offsets, checkpoint.began_at)
-    if (read := outcome(Checkpoint.decode, log, damaged_json(random, checkpoint.encode(log)))) is not None:
-        read.encode(log)
+    if (
+        read := outcome(Checkpoint.decode, store, damaged_json(random, checkpoint.encode(store)))
+    ) is not None:
+        read.encode(store)
 
 
-def _as_typed(random, log):
+def _as_typed(random, store):
     text = damaged_text(random, random.choice(_POINTS))
     starts = [outcome(http.parse_start, "start", text), outcome(cli.parse_start, "--start", text)]
     if options := outcome(Options, dict.fromkeys(random.sample(_SPARK_POINTS, random.randint(1, 2)), text)):
         outcome(lambda: options.changes)
         starts.append(outcome(lambda: options.start))
         if (moment := outcome(lambda: options.moment)) is not None:
-            outcome(moment.find, log)
+            outcome(moment.find, store)
     for start in filter(None, starts):
         assert start in ("earliest", "latest") or isinstance(start, int | datetime)
-        outcome(lambda start=start: offsets_at(log, checked_start("start", start)))
+        outcome(lambda start=start: offsets_at(store, checked_start("start", start)))
 
 
 def try_one(random):

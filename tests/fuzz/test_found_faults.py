@@ -6,7 +6,7 @@ import math
 import pytest
 
 from queue_tables import CorruptFileError, InvalidArgumentError
-from queue_tables.core.groups.group_state import Member, Position
+from queue_tables.core.groups.group_state import GroupState, Member
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.format.declare import declare_schema
@@ -56,14 +56,14 @@ def test_an_option_that_cannot_be_stored_as_text_is_refused(catalog, options):
     ],
 )
 def test_a_position_with_a_value_of_the_wrong_kind_is_reported_as_damage(change):
-    data = encode_document(json.loads(Position().encode())["body"] | change)
+    data = encode_document(json.loads(GroupState().encode())["body"] | change)
 
     with pytest.raises(CorruptFileError, match="billing/1"):
-        Position.decode(data, "billing/1")
+        GroupState.decode(data, "billing/1")
 
 
 def test_a_member_without_a_name_gets_its_share():
-    assert Position().regrouped({"": Member(0, 1, None)}, buckets=2).plan == {0: "", 1: ""}
+    assert GroupState().regrouped({"": Member(0, 1, None)}, buckets=2).plan == {0: "", 1: ""}
 
 
 def test_a_count_without_end_is_reported_as_damage():

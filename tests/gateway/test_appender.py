@@ -12,7 +12,7 @@ from queue_gateway._appended import Appended
 from queue_gateway._appender import Appender
 from queue_gateway._errors import OverloadedError
 from queue_tables import CommitFailedError, InvalidArgumentError, InvalidRecordError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.gateway.client import rows, stored_ids, submit_records
 from tests.producers.faults import MovableClock, catalog_with
 
@@ -44,7 +44,7 @@ class Sequence:
 
 
 def appender_of(catalog, **settings):
-    return Appender(log_of(catalog.table("orders")), **settings)
+    return Appender(store_of(catalog.table("orders")), **settings)
 
 
 def submit(appender, *ids, **more):
@@ -154,7 +154,7 @@ async def test_receipts_stay_few_files_and_outlive_snapshots_and_clean_up(catalo
 
     assert [(one.is_duplicate, one.runs[0].offset) for one in again] == [(True, n) for n in range(400)]
     assert 0 < len(receipt_files(orders)) < 16
-    assert len(log_of(orders).snapshots.refresh().to_json()) < 4000
+    assert len(store_of(orders).snapshots.refresh().to_json()) < 4000
 
 
 @pytest.mark.parametrize("limit", ["age", "size"])
@@ -192,7 +192,7 @@ async def test_no_receipt_is_forgotten_because_a_clock_was_wrong_by_years(tmp_pa
 @pytest.mark.parametrize("primary_key", [None, "id"])
 async def test_rows_conformed_before_a_schema_change_are_stored_or_fail_alone(catalog, primary_key):
     table = catalog.create_table("orders", {"id": int}, primary_key=primary_key)
-    appender, noted = Appender(log_of(table)), {"id": 2, "note": "x"}
+    appender, noted = Appender(store_of(table)), {"id": 2, "note": "x"}
     early = submit(appender, 1)
     table.add_column("note", str)
     await asyncio.gather(early, submit_records(appender, noted))
@@ -210,7 +210,7 @@ async def test_a_listener_that_fails_leaves_no_request_unanswered(orders, disk, 
     def fail(*_):
         raise RuntimeError("can't start new thread")
 
-    appender = Appender(log_of(orders), fail)
+    appender = Appender(store_of(orders), fail)
     with disk.hanging("link", "snapshot-") as fault:
         first = submit(appender, 1)
         await fault.reached()
@@ -248,7 +248,7 @@ async def test_a_closed_appender_no_longer_holds_the_watermark_back(catalog):
 @pytest.mark.parametrize("is_known", [True, False])
 async def test_a_request_for_a_bucket_that_a_rescale_removed_fails_alone(tmp_path, catalog, is_known):
     table = catalog.create_table("orders", {"id": int}, buckets=4)
-    appender = Appender(log_of(table))
+    appender = Appender(store_of(table))
     requests = [submit(appender, bucket, buckets=np.array([bucket])) for bucket in (0, 3, 1)]
     (table if is_known else catalog_with(tmp_path).table("orders")).rescale(2)
 

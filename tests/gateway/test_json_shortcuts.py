@@ -14,7 +14,7 @@ from queue_tables.core.read.row_source import Chunk
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.rows.json_text import json_lines, plain_rows
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 SCHEMA = pa.schema(
     {
@@ -139,7 +139,7 @@ def test_one_request_s_dates_do_not_settle_the_order_of_another_s():
 
 def test_records_are_spelled_as_qtab_spells_them(catalog):
     schema = pa.schema({'a "name"': pa.int64(), "s": pa.string(), "x": pa.float64(), "b": pa.bool_()})
-    definition = log_of(catalog.create_table("orders", schema)).definition
+    definition = store_of(catalog.create_table("orders", schema)).definition
     texts = st.text() | st.text("aé😀") | st.sampled_from(["\x7f", "\x85", "\u2028", "\\"])
     values = st.integers(-(2**63), 2**63 - 1), texts, st.floats(), st.booleans()
 

@@ -12,7 +12,7 @@ import pytest
 
 from queue_gateway._appender import Appender
 from queue_gateway.http import _decoder
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.gateway.client import (
     ARROW,
     JSON,
@@ -163,7 +163,7 @@ async def test_a_server_that_holds_too_many_bodies_gives_503(catalog, orders):
 async def test_a_client_that_leaves_keeps_its_turn_until_its_large_body_is_decoded(orders, monkeypatch):
     decoder, appender, body = (
         _decoder.Decoder(),
-        Appender(log_of(orders)),
+        Appender(store_of(orders)),
         arrow_stream(pa.table({"id": [1]})),
     )
     begun, may_end = asyncio.Queue(), asyncio.Event()

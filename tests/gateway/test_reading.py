@@ -6,7 +6,7 @@ import pytest
 from consumers import Consumer
 from queue_gateway.http._positions import ReadPosition
 from queue_tables.format.manifest import BucketId
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.gateway.client import ORDERS, RECORDS, ids_in, rows, served
 from tests.producers.faults import MovableClock, catalog_with, until
 
@@ -89,7 +89,7 @@ async def test_a_position_from_a_newer_server_is_refused_as_such(api, orders):
 
 async def test_a_position_with_a_partition_that_does_not_fit_the_table_is_refused(api, catalog):
     table = catalog.create_table("orders", {"id": int, "day": str}, partition_by="day")
-    forged = ReadPosition(log_of(table).schemas.identity, {BucketId(b"short", 0): 1}, None, "day=mon", None)
+    forged = ReadPosition(store_of(table).schemas.identity, {BucketId(b"short", 0): 1}, None, "day=mon", None)
 
     assert (await api.get(RECORDS, position=forged.text)).status == 400
 

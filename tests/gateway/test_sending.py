@@ -12,7 +12,7 @@ from queue_gateway import _tables
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.gateway.client import ARROW, JSON, LINES, RECORDS, arrow_stream, ids_in, rows, served, stored_ids
 from tests.producers.faults import until
 
@@ -260,8 +260,10 @@ async def test_a_bucket_that_another_process_adds_can_be_used_at_once(api, order
 
 
 async def test_idempotency_keys_from_a_newer_version_are_refused(api, orders):
-    log = log_of(orders)
-    Writer(log, "gateway-receipts").commit(Staged(), CommitDeadline(log), prepare=lambda _: {"version": 2})
+    store = store_of(orders)
+    Writer(store, "gateway-receipts").commit(
+        Staged(), CommitDeadline(store), prepare=lambda _: {"version": 2}
+    )
 
     reply = await api.post(RECORDS, rows(1), {"Idempotency-Key": "a"})
 

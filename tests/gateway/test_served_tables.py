@@ -11,7 +11,7 @@ from queue_gateway._upkeep import visit_every_table
 from queue_tables import NotFoundError
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.gateway.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
 from tests.producers.faults import until
 
@@ -31,7 +31,11 @@ def lack_threads(*_):
 
 async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monkeypatch):
     async with served_tables(catalog) as tables:
-        feed, storage, watches = await tables.feed("orders"), log_of(await tables.table("orders")).storage, []
+        feed, storage, watches = (
+            await tables.feed("orders"),
+            store_of(await tables.table("orders")).storage,
+            [],
+        )
         watch = storage.watch
         monkeypatch.setattr(storage, "watch", lambda *given: watches.append(given) or watch(*given))
         waiting = asyncio.gather(*[feed.after(0, 60) for _ in range(200)])
@@ -44,7 +48,7 @@ async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monk
 
 
 async def test_blocks_beyond_the_budget_are_dropped_and_read_again(orders):
-    feed, blocks = Feed(log_of(orders), BlockBudget(40_000)), []
+    feed, blocks = Feed(store_of(orders), BlockBudget(40_000)), []
     for offset in range(5):
         orders.write(rows(offset))
         head = await feed.latest()
@@ -100,10 +104,10 @@ async def test_a_table_that_is_created_while_upkeep_lists_the_others_keeps_its_a
 
 @pytest.mark.parametrize("step", ["watch", "poll"])
 async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(orders, monkeypatch, step):
-    log = log_of(orders)
-    feed = Feed(log, BlockBudget())
+    store = store_of(orders)
+    feed = Feed(store, BlockBudget())
     with monkeypatch.context() as patch:
-        patch.setattr(log.storage if step == "watch" else log.snapshots, step, lack_threads)
+        patch.setattr(store.storage if step == "watch" else store.snapshots, step, lack_threads)
         with pytest.raises(RuntimeError, match="new thread"):
             await feed.after(0, 60)
 
@@ -163,9 +167,9 @@ async def test_a_served_table_is_merged_in_the_background(api, orders):
 
 
 async def test_tables_that_nobody_asks_for_are_maintained_and_dropped_ones_let_go(api, catalog, orders):
-    writer = Writer(log_of(orders))  # which does no maintenance
+    writer = Writer(store_of(orders))  # which does no maintenance
     for number in range(40):
-        writer.commit(writer.stager.stage(writer.stager.conform(rows(number))), CommitDeadline(writer.log))
+        writer.commit(writer.stager.stage(writer.stager.conform(rows(number))), CommitDeadline(writer.store))
     await api.tables.table(catalog.create_table("gone", {"id": int}).name)
     catalog.drop_table("gone")
 

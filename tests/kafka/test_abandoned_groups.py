@@ -6,14 +6,15 @@ from unittest.mock import Mock
 import pytest
 
 from consumers import Consumer
-from queue_gateway.kafka import _abandoned, _seats
+from queue_gateway.kafka import _abandoned
+from queue_gateway.kafka import _group_lease
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._positions import GroupPosition, noted_names
 from queue_tables import StorageError
 from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.metadata.versioned_document import Register
+from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.runtime import Deadline
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.kafka.serving import wait_until
 
 
@@ -51,7 +52,7 @@ def test_only_a_group_that_never_committed_is_deleted_after_its_gateway_dies(
     for name in ("unused", "adopted"):
         wire.become_sole_member(name, "t")
     with monkeypatch.context() as patch:
-        patch.setattr(_seats.Seat, "_leave", lambda _: None)
+        patch.setattr(_group_lease.GroupLease, "_leave", lambda _: None)
         doomed.close()
     asyncio.run(use_from_python())
     member = (wire := connect(serve())).become_sole_member("alive", "t")
@@ -80,7 +81,7 @@ def test_a_group_whose_gateway_dies_just_after_creating_its_id_is_deleted(
     with monkeypatch.context() as patch:
         patch.setattr(ConsumerId, "open", open_and_die)
         with pytest.raises(StorageError):
-            GroupPosition(log_of(topic), "g").create_if_missing()
+            GroupPosition(store_of(topic), "g").create_if_missing()
     assert (len(topic.consumers()), wire.committed("g", "t")) == (1, (-1, ""))
 
     sweep_at_once(serve, monkeypatch)
@@ -104,14 +105,14 @@ def test_a_group_whose_gateway_dies_while_releasing_its_id_is_deleted(serve, con
 def test_notes_that_a_dead_gateway_left_do_not_fit_an_id_that_another_client_creates(
     wire, topic, monkeypatch
 ):
-    log = log_of(topic)
+    store = store_of(topic)
     with monkeypatch.context() as patch:
         patch.setattr(ConsumerId, "_anchored", Mock(side_effect=StorageError("The gateway is gone.")))
         with pytest.raises(StorageError):
-            GroupPosition(log, "g").create_if_missing()
-    assert (noted_names(log), len(topic.consumers())) == (["g"], 0)
+            GroupPosition(store, "g").create_if_missing()
+    assert (noted_names(store), len(topic.consumers())) == (["g"], 0)
 
-    ConsumerId(log, "g").open("earliest", "snapshot", lambda same: same, Deadline(log.runtime))
+    ConsumerId(store, "g").open("earliest", "snapshot", lambda same: same, Deadline(store.runtime))
 
     assert wire.committed("g", "t") == (0, "")
 
@@ -132,9 +133,9 @@ def test_no_pin_file_outlives_a_deleted_id_if_its_gateway_dies_at_once(serve, co
         if b'"is_deleted":true' in register.value:
             raise StorageError("The gateway is gone.")
 
-    update, doomed = Register.update, serve()
+    update, doomed = VersionedDocument.update, serve()
     connect(doomed).become_sole_member("g", "t")
-    monkeypatch.setattr(Register, "update", update_and_die)
+    monkeypatch.setattr(VersionedDocument, "update", update_and_die)
 
     doomed.close()
 

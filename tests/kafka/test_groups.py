@@ -6,7 +6,8 @@ import pytest
 from kio.schema.errors import ErrorCode
 
 from consumers import Consumer
-from queue_gateway.kafka import _group, _seats
+from queue_gateway.kafka import _group
+from queue_gateway.kafka import _group_lease as _seats
 from queue_gateway.kafka._apis import Api
 from queue_tables import InvalidArgumentError, StorageError
 from tests.kafka.serving import wait_until

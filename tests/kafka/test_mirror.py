@@ -12,7 +12,7 @@ from queue_tables import Catalog
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.cli.running import Qtab, finish
 from tests.kafka.serving import wait_until
 
@@ -218,9 +218,9 @@ def test_a_position_from_a_newer_version_is_refused_and_left_as_it_is(qtab, url,
     fill(remote.create_topic("t"), 0, 3)
     copied(qtab, url, "copy")
     copy = catalog.table("copy")
-    [stored], log = copy.producers().to_pylist(), log_of(copy)
+    [stored], store = copy.producers().to_pylist(), store_of(copy)
     newer = {**json.loads(stored["marker"]), "version": 2}
-    Writer(log, stored["producer_id"]).commit(Staged(), CommitDeadline(log), prepare=lambda _: newer)
+    Writer(store, stored["producer_id"]).commit(Staged(), CommitDeadline(store), prepare=lambda _: newer)
     snapshots = copy.snapshots()
 
     assert "Upgrade queue_tables" in qtab.error("mirror", url, "copy")

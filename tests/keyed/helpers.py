@@ -7,7 +7,7 @@ import pyarrow as pa
 from queue_tables.errors import MergeConflictError
 from queue_tables.keyed import compaction
 from queue_tables.rows import to_dicts
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 LOOKUP = {"changelog-producer": "lookup"}
 SUM = {"merge-engine": "aggregation", "fields.v.aggregate-function": "sum"}
@@ -43,20 +43,20 @@ def changes(table, start=0):
 
 def begin_compaction(table, random):
     """Merge some neighbouring runs of each bucket, and return the function that commits the result."""
-    log = log_of(table)
+    store = store_of(table)
 
     def choose(runs, _):
         start = random.randrange(len(runs)) if runs else 0
         return range(start, min(len(runs), start + random.randint(2, 5)))
 
     plans = [
-        compaction._plan(log, files, choose) for _, files in sorted(log.latest_files().by_bucket.items())
+        compaction._plan(store, files, choose) for _, files in sorted(store.latest_files().by_bucket.items())
     ]
-    results = [compaction.compact(log, plan) for plan in plans if plan]
+    results = [compaction.compact(store, plan) for plan in plans if plan]
 
     def finish():
         with suppress(MergeConflictError):
-            compaction.commit_compactions(log, results)
+            compaction.commit_compactions(store, results)
 
     return finish
 

@@ -9,7 +9,7 @@ from consumers import Consumer
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from queue_tables.keyed import keys
 from queue_tables.keyed.getter import Getter
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import WatchedDisk, another_handle
 from tests.keyed.helpers import LOOKUP, SUM, WRITE_ONLY, accounts, changes, upsert, values
 
@@ -42,7 +42,7 @@ def test_get_follows_the_commits_of_another_process(catalog):
 def test_get_follows_a_rescale_by_another_process(catalog):
     writer = accounts(catalog, buckets=2)
     upsert(writer, range(20), 1)
-    getter = Getter(log_of(another_handle(writer)).frozen())
+    getter = Getter(store_of(another_handle(writer)).frozen())
 
     writer.rescale(5)
 

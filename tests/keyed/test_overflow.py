@@ -13,7 +13,7 @@ from producers import Producer
 from queue_gateway._appender import Appender
 from queue_tables import AggregateError
 from queue_tables.keyed import compaction, totals
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 from tests.engine.harness import another_handle
 from tests.gateway.client import submit_records
 from tests.keyed.helpers import WRITE_ONLY, begin_compaction, changes, replayed, values
@@ -51,9 +51,9 @@ def unchecked():
 
 
 def merge_newest_runs(table, count):
-    log = log_of(table)
-    plan = compaction._plan(log, list(log.latest_files()), lambda runs, _: range(len(runs))[-count:])
-    compaction.commit_compactions(log, [compaction.compact(log, plan)])
+    store = store_of(table)
+    plan = compaction._plan(store, list(store.latest_files()), lambda runs, _: range(len(runs))[-count:])
+    compaction.commit_compactions(store, [compaction.compact(store, plan)])
 
 
 @every_producer
@@ -344,7 +344,7 @@ async def test_a_named_producer_stops_at_an_overflow_and_resumes_there(catalog):
 async def test_the_gateway_refuses_only_the_request_with_the_key(catalog):
     table = aggregating(catalog)
     add(table, BIG)
-    appender = Appender(log_of(table))
+    appender = Appender(store_of(table))
 
     answers = [submit_records(appender, [{"id": key, "v": BIG}]) for key in (2, 1, 3)]
     results = await asyncio.gather(*answers, return_exceptions=True)

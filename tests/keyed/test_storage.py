@@ -15,7 +15,7 @@ from queue_tables.format.manifest import BucketId
 from queue_tables.keyed import compaction, record_reader, record_writer, spills
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.query import reads
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import WatchedDisk, another_handle, data_files, flip, live_paths, stored
 from tests.keyed.helpers import LOOKUP, SUM, WRITE_ONLY, accounts, changes, upsert, values
 
@@ -145,7 +145,7 @@ def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monke
     monkeypatch.setattr(spills, "_FAN_IN", 3)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
     table = accounts(catalog, buckets=2)
-    stager = staging.new_stager(log_of(table))
+    stager = staging.new_stager(store_of(table))
 
     staged = stager.stage(list(stager.conform(pa.table({"id": range(20)}))) * 40)
 
@@ -156,7 +156,7 @@ def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monke
 def test_a_spill_that_is_retried_after_a_failed_merge_holds_its_rows_once(catalog, disk, monkeypatch):
     monkeypatch.setattr(spills, "_FAN_IN", 2)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
-    stager = staging.new_stager(log_of(accounts(catalog, SUM)))
+    stager = staging.new_stager(store_of(accounts(catalog, SUM)))
     staged = stager.stage(list(stager.conform({"id": 1, "v": 1})) * 2)
 
     def fail():
@@ -260,13 +260,13 @@ def test_verify_finds_a_file_that_breaks_the_order(catalog, change, fault):
     upsert(table, range(10), 1)
     table.compact(full=True)
     upsert(table, range(10), 2)
-    log, fields = log_of(table), dict(change)
-    file = next(file for file in log.latest_files() if file.level == 0 == file.bucket_id.bucket)
+    store, fields = store_of(table), dict(change)
+    file = next(file for file in store.latest_files() if file.level == 0 == file.bucket_id.bucket)
     wrong = file._replace(bucket_id=BucketId(file.bucket_id.partition, fields.pop("bucket", 0)), **fields)
     if wrong.bucket_id != file.bucket_id:
-        shutil.copy(*(f"{table.location}/{log.definition.path_of(one)}" for one in (file, wrong)))
-    commit(log, lambda draft: draft.remove(file))
-    commit(log, lambda draft: draft.add(wrong))
+        shutil.copy(*(f"{table.location}/{store.definition.path_of(one)}" for one in (file, wrong)))
+    commit(store, lambda draft: draft.remove(file))
+    commit(store, lambda draft: draft.add(wrong))
 
     with pytest.raises(VerificationError, match=fault):
         table.verify()

@@ -7,7 +7,7 @@ import polars
 import pytest
 
 from queue_tables import InvalidArgumentError, NotFoundError
-from queue_tables.core.pins.snapshot_leases import Hold
+from queue_tables.core.pins.snapshot_leases import SnapshotLease
 from queue_tables.query import reads
 from queue_tables.times import to_datetime
 from tests.engine.harness import WRITE_ONLY, numbers, write_each
@@ -153,10 +153,10 @@ def test_a_keyed_scan_of_a_snapshot_that_expires_as_it_begins_says_so_at_once(ca
 
     def too_late(*arguments, **keywords):
         squeeze(table)
-        return Hold(*arguments, **keywords)
+        return SnapshotLease(*arguments, **keywords)
 
     monkeypatch.setattr(reads, "_READ_AT_ONCE_BYTES", 0)
-    monkeypatch.setattr(reads, "Hold", too_late)
+    monkeypatch.setattr(reads, "SnapshotLease", too_late)
 
     with pytest.raises(NotFoundError, match="no snapshot 1"):
         table.scan(snapshot=1)

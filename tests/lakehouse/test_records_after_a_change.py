@@ -9,7 +9,7 @@ import pytest
 from producers import Producer
 from queue_tables import Catalog, DeadlineExceededError, StorageError
 from queue_tables.storage.disk import Disk
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import Clock, another_handle
 from tests.gateway.client import served
 from tests.lakehouse.helpers import both_kinds, rows_of
@@ -87,7 +87,7 @@ def test_only_a_change_that_gives_a_record_another_meaning_waits(catalog):
 
     table.rename_column("c", "b")
     table.widen_column("n", int)
-    assert waits == [log_of(table).schemas.trusted_seconds] * 2
+    assert waits == [store_of(table).schemas.trusted_seconds] * 2
 
 
 class UnreadableSchemas(Disk):

@@ -7,7 +7,7 @@ import pytest
 from queue_tables import VerificationError
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.state import OffsetRange
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import another_handle, flip, live_paths, stored, write_each
 
 
@@ -86,7 +86,7 @@ def test_a_gap_or_an_overlap_in_the_offsets_is_named(table, end, fault):
     def move_the_end(draft):
         draft.editor.put("offsets", *draft.state.offsets, OffsetRange(0, end))
 
-    commit(log_of(table), move_the_end)
+    commit(store_of(table), move_the_end)
     table.write([{"n": 4}])
 
     assert faults_of(table) == [fault]

@@ -8,7 +8,7 @@ import pytest
 from producers import Producer
 from queue_tables import InvalidArgumentError
 from queue_tables.core.read.search import first_reaching_watermark
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.pipelines.events import at, event_table, events
 from tests.producers.faults import until
 
@@ -184,12 +184,12 @@ async def test_late_rows_are_stored_and_counted(catalog, buffer_bytes):
 )
 def test_the_search_for_a_watermark_passes_over_snapshots_that_carry_none(catalog, carried, sought, found):
     table = catalog.create_table("numbers", {"n": int}, options={"write-only": True})
-    written = [log_of(table).snapshots.require(table.write({"n": n})) for n in range(5)]
+    written = [store_of(table).snapshots.require(table.write({"n": n})) for n in range(5)]
     for snapshot, watermark in zip(written, carried, strict=True):
         path = Path(table.location, "snapshot", f"snapshot-{snapshot.id}")
         path.write_bytes(snapshot._replace(watermark=watermark).to_json())
-    log = log_of(catalog.table("numbers"))
+    store = store_of(catalog.table("numbers"))
 
-    snapshot = first_reaching_watermark(log, sought, 1, log.snapshots.refresh().id)
+    snapshot = first_reaching_watermark(store, sought, 1, store.snapshots.refresh().id)
 
     assert (snapshot and snapshot.id) == found

@@ -17,7 +17,7 @@ from queue_tables import (
 )
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.state import ProducerMark
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.pipelines import doubling_program
 from tests.pipelines.doubling_program import doubled
 from tests.pipelines.events import at, event_table, events, lag_of, numbers_in
@@ -61,7 +61,7 @@ async def test_a_position_that_a_newer_version_stored_is_refused(source, results
     await transform_all(source, results)
     [name] = results.producers()["producer_id"].to_pylist()
     newer = ProducerMark(owner="", marker={"version": 2})
-    commit(log_of(results), lambda draft: draft.editor.put("producers", name, newer))
+    commit(store_of(results), lambda draft: draft.editor.put("producers", name, newer))
     source.write(events(10))
 
     with pytest.raises(UnsupportedFeatureError, match="Upgrade"):

@@ -7,7 +7,7 @@ import pytest
 
 from producers import Producer
 from queue_tables import CommitFailedError, CommitUnknownError, DeadlineExceededError, QueueTablesError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.producers.faults import PATIENCE_SECONDS, until
 from tests.producers.reading import batch_of, data_files_on_disk, stored
 
@@ -20,7 +20,7 @@ async def opened(table, **arguments):
 
 
 async def commit_has_ended(table):
-    await until(lambda: not log_of(table).writer.lock.locked())
+    await until(lambda: not store_of(table).writer.lock.locked())
 
 
 async def test_send_waits_while_the_buffer_is_full_and_goes_on_when_there_is_room(numbers, disk):

@@ -5,7 +5,7 @@ import pytest
 
 from producers import LastCommit, Producer
 from queue_tables import CommitUnknownError, FencedError, InvalidArgumentError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.producers import counting_program
 from tests.producers.faults import until
 from tests.producers.processes import address_of, running
@@ -71,7 +71,7 @@ async def test_last_commit_settles_a_commit_whose_outcome_was_unknown(numbers, d
         await producer.send({"n": 1}, marker="first")
         with pytest.raises(CommitUnknownError):
             await producer.close()
-    await until(lambda: not log_of(numbers).writer.lock.locked())
+    await until(lambda: not store_of(numbers).writer.lock.locked())
 
     async with Producer(numbers, "loader") as producer:
         assert producer.last_commit.marker == "first"

@@ -12,7 +12,7 @@ from queue_tables.catalog import catalog_on
 from queue_tables.errors import CommitFailedError, CommitUnknownError, StorageError
 from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.support.slow_proxy import Fault
 
 SNAPSHOT = "snapshot/snapshot-"
@@ -46,7 +46,7 @@ def test_eight_processes_released_together_each_commit_everything_once_and_take_
     numbers = numbers_in(table)
     for writer in range(8):
         assert [number % 100 for number in numbers if number // 100 == writer] == list(range(50))
-    assert log_of(table).snapshots.stored_ids() == list(range(1, 401))
+    assert store_of(table).snapshots.stored_ids() == list(range(1, 401))
     assert {number // 100 for number in numbers[:200]} == set(range(8))
 
 
@@ -77,7 +77,7 @@ def test_a_writer_frozen_until_its_snapshot_id_has_expired_commits_once_at_the_h
         frozen.release()
         assert write.result() == 21
     assert numbers_in(direct.table("t")) == [*range(1, 21), -1]
-    assert log_of(others).snapshots.stored_ids() == list(range(15, 22))
+    assert store_of(others).snapshots.stored_ids() == list(range(15, 22))
     others.verify()
 
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from consumers import AlignedConsumer
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.consumers.helpers import take
 
 
@@ -25,7 +25,7 @@ def test_automatic_tags_are_made_compared_and_deleted_with_their_files(direct):
 
     for name in names:
         table.delete_tag(name)
-    stored = [file.path for file in log_of(table).storage.walk("") if file.path.endswith(".parquet")]
+    stored = [file.path for file in store_of(table).storage.walk("") if file.path.endswith(".parquet")]
     assert stored == table.files()["path"].to_pylist()
     table.verify()
 

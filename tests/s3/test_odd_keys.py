@@ -10,7 +10,7 @@ import pytest
 from producers import Producer
 from queue_tables import AccessDeniedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.core.write import routing
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.support.minio import HOST
 
 
@@ -46,7 +46,7 @@ def test_a_table_that_already_has_such_partitions_is_maintained_and_dropped(dire
     table = direct.create_table("t", {"city": str}, partition_by="city")
     for _ in range(2):
         table.write([{"city": city} for city in cities])
-    files = log_of(table).storage
+    files = store_of(table).storage
     files.write_all({"city=\ufffeBern/bucket-0/data-left-behind.parquet": b"1"})
     table.compact(full=True)
     table.verify()
@@ -75,7 +75,7 @@ def test_a_key_that_the_client_refuses_is_named_and_nothing_is_deleted(direct, t
 
     request_to("DELETE", f"{table.location}/{name}")
     direct.drop_table("t")
-    assert log_of(table).storage.walk("") == []
+    assert store_of(table).storage.walk("") == []
 
 
 def test_a_drop_that_leaves_an_object_behind_names_it(direct, table, request_to):

@@ -14,7 +14,7 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 
 
 class SkippingClock(Runtime):
@@ -52,7 +52,7 @@ def round_trips(requests):
 
 def commit_one_row(writer):
     staged = writer.stager.stage(writer.stager.conform({"n": 1}), None)
-    writer.commit(staged, CommitDeadline(writer.log))
+    writer.commit(staged, CommitDeadline(writer.store))
 
 
 async def idle_until(consumer, condition):
@@ -76,7 +76,7 @@ async def test_a_producers_commit_takes_three_round_trips(table, proxy):
 
 
 def test_a_commit_to_one_bucket_is_five_puts_a_list_and_a_get(table, proxy):
-    writer = Writer(log_of(table))
+    writer = Writer(store_of(table))
     commit_one_row(writer)
     proxy.requests.clear()
     commit_one_row(writer)
@@ -85,7 +85,7 @@ def test_a_commit_to_one_bucket_is_five_puts_a_list_and_a_get(table, proxy):
 
 def test_merging_and_expiry_about_double_the_requests_at_one_commit_a_second(catalog, proxy, clock):
     table = catalog.create_table("t", {"n": "BIGINT"}, options={"snapshot.time-retained": "5 s"})
-    writer, report = Writer(log_of(table)), MaintenanceReport()
+    writer, report = Writer(store_of(table)), MaintenanceReport()
     for second in range(1, 46):
         clock.skipped_seconds += 1
         commit_one_row(writer)

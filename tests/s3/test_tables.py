@@ -14,13 +14,13 @@ from queue_tables.errors import (
     StorageError,
     VerificationError,
 )
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.maintenance import large_commits
 from tests.support.slow_proxy import Fault
 
 
 def data_paths(table):
-    return [file.path for file in log_of(table).storage.walk("") if "/data-" in file.path]
+    return [file.path for file in store_of(table).storage.walk("") if "/data-" in file.path]
 
 
 def noise(rows, seed=0):
@@ -94,7 +94,7 @@ def test_a_large_file_that_was_cut_short_is_reported_as_damaged(catalog):
     data = noise(5000)
     table = catalog.create_table("t", data.schema)
     table.write(data)
-    [path], storage = data_paths(table), log_of(table).storage
+    [path], storage = data_paths(table), store_of(table).storage
     storage.replace(path, storage.read(path)[:1_000_000], durable=True)
     with pytest.raises(CorruptFileError, match=path):
         table.read()
@@ -109,7 +109,7 @@ def test_expiry_deletes_merged_files_but_not_while_a_consumer_id_pins_them(table
     assert len(data_paths(table)) == 3
     table.delete_consumer("reader")
     table.expire_snapshots(retain=1)
-    assert (len(data_paths(table)), len(log_of(table).snapshots.stored_ids())) == (1, 1)
+    assert (len(data_paths(table)), len(store_of(table).snapshots.stored_ids())) == (1, 1)
     assert table.read()["n"].to_pylist() == [0, 1]
 
 
@@ -127,7 +127,7 @@ async def test_offsets_go_on_after_retention_has_emptied_a_bucket(catalog):
 
 def test_orphans_go_once_they_are_old_enough_and_other_files_stay(table):
     table.write({"n": 1})
-    storage = log_of(table).storage
+    storage = store_of(table).storage
     storage.write_all({"bucket-0/data-left-behind.parquet": b"", "notes.txt": b"mine"})
     assert (table.remove_orphans(), table.remove_orphans(older_than=0)) == (0, 1)
     assert storage.read("notes.txt") == b"mine"
@@ -137,7 +137,7 @@ def test_orphans_go_once_they_are_old_enough_and_other_files_stay(table):
 def test_verify_names_a_missing_file(table):
     table.write({"n": 1})
     [path] = data_paths(table)
-    log_of(table).storage.delete([path])
+    store_of(table).storage.delete([path])
     with pytest.raises(VerificationError, match=path):
         table.verify()
 
@@ -161,7 +161,7 @@ def test_a_writer_that_outlives_its_table_is_told_so_and_leaves_nothing(catalog,
     catalog.drop_table("t")
     with pytest.raises(NotFoundError):
         table.write({"n": 2})
-    assert log_of(table).storage.walk("") == []
+    assert store_of(table).storage.walk("") == []
 
 
 def test_large_row_groups_are_copied_by_a_merge(catalog, direct):

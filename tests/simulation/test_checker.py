@@ -117,13 +117,13 @@ def test_without_the_expiry_boundary_a_writer_that_slept_loses_its_rows(monkeypa
 
 
 def test_when_expiry_ignores_pins_a_pinned_snapshot_is_deleted(monkeypatch):
-    monkeypatch.setattr(expire, "read_claims", lambda log: [])
+    monkeypatch.setattr(expire, "read_claims", lambda store: [])
 
     assert_some_seed_breaks("A kept snapshot keeps its files", EVERYWHERE, roles=[PRODUCER, MEMBER, EXPIRER])
 
 
 def test_when_retention_ignores_consumer_ids_their_rows_are_removed(monkeypatch):
-    monkeypatch.setattr(retention, "read_claims", lambda log: [])
+    monkeypatch.setattr(retention, "read_claims", lambda store: [])
 
     assert_some_seed_breaks("An ID protects its rows", EVERYWHERE, roles=[PRODUCER, MEMBER])
 
@@ -141,7 +141,7 @@ def test_without_the_stored_position_a_transform_repeats_a_result(monkeypatch):
 
 
 def test_without_the_hold_before_a_tag_expiry_takes_its_files(monkeypatch):
-    monkeypatch.setattr(tags, "Hold", lambda *_, **__: mock.Mock(has_lapsed=lambda: False))
+    monkeypatch.setattr(tags, "SnapshotLease", lambda *_, **__: mock.Mock(has_lapsed=lambda: False))
 
     assert_some_seed_breaks("A tag has its files", EVERYWHERE, roles=[PRODUCER, TAGGER, TAGGER, EXPIRER])
 
@@ -155,7 +155,7 @@ def test_without_restaging_a_stale_writer_erases_the_values_of_a_new_column(monk
         draft.definition = self.stager.definition
 
     def show_it_again(self, draft, *arguments, **keywords):
-        draft.definition = self.log.schemas.definition
+        draft.definition = self.store.schemas.definition
         note_commit(self, draft, *arguments, **keywords)
 
     monkeypatch.setattr(Writer, "_check_not_fenced", hide_the_change)
@@ -167,7 +167,7 @@ def test_without_restaging_a_stale_writer_erases_the_values_of_a_new_column(monk
 
 
 def test_without_restaging_a_stale_writer_ignores_a_rescale(monkeypatch):
-    monkeypatch.setattr(writer, "needs_restaging", lambda log, staged, definition: False)
+    monkeypatch.setattr(writer, "needs_restaging", lambda store, staged, definition: False)
 
     assert_some_seed_breaks("New rows are routed", EVERYWHERE, roles=[PRODUCER, RESCALER])
 
@@ -181,7 +181,7 @@ def test_when_the_loser_of_a_race_keeps_its_lookups_a_sum_is_wrong(monkeypatch):
 
 
 def test_when_a_pin_follows_the_head_it_passes_unconsumed_snapshots(monkeypatch):
-    monkeypatch.setattr(consumer_ids, "first_unconsumed", lambda log, offsets, low, head: head.id)
+    monkeypatch.setattr(consumer_ids, "first_unconsumed", lambda store, offsets, low, head: head.id)
 
     assert_some_seed_breaks(
         "An established pin passes only consumed snapshots", EVERYWHERE, roles=[PRODUCER, MEMBER]

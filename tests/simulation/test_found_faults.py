@@ -10,7 +10,7 @@ from queue_tables.catalog import catalog_on
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
 from queue_tables.errors import CommitFailedError, StorageError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.simulation.checker.warehouse import WarehouseCheck
 from tests.simulation.disk import Drive, SimulatedDisk
 from tests.simulation.faults import Faults
@@ -77,7 +77,7 @@ def test_a_power_cut_brings_back_no_tag_whose_files_have_gone():
         stage = Stage(Drive, seed)
         stage.table.create_tag("old", 1)
         deleter = stage.open()
-        log_of(deleter).snapshots.refresh()
+        store_of(deleter).snapshots.refresh()
         with mock.patch.object(SimulatedDisk, "sync_folder", die_at_the_tags), pytest.raises(Killed):
             deleter.delete_tag("old")
         stage.squeeze()
@@ -121,7 +121,7 @@ def test_a_new_column_is_there_for_everyone_though_the_first_put_of_its_schema_f
 )
 def test_rows_that_were_swept_before_they_were_read_back_fail_as_not_stored(definition, is_rescaled):
     stage = Stage(Bucket, buckets=1, **definition)
-    writer = Writer(log_of(stage.open()))
+    writer = Writer(store_of(stage.open()))
     staged = writer.stager.stage(writer.stager.conform([{"n": 3}]))
     writer.stager.write_out(staged)
     if is_rescaled:
@@ -130,7 +130,7 @@ def test_rows_that_were_swept_before_they_were_read_back_fail_as_not_stored(defi
     assert stage.table.remove_orphans(0)
 
     with pytest.raises(CommitFailedError, match="orphan clean-up may have taken them"):
-        writer.commit(staged, CommitDeadline(writer.log))
+        writer.commit(staged, CommitDeadline(writer.store))
 
 
 def test_a_rescale_back_moves_the_rows_though_the_last_one_died_before_it_wrote_its_schema():

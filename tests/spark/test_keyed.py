@@ -7,7 +7,7 @@ import pytest
 
 from consumers import Consumer
 from queue_tables import InvalidArgumentError, NotFoundError, OffsetGoneError
-from queue_tables.core.metadata.versioned_document import Register
+from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.runtime import Runtime
 from tests.spark.driving import (
     Stream,
@@ -141,7 +141,7 @@ async def test_a_consumer_carries_on_from_the_middle_of_a_querys_state(catalog):
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_consumer_id_that_is_added_to_a_query_begins_at_its_checkpoint(catalog, monkeypatch, is_killed):
-    def write_and_die(*args, real=Register.update):
+    def write_and_die(*args, real=VersionedDocument.update):
         real(*args)
         raise InterruptedError
 
@@ -153,7 +153,7 @@ def test_a_consumer_id_that_is_added_to_a_query_begins_at_its_checkpoint(catalog
         table.write(put([1], n))
     if is_killed:
         with monkeypatch.context() as patched:
-            patched.setattr(Register, "update", write_and_die)
+            patched.setattr(VersionedDocument, "update", write_and_die)
             with pytest.raises(InterruptedError):
                 Stream(table, {"consumer-id": "etl"}, first_run.position).plan()
     second_run = Stream(table, {"consumer-id": "etl"}, first_run.position)

@@ -12,7 +12,7 @@ from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
 from queue_tables.keyed.ahead import by_target
 from queue_tables.keyed.locator import Locator
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from spark_source._destination import prepare_sink
 from spark_source._handle import TableHandle
 from spark_source._sink import Plan, together
@@ -179,7 +179,7 @@ def test_the_keys_of_one_bucket_go_to_one_lookup_task(catalog, shape):
     table.write(put(range(45), 1))
     bucket_of = {row["id"]: row["_bucket"] for row in read_batch(table, {"columns": "id,_bucket"})}
 
-    slots = Locator(log_of(table)).slots(pa.table({"id": [*range(45), None, 99]}), 3)
+    slots = Locator(store_of(table)).slots(pa.table({"id": [*range(45), None, 99]}), 3)
 
     assert len({(bucket_of[number], slots[number]) for number in range(45)}) == 3
     assert set(slots) == {0, 1, 2}
@@ -189,7 +189,7 @@ def test_the_keys_of_one_bucket_go_to_one_lookup_task(catalog, shape):
 def test_a_retried_shuffle_sends_each_row_to_the_same_lookup_task(catalog, shape):
     table, keys = keyed(catalog, shape), [*range(60), None, None]
     table.write(put(range(45), 1))
-    locator = Locator(log_of(table))
+    locator = Locator(store_of(table))
 
     first, again = (locator.slots(pa.table({"id": order}), 3) for order in (keys, keys[::-1]))
 
@@ -223,8 +223,10 @@ def test_a_query_s_marker_from_a_newer_version_is_refused_and_nothing_is_stored(
     table = keyed(catalog)
     write_batch(table, [put([1], 1)], {"query-id": "q", "batch-id": "0"})
     assert table.producers()["marker"].to_pylist() == ['{"version": 1, "batch": 0, "rows": 1}']
-    log = log_of(table)
-    Writer(log, "spark:q").commit(Staged(), CommitDeadline(log), prepare=lambda _: {"version": 2, "batch": 0})
+    store = store_of(table)
+    Writer(store, "spark:q").commit(
+        Staged(), CommitDeadline(store), prepare=lambda _: {"version": 2, "batch": 0}
+    )
 
     with pytest.raises(UnsupportedFeatureError, match="Upgrade"):
         write_batch(table, [put([2], 2)], {"query-id": "q", "batch-id": "1"})

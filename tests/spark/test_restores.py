@@ -6,7 +6,7 @@ import pytest
 from pyspark.errors import StreamingQueryException
 
 from queue_tables import HistoryMismatchError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from spark_source._batch_ids import MicroBatch
 from tests.spark.driving import (
     FORMAT,
@@ -105,7 +105,7 @@ def test_a_new_table_is_refused_in_the_middle_of_a_query_but_not_by_foreach_batc
     with pytest.raises(HistoryMismatchError, match="lacks batches 0 to 6"):
         write_micro_batch(events, 7, rows(0, 1))
 
-    MicroBatch("query", 7).check_follows(log_of(events), "", may_start_late=True)
+    MicroBatch("query", 7).check_follows(store_of(events), "", may_start_late=True)
     assert stored_ids(events) == []
 
 

@@ -11,7 +11,7 @@ from producers import Producer
 from queue_tables import InvalidArgumentError, NotFoundError, VerificationError
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.storage.disk import Disk
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.engine.harness import catalog_at, consumed, live_paths, numbers
 
 # The second pair is one Korean syllable, whole and as its two letters.
@@ -131,7 +131,7 @@ async def test_a_consumer_id_is_not_resumed_reset_or_deleted_under_another_spell
         with pytest.raises(InvalidArgumentError, match=TAKEN):
             call()
     with pytest.raises(InvalidArgumentError, match=TAKEN):
-        ConsumerId.named(log_of(table), second).read()
+        ConsumerId.named(store_of(table), second).read()
     assert await consumed(table, first) == [(0, 0, 1)]
 
 

@@ -16,7 +16,7 @@ from queue_tables.core.metadata.state import (
     WriterMark,
 )
 from queue_tables.core.metadata.sweep_fence import is_behind_fence
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, is_idle, last_watermark_up_to, table_watermark
 from queue_tables.errors import CommitFailedError, NotFoundError
 from queue_tables.format.file_names import written_ms
@@ -39,21 +39,21 @@ class Sealed(NamedTuple):
 
 
 class Draft:
-    def __init__(self, log: Log, parent: Snapshot) -> None:
-        self._log, self.parent = log, parent
+    def __init__(self, store: TableStore, parent: Snapshot) -> None:
+        self._store, self.parent = store, parent
         self.id = parent.id + 1
-        self._now_ms = log.runtime.now_ms()
+        self._now_ms = store.runtime.now_ms()
         self.watermark = parent.watermark  # before this commit's rows
         self.kind: CommitKind = "APPEND"
-        self.editor = StateEditor(log.state(parent))
+        self.editor = StateEditor(store.state(parent))
         self.index_files: Sequence[IndexFile] | None = None  # None keeps the parent's
-        self.definition = log.schemas.definition  # a view of the log may have an older one
+        self.definition = store.schemas.definition  # a view of the log may have an older one
         self.next_schema: TableSchema | None = None
         self._entries: list[ManifestEntry] = []
         self._changelog: list[ManifestEntry] = []
-        log.require_offsets(self.state)
+        store.require_offsets(self.state)
         if self.state.dropped_at:
-            raise NotFoundError(f"Table {log.name} is being dropped. If that was cut short, drop it again.")
+            raise NotFoundError(f"Table {store.name} is being dropped. If that was cut short, drop it again.")
         self.time_ms = self._follow_clock()
 
     @property
@@ -148,22 +148,22 @@ class Draft:
         reported = [self.watermark or 0, *(source.watermark_ms for source in self.state.watermarks.values())]
         most_ms = min(self.most_event_ms, max(self._now_ms, max(reported) - step_ms) + _WATERMARK_SKEW_MS)
         if max(reported) > most_ms:
-            self.reset_watermark(last_watermark_up_to(self._log, self.parent, most_ms))
+            self.reset_watermark(last_watermark_up_to(self._store, self.parent, most_ms))
 
     def seal(self, writer: str, sequence: int) -> Sealed:
-        log, parent, definition = self._log, self.parent, self.definition
+        store, parent, definition = self._store, self.parent, self.definition
         self._forget_old_writers()
         self.editor.put("writers", writer, WriterMark(sequence, self.id, self._now_ms))
         watermark = self._settle_watermark()
         metadata: dict[str, bytes] = {}
-        state, state_text = self.editor.finish(log.runtime, metadata)
-        base = log.manifests.merged(log.manifests.of(parent), definition, metadata)
-        delta = log.manifests.new_manifests(self._entries, definition, metadata)
-        changelog = log.manifests.new_manifests(self._changelog, definition, metadata)
+        state, state_text = self.editor.finish(store.runtime, metadata)
+        base = store.manifests.merged(store.manifests.of(parent), definition, metadata)
+        delta = store.manifests.new_manifests(self._entries, definition, metadata)
+        changelog = store.manifests.new_manifests(self._changelog, definition, metadata)
         added_rows = sum(
             -one.file.row_count if one.is_delete else one.file.row_count for one in self._entries
         )
-        properties = {TABLE_PROPERTY: log.schemas.identity, STATE_PROPERTY: state_text}
+        properties = {TABLE_PROPERTY: store.schemas.identity, STATE_PROPERTY: state_text}
         if parent.id:
             properties[PARENT_PROPERTY] = str(parent.fingerprint)
         if self.next_schema is not None:
@@ -171,8 +171,8 @@ class Draft:
         snapshot = Snapshot(
             id=self.id,
             schema_id=definition.schema.id,
-            base_manifest_list=log.manifests.new_list(base, metadata),
-            delta_manifest_list=log.manifests.new_list(delta, metadata),
+            base_manifest_list=store.manifests.new_list(base, metadata),
+            delta_manifest_list=store.manifests.new_list(delta, metadata),
             commit_user=writer,
             commit_identifier=sequence,
             commit_kind=self.kind,
@@ -180,11 +180,11 @@ class Draft:
             total_record_count=parent.total_record_count + added_rows,
             delta_record_count=added_rows,
             watermark=watermark,
-            changelog_manifest_list=log.manifests.new_list(changelog, metadata) if changelog else None,
+            changelog_manifest_list=store.manifests.new_list(changelog, metadata) if changelog else None,
             changelog_record_count=sum(entry.file.row_count for entry in self._changelog) or None,
             index_manifest=parent.index_manifest
             if self.index_files is None
-            else log.manifests.new_index_manifest(self.index_files, metadata),
+            else store.manifests.new_index_manifest(self.index_files, metadata),
             properties=properties,
         )
         return Sealed(snapshot, state, metadata)
@@ -192,7 +192,7 @@ class Draft:
     def check_not_swept(self, name: str) -> None:
         if is_behind_fence(self.state, written_ms(name) or 0):
             raise CommitFailedError(
-                f"Nothing was stored in {self._log.name}: the data files waited so long for their commit that "
+                f"Nothing was stored in {self._store.name}: the data files waited so long for their commit that "
                 "orphan clean-up may have taken them. Write the rows again, and check this machine's clock."
             )
 

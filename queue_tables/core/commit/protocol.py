@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 from queue_tables.core.commit.draft import Draft, Sealed
 from queue_tables.core.metadata.snapshots import snapshot_path
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import (
     CommitFailedError,
     CommitUnknownError,
@@ -43,9 +43,9 @@ class Committed(NamedTuple, Generic[T]):
 class CommitDeadline(Deadline):
     """A deadline that also lets another thread give up on the commit and learn where it stands."""
 
-    def __init__(self, log: Log, seconds: float = DEFAULT_TIMEOUT_SECONDS) -> None:
-        super().__init__(log.runtime, seconds)
-        self._table = log.name
+    def __init__(self, store: TableStore, seconds: float = DEFAULT_TIMEOUT_SECONDS) -> None:
+        super().__init__(store.runtime, seconds)
+        self._table = store.name
         self._lock = threading.Lock()
         self._is_abandoned = self._is_in_doubt = False
         self._free_rounds = 3
@@ -95,7 +95,7 @@ class CommitDeadline(Deadline):
 
 
 def commit(
-    log: Log,
+    store: TableStore,
     build: Callable[[Draft], T],
     deadline: CommitDeadline | None = None,
     unwritten: dict[str, bytes] | None = None,
@@ -106,21 +106,25 @@ def commit(
     Any error of ours but CommitUnknownError
     means that nothing was stored.
     """
-    deadline, writer = deadline or CommitDeadline(log), log.writer
+    deadline, writer = deadline or CommitDeadline(store), store.writer
     if not writer.lock.acquire(timeout=deadline.remaining):
         raise deadline.abandon()
     try:
         writer.sequence += 1
-        return _Commit(log, build, deadline, {} if unwritten is None else unwritten).run()
+        return _Commit(store, build, deadline, {} if unwritten is None else unwritten).run()
     finally:
         writer.lock.release()
 
 
 class _Commit(Generic[T]):
     def __init__(
-        self, log: Log, build: Callable[[Draft], T], deadline: CommitDeadline, files: dict[str, bytes]
+        self,
+        store: TableStore,
+        build: Callable[[Draft], T],
+        deadline: CommitDeadline,
+        files: dict[str, bytes],
     ) -> None:
-        self._writer, self._log, self._storage = log.writer, log, log.storage
+        self._writer, self._store, self._storage = store.writer, store, store.storage
         self._build, self._deadline, self._unwritten = build, deadline, files
         self._in_doubt: list[tuple[Sealed, T]] = []
         self._attempts = self._losses = 0
@@ -140,7 +144,7 @@ class _Commit(Generic[T]):
                         raise self._deadline.abandon(error) from error
                     self._deadline.back_off()
                 except QueueTablesError as error:
-                    if self._in_doubt and not self._log.schemas.is_dropped:
+                    if self._in_doubt and not self._store.schemas.is_dropped:
                         raise self._deadline.abandon(error) from error
                     raise
                 if not self._deadline.remaining:
@@ -151,25 +155,25 @@ class _Commit(Generic[T]):
         self._attempts += 1
         self._queue_if_crowded()
         if self._in_doubt:
-            parent, state = self._log.latest()
+            parent, state = self._store.latest()
             if committed := self._settle(parent, state):
                 return committed
         else:
             parent = self._likely_head()
-        self._log.schemas.store_announced(parent)
+        self._store.schemas.store_announced(parent)
         try:
-            draft = Draft(self._log, parent)
+            draft = Draft(self._store, parent)
             result = self._build(draft)
             sealed = draft.seal(self._writer.id, self._writer.sequence)
         except QueueTablesError as error:
             may_be_outdated = isinstance(error, MissingFileError) or self._attempts == 1
-            if may_be_outdated and self._log.snapshots.refresh().id != parent.id:
+            if may_be_outdated and self._store.snapshots.refresh().id != parent.id:
                 return None
             raise
         return self._publish(parent, sealed, result)
 
     def _queue_if_crowded(self) -> None:
-        gate = self._log.snapshots.gate
+        gate = self._store.snapshots.gate
         if not self._has_queued and (gate.has_waiting_writers or self._losses >= _LOSSES_BEFORE_QUEUEING):
             self._storage.write_all(self._unwritten)  # so that our turn is short
             self._unwritten.clear()
@@ -181,15 +185,15 @@ class _Commit(Generic[T]):
         self._has_queued, self._deadline.keep_turn = False, lambda: None
 
     def _likely_head(self) -> Snapshot:
-        snapshots = self._log.snapshots
-        is_shared = self._log.runtime.monotonic() - self._writer.lost_a_race_at < _SHARED_FOR_SECONDS
+        snapshots = self._store.snapshots
+        is_shared = self._store.runtime.monotonic() - self._writer.lost_a_race_at < _SHARED_FOR_SECONDS
         # On an object store a lone writer saves a round trip by trusting its own last snapshot.
         if self._storage.remote and snapshots.head.id and not is_shared and not self._has_queued:
             return snapshots.head
         return snapshots.poll()
 
     def _publish(self, parent: Snapshot, sealed: Sealed, result: T) -> Committed[T] | None:
-        snapshots, snapshot = self._log.snapshots, sealed.snapshot
+        snapshots, snapshot = self._store.snapshots, sealed.snapshot
         staged = self._stage(parent, sealed)
         if staged is None:
             return None
@@ -203,24 +207,24 @@ class _Commit(Generic[T]):
                 return None
             if not staged.publish(self._turn.close) or not self._counts(parent):
                 self._losses += 1
-                self._writer.lost_a_race_at = self._log.runtime.monotonic()
+                self._writer.lost_a_race_at = self._store.runtime.monotonic()
                 return None
         finally:
             staged.discard()
-        self._log.remember_state(snapshot, sealed.state)
+        self._store.remember_state(snapshot, sealed.state)
         snapshots.adopt(snapshot)
         return Committed(snapshot.id, result)
 
     def _counts(self, parent: Snapshot) -> bool:
         """Whether the snapshot just put after `parent` is in the table's history."""
-        gate = self._log.snapshots.gate
+        gate = self._store.snapshots.gate
         boundary = gate.look()
         gate.check_identity()
         return parent.id + 1 >= boundary
 
     def _stage(self, parent: Snapshot, sealed: Sealed) -> StagedFile | None:
         """Write all that the snapshot names. None if its parent has expired or the table has gone."""
-        snapshots, snapshot = self._log.snapshots, sealed.snapshot
+        snapshots, snapshot = self._store.snapshots, sealed.snapshot
         files = {**self._unwritten, **sealed.metadata}
 
         def stage() -> StagedFile:
@@ -232,7 +236,7 @@ class _Commit(Generic[T]):
         with ExitStack() as undo:
             undo.callback(self._storage.discard, list(sealed.metadata))
             # On a disk the check comes second, so that it vouches for the folder that holds the staged file.
-            staged, is_intact = self._log.runtime.map(call, steps, width=2 if self._storage.remote else 1)
+            staged, is_intact = self._store.runtime.map(call, steps, width=2 if self._storage.remote else 1)
             self._unwritten.clear()
             if is_intact:
                 undo.pop_all()
@@ -262,14 +266,14 @@ class _Commit(Generic[T]):
         return None
 
     def _withdraw(self, sealed: Sealed) -> None:
-        snapshots, snapshot = self._log.snapshots, sealed.snapshot
+        snapshots, snapshot = self._store.snapshots, sealed.snapshot
         if snapshot.id < snapshots.gate.boundary and snapshots.peek(snapshot.id) == snapshot:
             self._storage.discard([snapshot_path(snapshot.id)])
         self._storage.discard(list(sealed.metadata))
 
     def _give_up(self, cause: StorageError | None) -> Committed[T]:
         try:
-            if self._in_doubt and (committed := self._settle(*self._log.latest())):
+            if self._in_doubt and (committed := self._settle(*self._store.latest())):
                 return committed
         except QueueTablesError as error:
             raise self._deadline.abandon(error) from error

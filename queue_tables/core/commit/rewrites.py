@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, cast
 
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CommitUnknownError
 
 T = TypeVar("T")
@@ -15,8 +15,8 @@ T = TypeVar("T")
 class Rewrites:
     """Put the commit in its `with` block, and the work on each draft in that of `attempt`."""
 
-    def __init__(self, log: Log, deadline: CommitDeadline) -> None:
-        self._log, self._deadline, self.keep_alive = log, deadline, deadline.keep_alive
+    def __init__(self, store: TableStore, deadline: CommitDeadline) -> None:
+        self._store, self._deadline, self.keep_alive = store, deadline, deadline.keep_alive
         self._results: dict[Hashable, Any] = {}
         self._paths: dict[Hashable, list[str]] = {}
         self._in_use: set[Hashable] = set()
@@ -32,7 +32,7 @@ class Rewrites:
     ) -> None:
         if error is None or (isinstance(error, Exception) and not isinstance(error, CommitUnknownError)):
             kept = set() if error else self._in_use | self._always_in_use
-            self._log.storage.discard(
+            self._store.storage.discard(
                 [path for key in self._paths if key not in kept for path in self._paths[key]]
             )
 

@@ -15,7 +15,7 @@ from queue_tables.core.datafiles.commit_times import TimeMark, marks_of
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, MissingFileError, NotFoundError
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import BucketId, DataFile
@@ -39,14 +39,19 @@ class Span(NamedTuple):
 
 
 def plan_span(
-    log: Log, live: LiveFiles, bucket_id: BucketId, start: int, end: int, max_files: int | None = None
+    store: TableStore,
+    live: LiveFiles,
+    bucket_id: BucketId,
+    start: int,
+    end: int,
+    max_files: int | None = None,
 ) -> Span:
     """The files for a range of offsets that `live` has reached, cut short after `max_files` or at a gap."""
     files = live.holding(bucket_id, start, end, max_files)
     if start < end and (not files or files[0].start > start):
-        state = log.latest()[1]
+        state = store.latest()[1]
         after_gap = (gap.end for gap in state.gaps_of(bucket_id) if gap.start <= start < gap.end)
-        raise log.offset_gone(bucket_id, start, next(after_gap, state.range_of(bucket_id).start))
+        raise store.offset_gone(bucket_id, start, next(after_gap, state.range_of(bucket_id).start))
     files = next(adjacent_runs(files), ())
     return Span(bucket_id, start, min(end, files[-1].end) if files else start, files)
 
@@ -60,8 +65,8 @@ def adjacent_runs(files: Sequence[DataFile]) -> Iterator[Sequence[DataFile]]:
 class FileReader:
     """Reads the columns `names` as `definition` has them, whatever schema a file was written under."""
 
-    def __init__(self, log: Log, definition: Definition, names: Sequence[str]) -> None:
-        self._log, self._opener = log, FileOpener(log.storage, definition)
+    def __init__(self, store: TableStore, definition: Definition, names: Sequence[str]) -> None:
+        self._store, self._opener = store, FileOpener(store.storage, definition)
         self._definition, self._names = definition, names
         self._ahead: dict[str, pa.Table] = {}  # by file name
 
@@ -92,30 +97,30 @@ class FileReader:
             for file in (one for one in replanned.files if one.schema_id > self._definition.schema.id):
                 if lost := stored - self._columns_of(file):
                     raise NotFoundError(
-                        f"Column {min(lost)!r} of {self._log.name} was dropped during this read, and its values "
+                        f"Column {min(lost)!r} of {self._store.name} was dropped during this read, and its values "
                         "have expired. Read again, with the present columns."
                     )
 
         return self._read_span(span, check)
 
     def _columns_of(self, file: DataFile) -> set[str]:
-        stored = self._log.schemas.get(file.schema_id).columns_by_id
+        stored = self._store.schemas.get(file.schema_id).columns_by_id
         return {name for name in self._names if self._definition.schema.field_ids[name] in stored}
 
     def _read_span(self, span: Span, on_replanned: Callable[[Span], None]) -> Iterator[pa.Table]:
         position, end = span.start, span.end
         while position < end:
             if position >= span.end:  # planning again has met a gap, so this raises
-                span = plan_span(self._log, self._log.latest_files(), span.bucket_id, position, end)
+                span = plan_span(self._store, self._store.latest_files(), span.bucket_id, position, end)
             try:
                 for rows in self.read_files(span.files, position, span.end):
                     position += rows.num_rows
                     yield rows
             except MissingFileError as error:
-                live = self._log.latest_files()
-                if not self._log.latest()[1].has_offsets:
+                live = self._store.latest_files()
+                if not self._store.latest()[1].has_offsets:
                     raise
-                span = plan_span(self._log, live, span.bucket_id, position, end)
+                span = plan_span(self._store, live, span.bucket_id, position, end)
                 if any(error.path.endswith(file.name) for file in span.files):
                     raise
                 on_replanned(span)
@@ -150,7 +155,7 @@ class FileReader:
             return marks_of(file, opened.metadata, self._opener.describe(file))
 
     def _row_groups(self, file: DataFile, opened: pq.ParquetFile, start: int, end: int) -> Iterator[pa.Table]:
-        written, current = self._log.schemas.get(file.schema_id), self._definition.schema
+        written, current = self._store.schemas.get(file.schema_id), self._definition.schema
         columns, group_start = stored_names(written, current, self._names), file.start
         for index in range(opened.metadata.num_row_groups):
             count = opened.metadata.row_group(index).num_rows

@@ -32,7 +32,7 @@ class Lease(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Position:
+class GroupState:
     """A consumer ID's document."""
 
     offsets: Mapping[BucketId, int] = field(default_factory=dict)  # the next to read; 0 if not named
@@ -53,7 +53,7 @@ class Position:
     output: str = ""  # the identity of the table into which it last transformed rows
     output_anchor: Anchor = NO_ANCHOR  # the commit there that has the results
 
-    def regrouped(self, members: Mapping[str, Member], buckets: int) -> "Position":
+    def regrouped(self, members: Mapping[str, Member], buckets: int) -> "GroupState":
         """With these members: the plan follows them, and each free bucket is leased as planned."""
         is_same_group = members.keys() == self.members.keys()
         is_outgrown = len(self.plan) < buckets  # dynamic buckets
@@ -75,13 +75,13 @@ class Position:
     def encode(self) -> bytes:
         body = {**vars(self), "offsets": offsets_to_json(self.offsets)}
         optional = {
-            name: value for name in _OPTIONAL_FIELDS if (value := body.pop(name)) != getattr(Position, name)
+            name: value for name in _OPTIONAL_FIELDS if (value := body.pop(name)) != getattr(GroupState, name)
         }
         return encode_document(body, optional)
 
     @classmethod
-    def decode(cls, data: bytes, path: str) -> "Position":
-        def build(body: dict[str, Any]) -> Position:
+    def decode(cls, data: bytes, path: str) -> "GroupState":
+        def build(body: dict[str, Any]) -> GroupState:
             body["offsets"] = offsets_from_json(body["offsets"])
             body["members"] = {
                 name: Member(beat, timeout_ms, None if fixed is None else tuple(fixed))

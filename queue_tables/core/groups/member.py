@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.groups.group_state import Lease, Member, Pin, Position
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.groups.group_state import GroupState, Lease, Member, Pin
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.forks import Lock, after_fork
 from queue_tables.format.manifest import BucketId
@@ -38,15 +38,15 @@ class GroupMember:
 
     def __init__(
         self,
-        log: Log,
+        store: TableStore,
         consumer_id: str,
         session_seconds: float,
         fixed_buckets: tuple[int, ...] | None,
         timeout: float,
     ) -> None:
-        self._log, self._runtime, self._timeout = log, log.runtime, timeout
-        self.consumer_id = ConsumerId.named(log, consumer_id)
-        self._name = log.runtime.token()
+        self._store, self._runtime, self._timeout = store, store.runtime, timeout
+        self.consumer_id = ConsumerId.named(store, consumer_id)
+        self._name = store.runtime.token()
         self._self = Member(0, int(session_seconds * 1000), fixed_buckets)
         self.beat_seconds = session_seconds / 3
         self._beat_at = self._wrote_at = float("-inf")  # when its last write began, and ended
@@ -132,10 +132,10 @@ class GroupMember:
         if (left := self._wrote_at + rest - self._runtime.monotonic()) > 0:
             self._runtime.sleep(self._runtime.jitter(left))
 
-    def _has_news(self, position: Position) -> bool:
+    def _has_news(self, position: GroupState) -> bool:
         with self._offer_lock:
             moved = any(position.offsets.get(key, 0) != offset for key, (offset, _) in self._offered.items())
-            is_outgrown = self._planned_for < self._log.bucket_count()
+            is_outgrown = self._planned_for < self._store.bucket_count()
             has_changed = (
                 bool(self._releasing or self._silent(position)) or self._name not in position.members
             )
@@ -145,12 +145,12 @@ class GroupMember:
         with self._offer_lock:
             offered, releasing = dict(self._offered), dict(self._releasing)
 
-        def change(stored: Position) -> Position:
+        def change(stored: GroupState) -> GroupState:
             def holds(bucket: int, epoch: int) -> bool:
                 return stored.leases.get(bucket) == Lease(self._name, epoch)
 
             if self._name not in stored.members:
-                self._log.schemas.check_identity()  # this may be the group of a new table with the same name
+                self._store.schemas.check_identity()  # this may be the group of a new table with the same name
             moved = {key: offset for key, (offset, epoch) in offered.items() if holds(key.bucket, epoch)}
             released = {bucket for bucket, epoch in releasing.items() if holds(bucket, epoch)}
             leases = {bucket: lease for bucket, lease in stored.leases.items() if bucket not in released}
@@ -158,7 +158,7 @@ class GroupMember:
             if not is_leaving:
                 return self._with_my_beat(position)
             others = {name: member for name, member in position.members.items() if name != self._name}
-            return position.regrouped(others, self._log.bucket_count())
+            return position.regrouped(others, self._store.bucket_count())
 
         started = self._runtime.monotonic()
         self._observe(self.consumer_id.update(change, self._deadline()))
@@ -169,14 +169,14 @@ class GroupMember:
                 key: epoch for key, epoch in self._releasing.items() if releasing.get(key) != epoch
             }
 
-    def _with_my_beat(self, position: Position) -> Position:
+    def _with_my_beat(self, position: GroupState) -> GroupState:
         self._self = self._self._replace(beat=self._self.beat + 1)
         silent = self._silent(position)
         members = {name: member for name, member in position.members.items() if name not in silent}
-        self._planned_for = self._log.bucket_count()
+        self._planned_for = self._store.bucket_count()
         return position.regrouped({**members, self._name: self._self}, self._planned_for)
 
-    def _silent(self, position: Position) -> set[str]:
+    def _silent(self, position: GroupState) -> set[str]:
         now = self._runtime.monotonic()
         return {
             name
@@ -187,7 +187,7 @@ class GroupMember:
             and (now - seen[1]) * 1000 > member.timeout_ms
         }
 
-    def _observe(self, position: Position) -> None:
+    def _observe(self, position: GroupState) -> None:
         now, before = self._runtime.monotonic(), self._seen
         standing = {
             name for name, member in position.members.items() if before.get(name, (-1,))[0] == member.beat

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.consumer_ids import ConsumerId, StoredResults
-from queue_tables.core.groups.group_state import Position
+from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.core.read.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
@@ -48,7 +48,9 @@ class Step(NamedTuple):
 class Transactions:
     """`generation` is the consumer ID's: resetting the ID voids the positions that outputs have stored."""
 
-    def __init__(self, source: Log, consumer_id: ConsumerId, generation: int, output: Log) -> None:
+    def __init__(
+        self, source: TableStore, consumer_id: ConsumerId, generation: int, output: TableStore
+    ) -> None:
         self._source, self._consumer_id, self._generation = source, consumer_id, generation
         self._name = f"transform:{source.name}:{source.schemas.identity}:{consumer_id.name}"
         has_own_time = source.definition.options.event_time is None
@@ -57,7 +59,7 @@ class Transactions:
 
     def stored_offsets(self) -> dict[BucketId, int]:
         """The input's position as the output has it. Raises HistoryMismatchError if either has lost rows."""
-        output, position = self.writer.log, self._consumer_id.position or Position()
+        output, position = self.writer.store, self._consumer_id.position or GroupState()
         state = output.latest()[1]
         marker = self._marker(state)
         offsets, anchor = offsets_from_json(marker["offsets"]), Anchor.from_json(marker.get("anchor"))
@@ -105,7 +107,7 @@ class Transactions:
         return f"consumer ID {self._consumer_id.name!r}"
 
     def _note_results(self, snapshot_id: int) -> None:
-        output = self.writer.log
+        output = self.writer.store
         anchor = Anchor.at(output.snapshots.get(snapshot_id) or output.snapshots.head)
         self._consumer_id.results = StoredResults(self._generation, output.schemas.identity, anchor)
 
@@ -113,7 +115,7 @@ class Transactions:
         source = self._source
         start = surviving_expiry(source, lambda: _start_before(source, stored))
         return HistoryMismatchError(
-            f"Table {self.writer.log.name} has lost results that {self._subject} of {source.name} had stored in "
+            f"Table {self.writer.store.name} has lost results that {self._subject} of {source.name} had stored in "
             f"it, as after a restore from an older copy. To make them again, reset the ID to {start} with "
             "`reset_consumer`, or `qtab consumers reset`. Results from there on may be repeated."
         )
@@ -129,7 +131,7 @@ class Transactions:
                     lambda now: replace(now, lost_generation=lost), Deadline(self._source.runtime)
                 )
                 raise HistoryMismatchError(
-                    f"Table {self._source.name} has lost a reset of {self._subject} that {self.writer.log.name} "
+                    f"Table {self._source.name} has lost a reset of {self._subject} that {self.writer.store.name} "
                     f"knows of, as after a restore from an older copy. {_RESET}"
                 )
             raise FencedError(
@@ -138,17 +140,19 @@ class Transactions:
         return marker
 
 
-def _start_before(log: Log, offsets: Offsets) -> str:
+def _start_before(store: TableStore, offsets: Offsets) -> str:
     """The latest start that leaves out no row from `offsets` on, in words for an error."""
-    live, earliest = log.latest_files(), log.snapshots.earliest_id()
-    first = first_unconsumed(log, offsets, earliest, live.snapshot)
+    live, earliest = store.latest_files(), store.snapshots.earliest_id()
+    first = first_unconsumed(store, offsets, earliest, live.snapshot)
     if offsets and first > earliest:
         return f"snapshot {first}"
-    if not offsets or log.definition.is_keyed or (oldest := log.snapshots.get(earliest)) is None:
+    if not offsets or store.definition.is_keyed or (oldest := store.snapshots.get(earliest)) is None:
         return '"earliest"'
     # Their snapshots have expired, but data files know when their rows were committed.
-    times = [commit_time_of(log, live, bucket_id, offsets.get(bucket_id, 0)) for bucket_id in live.by_bucket]
-    time_ms = min([timeline_of(log).snapshot_ms(oldest), *filter(None, times)])
+    times = [
+        commit_time_of(store, live, bucket_id, offsets.get(bucket_id, 0)) for bucket_id in live.by_bucket
+    ]
+    time_ms = min([timeline_of(store).snapshot_ms(oldest), *filter(None, times)])
     return f"the time {to_datetime(time_ms):%Y-%m-%dT%H:%M:%S.%fZ}"
 
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from queue_tables.core.metadata.state import ClockStep
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import MissingFileError
 from queue_tables.format.snapshot import Snapshot
 
@@ -88,17 +88,17 @@ class Timeline(NamedTuple):
         return time_ms
 
 
-def timeline_of(log: Log, head: Snapshot | None = None, *, sought_ms: int | None = None) -> Timeline:
+def timeline_of(store: TableStore, head: Snapshot | None = None, *, sought_ms: int | None = None) -> Timeline:
     """As of `head`, or the latest snapshot, and as if it had a successor now.
 
     A search passes the time that it seeks. If that is now, as the caller's clock showed it a moment ago, a head
     that is dated in the future counts as committed by then. If it is later, our own clock is not believed.
     """
     try:
-        head, state = log.latest() if head is None else (head, log.state(head))
+        head, state = store.latest() if head is None else (head, store.state(head))
     except MissingFileError:  # it has expired meanwhile
-        head, state = log.latest()
-    now_ms = log.runtime.now_ms()
+        head, state = store.latest()
+    now_ms = store.runtime.now_ms()
     if sought_ms is not None and sought_ms > now_ms - _A_MOMENT_MS:
         now_ms = sought_ms if sought_ms <= now_ms else max(sought_ms, head.time_ms)
     return Timeline(next_commit_time(state.clock_steps, head, now_ms)[1], now_ms)

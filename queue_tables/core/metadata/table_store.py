@@ -38,7 +38,7 @@ class _Shared:
         self.writer, self.files = writer, LiveFiles()
 
 
-class Log:
+class TableStore:
     """Safe to share between threads. Everything cached is immutable, except for which snapshot is the head."""
 
     def __init__(self, storage: Storage, name: str, schemas: Schemas | None = None) -> None:

@@ -17,7 +17,7 @@ _KEPT_VERSIONS = 6
 _DELETE_OLD_VERSIONS_AT = 12
 
 
-class Register:
+class VersionedDocument:
     """Not safe to share between threads."""
 
     def __init__(self, storage: Storage, folder: str) -> None:

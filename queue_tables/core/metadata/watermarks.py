@@ -5,7 +5,7 @@ of their watermarks stands.
 """
 
 from queue_tables.core.metadata.state import QueueState, WatermarkSource
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.snapshot import Snapshot
 
 
@@ -31,9 +31,9 @@ def watermark_as_of(state: QueueState, snapshot_id: int, watermark_ms: int | Non
     return watermark_ms
 
 
-def last_watermark_up_to(log: Log, head: Snapshot, most_ms: int) -> int | None:
+def last_watermark_up_to(store: TableStore, head: Snapshot, most_ms: int) -> int | None:
     """The watermark of the last kept snapshot before it passed `most_ms`."""
-    state, snapshots = log.state(head), log.snapshots
+    state, snapshots = store.state(head), store.snapshots
 
     def watermark_of(snapshot: Snapshot | None) -> int | None:
         return None if snapshot is None else watermark_as_of(state, snapshot.id, snapshot.watermark)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from queue_tables.core.metadata.cache import Cache
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, MissingFileError
 
 _MOST_READ = 256
@@ -21,14 +21,14 @@ class _Sizes(NamedTuple):
     changelog: int = 0
 
 
-_known: WeakKeyDictionary[Log, Cache[int, _Sizes]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[TableStore, Cache[int, _Sizes]] = WeakKeyDictionary()
 
 
-def pinned_bytes(log: Log, pinned_id: int, head_id: int) -> int:
+def pinned_bytes(store: TableStore, pinned_id: int, head_id: int) -> int:
     if pinned_id > head_id:
         return 0
     known, later, stride = (
-        _known.setdefault(log, Cache(16 * _MOST_READ)),
+        _known.setdefault(store, Cache(16 * _MOST_READ)),
         range(pinned_id + 1, head_id + 1),
         1,
     )
@@ -39,19 +39,19 @@ def pinned_bytes(log: Log, pinned_id: int, head_id: int) -> int:
     sample = [one for start in blocks if (one := start + Random(start).randrange(stride)) in later]
 
     def sizes_of(snapshot_id: int) -> _Sizes:
-        return known.get(snapshot_id) or known.put(snapshot_id, _read_sizes(log, snapshot_id))
+        return known.get(snapshot_id) or known.put(snapshot_id, _read_sizes(store, snapshot_id))
 
-    sizes = log.runtime.map(sizes_of, sample, 16 if log.storage.remote else 1)
+    sizes = store.runtime.map(sizes_of, sample, 16 if store.storage.remote else 1)
     return sizes_of(pinned_id).changelog + sum(map(sum, sizes)) * len(later) // max(1, len(sample))
 
 
-def _read_sizes(log: Log, snapshot_id: int) -> _Sizes:
+def _read_sizes(store: TableStore, snapshot_id: int) -> _Sizes:
     with suppress(MissingFileError, CorruptFileError):  # naming damage is the job of `verify`
-        if snapshot := log.snapshots.peek(snapshot_id):
-            entries = [] if snapshot.commit_kind == "APPEND" else log.manifests.delta(snapshot)
+        if snapshot := store.snapshots.peek(snapshot_id):
+            entries = [] if snapshot.commit_kind == "APPEND" else store.manifests.delta(snapshot)
             added = {entry.file.name for entry in entries if not entry.is_delete}
             return _Sizes(
                 sum(entry.file.size_bytes for entry in entries if entry.file.name not in added),
-                sum(entry.file.size_bytes for entry in log.manifests.changelog(snapshot)),
+                sum(entry.file.size_bytes for entry in store.manifests.changelog(snapshot)),
             )
     return _Sizes()

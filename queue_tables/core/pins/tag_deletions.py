@@ -7,7 +7,7 @@ creator writes its tag, waits until there is no notice for that name, and then l
 import hashlib
 from collections.abc import Callable
 
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import DeadlineExceededError
 from queue_tables.runtime import Deadline
 
@@ -16,35 +16,35 @@ _LAPSES_AFTER_MS = 10 * 60_000
 _LONGEST_LOOK_SECONDS = 120.0  # well within that
 
 
-def delete_if(log: Log, path: str, is_meant: Callable[[], bool]) -> bool:
+def delete_if(store: TableStore, path: str, is_meant: Callable[[], bool]) -> bool:
     """Delete a tag's file if `is_meant`, which reads it, says so."""
-    notice, started, may_yet_land = _prefix(path) + log.runtime.token(), log.runtime.monotonic(), False
+    notice, started, may_yet_land = _prefix(path) + store.runtime.token(), store.runtime.monotonic(), False
     try:
-        with log.storage.freeing_space():
-            log.storage.replace(notice, b"", durable=False)
+        with store.storage.freeing_space():
+            store.storage.replace(notice, b"", durable=False)
         if not is_meant():
             return False
-        if log.runtime.monotonic() - started > _LONGEST_LOOK_SECONDS:
+        if store.runtime.monotonic() - started > _LONGEST_LOOK_SECONDS:
             raise DeadlineExceededError(f"Deleting {path} stalled for too long to be safe. Try again.")
-        may_yet_land = log.storage.remote  # a request can arrive after its caller has given up
-        log.storage.delete([path])
+        may_yet_land = store.storage.remote  # a request can arrive after its caller has given up
+        store.storage.delete([path])
         may_yet_land = False
         return True
     finally:
         if not may_yet_land:
-            log.storage.discard([notice])
+            store.storage.discard([notice])
 
 
-def wait_for_deleters(log: Log, path: str, deadline: Deadline) -> None:
+def wait_for_deleters(store: TableStore, path: str, deadline: Deadline) -> None:
     """Returns once nobody can delete a tag's file for what it held before this call."""
     while any(
         file.path.startswith(_prefix(path))
-        and abs(log.runtime.now_ms() - file.modified_ms) < _LAPSES_AFTER_MS
-        for file in log.storage.walk(_FOLDER)
+        and abs(store.runtime.now_ms() - file.modified_ms) < _LAPSES_AFTER_MS
+        for file in store.storage.walk(_FOLDER)
     ):
         if not deadline.remaining:
             raise DeadlineExceededError(
-                f"Another process is still deleting {log.storage.describe(path)}, and could take a new tag of "
+                f"Another process is still deleting {store.storage.describe(path)}, and could take a new tag of "
                 "that name with it. Try again. If it has died, the name is free after ten minutes."
             )
         deadline.back_off()

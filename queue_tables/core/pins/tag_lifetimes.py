@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tags
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.tag import Tag
@@ -18,8 +18,8 @@ _FOLDER = "queue/tag-lifetimes"
 
 
 class TagLifetimes:
-    def __init__(self, log: Log) -> None:
-        self._log, self._timeline = log, timeline_of(log)
+    def __init__(self, store: TableStore) -> None:
+        self._store, self._timeline = store, timeline_of(store)
 
     def expires_ms(self, tag: Tag) -> int | None:
         if tag.created_ms is None or tag.lifetime_ms is None:
@@ -32,7 +32,7 @@ class TagLifetimes:
             return False
         now_ms = self._timeline.now_ms
         if (start_ms := self._start_ms(tag)) is None:
-            self._log.storage.replace(
+            self._store.storage.replace(
                 lifetime_path(tag), encode_document({"start_ms": now_ms}), durable=False
             )
         return (start_ms or now_ms) + tag.lifetime_ms <= now_ms
@@ -40,7 +40,7 @@ class TagLifetimes:
     def _start_ms(self, tag: Tag) -> int | None:
         if self._is_believable(tag, tag.created_ms or 0):
             return tag.created_ms
-        if data := self._log.storage.read(path := lifetime_path(tag)):
+        if data := self._store.storage.read(path := lifetime_path(tag)):
             with suppress(CorruptFileError):  # by a power cut, which only begins the lifetime again
                 start_ms = decode_document(data, path, lambda body: int(body["start_ms"]))
                 return start_ms if self._is_believable(tag, start_ms) else None
@@ -54,10 +54,10 @@ class TagLifetimes:
         )
 
 
-def stray_lifetime_paths(log: Log) -> list[str]:
+def stray_lifetime_paths(store: TableStore) -> list[str]:
     """The files of tags that are gone, as after a crash between the two deletions."""
-    stored = {f"{_FOLDER}/{name}" for name in log.storage.names(_FOLDER) if not name.startswith(".")}
-    return sorted(stored.difference(map(lifetime_path, read_tags(log)))) if stored else []
+    stored = {f"{_FOLDER}/{name}" for name in store.storage.names(_FOLDER) if not name.startswith(".")}
+    return sorted(stored.difference(map(lifetime_path, read_tags(store)))) if stored else []
 
 
 def lifetime_path(tag: Tag) -> str:

@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from queue_tables.arguments import is_name
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import Log
-from queue_tables.core.pins.snapshot_leases import Hold
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.pins.snapshot_leases import SnapshotLease
 from queue_tables.core.pins.tag_deletions import delete_if, wait_for_deleters
 from queue_tables.errors import (
     AlreadyExistsError,
@@ -34,44 +34,46 @@ def tag_path(name: str) -> str:
     return f"{TAG_FOLDER}/{_PREFIX}{name}"
 
 
-def tag_names(log: Log) -> list[str]:
+def tag_names(store: TableStore) -> list[str]:
     return sorted(
-        name.removeprefix(_PREFIX) for name in log.storage.names(TAG_FOLDER) if name.startswith(_PREFIX)
+        name.removeprefix(_PREFIX) for name in store.storage.names(TAG_FOLDER) if name.startswith(_PREFIX)
     )
 
 
-def read_tags(log: Log) -> list[Tag]:
+def read_tags(store: TableStore) -> list[Tag]:
     """Oldest snapshot first."""
-    tags = log.runtime.map(lambda name: read_tag(log, name), tag_names(log), 16 if log.storage.remote else 1)
+    tags = store.runtime.map(
+        lambda name: read_tag(store, name), tag_names(store), 16 if store.storage.remote else 1
+    )
     return sorted((tag for tag in tags if tag is not None), key=lambda tag: tag.snapshot.id)
 
 
-def staged_snapshots(log: Log) -> list[Snapshot]:
+def staged_snapshots(store: TableStore) -> list[Snapshot]:
     """Those of the tags that are about to appear on a disk."""
     found = []
-    for name in () if log.storage.remote else log.storage.names(TAG_FOLDER):
-        if name.startswith(".") and (data := log.storage.read(f"{TAG_FOLDER}/{name}")):
+    for name in () if store.storage.remote else store.storage.names(TAG_FOLDER):
+        if name.startswith(".") and (data := store.storage.read(f"{TAG_FOLDER}/{name}")):
             with suppress(CorruptFileError):  # it is half written, so its hold is still checked
                 found.append(Snapshot.from_json(data, name))
     return found
 
 
-def read_tag(log: Log, name: str) -> Tag | None:
+def read_tag(store: TableStore, name: str) -> Tag | None:
     """`name` must come from a listing, or have been checked."""
-    data = log.storage.read(tag_path(name))
-    return None if data is None else Tag.from_json(name, data, log.storage.describe(tag_path(name)))
+    data = store.storage.read(tag_path(name))
+    return None if data is None else Tag.from_json(name, data, store.storage.describe(tag_path(name)))
 
 
-def require_tag(log: Log, name: str) -> Tag:
-    log.snapshots.refresh()  # raises if the table has gone
-    names = tag_names(log)
-    if name not in names or (tag := read_tag(log, name)) is None:
+def require_tag(store: TableStore, name: str) -> Tag:
+    store.snapshots.refresh()  # raises if the table has gone
+    names = tag_names(store)
+    if name not in names or (tag := read_tag(store, name)) is None:
         known = f"Its last tags by name are {', '.join(names[-5:])}." if names else "It has none."
-        raise NotFoundError(f"Table {log.name} has no tag {name!r:.80}. {known}")
+        raise NotFoundError(f"Table {store.name} has no tag {name!r:.80}. {known}")
     return tag
 
 
-def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None) -> None:
+def create_tag(store: TableStore, name: str, snapshot: Snapshot, lifetime_ms: int | None) -> None:
     """Raises NotFoundError if the snapshot has expired."""
     is_valid = isinstance(name, str) and name == name.strip() and is_name(name.replace(" ", "_"))
     if not is_valid or name.isdecimal():
@@ -79,34 +81,34 @@ def create_tag(log: Log, name: str, snapshot: Snapshot, lifetime_ms: int | None)
             f"{name!r:.80} is not a valid tag name. Use up to 200 letters, digits, spaces, '_', '-' and '.', but "
             "not only digits, which name a snapshot."
         )
-    tag, path = Tag(name, snapshot, log.runtime.now_ms(), lifetime_ms), tag_path(name)
-    taken = AlreadyExistsError(f"Table {log.name} has a tag {name!r}. Delete it, or choose another name.")
-    log.storage.check_spelling(path)
-    if log.storage.read(path) is not None:
+    tag, path = Tag(name, snapshot, store.runtime.now_ms(), lifetime_ms), tag_path(name)
+    taken = AlreadyExistsError(f"Table {store.name} has a tag {name!r}. Delete it, or choose another name.")
+    store.storage.check_spelling(path)
+    if store.storage.read(path) is not None:
         raise taken
-    data, deadline = tag.to_json(), Deadline(log.runtime)
-    hold, may_yet_land = Hold(log, LiveFiles(snapshot), may_move_on=False), False
+    data, deadline = tag.to_json(), Deadline(store.runtime)
+    hold, may_yet_land = SnapshotLease(store, LiveFiles(snapshot), may_move_on=False), False
     stalled = DeadlineExceededError(f"Creating tag {name!r} stalled for too long to be safe. Try again.")
 
     def check_hold() -> None:
         if hold.has_lapsed():
-            log.schemas.check_identity()  # a drop takes the hold too
+            store.schemas.check_identity()  # a drop takes the hold too
             raise stalled
 
     try:
-        log.snapshots.require(snapshot.id)
-        wait_for_deleters(log, path, deadline)  # so that giving up usually leaves nothing
+        store.snapshots.require(snapshot.id)
+        wait_for_deleters(store, path, deadline)  # so that giving up usually leaves nothing
         while True:
-            may_yet_land = log.storage.remote
-            if not log.storage.create(path, data, check_hold):
+            may_yet_land = store.storage.remote
+            if not store.storage.create(path, data, check_hold):
                 raise taken
             may_yet_land = False
-            if log.storage.remote and hold.has_lapsed():
-                delete_if(log, path, lambda: log.storage.read(path) == data)
-                log.schemas.check_identity()
+            if store.storage.remote and hold.has_lapsed():
+                delete_if(store, path, lambda: store.storage.read(path) == data)
+                store.schemas.check_identity()
                 raise stalled
-            wait_for_deleters(log, path, deadline)
-            if log.storage.read(path) == data:
+            wait_for_deleters(store, path, deadline)
+            if store.storage.read(path) == data:
                 return
     finally:
         if not may_yet_land:

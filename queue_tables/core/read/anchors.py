@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import HistoryMismatchError, MissingFileError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
@@ -39,7 +39,7 @@ class Anchor(NamedTuple):
 NO_ANCHOR = Anchor()
 
 
-def anchor_for(log: Log, offsets: Mapping[BucketId, int], previous: Anchor) -> Anchor:
+def anchor_for(store: TableStore, offsets: Mapping[BucketId, int], previous: Anchor) -> Anchor:
     """The first snapshot from `previous` on that has reached `offsets`.
 
     The first, so that restoring a copy that has all the rows read so far does not void the position.
@@ -47,7 +47,7 @@ def anchor_for(log: Log, offsets: Mapping[BucketId, int], previous: Anchor) -> A
 
     def has_reached(snapshot: Snapshot) -> bool:
         try:
-            state = log.state(snapshot)
+            state = store.state(snapshot)
         except MissingFileError:  # it has just expired
             return False
         return all(
@@ -57,7 +57,7 @@ def anchor_for(log: Log, offsets: Mapping[BucketId, int], previous: Anchor) -> A
             for bucket_id, offset in offsets.items()
         )
 
-    snapshots = log.snapshots
+    snapshots = store.snapshots
     if not any(offsets.values()):
         return previous
     head = snapshots.head if has_reached(snapshots.head) else snapshots.refresh()
@@ -70,14 +70,14 @@ def anchor_for(log: Log, offsets: Mapping[BucketId, int], previous: Anchor) -> A
     return Anchor.at(snapshots.get(snapshots.first(has_reached, low, head.id - 1)) or head)
 
 
-def is_in_history(log: Log, anchor: Anchor) -> bool:
-    return log.snapshots.has_had(*anchor)
+def is_in_history(store: TableStore, anchor: Anchor) -> bool:
+    return store.snapshots.has_had(*anchor)
 
 
-def check_anchor(log: Log, anchor: Anchor, what: str, remedy: str) -> None:
+def check_anchor(store: TableStore, anchor: Anchor, what: str, remedy: str) -> None:
     """Raise HistoryMismatchError unless the table's history has the anchor. `what` names the position."""
-    if not is_in_history(log, anchor):
+    if not is_in_history(store, anchor):
         raise HistoryMismatchError(
-            f"{what} counts rows that table {log.name} does not have: its snapshot {anchor.snapshot_id} is gone "
+            f"{what} counts rows that table {store.name} does not have: its snapshot {anchor.snapshot_id} is gone "
             f"or is another commit now, as after a restore from an older copy. {remedy}"
         )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.schemas import schema_id_after
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets
 from queue_tables.errors import MissingFileError
 from queue_tables.format.manifest import BucketId
@@ -17,8 +17,8 @@ from queue_tables.format.snapshot import Snapshot
 class Rescales:
     """For one reader of a primary-key table, whose changes last only as long as the rescale's snapshot does."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
         self._snapshot_ids: list[int] = []
         self._searched_schema_id = 0
 
@@ -26,7 +26,7 @@ class Rescales:
         self, offsets: Offsets, ends: Mapping[BucketId, int], head: Snapshot
     ) -> Mapping[BucketId, int]:
         """`ends`, or the ends at the first rescale that one of those buckets has yet to reach."""
-        if not self._log.definition.is_keyed or not ends:
+        if not self._store.definition.is_keyed or not ends:
             return ends
         self._search(head)
         for snapshot_id in self._snapshot_ids:
@@ -35,10 +35,10 @@ class Rescales:
         return ends
 
     def _unread_before(self, snapshot_id: int, offsets: Offsets, keys: Collection[BucketId]) -> Offsets:
-        if (snapshot := self._log.snapshots.get(snapshot_id)) is None:
+        if (snapshot := self._store.snapshots.get(snapshot_id)) is None:
             return {}
         try:
-            state = self._log.state(snapshot)
+            state = self._store.state(snapshot)
         except MissingFileError:  # it has expired, and so have the changes before it
             return {}
         return {
@@ -51,7 +51,7 @@ class Rescales:
         }
 
     def _search(self, head: Snapshot) -> None:
-        snapshots, schemas, newest_id = self._log.snapshots, self._log.schemas, schema_id_after(head)
+        snapshots, schemas, newest_id = self._store.snapshots, self._store.schemas, schema_id_after(head)
         if newest_id <= self._searched_schema_id:
             return
         earliest_id = snapshots.earliest_id()
@@ -65,4 +65,4 @@ class Rescales:
         self._searched_schema_id = newest_id
 
     def _first_under(self, schema_id: int, low: int, head: Snapshot) -> int:
-        return self._log.snapshots.first(lambda one: schema_id_after(one) >= schema_id, low, head.id)
+        return self._store.snapshots.first(lambda one: schema_id_after(one) >= schema_id, low, head.id)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.datafiles.file_reader import FileReader, plan_span
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.rows.buffers import array_of
@@ -50,9 +50,9 @@ class RowSource(Protocol):
 
 
 class _AppendSource:
-    def __init__(self, log: Log, names: Sequence[str]) -> None:
-        self._log, definition = log, log.definition
-        self._reader, self.schema = FileReader(log, definition, names), definition.schema_of(names)
+    def __init__(self, store: TableStore, names: Sequence[str]) -> None:
+        self._store, definition = store, store.definition
+        self._reader, self.schema = FileReader(store, definition, names), definition.schema_of(names)
 
     def read_ahead(self, files: Sequence[DataFile]) -> None:
         self._reader.read_ahead(files)
@@ -63,18 +63,18 @@ class _AppendSource:
     def read(
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[Chunk]:
-        log, live = self._log, self._log.files_from(head)
+        store, live = self._store, self._store.files_from(head)
         at_start = live.holding(bucket_id, start, start + 1)
-        if not at_start and (after := log.latest()[1].past_gaps(bucket_id, start)) > start:
+        if not at_start and (after := store.latest()[1].past_gaps(bucket_id, start)) > start:
             yield Chunk(bucket_id, after, pa.Table.from_batches([], self.schema))
             return
-        span = plan_span(log, live, bucket_id, start, end, max_files)
+        span = plan_span(store, live, bucket_id, start, end, max_files)
         for rows in self._reader.read_span(span):
             yield Chunk(bucket_id, start, rows)
             start += len(rows)
 
 
 @singledispatch
-def new_row_source(log: Log, names: Sequence[str]) -> RowSource:
+def new_row_source(store: TableStore, names: Sequence[str]) -> RowSource:
     """The source for the log's kind of table."""
-    return _AppendSource(log, names)
+    return _AppendSource(store, names)

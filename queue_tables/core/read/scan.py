@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import DataFile
 from queue_tables.runtime import CPU_WIDTH
 
@@ -18,12 +18,12 @@ _FILES_PER_SPAN = 16
 class Scan:
     def __init__(
         self,
-        log: Log,
+        store: TableStore,
         definition: Definition,
         columns: str | Iterable[str] | None,
         filter: pc.Expression | None,
     ) -> None:
-        self._log, self._expression = log, filter
+        self._store, self._expression = store, filter
         self._names = definition.select(columns)
         self.schema = definition.schema_of(self._names)
         self._filter = None
@@ -33,7 +33,7 @@ class Scan:
             self._filter = FileFilter(filter, definition.schema)
         needed = sorted(self._filter.columns - set(self._names)) if self._filter else []
         self._read_names = [*self._names, *definition.select(needed)]
-        self._reader = FileReader(log, definition, self._read_names)
+        self._reader = FileReader(store, definition, self._read_names)
 
     def plan(self, files: Iterable[DataFile]) -> list[Span]:
         runs: list[list[DataFile]] = []
@@ -53,7 +53,7 @@ class Scan:
             row_count=file.row_count,
             stats=file.value_stats,
             stats_columns=file.stats_columns,
-            written=self._log.schemas.get(file.schema_id),
+            written=self._store.schemas.get(file.schema_id),
             is_merged=is_merged,
         )
 
@@ -67,8 +67,8 @@ class Scan:
                 yield from (batch for batch in rows.to_batches() if batch.num_rows)
 
     def read(self, spans: list[Span]) -> pa.Table:
-        width = 4 * CPU_WIDTH if self._log.storage.remote else CPU_WIDTH
-        parts = self._log.runtime.map(lambda span: list(self.batches([span])), spans, width)
+        width = 4 * CPU_WIDTH if self._store.storage.remote else CPU_WIDTH
+        parts = self._store.runtime.map(lambda span: list(self.batches([span])), spans, width)
         return pa.Table.from_batches([batch for part in parts for batch in part], self.schema)
 
     def _rows(self, span: Span) -> Iterator[pa.Table]:
@@ -77,7 +77,10 @@ class Scan:
 
 @singledispatch
 def new_scan(
-    log: Log, definition: Definition, columns: str | Iterable[str] | None, filter: pc.Expression | None
+    store: TableStore,
+    definition: Definition,
+    columns: str | Iterable[str] | None,
+    filter: pc.Expression | None,
 ) -> Scan:
     """The scan for the log's kind of table."""
-    return Scan(log, definition, columns, filter)
+    return Scan(store, definition, columns, filter)

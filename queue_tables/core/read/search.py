@@ -8,7 +8,7 @@ from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.metadata.changes import InitialPosition, change_files
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId
@@ -31,67 +31,67 @@ def checked_start(what: str, start: Start) -> Start:
     return start
 
 
-def offsets_at(log: Log, start: Start) -> dict[BucketId, int]:
+def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
     """Where to begin, so as to read the given snapshot, or the first commit at or after the given time."""
     if isinstance(start, datetime):
-        return surviving_expiry(log, lambda: _offsets_at_time(log, to_ms("start", start)))
-    head, state = log.latest()
-    log.require_offsets(state)
-    if start == "earliest" and log.definition.is_keyed:
+        return surviving_expiry(store, lambda: _offsets_at_time(store, to_ms("start", start)))
+    head, state = store.latest()
+    store.require_offsets(state)
+    if start == "earliest" and store.definition.is_keyed:
         return dict.fromkeys(state.offsets, InitialPosition(head.id, 0).offset)
     if start == "earliest":
         return state.starts()
     if start == "latest" or start == head.id + 1:
         return state.ends()
-    return surviving_expiry(log, lambda: offsets_before(log, log.snapshots.require(int(start))))
+    return surviving_expiry(store, lambda: offsets_before(store, store.snapshots.require(int(start))))
 
 
-def offsets_before(log: Log, snapshot: Snapshot) -> dict[BucketId, int]:
-    offsets = log.state(snapshot).ends()
-    for bucket_id, files in change_files(log.manifests, log.definition, snapshot).items():
+def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]:
+    offsets = store.state(snapshot).ends()
+    for bucket_id, files in change_files(store.manifests, store.definition, snapshot).items():
         offsets[bucket_id] -= sum(file.row_count for file in files)
     return offsets
 
 
-def earliest_offsets(log: Log) -> dict[BucketId, int]:
+def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
     """The first offsets that can be read. A keyed table's change records go with their snapshots."""
-    head, state = log.latest()
-    if not log.definition.is_keyed or not head.id:
+    head, state = store.latest()
+    if not store.definition.is_keyed or not head.id:
         return state.starts()
 
     def search() -> dict[BucketId, int]:
-        while (snapshot := log.snapshots.get(log.snapshots.earliest_id())) is None:
-            log.snapshots.refresh()
-        return offsets_before(log, snapshot)
+        while (snapshot := store.snapshots.get(store.snapshots.earliest_id())) is None:
+            store.snapshots.refresh()
+        return offsets_before(store, snapshot)
 
-    kept = surviving_expiry(log, search)
+    kept = surviving_expiry(store, search)
     return {bucket_id: max(start, kept.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
 
 
-def snapshot_at_time(log: Log, time_ms: int) -> Snapshot:
+def snapshot_at_time(store: TableStore, time_ms: int) -> Snapshot:
     """The table as it was at a time."""
-    time_of = timeline_of(log, sought_ms=time_ms).snapshot_ms
-    head, earliest = log.snapshots.head, log.snapshots.earliest_id()
-    later = log.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, earliest, head.id)
-    snapshot = log.snapshots.get(later - 1) if later > earliest else None
+    time_of = timeline_of(store, sought_ms=time_ms).snapshot_ms
+    head, earliest = store.snapshots.head, store.snapshots.earliest_id()
+    later = store.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, earliest, head.id)
+    snapshot = store.snapshots.get(later - 1) if later > earliest else None
     if snapshot is None or time_of(snapshot) > time_ms:
         raise NotFoundError(
-            f"Table {log.name} keeps no snapshot from {to_datetime(time_ms)} or before. To look further back, use "
-            "tags or raise `snapshot.time-retained`."
+            f"Table {store.name} keeps no snapshot from {to_datetime(time_ms)} or before. To look further back, "
+            "use tags or raise `snapshot.time-retained`."
         )
     return snapshot
 
 
-def first_reaching_watermark(log: Log, watermark_ms: int, low: int, high: int) -> Snapshot | None:
+def first_reaching_watermark(store: TableStore, watermark_ms: int, low: int, high: int) -> Snapshot | None:
     """The first snapshot from `low` to `high` whose watermark is at least `watermark_ms`."""
-    found, state = None, log.known_state()
+    found, state = None, store.known_state()
     while low <= high:
         # A snapshot may lack a watermark, and then the nearest one before it decides.
         probe = middle = (low + high) // 2
-        snapshot = log.snapshots.get(probe)
+        snapshot = store.snapshots.get(probe)
         while snapshot is not None and snapshot.watermark is None and probe > low:
             probe -= 1
-            snapshot = log.snapshots.get(probe)
+            snapshot = store.snapshots.get(probe)
         reached_ms = None if snapshot is None else watermark_as_of(state, snapshot.id, snapshot.watermark)
         if reached_ms is not None and reached_ms >= watermark_ms:
             found, high = snapshot, probe - 1
@@ -101,11 +101,11 @@ def first_reaching_watermark(log: Log, watermark_ms: int, low: int, high: int) -
 
 
 def is_consumed(
-    log: Log, snapshot: Snapshot, offsets: Offsets, buckets: frozenset[int] | None = None
+    store: TableStore, snapshot: Snapshot, offsets: Offsets, buckets: frozenset[int] | None = None
 ) -> bool | None:
     """Whether all the snapshot's rows, in `buckets` if given, lie before `offsets`. None if it has expired."""
     try:
-        ranges = log.state(snapshot).offsets
+        ranges = store.state(snapshot).offsets
     except MissingFileError:
         return None
     return all(
@@ -116,67 +116,67 @@ def is_consumed(
 
 
 def first_unconsumed(
-    log: Log, offsets: Offsets, low: int, head: Snapshot, buckets: frozenset[int] | None = None
+    store: TableStore, offsets: Offsets, low: int, head: Snapshot, buckets: frozenset[int] | None = None
 ) -> int:
     """The first snapshot from `low` on that is not consumed, or the one after `head`."""
-    if is_consumed(log, head, offsets, buckets):
+    if is_consumed(store, head, offsets, buckets):
         return head.id + 1
-    return log.snapshots.first(
-        lambda one: is_consumed(log, one, offsets, buckets) is False, max(low, 1), head.id
+    return store.snapshots.first(
+        lambda one: is_consumed(store, one, offsets, buckets) is False, max(low, 1), head.id
     )
 
 
-def rows_behind(log: Log, bucket_id: BucketId, offset: int, end: int) -> int:
+def rows_behind(store: TableStore, bucket_id: BucketId, offset: int, end: int) -> int:
     """Within a keyed table's initial state this is an estimate, as only merging tells how many rows it has."""
     if (initial := InitialPosition.of(offset)) is None:
-        return log.state(log.snapshots.head).rows_between(bucket_id, offset, end)
-    files = log.files_from(log.snapshots.head).by_bucket.get(bucket_id, ())
+        return store.state(store.snapshots.head).rows_between(bucket_id, offset, end)
+    files = store.files_from(store.snapshots.head).by_bucket.get(bucket_id, ())
     return max(1, sum(file.row_count for file in files) - initial.rows_read)
 
 
-def commit_time_of(log: Log, live: LiveFiles, bucket_id: BucketId, offset: int) -> int | None:
+def commit_time_of(store: TableStore, live: LiveFiles, bucket_id: BucketId, offset: int) -> int | None:
     """When the first row at or after an offset was committed."""
-    timeline = timeline_of(log, live.snapshot)
-    if log.definition.is_keyed:
-        initial, others = InitialPosition.of(offset), {**log.state(live.snapshot).ends(), bucket_id: offset}
-        found = log.snapshots.get(
-            initial.snapshot_id if initial else first_unconsumed(log, others, 1, live.snapshot)
+    timeline = timeline_of(store, live.snapshot)
+    if store.definition.is_keyed:
+        initial, others = InitialPosition.of(offset), {**store.state(live.snapshot).ends(), bucket_id: offset}
+        found = store.snapshots.get(
+            initial.snapshot_id if initial else first_unconsumed(store, others, 1, live.snapshot)
         )
         return None if found is None else timeline.snapshot_ms(found)
     files = live.holding(bucket_id, offset, 2**63, limit=1)
     if not files:
         return None
-    marks = FileReader(log, log.definition, ()).commit_times(files[0])
+    marks = FileReader(store, store.definition, ()).commit_times(files[0])
     return timeline.stored_ms(
         max((mark for mark in marks if mark.offset <= offset), default=marks[0]).time_ms
     )
 
 
-def _offsets_at_time(log: Log, time_ms: int) -> dict[BucketId, int]:
-    head, state = log.latest()
-    log.require_offsets(state)
-    timeline = timeline_of(log, head, sought_ms=time_ms)
-    later = log.snapshots.first(
-        lambda snapshot: timeline.snapshot_ms(snapshot) >= time_ms, log.snapshots.earliest_id(), head.id
+def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
+    head, state = store.latest()
+    store.require_offsets(state)
+    timeline = timeline_of(store, head, sought_ms=time_ms)
+    later = store.snapshots.first(
+        lambda snapshot: timeline.snapshot_ms(snapshot) >= time_ms, store.snapshots.earliest_id(), head.id
     )
-    before = log.snapshots.get(later - 1)
+    before = store.snapshots.get(later - 1)
     if before is not None and timeline.snapshot_ms(before) < time_ms:
-        ends = log.state(before).ends()
+        ends = store.state(before).ends()
         return {bucket_id: max(start, ends.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
-    if log.definition.is_keyed:
+    if store.definition.is_keyed:
         if later > 1:
             raise NotFoundError(
-                f"The changes of {log.name} from {to_datetime(time_ms)} have expired with their snapshots. "
+                f"The changes of {store.name} from {to_datetime(time_ms)} have expired with their snapshots. "
                 'Start at "earliest" to get its rows as they are now, and then the changes.'
             )
         return {}
     # The snapshots of that time have expired, but data files know when their rows were committed.
-    offsets, reader = state.ends(), FileReader(log, log.definition, ())
+    offsets, reader = state.ends(), FileReader(store, store.definition, ())
 
     def is_reached(stored_ms: int | None) -> bool:
         return stored_ms is None or timeline.stored_ms(stored_ms) >= time_ms
 
-    for bucket_id, files in log.files(head).by_bucket.items():
+    for bucket_id, files in store.files(head).by_bucket.items():
         file = next((file for file in files if is_reached(file.creation_ms)), None)
         if file is not None:
             marks = reader.commit_times(file)
@@ -184,12 +184,12 @@ def _offsets_at_time(log: Log, time_ms: int) -> dict[BucketId, int]:
     return offsets
 
 
-def surviving_expiry(log: Log, search: Callable[[], T]) -> T:
+def surviving_expiry(store: TableStore, search: Callable[[], T]) -> T:
     """Search again if a file went missing because expiry moved on meanwhile."""
     while True:
-        boundary = log.snapshots.gate.look()
+        boundary = store.snapshots.gate.look()
         try:
             return search()
         except MissingFileError:
-            if log.snapshots.gate.look() == boundary:
+            if store.snapshots.gate.look() == boundary:
                 raise

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk, new_row_source
 from queue_tables.format.row_kinds import KIND_COLUMN
 
@@ -13,19 +13,19 @@ class Selection:
     """With no `names`, all the columns that the table has at the time. Named columns keep those names: one that is
     renamed goes on arriving, and one that is dropped becomes null."""
 
-    def __init__(self, log: Log, names: Sequence[str] | None) -> None:
-        self._log, self._definition = log, log.definition
+    def __init__(self, store: TableStore, names: Sequence[str] | None) -> None:
+        self._store, self._definition = store, store.definition
         self._ids = (
             None if names is None else {name: self._definition.schema.field_ids[name] for name in names}
         )
         self._present = {name: name for name in (self._definition.visible.names if names is None else names)}
-        self.source = new_row_source(log.frozen(self._definition), list(self._present))
+        self.source = new_row_source(store.frozen(self._definition), list(self._present))
         self.schema: pa.Schema = self.source.schema
         self._has_begun = False
 
     def follow(self) -> None:
         """Read under the newest schema that is known."""
-        definition, has_begun, self._has_begun = self._log.definition, self._has_begun, True
+        definition, has_begun, self._has_begun = self._store.definition, self._has_begun, True
         if definition is self._definition:
             return
         if self._ids and not has_begun:  # an old handle may have known a name as another column's
@@ -35,7 +35,7 @@ class Selection:
         if ids is None:
             ids = {name: definition.schema.field_ids[name] for name in definition.visible.names}
         self._present = {name: columns[id_].name for name, id_ in ids.items() if id_ in columns}
-        self.source = new_row_source(self._log.frozen(definition), list(self._present.values()))
+        self.source = new_row_source(self._store.frozen(definition), list(self._present.values()))
         read, before = self.source.schema, self.schema
         self.schema = pa.schema(
             read.field(self._present.get(name, name)).with_name(name)

@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 import pyarrow as pa
 
 from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.read.rescales import Rescales
 from queue_tables.core.read.row_source import Chunk
@@ -54,10 +54,10 @@ _NO_PROGRESS = _Progress(0, None, is_end=False)
 class Tail:
     """One thread calls `fetch`, which does all the I/O; another may call the rest at the same time."""
 
-    def __init__(self, log: Log, names: Sequence[str] | None, prefetch_bytes: int) -> None:
-        self._log, self._prefetch_bytes = log, prefetch_bytes
-        self._selection = Selection(log, names)
-        self._rescales = Rescales(log)
+    def __init__(self, store: TableStore, names: Sequence[str] | None, prefetch_bytes: int) -> None:
+        self._store, self._prefetch_bytes = store, prefetch_bytes
+        self._selection = Selection(store, names)
+        self._rescales = Rescales(store)
         self._every_bucket = 0  # how many that was, for a reader of all
         self._lock = Lock()
         self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
@@ -91,7 +91,7 @@ class Tail:
 
     @property
     def is_caught_up(self) -> bool:
-        return not self._buffer and self._reached.snapshot_id >= self._log.snapshots.head.id
+        return not self._buffer and self._reached.snapshot_id >= self._store.snapshots.head.id
 
     @property
     def buckets(self) -> frozenset[int]:
@@ -161,10 +161,10 @@ class Tail:
 
     def fetch(self) -> bool:
         """Read some of what the last known snapshot has beyond the buffer. False if there was nothing new."""
-        log, head = self._log, self._log.snapshots.head
+        store, head = self._store, self._store.snapshots.head
         self._follow_definition()  # after the head, so that it is at least as new
         # Rows in buckets that nobody has yet may become ours, so no watermark or end passes them.
-        may_gain = self.shared_buckets is not None and self.shared_buckets < log.bucket_count()
+        may_gain = self.shared_buckets is not None and self.shared_buckets < store.bucket_count()
         cursor = self._cursor  # after that, as buckets are assigned before they are counted
         self.is_waiting_for_room = True  # set first, so that room made meanwhile is not missed
         if not self.has_room:
@@ -174,12 +174,12 @@ class Tail:
             return False
         target, is_end = self._target(head, cursor)
         try:
-            state = log.state(target)
+            state = store.state(target)
         except MissingFileError:
-            if target is not head or log.snapshots.refresh() is head:
+            if target is not head or store.snapshots.refresh() is head:
                 raise
             return True  # the head that we knew has expired
-        log.require_offsets(state)
+        store.require_offsets(state)
         ends = state.ends() if cursor.caught_up_with is None else state.ends_since(cursor.caught_up_with)
         unread = {
             key: end
@@ -218,12 +218,12 @@ class Tail:
 
     def read_ahead(self, coming: Sequence[Snapshot]) -> None:
         """Spare `fetch` the reads for commits that are not yet certain. Nothing is delivered because of this."""
-        cursor, manifests = self._cursor, self._log.manifests
+        cursor, manifests = self._cursor, self._store.manifests
         if not self.can_read_ahead:
             return
         with suppress(QueueTablesError):  # `fetch` will meet it again, if it matters
             if STATE_PROPERTY in coming[-1].properties:
-                self._log.stored_state(coming[-1])
+                self._store.stored_state(coming[-1])
             appends = [one.delta_manifest_list for one in coming if one.commit_kind == "APPEND"]
             files = (entry.file for entry in manifests.entries(manifests.in_lists(appends)))
             buckets = cursor.buckets - cursor.paused
@@ -231,22 +231,22 @@ class Tail:
 
     def _follow_definition(self) -> None:
         self._selection.follow()
-        if 0 < self._every_bucket < (limit := self._log.definition.bucket_limit):
+        if 0 < self._every_bucket < (limit := self._store.definition.bucket_limit):
             with self._lock:
                 cursor, new, self._every_bucket = self._cursor, range(self._every_bucket, limit), limit
                 self._cursor = cursor._replace(buckets=cursor.buckets.union(new), caught_up_with=None)
 
     def _target(self, head: Snapshot, cursor: _Cursor) -> tuple[Snapshot, bool]:
         """The snapshot to read up to, and whether reading ends there."""
-        log, limit = self._log, self._end or head
+        store, limit = self._store, self._end or head
         stop = self._first_to_stop_at(limit)
         if stop is not None and self._hold_ms is not None:
             # What has been consumed is not held back, or a resuming reader would step through it all again.
             consumed_id = cursor.progress.snapshot_id or (
-                first_unconsumed(log, cursor.offsets, stop.id, limit, cursor.buckets) - 1
+                first_unconsumed(store, cursor.offsets, stop.id, limit, cursor.buckets) - 1
             )
             if consumed_id > stop.id:
-                stop = log.snapshots.get(consumed_id) or stop
+                stop = store.snapshots.get(consumed_id) or stop
         if stop is None or (stop.id == limit.id and self._end is not None):
             return limit, self._end is not None
         return stop, self._end_ms is not None and (stop.watermark or 0) >= self._end_ms
@@ -260,22 +260,22 @@ class Tail:
         if sought != stop_ms:
             is_later = sought is not None and sought < stop_ms
             searched, found = ((found.id - 1 if found else searched) if is_later else 0), None
-        found = found or first_reaching_watermark(self._log, stop_ms, searched + 1, limit.id)
+        found = found or first_reaching_watermark(self._store, stop_ms, searched + 1, limit.id)
         self._stop = stop_ms, limit.id, found
         return found
 
     def _read(self, head: Snapshot, wanted: Offsets, offsets: Offsets) -> list[Chunk]:
-        log, source = self._log, self._selection.source
+        store, source = self._store, self._selection.source
         self._fetches += 1
         keys = sorted(wanted, key=lambda key: (source.priority(key), self._served.get(key, 0), key))[
             :_FILES_PER_FETCH
         ]
         is_large = sum(wanted[key] - offsets.get(key, 0) for key in keys) > _THREADS_ABOVE_ROWS
-        width = 8 if log.storage.remote and not is_large else CPU_WIDTH if is_large else 1
+        width = 8 if store.storage.remote and not is_large else CPU_WIDTH if is_large else 1
         room = self._prefetch_bytes - self._buffered_bytes
         quota, max_files = room // len(keys), _FILES_PER_FETCH // len(keys)
-        if len(keys) > 1 and not log.definition.is_keyed:
-            log.files_from(head)  # once, rather than in each thread
+        if len(keys) > 1 and not store.definition.is_keyed:
+            store.files_from(head)  # once, rather than in each thread
 
         def read(key: BucketId) -> list[Chunk]:
             start = offsets.get(key, 0)
@@ -286,7 +286,7 @@ class Tail:
         chunks: list[Chunk] = []
         while keys and room > 0:
             wave, keys = keys[:width], keys[width:]
-            for chunk in chain.from_iterable(log.runtime.map(read, wave)):
+            for chunk in chain.from_iterable(store.runtime.map(read, wave)):
                 self._served[chunk.bucket_id] = self._fetches
                 chunks.append(self._selection.shaped(chunk))
                 room -= chunk.held_bytes
@@ -295,22 +295,22 @@ class Tail:
     def _progress(
         self, cursor: _Cursor, offsets: Offsets, target: Snapshot, *, is_end: bool, is_caught_up: bool
     ) -> _Progress:
-        log, before = self._log, cursor.progress
+        store, before = self._store, cursor.progress
         reached: Snapshot | None = target
         if not is_caught_up:
             if target.watermark is None:
                 return before._replace(is_end=False)  # with no watermark to report, a search is of no use
-            next_id = first_unconsumed(log, offsets, before.snapshot_id + 1, target, cursor.buckets)
-            reached = log.snapshots.get(next_id - 1)
-        if reached is None or not (is_caught_up or is_consumed(log, reached, offsets, cursor.buckets)):
+            next_id = first_unconsumed(store, offsets, before.snapshot_id + 1, target, cursor.buckets)
+            reached = store.snapshots.get(next_id - 1)
+        if reached is None or not (is_caught_up or is_consumed(store, reached, offsets, cursor.buckets)):
             return before._replace(is_end=False)
-        reached_ms = watermark_as_of(log.known_state(), reached.id, reached.watermark)
+        reached_ms = watermark_as_of(store.known_state(), reached.id, reached.watermark)
         watermark_ms = highest(before.watermark_ms, reached_ms)
         return _Progress(reached.id, watermark_ms, is_end and reached is target)
 
     def _after_resets(self, progress: _Progress) -> _Progress:
         """A reset of the table's watermark takes ours back, ahead of the rows that follow it."""
-        watermark_ms = watermark_as_of(self._log.known_state(), progress.snapshot_id, progress.watermark_ms)
+        watermark_ms = watermark_as_of(self._store.known_state(), progress.snapshot_id, progress.watermark_ms)
         return progress._replace(watermark_ms=watermark_ms)
 
     def _restart(self, buckets: frozenset[int], paused: frozenset[int], reached: _Progress) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.routing import Integers
 from queue_tables.core.write.staging import Staged, Stager, gathered
 from queue_tables.errors import (
@@ -22,33 +22,33 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
 
 
-def needs_restaging(log: Log, staged: Staged, definition: Definition) -> bool:
+def needs_restaging(store: TableStore, staged: Staged, definition: Definition) -> bool:
     """An append table's files are read by column id, so most changes leave them good."""
     schema_ids = {file.schema_id for file in staged.files} | {
         last.schema_id for last in [staged.last] if last
     }
     return any(
-        definition.is_keyed or not _reads_the_same(log.schemas.get(schema_id), definition.schema)
+        definition.is_keyed or not _reads_the_same(store.schemas.get(schema_id), definition.schema)
         for schema_id in schema_ids - {definition.schema.id}
     )
 
 
-def restaged(log: Log, stager: Stager, staged: Staged) -> Staged:
+def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
     """The same rows, staged anew. The old files are left to the caller."""
     fresh, last = Staged(is_routed_by_hand=staged.is_routed_by_hand), staged.last
     try:
-        restage_files(log, stager, staged.files[: last.first_file] if last else staged.files, fresh)
+        restage_files(store, stager, staged.files[: last.first_file] if last else staged.files, fresh)
         fresh.max_event_ms, fresh.late_rows = staged.max_event_ms, staged.late_rows
         if last is not None:
-            rows = _carried_over(last.rows, log.schemas.get(last.schema_id), stager)
+            rows = _carried_over(last.rows, store.schemas.get(last.schema_id), stager)
             stager.add(fresh, rows, _still_there(stager, last.chosen))
     except BaseException as error:
         stager.discard(fresh)
         if isinstance(error, InvalidRecordError | UnsupportedFeatureError):
-            problem = f"Nothing was stored in {log.name}, as its schema changed before the commit. {error}"
+            problem = f"Nothing was stored in {store.name}, as its schema changed before the commit. {error}"
             raise CommitFailedError(problem) from error
         if isinstance(error, MissingFileError):
-            draft = Draft(log, log.latest()[0])
+            draft = Draft(store, store.latest()[0])
             for file in staged.files:
                 draft.check_not_swept(file.name)
         raise
@@ -56,9 +56,9 @@ def restaged(log: Log, stager: Stager, staged: Staged) -> Staged:
 
 
 @singledispatch
-def restage_files(log: Log, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
+def restage_files(store: TableStore, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
     """Stage the rows of written files, in the same order for each key."""
-    reader = FileReader(log, stager.definition, stager.definition.visible.names)
+    reader = FileReader(store, stager.definition, stager.definition.visible.names)
 
     def pieces(bucket: int) -> Iterator[pa.Table]:
         for file in files:

@@ -16,7 +16,7 @@ from queue_tables.core.datafiles.early_writes import early_writes
 from queue_tables.core.datafiles.file_writer import encode_file
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest
 from queue_tables.core.write.routing import Integers, Router, Share, in_few_chunks, rows_of
 from queue_tables.core.write.spool import Spool
@@ -108,11 +108,11 @@ class Placing:
 
 
 class Stager:
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self.definition = log.definition
-        _check_writable(log, self.definition)
-        self.router = Router(self.definition, log.runtime, is_remote=log.storage.remote)
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
+        self.definition = store.definition
+        _check_writable(store, self.definition)
+        self.router = Router(self.definition, store.runtime, is_remote=store.storage.remote)
 
     def check_record(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
         """A record's checked values, for `to_arrow`, and its size."""
@@ -149,7 +149,7 @@ class Stager:
     def _spooled(self, pieces: Iterator[pa.Table], bucket: int | None) -> Staged:
         staged, spool = (
             Staged(is_routed_by_hand=bucket is not None),
-            Spool(self.definition, self._log.storage),
+            Spool(self.definition, self._store.storage),
         )
         # More buckets need a larger piece to give each a worthwhile share.
         piece_bytes = min(_HELD_BYTES, max(8, self.definition.options.buckets) * _SPOOLED_SHARE_BYTES)
@@ -174,7 +174,7 @@ class Stager:
         self._add(staged, rows, chosen)
 
     def _add(self, staged: Staged, rows: pa.Table, chosen: Integers | None) -> None:
-        definition, runtime = self.definition, self._log.runtime
+        definition, runtime = self.definition, self._store.runtime
         stored, shares = self.router.split(rows, chosen)
         size_bytes = stored.get_total_buffer_size()
         if size_bytes > definition.options.target_file_bytes:
@@ -188,7 +188,7 @@ class Stager:
             add_files({definition.path_of(file): data})
             return file
 
-        with early_writes(self._log.storage, staged.unwritten) as add_files:
+        with early_writes(self._store.storage, staged.unwritten) as add_files:
             staged.files += runtime.map(encode, shares, CPU_WIDTH if size_bytes > _THREADS_ABOVE_BYTES else 1)
         staged.shares = shares
         self._note_event_times(staged, stored)
@@ -203,30 +203,30 @@ class Stager:
     def _note_event_times(self, staged: Staged, rows: pa.Table) -> None:
         if (name := self.definition.options.event_time) is not None:
             staged.event_times = event_times_ms(rows.column(name))
-            most_ms = self._log.runtime.now_ms() + self.definition.options.watermark_lead_ms
+            most_ms = self._store.runtime.now_ms() + self.definition.options.watermark_lead_ms
             if len(plausible := staged.event_times[staged.event_times <= most_ms]):
                 staged.max_event_ms = highest(staged.max_event_ms, int(plausible.max()))
 
     def write_out(self, staged: Staged) -> None:
         """Make the unwritten files durable ahead of the commit, and let go of their rows."""
-        self._log.storage.write_all(staged.unwritten)
+        self._store.storage.write_all(staged.unwritten)
         self._count_late_rows(staged)
         staged.unwritten, staged.shares, staged.last = {}, [], None
 
     def _count_late_rows(self, staged: Staged) -> None:
         if staged.event_times is not None:
-            staged.late_rows = staged.rows_behind(self._log.snapshots.refresh().watermark)
+            staged.late_rows = staged.rows_behind(self._store.snapshots.refresh().watermark)
         staged.event_times = None
 
     def discard(self, staged: Staged) -> None:
         """Delete files that are certain not to have been committed."""
-        self._log.storage.discard([self.definition.path_of(file) for file in staged.files])
+        self._store.storage.discard([self.definition.path_of(file) for file in staged.files])
 
 
 @singledispatch
-def new_stager(log: Log) -> Stager:
+def new_stager(store: TableStore) -> Stager:
     """The stager for the log's kind of table."""
-    return Stager(log)
+    return Stager(store)
 
 
 def _check_insert(kind: str) -> None:
@@ -234,12 +234,12 @@ def _check_insert(kind: str) -> None:
         raise InvalidRecordError("_kind", f"is {kind!r}, but an append-only table takes only inserts ('+I').")
 
 
-def _check_writable(log: Log, definition: Definition) -> None:
-    log.require_offsets(QueueState())  # each commit checks the real state
+def _check_writable(store: TableStore, definition: Definition) -> None:
+    store.require_offsets(QueueState())  # each commit checks the real state
     for column in definition.schema.arrow:
         if "timestamp[ns" in str(column.type):
             raise UnsupportedFeatureError(
-                f"Column {column.name!r} of {log.name} has timestamps finer than microseconds, which can be "
+                f"Column {column.name!r} of {store.name} has timestamps finer than microseconds, which can be "
                 "read but not written. Use a precision of at most 6."
             )
 

@@ -6,7 +6,7 @@ from typing import Any
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, Committed, commit
 from queue_tables.core.metadata.state import ProducerMark
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.write.restaging import needs_restaging, restaged
 from queue_tables.core.write.staging import Staged, Stager, new_stager
@@ -25,10 +25,12 @@ class Writer:
     With a `name`, each commit also records a marker under that name. After `claim`, only this instance can.
     """
 
-    def __init__(self, log: Log, name: str | None = None, *, follows_event_time: bool = True) -> None:
-        self.log, self.name = log, name
-        self.stager = new_stager(log.frozen())
-        self._token = log.runtime.token()
+    def __init__(
+        self, store: TableStore, name: str | None = None, *, follows_event_time: bool = True
+    ) -> None:
+        self.store, self.name = store, name
+        self.stager = new_stager(store.frozen())
+        self._token = store.runtime.token()
         self._follows_event_time = follows_event_time
         self._has_claimed = False
         self._raised_ms: int | None = None  # by hand, since the last commit
@@ -42,8 +44,8 @@ class Writer:
 
     def follow_schema(self) -> Stager:
         """Stage under the newest definition that is known, from now on. Makes no request."""
-        if self.stager.definition is not self.log.schemas.definition:
-            self.stager = new_stager(self.log.frozen())
+        if self.stager.definition is not self.store.schemas.definition:
+            self.stager = new_stager(self.store.frozen())
         return self.stager
 
     def claim(self, deadline: CommitDeadline) -> None:
@@ -54,7 +56,7 @@ class Writer:
             draft.editor.put("producers", self.name, mark)
             return mark
 
-        self.mark = commit(self.log, take_over, deadline).result
+        self.mark = commit(self.store, take_over, deadline).result
         self._has_claimed = True
 
     def mark_in(self, draft: Draft) -> ProducerMark:
@@ -78,13 +80,13 @@ class Writer:
         what it returns, unless None, becomes the name's marker. After `is_last` this writer no longer holds
         the table's watermark back. If the commit fails for certain, the staged files are deleted.
         """
-        stager, started = self.stager, self.log.runtime.monotonic()
+        stager, started = self.stager, self.store.runtime.monotonic()
         placing = stager.placing(staged, deadline)
 
         def build(draft: Draft) -> tuple[list[int], ProducerMark, int | None]:
             self._check_not_fenced(draft)
             is_stale = stager.definition is not draft.definition and draft.definition.is_keyed
-            if is_stale or needs_restaging(self.log, staged, draft.definition):
+            if is_stale or needs_restaging(self.store, staged, draft.definition):
                 raise _OutdatedError
             marker = prepare(draft) if prepare else None
             watermark_ms = self._watermark_in(draft, staged)
@@ -95,12 +97,12 @@ class Writer:
             try:
                 try:
                     snapshot_id, (starts, self.mark, reported_ms) = commit(
-                        self.log, build, deadline, staged.unwritten
+                        self.store, build, deadline, staged.unwritten
                     )
                 except _OutdatedError:
-                    stager = new_stager(self.log.frozen())
+                    stager = new_stager(self.store.frozen())
                     with deadline.working():
-                        fresh = restaged(self.log.frozen(stager.definition), stager, staged)
+                        fresh = restaged(self.store.frozen(stager.definition), stager, staged)
                     placing.clean_up(is_committed=False)
                     vars(staged).update(vars(fresh))  # the caller reads its rows' places from it
                     placing = stager.placing(staged, deadline)
@@ -112,14 +114,14 @@ class Writer:
                     continue
                 placing.clean_up(is_committed=False)
                 raise
-            self.log.schemas.confirm(started)  # the new snapshot is built on every change before it
+            self.store.schemas.confirm(started)  # the new snapshot is built on every change before it
             self._raised_ms, self._reported = None, (snapshot_id, reported_ms)
             placing.clean_up(is_committed=True)
             return Committed(snapshot_id, starts)
 
     def _become_another(self) -> None:
         """In a forked child: it has a watermark of its own, and is fenced until it claims the name itself."""
-        self._token = self.log.runtime.token()
+        self._token = self.store.runtime.token()
 
     def _note_commit(
         self, draft: Draft, staged: Staged, marker: Any, watermark_ms: int | None, *, is_last: bool
@@ -142,7 +144,7 @@ class Writer:
     def _check_not_fenced(self, draft: Draft) -> None:
         if self._has_claimed and self.mark_in(draft).owner != self._token:
             raise FencedError(
-                f"A newer producer has taken the producer ID {self.name!r} of table {self.log.name}, or the ID "
+                f"A newer producer has taken the producer ID {self.name!r} of table {self.store.name}, or the ID "
                 "was deleted. Stop this one; its waiting records were not stored."
             )
 

@@ -2,7 +2,7 @@
 
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.maintenance.retention import apply_retention
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 from tests.simulation.actors.errors import surviving_faults
 
 
@@ -24,7 +24,7 @@ def expire(world, table, random):
 
 
 def retain(world, table, random):
-    apply_retention(log_of(table))
+    apply_retention(store_of(table))
 
 
 def sweep(world, table, random):

@@ -4,7 +4,7 @@ from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.errors import NotFoundError, OffsetGoneError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.actors.readers import CheckedTail
 from tests.simulation.checker.readers import ReaderCheck
@@ -18,11 +18,11 @@ class Member:
 
     def __init__(self, world, process, consumer_id, pin):
         self.world, self.process, self._pin = world, process, pin
-        self.log = log_of(world.open(process, world.source))
+        self.store = store_of(world.open(process, world.source))
         self._check = world.source.group(consumer_id)
         session_seconds = process.random.choice(_SESSION_SECONDS)
-        self.member = GroupMember(self.log, consumer_id, session_seconds, None, world.timeout(process))
-        self.reader = CheckedTail(self.log, ReaderCheck(world.source, self._check, self.names), self.names)
+        self.member = GroupMember(self.store, consumer_id, session_seconds, None, world.timeout(process))
+        self.reader = CheckedTail(self.store, ReaderCheck(world.source, self._check, self.names), self.names)
         self._held, self._released = {}, {}  # epochs by bucket
 
     def run(self):
@@ -87,9 +87,9 @@ class Transformer(Member):
 
     def __init__(self, world, process, consumer_id, pin):
         super().__init__(world, process, consumer_id, pin)
-        self._output = log_of(world.open(process, world.output))
+        self._output = store_of(world.open(process, world.output))
         self._transactions = Transactions(
-            self.log, self.member.consumer_id, self.member.membership.generation, self._output
+            self.store, self.member.consumer_id, self.member.membership.generation, self._output
         )
         self._checked_course, self._passed_watermark_ms = -1, None
 

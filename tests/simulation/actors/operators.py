@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.errors import NotFoundError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 
 _CONSUMER_ID = "rewound"
 
@@ -21,7 +21,7 @@ def rewind(world, process):
             with suppress(NotFoundError):
                 table.delete_consumer(_CONSUMER_ID, force=True)
             process.sleep(process.random.uniform(0, 1))
-            GroupMember(log_of(table), _CONSUMER_ID, 1, None, 30).join("earliest", "snapshot")
+            GroupMember(store_of(table), _CONSUMER_ID, 1, None, 30).join("earliest", "snapshot")
         check.joined()
         world.note("consumer ID rewound")
         process.sleep(process.random.uniform(0, 1))

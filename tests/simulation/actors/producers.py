@@ -8,7 +8,7 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.errors import CommitFailedError, CommitUnknownError, FencedError
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.maintenance.removal import remove_rows
-from queue_tables.table import log_of, maintainer_of
+from queue_tables.table import maintainer_of, store_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.rows import rows_of
 from tests.simulation.checker.writers import Batch
@@ -17,9 +17,9 @@ from tests.simulation.checker.writers import Batch
 def produce(world, process, name=None):
     """Once the faults are off, it stores one more batch and retires."""
     table = world.open(process, world.source)
-    writer, random = Writer(log_of(table), name), process.random
+    writer, random = Writer(store_of(table), name), process.random
     if name is not None:
-        writer.claim(CommitDeadline(writer.log, world.timeout(process)))
+        writer.claim(CommitDeadline(writer.store, world.timeout(process)))
     number = writer.mark.marker or 0
     while True:
         number, is_last = number + 1, world.is_calm
@@ -40,7 +40,7 @@ def produce(world, process, name=None):
 
 def overwrite(world, process):
     """Now and then replaces all rows with one, as `Table.write(overwrite=True, force=True)` does."""
-    writer = Writer(log_of(world.open(process, world.source)))
+    writer = Writer(store_of(world.open(process, world.source)))
     for number in itertools.count(1):
         process.sleep(process.random.uniform(0, 1.5))
         if world.is_calm:
@@ -69,7 +69,7 @@ def _send(world, process, writer, number, *, is_last, overwrites=False):
         stager.write_out(staged)
 
     def prepare(draft):
-        check.attempting(batch, writer.log.writer.id, writer.log.writer.sequence)
+        check.attempting(batch, writer.store.writer.id, writer.store.writer.sequence)
         if (schema := draft.definition.schema).id > definition.schema.id:
             batch.is_stale = True
             world.note("rows of an older schema")
@@ -78,12 +78,12 @@ def _send(world, process, writer, number, *, is_last, overwrites=False):
                 batch.restaged[schema.id] = rows_of(staged.last.rows.to_pylist(), held_under)
                 world.note("rows staged again")
         if overwrites:
-            remove_rows(writer.log, draft, rewrites, None, force=True)
+            remove_rows(writer.store, draft, rewrites, None, force=True)
         return number
 
-    deadline = CommitDeadline(writer.log, world.timeout(process))
+    deadline = CommitDeadline(writer.store, world.timeout(process))
     try:
-        with Rewrites(writer.log, deadline) as rewrites:
+        with Rewrites(writer.store, deadline) as rewrites:
             snapshot_id, starts = writer.commit(staged, deadline, prepare=prepare, is_last=is_last)
     except CommitUnknownError:
         world.note("commit unknown")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from queue_tables.core.read.search import offsets_at
 from queue_tables.core.read.tail import Tail
 from queue_tables.errors import NotFoundError, OffsetGoneError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.readers import ReaderCheck
 from tests.simulation.checker.violation import require
@@ -16,9 +16,9 @@ from tests.simulation.scheduler import Killed
 class CheckedTail:
     """A Tail whose every change of course and delivery is told to the checker."""
 
-    def __init__(self, log, check, names=None):
-        self._log, self._random, self.check = log, log.runtime.random, check
-        self.tail = Tail(log, names, self._random.choice((64, 2**20)))
+    def __init__(self, store, check, names=None):
+        self._store, self._random, self.check = store, store.runtime.random, check
+        self.tail = Tail(store, names, self._random.choice((64, 2**20)))
 
     def assign(self, buckets, offsets):
         self.tail.assign(buckets, offsets)
@@ -33,7 +33,7 @@ class CheckedTail:
 
     def fetch(self):
         with surviving_faults():
-            self._log.snapshots.poll(self.tail.read_ahead)
+            self._store.snapshots.poll(self.tail.read_ahead)
             self.tail.fetch()
 
     def take(self):
@@ -56,9 +56,9 @@ class CheckedTail:
 
 def follow(world, process):
     """Retires once it has caught up with producers that have retired."""
-    log = log_of(world.open(process, world.source))
+    store = store_of(world.open(process, world.source))
     reader = _reading_all(
-        world, log, offsets_at(log, process.random.choice(("earliest", "earliest", "latest")))
+        world, store, offsets_at(store, process.random.choice(("earliest", "earliest", "latest")))
     )
     while not (world.has_all_rows and reader.check.is_caught_up):
         try:
@@ -70,15 +70,15 @@ def follow(world, process):
             return
         reader.take()
         if not world.is_calm and process.random.random() < 0.1:  # start again, with nothing cached
-            log, offsets = log_of(world.open(process, world.source)), reader.tail.delivered
-            reader = _reading_all(world, log, offsets)
+            store, offsets = store_of(world.open(process, world.source)), reader.tail.delivered
+            reader = _reading_all(world, store, offsets)
         world.think(process)
     world.retire(process)
 
 
-def _reading_all(world, log, offsets):
-    reader = CheckedTail(log, ReaderCheck(world.source))
-    reader.tail.assign(range(log.definition.bucket_limit), offsets)
+def _reading_all(world, store, offsets):
+    reader = CheckedTail(store, ReaderCheck(world.source))
+    reader.tail.assign(range(store.definition.bucket_limit), offsets)
     reader.tail.take_new_buckets()
     reader.check.assigned(range(MAX_BUCKETS), offsets)
     return reader
@@ -105,12 +105,12 @@ def get(world, process):
     table, random = world.open(process, world.source), process.random
     while not world.is_calm:
         record = {"key": random.choice(KEYS), "part": random.choice(PARTS)}
-        key = {name: record[name] for name in log_of(table).definition.schema.primary_keys}
+        key = {name: record[name] for name in store_of(table).definition.schema.primary_keys}
         since_id = world.source.history.revealed_id
         with surviving_faults():
-            row, known_id = table.get(key), log_of(table).snapshots.head.id
+            row, known_id = table.get(key), store_of(table).snapshots.head.id
             # On an object store it asks only for the next snapshot, and is late to notice if that has expired.
-            is_late = log_of(table).storage.remote and known_id + 1 < world.source.expiry_marks["boundary"]
+            is_late = store_of(table).storage.remote and known_id + 1 < world.source.expiry_marks["boundary"]
             world.source.check_get(min(since_id, known_id) if is_late else since_id, key, row)
         world.think(process)
     world.retire(process)
@@ -119,7 +119,7 @@ def get(world, process):
 def _scan_latest(world, process, table):
     revealed_id = world.source.history.revealed_id
     batches = table.scan()
-    snapshot_id = log_of(table).snapshots.head.id
+    snapshot_id = store_of(table).snapshots.head.id
     require(snapshot_id >= revealed_id, "A read sees every earlier commit", snapshot_id, revealed_id)
     world.source.check_scan(
         range(revealed_id, snapshot_id + 1), _read_slowly(world, process, batches, snapshot_id)

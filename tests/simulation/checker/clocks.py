@@ -1,13 +1,13 @@
 """Whatever the clock has shown, a table's times are right once it has been right for hours."""
 
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from queue_tables.times import to_datetime
 from tests.simulation.checker.violation import require
 
 
 def check_recovery(table, check, process):
     """Call it after maintenance, with no consumer ID left."""
-    now_ms, options = process.now_ms(), log_of(table).definition.options
+    now_ms, options = process.now_ms(), store_of(table).definition.options
     now, head = to_datetime(now_ms), check.history.head
     if not head.id:
         return
@@ -19,5 +19,5 @@ def check_recovery(table, check, process):
     if options.retention_ms is not None:
         process.sleep(1 + options.retention_ms / 1000)
         table.maintain()
-        left, steps = check.model.scanned(check.history.head.id), log_of(table).known_state().clock_steps
+        left, steps = check.model.scanned(check.history.head.id), store_of(table).known_state().clock_steps
         require(not left, "Retention removes old rows", table.files()["committed_at"].to_pylist(), steps)

@@ -1,6 +1,6 @@
 """One consumer ID's promises: who may move its position, how far, and what it protects."""
 
-from queue_tables.core.groups.group_state import Position
+from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.changes import InitialPosition
 from tests.simulation.checker.violation import require
 
@@ -10,7 +10,7 @@ class GroupCheck:
 
     def __init__(self, name, table):
         self.name, self._table = name, table
-        self._positions = [Position(is_deleted=True)]  # by version
+        self._positions = [GroupState(is_deleted=True)]  # by version
         self._is_protecting = False
         self._holders = {}  # by bucket and epoch
         self._offers = {}  # by bucket id and epoch, each offset that its holder has offered
@@ -60,7 +60,7 @@ class GroupCheck:
             self._table.note("old position created again")
             return
         require(version == len(self._positions), "Positions have no hole", self.name, version)
-        before, after = self.position, Position.decode(data, self.name)
+        before, after = self.position, GroupState.decode(data, self.name)
         self._positions.append(after)
         if not after.is_deleted:
             self._check_pin(before, after)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, NotFoundError, QueueTablesError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.simulation.actors import maintainers
 from tests.simulation.checker.violation import require
 from tests.simulation.checker.warehouse import folder_of
@@ -49,7 +49,7 @@ class Namesakes(World):
         before = None if self._is_dropping else self._current
         try:
             table = self.catalog(process).table(_NAME)
-            first_schema = log_of(table).schemas.get(0).to_json()
+            first_schema = store_of(table).schemas.get(0).to_json()
             while not self.is_calm:
                 action(table, first_schema)
                 self.think(process)
@@ -82,7 +82,7 @@ class Namesakes(World):
 
     def _check_rows(self, process):
         table = self.catalog(process).table(_NAME)
-        first_schema = log_of(table).schemas.get(0).to_json()
+        first_schema = store_of(table).schemas.get(0).to_json()
         acknowledged = set(self._acknowledged[first_schema])
         ids = table.read()["id"].to_pylist()
         require(set(ids) <= self._sent[first_schema], "A table has none of its namesake's rows", ids)

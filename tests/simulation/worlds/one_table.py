@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 
 from queue_tables.errors import NotFoundError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.simulation.actors import alterers, maintainers, members, operators, producers, readers, taggers
 from tests.simulation.checker import clocks
 from tests.simulation.checker.violation import require
@@ -90,7 +90,7 @@ class OneTable(World):
             "queue.watermark-idle-timeout": random.choice(("500 ms", "1 min")),
         }
         table = kind.create(self.catalog(self._director), name, random, options)
-        return self._check.watch(log_of(table).definition, kind.model_type, self.medium)
+        return self._check.watch(store_of(table).definition, kind.model_type, self.medium)
 
     def _finish(self, check):
         table = self.open(self._director, check)

@@ -8,7 +8,7 @@ from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.core.read.tail import Tail
 from queue_tables.errors import FencedError, HistoryMismatchError
-from queue_tables.table import log_of
+from queue_tables.table import store_of
 from tests.simulation.actors import maintainers
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.violation import require
@@ -87,23 +87,23 @@ class Restores(World):
             table.reset_consumer(_CONSUMER_ID, "earliest", force=True)
             self._needs_reset = False
         try:
-            self._copy_rows(process, log_of(table), log_of(output))
+            self._copy_rows(process, store_of(table), store_of(output))
         except HistoryMismatchError:
             require(self._scheduler.events["table restored"], "Only a restore voids a position")
             self._needs_reset = True
         except (AlreadyTransformedError, FencedError):  # a late put of an earlier life has landed
             return
 
-    def _copy_rows(self, process, log, output):
+    def _copy_rows(self, process, store, output):
         member, tail = (
-            GroupMember(log, _CONSUMER_ID, 0.4, None, self.timeout(process)),
-            Tail(log, None, 2**20),
+            GroupMember(store, _CONSUMER_ID, 0.4, None, self.timeout(process)),
+            Tail(store, None, 2**20),
         )
         membership = member.join("earliest", process.random.choice(("snapshot", "rows")))
-        while len(membership.epochs) < log.bucket_count():
+        while len(membership.epochs) < store.bucket_count():
             self.think(process)
             membership = member.tick()
-        transactions = Transactions(log, member.consumer_id, membership.generation, output)
+        transactions = Transactions(store, member.consumer_id, membership.generation, output)
         stored, offsets = transactions.stored_offsets(), membership.offsets
         tail.assign(
             membership.epochs,
@@ -111,7 +111,7 @@ class Restores(World):
         )
         while True:
             is_last = self.has_all_rows
-            log.snapshots.refresh()
+            store.snapshots.refresh()
             tail.fetch()
             while chunk := tail.peek():
                 step = Step({chunk.bucket_id: chunk.start}, {chunk.bucket_id: chunk.end}, tail.buckets, None)

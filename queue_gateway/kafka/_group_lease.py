@@ -15,9 +15,9 @@ from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
-from queue_tables.core.groups.group_state import Member, Position
+from queue_tables.core.groups.group_state import GroupState, Member
 from queue_tables.core.groups.member import Epochs, GroupMember, Membership
-from queue_tables.core.metadata.table_store import Log
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import DeadlineExceededError, QueueTablesError, StorageError
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
@@ -33,19 +33,19 @@ def is_seat(member: Member) -> bool:
     return member.timeout_ms == SESSION_SECONDS * 1000 and buckets == tuple(range(len(buckets) or 1))
 
 
-class Seat:
+class GroupLease:
     """A gateway's lease on a Kafka group's consumer ID in one table.
 
     It is released once `has_members` is false. `on_lost` is called if it is taken away.
     """
 
     def __init__(
-        self, log: Log, name: str, has_members: Callable[[], bool], on_lost: Callable[[], None]
+        self, store: TableStore, name: str, has_members: Callable[[], bool], on_lost: Callable[[], None]
     ) -> None:
-        self._log, self._name, self._has_members, self._on_lost = log, name, has_members, on_lost
-        self._buckets = tuple(range(log.bucket_count()))
-        self._member = GroupMember(log, name, SESSION_SECONDS, self._buckets, DEFAULT_TIMEOUT_SECONDS)
-        self._position, self._committing = GroupPosition(log, name), asyncio.Lock()
+        self._store, self._name, self._has_members, self._on_lost = store, name, has_members, on_lost
+        self._buckets = tuple(range(store.bucket_count()))
+        self._member = GroupMember(store, name, SESSION_SECONDS, self._buckets, DEFAULT_TIMEOUT_SECONDS)
+        self._position, self._committing = GroupPosition(store, name), asyncio.Lock()
         self._epochs: Epochs | None = None
         self._error: QueueTablesError | None = None
         self._loop = asyncio.get_running_loop()
@@ -57,10 +57,10 @@ class Seat:
     def is_ending(self) -> bool:
         return self._ending.is_set()
 
-    def is_for(self, log: Log) -> bool:
+    def is_for(self, store: TableStore) -> bool:
         """False for a table that has been created anew, or has other buckets now."""
-        is_same_table = log.schemas.identity == self._log.schemas.identity
-        return is_same_table and log.bucket_count() == len(self._buckets)
+        is_same_table = store.schemas.identity == self._store.schemas.identity
+        return is_same_table and store.bucket_count() == len(self._buckets)
 
     async def wait_until_held(self) -> None:
         self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
@@ -71,13 +71,13 @@ class Seat:
 
     def check_is_held(self) -> Epochs:
         if self._epochs is None or self.is_ending:
-            raise self._error or in_use_elsewhere(self._log, self._name)
+            raise self._error or in_use_elsewhere(self._store, self._name)
         return self._epochs
 
     async def commit(self, commits: Mapping[int, Committed]) -> None:
-        def store(epochs: Epochs) -> Membership | None:
+        def save(epochs: Epochs) -> Membership | None:
             try:
-                self._log.snapshots.refresh()
+                self._store.snapshots.refresh()
             except MAY_BE_REPLACED:  # the members' offsets may count rows that it no longer has
                 return None
             self._member.offer(self._position.note(commits), epochs)
@@ -88,7 +88,7 @@ class Seat:
 
         async with self._committing:
             epochs = self.check_is_held()
-            membership = await off_loop(store, epochs)
+            membership = await off_loop(save, epochs)
             if membership is None or membership.epochs != epochs or not commits.keys() <= epochs.keys():
                 self.lose()
                 raise RefusalError(ErrorCode.unknown_member_id)
@@ -104,7 +104,7 @@ class Seat:
 
     async def _keep(self) -> None:
         """However this fails, the members are told to join again, which takes a new seat."""
-        failure = f"Consumer ID {self._name!r} of {self._log.name} could not be"
+        failure = f"Consumer ID {self._name!r} of {self._store.name} could not be"
         with logging_failure(f"{failure} kept for its Kafka group"):
             try:
                 self._observe(await off_loop(self._join))
@@ -143,7 +143,7 @@ class Seat:
         return self._member.join("latest", self._position.open_for_members().pin)
 
     def _tick(self) -> Membership:
-        self._log.snapshots.poll()  # which fails if the table has been restored, leases and all
+        self._store.snapshots.poll()  # which fails if the table has been restored, leases and all
         return self._member.tick()
 
     def _leave(self) -> None:
@@ -160,6 +160,6 @@ class Seat:
         if self._position.if_never_committed() is not None:
             self._position.delete()  # the others may have left meanwhile
 
-    def _is_sole_member_of(self, position: Position) -> bool:
+    def _is_sole_member_of(self, position: GroupState) -> bool:
         epochs = {bucket: lease.epoch for bucket, lease in position.leases.items()}
         return len(position.members) == 1 and epochs == self._epochs
