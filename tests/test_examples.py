@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.spark.driving import QUICK_JVM
+from tests.spark_source.driving import QUICK_JVM
 
 ROOT = Path(__file__).resolve().parents[1]
 

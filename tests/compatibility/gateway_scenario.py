@@ -2,8 +2,8 @@
 
 from contextlib import closing, contextmanager
 
-from tests.kafka.serving import Gateway
-from tests.kafka.wire import Wire, batch
+from tests.queue_gateway.kafka.serving import Gateway
+from tests.queue_gateway.kafka.wire import Wire, batch
 
 PAYMENTS = "/v1/tables/payments/records"
 PAYMENT_COUNT = 40  # enough for their idempotency keys to move to a side file

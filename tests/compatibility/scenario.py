@@ -10,7 +10,7 @@ from unittest.mock import patch
 from consumers import Consumer
 from producers.cdc import ChangeWriter, apply_files
 from producers.files import FileLoader
-from tests.spark.driving import FORMAT, drain, read_stream
+from tests.spark_source.driving import FORMAT, drain, read_stream
 
 STORED = Path(__file__).with_name("stored")
 NOON = datetime(2025, 3, 30, 12, tzinfo=UTC)

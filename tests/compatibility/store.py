@@ -49,8 +49,8 @@ from tests.compatibility.scenario import (
     run_spark_queries,
     write_invoices,
 )
-from tests.gateway.client import served
-from tests.spark.driving import QUICK_JVM
+from tests.queue_gateway.http.client import served
+from tests.spark_source.driving import QUICK_JVM
 
 # Nothing is merged or expired unless a step below asks for it.
 BY_HAND = {"write-only": True}

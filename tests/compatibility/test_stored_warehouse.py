@@ -35,9 +35,9 @@ from tests.compatibility.scenario import (
     run_spark_queries,
     write_invoices,
 )
-from tests.gateway.client import served
-from tests.spark.conftest import spark as spark
-from tests.spark.driving import forget_last_commit
+from tests.queue_gateway.http.client import served
+from tests.spark_source.conftest import spark as spark
+from tests.spark_source.driving import forget_last_commit
 
 VERSIONS = sorted(path.name for path in STORED.iterdir() if path.is_dir())
 CLICK = {"key": b"ada", "headers": [{"key": "from", "value": b"web"}], "timestamp": NOON}

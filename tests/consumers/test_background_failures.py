@@ -25,8 +25,8 @@ from tests.consumers.helpers import (
     take,
     until,
 )
-from tests.engine.harness import wait_until
 from tests.producers.faults import FaultyDisk, MovableClock
+from tests.queue_tables.harness import wait_until
 
 
 class Panic(BaseException):

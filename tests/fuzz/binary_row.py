@@ -4,8 +4,8 @@ import pyarrow as pa
 
 from queue_tables.format.binary_row import decode_raw, decode_row, encode_raw, slot_of
 from queue_tables.format.raw_values import raw_values
-from tests.format.samples import VALUES, random_column
 from tests.fuzz.inputs import damaged_bytes, outcome
+from tests.queue_tables.format.samples import VALUES, random_column
 
 
 def try_one(random):

@@ -8,9 +8,9 @@ from contextlib import suppress
 from producers.cdc import BadChangeError, ChangeWriter, apply_files
 from producers.cdc._shapes import BadValueError, Stored
 from queue_tables import Catalog, QueueTablesError
-from tests.cdc.events import canal, debezium, enveloped, maxwell
-from tests.cdc.replication import MESSAGES, entries_of
 from tests.fuzz.inputs import damaged_bytes, damaged_json, damaged_text, odd_value, outcome
+from tests.producers.cdc.events import canal, debezium, enveloped, maxwell
+from tests.producers.cdc.replication import MESSAGES, entries_of
 
 _TIME, _DECIMAL = "io.debezium.time", "org.apache.kafka.connect.data.Decimal"
 _CONNECT_VALUES = [

@@ -11,8 +11,8 @@ from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 from queue_tables.runtime import Runtime
-from tests.format.samples import schema_of
 from tests.fuzz.inputs import damaged_file, damaged_json, outcome
+from tests.queue_tables.format.samples import schema_of
 
 _COLUMNS = {"day": str, "price": "DECIMAL(10, 2) NOT NULL", "deep": "MAP<STRING, ROW<a ARRAY<TIMESTAMP(3)>>>"}
 _SCHEMA = schema_of(_COLUMNS, ["day"], {"bucket": "2", "queue.watermark-delay": "5 s"}).to_json()

@@ -12,7 +12,7 @@ from queue_tables.core.metadata.state import QueueState
 from queue_tables.format.declare import declare_schema
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.type_text import type_text
-from tests.format.samples import schema_of
+from tests.queue_tables.format.samples import schema_of
 
 
 @pytest.mark.parametrize("name", ["a·b", "e\u0301"])

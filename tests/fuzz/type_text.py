@@ -3,8 +3,8 @@
 from queue_tables.format.declare import declare_schema
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.type_text import type_text
-from tests.format.samples import schema_of
 from tests.fuzz.inputs import damaged_text, outcome
+from tests.queue_tables.format.samples import schema_of
 
 _ATOMS = [
     *("int", "float", "str", "bool", "bytes", "datetime", "date", "int8", "float32", "INT", "BIGINT"),

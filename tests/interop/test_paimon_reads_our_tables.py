@@ -18,7 +18,7 @@ from tests.interop.samples import (
     exactly,
     rows_of,
 )
-from tests.maintenance.large_commits import HUGE, LARGE, SCHEMA, row_groups, write_commits
+from tests.queue_tables.maintenance.large_commits import HUGE, LARGE, SCHEMA, row_groups, write_commits
 
 pytestmark = pytest.mark.xdist_group("java")
 

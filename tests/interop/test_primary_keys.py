@@ -12,8 +12,17 @@ from consumers import Consumer
 from queue_tables.errors import AggregateError, UnsupportedFeatureError
 from tests.interop.observing import take
 from tests.interop.samples import rows_of
-from tests.keyed.helpers import LOOKUP, SUM, accounts, changes, dicts, upsert, values, write_and_compact
-from tests.keyed.model import ADDS, ENGINES, LAYOUTS, Model, combinations
+from tests.queue_tables.keyed.helpers import (
+    LOOKUP,
+    SUM,
+    accounts,
+    changes,
+    dicts,
+    upsert,
+    values,
+    write_and_compact,
+)
+from tests.queue_tables.keyed.model import ADDS, ENGINES, LAYOUTS, Model, combinations
 
 pytestmark = pytest.mark.xdist_group("java")
 

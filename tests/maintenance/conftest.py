@@ -1,3 +1,0 @@
-from tests.engine.conftest import catalog, clock, disk, table
-
-__all__ = ["catalog", "clock", "disk", "table"]

@@ -1,0 +1,178 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pyarrow as pa
+import pytest
+
+from queue_gateway import _tables, _upkeep
+from queue_gateway._feed import BlockBudget, Feed
+from queue_gateway._tables import ServedTables
+from queue_gateway._upkeep import visit_every_table
+from queue_tables import NotFoundError
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.writer import Writer
+from queue_tables.table import store_of
+from tests.producers.faults import until
+from tests.queue_gateway.http.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
+
+
+@asynccontextmanager
+async def served_tables(catalog, **settings):
+    tables = ServedTables(catalog, **settings)
+    try:
+        yield tables
+    finally:
+        await tables.close()
+
+
+def lack_threads(*_):
+    raise RuntimeError("can't start new thread")
+
+
+async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monkeypatch):
+    async with served_tables(catalog) as tables:
+        feed, storage, watches = (
+            await tables.feed("orders"),
+            store_of(await tables.table("orders")).storage,
+            [],
+        )
+        watch = storage.watch
+        monkeypatch.setattr(storage, "watch", lambda *given: watches.append(given) or watch(*given))
+        waiting = asyncio.gather(*[feed.after(0, 60) for _ in range(200)])
+        await until(lambda: watches)
+
+        orders.write(rows(1, 2))
+        blocks = await asyncio.gather(*[feed.block(head, *head.state.offsets, 0) for head in await waiting])
+
+    assert (len(watches), len(set(blocks)), len(blocks[0].chunk.rows)) == (1, 1, 2)
+
+
+async def test_blocks_beyond_the_budget_are_dropped_and_read_again(orders):
+    feed, blocks = Feed(store_of(orders), BlockBudget(40_000)), []
+    for offset in range(5):
+        orders.write(rows(offset))
+        head = await feed.latest()
+        blocks.append(await feed.block(head, *head.state.offsets, offset))
+
+    kept = [feed.block_at_hand(head, *head.state.offsets, offset) for offset in range(5)]
+
+    assert kept == [None, None, None, *blocks[3:]]
+    assert (await feed.read(head, *head.state.offsets, 0)).rows["id"][0].as_py() == 0
+
+
+async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works(catalog):
+    names = [catalog.create_table(name, {"id": int}).name for name in "abc"]
+    async with served_tables(catalog, max_open=2) as tables:
+        first, *_ = [await tables.feed(name) for name in names]
+        catalog.table("a").write(rows(1))
+
+        assert ((await first.latest()).snapshot.id, list(tables.open_names)) == (1, names[1:])
+
+
+async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(catalog, orders, disk):
+    async def open_others():
+        for name in others:
+            await tables.table(name)
+
+    others = [catalog.create_table(name, {"id": int}).name for name in "abc"]
+    async with served_tables(catalog, max_open=2) as tables:
+        with disk.hanging("link", "snapshot-") as fault:
+            async with tables.appender("orders") as first:
+                await open_others()
+                answers = [submit_records(first, rows(1))]
+            await fault.reached()
+            await open_others()
+            async with tables.appender("orders") as second:
+                answers.append(submit_records(second, rows(2)))
+        await asyncio.gather(*answers)
+        await open_others()
+
+        assert (second, stored_ids(orders), list(tables.open_names)) == (first, [1, 2], others[1:])
+
+
+async def test_a_table_that_is_created_while_upkeep_lists_the_others_keeps_its_appender(
+    catalog, orders, monkeypatch
+):
+    async with served_tables(catalog) as tables, tables.appender("orders") as first:
+        monkeypatch.setattr(catalog, "tables", list)
+
+        await visit_every_table(tables)
+
+        async with tables.appender("orders") as second:
+            assert second is first
+
+
+@pytest.mark.parametrize("step", ["watch", "poll"])
+async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(orders, monkeypatch, step):
+    store = store_of(orders)
+    feed = Feed(store, BlockBudget())
+    with monkeypatch.context() as patch:
+        patch.setattr(store.storage if step == "watch" else store.snapshots, step, lack_threads)
+        with pytest.raises(RuntimeError, match="new thread"):
+            await feed.after(0, 60)
+
+    orders.write(rows(1))
+
+    assert (await feed.after(0, 60)).snapshot.id == 1
+    await feed.close()
+
+
+async def test_upkeep_goes_on_after_any_failure(catalog, monkeypatch, caplog):
+    names, visited = [catalog.create_table(name, {"id": int}).name for name in "ab"], []
+    monkeypatch.setattr(_upkeep, "_maintain", lambda _, name: visited.append(name) or lack_threads())
+    async with served_tables(catalog) as tables:
+        await visit_every_table(tables)
+        monkeypatch.setattr(catalog, "tables", lack_threads)
+        await visit_every_table(tables)
+
+    assert (visited, [record.levelname for record in caplog.records]) == (names, ["ERROR"] * 3)
+
+
+async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(api, orders, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_tables, "BackgroundMaintenance", lack_threads)
+        assert (await api.post(RECORDS, rows(1))).status == (await api.get(RECORDS)).status == 200
+
+    await api.get(RECORDS)
+
+    assert api.tables._open["default.orders"].maintenance is not None
+
+
+async def test_a_table_that_another_process_replaces_is_opened_again(api, catalog, orders):
+    await api.post(RECORDS, rows(1))
+    catalog.drop_table("orders")
+    catalog.create_table("orders", {"id": int, "new": str})
+
+    assert (await api.post(RECORDS, rows(2)))["offsets"] == [0]
+    assert ids_in(await api.get(RECORDS)) == [2]
+    catalog.drop_table("orders")
+    with pytest.raises(NotFoundError):
+        await api.tables.table("orders", fresh=True)
+
+
+async def test_a_table_that_paimon_writes_is_read_but_not_maintained(api, catalog, pypaimon):
+    pypaimon.write(f"{catalog.location}/default.db/orders", pa.table({"id": [1]}))
+
+    assert (await api.get(ORDERS))["rows"] == 1
+    assert api.tables._open["default.orders"].maintenance is None
+
+
+async def test_a_served_table_is_merged_in_the_background(api, orders):
+    for number in range(40):
+        await api.post(RECORDS, rows(number))
+
+    await until(lambda: "COMPACT" in orders.snapshots()["kind"].to_pylist())
+
+    assert ids_in(await api.get(RECORDS)) == list(range(40))
+
+
+async def test_tables_that_nobody_asks_for_are_maintained_and_dropped_ones_let_go(api, catalog, orders):
+    writer = Writer(store_of(orders))  # which does no maintenance
+    for number in range(40):
+        writer.commit(writer.stager.stage(writer.stager.conform(rows(number))), CommitDeadline(writer.store))
+    await api.tables.table(catalog.create_table("gone", {"id": int}).name)
+    catalog.drop_table("gone")
+
+    await visit_every_table(api.tables)
+
+    assert (len(orders.files()) < 10, list(api.tables.open_names)) == (True, [])

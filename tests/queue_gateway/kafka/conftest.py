@@ -1,0 +1,99 @@
+import logging
+import ssl
+import subprocess
+import threading
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+
+import pytest
+
+from queue_gateway._appender import Appender
+from queue_gateway._shared_commit import SharedCommits
+from queue_gateway.kafka import _group
+from queue_tables import CommitFailedError
+from tests.queue_gateway.kafka.clients import CLIENTS
+from tests.queue_gateway.kafka.serving import PATIENCE_SECONDS, Gateway
+from tests.queue_gateway.kafka.wire import Wire
+
+
+@pytest.fixture(autouse=True)
+def no_gathering(monkeypatch):
+    """A new group's pause would only make tests wait. `monkeypatch.undo()` brings it back."""
+    monkeypatch.setattr(_group, "GATHERING_SECONDS", 0)
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(catalog, cleanup, caplog):
+    """Starts gateways. An error that nothing handled in one of them fails the test."""
+    yield lambda on=catalog, **settings: cleanup.enter_context(closing(Gateway(on, **settings)))
+    ours = [record for record in caplog.get_records("call") if record.name.startswith("queue_tables")]
+    assert [record for record in ours if record.levelno >= logging.ERROR] == []
+
+
+@pytest.fixture
+def gateway(serve):
+    return serve()
+
+
+@pytest.fixture
+def connect(cleanup):
+    return lambda gateway: cleanup.enter_context(closing(Wire(gateway.port)))
+
+
+@pytest.fixture
+def wire(connect, gateway):
+    return connect(gateway)
+
+
+@pytest.fixture(params=CLIENTS, ids=lambda client: client.__name__)
+def client(request):
+    return request.param
+
+
+@pytest.fixture
+def topic(catalog):
+    return catalog.create_topic("t", 2)
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    path, key = (str(tmp_path_factory.mktemp("tls") / name) for name in ("certificate.pem", "key.pem"))
+    command = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*command.split(), "-out", path, "-keyout", key], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path, key)
+    return SimpleNamespace(path=path, server_context=context)
+
+
+@pytest.fixture
+def held_commits(monkeypatch):
+    """Commits wait until `released` is set, and the first `failures` of them fail."""
+    commit, submit = SharedCommits.commit, Appender.submit
+
+    class Held:
+        def __init__(self):
+            self.released, self.submitted, self.failures = threading.Event(), 0, 0
+
+    def held_commit(self, requests, deadline):
+        assert held.released.wait(PATIENCE_SECONDS)
+        if held.failures:
+            held.failures -= 1
+            return {requests[0]: CommitFailedError("The disk is full.")}
+        return commit(self, requests, deadline)
+
+    def counted_submit(*arguments, **named):
+        held.submitted += 1
+        return submit(*arguments, **named)
+
+    held = Held()
+    monkeypatch.setattr(SharedCommits, "commit", held_commit)
+    monkeypatch.setattr(Appender, "submit", counted_submit)
+    return held
