@@ -12,11 +12,9 @@ from typing import Any, Self
 from consumers._in_hand import Task, acting_task, for_caller, run_for
 from consumers._records import Batch, Record
 from consumers._subscription import Settings, Subscription, wait_until
-from queue_tables.arguments import checked_integer, checked_seconds
+from queue_tables import FencedError, InvalidArgumentError, Table
 from queue_tables.core.read.search import Start
-from queue_tables.errors import FencedError, InvalidArgumentError
-from queue_tables.table import Table
-from queue_tables.times import to_datetime
+from queue_tables.engine import checked_integer, checked_seconds, to_datetime
 
 _NO_WATERMARK = -(2**62)
 _LOOK_FOR_IDLE_TABLES_SECONDS = 0.25

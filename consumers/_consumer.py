@@ -15,15 +15,17 @@ from consumers._subscription import DEFAULT_PREFETCH_BYTES, Settings, Subscripti
 from consumers._threads import in_thread
 from consumers._transform import Transform
 from consumers._workers import Key, Retries, WorkerPool
-from queue_tables.arguments import checked_integer, checked_seconds
+from queue_tables import InvalidArgumentError, Table
 from queue_tables.core.groups.group_state import Pin
 from queue_tables.core.read.search import Start, checked_start, earliest_offsets, offsets_at, rows_behind
-from queue_tables.errors import InvalidArgumentError
-from queue_tables.format.manifest import BucketId
-from queue_tables.options import MAX_BUCKETS
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
-from queue_tables.table import Table
-from queue_tables.times import to_datetime
+from queue_tables.engine import (
+    DEFAULT_TIMEOUT_SECONDS,
+    MAX_BUCKETS,
+    BucketId,
+    checked_integer,
+    checked_seconds,
+    to_datetime,
+)
 
 
 class Consumer:

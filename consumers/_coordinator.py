@@ -14,10 +14,10 @@ from consumers._delivery import Delivery
 from consumers._heartbeat import Heartbeat
 from consumers._hooks import HookCaller
 from consumers._threads import ended, failure_of, in_thread, notifier
+from queue_tables import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
 from queue_tables.core.groups.member import GroupMember, Membership
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets
-from queue_tables.errors import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
+from queue_tables.engine import TableStore
 
 _logger = logging.getLogger("queue_tables")
 

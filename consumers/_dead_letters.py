@@ -6,15 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from queue_tables import CommitUnknownError, InvalidArgumentError, OffsetGoneError, Table
 from queue_tables.core.read.row_source import Chunk, new_row_source
-from queue_tables.errors import CommitUnknownError, InvalidArgumentError, OffsetGoneError
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.format.widening import is_widening
-from queue_tables.rows import to_dicts
+from queue_tables.engine import INSERT, KIND_COLUMN, is_widening, store_of, to_datetime, to_dicts
 from queue_tables.schema.alterations import add_columns, widen_column
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS
-from queue_tables.table import INSERT, Table, store_of
-from queue_tables.times import to_datetime
 
 _MAX_TEXT_CHARACTERS = 16_000
 

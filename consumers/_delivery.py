@@ -11,12 +11,11 @@ import pyarrow as pa
 
 from consumers._in_hand import InHand, Task, acting_task
 from consumers._records import Batch, Record, records_of
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk
 from queue_tables.core.read.search import Offsets
 from queue_tables.core.read.tail import Tail
 from queue_tables.core.write.staging import event_times_ms
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import BucketId, TableStore
 
 _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
 

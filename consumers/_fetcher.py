@@ -5,12 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from consumers._threads import as_exception
+from queue_tables import StorageError
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.tail import Tail
-from queue_tables.errors import StorageError
-from queue_tables.forks import Lock
-from queue_tables.runtime import start_thread
+from queue_tables.engine import Lock, TableStore, start_thread
 
 _LOCAL_POLL_SECONDS = 0.25  # behind file events, which can be lost, and which network file systems never send
 _REMOTE_POLL_SECONDS = (0.025, 1.0)  # a tenth of the time since the last commit, within these bounds

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from consumers._threads import as_exception
+from queue_tables import DeadlineExceededError, StorageError
 from queue_tables.core.groups.member import GroupMember
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import DeadlineExceededError, StorageError
-from queue_tables.runtime import start_thread
+from queue_tables.engine import TableStore, start_thread
 
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 0.75
 

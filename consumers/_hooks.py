@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from consumers._threads import outcome_of
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 Hook = Callable[[frozenset[int]], Any]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import BucketId
 
 P = ParamSpec("P")
 T = TypeVar("T")

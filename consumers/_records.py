@@ -8,13 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.read.row_source import Chunk, offsets_of
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.rows import to_dicts
-from queue_tables.rows.buffers import array_of
-from queue_tables.table import INSERT
-from queue_tables.times import to_datetime
+from queue_tables.engine import INSERT, KIND_COLUMN, Definition, array_of, to_datetime, to_dicts
 
 _new_record: Any = tuple.__new__  # several times faster than calling the class
 

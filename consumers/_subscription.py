@@ -15,23 +15,31 @@ from consumers._in_hand import Task, acting_task
 from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from consumers._threads import ended, in_thread, notifier
-from queue_tables.arguments import check_choice, check_flags, checked_integer, checked_seconds
-from queue_tables.core.groups.group_state import Pin
-from queue_tables.core.groups.member import GroupMember
-from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.read.search import Offsets, Start, checked_start, offsets_at
-from queue_tables.errors import (
+from queue_tables import (
     ClosedError,
     FencedError,
     InvalidArgumentError,
     MissingFileError,
     OffsetGoneError,
     QueueTablesError,
+    Table,
 )
-from queue_tables.forks import after_fork, opened_by_parent
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, ThreadStartError
-from queue_tables.table import Table, store_of
-from queue_tables.times import to_ms
+from queue_tables.core.groups.group_state import Pin
+from queue_tables.core.groups.member import GroupMember
+from queue_tables.core.read.search import Offsets, Start, checked_start, offsets_at
+from queue_tables.engine import (
+    DEFAULT_TIMEOUT_SECONDS,
+    Definition,
+    ThreadStartError,
+    after_fork,
+    check_choice,
+    check_flags,
+    checked_integer,
+    checked_seconds,
+    opened_by_parent,
+    store_of,
+    to_ms,
+)
 
 T = TypeVar("T")
 

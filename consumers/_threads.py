@@ -9,9 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import DeadlineExceededError, QueueTablesError
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, ThreadStartError
+from queue_tables import DeadlineExceededError, QueueTablesError
+from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, Deadline, TableStore, ThreadStartError
 
 T = TypeVar("T")
 

@@ -9,16 +9,15 @@ from consumers._in_hand import acting_task
 from consumers._records import Batch, chunks_of
 from consumers._subscription import Subscription, wait_until
 from consumers._threads import call_user, in_thread
-from queue_tables.arguments import check_flags
+from queue_tables import FencedError, InvalidArgumentError, Table
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.core.read.search import Offsets
 from queue_tables.core.write.staging import Staged
-from queue_tables.errors import FencedError, InvalidArgumentError
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import DEFAULT_KIND, BucketId, check_flags, store_of
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.schema.adapting import Adapter
-from queue_tables.table import INSERT, Table, maintainer_of, store_of
+from queue_tables.table import maintainer_of
 
 # A commit that gives up by itself at the deadline knows the cause, so it gets a moment to report it.
 _GRACE_SECONDS = 0.5
@@ -112,7 +111,7 @@ class Transform:
     def _stage(self, results: Any) -> Staged:
         if results is None:
             return Staged()
-        stager, pieces = self._adapter.conform(results, INSERT)
+        stager, pieces = self._adapter.conform(results, DEFAULT_KIND)
         return stager.stage(pieces)
 
     async def _commit(self, results: Any, step: Step) -> None:

@@ -17,11 +17,9 @@ from consumers._in_hand import acting_task
 from consumers._records import Batch, Record, chunks_of, records_of
 from consumers._subscription import Subscription, wait_until
 from consumers._threads import call_user, in_thread
-from queue_tables.arguments import checked_columns
+from queue_tables import InvalidArgumentError, Table
 from queue_tables.core.read.row_source import Chunk
-from queue_tables.errors import InvalidArgumentError
-from queue_tables.runtime import ThreadStartError
-from queue_tables.table import Table
+from queue_tables.engine import ThreadStartError, checked_columns
 
 Key = str | Iterable[str] | Callable[[Record], Hashable]
 

@@ -13,11 +13,10 @@ import pyarrow as pa
 
 from producers._parcels import Parcel
 from producers._threads import result_within
-from queue_tables.core.metadata.table_store import TableStore
+from queue_tables import DeadlineExceededError, StorageError
 from queue_tables.core.write.routing import ANY_BUCKET
 from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to
-from queue_tables.errors import DeadlineExceededError, StorageError
-from queue_tables.runtime import Deadline
+from queue_tables.engine import Deadline, TableStore
 from queue_tables.schema.adapting import Adapter
 
 

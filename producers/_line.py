@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from producers._outbox import Outbox
-from queue_tables.errors import ClosedError
+from queue_tables import ClosedError
 
 _TURN_BYTES = 192 * 2**10  # after which a task that never waits lets others run
 

@@ -17,11 +17,10 @@ from functools import partial
 from producers._parcels import Parcel, commit_parcels
 from producers._pending import Places
 from producers._threads import result_within
+from queue_tables import CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
-from queue_tables.errors import CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
-from queue_tables.forks import opened_by_parent
-from queue_tables.runtime import ThreadStartError
+from queue_tables.engine import ThreadStartError, opened_by_parent
 
 _HANDOVER_SECONDS = 0.0002
 _THREAD_RETRY_SECONDS = 0.05

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from producers._pending import Outcome, Places
+from queue_tables import AggregateError
 from queue_tables.core.commit.protocol import CommitDeadline, Committed
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.write.routing import ANY_BUCKET
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.core.write.writer import Writer
-from queue_tables.errors import AggregateError
+from queue_tables.engine import Definition
 from queue_tables.keyed.aggregate_errors import rows_concerned
 from queue_tables.keyed.records import Flags, take
 

@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import Any
 
 from producers._acks import Ack
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError
 
 _new_ack: Any = tuple.__new__  # several times faster than calling the class
 

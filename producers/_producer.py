@@ -16,24 +16,33 @@ from producers._outbox import Outbox
 from producers._parcels import Parcel
 from producers._pending import PendingAck
 from producers._threads import result_within
-from queue_tables.arguments import check_flags, checked_integer, checked_name, checked_seconds
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.staging import Stager
-from queue_tables.core.write.writer import Writer
-from queue_tables.errors import (
+from queue_tables import (
     ClosedError,
     DeadlineExceededError,
     InvalidArgumentError,
     InvalidRecordError,
     QueueTablesError,
     StorageError,
+    Table,
 )
-from queue_tables.forks import after_fork
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.staging import Stager
+from queue_tables.core.write.writer import Writer
+from queue_tables.engine import (
+    DEFAULT_KIND,
+    DEFAULT_TIMEOUT_SECONDS,
+    Deadline,
+    after_fork,
+    check_flags,
+    checked_integer,
+    checked_name,
+    checked_seconds,
+    store_of,
+    to_ms,
+)
 from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline
 from queue_tables.schema.adapting import Adapter
-from queue_tables.table import INSERT, Table, maintainer_of, store_of
-from queue_tables.times import to_ms
+from queue_tables.table import maintainer_of
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
 _NO_ROOM = 2**62
@@ -118,7 +127,12 @@ class Producer:
                 error.add_note(f"Closing the producer failed too: {failure}")
 
     async def send(
-        self, record: Mapping[str, Any], *, kind: str = INSERT, bucket: int | None = None, marker: Any = None
+        self,
+        record: Mapping[str, Any],
+        *,
+        kind: str = DEFAULT_KIND,
+        bucket: int | None = None,
+        marker: Any = None,
     ) -> PendingAck:
         """Buffer a record, once there is room. Awaiting the result gives its Ack, once it is durable.
 
@@ -131,7 +145,7 @@ class Producer:
         parcel, size_bytes, schemas = self._outbox.open_parcel, _NO_ROOM, self._schemas
         if (
             parcel is not None
-            and kind is INSERT
+            and kind is DEFAULT_KIND
             and bucket is None
             and marker is None
             and self._monotonic() < schemas.trusted_until
@@ -154,13 +168,18 @@ class Producer:
         return pending
 
     async def send_and_wait(
-        self, record: Mapping[str, Any], *, kind: str = INSERT, bucket: int | None = None, marker: Any = None
+        self,
+        record: Mapping[str, Any],
+        *,
+        kind: str = DEFAULT_KIND,
+        bucket: int | None = None,
+        marker: Any = None,
     ) -> Ack:
         """Send a record and wait until it is durable. If cancelled, it is stored once or not at all."""
         return await (await self.send(record, kind=kind, bucket=bucket, marker=marker))
 
     async def send_batch(
-        self, data: Any, *, kind: str = INSERT, bucket: int | None = None, marker: Any = None
+        self, data: Any, *, kind: str = DEFAULT_KIND, bucket: int | None = None, marker: Any = None
     ) -> BatchAck:
         """Send any Arrow table or stream, DataFrame or list of dicts, and wait until it is durable.
 
@@ -323,7 +342,7 @@ class Producer:
 
 
 def _checked(
-    stager: Stager, record: Mapping[str, Any], kind: str = INSERT, bucket: int | None = None
+    stager: Stager, record: Mapping[str, Any], kind: str = DEFAULT_KIND, bucket: int | None = None
 ) -> Checked:
     checked = stager.check_record(record, kind)
     if bucket is not None:

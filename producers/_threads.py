@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from queue_cli._layout import Options
 from queue_cli._output import print_report, print_result
 from queue_cli._partitions import partition_values
 from queue_tables import Table
-from queue_tables.rows import to_dicts
+from queue_tables.engine import to_dicts
 
 ColumnName = Annotated[str, typer.Argument(metavar="COLUMN")]
 TypedColumn = Annotated[str, typer.Argument(metavar="NAME:TYPE", help="Such as note:str or n:BIGINT.")]

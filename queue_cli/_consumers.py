@@ -11,7 +11,7 @@ from queue_cli._each_table import EachTable
 from queue_cli._output import print_report, print_result
 from queue_cli._text import counted
 from queue_tables import Catalog, Table
-from queue_tables.rows import to_dicts
+from queue_tables.engine import to_dicts
 
 ConsumerId = Annotated[str, typer.Argument(metavar="ID", help="The consumer ID.")]
 Force = Annotated[bool, typer.Option("--force", help="Even if it is in use, which fences its members.")]

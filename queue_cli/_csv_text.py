@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from queue_tables.rows.json_text import plain_rows, to_json
+from queue_tables.engine import plain_rows, to_json
 
 # Spreadsheets look past spaces and control characters, and some take the full-width signs too.
 _SIGN = r"[=+@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}-]"

@@ -17,8 +17,8 @@ from queue_tables import (
     QueueTablesError,
     Table,
 )
+from queue_tables.engine import store_of
 from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
-from queue_tables.table import store_of
 
 try:
     import duckdb

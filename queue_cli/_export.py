@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from queue_cli._output import is_terminal, write
 from queue_cli._text import printable_json, printable_lines
 from queue_tables import InvalidArgumentError, StorageError
-from queue_tables.rows.json_text import json_lines, plain_rows
+from queue_tables.engine import json_lines, plain_rows
 
 Write = Callable[[bytes], object]
 

@@ -10,11 +10,9 @@ from queue_cli._arguments import TIME_FORMS, AsJson, Force, TableName, catalog_o
 from queue_cli._output import print_report, print_result
 from queue_cli._read import Format, Output, print_rows
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.options import parse_duration_ms
+from queue_tables.engine import parse_duration_ms, store_of, to_dicts
 from queue_tables.query.increments import stream_changes
 from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
-from queue_tables.rows import to_dicts
-from queue_tables.table import store_of
 
 _POINT_FORMS = f"a snapshot id, a tag, or {TIME_FORMS}"
 

@@ -9,7 +9,7 @@ import typer
 
 from queue_cli._arguments import column_names, pairs
 from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, NotFoundError, Table
-from queue_tables.options import same_option
+from queue_tables.engine import same_option
 
 Buckets = Annotated[
     int | None,

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from queue_cli._text import printable, printable_json, printable_lines, without_passwords
 from queue_tables import StorageError
-from queue_tables.rows.json_text import Row, json_lines, plain_rows
+from queue_tables.engine import Row, json_lines, plain_rows
 
 _PATIENCE_MS = 2000
 

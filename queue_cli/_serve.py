@@ -14,7 +14,7 @@ import typer
 from queue_cli._arguments import catalog_of
 from queue_cli._output import tell
 from queue_tables import Catalog, InvalidArgumentError
-from queue_tables.options import parse_size_bytes
+from queue_tables.engine import parse_size_bytes
 
 if TYPE_CHECKING:
     from queue_gateway._serving import Settings

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from queue_cli._text import counted, printable, reported_text, stored_text
-from queue_tables.rows.json_text import Row
+from queue_tables.engine import Row
 
 _GAP = "  "
 _NARROWEST_CUT = 28  # a timestamp stays whole

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from queue_tables.rows.json_text import to_json
+from queue_tables.engine import to_json
 
 # Controls, line separators, overrides of the writing direction, and bytes of a path that are not UTF-8.
 _OBEYED = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -16,9 +16,8 @@ from producers.cdc import ChangeWriter
 from producers.cdc._merge import Merge, Offsets, missing_start
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.rows.json_text import plain_rows, to_json
+from queue_tables.engine import plain_rows, store_of, to_json
 from queue_tables.schema.new_tables import KAFKA_SCHEMA
-from queue_tables.table import store_of
 
 _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000

@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 
 def address_of(host: str) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 from queue_tables.core.metadata.documents import bucket_text, parse_bucket_text
 from queue_tables.core.write.routing import Integers
 from queue_tables.core.write.staging import Placement
+from queue_tables.engine import BucketId
 from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.format.manifest import BucketId
 
 T = TypeVar("T")
 

@@ -18,11 +18,9 @@ from producers._threads import result_within
 from queue_gateway._appended import Appended, Once
 from queue_gateway._errors import OverloadedError, logging_failure
 from queue_gateway._shared_commit import Outcome, Request, Rows, SharedCommits
+from queue_tables import QueueTablesError
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import QueueTablesError
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
+from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, Definition, TableStore
 
 BUFFER_BYTES = 64 * 2**20
 # Each commit wakes every follower, so with many senders a pause between commits gets more done.

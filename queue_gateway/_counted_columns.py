@@ -12,7 +12,7 @@ from producers.files._faults import Notify
 from producers.files._json_columns import JsonColumns
 from producers.files._json_rows import Values
 from producers.files._scalars import ScalarParser
-from queue_tables.core.metadata.definition import Definition
+from queue_tables.engine import Definition
 
 MAX_VALUES = 10_000_000
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from queue_tables.errors import CorruptFileError, NotFoundError, QueueTablesError
+from queue_tables import CorruptFileError, NotFoundError, QueueTablesError
 
 E = TypeVar("E", bound=BaseException)
 

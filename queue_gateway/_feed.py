@@ -17,15 +17,13 @@ import pyarrow as pa
 
 from consumers._threads import notifier
 from queue_gateway._threads import SharedCalls, off_loop
-from queue_tables.core.metadata.definition import Definition
+from queue_tables import QueueTablesError
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
 from queue_tables.core.metadata.state import OffsetRange, QueueState
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import Anchor, anchor_for, check_anchor
 from queue_tables.core.read.row_source import Chunk, RowSource, new_row_source
 from queue_tables.core.read.search import Offsets
-from queue_tables.errors import QueueTablesError
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import BucketId, Definition, TableStore
 from queue_tables.format.snapshot import Snapshot
 
 _POLL_SECONDS = 0.25  # behind file events, which can be lost, and which object stores never send

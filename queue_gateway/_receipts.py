@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.state import ProducerMark, QueueState
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
+from queue_tables.engine import TableStore
 
 PRODUCER_ID = "gateway-receipts"
 KEPT_MS = 26 * 3_600_000  # a day, even if the clock takes the longest step that is believed

@@ -13,8 +13,7 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
 from queue_gateway._upkeep import keep_up
 from queue_gateway.http import HttpServer, Limits
-from queue_tables import Catalog
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import Catalog, InvalidArgumentError
 
 
 @dataclass(frozen=True)

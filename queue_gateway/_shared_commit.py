@@ -17,21 +17,20 @@ import pyarrow as pa
 
 from queue_gateway._appended import Appended, Once, split_by_request
 from queue_gateway._receipts import Receipts
-from queue_tables.core.commit.draft import Draft
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.write.routing import ANY_BUCKET, Integers
-from queue_tables.core.write.staging import Staged, Stager, new_stager
-from queue_tables.core.write.writer import Writer
-from queue_tables.errors import (
+from queue_tables import (
     AggregateError,
     CommitFailedError,
     InvalidRecordError,
     MissingFileError,
     QueueTablesError,
 )
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.write.routing import ANY_BUCKET, Integers
+from queue_tables.core.write.staging import Staged, Stager, new_stager
+from queue_tables.core.write.writer import Writer
+from queue_tables.engine import Definition, TableStore
 from queue_tables.keyed.aggregate_errors import rows_concerned
 
 Outcome = Appended | Exception

@@ -18,12 +18,12 @@ from queue_gateway._appender import Appender
 from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._feed import BlockBudget, Feed, Head
 from queue_gateway._threads import SharedCalls, off_loop
-from queue_tables import Catalog, Table
+from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
 from queue_tables.core.metadata.state import STATE_PROPERTY
-from queue_tables.errors import NotFoundError, QueueTablesError
+from queue_tables.engine import store_of
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.table import maintainer_of
 
 T = TypeVar("T")
 

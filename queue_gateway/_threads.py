@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from producers._threads import result_within
-from queue_tables.errors import DeadlineExceededError
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Runtime
+from queue_tables import DeadlineExceededError
+from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, Runtime
 
 T = TypeVar("T")
 

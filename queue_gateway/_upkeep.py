@@ -6,9 +6,9 @@ from contextlib import suppress
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables, is_ours
 from queue_gateway._threads import off_loop
-from queue_tables import Catalog
-from queue_tables.errors import NotFoundError
-from queue_tables.table import maintainer_of, store_of
+from queue_tables import Catalog, NotFoundError
+from queue_tables.engine import store_of
+from queue_tables.table import maintainer_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0

@@ -27,6 +27,7 @@ from queue_tables.errors import (
     UnsupportedFeatureError,
     VerificationError,
 )
+from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
 from queue_tables.keyed.keyed_store import KeyedStore
@@ -45,7 +46,6 @@ from queue_tables.schema.adapting import Adapter
 from queue_tables.storage import Storage
 from queue_tables.times import to_datetime, to_ms
 
-INSERT = "+I"
 _LONGEST_LIFETIME = timedelta(days=365_250)
 
 _logger = logging.getLogger("queue_tables")
@@ -69,7 +69,7 @@ class Table(TableInfo):
     def write(
         self,
         data: Any,
-        kind: str = INSERT,
+        kind: str = DEFAULT_KIND,
         *,
         bucket: int | None = None,
         overwrite: bool = False,

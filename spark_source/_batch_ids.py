@@ -10,10 +10,10 @@ shows that the checkpoint has gone back instead. Skipping that batch would lose 
 
 from typing import NamedTuple
 
+from queue_tables import HistoryMismatchError
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import HistoryMismatchError
+from queue_tables.engine import TableStore
 
 QUERY_ID_PROPERTY = "sql.streaming.queryId"  # it lasts as long as the checkpoint, and so as its batch ids
 

@@ -6,12 +6,12 @@ once that snapshot exists, so a range gives the same rows for as long as its sna
 
 from collections.abc import Iterator
 
+from queue_tables import NotFoundError
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import InitialPosition, change_files
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, earliest_offsets, first_unconsumed, surviving_expiry
-from queue_tables.errors import NotFoundError
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.engine import BucketId, TableStore
+from queue_tables.format.manifest import DataFile
 from spark_source._limits import Budget, Limits, Piece
 from spark_source._planning import check_reached
 

@@ -6,12 +6,11 @@ asks for it again on a replay, so that one is a constant, and the first batch's 
 
 from typing import Any, NamedTuple
 
+from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
 from queue_tables.core.read.search import Offsets
-from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import BucketId, TableStore
 
 Document = dict[str, Any]
 

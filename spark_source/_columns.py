@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.format.row_kinds import KIND_COLUMN
+from queue_tables.engine import KIND_COLUMN, TableStore
 
 
 class ColumnMap:

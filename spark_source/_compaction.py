@@ -6,11 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import MergeConflictError
+from queue_tables.engine import MergeConflictError, TableStore, store_of
 from queue_tables.format.manifest import DataFile
 from queue_tables.maintenance.mergers import Merger, merger_for
-from queue_tables.table import store_of
 from spark_source._executors import run_tasks
 from spark_source._handle import TableHandle
 

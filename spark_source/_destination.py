@@ -7,13 +7,18 @@ import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, InvalidRecordError, NotFoundError, Table
 from queue_tables.catalog import open_table_at
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.write.staging import new_stager
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.options import options_to_store, same_option
-from queue_tables.rows import RecordChecker, conform
+from queue_tables.engine import (
+    DEFAULT_KIND,
+    KIND_COLUMN,
+    Definition,
+    RecordChecker,
+    conform,
+    options_to_store,
+    same_option,
+    store_of,
+)
 from queue_tables.schema.alterations import add_columns
-from queue_tables.table import INSERT, store_of
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle
 from spark_source._options import Options
@@ -98,7 +103,7 @@ def _plain_value(kind: pa.DataType) -> Any:
         return [_plain_value(kind.value_type)]
     if types.is_decimal(kind):
         return Decimal(0)
-    return {pa.string(): INSERT, pa.binary(): b"", pa.bool_(): False, pa.null(): None}.get(kind, 0)
+    return {pa.string(): DEFAULT_KIND, pa.binary(): b"", pa.bool_(): False, pa.null(): None}.get(kind, 0)
 
 
 def _create(options: Options, schema: pa.Schema) -> Table:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 MAX_CHARACTERS = 65_536
 MAX_CONDITIONS = 256

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.table import store_of
+from queue_tables.engine import TableStore, store_of
 
 
 @dataclass(frozen=True)

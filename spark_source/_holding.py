@@ -7,8 +7,8 @@ rather than for each read, or a query that reads in every micro-batch would pile
 from typing import NamedTuple
 
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import SnapshotLease
+from queue_tables.engine import TableStore
 from queue_tables.format.snapshot import Snapshot
 
 _RENEW_AFTER_MS = 600_000

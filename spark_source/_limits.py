@@ -5,7 +5,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from queue_tables.core.datafiles.file_reader import Span
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.engine import BucketId
+from queue_tables.format.manifest import DataFile
 
 _UNLIMITED = 2**63
 

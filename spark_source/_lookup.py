@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from queue_tables import Table
 from queue_tables.core.write.staging import gathered
+from queue_tables.engine import array_of, store_of
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.locator import Locator
-from queue_tables.rows.buffers import array_of
-from queue_tables.table import store_of
 from spark_source._destination import check_joinable
 from spark_source._executors import Batches, map_batches
 from spark_source._handle import TableHandle

@@ -4,10 +4,9 @@ import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
-from queue_tables.arguments import checked_name
+from queue_tables import InvalidArgumentError
 from queue_tables.core.read.search import Start
-from queue_tables.errors import InvalidArgumentError
-from queue_tables.options import parse_size_bytes
+from queue_tables.engine import checked_name, parse_size_bytes
 from queue_tables.query import system_tables
 from queue_tables.query.as_of import AsOf, Point
 from spark_source._batch_ids import MicroBatch

@@ -12,13 +12,13 @@ from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
 
+from queue_tables import InvalidArgumentError
 from queue_tables.core.datafiles.commit_times import TimeMark
 from queue_tables.core.datafiles.file_reader import FileReader, Span, plan_span
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.core.read.search import Offsets, surviving_expiry
-from queue_tables.errors import InvalidArgumentError
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.engine import BucketId, TableStore
+from queue_tables.format.manifest import DataFile
 from spark_source._limits import Budget, Limits, Piece
 
 

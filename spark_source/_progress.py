@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.groups.group_state import GroupState
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, Start
-from queue_tables.runtime import Deadline
+from queue_tables.engine import Deadline, TableStore
 
 _RENEWALS_PER_EXPIRATION = 4
 

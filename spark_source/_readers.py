@@ -18,10 +18,10 @@ from pyspark.sql.streaming.datasource import (
 )
 from pyspark.sql.types import StructType
 
+from queue_tables import InvalidArgumentError, MissingFileError, NotFoundError
 from queue_tables.core.read.rescales import Rescales
 from queue_tables.core.read.search import Offsets, offsets_at, surviving_expiry
-from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFoundError
-from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
+from queue_tables.engine import INSERT, KIND_COLUMN
 from queue_tables.query.as_of import Point
 from queue_tables.query.increments import Rows, plan_changes
 from spark_source._changes import keyed_batch_end, keyed_spans

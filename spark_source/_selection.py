@@ -5,17 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.arguments import checked_columns
+from queue_tables import AggregateError, InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk, new_row_source, offsets_of
 from queue_tables.core.read.scan import Scan, new_scan
-from queue_tables.errors import AggregateError, InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.format.row_kinds import KIND_COLUMN
+from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, TableStore, array_of, checked_columns
 from queue_tables.query.increments import read_part
-from queue_tables.rows.buffers import array_of
-from queue_tables.table import INSERT
 from spark_source._changes import state_expired
 from spark_source._filter import parse_filter
 from spark_source._handle import TableHandle
@@ -121,7 +117,7 @@ class Selection:
         builders = {
             "_bucket": lambda: array_of(np.full(count, chunk.bucket_id.bucket, np.int32), pa.int32()),
             "_offset": lambda: offsets_of(chunk),
-            KIND_COLUMN: lambda: pa.repeat(INSERT, count),
+            KIND_COLUMN: lambda: pa.repeat(DEFAULT_KIND, count),
         }
         for field in self.schema:
             if field.name not in rows.column_names:

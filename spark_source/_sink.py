@@ -13,14 +13,15 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
+from queue_tables import InvalidArgumentError, QueueTablesError
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.staging import Staged, new_stager
 from queue_tables.core.write.writer import Writer
-from queue_tables.errors import InvalidArgumentError, QueueTablesError
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.engine import BucketId
+from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
 from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.staging import Attempt, KeyedStager

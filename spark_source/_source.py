@@ -8,9 +8,9 @@ from pyspark.sql import SparkSession
 from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
-from queue_tables.arguments import checked_columns
+from queue_tables import NotFoundError
 from queue_tables.catalog import open_table_at
-from queue_tables.errors import NotFoundError
+from queue_tables.engine import checked_columns
 from spark_source._destination import open_destination, prepare_sink
 from spark_source._handle import TableHandle
 from spark_source._options import BATCH_READ, BATCH_WRITE, STREAM_READ, STREAM_WRITE, SYSTEM_READ, Options

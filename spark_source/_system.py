@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 from pyspark.sql.types import StructType
 
-from queue_tables.arguments import checked_columns
+from queue_tables.engine import checked_columns
 from spark_source._handle import TableHandle
 from spark_source._types import arrow_schema, check_same_types, spark_batches
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql import types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _SMALL_BATCH_ROWS = 4096
 _SMALL_BATCH_BYTES = 4 * 2**20

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, DataSourceStreamArrowWriter, WriterCommitMessage
 
-from queue_tables.errors import InvalidArgumentError, NotFoundError, UnsupportedFeatureError
+from queue_tables import InvalidArgumentError, NotFoundError, UnsupportedFeatureError
 from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
 from spark_source._executors import settle_worker
 from spark_source._options import Options

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.arguments import checked_name
-from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.engine import TableStore, checked_name
 from queue_tables.keyed.ahead import by_target
 from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
 from spark_source._destination import prepare_sink

@@ -20,7 +20,7 @@ from producers.cdc._shapes import column_name
 from producers.cdc._source import Source, SourceTable, TableError
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
-from queue_tables.table import store_of
+from queue_tables.engine import store_of
 
 PRODUCER_ID = "sync"
 

@@ -1,6 +1,6 @@
 """What can go wrong at the source, split by what the caller does next."""
 
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError
 
 
 class SourceError(QueueTablesError):

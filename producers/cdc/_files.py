@@ -20,7 +20,7 @@ from producers.files._paths import Source, expand, is_file
 from producers.files._source import codec_of, decompress, open_path, peek, read_chunks
 from producers.files._text import decode
 from queue_tables import InvalidArgumentError
-from queue_tables.arguments import check_flags, check_required_functions
+from queue_tables.engine import check_flags, check_required_functions
 
 _FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger
 

@@ -24,8 +24,7 @@ from producers.cdc._pending import DELETE, INSERT, UPDATE, Pending, Run
 from producers.cdc._shapes import Row, column_name
 from producers.cdc._source import Entry, Position, Source, SourceTable, TableError
 from queue_tables import InvalidArgumentError
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.rows import to_dicts
+from queue_tables.engine import KIND_COLUMN, to_dicts
 
 TABLE_ERRORS = (BadChangeError, InvalidArgumentError, TableError)  # which concern no other table
 

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from queue_tables.format.row_kinds import DELETE, KIND_COLUMN, KINDS
-from queue_tables.rows import to_dicts
+from queue_tables.engine import DELETE, KIND_COLUMN, KINDS, to_dicts
 
 Key = tuple[Any, ...]
 Find = Callable[[pa.Table], pa.Table]  # from keys to the rows that have them, in any order

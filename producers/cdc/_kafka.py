@@ -9,7 +9,7 @@ from collections.abc import Callable
 from producers.cdc._cluster import Cluster
 from producers.cdc._writer import Applied, ChangeWriter, check_writer
 from queue_tables import MissingDependencyError
-from queue_tables.arguments import check_flags, check_required_functions
+from queue_tables.engine import check_flags, check_required_functions
 
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())  # its failures reach us as errors too
 

@@ -29,8 +29,8 @@ from queue_tables import (
 )
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.engine import KIND_COLUMN, store_of
+from queue_tables.table import maintainer_of
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]

@@ -35,7 +35,7 @@ from producers.cdc._source import (
     SourceTable,
     signature_of,
 )
-from queue_tables.forks import cached_property
+from queue_tables.engine import cached_property
 
 _WAIT_MS = 100
 _READ_BYTES = 16 * 2**20

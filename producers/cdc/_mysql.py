@@ -22,7 +22,7 @@ from producers.cdc._shapes import Row
 from producers.cdc._source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, TableError
 from producers.cdc._values import clock_text
 from queue_tables import InvalidArgumentError
-from queue_tables.forks import cached_property
+from queue_tables.engine import cached_property
 
 _NEEDED = {
     "binlog_format": "ROW",

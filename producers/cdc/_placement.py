@@ -18,7 +18,7 @@ from producers.cdc._shapes import BadValueError, Row, Shape, Stored, column_name
 from producers.cdc._source_table import SNAPSHOT
 from producers.cdc._untyped import UntypedShape
 from producers.cdc._values import json_text
-from queue_tables.format.widening import is_widening
+from queue_tables.engine import is_widening
 
 _EXACT_IN_A_DOUBLE = 2**53
 

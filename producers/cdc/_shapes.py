@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.rows.scalars import FLOAT32_OVERFLOW
+from queue_tables.engine import FLOAT32_OVERFLOW
 
 Row = dict[str, Any]
 

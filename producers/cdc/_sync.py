@@ -16,7 +16,7 @@ from producers.cdc._session import Session
 from producers.cdc._source import Source, StoppedError
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, NotFoundError
-from queue_tables.arguments import (
+from queue_tables.engine import (
     check_flags,
     check_functions,
     check_required_functions,

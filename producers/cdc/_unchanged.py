@@ -17,8 +17,7 @@ from producers.cdc._mirror import Mirror, Notify
 from producers.cdc._pending import DELETE, Pending
 from producers.cdc._placement import Placement
 from producers.cdc._source_table import SNAPSHOT
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.format.widening import is_widening
+from queue_tables.engine import KIND_COLUMN, is_widening
 
 KEEP, STORE = TOAST_NULLS = ("keep", "store")
 

@@ -18,14 +18,14 @@ from producers.cdc._truncations import Truncations
 from producers.cdc._unchanged import TOAST_NULLS, UnchangedValues
 from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
-from queue_tables.arguments import (
+from queue_tables.engine import (
     check_functions,
     check_required_functions,
     check_type,
     checked_name,
     checked_names,
+    store_of,
 )
-from queue_tables.table import store_of
 
 _USUAL_ID = "changes"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from queue_tables.runtime import start_thread
+from queue_tables.engine import start_thread
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from producers.files._faults import AmbiguityError, BadValuesError, Lines
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 
 class BadRow(NamedTuple):

@@ -17,7 +17,7 @@ from producers.files._names import Names
 from producers.files._numbers import PLAIN
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_text
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 NO_VALUE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "Null", "None", "NaT", "\\N")
 # A spreadsheet's sum, or the count that psql and sqlcmd print.

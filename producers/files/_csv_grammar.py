@@ -7,7 +7,7 @@ from typing import NamedTuple
 from producers.files._faults import Reject, bad_record, record_too_long, shown
 from producers.files._options import MAX_RECORD_CHARS
 from producers.files._text import count_lines
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 LINE = re.compile(r"([^\r\n]*+)(?:\r\n?|\n)")
 

@@ -18,7 +18,7 @@ from producers.files._faults import Notify, bad_record, record_too_long, shown
 from producers.files._names import Names
 from producers.files._options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
 from producers.files._text import count_lines
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError
+from queue_tables import InvalidArgumentError, InvalidRecordError
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100

@@ -23,7 +23,7 @@ from producers.files._faults import Lines as Lines
 from producers.files._faults import Notify, Reject, bad_record, record_too_long, shown
 from producers.files._options import MAX_RECORD_CHARS
 from producers.files._text import count_lines
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 _ESCAPE = re.compile(r"\\[tnr\\]")
 

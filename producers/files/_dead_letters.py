@@ -23,7 +23,7 @@ from producers.files._receipts import Receipt
 from producers.files._source import explaining_lack_of_room, spool
 from producers.files._versions import path_in
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
-from queue_tables.arguments import checked_name
+from queue_tables.engine import checked_name
 
 _MAX_RECORD_BYTES = 512 * 2**20  # the largest change event, with each of its bytes escaped
 

@@ -10,14 +10,15 @@ from producers.files._partitions import partition_of_each, partitions_of
 from producers.files._receipt_search import Receipts
 from producers.files._receipts import Receipt
 from producers.files._versions import FILE_PREFIX, path_in
+from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, Table
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import ProducerMark
 from queue_tables.core.write.writer import Writer
-from queue_tables.errors import FencedError, InvalidArgumentError, InvalidRecordError
+from queue_tables.engine import store_of
 from queue_tables.maintenance.removal import remove_rows
-from queue_tables.table import Table, maintainer_of, store_of
+from queue_tables.table import maintainer_of
 
 _REMEMBERED_FILES = 10_000
 _COMMITS_BETWEEN_FORGETTING = 64

@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from producers.files._options import MAX_RECORD_CHARS
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 Lines = npt.NDArray[np.int64]
 Notify = Callable[[str], None]

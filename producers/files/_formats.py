@@ -5,7 +5,7 @@ import re
 from producers.files._faults import bad_record, shown
 from producers.files._options import ReadOptions
 from producers.files._text import ENCODING_ADVICE
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _SAMPLE_CHARS = 65_536
 _BINARY_FORMATS = {

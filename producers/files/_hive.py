@@ -20,7 +20,7 @@ from producers.files._numbers import PLAIN, any_match
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser, is_moment, is_number, is_text
 from producers.files._schemas import declarable
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _VERSION = r"^\d+\.\d+0$"  # no program writes a float that way

@@ -29,7 +29,7 @@ from producers.files._scalars import (
     is_number,
     line_of,
 )
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 _MAX_STRUCT_FIELDS = 256
 _NUMBERS = (pa.int64(), pa.float64())

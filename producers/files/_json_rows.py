@@ -14,7 +14,7 @@ import numpy as np
 from producers.files._csv_rows import Lines
 from producers.files._faults import MisfitError, Reject, bad_record, record_too_long, shown
 from producers.files._options import MAX_NESTING, MAX_RECORD_CHARS
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 _BATCH_ROWS = 8192
 _LONGEST_TOKEN = len("-Infinity") + len("\\ud83d\\ude00")

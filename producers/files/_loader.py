@@ -28,7 +28,7 @@ from queue_tables import (
     QueueTablesError,
     UnsupportedFeatureError,
 )
-from queue_tables.arguments import (
+from queue_tables.engine import (
     check_flags,
     check_functions,
     check_required_functions,

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from producers.files._faults import LineError, shown
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 _SPACING = re.compile(r"[\s_-]+")
 _LISTED_NAMES = 20

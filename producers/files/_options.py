@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from queue_tables.arguments import check_flags, check_type, checked_integer
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
+from queue_tables.engine import check_flags, check_type, checked_integer
 
 MAX_RECORD_CHARS = 16 * 1024 * 1024
 MAX_NESTING = 32

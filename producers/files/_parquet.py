@@ -15,9 +15,8 @@ from producers.files._faults import Lines, Notify
 from producers.files._parquet_columns import ParquetColumns
 from producers.files._parquet_types import int96_unit, int128_refusal, row_count
 from producers.files._source import CHUNK_BYTES
-from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.rows.indexes import pandas_text_columns
-from queue_tables.rows.json_text import plain_rows, to_json
+from queue_tables import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.engine import pandas_text_columns, plain_rows, to_json
 
 # The byte after the mark opens a Thrift struct, which tells Parquet from a CSV column called PAR1.
 MAGIC = b"PAR1\x15"

@@ -22,11 +22,23 @@ from producers.files._parquet_types import (
 )
 from producers.files._schemas import named_like
 from producers.files._times import zone_offsets
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError
-from queue_tables.format.logical_types import check_logical_types, unsupported_type
-from queue_tables.rows.buffers import array_of, entries_type, is_any_list, items_of, null_bitmap, numbers_of
-from queue_tables.rows.indexes import index_differs_from_column, named_range_index, row_number_columns
-from queue_tables.rows.instants import EPOCH_DATE, NS_PER_UNIT, tick_ns
+from queue_tables import InvalidArgumentError, InvalidRecordError
+from queue_tables.engine import (
+    EPOCH_DATE,
+    NS_PER_UNIT,
+    array_of,
+    check_logical_types,
+    entries_type,
+    index_differs_from_column,
+    is_any_list,
+    items_of,
+    named_range_index,
+    null_bitmap,
+    numbers_of,
+    row_number_columns,
+    tick_ns,
+    unsupported_type,
+)
 
 _Convert = Callable[[pa.Array], pa.Array]
 _Plan = tuple[pa.DataType, _Convert | None]  # no function if the values stay as they are

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from producers.files._faults import Lines
-from queue_tables.core.metadata.definition import Definition
+from queue_tables.engine import Definition
 from queue_tables.format.binary_row import encode_row
 from queue_tables.maintenance.load_receipts import partition_key
 

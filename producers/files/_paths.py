@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 Source = str | os.PathLike[str] | BinaryIO
 

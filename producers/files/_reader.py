@@ -45,8 +45,8 @@ from producers.files._source import (
 )
 from producers.files._text import decode
 from producers.files._thousands import checking_thousands
-from queue_tables.arguments import check_functions, checked_seconds
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
+from queue_tables.engine import check_functions, checked_seconds
 
 T = TypeVar("T")
 Progress = Callable[[int, int | None], None]

@@ -16,10 +16,10 @@ from producers.files._receipts import Marker, Receipt, checked_marker, files_in,
 from producers.files._rotated_files import RotatedFiles, is_no_older, may_be_copy_of
 from producers.files._rotation import uncompressed, without_counter, without_inner_stamp, without_last_stamp
 from producers.files._versions import FILE_PREFIX, FileVersion, path_in, text_in
+from queue_tables import Table
 from queue_tables.core.metadata.state import ProducerMark
-from queue_tables.forks import cached_property
+from queue_tables.engine import cached_property, store_of
 from queue_tables.maintenance.load_receipts import ALL_PARTITIONS
-from queue_tables.table import Table, store_of
 
 
 class _Candidate(NamedTuple):

@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from producers.files._faults import Lines
 from producers.files._versions import FileVersion
+from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.core.metadata.state import ProducerMark
-from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.maintenance.load_receipts import ALL_PARTITIONS, last_place, listed_partitions
 
 Marker = Mapping[str, Any]

@@ -9,7 +9,7 @@ from pathlib import Path
 from producers.files._receipts import Marker
 from producers.files._rotation import uncompressed, without_counter, without_inner_stamp, without_last_stamp
 from producers.files._versions import FileVersion, path_in
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _SECOND_NS = 10**9
 

@@ -18,7 +18,7 @@ from producers.files._csv_rows import Lines
 from producers.files._faults import AmbiguityError, BadValuesError, MisfitError, Notify, bad_value
 from producers.files._options import DATE_ORDERS, ReadOptions
 from producers.files._plain import plain_values
-from queue_tables.errors import InvalidRecordError, UnsupportedFeatureError
+from queue_tables import InvalidRecordError, UnsupportedFeatureError
 
 _HEXADECIMAL = re.compile(r"(?=.{20})(?:0x)?(?:[0-9a-f]++|[0-9A-F]++)")
 _TRUE = ("true", "t", "yes", "y", "1")

@@ -5,10 +5,8 @@ from collections import Counter
 import pyarrow as pa
 
 from producers.files._names import Names
-from queue_tables.errors import InvalidArgumentError
-from queue_tables.format.logical_types import value_type
-from queue_tables.rows.buffers import with_leaf_types
-from queue_tables.rows.inference import with_text_for_null
+from queue_tables import InvalidArgumentError
+from queue_tables.engine import value_type, with_leaf_types, with_text_for_null
 
 
 def named_like(schema: pa.Schema, known: pa.Schema) -> pa.Schema:

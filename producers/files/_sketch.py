@@ -24,7 +24,7 @@ from producers.files._options import ReadOptions
 from producers.files._parquet import Parquet
 from producers.files._scalars import ScalarParser, is_number
 from producers.files._schemas import declarable, merged
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _KIND = "_kind"  # says what a row does to a keyed table, and is no column
 

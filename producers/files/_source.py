@@ -17,7 +17,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from queue_tables.errors import InvalidArgumentError, StorageError
+from queue_tables import InvalidArgumentError, StorageError
 
 CHUNK_BYTES = 4 * 1024 * 1024
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from queue_tables import AlreadyExistsError, Catalog, NotFoundError, Table
 from queue_tables.catalog import drop_if_never_used
+from queue_tables.engine import store_of
 from queue_tables.schema.alterations import add_columns
-from queue_tables.table import store_of
 
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 

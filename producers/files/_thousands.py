@@ -14,7 +14,7 @@ from producers.files._csv_rows import Cells
 from producers.files._numbers import all_match, any_match
 from producers.files._options import ReadOptions
 from producers.files._scalars import ambiguity, is_number, is_text
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
 
 _SAMPLE_CELLS = 64
 _GROUPED = r"^[+\x{2212}-]?[1-9]\d{0,2}\.\d{3}$"

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from producers.files._source import codec_of, decompress, open_path, peek, read_chunks
-from queue_tables.errors import InvalidArgumentError, QueueTablesError
-from queue_tables.forks import cached_property
-from queue_tables.runtime import ThreadStartError, start_thread
+from queue_tables import InvalidArgumentError, QueueTablesError
+from queue_tables.engine import ThreadStartError, cached_property, start_thread
 
 FILE_PREFIX = "file:"
 _HASH_AHEAD_ABOVE_BYTES = 64 * 2**20

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 from producers.files._paths import name_order
 from producers.files._writers import open_for_writing
-from queue_tables.errors import InvalidArgumentError, StorageError
+from queue_tables import InvalidArgumentError, StorageError
 from queue_tables.storage.watching import watch
 
 _POLL_SECONDS = 1.0

@@ -9,7 +9,7 @@ from pathlib import Path
 from producers.files._parquet import MAGIC
 from producers.files._source import codec_of, open_path
 from producers.files._versions import FileVersion, path_in
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _WHOLE_ENDS = (b"\n", b"\r", b"\n\0", b"}", b"]", MAGIC)
 

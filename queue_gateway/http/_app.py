@@ -26,7 +26,7 @@ from queue_gateway.http._guard import Guard
 from queue_gateway.http._openapi import document
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Route
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError
 
 ROUTES = [
     route

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from queue_gateway.http._errors import too_large
 from queue_gateway.http._limits import MAX_VALUES_PER_REQUEST
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _MAX_MESSAGES = 10_000
 # The numbers of fields in Arrow's Message.fbs.

@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from queue_gateway.http._context import Context
 from queue_gateway.http._errors import RefusedError, too_large, unavailable
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _INFLATED_AT_ONCE = 2**20

@@ -20,9 +20,8 @@ from queue_gateway.http._shapes import (
     map_of,
     or_null,
 )
-from queue_tables import Catalog, Table
+from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, Table
 from queue_tables.description import description
-from queue_tables.errors import AlreadyExistsError, InvalidArgumentError
 
 routes = Routes()
 

@@ -22,18 +22,15 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
+from queue_tables import FencedError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.groups.resets import check_creation
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import check_anchor
 from queue_tables.core.read.search import Offsets, Start
-from queue_tables.errors import FencedError, HistoryMismatchError, InvalidArgumentError, NotFoundError
+from queue_tables.engine import BucketId, Deadline, TableStore, store_of
 from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.format.manifest import BucketId
-from queue_tables.runtime import Deadline
-from queue_tables.table import store_of
 
 routes = Routes()
 

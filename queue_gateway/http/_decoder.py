@@ -22,8 +22,8 @@ from queue_gateway.http._errors import too_large
 from queue_gateway.http._flat_json import read_flat
 from queue_gateway.http._json_bodies import Records, parse_records, read_in_batches, to_columns
 from queue_gateway.http._limits import MAX_DECODED_BYTES, MAX_RECORDS_PER_REQUEST, MAX_VALUES_PER_REQUEST
-from queue_tables.errors import QueueTablesError
-from queue_tables.format.row_kinds import KIND_COLUMN
+from queue_tables import QueueTablesError
+from queue_tables.engine import KIND_COLUMN
 
 _GROUP_BYTES = 2**20
 _LARGE_BODIES_AT_ONCE = 2  # as Python objects, they take many times their size

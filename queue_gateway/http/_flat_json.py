@@ -13,9 +13,8 @@ import pyarrow.json
 from producers.files._numbers import PLAIN
 from producers.files._options import ReadOptions
 from producers.files._scalars import ScalarParser
-from queue_tables.errors import QueueTablesError
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.rows.buffers import Numbers, numbers_of
+from queue_tables import QueueTablesError
+from queue_tables.engine import KIND_COLUMN, Numbers, numbers_of
 
 _OPTIONS = ReadOptions()
 _SPACE = b" \t\r\n"

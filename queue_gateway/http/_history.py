@@ -12,11 +12,10 @@ from typing import Any
 from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.groups.consumer_ids import read_claims
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, surviving_expiry
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.engine import BucketId, TableStore, to_datetime
+from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.times import to_datetime
 
 Ends = list[Offsets | None]  # the end offsets just before each time, where they are known
 

@@ -20,8 +20,8 @@ from producers.files._scalars import ScalarParser, is_text
 from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway._json_slices import TooManyValuesError, record_slices
 from queue_gateway.http._errors import too_large
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError
-from queue_tables.format.row_kinds import KIND_COLUMN
+from queue_tables import InvalidArgumentError, InvalidRecordError
+from queue_tables.engine import KIND_COLUMN
 
 Records = list[dict[str, Any]]
 

@@ -8,8 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from queue_tables import Table
 from queue_tables.description import description
-from queue_tables.rows import to_dicts
-from queue_tables.table import store_of
+from queue_tables.engine import store_of, to_dicts
 
 Sample = tuple[str, tuple[str, ...], float]
 

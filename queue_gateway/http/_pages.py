@@ -9,10 +9,8 @@ from queue_gateway.http._limits import PAGE_BYTES
 from queue_gateway.http._positions import ReadPosition
 from queue_gateway.http._record_text import record_texts
 from queue_gateway.http._responses import json_bytes
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.read.row_source import Chunk
-from queue_tables.format.manifest import BucketId
-from queue_tables.times import to_datetime
+from queue_tables.engine import BucketId, Definition, to_datetime
 
 # Rows are encoded on the event loop, in pieces small enough not to hold it up.
 _PIECE_ROWS = 2048

@@ -18,9 +18,8 @@ from queue_gateway.http._errors import RefusedError, described
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Call, Handler, Routes
 from queue_gateway.http._shapes import ANY_OBJECT
-from queue_tables import Table
-from queue_tables.errors import InvalidArgumentError, NotFoundError
-from queue_tables.table import store_of
+from queue_tables import InvalidArgumentError, NotFoundError, Table
+from queue_tables.engine import store_of
 
 Answer = dict[str, Any] | web.Response
 TableReader = Callable[[Call, Table], Answer]

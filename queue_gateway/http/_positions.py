@@ -9,15 +9,13 @@ from datetime import datetime
 from functools import cached_property
 
 from queue_gateway.http._shapes import TEXT, about
+from queue_tables import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
 from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import Anchor
 from queue_tables.core.read.search import Start
-from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import BucketId, Definition, TableStore
 
 START_FORMS = "earliest, latest, a snapshot id, or a time with its zone such as 2025-03-31T14:30:00Z"
 PARTITION = about(

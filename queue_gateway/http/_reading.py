@@ -34,12 +34,9 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
-from queue_tables import Table
-from queue_tables.core.metadata.table_store import TableStore
+from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError, Table
 from queue_tables.core.read.search import offsets_at
-from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.format.row_kinds import KINDS
-from queue_tables.rows.json_text import plain_rows
+from queue_tables.engine import KINDS, TableStore, plain_rows
 
 routes = Routes()
 

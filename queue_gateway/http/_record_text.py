@@ -12,11 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_gateway.http._responses import json_bytes
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.read.row_source import Chunk, offsets_of
-from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.rows.buffers import running_total
-from queue_tables.rows.json_text import json_lines, plain_rows
+from queue_tables.engine import KIND_COLUMN, Definition, json_lines, plain_rows, running_total
 
 # Every character that needs an escape begins with one of these bytes in UTF-8.
 _MAY_NEED_ESCAPE = bytes([*range(0x20), *b'"\\', 0x7F, 0xC2, 0xE2])

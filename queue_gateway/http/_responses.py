@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from queue_tables.rows.json_text import json_lines
+from queue_tables.engine import json_lines
 
 JSON = "application/json"
 

@@ -15,8 +15,7 @@ from queue_gateway.http._errors import RefusedError
 from queue_gateway.http._limits import MAX_ARGUMENT_BYTES
 from queue_gateway.http._responses import JSON, json_response
 from queue_gateway.http._shapes import Shape, check
-from queue_tables import Table
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError, Table
 
 _NUMBER_PATTERNS = {"integer": r"-?[0-9]{1,19}", "number": r"-?[0-9]{1,19}(\.[0-9]+)?([eE][-+]?[0-9]+)?"}
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 Shape = dict[str, Any]
 

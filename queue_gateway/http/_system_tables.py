@@ -26,10 +26,7 @@ from queue_gateway.http._shapes import (
 )
 from queue_tables import Table
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.rows.json_text import plain_rows
-from queue_tables.table import store_of
-from queue_tables.times import to_datetime
+from queue_tables.engine import TableStore, plain_rows, store_of, to_datetime
 
 routes = Routes()
 

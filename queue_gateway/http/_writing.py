@@ -30,9 +30,8 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
-from queue_tables.core.metadata.definition import Definition
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError
-from queue_tables.table import store_of
+from queue_tables import InvalidArgumentError, InvalidRecordError
+from queue_tables.engine import Definition, store_of
 
 routes = Routes()
 

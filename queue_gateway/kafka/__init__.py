@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from queue_tables.errors import MissingDependencyError
+from queue_tables import MissingDependencyError
 
 if not all(map(find_spec, ("aiokafka", "cramjam", "crc32c", "kio"))):
     raise MissingDependencyError.for_extra("Kafka's protocol", "kafka")

@@ -12,10 +12,9 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_seat
 from queue_gateway.kafka._positions import GroupPosition, noted_names
-from queue_tables import Table
+from queue_tables import NotFoundError, Table
 from queue_tables.core.groups.group_state import GroupState
-from queue_tables.errors import NotFoundError
-from queue_tables.table import store_of
+from queue_tables.engine import store_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0

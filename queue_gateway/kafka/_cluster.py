@@ -8,7 +8,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from producers.cdc._cluster import Cluster
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError
 
 
 class ClusterError(QueueTablesError):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.engine import TableStore
 
 _UNLIMITED = "-1"
 _OPTIONS = {

@@ -22,7 +22,7 @@ from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._produce import Produce
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Header, Message, decode_request, encode_response, peek_header
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError
 
 T = TypeVar("T")
 

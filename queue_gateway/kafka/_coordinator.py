@@ -13,8 +13,8 @@ from queue_gateway.kafka._group_lease import GroupLease
 from queue_gateway.kafka._names import consumer_id_name, table_name
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message, subscribed_topics
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import NotFoundError, UnsupportedFeatureError
+from queue_tables import NotFoundError, UnsupportedFeatureError
+from queue_tables.engine import TableStore
 
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
 _GROUP_KEY = 0

@@ -8,8 +8,7 @@ from typing import Any
 from kio.schema.errors import ErrorCode
 
 from queue_gateway._errors import OverloadedError, without_frames
-from queue_tables import errors
-from queue_tables.errors import QueueTablesError
+from queue_tables import QueueTablesError, errors
 
 logger = logging.getLogger("queue_tables.kafka")
 

@@ -22,9 +22,9 @@ from queue_gateway.kafka._rows import is_kafka_shaped, readable_bucket, to_recor
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._timestamps import commit_times_ms, first_at_time
 from queue_gateway.kafka._wire import Message
-from queue_tables.core.metadata.table_store import TableStore
+from queue_tables import QueueTablesError
 from queue_tables.core.read.search import earliest_offsets
-from queue_tables.errors import QueueTablesError
+from queue_tables.engine import TableStore
 
 MAX_FETCH_BYTES = 32 * 2**20
 MAX_WAIT_SECONDS = 30.0

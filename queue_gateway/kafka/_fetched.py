@@ -15,7 +15,7 @@ from queue_gateway._feed import Feed, Head
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError, logger
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, is_in_history
-from queue_tables.format.manifest import BucketId
+from queue_tables.engine import BucketId
 
 
 class _Place(NamedTuple):

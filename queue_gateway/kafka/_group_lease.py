@@ -15,11 +15,10 @@ from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
+from queue_tables import DeadlineExceededError, QueueTablesError, StorageError
 from queue_tables.core.groups.group_state import GroupState, Member
 from queue_tables.core.groups.member import Epochs, GroupMember, Membership
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import DeadlineExceededError, QueueTablesError, StorageError
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
+from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, TableStore
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
 _TICK_SECONDS, _TICK_WHILE_WAITING_SECONDS = 0.5, 0.05

@@ -26,16 +26,14 @@ from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import is_kafka_shaped, to_rows
-from queue_tables import Catalog, Table
+from queue_tables import Catalog, InvalidRecordError, NotFoundError, Table
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.core.write.writer import Writer
-from queue_tables.errors import InvalidRecordError, NotFoundError
+from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, Definition, store_of
 from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.table import maintainer_of
 
 _MARKER_VERSION = 1
 _POLL_MS = 250

@@ -23,9 +23,8 @@ from queue_gateway.kafka._cluster import cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import to_records
 from queue_gateway.kafka._timestamps import commit_times_ms
 from queue_tables import Table
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk
-from queue_tables.table import store_of
+from queue_tables.engine import TableStore, store_of
 
 _POLL_SECONDS = 0.25
 _CLUSTERS_DEFAULT = -1  # as a replication factor

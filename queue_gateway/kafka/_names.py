@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.arguments import is_name
+from queue_tables.engine import is_name
 
 _DEFAULT_DATABASE = "default"
 _DOT = "__"  # a table's own name cannot hold a dot

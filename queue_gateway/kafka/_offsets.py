@@ -17,10 +17,9 @@ from queue_gateway.kafka._rows import readable_bucket
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._topics import by_topic
 from queue_gateway.kafka._wire import Message
+from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError
 from queue_tables.core.groups.consumer_ids import read_claims
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.table import store_of
+from queue_tables.engine import TableStore, store_of
 
 MAX_METADATA_BYTES = 4096
 _NONE = Committed(-1)

@@ -19,12 +19,10 @@ from queue_gateway.kafka._errors import RefusalError
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.core.read.search import Offsets, Start, first_unconsumed
+from queue_tables.engine import BucketId, Deadline, TableStore
 from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.format.manifest import BucketId
-from queue_tables.runtime import Deadline
 
 _NOTES_FOLDER = "queue/kafka-groups"
 

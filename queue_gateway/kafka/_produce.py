@@ -29,10 +29,8 @@ from queue_gateway.kafka._rows import check_partition, is_kafka_shaped, may_choo
 from queue_gateway.kafka._sequences import Sequenced, first_offset
 from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._wire import Message
-from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import CorruptFileError, InvalidRecordError, QueueTablesError
-from queue_tables.table import store_of
+from queue_tables import CorruptFileError, InvalidRecordError, QueueTablesError
+from queue_tables.engine import Definition, TableStore, store_of
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
 MAX_ROWS_BYTES = 256 * 2**20  # of one batch, in a typed table's types

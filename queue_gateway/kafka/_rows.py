@@ -24,15 +24,20 @@ from queue_gateway._errors import without_frames
 from queue_gateway._json_slices import TooManyValuesError, check_value_count
 from queue_gateway.kafka._batches import Headers, Records
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import InvalidRecordError
+from queue_tables import InvalidRecordError
+from queue_tables.engine import (
+    DELETE,
+    KIND_COLUMN,
+    KINDS,
+    BucketId,
+    Definition,
+    TableStore,
+    array_builder,
+    numbers_of,
+    plain_rows,
+    to_json,
+)
 from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.format.manifest import BucketId
-from queue_tables.format.row_kinds import DELETE, KIND_COLUMN, KINDS
-from queue_tables.rows.buffers import numbers_of
-from queue_tables.rows.builders import array_builder
-from queue_tables.rows.json_text import plain_rows, to_json
 from queue_tables.schema.new_tables import KAFKA_SCHEMA
 
 YEAR_10000_MS = 253_402_300_800_000

@@ -12,8 +12,8 @@ from kio.schema.errors import ErrorCode
 from queue_gateway._appended import Appended
 from queue_gateway.kafka._batches import BatchHeader
 from queue_gateway.kafka._errors import RefusalError
+from queue_tables.engine import BucketId
 from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.format.manifest import BucketId
 
 _REMEMBERED_BATCHES = 5  # as many as a client may have in flight
 _SEQUENCES = 2**31

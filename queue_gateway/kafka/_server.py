@@ -12,7 +12,7 @@ from queue_gateway.kafka._connection import AUTHENTICATION_SECONDS, Connection
 from queue_gateway.kafka._coordinator import Coordinator
 from queue_gateway.kafka._memory import Memory, Share
 from queue_gateway.kafka._session import Session
-from queue_tables.errors import InvalidArgumentError
+from queue_tables import InvalidArgumentError
 
 MAX_CONNECTIONS = 2000
 _LAST_ANSWERS_SECONDS = 30.0

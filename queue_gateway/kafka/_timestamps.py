@@ -9,16 +9,13 @@ import numpy as np
 import pyarrow.compute as pc
 
 from queue_gateway.kafka._rows import YEAR_10000_MS, is_kafka_shaped
+from queue_tables import NotFoundError
 from queue_tables.core.datafiles.commit_times import TimeMark
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.core.read.search import earliest_offsets, first_unconsumed, offsets_at, surviving_expiry
-from queue_tables.errors import NotFoundError
-from queue_tables.format.manifest import BucketId
-from queue_tables.rows.buffers import numbers_of
-from queue_tables.times import to_datetime
+from queue_tables.engine import BucketId, TableStore, numbers_of, to_datetime
 
 
 def commit_times_ms(store: TableStore, bucket_id: BucketId, start: int, end: int) -> list[int]:

@@ -18,8 +18,7 @@ from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name, topic_name
 from queue_gateway.kafka._session import NODE_ID, Session
 from queue_gateway.kafka._wire import Message
-from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import (
+from queue_tables import (
     AlreadyExistsError,
     DeadlineExceededError,
     InvalidArgumentError,
@@ -27,10 +26,8 @@ from queue_tables.errors import (
     QueueTablesError,
     StorageError,
 )
-from queue_tables.options import MAX_BUCKETS
-from queue_tables.runtime import Runtime
+from queue_tables.engine import MAX_BUCKETS, Runtime, TableStore, store_of
 from queue_tables.schema.new_tables import KAFKA_SCHEMA, first_schema
-from queue_tables.table import store_of
 
 T = TypeVar("T")
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 KIND_COLUMN = "_kind"
 KINDS = ("+I", "-U", "+U", "-D")  # by number; the odd ones take a row back
 INSERT, UPDATE_BEFORE, UPDATE_AFTER, DELETE = range(4)
+DEFAULT_KIND = "+I"
 
 _LETTERS = np.frombuffer("".join(KINDS).encode(), np.uint16)
 

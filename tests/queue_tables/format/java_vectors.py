@@ -1,4 +1,4 @@
-"""The keys that Java Paimon hashed for `vectors/bucket-hash.json`, as Arrow columns."""
+"""The keys that Java Paimon hashed for `bucket-hash.json`, as Arrow columns."""
 
 import json
 from decimal import Decimal

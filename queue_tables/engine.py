@@ -1,0 +1,60 @@
+"""The one door into the engine for our other packages. It is not for users, and may change in any release."""
+
+# An open table, which the objects below are made from.
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.errors import MergeConflictError
+from queue_tables.format.manifest import BucketId
+from queue_tables.table import store_of
+
+# isort: split
+# Helpers that touch no table: argument checks, Arrow and JSON conversion, clocks and threads.
+from queue_tables.arguments import (
+    check_choice,
+    check_flags,
+    check_functions,
+    check_required_functions,
+    check_type,
+    checked_columns,
+    checked_integer,
+    checked_name,
+    checked_names,
+    checked_seconds,
+    is_name,
+)
+from queue_tables.forks import Lock, after_fork, cached_property, opened_by_parent
+from queue_tables.format.logical_types import check_logical_types, unsupported_type, value_type
+from queue_tables.format.row_kinds import DEFAULT_KIND, DELETE, INSERT, KIND_COLUMN, KINDS
+from queue_tables.format.widening import is_widening
+from queue_tables.options import (
+    MAX_BUCKETS,
+    options_to_store,
+    parse_duration_ms,
+    parse_size_bytes,
+    same_option,
+)
+from queue_tables.rows import RecordChecker, conform, to_dicts
+from queue_tables.rows.buffers import (
+    Numbers,
+    array_of,
+    entries_type,
+    is_any_list,
+    items_of,
+    null_bitmap,
+    numbers_of,
+    running_total,
+    with_leaf_types,
+)
+from queue_tables.rows.builders import array_builder
+from queue_tables.rows.indexes import (
+    index_differs_from_column,
+    named_range_index,
+    pandas_text_columns,
+    row_number_columns,
+)
+from queue_tables.rows.inference import with_text_for_null
+from queue_tables.rows.instants import EPOCH_DATE, NS_PER_UNIT, tick_ns
+from queue_tables.rows.json_text import Row, json_lines, plain_rows, to_json
+from queue_tables.rows.scalars import FLOAT32_OVERFLOW
+from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, Runtime, ThreadStartError, start_thread
+from queue_tables.times import to_datetime, to_ms
