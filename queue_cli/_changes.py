@@ -52,7 +52,7 @@ class ChangeLoad:
         import asyncio  # these are slow to import, and only change events need them
 
         from producers import cdc
-        from producers.cdc._cluster import Cluster
+        from producers.kafka._cluster import Cluster
         from queue_cli._topic_changes import TopicReader
 
         url = next(

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from consumers import Batch, Consumer
 from producers.cdc import ChangeWriter
-from producers.cdc._merge import Merge, Offsets, missing_start
+from producers.cdc._events.merge import Merge, Offsets, missing_start
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import plain_rows, store_of, to_json

@@ -3,12 +3,12 @@
 Invariant: how far the source has been read is stored in the same snapshot as the rows.
 """
 
-from producers.cdc._errors import BadChangeError, PositionLostError, SourceError, SourceUnavailableError
-from producers.cdc._event import Origin
-from producers.cdc._files import apply_files
-from producers.cdc._kafka import apply_kafka
-from producers.cdc._sync import Synced, sync
-from producers.cdc._writer import Applied, ChangeWriter
+from producers.cdc._events.event import Origin
+from producers.cdc._events.files import apply_files
+from producers.cdc._events.kafka import apply_kafka
+from producers.cdc._events.writer import Applied, ChangeWriter
+from producers.cdc._model.errors import BadChangeError, PositionLostError, SourceError, SourceUnavailableError
+from producers.cdc._sync.run import Synced, sync
 
 __all__ = [
     "Applied",

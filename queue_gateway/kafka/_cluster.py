@@ -7,7 +7,7 @@ from typing import Any
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
-from producers.cdc._cluster import Cluster
+from producers.kafka._cluster import Cluster
 from queue_tables import QueueTablesError
 
 

@@ -19,9 +19,9 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from producers._threads import result_within
-from producers.cdc._cluster import Cluster
-from producers.cdc._landmarks import TopicCheck, landmarks_of
-from producers.cdc._topic_metadata import describe_topic, is_outage, metadata_client
+from producers.kafka._cluster import Cluster
+from producers.kafka._fingerprints import TopicCheck, landmarks_of
+from producers.kafka._metadata import describe_topic, is_outage, metadata_client
 from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count

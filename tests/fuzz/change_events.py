@@ -6,11 +6,11 @@ import tempfile
 from contextlib import suppress
 
 from producers.cdc import BadChangeError, ChangeWriter, apply_files
-from producers.cdc._shapes import BadValueError, Stored
+from producers.cdc._model.row_schemas import BadValueError, Stored
 from queue_tables import Catalog, QueueTablesError
 from tests.fuzz.inputs import damaged_bytes, damaged_json, damaged_text, odd_value, outcome
-from tests.producers.cdc.events import canal, debezium, enveloped, maxwell
-from tests.producers.cdc.replication import MESSAGES, entries_of
+from tests.producers.cdc.events.messages import canal, debezium, enveloped, maxwell
+from tests.producers.cdc.postgres.replication import MESSAGES, entries_of
 
 _TIME, _DECIMAL = "io.debezium.time", "org.apache.kafka.connect.data.Decimal"
 _CONNECT_VALUES = [

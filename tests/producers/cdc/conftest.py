@@ -1,6 +1,6 @@
 import pytest
 
-from producers.cdc._address import PASSWORD_VARIABLE
+from producers._address import PASSWORD_VARIABLE
 from tests.producers.cdc.sources import MongoSource, MySqlSource, PostgresSource
 from tests.queue_cli.conftest import qtab  # noqa: F401
 from tests.support.databases import PASSWORD, mongodb, mysql, postgres  # noqa: F401

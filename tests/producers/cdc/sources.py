@@ -8,7 +8,7 @@ import pymysql
 import pytest
 
 from producers.cdc import sync
-from producers.cdc._mirror import Mirror
+from producers.cdc._apply.target_table import Mirror
 from queue_tables.table import store_of
 from tests.queue_cli.running import wait_until
 from tests.support.databases import USER, new_name

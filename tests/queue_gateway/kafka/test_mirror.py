@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from producers.cdc._landmarks import _SILENCE_SECONDS
+from producers.kafka._fingerprints import _SILENCE_SECONDS
 from queue_gateway._tokens import Tokens
 from queue_tables import Catalog
 from queue_tables.core.commit.protocol import CommitDeadline

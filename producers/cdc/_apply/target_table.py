@@ -1,0 +1,234 @@
+"""A primary-key table that follows a source.
+
+Invariant: rows and the marker that says how far the source has been read land in one snapshot, under a producer
+ID that fences every earlier holder. So the marker of the latest snapshot is where to go on from.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from producers.cdc._apply.evolution import common_type, grow
+from producers.cdc._model.errors import BadChangeError
+from producers.cdc._model.pending import DELETE, Pending, Run
+from producers.cdc._model.row_schemas import BadValueError, Stored, same_but_for_case
+from producers.files._target import Create
+from queue_tables import (
+    Catalog,
+    FencedError,
+    InvalidArgumentError,
+    InvalidRecordError,
+    NotFoundError,
+    Table,
+    UnsupportedFeatureError,
+)
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.write.writer import Writer
+from queue_tables.engine import KIND_COLUMN, store_of
+from queue_tables.table import maintainer_of
+
+Marker = dict[str, Any]
+Notify = Callable[[str], None]
+
+_MARKER_VERSION = 1
+_NOT_IN_NAMES = re.compile(r"[\0\ud800-\udfff]")
+
+
+class Mirror:
+    """A missing table is made by `create`, from the first rows' columns and `key`."""
+
+    def __init__(
+        self, catalog: Catalog, name: str, producer_id: str, create: Create | None, notify: Notify
+    ) -> None:
+        self._catalog, self._producer_id, self._notify = catalog, producer_id, notify
+        self._create_table = create or self._create_plainly
+        self.name = name
+        self.key: tuple[str, ...] = ()
+        self.table: Table | None = None
+        self.snapshot_id: int | None = None
+        self.is_new = False
+        self._writer: Writer | None = None
+        with suppress(NotFoundError):
+            self._adopt(catalog.table(name))
+
+    def stored_marker(self) -> Marker:
+        """What was last stored under the producer ID. Until `claim`, another process may store more."""
+        if self.table is None:
+            return {}
+        mark = store_of(self.table).latest()[1].producers.get(self._producer_id)
+        marker = None if mark is None else mark.marker
+        if marker is None:
+            return {}
+        if isinstance(marker, dict) and marker.get("version", _MARKER_VERSION) != _MARKER_VERSION:
+            raise UnsupportedFeatureError(
+                f"A newer version of queue_tables stored the position of table {self.name}. Upgrade this one."
+            )
+        if not isinstance(marker, dict) or not marker.keys() >= {"version", "position"}:
+            raise InvalidArgumentError(
+                f"The producer ID {self._producer_id!r} of table {self.name} belongs to another kind of "
+                "producer. Choose another ID, or another table."
+            )
+        return marker
+
+    def claim(self) -> Marker:
+        """Fence earlier writers under the producer ID, and return their last marker. Only the first call fences."""
+        if self.table is not None and self._writer is None:
+            self.stored_marker()  # refuses an ID that is not ours to fence
+            self._writer = Writer(store_of(self.table), self._producer_id)
+            self._writer.claim(CommitDeadline(self._writer.store))
+        return self.stored_marker()
+
+    def conform(self, runs: Sequence[Run], origins: Sequence[object] = ()) -> pa.Table:
+        """The rows in the table's columns, after creating or growing the table to hold them."""
+        types, pieces, start = Stored(self.table), [], 0
+        try:
+            for shape, rows in runs:
+                pieces.append((start, len(rows), self._fitted(shape.arrays(rows, types), types)))
+                start += len(rows)
+            tables = []
+            for start, count, arrays in pieces:  # noqa: B007 (the handler below uses `start`)
+                tables.append(self._cast(arrays, count, types))
+        except BadValueError as error:
+            index = start + error.index
+            raise BadChangeError(
+                error.problem, origins[index] if index < len(origins) else self.name
+            ) from None
+        if self.table is None:
+            self._create(types)
+        else:
+            try:
+                steps = grow(self.table, types)
+            except InvalidArgumentError as error:  # some row needs a type that the stored values rule out
+                raise BadChangeError(str(error)) from None
+            for step in steps:
+                self._notify(step)
+        return pa.concat_tables(tables)
+
+    def rows_of(self, pending: Pending) -> pa.Table:
+        rows = self.conform(pending.runs, pending.origins)
+        return rows.append_column(KIND_COLUMN, pa.array(pending.kinds, pa.string()))
+
+    def find(self, keys: pa.Table) -> pa.Table:
+        """The stored rows that have these keys."""
+        assert self.table is not None
+        return self.table.lookup_join(keys, how="inner").select(self.table.schema.names)
+
+    def commit(
+        self,
+        rows: pa.Table | None,
+        marker: Marker,
+        origins: Sequence[object] = (),
+        *,
+        truncates: bool = False,
+    ) -> None:
+        """With `truncates`, the same commit first deletes every row, in a way that consumers see."""
+        assert self.table is not None
+        assert self._writer is not None
+        writer, stored = self._writer, {"version": _MARKER_VERSION, **marker}
+        given = [] if rows is None else self.checked(rows, origins)
+        stager = writer.follow_schema()
+        deletions = map(stager.conform, self._deletions_of_all(self.table) if truncates else ())
+        staged = stager.stage(chain(chain.from_iterable(deletions), given), None)
+        self.snapshot_id = writer.commit(
+            staged, CommitDeadline(writer.store), prepare=lambda _: stored
+        ).snapshot_id
+        maintainer_of(self.table).after_write()
+
+    def checked(self, rows: pa.Table, origins: Sequence[object]) -> list[pa.Table]:
+        assert self._writer is not None
+        try:
+            return list(self._writer.follow_schema().conform(rows))
+        except InvalidRecordError as error:
+            origin = origins[error.row] if error.row is not None and error.row < len(origins) else self.name
+            raise BadChangeError(str(InvalidRecordError(error.field, error.problem)), origin) from None
+
+    def _adopt(self, table: Table) -> None:
+        if not table.primary_key or table.options.get("merge-engine", "deduplicate") != "deduplicate":
+            raise InvalidArgumentError(
+                f"Table {table.name} cannot follow a source: that takes a primary key and the deduplicate "
+                "merge engine. Use a new table."
+            )
+        options = store_of(table).definition.options
+        if options.sequence_fields or options.kind_field or options.ignore_delete:
+            raise InvalidArgumentError(
+                f"Table {table.name} cannot follow a source: with sequence.field, rowkind.field or ignore-delete "
+                "it would drop some of the changes. Use a table without those options."
+            )
+        self.table, self.name, self.key = table, table.name, table.primary_key
+
+    def _create(self, types: Mapping[str, pa.DataType]) -> None:
+        self._adopt(self._create_table(self.name, pa.schema(types), self.key))
+        self.is_new = True
+        if self.claim():
+            raise FencedError(f"Another process has begun to fill table {self.name}. Run only one at a time.")
+
+    def _create_plainly(self, name: str, schema: pa.Schema, key: tuple[str, ...]) -> Table:
+        return self._catalog.create_table(name, schema, primary_key=key, exist_ok=True)
+
+    def _fitted(self, arrays: dict[str, pa.Array], types: dict[str, pa.DataType]) -> dict[str, pa.Array]:
+        """Name the arrays as the table does, which ignores case, and widen `types` to hold them."""
+        spelled, fitted = {name.lower(): name for name in types}, {}
+        for given, array in arrays.items():
+            name = spelled.setdefault(given.lower(), given)
+            if name in fitted:
+                raise same_but_for_case(0, name, given)
+            fitted[name] = array
+            if name not in types:
+                if _NOT_IN_NAMES.search(name):
+                    index = max(0, array.is_valid().index(True).as_py())
+                    raise BadValueError(index, f"{name!r:.60} cannot name a column. Rename it in the source.")
+                # A key cannot be widened later, as its bytes decide the bucket.
+                types[name] = (
+                    pa.int64() if name in self.key and pa.types.is_integer(array.type) else array.type
+                )
+            elif (wider := common_type(types[name], array.type)) is None:
+                raise BadValueError(
+                    0,
+                    f"Column {name!r} is {types[name]} in the table and {array.type} in the source, and no type "
+                    "holds both. Drop or rename the table's column; a sync then needs --recopy once.",
+                )
+            elif name not in self.key:
+                types[name] = wider
+        return fitted
+
+    def _cast(self, arrays: Mapping[str, pa.Array], count: int, types: Mapping[str, pa.DataType]) -> pa.Table:
+        for name in self.key:
+            if name not in arrays or arrays[name].null_count:
+                index = arrays[name].is_null().index(True).as_py() if name in arrays else 0
+                raise BadValueError(
+                    index,
+                    f"The change has no value for the key column {name!r}; its columns are {', '.join(arrays)}. "
+                    "Use the source's own primary key, or have the source send whole rows.",
+                )
+        columns = [
+            _cast_exactly(name, arrays[name], kind) if name in arrays else pa.nulls(count, kind)
+            for name, kind in types.items()
+        ]
+        return pa.Table.from_arrays(columns, names=list(types))
+
+    @staticmethod
+    def _deletions_of_all(table: Table) -> Iterator[pa.RecordBatch]:
+        for batch in table.scan():
+            yield batch.append_column(KIND_COLUMN, pa.array(np.full(len(batch), DELETE)))
+
+
+def _cast_exactly(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if array.type == kind:
+        return array
+    if pa.types.is_decimal(kind) and pa.types.is_integer(array.type):
+        array = array.cast(pa.decimal128(19, 0))
+    try:
+        return array.cast(kind)
+    except pa.ArrowInvalid:
+        for index in range(len(array)):
+            try:
+                array.slice(index, 1).cast(kind)
+            except pa.ArrowInvalid:
+                problem = f"Column {name!r} has to be {kind}, which cannot hold {array[index]} exactly."
+                raise BadValueError(index, f"{problem} Use a new table that declares a wider type.") from None
+        raise

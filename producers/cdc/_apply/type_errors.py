@@ -1,0 +1,39 @@
+"""Rows of a database that its table cannot hold: finding them, and naming them by their key."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from producers.cdc._model.errors import BadChangeError
+from producers.cdc._model.pending import Run
+from producers.cdc._model.row_schemas import Row, TypedShape
+
+_REMEDY = "Correct the row in the source, and run the sync again."
+
+
+def misfits_in(runs: Sequence[Run]) -> Iterator[tuple[int, Row, str]]:
+    """The index, the row and the problem, for each value that its own column's type cannot hold."""
+    start = 0
+    for shape, rows in runs:
+        if isinstance(shape, TypedShape):
+            for name, column in shape.columns.items():
+                for index, problem in column.misfits(name, [row.get(name) for row in rows]):
+                    yield start + index, rows[index], problem
+        start += len(rows)
+
+
+def row_name(table: str, key: Sequence[str], row: Row) -> str:
+    return f"{table}, key {', '.join(f'{name}={row.get(name)!s:.60}' for name in key)}"
+
+
+@contextmanager
+def naming_rows(table: str, key: Sequence[str], row_at: Callable[[int], Row]) -> Iterator[None]:
+    """For a call whose origins are the rows' indexes."""
+    try:
+        yield
+    except BadChangeError as error:
+        if not isinstance(error.origin, int):
+            raise
+        if "--recopy" in error.problem:  # the fault is a whole column's, and has its own remedy
+            raise BadChangeError(error.problem, table) from None
+        origin = row_name(table, key, row_at(error.origin))
+        raise BadChangeError(f"{error.problem} {_REMEDY}", origin) from None

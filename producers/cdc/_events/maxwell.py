@@ -1,0 +1,81 @@
+"""Maxwell's JSON events, which carry no types."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from producers.cdc._events.event import DDL, DROP, Event, Fields, members_of, no_row, unknown_operation
+from producers.cdc._events.untyped import UntypedShape
+from producers.cdc._model.pending import DELETE, INSERT, UPDATE
+from producers.cdc._model.values import exact_number, parse_json
+
+_KINDS = {"insert": INSERT, "bootstrap-insert": INSERT, "update": UPDATE, "delete": DELETE}
+_NOT_ROWS = ("bootstrap-", "table-", "database-", "heartbeat")
+_KEY_PREFIX = "pk."
+
+
+class _Message(msgspec.Struct, gc=False):
+    type: Any
+    data: Any = None
+    old: Any = None
+    database: Any = None
+    table: Any = None
+    sql: Any = None
+    primary_key_columns: Any = None
+
+
+def _read_fraction(text: str) -> float | Decimal:
+    """Maxwell pads a DECIMAL to its scale, and never a DOUBLE, so 12.50 shows which its column is."""
+    if text[-1] == "0" and text[-2] != "." and "e" not in text and "E" not in text:
+        return Decimal(text)
+    return exact_number(text)
+
+
+_FIELDS = Fields(_Message, "maxwell-json", _read_fraction)
+
+
+class Maxwell:
+    shared_characters = 0
+
+    def __init__(self) -> None:
+        self._shape = UntypedShape()
+
+    def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
+        events, shape = [], self._shape
+        for index, text in texts:
+            message = _FIELDS.read(text)
+            row, old = message.data, message.old
+            if type(row) is list:
+                _FIELDS.refuse(parse_json(text))
+            if (kind := _KINDS.get(message.type)) is None:
+                if not message.type.startswith(_NOT_ROWS):
+                    raise unknown_operation(message.type, "type", _KINDS)
+                if message.type == "table-drop":
+                    events.append(
+                        Event(shape, DROP, {}, index=index, table=(message.database, message.table))
+                    )
+                elif message.sql:
+                    events.append(Event(shape, DDL, {"sql": str(message.sql)}, index=index))
+                continue
+            if type(row) is not dict:
+                raise no_row(row, "data")
+            if old and type(old) is not dict:
+                raise no_row(old, "old")
+            table = message.database, message.table
+            key = message.primary_key_columns
+            events.append(Event(shape, kind, row, old, (), False, None, index, table, key))
+        return events
+
+    def decode_key(self, text: str) -> Event | None:
+        key = parse_json(text)
+        fields = key.items() if isinstance(key, dict) else ()
+        row = {
+            name.removeprefix(_KEY_PREFIX): value for name, value in fields if name.startswith(_KEY_PREFIX)
+        }
+        return Event(self._shape, DELETE, row, table=(key.get("database"), key.get("table"))) if row else None
+
+    def key_columns(self, text: str) -> tuple[str, ...]:
+        names = members_of(text)
+        return tuple(name.removeprefix(_KEY_PREFIX) for name in names if name.startswith(_KEY_PREFIX))

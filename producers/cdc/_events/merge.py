@@ -1,0 +1,171 @@
+"""Putting the records of a topic's partitions back into the order in which they were sent.
+
+A key's events are in two partitions once partitions have been added. So are the halves of a changed key, and a
+truncation and the rows around it.
+
+Invariant: a record is given out only when no partition can still have an earlier one below its end.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
+from operator import attrgetter
+from typing import Any, Protocol
+
+import msgspec
+
+from producers.cdc._events.event import RecordOrigin
+from producers.cdc._events.writer import ChangeWriter, intake_of
+from producers.cdc._model.errors import SourceError
+
+Offsets = Mapping[int, int]  # by partition
+
+_MAX_EQUAL_TIMES = 10_000  # a partition with more records at one time is not timed at all
+
+
+class Record(Protocol):
+    """As aiokafka has it. `timestamp` is in milliseconds."""
+
+    partition: int
+    offset: int
+    timestamp: int
+    key: Any
+    value: Any
+    headers: Any
+
+
+class Merge:
+    """Takes each partition's records as they are fetched, and adds them to the writer in order.
+
+    `unit` is the word for a partition in messages.
+    """
+
+    def __init__(self, writer: ChangeWriter, unit: str) -> None:
+        self._writer, self._unit = writer, unit
+        self._waiting: dict[int, list[Record]] = {}
+        self.fetched: dict[int, int] = {}  # the next offset to fetch
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        """The next offset to apply, as it is stored."""
+        return {
+            str(partition): waiting[0].offset if waiting else self.fetched[partition]
+            for partition, waiting in self._waiting.items()
+        }
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._waiting.values())
+
+    def start(self, partition: int, offset: int) -> None:
+        self._waiting[partition], self.fetched[partition] = [], offset
+        intake_of(self._writer).places = [f"{self._unit} {one}" for one in sorted(self._waiting)]
+
+    @property
+    def reread_ms(self) -> int | None:
+        """Set if a truncation came late. The reader finds each partition's offset at that time, for `go_back`."""
+        return intake_of(self._writer).truncations.reread_ms
+
+    def allow_rereading(self) -> None:
+        intake_of(self._writer).truncations.can_reread = True
+
+    def go_back(self, offsets: Offsets) -> Offsets:
+        """Returns those that are behind what was applied, to which the reader has to seek."""
+        applied = self.offsets
+        behind = {one: offset for one, offset in offsets.items() if offset < applied.get(str(one), 0)}
+        for partition, offset in behind.items():
+            self.start(partition, offset)
+        intake_of(self._writer).truncations.reread()
+        return behind
+
+    def add(self, partition: int, records: Sequence[Record], next_offset: int) -> None:
+        self._waiting[partition] += records
+        self.fetched[partition] = next_offset
+
+    def wanted(self, ends: Offsets) -> list[int]:
+        """The partitions that hold the others up. There are none once all have been fetched to their ends."""
+        reached = self._reached(ends)
+        earliest = min(reached.values(), default=None)
+        return [partition for partition, time in reached.items() if time == earliest]
+
+    def apply(self, ends: Offsets) -> list[Record]:
+        """Add the records whose turn has come to the writer, and return them."""
+        reached = self._reached(ends)
+        limit = min(reached.values(), default=math.inf) if len(self._waiting) > 1 else math.inf
+        if any(time == limit and len(self._waiting[one]) > _MAX_EQUAL_TIMES for one, time in reached.items()):
+            limit += 1
+        runs = []
+        for partition, waiting in self._waiting.items():
+            if run := _before(waiting, ends.get(partition, 0), limit):
+                runs.append(run)
+                del waiting[: len(run)]
+        records = runs[0] if len(runs) == 1 else list(_merged(runs))
+        places = {partition: f"{self._unit} {partition}" for partition in self._waiting}
+        self._writer.add_batch(
+            [record.value for record in records],
+            [record.key for record in records],
+            origins=[
+                RecordOrigin(places[one.partition], one.offset, "offset", one.headers) for one in records
+            ],
+        )
+        return records
+
+    def _reached(self, ends: Offsets) -> dict[int, float]:
+        """For each partition that has more to fetch, the time up to which its records are here."""
+        return {
+            partition: max(map(_time_of, self._waiting[partition]), default=-math.inf)
+            for partition, end in ends.items()
+            if self.fetched[partition] < end
+        }
+
+
+def missing_start(partition: str, first_offset: int) -> SourceError:
+    return SourceError(
+        f"{partition} starts at offset {first_offset}: its earlier events are gone, and the table would lack their "
+        "rows. Have the source send a snapshot, and then pass --allow-missing-start (allow_missing_start=True)."
+    )
+
+
+_time_of = attrgetter("timestamp")
+
+
+def _before(records: list[Record], end: int, time: float) -> list[Record]:
+    if records and records[-1].offset < end and time == math.inf:
+        return records.copy()
+    return list(takewhile(lambda record: record.offset < end and record.timestamp < time, records))
+
+
+def _merged(runs: list[list[Record]]) -> Iterator[Record]:
+    for _, group in groupby(heapq.merge(*runs, key=_time_of), _time_of):
+        tied = [list(run) for _, run in groupby(group, attrgetter("partition"))]
+        yield from tied[0] if len(tied) == 1 else heapq.merge(*tied, key=_order_within_a_millisecond)
+
+
+class _Place(msgspec.Struct, gc=False):
+    lsn: int | None = None
+    pos: int | None = None
+    row: int | None = None
+
+
+class _Sent(msgspec.Struct, gc=False):
+    """Where a Debezium event stands among its connector's. Releases before 2.6 have no `ts_ns`."""
+
+    payload: "_Sent | None" = None
+    ts_ns: int = 0
+    source: _Place | None = None
+    op: str = ""
+
+
+_decode_sent = msgspec.json.Decoder(_Sent).decode
+
+
+def _order_within_a_millisecond(record: Record) -> tuple[int, ...]:
+    """What does not say, such as a tombstone, comes first: straight after the record before it."""
+    try:
+        sent = _decode_sent(record.value or b"{}")
+    except (ValueError, RecursionError):  # the writer says what is wrong with it
+        return ()
+    sent = sent.payload or sent
+    place = sent.source or _Place()
+    return sent.ts_ns, place.lsn or place.pos or 0, place.row or 0, sent.op not in ("d", "")

@@ -1,0 +1,180 @@
+"""Choosing the table's column for each value of a change event.
+
+Invariant: a change of type in the source stops nothing and alters no value. What its column cannot be widened to
+hold goes beside it, into a column such as `size__string`.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from producers.cdc._apply.evolution import common_type
+from producers.cdc._events.debezium_types import EnvelopeShape
+from producers.cdc._events.source_table import SNAPSHOT
+from producers.cdc._events.untyped import UntypedShape
+from producers.cdc._model.pending import Run
+from producers.cdc._model.row_schemas import BadValueError, Row, Shape, Stored, column_name
+from producers.cdc._model.values import json_text
+from queue_tables.engine import is_widening
+
+_EXACT_IN_A_DOUBLE = 2**53
+
+
+class Placement:
+    """Its names are the table's, in lower case.
+
+    `beside` maps each extra column to the source's. `unmarked` has the columns whose unchanged large values
+    Debezium may send as null.
+    """
+
+    def __init__(self, saved: Mapping[str, Any]) -> None:
+        self.beside: dict[str, str] = dict(saved.get("beside", {}))
+        self.unmarked: set[str] = set(saved.get("unmarked", ()))
+        self._inferred: set[str] = set(
+            saved.get("inferred", ())
+        )  # typed by their values, and not by the user
+        self._key: set[str] = set()
+        # Since this run began: the new columns, and those found to have integers that a double would round.
+        self._added: set[str] = set()
+        self._not_doubles: set[str] = set()
+        self.notices: dict[str, None] = {}
+
+    def saved(self) -> dict[str, Any]:
+        return {"beside": self.beside, "unmarked": sorted(self.unmarked), "inferred": sorted(self._inferred)}
+
+    def placed(self, runs: Sequence[Run], key: Sequence[str]) -> list[Run]:
+        """The same rows, in shapes that place them."""
+        self._key = {name.lower() for name in key}
+        return [Run(_PlacedShape(self, shape), rows) for shape, rows in runs]
+
+    def arrays(self, shape: Shape, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+        known = {name.lower(): kind for name, kind in stored.items()}
+        if isinstance(shape, UntypedShape):
+            arrays = self._untyped_arrays(shape, rows, stored, known)
+        else:
+            arrays = shape.arrays(rows, stored)
+        if isinstance(shape, EnvelopeShape):
+            self._learn_from(shape)
+        placed = {}
+        for given, array in arrays.items():
+            name, kind = given, known.get(given.lower())
+            if kind is None or (
+                _can_hold(kind, array.type, is_key=given.lower() in self._key)
+                and not self._would_round(given, kind, array, shape, stored)
+            ):
+                if kind is None:
+                    self._added.add(given.lower())
+                if _is_beyond_doubles(array):
+                    self._not_doubles.add(given.lower())
+            elif pa.types.is_string(kind) and (
+                pa.types.is_integer(array.type) or pa.types.is_date(array.type)
+            ):
+                array = array.cast(kind)
+            elif array.null_count == len(array):
+                array = pa.nulls(len(array), kind)
+            elif given.lower() in self._key:
+                raise _key_of_other_type(given, kind, array.type)
+            elif (name := self._name_beside(given, kind, array.type)) in arrays:
+                raise BadValueError(
+                    0, f"Column {given!r} has a new type, and {name!r} is taken. Rename that."
+                )
+            placed[name] = array
+        return placed
+
+    def _would_round(
+        self, name: str, kind: pa.DataType, array: pa.Array, shape: Shape, stored: Stored
+    ) -> bool:
+        """Whether integers and doubles cannot share the column. A key or a declared type refuses them itself."""
+        folded = name.lower()
+        if folded in self._key or (isinstance(shape, UntypedShape) and folded not in self._inferred):
+            return False
+        if pa.types.is_floating(kind):
+            return _is_beyond_doubles(array)
+        if kind != pa.int64() or not pa.types.is_floating(array.type):
+            return False
+        if folded not in self._added | self._not_doubles:
+            (spelled,) = (one for one in stored if one.lower() == folded)
+            if stored.try_doubles(spelled):
+                self.notices[f"Widened column {spelled!r} from {kind} to {pa.float64()}."] = None
+            else:
+                self._not_doubles.add(folded)
+        return folded in self._not_doubles
+
+    def _untyped_arrays(
+        self, shape: UntypedShape, rows: Sequence[Row], stored: Stored, known: Mapping[str, pa.DataType]
+    ) -> dict[str, pa.Array]:
+        try:
+            arrays = shape.arrays(rows, stored)
+        except BadValueError:
+            rows = self._without_misfits(shape, rows, known)
+            arrays = shape.arrays(rows, stored)
+        self._inferred.update(name.lower() for name in arrays if name.lower() not in known)
+        for name, array in arrays.items():
+            if isinstance(rows[array.is_valid().index(True).as_py()].get(name), list | dict):
+                self.unmarked.add(name.lower())
+        return arrays
+
+    def _without_misfits(
+        self, shape: UntypedShape, rows: Sequence[Row], known: Mapping[str, pa.DataType]
+    ) -> list[Row]:
+        """Values that contradict an inferred type move beside it, as text. A declared type refuses them."""
+        moved = list(map(dict, rows))
+        for name in dict.fromkeys(name for row in rows for name in row):
+            folded = column_name(name).lower()
+            if folded in known and folded in self._inferred - self._key:
+                for index in shape.misfits(name, rows, known[folded]):
+                    value = moved[index].pop(name)
+                    beside = self._name_beside(column_name(name), known[folded], pa.string())
+                    moved[index][beside] = value if isinstance(value, str) else json_text(value)
+        return moved
+
+    def _name_beside(self, column: str, stored: pa.DataType, given: pa.DataType) -> str:
+        name = f"{column}__{re.sub(r'[^a-z0-9]+', '_', str(given).lower()).strip('_')}"
+        if name.lower() not in self.beside:
+            self.beside[name.lower()] = column.lower()
+            notice = (
+                f"Column {column!r} is {stored}, which cannot hold what the source now sends, so those values go "
+                f"to {name!r}. For one column again, stop, drop {column!r} and rename {name!r} to it with `qtab "
+                f"alter`, and {SNAPSHOT}."
+            )
+            self.notices[notice] = None
+        return name
+
+    def _learn_from(self, shape: EnvelopeShape) -> None:
+        self.unmarked.update(column_name(name).lower() for name in shape.unmarked)
+        for name in shape.durations:
+            notice = (
+                f"Debezium sends the interval {name!r} as hours, and counts a month as 30.4375 days. For the "
+                "source's own value, give the connector interval.handling.mode=string."
+            )
+            self.notices[notice] = None
+
+
+class _PlacedShape(NamedTuple):
+    placement: Placement
+    shape: Shape
+
+    def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+        return self.placement.arrays(self.shape, rows, stored)
+
+
+def _can_hold(stored: pa.DataType, given: pa.DataType, *, is_key: bool) -> bool:
+    """A key is never widened, so each of its values has to fit."""
+    return (wider := common_type(stored, given)) is not None and (is_key or is_widening(stored, wider))
+
+
+def _is_beyond_doubles(array: pa.Array) -> bool:
+    if array.type != pa.int64():
+        return False
+    return any(abs(end or 0) > _EXACT_IN_A_DOUBLE for end in pc.min_max(array).as_py().values())
+
+
+def _key_of_other_type(name: str, stored: pa.DataType, given: pa.DataType) -> BadValueError:
+    return BadValueError(
+        0,
+        f"The key column {name!r} is {stored} in the table and {given} in the source, and a key cannot change its "
+        "type. Create a new table in which it is STRING, and apply the events to that.",
+    )

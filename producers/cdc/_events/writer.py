@@ -1,0 +1,261 @@
+"""Applying change events to a table, whatever carries them."""
+
+import json
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from producers.cdc._apply.target_table import Marker, Mirror, Notify
+from producers.cdc._events.dead_letters import DeadLetters
+from producers.cdc._events.decimal_text import ENCODINGS
+from producers.cdc._events.event import Messages, Origin
+from producers.cdc._events.intake import DECODERS, Intake
+from producers.cdc._events.placement import Placement
+from producers.cdc._events.source_table import SourceTable
+from producers.cdc._events.truncations import Truncations
+from producers.cdc._events.unchanged import TOAST_NULLS, UnchangedValues
+from producers.cdc._model.row_schemas import column_name
+from producers.files._target import Create
+from queue_tables import Catalog, InvalidArgumentError, Table
+from queue_tables.engine import (
+    check_functions,
+    check_required_functions,
+    check_type,
+    checked_name,
+    checked_names,
+    store_of,
+)
+
+_USUAL_ID = "changes"
+
+_logger = logging.getLogger("queue_tables")
+
+
+@dataclass
+class Applied:
+    """What a writer has committed so far. `changes` counts rows; a changed key is a delete and an insert."""
+
+    changes: int = 0
+    bad_events: int = 0
+    snapshot: int | None = None
+    created: bool = False
+
+
+class ChangeWriter:
+    """Keeps a primary-key table equal to the source of some change events: `add` them in order, then `commit`.
+
+    It blocks, and fences any earlier writer with its `producer_id`. After an error, make a new one.
+
+    - `format` is `debezium-json`, `canal-json` or `maxwell-json`.
+    - `primary_key` is needed to create the table, unless the events or their message keys name it.
+    - `source_table` is a name or a pattern that picks among the events of several tables.
+    - `decimal_encoding` is `base64` or `plain`, for Debezium's decimals where no envelope says which.
+    - `toast_nulls` is `keep` or `store`, for a null from Debezium that may be an unchanged large value.
+    - `create` makes a missing table from its name, columns and key, if it needs buckets or options.
+    - `dead_letter` names a table for the events that cannot be applied, which then stop nothing.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        table: str,
+        format: str,
+        *,
+        primary_key: str | Iterable[str] = (),
+        source_table: str | None = None,
+        decimal_encoding: str | None = None,
+        toast_nulls: str | None = None,
+        producer_id: str | None = None,
+        create: Create | None = None,
+        dead_letter: str | None = None,
+        on_notice: Notify = _logger.warning,
+    ) -> None:
+        if not isinstance(catalog, Catalog):
+            raise InvalidArgumentError(f"`catalog` must be a Catalog, not {catalog!r:.80}.")
+        texts = {"format": format, "decimal_encoding": decimal_encoding, "toast_nulls": toast_nulls}
+        for argument, text in (texts | {"source_table": source_table}).items():
+            check_type(argument, text, str, "text")
+        check_functions(create=create)
+        check_required_functions(on_notice=on_notice)
+        given = checked_names("primary_key", primary_key)
+        if format not in DECODERS:
+            raise InvalidArgumentError(
+                f"{format!r} is no format of change events. Use {', '.join(DECODERS)}."
+            )
+        if decimal_encoding is not None and (format != "debezium-json" or decimal_encoding not in ENCODINGS):
+            raise InvalidArgumentError(
+                f"The decimal encoding is {' or '.join(ENCODINGS)}, and only for debezium-json."
+            )
+        if toast_nulls is not None and (format != "debezium-json" or toast_nulls not in TOAST_NULLS):
+            raise InvalidArgumentError(
+                f"--toast-nulls (`toast_nulls`) is {' or '.join(TOAST_NULLS)}, and only for debezium-json."
+            )
+        self._notify = on_notice
+        self._said: set[str] = set()
+        self.producer_id = producer_id
+        name = _USUAL_ID if producer_id is None else checked_name("producer ID", producer_id)
+        self._mirror = Mirror(catalog, table, name, create, on_notice)
+        if given and self._mirror.key and tuple(map(column_name, given)) != self._mirror.key:
+            raise InvalidArgumentError(
+                f"The primary key of {self._mirror.name} is ({', '.join(self._mirror.key)}), not "
+                f"({', '.join(given)}). Leave out the key, or use a new table."
+            )
+        self._dead_letters = None if dead_letter is None else DeadLetters(catalog, dead_letter, table)
+        self._added = 0
+        self._check_same_choice(self._mirror.stored_marker(), source_table)  # before anyone is fenced
+        marker = self._mirror.claim()
+        self._check_same_choice(marker, source_table)
+        self._source_table = source_table
+        self._has_matched, self._has_warned = marker.get("source_table") == source_table, False
+        self.position: Any = marker.get("position")
+        self.applied = Applied()
+        key = given or self._mirror.key
+        saved = marker.get("learnt", {})
+        source = SourceTable(saved, is_key_chosen=bool(given))
+        self._intake = Intake(
+            format,
+            key,
+            source_table,
+            marker.get("table"),
+            self._dead_letters,
+            decimal_encoding,
+            source,
+            Truncations(marker, self._markers),
+            saved,
+        )
+        self._dropped = self._intake.truncations.dropped  # as it is stored
+        self._placement = Placement(saved)
+        self._unchanged = UnchangedValues(self._mirror, self._placement, saved, toast_nulls, on_notice)
+
+    @property
+    def table(self) -> Table | None:
+        """None until the first commit has created it."""
+        return self._mirror.table
+
+    @property
+    def is_full(self) -> bool:
+        """Whether enough is held in memory that it is time to commit."""
+        return self._intake.is_full
+
+    def add(
+        self, value: str | bytes | None, key: str | bytes | None = None, *, origin: object = None
+    ) -> None:
+        """Take one message. Without a value it is a tombstone. `origin` names it if it is bad."""
+        self.add_batch([value], [key], origins=None if origin is None else [origin])
+
+    def add_batch(
+        self,
+        values: Sequence[str | bytes | None],
+        keys: Sequence[str | bytes | None] | None = None,
+        *,
+        origins: Sequence[object] | None = None,
+    ) -> None:
+        """The same as `add` for each message, and several times faster."""
+        _check_messages(values, keys, origins)
+        first, self._added = self._added + 1, self._added + len(values)
+        if origins is None:
+            origins = [Origin(None, number, "event") for number in range(first, self._added + 1)]
+        self._intake.add(Messages(values, [None] * len(values) if keys is None else keys, origins))
+
+    def commit(self, position: Any = None) -> None:
+        """Store what was added, in one snapshot with `position`: any JSON value that says where to resume."""
+        mirror, intake, applied, stored = self._mirror, self._intake, self.applied, _copy_of(position)
+        mirror.key = mirror.key or tuple(map(column_name, intake.key))
+        intake.pending.runs = self._placement.placed(intake.pending.runs, mirror.key)
+        if self._dead_letters is not None:
+            intake.pending = self._dead_letters.sift(intake.pending, mirror)
+            applied.bad_events += self._dead_letters.store(mirror.name)
+        pending = intake.pending
+        rows = mirror.rows_of(pending) if pending else None
+        if rows is not None:
+            if notice := intake.keyless_deletes.notice(rows, pending, mirror):
+                self._tell_once(notice)
+            rows = self._unchanged.filled(
+                rows, pending, truncates=intake.truncates, may_end_in_move=intake.may_end_in_move
+            )
+        self._has_matched |= rows is not None or intake.truncates
+        self._tell_notices()
+        has_changes = rows is not None or intake.truncates or intake.truncations.dropped != self._dropped
+        if not self._has_matched:  # a mistyped name must not use the events up
+            self._warn_of_no_match()
+        elif mirror.table is not None and (has_changes or stored != self.position):
+            marker = {"position": stored, "table": intake.only_table, "source_table": self._source_table}
+            mirror.commit(
+                rows, marker | {"learnt": self._learnt()}, pending.origins, truncates=intake.truncates
+            )
+            self.position, self._dropped = stored, intake.truncations.dropped
+            applied.changes += len(pending)
+            applied.snapshot, applied.created = mirror.snapshot_id, mirror.is_new
+        intake.clear()
+
+    def _markers(self) -> list[Any]:
+        table = self._mirror.table
+        return [] if table is None else [one.marker for one in store_of(table).latest()[1].producers.values()]
+
+    def _learnt(self) -> Any:
+        """What the next run has to know of the events so far."""
+        intake = self._intake
+        parts: list[Any] = [intake.source, intake.replays, intake.truncations, intake.keyless_deletes]
+        parts += self._placement, self._unchanged
+        return _copy_of({name: value for part in parts for name, value in part.saved().items() if value})
+
+    def _tell_notices(self) -> None:
+        for part in self._intake.source, self._intake.truncations, self._placement:
+            for notice in part.notices:
+                self._tell_once(notice)
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            self._notify(notice)
+
+    def _check_same_choice(self, marker: Marker, source_table: str | None) -> None:
+        if (earlier := marker.get("source_table")) not in (None, source_table):
+            raise InvalidArgumentError(
+                f"Table {self._mirror.name} has taken only the events of {earlier!r}, and its position is past "
+                "the others. Pass that --source-table again, or a new --producer-id to start from the first event."
+            )
+
+    def _warn_of_no_match(self) -> None:
+        if self._intake.passed_over and not self._has_warned:
+            self._has_warned = True
+            self._notify(
+                f"No event so far is for {self._source_table!r}; some are for {self._intake.passed_over}."
+            )
+
+
+def intake_of(writer: ChangeWriter) -> Intake:
+    return writer._intake
+
+
+def _check_messages(values: Any, keys: Any, origins: Any) -> None:
+    lists = [values, *(given for given in (keys, origins) if given is not None)]
+    if not all(
+        isinstance(one, Collection)
+        and not isinstance(one, str | bytes | Mapping | Set)
+        and len(one) == len(values)
+        for one in lists
+    ):
+        raise InvalidArgumentError("Pass a list of `values`, and as many `keys` and `origins`, or none.")
+    for kind in {*map(type, values), *map(type, () if keys is None else keys)}:
+        if not issubclass(kind, str | bytes | bytearray | memoryview | None):
+            raise InvalidArgumentError(
+                f"A message's value and key are text, bytes or None, not {kind.__name__}."
+            )
+
+
+def check_writer(writer: ChangeWriter) -> None:
+    if not isinstance(writer, ChangeWriter):
+        raise InvalidArgumentError(f"`writer` must be a ChangeWriter, not {writer!r:.80}.")
+
+
+def notifier_of(writer: ChangeWriter) -> Notify:
+    return writer._notify
+
+
+def _copy_of(position: Any) -> Any:
+    try:
+        return json.loads(json.dumps(position, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"A `position` must be a JSON value: {error}.") from None

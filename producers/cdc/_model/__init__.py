@@ -1,0 +1,1 @@
+"""What every source and format shares: changes, the schemas of their rows, and errors."""

@@ -1,0 +1,129 @@
+"""The changes that wait for a commit, still in the source's own spelling."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+import msgspec
+
+from producers.cdc._model.omitted import Gap
+from producers.cdc._model.row_schemas import Row, Shape, column_name
+
+INSERT, UPDATE, DELETE = "+I", "+U", "-D"
+
+
+class Change(msgspec.Struct, gc=False):
+    """`before` need only hold the key columns that changed. `gaps` names the columns that the log left out.
+
+    `is_partial`: the log had no old row for it, so a null may also be a value that was left out.
+    `other_key`: it is one half of a changed key that comes as a delete and an insert, and this is the other's.
+    """
+
+    shape: Shape
+    kind: str
+    row: Row
+    before: Row | None = None
+    gaps: Sequence[str] = ()
+    is_partial: bool = False
+    other_key: Row | None = None
+
+
+class Run(NamedTuple):
+    """Neighbouring rows of one shape."""
+
+    shape: Shape
+    rows: list[Row]
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self.kinds: list[str] = []
+        self.origins: list[object] = []
+        self.gaps: dict[int, Gap] = {}
+        self.partial: set[int] = set()
+        self.other_keys: dict[int, Run] = {}  # each change's row, under the key of its other half
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    def extend(self, changes: Sequence[Change], key: Sequence[str], origins: Sequence[object]) -> None:
+        """The same as `add` for each. Only those that have gaps or may change their key need it."""
+        special = {at for at, change in enumerate(changes) if change.gaps or change.other_key}
+        for name in key:
+            special.update(
+                at
+                for at, change in enumerate(changes)
+                if (before := change.before)
+                and (
+                    name not in change.row
+                    or ((old := before.get(name)) is not None and old != change.row[name])
+                )
+            )
+        start = 0
+        for stop in [*sorted(special), len(changes)]:
+            plain = changes[start:stop]
+            for shape, alike in groupby(plain, attrgetter("shape")):
+                self.rows_for(shape).extend([change.row for change in alike])
+            self.partial.update([at for at, one in enumerate(plain, len(self.kinds)) if one.is_partial])
+            self.kinds += [change.kind for change in plain]
+            self.origins += origins[start:stop]
+            if stop < len(changes):
+                self.add(changes[stop], key, origins[stop])
+            start = stop + 1
+
+    def add(self, change: Change, key: Sequence[str], origin: object, *, asks_source: bool = False) -> None:
+        """A changed key becomes a delete and an insert."""
+        kind, row, before = change.kind, change.row, change.before
+        rows, is_moved = self.rows_for(change.shape), False
+        if before:
+            for name in key:
+                if name not in row:
+                    key = _as_spelled_in(row, key)
+                    break
+            for name in key:
+                if (old := before.get(name)) is not None and old != row.get(name):
+                    is_moved = True
+            if is_moved:
+                rows.append(
+                    row | {name: old for name, old in before.items() if old is not None or name not in key}
+                )
+                self.kinds.append(DELETE)
+                self.origins.append(origin)
+                kind = INSERT
+        if change.gaps and kind != DELETE:
+            # The old key may have had another row by the time it was copied, so a moved row asks the source.
+            names = [column_name(name) for name in change.gaps]
+            self.gaps[len(self.kinds)] = Gap(names, is_moved, asks_source or is_moved)
+        if change.is_partial:
+            self.partial.add(len(self.kinds))
+        if change.other_key:
+            self.other_keys[len(self.kinds)] = Run(change.shape, [row | change.other_key])
+        rows.append(row)
+        self.kinds.append(kind)
+        self.origins.append(origin)
+
+    def take(self, indexes: Sequence[int]) -> "Pending":
+        rows, taken = [(run.shape, row) for run in self.runs for row in run.rows], Pending()
+        for index in indexes:
+            if gap := self.gaps.get(index):
+                has_its_delete = len(taken) > 0 and indexes[len(taken) - 1] == index - 1
+                taken.gaps[len(taken)] = gap._replace(is_moved=gap.is_moved and has_its_delete)
+            if index in self.other_keys:
+                taken.other_keys[len(taken)] = self.other_keys[index]
+            shape, row = rows[index]
+            change = Change(shape, self.kinds[index], row, is_partial=index in self.partial)
+            taken.add(change, (), self.origins[index])
+        return taken
+
+    def rows_for(self, shape: Shape) -> list[Row]:
+        if not self.runs or self.runs[-1].shape is not shape:
+            self.runs.append(Run(shape, []))
+        return self.runs[-1].rows
+
+
+def _as_spelled_in(row: Row, key: Sequence[str]) -> list[str]:
+    """A table's name for a column may differ from the source's, in case or by a prefix."""
+    spelled = {column_name(name).lower(): name for name in row}
+    return [spelled.get(column_name(name).lower(), name) for name in key]

@@ -1,0 +1,1 @@
+"""Keeping a warehouse's tables equal to a database's."""

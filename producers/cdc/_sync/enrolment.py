@@ -1,0 +1,233 @@
+"""Which of a database's tables a sync follows, and into which tables of the warehouse.
+
+Invariant: a table that cannot be followed is named, and keeps no other from it.
+"""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from producers.cdc._apply.evolution import common_type
+from producers.cdc._apply.target_table import Marker, Mirror, Notify
+from producers.cdc._model.errors import SourceError
+from producers.cdc._model.row_schemas import column_name
+from producers.cdc._model.source import Source, SourceTable, TableError
+from producers.cdc._sync.follower import TABLE_ERRORS, Follower
+from producers.files._target import Create
+from queue_tables import Catalog, InvalidArgumentError, NotFoundError
+from queue_tables.engine import store_of
+
+PRODUCER_ID = "sync"
+
+_RETRY_SECONDS = 60.0  # for a table that has failed
+
+_logger = logging.getLogger("queue_tables")
+
+
+@dataclass
+class Plan:
+    """What lasts from one connection to the next. `recopied` names the tables that `recopy` is done with."""
+
+    catalog: Catalog
+    database: str
+    patterns: Sequence[str]
+    create: Create | None
+    chunk_rows: int
+    recopy: bool
+    notify: Notify
+    should_stop: Callable[[], bool]
+    recopied: set[str] = field(default_factory=set)
+    mirrors: dict[str, Mirror] = field(default_factory=dict)
+    has_started: bool = False
+
+    def forget_dropped(self) -> bool:
+        """Let the next connection copy anew the tables that were dropped from the warehouse. False if none was."""
+        count = len(self.mirrors)
+        for name, mirror in list(self.mirrors.items()):
+            try:
+                mirror.stored_marker()
+            except NotFoundError:
+                self.notify(f"Table {mirror.name} has been dropped, so it is copied anew.")
+                del self.mirrors[name]
+        return len(self.mirrors) < count
+
+
+class _Failure(NamedTuple):
+    """Why a table cannot be synced for now."""
+
+    error: Exception
+    retry_at: float
+
+
+class Enrolment:
+    """The followers of one connection, and the tables that are left out or have failed."""
+
+    def __init__(self, source: Source, plan: Plan) -> None:
+        self._source, self._plan = source, plan
+        self.followers: dict[str, Follower] = {}
+        self._refused: set[str] = set()
+        self._failures: dict[str, _Failure] = {}
+
+    def check_named(self, tables: Mapping[str, SourceTable]) -> None:
+        for pattern in self._plan.patterns:
+            named = next((table for name, table in tables.items() if pattern in _spellings(name)), None)
+            if named is not None and named.refusal:
+                raise SourceError(f"Table {named.name} cannot be synced. {named.refusal}")
+            if named is None and not re.search(r"[*?\[]", pattern):
+                raise SourceError(
+                    f"{self._source.address} has no table {pattern!r} that this user can read. "
+                    f"It has: {', '.join(sorted(tables)[:50]) or 'none'}."
+                )
+
+    def workable(self) -> list[Follower]:
+        """The followers that can be copied now."""
+        return [one for name, one in self.followers.items() if one.is_in_source and not self._waits(name)]
+
+    def _waits(self, name: str) -> bool:
+        return name in self._failures and time.monotonic() < self._failures[name].retry_at
+
+    def has_table_to_follow(self) -> bool:
+        """Or else all have failed. With no table at all, one may yet be created."""
+        return not self._failures or any(
+            one.is_in_source and name not in self._failures for name, one in self.followers.items()
+        )
+
+    def fail(self, name: str, error: Exception) -> None:
+        if name not in self._failures or str(self._failures[name].error) != str(error):
+            _logger.warning("Table %s is left behind, and the others go on. %s", name, error)
+        self._failures[name] = _Failure(error, time.monotonic() + _RETRY_SECONDS)
+
+    def recover(self, name: str) -> None:
+        self._failures.pop(name, None)
+
+    def raise_any_failure(self) -> None:
+        for failure in self._failures.values():
+            raise failure.error
+
+    def update(self, tables: Mapping[str, SourceTable]) -> list[Follower]:
+        """Bring the followers up to date with the source's tables, and return the new ones."""
+        chosen = {name: table for name, table in tables.items() if self._is_chosen(name)}
+        for name, table in chosen.items():
+            if table.refusal and name not in self._refused:
+                self._refused.add(name)
+                self._plan.notify(f"Table {name} is left out. {table.refusal}")
+                self._mark_as_behind(table)
+        usable = {name: table for name, table in chosen.items() if not table.refusal}
+        self._refused.difference_update(usable)
+        level = {name for name, one in self.followers.items() if not one.needs_copy and one.copy is None}
+        self._failures = {
+            name: one for name, one in self._failures.items() if name in usable and name not in level
+        }
+        for name, one in self.followers.items():
+            if one.is_in_source and name not in usable:
+                one.signature = None
+                state = "no longer followed" if name in chosen else "gone from the source"
+                self._plan.notify(f"Table {name} is {state}. {one.mirror.name} keeps its rows.")
+            one.is_in_source = name in usable
+        joined = []
+        for name, table in usable.items():
+            try:
+                if name in self.followers:
+                    _check_key(self.followers[name].mirror, table)
+                elif self._waits(name):
+                    continue
+                else:
+                    joined.append(self.followers.setdefault(name, self._follower(table)))
+                    self.recover(name)
+                self.followers[name].see(table)
+            except TABLE_ERRORS as error:
+                self.followers.pop(name, None)
+                self._plan.mirrors.pop(name, None)
+                self.fail(name, error)
+                self._mark_as_behind(table)
+        return joined
+
+    def _mark_as_behind(self, table: SourceTable) -> None:
+        """Store that a table which is left out needs a copy, so that it can return after the log has moved on."""
+        if table.name in self.followers:
+            return
+        with suppress(*TABLE_ERRORS):
+            mirror = self._new_mirror(table)
+            marker = mirror.stored_marker()
+            if self._is_ours(marker, table) and marker["signature"] is not None:
+                mirror.commit(None, mirror.claim() | {"signature": None})
+
+    def _is_chosen(self, name: str) -> bool:
+        return not self._plan.patterns or any(
+            spelling == pattern or fnmatchcase(spelling, pattern)
+            for pattern in self._plan.patterns
+            for spelling in _spellings(name)
+        )
+
+    def _new_mirror(self, table: SourceTable) -> Mirror:
+        plan, name = self._plan, f"{self._plan.database}.{storable_name(table.name)}"
+        for other, mirror in plan.mirrors.items():
+            if mirror.name == name and other != table.name:
+                raise InvalidArgumentError(
+                    f"The tables {other!r} and {table.name!r} would both be {name}. Choose tables with --table, "
+                    "and sync one of these into another --database."
+                )
+        return plan.mirrors.get(table.name) or Mirror(
+            plan.catalog, name, PRODUCER_ID, plan.create, plan.notify
+        )
+
+    def _follower(self, table: SourceTable) -> Follower:
+        mirror, starts_over = (
+            self._new_mirror(table),
+            self._plan.recopy and table.name not in self._plan.recopied,
+        )
+        if not starts_over:
+            self._check_is_ours(mirror, table)
+        _check_key(mirror, table)
+        marker = mirror.claim()
+        self._plan.mirrors[table.name] = mirror
+        return Follower(self._source, table, mirror, {} if starts_over else marker)
+
+    def _is_ours(self, marker: Marker, table: SourceTable) -> bool:
+        return (marker.get("source"), marker.get("table")) == (self._source.identity, table.name)
+
+    def _check_is_ours(self, mirror: Mirror, table: SourceTable) -> None:
+        """Rows from another server stop the whole sync, as its URL is likely to be wrong."""
+        marker = mirror.stored_marker()
+        if self._is_ours(marker, table) if marker else mirror.table is None or not len(mirror.table.files()):
+            return
+        is_from_elsewhere = marker.get("source", self._source.identity) != self._source.identity
+        raise (SourceError if is_from_elsewhere else TableError)(
+            f"Table {mirror.name} holds rows that did not come from this server's {table.name}. Sync into "
+            "another --database, or pass --recopy (recopy=True) to replace them."
+        )
+
+
+def _check_key(mirror: Mirror, table: SourceTable) -> None:
+    """A table that is yet to be created takes the source's key."""
+    key = tuple(map(column_name, table.key))
+    if mirror.table is None:
+        mirror.key = key
+        return
+    if {name.lower() for name in key} != {name.lower() for name in mirror.key}:
+        raise TableError(
+            f"The primary key of {table.name} is ({', '.join(key)}) in the source, but "
+            f"({', '.join(mirror.key)}) in {mirror.name}. Drop that table, and it is copied anew."
+        )
+    stored = {one.name.lower(): one.type for one in store_of(mirror.table).definition.visible}
+    for name in table.key:
+        ours, theirs = stored[column_name(name).lower()], table.column_types.get(name)
+        if theirs is not None and common_type(ours, theirs) is None:
+            raise TableError(
+                f"The key column {name!r} of {table.name} is {theirs} in the source, but {ours} in "
+                f"{mirror.name}. Drop that table, and it is copied anew."
+            )
+
+
+def storable_name(name: str) -> str:
+    return re.sub(r"^-|[^\w-]", "_", name)
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """PostgreSQL's tables in `public` go by their bare names."""
+    return (name,) if "." in name else (name, f"public.{name}")

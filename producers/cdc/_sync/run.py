@@ -1,0 +1,159 @@
+"""Mirroring a database: choosing the driver, and going on after a lost connection."""
+
+import logging
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from producers._address import Address
+from producers.cdc._model.errors import SourceUnavailableError
+from producers.cdc._model.source import Source, StoppedError
+from producers.cdc._sync.enrolment import Plan, storable_name
+from producers.cdc._sync.session import Session
+from producers.files._target import Create
+from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, NotFoundError
+from queue_tables.engine import (
+    check_flags,
+    check_functions,
+    check_required_functions,
+    check_type,
+    checked_integer,
+    checked_name,
+    checked_names,
+)
+
+_EXAMPLE = "postgresql://user@host:5432/shop, mysql://user@host/shop or mongodb://user@host/shop"
+_RECONNECT_SECONDS = 300.0
+_LONGEST_PAUSE_SECONDS = 10.0
+
+_logger = logging.getLogger("queue_tables")
+
+
+@dataclass(frozen=True)
+class Synced:
+    """What one call of `sync` did to a table: rows that a copy wrote, and changes that the log brought."""
+
+    table: str
+    source_table: str
+    copied_rows: int
+    changes: int
+
+
+def sync(
+    catalog: Catalog,
+    url: str,
+    tables: str | Iterable[str] = (),
+    *,
+    database: str | None = None,
+    follow: bool = True,
+    recopy: bool = False,
+    slot: str | None = None,
+    chunk_rows: int = 50_000,
+    create: Create | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
+    on_notice: Callable[[str], None] = _logger.info,
+) -> list[Synced]:
+    """Keep primary-key tables equal to those of a MySQL, PostgreSQL or MongoDB database, until `should_stop`.
+
+    Killed at any point and called again, it neither loses nor repeats a change.
+
+    - `tables` are names, or patterns such as `order_*`; by default all, including those created later.
+    - `database` receives them; by default it is named like the source's.
+    - `follow=False` returns once the tables have caught up.
+    - `recopy` forgets the stored positions, and compares every row with the source.
+    - `slot` names PostgreSQL's replication slot and publication.
+    - `create` makes a missing table from its name, columns and key, with the buckets and options that you want.
+    """
+    if not isinstance(catalog, Catalog):
+        raise InvalidArgumentError(f"`catalog` must be a Catalog, not {catalog!r:.80}.")
+    check_type("slot", slot, str, "text")
+    check_flags(follow=follow, recopy=recopy)
+    check_functions(create=create)
+    check_required_functions(should_stop=should_stop, on_notice=on_notice)
+    address = Address.parse(url, _EXAMPLE)
+    plan = Plan(
+        catalog,
+        storable_name(address.name) if database is None else checked_name("database name", database),
+        list(checked_names("tables", tables)),
+        create,
+        checked_integer("chunk_rows", chunk_rows, 1),
+        recopy,
+        on_notice,
+        should_stop,
+    )
+    copied, changes = Counter[str](), Counter[str]()
+    with suppress(StoppedError):
+        _keep_running(partial(_new_source, address, plan, slot), plan, follow, copied, changes)
+    return [Synced(one.name, name, copied[name], changes[name]) for name, one in sorted(plan.mirrors.items())]
+
+
+def _keep_running(
+    new_source: Callable[[], Source], plan: Plan, follow: bool, copied: Counter[str], changes: Counter[str]
+) -> None:
+    failing_since, failed_at, pause_seconds = 0.0, -_RECONNECT_SECONDS, 0.0
+    while True:
+        source = new_source()
+        session = Session(source, plan)
+        try:
+            return _run(source, session, follow)
+        except SourceUnavailableError as error:
+            now = time.monotonic()
+            if now - failed_at > 6 * _LONGEST_PAUSE_SECONDS:
+                failing_since, pause_seconds = now, 0.1
+            if not plan.has_started or now - failing_since > _RECONNECT_SECONDS:
+                raise
+            _logger.warning("%s The sync will connect again.", error)
+            failed_at, pause_seconds = now, min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+        except NotFoundError:
+            if not plan.forget_dropped():
+                raise
+        finally:
+            for name, follower in session.followers.items():
+                copied[name] += follower.copied_rows
+                changes[name] += follower.changes
+        _pause(plan, pause_seconds)
+
+
+def _run(source: Source, session: Session, follow: bool) -> None:
+    with closing(source):
+        try:
+            return session.run(follow=follow)
+        except source.driver_errors as error:
+            explained = source.explain(error)
+    raise explained  # outside the handler, as the driver's error may hold the password
+
+
+def _pause(plan: Plan, seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while not plan.should_stop():
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, 0.1))
+    raise StoppedError
+
+
+def _new_source(address: Address, plan: Plan, slot: str | None) -> Source:
+    arguments = address, plan.notify, partial(_pause, plan)
+    try:  # the drivers are optional
+        if address.scheme in ("postgresql", "postgres"):
+            from producers.cdc._postgres.source import Postgres
+
+            place = f"{plan.catalog.location} {plan.database} {address.name}"
+            return Postgres(*arguments, slot or f"qtab_{zlib.crc32(place.encode()):08x}")
+        if slot is not None:
+            raise InvalidArgumentError("Only PostgreSQL has replication slots. Leave out `slot`.")
+        if address.scheme == "mysql":
+            from producers.cdc._mysql.source import MySql
+
+            return MySql(*arguments)
+        if address.scheme in ("mongodb", "mongodb+srv"):
+            from producers.cdc._mongodb.source import MongoDb
+
+            return MongoDb(*arguments)
+    except ImportError as error:
+        raise MissingDependencyError.for_extra("Syncing a database", "cdc", error) from error
+    raise InvalidArgumentError(f"A {address.scheme}:// source cannot be synced. Use a URL like {_EXAMPLE}.")

@@ -1,0 +1,1 @@
+"""Reading a Kafka cluster as its client."""

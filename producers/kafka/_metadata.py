@@ -1,0 +1,122 @@
+"""Asking Kafka for a topic's ID and its number of partitions.
+
+aiokafka's own Metadata request ends at version 5, and the ID came with version 10, in Kafka 2.8.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from io import BytesIO
+from typing import Any, NamedTuple
+
+from aiokafka import AIOKafkaClient
+from aiokafka.errors import (
+    KafkaError,
+    KafkaTimeoutError,
+    KafkaUnavailableError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.metadata import MetadataRequest_v4
+from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema
+
+from producers.kafka._cluster import Cluster
+
+_METADATA, _WITH_IDS = 3, 10
+_NO_ID = bytes(16)
+_TEXT, _NODES = CompactString("utf-8"), CompactArray(Int32)
+
+
+class TopicMetadata(NamedTuple):
+    """`id` is None if the brokers are too old to have one."""
+
+    id: str | None
+    partitions: int
+
+
+@asynccontextmanager
+async def metadata_client(cluster: Cluster) -> AsyncIterator[Any]:
+    """A connection of its own, on which no request waits behind a fetch."""
+    client = AIOKafkaClient(**cluster.settings)
+    try:
+        await client.bootstrap()
+        yield client
+    finally:
+        await client.close()
+
+
+async def describe_topic(client: Any, topic: str) -> TopicMetadata | None:
+    """None if there is no such topic. Asking does not create it."""
+    response = await client.send(client.get_random_node(), _TopicRequest(topic))
+    (found,) = response.to_object()["topics"]
+    if found["error_code"] == UnknownTopicOrPartitionError.errno:
+        return None
+    if found["error_code"]:
+        raise for_code(found["error_code"])(topic)
+    identity = found.get("topic_id", _NO_ID)
+    return TopicMetadata(None if identity == _NO_ID else identity.hex(), len(found["partitions"]))
+
+
+def is_outage(error: KafkaError) -> bool:
+    """Whether the same request may work later, unlike one with a wrong password or without permission."""
+    return error.retriable or isinstance(error, KafkaTimeoutError | KafkaUnavailableError)
+
+
+class _Uuid:
+    encode = staticmethod(bytes)
+
+    @staticmethod
+    def decode(data: BytesIO) -> bytes:
+        return data.read(len(_NO_ID))
+
+
+def _struct(**fields: Any) -> Any:
+    return Schema(*fields.items(), tagged_fields=())
+
+
+class _Response(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = _METADATA, _WITH_IDS
+    _BROKER = _struct(node_id=Int32, host=_TEXT, port=Int32, rack=_TEXT)
+    _PARTITION = _struct(
+        error_code=Int16, index=Int32, leader=Int32, epoch=Int32, replicas=_NODES, isr=_NODES, offline=_NODES
+    )
+    _TOPIC = _struct(
+        error_code=Int16,
+        name=_TEXT,
+        topic_id=_Uuid,
+        is_internal=Boolean,
+        partitions=CompactArray(_PARTITION),
+        operations=Int32,
+    )
+    SCHEMA = _struct(
+        throttle_time_ms=Int32,
+        brokers=CompactArray(_BROKER),
+        cluster_id=_TEXT,
+        controller_id=Int32,
+        topics=CompactArray(_TOPIC),
+        operations=Int32,
+    )
+
+
+class _Request(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE = _METADATA, _WITH_IDS, _Response
+    SCHEMA = _struct(
+        topics=CompactArray(_struct(topic_id=_Uuid, name=_TEXT)),
+        allow_auto_topic_creation=Boolean,
+        include_cluster_operations=Boolean,
+        include_topic_operations=Boolean,
+    )
+
+
+class _TopicRequest(Request[MetadataRequest_v4 | _Request]):  # type: ignore[misc]
+    """aiokafka builds the latest of these versions that the broker has."""
+
+    API_KEY = _METADATA
+
+    def __init__(self, topic: str) -> None:
+        self._topic = topic
+
+    def build(self, version: Any) -> Any:
+        if version is _Request:
+            return _Request([(_NO_ID, self._topic)], False, False, False)
+        return version([self._topic], False)
