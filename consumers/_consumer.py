@@ -12,9 +12,9 @@ from consumers._in_hand import for_caller
 from consumers._iterator import RecordIterator
 from consumers._records import Batch, Record
 from consumers._subscription import DEFAULT_PREFETCH_BYTES, Settings, Subscription
-from consumers._threads import in_thread
 from consumers._transform import Transform
 from consumers._workers import Key, Retries, WorkerPool
+from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.core.groups.group_state import Pin
 from queue_tables.core.read.search import Start, checked_start, earliest_offsets, offsets_at, rows_behind

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from consumers._delivery import Delivery
+from consumers._failures import failure_of
 from consumers._heartbeat import Heartbeat
 from consumers._hooks import HookCaller
-from consumers._threads import ended, failure_of, in_thread, notifier
+from queue_async.threads import ended, in_thread, notifier
 from queue_tables import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
 from queue_tables.core.groups.member import GroupMember, Membership
 from queue_tables.core.read.search import Offsets

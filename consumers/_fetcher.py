@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from consumers._threads import as_exception
+from consumers._failures import as_exception
 from queue_tables import StorageError
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
 from queue_tables.core.read.tail import Tail

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from consumers._threads import as_exception
+from consumers._failures import as_exception
 from queue_tables import DeadlineExceededError, StorageError
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.engine import TableStore, start_thread

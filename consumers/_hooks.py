@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from consumers._threads import outcome_of
+from consumers._failures import outcome_of
 from queue_tables import InvalidArgumentError
 
 Hook = Callable[[frozenset[int]], Any]

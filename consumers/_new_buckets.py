@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Callable
 
 from consumers._delivery import Delivery
+from consumers._failures import failure_of
 from consumers._hooks import HookCaller
-from consumers._threads import failure_of
 from queue_tables.engine import MAX_BUCKETS
 
 _LOOK_SECONDS = 0.25  # the fetcher is silent about paused buckets

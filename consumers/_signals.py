@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from consumers._threads import notifier
+from queue_async.threads import notifier
 
 _listeners: list[Callable[[], None]] = []
 _program_handler: Any = None

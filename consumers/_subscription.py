@@ -14,7 +14,7 @@ from consumers._hooks import HookCaller, Hooks
 from consumers._in_hand import Task, acting_task
 from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
-from consumers._threads import ended, in_thread, notifier
+from queue_async.threads import ended, in_thread, notifier
 from queue_tables import (
     ClosedError,
     FencedError,

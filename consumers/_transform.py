@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from consumers._failures import call_user
 from consumers._in_hand import acting_task
 from consumers._records import Batch, chunks_of
 from consumers._subscription import Subscription, wait_until
-from consumers._threads import call_user, in_thread
+from queue_async.threads import in_thread
 from queue_tables import FencedError, InvalidArgumentError, Table
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions

@@ -13,10 +13,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from consumers._dead_letters import DeadLetters
+from consumers._failures import call_user
 from consumers._in_hand import acting_task
 from consumers._records import Batch, Record, chunks_of, records_of
 from consumers._subscription import Subscription, wait_until
-from consumers._threads import call_user, in_thread
+from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.core.read.row_source import Chunk
 from queue_tables.engine import ThreadStartError, checked_columns

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from producers._parcels import Parcel
-from producers._threads import result_within
+from queue_async.threads import result_within
 from queue_tables import DeadlineExceededError, StorageError
 from queue_tables.core.write.routing import ANY_BUCKET
 from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to

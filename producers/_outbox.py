@@ -16,7 +16,7 @@ from functools import partial
 
 from producers._parcels import Parcel, commit_parcels
 from producers._pending import Places
-from producers._threads import result_within
+from queue_async.threads import result_within
 from queue_tables import CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer

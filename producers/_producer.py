@@ -15,7 +15,7 @@ from producers._line import Line
 from producers._outbox import Outbox
 from producers._parcels import Parcel
 from producers._pending import PendingAck
-from producers._threads import result_within
+from queue_async.threads import result_within
 from queue_tables import (
     ClosedError,
     DeadlineExceededError,

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers._threads import result_within
+from queue_async.threads import result_within
 from queue_gateway._appended import Appended, Once
 from queue_gateway._errors import OverloadedError, logging_failure
 from queue_gateway._shared_commit import Outcome, Request, Rows, SharedCommits

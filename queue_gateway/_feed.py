@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from consumers._threads import notifier
-from queue_gateway._threads import SharedCalls, off_loop
+from queue_async.threads import notifier, off_loop
+from queue_gateway._shared_calls import SharedCalls
 from queue_tables import QueueTablesError
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
 from queue_tables.core.metadata.state import OffsetRange, QueueState

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from queue_gateway._threads import off_loop
+from queue_async.threads import off_loop
 
 Address = tuple[Any, ...]  # as `getsockname` gives it
 

@@ -14,10 +14,11 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
+from queue_async.threads import off_loop
 from queue_gateway._appender import Appender
 from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._feed import BlockBudget, Feed, Head
-from queue_gateway._threads import SharedCalls, off_loop
+from queue_gateway._shared_calls import SharedCalls
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
 from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.engine import store_of

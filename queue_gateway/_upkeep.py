@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import suppress
 
+from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables, is_ours
-from queue_gateway._threads import off_loop
 from queue_tables import Catalog, NotFoundError
 from queue_tables.engine import store_of
 from queue_tables.table import maintainer_of

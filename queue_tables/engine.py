@@ -1,6 +1,7 @@
 """The one door into the engine for our other packages. It is not for users, and may change in any release."""
 
 # An open table, which the objects below are made from.
+from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import MergeConflictError

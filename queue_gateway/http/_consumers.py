@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from queue_gateway._threads import off_loop
+from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
 from queue_gateway.http._routing import Call, Routes

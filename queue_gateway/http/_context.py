@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from queue_gateway._shared_calls import SharedCalls
 from queue_gateway._tables import ServedTables
-from queue_gateway._threads import SharedCalls
 from queue_gateway.http._decoder import Decoder
 from queue_gateway.http._limits import Limits
 from queue_gateway.http._metrics import Metrics

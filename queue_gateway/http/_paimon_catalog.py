@@ -12,7 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from queue_gateway._threads import off_loop
+from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._errors import RefusedError, described
 from queue_gateway.http._responses import json_response

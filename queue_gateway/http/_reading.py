@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 from aiohttp import web
 
+from queue_async.threads import off_loop
 from queue_gateway._errors import MAY_BE_REPLACED
 from queue_gateway._feed import Feed, Head
-from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._consumers import bucket_named, position_of
 from queue_gateway.http._errors import described

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_gateway._threads import off_loop
+from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._history import history
 from queue_gateway.http._positions import PARTITION

@@ -7,9 +7,9 @@ No clock is trusted here: an ID is abandoned if it stands still for longer than 
 import asyncio
 from contextlib import suppress
 
+from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables
-from queue_gateway._threads import off_loop
 from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_seat
 from queue_gateway.kafka._positions import GroupPosition, noted_names
 from queue_tables import NotFoundError, Table

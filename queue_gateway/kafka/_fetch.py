@@ -12,9 +12,9 @@ from operator import attrgetter
 
 from kio.schema.errors import ErrorCode
 
+from queue_async.threads import off_loop
 from queue_gateway._feed import Block, Feed, Head
 from queue_gateway._tables import ServedTables
-from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import Encoded, encode_batches, encode_gap
 from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name

@@ -11,8 +11,8 @@ from weakref import ReferenceType, ref
 
 from kio.schema.errors import ErrorCode
 
+from queue_async.threads import off_loop
 from queue_gateway._feed import Feed, Head
-from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError, logger
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, is_in_history
 from queue_tables.engine import BucketId

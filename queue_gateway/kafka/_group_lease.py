@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from kio.schema.errors import ErrorCode
 
+from queue_async.threads import off_loop
 from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
-from queue_gateway._threads import off_loop
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
 from queue_tables import DeadlineExceededError, QueueTablesError, StorageError

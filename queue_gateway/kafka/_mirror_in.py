@@ -18,11 +18,10 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
-from producers._threads import result_within
 from producers.kafka._cluster import Cluster
 from producers.kafka._fingerprints import TopicCheck, landmarks_of
 from producers.kafka._metadata import describe_topic, is_outage, metadata_client
-from queue_gateway._threads import off_loop
+from queue_async.threads import off_loop, result_within
 from queue_gateway.kafka._batches import Records
 from queue_gateway.kafka._cluster import ClusterError, cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import is_kafka_shaped, to_rows

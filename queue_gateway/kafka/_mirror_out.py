@@ -17,7 +17,7 @@ from aiokafka.errors import TopicAlreadyExistsError, for_code
 from consumers import Consumer
 from consumers._records import chunks_of
 from producers.kafka._cluster import Cluster
-from queue_gateway._threads import off_loop
+from queue_async.threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, Records
 from queue_gateway.kafka._cluster import cluster_id, connected, partition_count
 from queue_gateway.kafka._rows import to_records

@@ -5,8 +5,8 @@ from functools import partial
 
 from kio.schema.errors import ErrorCode
 
+from queue_async.threads import off_loop
 from queue_gateway._tables import ServedTables
-from queue_gateway._threads import off_loop
 from queue_gateway.kafka._coordinator import Coordinator
 from queue_gateway.kafka._errors import RefusalError, failure, group_failure
 from queue_gateway.kafka._fetched import check_commit

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from kio.schema.errors import ErrorCode
 
+from queue_async.threads import off_loop
 from queue_gateway._appended import Appended
 from queue_gateway._appender import REQUEST_BYTES, Appender
 from queue_gateway._counted_columns import leaf_count
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
-from queue_gateway._threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, Records, checked_header, decode_batch
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._memory import Share

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from kio.schema.errors import ErrorCode
 
+from queue_async.threads import off_loop
 from queue_gateway._tables import ServedTables
-from queue_gateway._threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.kafka._configs import configs_of, options_from
 from queue_gateway.kafka._errors import RefusalError, failure

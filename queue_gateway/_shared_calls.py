@@ -1,32 +1,15 @@
-"""Keeping storage off the event loop."""
+"""Making one call for all who need its result at the same time."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from typing import Any, Generic, TypeVar
-
-from producers._threads import result_within
-from queue_tables import DeadlineExceededError
-from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, Runtime
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_runtime = Runtime()
-
-
-async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
-    def give_up() -> DeadlineExceededError:
-        return DeadlineExceededError(
-            f"The warehouse did not answer in {DEFAULT_TIMEOUT_SECONDS:g} s. Try again."
-        )
-
-    return await result_within(
-        _runtime.submit(partial(function, *arguments)), DEFAULT_TIMEOUT_SECONDS, give_up
-    )
-
 
 class SharedCalls(Generic[T]):
-    """Callers who ask for the same key at the same time share one call, which none of them can cancel."""
+    """The calls under way, by key. Callers with the same key share one, which none of them can cancel."""
 
     def __init__(self) -> None:
         self._running: dict[Hashable, asyncio.Future[T]] = {}
