@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables import CommitUnknownError, InvalidArgumentError, OffsetGoneError, Table
-from queue_tables.core.read.row_source import Chunk, new_row_source
+from queue_tables.core.read.row_source import Chunk
 from queue_tables.engine import INSERT, KIND_COLUMN, is_widening, store_of, to_datetime, to_dicts
 from queue_tables.schema.alterations import add_columns, widen_column
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS
@@ -55,7 +55,7 @@ class DeadLetters:
     def _whole(self, in_hand: Chunk) -> pa.Table:
         """The row is read again, as the consumer may read only some columns. It may have been removed since."""
         head, store = self._store.snapshots.refresh(), self._store.frozen()
-        source, offset = new_row_source(store, store.definition.visible.names), in_hand.start
+        source, offset = store.kind.row_source(store.definition.visible.names), in_hand.start
         with suppress(OffsetGoneError):
             if len(rows := next(source.read(head, in_hand.bucket_id, offset, offset + 1, 1)).rows):
                 return rows.slice(0, 1)

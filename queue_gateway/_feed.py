@@ -21,7 +21,7 @@ from queue_tables import QueueTablesError
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
 from queue_tables.core.metadata.state import OffsetRange, QueueState
 from queue_tables.core.read.anchors import Anchor, anchor_for, check_anchor
-from queue_tables.core.read.row_source import Chunk, RowSource, new_row_source
+from queue_tables.core.read.row_source import Chunk, RowSource
 from queue_tables.core.read.search import Offsets
 from queue_tables.engine import BucketId, Definition, TableStore
 from queue_tables.format.snapshot import Snapshot
@@ -217,7 +217,7 @@ class Feed:
     def _read_block(self, head: Head, bucket_id: BucketId, offset: int) -> Block:
         definition = self.store.definition
         if self._source is None or self._source[0] is not definition:
-            self._source = definition, new_row_source(self.store.frozen(definition), definition.visible.names)
+            self._source = definition, self.store.frozen(definition).kind.row_source(definition.visible.names)
         end = head.state.range_of(bucket_id).end
         pieces, size_bytes = list[pa.Table](), 0
         for chunk in self._source[1].read(head.snapshot, bucket_id, offset, end, _FILES_PER_BLOCK):

@@ -28,7 +28,7 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
-from queue_tables.core.write.staging import Staged, Stager, new_stager
+from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.core.write.writer import Writer
 from queue_tables.engine import Definition, TableStore
 from queue_tables.keyed.aggregate_errors import rows_concerned
@@ -67,7 +67,7 @@ class SharedCommits:
     def stager(self) -> Stager:
         """For the table's latest known schema."""
         if self._stager.definition is not self._store.definition:
-            self._stager = new_stager(self._store.frozen())
+            self._stager = self._store.frozen().kind.stager()
         return self._stager
 
     def commit(self, requests: Sequence[Request], deadline: CommitDeadline) -> dict[Request, Outcome]:

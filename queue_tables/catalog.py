@@ -14,7 +14,7 @@ from queue_tables.core.groups.consumer_ids import read_claims
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
-from queue_tables.keyed.opening import open_log
+from queue_tables.kinds import open_store
 from queue_tables.runtime import Runtime
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS, KAFKA_SCHEMA, check_same_shape, first_schema
 from queue_tables.storage import Storage, open_storage
@@ -121,7 +121,7 @@ class Catalog:
     def table(self, name: str) -> Table:
         """Open `orders` or `shop.orders`. Raises NotFoundError."""
         full_name, folder = _locate(name)
-        return Table(open_log(self._storage.child(folder), full_name))
+        return Table(open_store(self._storage.child(folder), full_name))
 
     def tables(self, database: str | None = None) -> list[str]:
         """The names of the tables in one database or in all, as `database.table`."""
@@ -251,7 +251,7 @@ def open_table_at(location: str, storage_options: Mapping[str, str]) -> Table:
     """Open a table by its `location`."""
     storage = open_storage(location, storage_options, Runtime())
     parent, _, table = storage.location.rpartition("/")
-    return Table(open_log(storage.child(""), f"{parent.rpartition('/')[2].removesuffix('.db')}.{table}"))
+    return Table(open_store(storage.child(""), f"{parent.rpartition('/')[2].removesuffix('.db')}.{table}"))
 
 
 def _locate(name: str) -> tuple[str, str]:

@@ -30,8 +30,7 @@ from queue_tables.errors import (
 from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
-from queue_tables.keyed.keyed_store import KeyedStore
-from queue_tables.keyed.opening import open_log
+from queue_tables.kinds import open_store
 from queue_tables.maintenance.maintainer import Maintainer, MaintenanceReport
 from queue_tables.maintenance.removal import drop_partitions, remove_rows, roll_back
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
@@ -342,7 +341,7 @@ class Table(TableInfo):
         commit(self._store, forget)
 
     def _keyed(self, action: str, *, is_fresh: bool = True) -> Getter:
-        if not isinstance(self._store, KeyedStore):
+        if not self._store.definition.is_keyed:
             raise InvalidArgumentError(f"`{action}` needs a primary key, and table {self.name} has none.")
         if is_fresh:
             self._store.snapshots.poll()
@@ -370,7 +369,7 @@ def _checked_text(what: str, name: str) -> str:
 
 def _same_log(storage: Storage, name: str, identity: str) -> TableStore:
     """Open a table afresh, but not a later one of the same name."""
-    store = open_log(storage, name)
+    store = open_store(storage, name)
     if store.schemas.identity != identity:
         raise store.schemas.dropped()
     return store

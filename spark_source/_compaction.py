@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from queue_tables import Table
+from queue_tables.core.kind import Merger
 from queue_tables.engine import MergeConflictError, TableStore, store_of
 from queue_tables.format.manifest import DataFile
-from queue_tables.maintenance.mergers import Merger, merger_for
 from spark_source._executors import run_tasks
 from spark_source._handle import TableHandle
 
@@ -32,7 +32,7 @@ def compact(spark: "SparkSession", table: Table, *, full: bool = False) -> int:
     store = store_of(table)
     store.schemas.refresh()
     store.require_offsets(store.latest()[1])
-    merger = merger_for(store)
+    merger = store.kind.merger()
     tasks = _tasks(merger, merger.plan(store.latest_files(), full=full))
     parts = run_tasks(spark, partial(_rewrite_all, TableHandle.of(table)), tasks)
     return _commit_those_still_live(store, merger, [one for part in parts for one in part])
@@ -53,7 +53,7 @@ def _tasks(merger: Merger, plans: Sequence[Any]) -> list[list[Any]]:
 
 def _rewrite_all(handle: TableHandle, plans: list[Any]) -> list[_Rewritten]:
     handle.store.schemas.refresh()
-    merger, done = merger_for(handle.store), []
+    merger, done = handle.store.kind.merger(), []
     try:
         for plan in plans:
             with suppress(MergeConflictError):

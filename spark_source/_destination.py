@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, InvalidRecordError, NotFoundError, Table
 from queue_tables.catalog import open_table_at
-from queue_tables.core.write.staging import new_stager
 from queue_tables.engine import (
     DEFAULT_KIND,
     KIND_COLUMN,
@@ -42,7 +41,7 @@ def prepare_sink(handle: TableHandle, oldest_schema_id: int, given: pa.Schema, p
     """A sink for one commit, if the columns fit. With `adds_columns`, the missing ones are added first."""
     store = handle.store
     store.schemas.refresh()
-    definition = new_stager(store.frozen()).definition  # refuses a table that cannot be written
+    definition = store.frozen().kind.stager().definition  # refuses a table that cannot be written
     if plan.overwrite == "partitions" and not definition.schema.partition_keys:
         raise InvalidArgumentError(f"Table {store.name} has no partitions to overwrite. Overwrite it whole.")
     columns = ColumnMap(

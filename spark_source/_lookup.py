@@ -13,7 +13,6 @@ from queue_tables import Table
 from queue_tables.core.write.staging import gathered
 from queue_tables.engine import array_of, store_of
 from queue_tables.format.evolution import project, stored_names
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.locator import Locator
 from spark_source._destination import check_joinable
 from spark_source._executors import Batches, map_batches
@@ -78,7 +77,6 @@ class _Join:
 
     def with_slots(self, batches: Batches, count: int) -> Batches:
         store = self.handle.store
-        assert isinstance(store, KeyedStore)
         keys = store.schemas.refresh().schema.primary_keys
         locator = Locator(store.frozen())
         for batch in batches:

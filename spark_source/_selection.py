@@ -8,8 +8,8 @@ import pyarrow as pa
 from queue_tables import AggregateError, InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.read.row_source import Chunk, new_row_source, offsets_of
-from queue_tables.core.read.scan import Scan, new_scan
+from queue_tables.core.read.row_source import Chunk, offsets_of
+from queue_tables.core.read.scan import Scan
 from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, TableStore, array_of, checked_columns
 from queue_tables.query.increments import read_part
 from spark_source._changes import state_expired
@@ -54,7 +54,7 @@ class Selection:
         self._stored = [name for name in visible.names if name in needed] or visible.names[:1]
 
     def scan(self) -> Scan:
-        return new_scan(self._store, self._store.definition, self._stored, self._expression)
+        return self._store.kind.scan(self._store.definition, self._stored, self._expression)
 
     def read(self, work: Sequence[Work]) -> Iterator[pa.Table]:
         if self.is_keyed:
@@ -99,7 +99,7 @@ class Selection:
 
     def _state_or_changes(self, span: Span) -> Iterator[Chunk]:
         store, position = self._store, span.start
-        source, head = new_row_source(store, self._stored), store.snapshots.head
+        source, head = store.kind.row_source(self._stored), store.snapshots.head
         while position < span.end:
             for chunk in source.read(head, span.bucket_id, position, span.end, None):
                 if len(chunk.rows):

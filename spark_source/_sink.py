@@ -18,12 +18,11 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.read.search import surviving_expiry
-from queue_tables.core.write.staging import Staged, new_stager
+from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
 from queue_tables.engine import BucketId
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.staging import Attempt, KeyedStager
 from queue_tables.maintenance.removal import remove_rows
 from queue_tables.table import maintainer_of
@@ -78,7 +77,7 @@ class Sink:
         first = next(rest, None)
         if first is None:
             return TaskOutput(self.handle.identity, Staged())
-        stager, columns = new_stager(self.handle.log_under(self.schema_id)), self.columns
+        stager, columns = self.handle.log_under(self.schema_id).kind.stager(), self.columns
         row_counts = []
 
         def counted() -> Iterator[pa.RecordBatch]:
@@ -94,7 +93,7 @@ class Sink:
     def finish_task(self, output: TaskOutput, task_index: int) -> TaskOutput:
         """Number a task's keyed records at once, if that needs no other task's."""
         store = self.handle.store
-        if not isinstance(store, KeyedStore) or needs_whole_buckets(store):
+        if not store.definition.is_keyed or needs_whole_buckets(store):
             return output
         numbered = [self.number(files, task_index) for files in by_target(output.staged.files)]
         return output._replace(numbered=numbered)
@@ -102,14 +101,13 @@ class Sink:
     def can_number_ahead(self) -> bool:
         """Not a lookup against rows that the same commit removes, nor under a schema that is out of date."""
         store = self.handle.store
-        if not isinstance(store, KeyedStore) or (self.plan.overwrite and needs_whole_buckets(store)):
+        if not store.definition.is_keyed or (self.plan.overwrite and needs_whole_buckets(store)):
             return False
         return self.handle.latest_schema_id() == self.schema_id
 
     def number(self, files: Sequence[DataFile], place: int = 0) -> Attempt:
         """The heavy part of a keyed table's commit, for one bucket's staged files."""
         store = self.handle.log_under(self.schema_id)
-        assert isinstance(store, KeyedStore)
         return surviving_expiry(store, lambda: number_ahead(store, files, place))
 
     def commit(self, outputs: Sequence[TaskOutput], batch: MicroBatch | None) -> None:
@@ -129,14 +127,14 @@ class Sink:
     def discard(self, outputs: Sequence[TaskOutput]) -> None:
         """Only for files that no commit has been attempted with."""
         store, whole = self.handle.store, together(self.handle, outputs)
-        new_stager(store).discard(whole.staged)
-        if isinstance(store, KeyedStore):
+        store.kind.stager().discard(whole.staged)
+        if store.definition.is_keyed:
             store.storage.discard([path for one in whole.numbered for path in one.numbered.paths(store)])
 
     def _publish(self, whole: TaskOutput, batch: MicroBatch | None) -> None:
         store, staged = self.handle.store, whole.staged
         writer = Writer(store, None if batch is None else batch.producer_id)
-        if isinstance(store, KeyedStore):
+        if store.definition.is_keyed:
             writer.stager = KeyedStager(
                 store.frozen(store.schemas.definition_of(self.schema_id)), whole.numbered
             )

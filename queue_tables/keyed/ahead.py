@@ -7,8 +7,8 @@ another writer has overtaken it, the commit numbers that bucket again from the s
 from collections.abc import Sequence
 from dataclasses import replace
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.numbering import Base, number_records
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.staging import Attempt
@@ -16,7 +16,7 @@ from queue_tables.keyed.staging import Attempt
 _NUMBERS_PER_PLACE = 2**26  # a place with more records in one bucket is numbered again by the commit
 
 
-def needs_whole_buckets(store: KeyedStore) -> bool:
+def needs_whole_buckets(store: TableStore) -> bool:
     """Whether a bucket's new records can be numbered only all together, as they depend on the older ones."""
     return store.definition.looks_up_on_write or store.definition.is_dynamic
 
@@ -29,7 +29,7 @@ def by_target(files: Sequence[DataFile]) -> list[list[DataFile]]:
     return list(groups.values())
 
 
-def number_ahead(store: KeyedStore, files: Sequence[DataFile], place: int = 0) -> Attempt:
+def number_ahead(store: TableStore, files: Sequence[DataFile], place: int = 0) -> Attempt:
     """Number one bucket's staged files as a commit would now, above those of any lower `place`."""
     (head, state), target, reader = store.latest(), files[0].bucket_id, RecordReader(store)
     headroom, sequences = (place + 1) * _NUMBERS_PER_PLACE, state.next_sequences()

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.metadata.changes import InitialPosition, change_files
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import Chunk
 from queue_tables.core.read.search import earliest_offsets
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import KIND, as_rows, with_numbers
 
@@ -22,7 +22,7 @@ _PREFETCHED_SNAPSHOTS = 64
 class ChangeSource:
     """Chunks have the columns `names` and then `_kind`. A chunk with no rows moves the position to its start."""
 
-    def __init__(self, store: KeyedStore, names: Sequence[str]) -> None:
+    def __init__(self, store: TableStore, names: Sequence[str]) -> None:
         self._store, self._reader = store, RecordReader(store, names)
         self.schema = store.definition.change_schema_of(names).append(
             pa.field(KIND_COLUMN, pa.string(), nullable=False)

@@ -8,31 +8,32 @@ import numpy as np
 
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.manifest import DataFile
+from queue_tables.keyed.caches import key_range
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import SEQUENCE
 from queue_tables.keyed.runs import sorted_runs
 
 
-def keyed_checks(store: KeyedStore, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
+def keyed_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
     changelog = partial(_changelog_faults, store, live)
     levels = [partial(_level_faults, store, files) for files in live.by_bucket.values()]
     return [changelog, *levels, *(partial(_file_faults, store, live, state, file) for file in live)]
 
 
-def _level_faults(store: KeyedStore, files: Sequence[DataFile]) -> Iterator[str]:
+def _level_faults(store: TableStore, files: Sequence[DataFile]) -> Iterator[str]:
     for run in sorted_runs(store, files):
         for one, following in pairwise(run):
-            if store.key_range(one)[1] >= store.key_range(following)[0]:  # type: ignore[operator]
+            if key_range(store, one)[1] >= key_range(store, following)[0]:  # type: ignore[operator]
                 yield f"{store.definition.path_of(one)} and {following.name} overlap on level {one.level}."
 
 
-def _file_faults(store: KeyedStore, live: LiveFiles, state: QueueState, file: DataFile) -> Iterator[str]:
+def _file_faults(store: TableStore, live: LiveFiles, state: QueueState, file: DataFile) -> Iterator[str]:
     definition, path, last = store.definition, store.definition.path_of(file), None
-    low, high = store.key_range(file)
+    low, high = key_range(store, file)
     if state.has_offsets and file.max_sequence >= state.next_sequences().get(file.bucket_id, 0):
         yield f"{path} has sequence numbers that the next write would use again."
     for records, _ in RecordReader(store).read_run([file]):
@@ -60,7 +61,7 @@ def _file_faults(store: KeyedStore, live: LiveFiles, state: QueueState, file: Da
         last = keys[-1]
 
 
-def _changelog_faults(store: KeyedStore, live: LiveFiles) -> Iterator[str]:
+def _changelog_faults(store: TableStore, live: LiveFiles) -> Iterator[str]:
     entries, counted = store.manifests.changelog(live.snapshot), live.snapshot.changelog_record_count or 0
     rows = sum(
         len(records.keys) for entry in entries for records, _ in RecordReader(store).read_run([entry.file])

@@ -13,6 +13,7 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import KeyedBucket
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.errors import (
     AggregateError,
@@ -22,9 +23,9 @@ from queue_tables.errors import (
     MissingFileError,
 )
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.runs import Run, sections, sorted_runs
@@ -68,17 +69,17 @@ class CrowdedError(CommitFailedError):
         )
 
     @classmethod
-    def check(cls, store: KeyedStore, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
+    def check(cls, store: TableStore, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
         if crowded := [bucket_id for bucket_id in files if _is_crowded(store, files[bucket_id])]:
             raise cls(crowded)
 
 
-def free_level(store: KeyedStore, files: Sequence[DataFile]) -> int:
+def free_level(store: TableStore, files: Sequence[DataFile]) -> int:
     """The level for a new run."""
     return min((file.level for file in files), default=store.definition.options.top_level + 1) - 1
 
 
-def _is_crowded(store: KeyedStore, files: Sequence[DataFile]) -> bool:
+def _is_crowded(store: TableStore, files: Sequence[DataFile]) -> bool:
     options = store.definition.options
     if store.definition.looks_up_on_write:
         return free_level(store, files) < _RUNS_PER_WRITE
@@ -88,7 +89,7 @@ def _is_crowded(store: KeyedStore, files: Sequence[DataFile]) -> bool:
 
 
 def plan_compactions(
-    store: KeyedStore, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
+    store: TableStore, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
 ) -> list[Plan]:
     """In a bucket with a file that is `left_alone`, only the newer runs are merged."""
     options, state = store.definition.options, store.state(live.snapshot)
@@ -108,7 +109,7 @@ def plan_compactions(
     return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
 
 
-def make_room(store: KeyedStore, buckets: Sequence[BucketId]) -> None:
+def make_room(store: TableStore, buckets: Sequence[BucketId]) -> None:
     """Merge the newest, smallest runs, leaving the large ones to a compaction that may be under way."""
     live = store.latest_files().by_bucket
     crowded = [live[bucket_id] for bucket_id in buckets if _is_crowded(store, live.get(bucket_id, ()))]
@@ -120,7 +121,7 @@ def make_room(store: KeyedStore, buckets: Sequence[BucketId]) -> None:
         commit_compactions(store, results)
 
 
-def _compact_for_room(store: KeyedStore, files: Sequence[DataFile]) -> Compacted:
+def _compact_for_room(store: TableStore, files: Sequence[DataFile]) -> Compacted:
     """An overflow here is another program's, and most likely in older runs than the last few."""
     for choose in (_choose_for_room, lambda runs, _: range(len(runs))[-3:]):
         try:
@@ -158,7 +159,7 @@ def _choose_for_room(runs: Sequence[Run], fan_in: int) -> range | None:
 
 
 def _plan(
-    store: KeyedStore, files: Sequence[DataFile], choose: Callable[[Sequence[Run], int], range | None]
+    store: TableStore, files: Sequence[DataFile], choose: Callable[[Sequence[Run], int], range | None]
 ) -> Plan | None:
     options = store.definition.options
     if store.definition.looks_up_on_write and any(file.level == 0 for file in files):
@@ -174,7 +175,7 @@ def _plan(
     start, stop = _affordable(runs, range(min(chosen.start, last_start), chosen.stop), last_start)
     merged = runs[start : min(stop, start + _MAX_MERGED_RUNS)]
     reaches_oldest = start == 0 and not is_top_reserved
-    if len(merged) < (2 if reaches_oldest or not store.rules.makes_pairs else 3):
+    if len(merged) < (2 if reaches_oldest or not rules_of(store).makes_pairs else 3):
         return None
     return Plan([file for run in merged for file in run], reaches_oldest)
 
@@ -189,7 +190,7 @@ def _affordable(runs: Sequence[Run], chosen: range, last_start: int) -> tuple[in
     return start, start + count
 
 
-def compact(store: KeyedStore, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:
+def compact(store: TableStore, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:
     """Write a plan's result to new files, which nothing refers to yet.
 
     Part of a key's sum may be out of range though the whole is not. Then the whole bucket is merged instead.
@@ -207,8 +208,8 @@ def compact(store: KeyedStore, plan: Plan, on_progress: Callable[[], None] = lam
     return _merge(store.frozen(store.schemas.definition), whole, on_progress)
 
 
-def _merge(store: KeyedStore, plan: Plan, on_progress: Callable[[], None]) -> Compacted:
-    rules, options, bucket_id = store.rules, store.definition.options, plan.files[0].bucket_id
+def _merge(store: TableStore, plan: Plan, on_progress: Callable[[], None]) -> Compacted:
+    rules, options, bucket_id = rules_of(store), store.definition.options, plan.files[0].bucket_id
     drops_tombstones = plan.reaches_oldest and not rules.keeps_tombstones
     reader, kept = RecordReader(store), []
     main, earlier = RecordWriter(store, bucket_id, rolls=True), RecordWriter(store, bucket_id, rolls=True)
@@ -253,7 +254,7 @@ def dated_as(newest: DataFile, outputs: Sequence[DataFile]) -> list[DataFile]:
     return [file._replace(creation_ms=newest.creation_ms or file.creation_ms) for file in outputs]
 
 
-def commit_compactions(store: KeyedStore, results: Sequence[Compacted]) -> None:
+def commit_compactions(store: TableStore, results: Sequence[Compacted]) -> None:
     """Swap in each result whose inputs are still live, and delete the others. Raises if there is none."""
 
     def swap(draft: Draft) -> list[Compacted]:
@@ -278,7 +279,7 @@ def commit_compactions(store: KeyedStore, results: Sequence[Compacted]) -> None:
         )
 
 
-def discard_compactions(store: KeyedStore, results: Sequence[Compacted]) -> None:
+def discard_compactions(store: TableStore, results: Sequence[Compacted]) -> None:
     store.storage.discard([store.definition.path_of(file) for result in results for file in result.new_files])
 
 
@@ -289,7 +290,7 @@ def _is_live(live: LiveFiles, plan: Plan) -> bool:
     return {file.name for file in files if file.name in names or file.level in levels} == names
 
 
-def _swap(store: KeyedStore, draft: Draft, files: Sequence[DataFile], result: Compacted) -> None:
+def _swap(store: TableStore, draft: Draft, files: Sequence[DataFile], result: Compacted) -> None:
     options, inputs = store.definition.options, {file.name for file in result.plan.files}
     now = {file.name: file for file in files}
     runs = sorted_runs(store, files)

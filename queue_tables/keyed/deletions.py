@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.row_kinds import DELETE, KIND_COLUMN, kind_texts
-from queue_tables.keyed.keyed_store import KeyedStore
+from queue_tables.keyed.caches import rules_of
 
 
 class Deletions:
-    def __init__(self, store: KeyedStore, rows: Iterable[pa.RecordBatch]) -> None:
-        if not store.rules.deletes_rows:
+    def __init__(self, store: TableStore, rows: Iterable[pa.RecordBatch]) -> None:
+        if not rules_of(store).deletes_rows:
             raise InvalidArgumentError(
                 f"Rows cannot be deleted from {store.name}. That takes the deduplicate engine, or partial-update "
                 "with `partial-update.remove-record-on-delete`, and no `ignore-delete`."

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.row_kinds import DELETE
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_stored
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted, combine, with_numbers
@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
     after: Sequence[DataFile]
 
 
-def comparisons(store: KeyedStore, before: Iterable[DataFile], after: Iterable[DataFile]) -> list[Comparison]:
+def comparisons(store: TableStore, before: Iterable[DataFile], after: Iterable[DataFile]) -> list[Comparison]:
     """One for each bucket that differs, or for its whole partition where a key may have changed buckets."""
     sides, definition = (list(before), list(after)), store.definition
     mixed = {file.bucket_id.partition for file in sides[1] if definition.is_dynamic} | {
@@ -49,7 +49,7 @@ def comparisons(store: KeyedStore, before: Iterable[DataFile], after: Iterable[D
     ]
 
 
-def merged_in_step(store: KeyedStore, *sides: Sequence[DataFile]) -> Iterator[list[Merged | None]]:
+def merged_in_step(store: TableStore, *sides: Sequence[DataFile]) -> Iterator[list[Merged | None]]:
     """For one range of keys after another, what each side's files merge to. A side may span buckets."""
     reader, runs, side_of = RecordReader(store), list[Run](), list[int]()
     for index, files in enumerate(sides):

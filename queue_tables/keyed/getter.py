@@ -8,10 +8,11 @@ import pyarrow as pa
 
 from queue_tables.arguments import check_choice, checked_columns
 from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Share
 from queue_tables.errors import InvalidArgumentError, MissingFileError
-from queue_tables.keyed.keyed_store import KeyedStore
+from queue_tables.keyed.caches import codec_of
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.locator import Locator
 from queue_tables.keyed.lookup import Lookup
@@ -24,7 +25,7 @@ _THREADS_ABOVE_KEYS = 2000
 
 
 class Getter:
-    def __init__(self, store: KeyedStore) -> None:
+    def __init__(self, store: TableStore) -> None:
         self.store, self.definition = store, store.definition
         self._lookup, self._locator = Lookup(store), Locator(store)
         self._key_schema = self.definition.schema_of(self.definition.schema.primary_keys)
@@ -101,7 +102,7 @@ class Getter:
             return surviving_expiry(store, lambda: self._find(keys, store.latest_files()))
 
     def _find(self, rows: pa.Table, live: LiveFiles) -> tuple[pa.Table, Integers]:
-        keys, positions = self.store.codec.of_rows(rows), np.full(len(rows), -1)
+        keys, positions = codec_of(self.store).of_rows(rows), np.full(len(rows), -1)
 
         def look(share: Share) -> Sorted | None:
             wanted = keys[share.rows]

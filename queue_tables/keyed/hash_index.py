@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.bucket_hash import key_hashes
 from queue_tables.format.file_names import check_content, new_name
 from queue_tables.format.index_manifest import IndexFile, decode_hashes, encode_hashes
 from queue_tables.format.manifest import BucketId
-from queue_tables.keyed.keyed_store import KeyedStore
+from queue_tables.keyed.caches import caches_of
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.records import Integers
 
@@ -18,14 +19,14 @@ Hashes = NDArray[np.int32]
 UNKNOWN = -1
 
 
-def hashes_of(store: KeyedStore, rows: pa.Table) -> Hashes:
+def hashes_of(store: TableStore, rows: pa.Table) -> Hashes:
     return key_hashes([rows.column(name) for name in store.definition.key_names])
 
 
 class HashIndex:
     """One partition's index as of a snapshot, plus what a commit adds to it."""
 
-    def __init__(self, store: KeyedStore, partition: bytes, files: Sequence[IndexFile]) -> None:
+    def __init__(self, store: TableStore, partition: bytes, files: Sequence[IndexFile]) -> None:
         self._store, self._partition = store, partition
         self._hashes = {
             file.bucket_id.bucket: self._load(file) for file in files if file.bucket_id.partition == partition
@@ -62,7 +63,7 @@ class HashIndex:
             name = new_name("index", data, self._store.runtime)
             files.append(IndexFile(BucketId(self._partition, bucket), name, len(data), len(hashes)))
             unwritten[files[-1].path] = data
-            self._store.decoded.put(name, hashes, hashes.nbytes)
+            caches_of(self._store).decoded.put(name, hashes, hashes.nbytes)
         return files
 
     def _add(self, bucket: int, new: Hashes) -> None:
@@ -72,10 +73,10 @@ class HashIndex:
             self._grown.add(bucket)
 
     def _load(self, file: IndexFile) -> Hashes:
-        hashes: Hashes | None = self._store.decoded.get(file.name)
+        hashes: Hashes | None = caches_of(self._store).decoded.get(file.name)
         if hashes is None:
             data, path = self._store.storage.require(file.path), self._store.storage.describe(file.path)
             check_content(path, data)
             hashes = np.sort(decode_hashes(data, path))
-            self._store.decoded.put(file.name, hashes, hashes.nbytes)
+            caches_of(self._store).decoded.put(file.name, hashes, hashes.nbytes)
         return hashes

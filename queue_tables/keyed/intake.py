@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import InvalidRecordError
 from queue_tables.format.row_kinds import KIND_COLUMN, KINDS, UPDATE_BEFORE, kind_texts
+from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.containers import without_duplicates, without_null_containers
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import KIND, SEQUENCE, Flags, Integers, column_numbers, take_or_null
 from queue_tables.rows import RecordChecker, conform
 from queue_tables.rows.buffers import array_of, numbers_of, validity
@@ -21,8 +22,8 @@ _ALL_KINDS = kind_texts(np.arange(len(KINDS)))
 class Intake:
     """Checked rows have the table's columns and then their kind. One that deletes a row needs only the key."""
 
-    def __init__(self, store: KeyedStore) -> None:
-        definition, self._rules = store.definition, store.rules
+    def __init__(self, store: TableStore) -> None:
+        definition, self._rules = store.definition, rules_of(store)
         self._rules.check_writable()
         self._options, self._visible = definition.options, definition.visible
         limit, relaxed = self._options.max_record_bytes, definition.change_schema_of(self._visible.names)

@@ -7,19 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.metadata.schemas import schema_id_after
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Router, Share
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.hash_index import UNKNOWN, HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import Integers, take
 from queue_tables.rows import RecordChecker, conform
 from queue_tables.rows.buffers import validity
 
 
 class Locator:
-    def __init__(self, store: KeyedStore) -> None:
+    def __init__(self, store: TableStore) -> None:
         self._store, self._definition = store, store.definition
         self._routers = {self._definition.schema.id: Router(self._definition, store.runtime)}
         keys = self._definition.schema_of(self._definition.schema.primary_keys)

@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from queue_tables.core.metadata.documents import decode_document
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import DataFile
+from queue_tables.keyed.caches import caches_of, key_range
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import Keys, positions_in
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.record_writer import FIRST_KEYS
@@ -24,14 +25,14 @@ from queue_tables.keyed.records import Sorted
 
 
 class Lookup:
-    def __init__(self, store: KeyedStore) -> None:
+    def __init__(self, store: TableStore) -> None:
         self._store, self.reader = store, RecordReader(store)
         self._schema_id = store.definition.schema.id
 
     def find(self, files: Sequence[DataFile], keys: Keys) -> Sorted | None:
         """One merged record for each key that a bucket has, tombstones too. `keys` are sorted and unique."""
         lowest, highest = keys[0], keys[-1]
-        ranges = ((file, self._store.key_range(file)) for file in files)
+        ranges = ((file, key_range(self._store, file)) for file in files)
         in_range = [file for file, (low, high) in ranges if low <= highest and lowest <= high]
         width = (
             16
@@ -52,7 +53,7 @@ class Lookup:
             if first_keys is None:
                 first_keys = self._first_keys(file, opened())
                 self._remember(file, None, first_keys, 200 + 64 * len(first_keys))
-            end = int(np.searchsorted(keys, self._store.key_range(file)[1], "right"))
+            end = int(np.searchsorted(keys, key_range(self._store, file)[1], "right"))
             cuts = [*(int(np.searchsorted(keys, key)) for key in first_keys), end] if len(keys) > 1 else None
             spans = enumerate(pairwise(cuts)) if cuts else [(bisect_right(first_keys, keys[0]) - 1, (0, 1))]
             for index, (start, stop) in spans:
@@ -74,7 +75,7 @@ class Lookup:
         """The lowest key of each row group."""
         codec, count = self.reader.codec, opened.metadata.num_row_groups
         if count == 1:
-            return [self._store.key_range(file)[0]]
+            return [key_range(self._store, file)[0]]
         if stored := (opened.metadata.metadata or {}).get(FIRST_KEYS):
             return decode_document(
                 stored,
@@ -87,7 +88,7 @@ class Lookup:
         return [codec.of_rows(row)[0] for row in firsts]
 
     def _cached(self, file: DataFile, row_group: int | None) -> Any:
-        return self._store.decoded.get((file.name, row_group, self._schema_id))
+        return caches_of(self._store).decoded.get((file.name, row_group, self._schema_id))
 
     def _remember(self, file: DataFile, row_group: int | None, value: Any, size_bytes: int) -> None:
-        self._store.decoded.put((file.name, row_group, self._schema_id), value, size_bytes)
+        caches_of(self._store).decoded.put((file.name, row_group, self._schema_id), value, size_bytes)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_records
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.record_reader import in_step
 from queue_tables.keyed.record_writer import RecordWriter
@@ -52,13 +53,13 @@ class Numbered:
     index_files: list[IndexFile] = field(default_factory=list)
     unwritten: dict[str, bytes] = field(default_factory=dict)
 
-    def paths(self, store: KeyedStore) -> list[str]:
+    def paths(self, store: TableStore) -> list[str]:
         files = (file for bucket in self.buckets for run in (*bucket.runs, bucket.changelog) for file in run)
         return [*map(store.definition.path_of, files), *(file.path for file in self.index_files)]
 
 
 def number_records(
-    store: KeyedStore,
+    store: TableStore,
     target: BucketId,
     streams: Sequence[Iterator[tuple[Sorted, bool]]],
     base: Base,
@@ -98,14 +99,16 @@ def number_records(
 
 class _BucketOutput:
     def __init__(
-        self, store: KeyedStore, bucket_id: BucketId, base: Base, unwritten: dict[str, bytes] | None
+        self, store: TableStore, bucket_id: BucketId, base: Base, unwritten: dict[str, bytes] | None
     ) -> None:
-        self._rules, self._options = store.rules, store.definition.options
+        self._rules, self._options = rules_of(store), store.definition.options
         self._bucket_id, self._older_files = bucket_id, base.files.get(bucket_id, ())
         self._first = self._next = base.sequences.get(bucket_id, 0) + base.headroom
         self._lookup = Lookup(store) if store.definition.looks_up_on_write else None
         # A lookup merges the new records with the older ones anyway, which checks all but the factors.
-        unchecked = store.rules.divided if self._lookup else store.rules.sums + store.rules.products
+        unchecked = (
+            rules_of(store).divided if self._lookup else rules_of(store).sums + rules_of(store).products
+        )
         self._totals = Totals(store, self._older_files) if unchecked and base.is_known else None
         # A file of level 0 is a run of its own, so only a run that gets a level can have several.
         self._main = RecordWriter(store, bucket_id, rolls=self._lookup is not None, unwritten=unwritten)

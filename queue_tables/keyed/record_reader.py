@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_tables.core.datafiles.file_opener import FileOpener
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import DataFile
+from queue_tables.keyed.caches import codec_of, rules_of, stored_schema
 from queue_tables.keyed.engines import merge_stored
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 
@@ -22,9 +23,9 @@ _LEAST_SHARE_BYTES = 256 * 2**10
 class RecordReader:
     """Reads the columns `names`, and those that merging them needs. The copies in `_KEY_` are never read."""
 
-    def __init__(self, store: KeyedStore, names: Iterable[str] | None = None) -> None:
+    def __init__(self, store: TableStore, names: Iterable[str] | None = None) -> None:
         self._store, self._definition = store, store.definition
-        self.codec, self.rules = store.codec, store.rules
+        self.codec, self.rules = codec_of(store), rules_of(store)
         every = self._definition.visible.names
         needed = self.rules.columns_needed({*(every if names is None else names), *self.codec.names})
         self._names = [name for name in every if name in needed]
@@ -38,7 +39,7 @@ class RecordReader:
         written, current = self._store.schemas.get(file.schema_id), self._definition.schema
         wanted = self._names if names is None else names
         columns = [*stored_names(written, current, wanted), *(() if names else (SEQUENCE.name, KIND.name))]
-        count = len(self._store.stored_schema(written))
+        count = len(stored_schema(self._store, written))
         stored = self.opener.read_row_group(file, opened, index, columns, out_of=count)
         rows = project(stored, written, current, wanted)
         if names:

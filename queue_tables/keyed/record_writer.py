@@ -7,12 +7,13 @@ import pyarrow as pa
 
 from queue_tables.core.datafiles.parquet_sink import ParquetSink
 from queue_tables.core.metadata.documents import encode_document
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.binary_row import encode_raw
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.parquet import ROW_GROUP_BYTES
 from queue_tables.format.raw_values import raw_values
 from queue_tables.format.statistics import Stats, collect_stats, merge_stats
-from queue_tables.keyed.keyed_store import KeyedStore
+from queue_tables.keyed.caches import codec_of, stored_schema
 from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
 from queue_tables.rows.buffers import concatenated
 
@@ -28,16 +29,16 @@ class RecordWriter:
 
     def __init__(
         self,
-        store: KeyedStore,
+        store: TableStore,
         bucket_id: BucketId,
         *,
         prefix: str = "data",
         rolls: bool = False,
         unwritten: dict[str, bytes] | None = None,
     ) -> None:
-        self._store, self._definition, self._codec = store, store.definition, store.codec
+        self._store, self._definition, self._codec = store, store.definition, codec_of(store)
         self._bucket_id, self._prefix, self._rolls, self._unwritten = bucket_id, prefix, rolls, unwritten
-        self._schema = store.stored_schema(self._definition.schema)
+        self._schema = stored_schema(store, self._definition.schema)
         self._held: list[pa.Table] = []
         self._held_rows = self._held_bytes = 0
         self._sink: ParquetSink | None = None

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.format.manifest import DataFile
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
 
 
-def restage_records(store: KeyedStore, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
+def restage_records(store: TableStore, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
     reader = RecordReader(store)
     for file in files:
         for records, _ in reader.read_run([file]):

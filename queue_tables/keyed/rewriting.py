@@ -14,15 +14,16 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.clock import Timeline, timeline_of
 from queue_tables.core.metadata.state import KeyedBucket
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import MergeConflictError
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.compaction import dated_as
 from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
 from queue_tables.keyed.engines import Merged
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import take
 
@@ -34,7 +35,7 @@ class _Written(NamedTuple):
 
 
 def replace_records(
-    store: KeyedStore, draft: Draft, rewrites: Rewrites, now: Iterable[DataFile], wanted: Iterable[DataFile]
+    store: TableStore, draft: Draft, rewrites: Rewrites, now: Iterable[DataFile], wanted: Iterable[DataFile]
 ) -> None:
     """Put the rows of `wanted`, which may be none, in the place of the live files `now`."""
     store, index_files = store.frozen(draft.definition), store.manifests.index_files(draft.parent)
@@ -62,7 +63,7 @@ class Regrouping:
     """
 
     def __init__(
-        self, store: KeyedStore, rewrites: Rewrites, buckets: int, on_progress: Callable[[], None]
+        self, store: TableStore, rewrites: Rewrites, buckets: int, on_progress: Callable[[], None]
     ) -> None:
         self._store, self._rewrites, self._buckets, self._on_progress = store, rewrites, buckets, on_progress
         options = store.definition.options
@@ -81,7 +82,7 @@ class Regrouping:
         draft.kind = "OVERWRITE"
         _swap(draft, live, [*self._base, *self._regrouped(store, newer, top_level - 2)], [])
 
-    def _regrouped(self, store: KeyedStore, files: Sequence[DataFile], level: int) -> list[DataFile]:
+    def _regrouped(self, store: TableStore, files: Sequence[DataFile], level: int) -> list[DataFile]:
         def write(partition: bytes, mine: list[DataFile]) -> list[DataFile]:
             earlier, main = (_Output(store, self._rewrites, partition, self._buckets) for _ in range(2))
             for [merged] in merged_in_step(store, mine):
@@ -118,7 +119,7 @@ class _Output:
 
     def __init__(
         self,
-        store: KeyedStore,
+        store: TableStore,
         rewrites: Rewrites,
         partition: bytes,
         buckets: int | HashIndex,
@@ -153,7 +154,7 @@ class _Output:
 
 
 def _replacement(
-    store: KeyedStore, rewrites: Rewrites, pair: Comparison, index_files: Sequence[IndexFile]
+    store: TableStore, rewrites: Rewrites, pair: Comparison, index_files: Sequence[IndexFile]
 ) -> _Written:
     options = store.definition.options
     index = HashIndex(store, pair.partition, index_files) if store.definition.is_dynamic else None
@@ -180,8 +181,8 @@ def _whole(merged: Merged | None) -> pa.Table | None:
     return None if merged is None else merged.main.table()
 
 
-def _as_oldest(store: KeyedStore, merged: Merged | None) -> pa.Table | None:
-    if merged is None or store.rules.keeps_tombstones:
+def _as_oldest(store: TableStore, merged: Merged | None) -> pa.Table | None:
+    if merged is None or rules_of(store).keeps_tombstones:
         return _whole(merged)
     return merged.main.where(merged.main.is_added()).table()
 

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import as_rows
 from queue_tables.keyed.runs import sections
@@ -23,7 +23,7 @@ class KeyedScan(Scan):
 
     def __init__(
         self,
-        store: KeyedStore,
+        store: TableStore,
         definition: Definition,
         columns: str | Iterable[str] | None,
         filter: pc.Expression | None,

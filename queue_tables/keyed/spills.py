@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import combine
@@ -18,7 +18,7 @@ from queue_tables.keyed.records import combine
 _FAN_IN = 32
 
 
-def spill(store: KeyedStore, bucket_id: BucketId, pieces: Iterable[pa.Table]) -> list[DataFile]:
+def spill(store: TableStore, bucket_id: BucketId, pieces: Iterable[pa.Table]) -> list[DataFile]:
     """One file, or none if there are no records."""
     writer = RecordWriter(store, bucket_id)
     try:
@@ -30,7 +30,7 @@ def spill(store: KeyedStore, bucket_id: BucketId, pieces: Iterable[pa.Table]) ->
         raise
 
 
-def merge_crowded(store: KeyedStore, files: list[DataFile], bucket_id: BucketId) -> None:
+def merge_crowded(store: TableStore, files: list[DataFile], bucket_id: BucketId) -> None:
     """Replace some of a bucket's neighbouring files in `files` by one, keeping each key's records in order."""
     while True:
         mine = [file for file in files if file.bucket_id == bucket_id]
@@ -42,7 +42,7 @@ def merge_crowded(store: KeyedStore, files: list[DataFile], bucket_id: BucketId)
         store.storage.discard([store.definition.path_of(file) for file in inputs])
 
 
-def _in_order(store: KeyedStore, files: Sequence[DataFile]) -> Iterable[pa.Table]:
+def _in_order(store: TableStore, files: Sequence[DataFile]) -> Iterable[pa.Table]:
     reader = RecordReader(store)
     steps = in_step([reader.read_run([file]) for file in files])
     return (combine(list(parts.values())).table() for parts in steps)

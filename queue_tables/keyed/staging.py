@@ -16,15 +16,16 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.datafiles.early_writes import early_writes
 from queue_tables.core.metadata.state import KeyedBucket
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.routing import Integers, Share
 from queue_tables.core.write.staging import Placement, Placing, Staged, Stager
 from queue_tables.errors import CommitFailedError, CommitUnknownError, QueueTablesError, StorageError
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.caches import codec_of
 from queue_tables.keyed.compaction import CrowdedError, free_level, make_room
 from queue_tables.keyed.hash_index import hashes_of
 from queue_tables.keyed.intake import Intake
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.keys import stable_order
 from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, number_records
 from queue_tables.keyed.record_reader import RecordReader
@@ -47,7 +48,7 @@ class Attempt(NamedTuple):
 
 
 class KeyedStager(Stager):
-    def __init__(self, store: KeyedStore, ahead: Sequence[Attempt] = ()) -> None:
+    def __init__(self, store: TableStore, ahead: Sequence[Attempt] = ()) -> None:
         """`ahead` is for one commit. It is oldest first, and covers all of a bucket's staged files or none."""
         super().__init__(store)
         self._keyed, self._intake, self._ahead = store, Intake(store), ahead
@@ -66,7 +67,7 @@ class KeyedStager(Stager):
     def _add(self, staged: Staged, rows: pa.Table, chosen: Integers | None) -> None:
         records, is_stored = self._intake.to_records(rows.combine_chunks())
         _, staged.shares = self.router.split(records, None)
-        keys = self._keyed.codec.of_rows(records)
+        keys = codec_of(self._keyed).of_rows(records)
 
         def sort(share: Share) -> tuple[BucketId, Sorted]:
             mine = share.rows[is_stored[share.rows]]
@@ -116,7 +117,7 @@ class KeyedStager(Stager):
 class KeyedPlacing(Placing):
     """Puts staged records into the drafts of one commit, redoing only the buckets that others have changed."""
 
-    def __init__(self, stager: Stager, store: KeyedStore, staged: Staged, deadline: CommitDeadline) -> None:
+    def __init__(self, stager: Stager, store: TableStore, staged: Staged, deadline: CommitDeadline) -> None:
         super().__init__(stager, staged)
         self._store, self._deadline = store, deadline
         self._sources: defaultdict[BucketId, list[DataFile | Sorted]] = defaultdict(list)

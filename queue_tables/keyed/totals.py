@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.binary_row import Slot, slot_of
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.statistics import ColumnStats, collect_stats, decode_stats
 from queue_tables.keyed.aggregate_errors import not_a_factor
 from queue_tables.keyed.arithmetic import largest
+from queue_tables.keyed.caches import caches_of, rules_of
 from queue_tables.keyed.engines import merge_records
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.records import Sorted, combine
 from queue_tables.rows.buffers import validity
@@ -31,8 +32,8 @@ _MARGIN = 0.999  # for the rounding of the bounds
 class Totals:
     """The aggregates in one bucket's files."""
 
-    def __init__(self, store: KeyedStore, files: Iterable[DataFile]) -> None:
-        self._store, self._rules, self._files = store, store.rules, list(files)
+    def __init__(self, store: TableStore, files: Iterable[DataFile]) -> None:
+        self._store, self._rules, self._files = store, rules_of(store), list(files)
         self._types = [self._rules.schema.arrow.field(name).type for name in self._rules.sums]
         self._room = np.array([_MARGIN * largest(kind) for kind in self._types])
         by_run: dict[int | str, Magnitudes] = {}  # a run has one record of a key at most
@@ -71,7 +72,7 @@ class Totals:
         return np.array([_magnitude(*column, len(rows)) for column in zip(columns, self._types, strict=True)])
 
     def _of_file(self, file: DataFile) -> Magnitudes:
-        current, cache = self._rules.schema, self._store.magnitudes
+        current, cache = self._rules.schema, caches_of(self._store).magnitudes
         if (cached := cache.get((file.name, current.id))) is not None:
             return cached
         written = self._store.schemas.get(file.schema_id)

@@ -25,7 +25,6 @@ from queue_tables.errors import (
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.expire import Expiry, drop_unused_consumer_ids
 from queue_tables.maintenance.lease import MaintenanceLease
-from queue_tables.maintenance.mergers import merger_for
 from queue_tables.maintenance.orphans import sweep_orphans
 from queue_tables.maintenance.pacing import RemovalPacing
 from queue_tables.maintenance.retention import apply_retention, removable
@@ -61,7 +60,7 @@ class Maintainer:
 
     def __init__(self, store: TableStore) -> None:
         self.store = store
-        self._expiry, self._merger = Expiry(store), merger_for(store)
+        self._expiry, self._merger = Expiry(store), store.kind.merger()
         self._tags, self._pacing = AutomaticTags(store), RemovalPacing(store)
         self._next_look_at_pins = self._next_look_at_partitions = 0.0
         self._swept_on_request_ms = 0

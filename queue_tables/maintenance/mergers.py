@@ -1,41 +1,16 @@
 """Merging files in three steps, the same for both kinds of table: plan, rewrite anywhere, commit."""
 
 from collections.abc import Callable, Container, Sequence
-from typing import Any, Protocol
 
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed import compaction
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.maintenance import merge
 
 
-class Merger(Protocol):
-    """Plans and results can be pickled."""
-
-    def plan(self, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()) -> Sequence[Any]: ...
-
-    def inputs(self, plan: Any) -> Sequence[DataFile]: ...
-
-    def predates(self, plan: Any, state: QueueState) -> bool:
-        """Whether a plan has work that was there as of an earlier state."""
-
-    def rewrite(self, plan: Any, on_progress: Callable[[], None]) -> Any:
-        """Raises MergeConflictError if the inputs have gone."""
-
-    def commit(self, results: Sequence[Any]) -> None:
-        """Swap the results in, or delete their files and raise."""
-
-    def discard(self, results: Sequence[Any]) -> None: ...
-
-
-def merger_for(store: TableStore) -> Merger:
-    return _KeyedMerger(store) if isinstance(store, KeyedStore) else _AppendMerger(store)
-
-
-class _AppendMerger:
+class AppendMerger:
     def __init__(self, store: TableStore) -> None:
         self._store = store
 
@@ -58,8 +33,8 @@ class _AppendMerger:
         merge.discard_merges(self._store, results)
 
 
-class _KeyedMerger:
-    def __init__(self, store: KeyedStore) -> None:
+class KeyedMerger:
+    def __init__(self, store: TableStore) -> None:
         self._store = store
 
     def plan(

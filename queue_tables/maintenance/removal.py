@@ -24,7 +24,6 @@ from queue_tables.errors import (
 )
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.rewriting import replace_records
 from queue_tables.maintenance.load_receipts import note_removal, restore_receipts
 from queue_tables.maintenance.merge import rewrite
@@ -51,7 +50,7 @@ def remove_rows(
     doomed = {
         key: files for key, files in store.files(draft.parent).by_bucket.items() if not scope or scope(key)
     }
-    if isinstance(store, KeyedStore):
+    if store.definition.is_keyed:
         if doomed:
             with rewrites.attempt():
                 replace_records(
@@ -93,7 +92,7 @@ def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: 
         def restore(draft: Draft) -> None:
             now = store.files(draft.parent)
             with rewrites.attempt():
-                if isinstance(store, KeyedStore):
+                if store.definition.is_keyed:
                     replace_records(store, draft, rewrites, now, target)
                 else:
                     _restore_rows(store, draft, rewrites, target, force=force)

@@ -19,7 +19,6 @@ from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingF
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.checks import keyed_checks
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.maintenance.references import data_paths, tagged_paths
 from queue_tables.runtime import CPU_WIDTH
 
@@ -43,7 +42,7 @@ def find_faults(store: TableStore) -> list[str]:
 
 
 def _row_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
-    if isinstance(store, KeyedStore):
+    if store.definition.is_keyed:
         return [
             partial(_unless_expired, store, live.snapshot.id, check)
             for check in keyed_checks(store, live, state)

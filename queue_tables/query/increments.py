@@ -25,7 +25,6 @@ from queue_tables.format.row_kinds import DELETE, INSERT, KIND_COLUMN, kind_text
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
 from queue_tables.keyed.change_source import ChangeSource
 from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
-from queue_tables.keyed.keyed_store import KeyedStore
 from queue_tables.keyed.records import as_rows
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.runtime import CPU_WIDTH
@@ -99,9 +98,9 @@ def read_part(
     if isinstance(part, Rows):
         for rows in FileReader(store, definition, names).read_as_planned(part.span):
             yield rows.append_column(_KIND, kind_texts(np.full(len(rows), part.kind)))
-    elif isinstance(store, KeyedStore) and isinstance(part, Records):
+    elif store.definition.is_keyed and isinstance(part, Records):
         yield from ChangeSource(store.frozen(definition), names).rows_of(part.files)
-    elif isinstance(store, KeyedStore) and isinstance(part, Comparison):
+    elif store.definition.is_keyed and isinstance(part, Comparison):
         for before, after in merged_in_step(store.frozen(definition), part.before, part.after):
             yield as_rows(difference(before, after), changes_schema(definition, names))
 
@@ -168,7 +167,7 @@ def _rows_between(store: TableStore, start: int | datetime, end: int | datetime)
 
 
 def _net_difference(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Part]:
-    if isinstance(store, KeyedStore):
+    if store.definition.is_keyed:
         return comparisons(store, before, after)
     store.require_offsets(store.state(after.snapshot))
     return [*_only_in(before, after, DELETE), *_only_in(after, before, INSERT)]

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import SnapshotLease
-from queue_tables.core.read.scan import new_scan
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.query.as_of import AsOf
@@ -25,7 +24,7 @@ class Read:
     ) -> None:
         self._store, self._moment, self._is_latest = store, moment, moment.is_now
         self._live = surviving_expiry(store, self._find_files)
-        self._scan = new_scan(store, moment.definition(store, self._live.snapshot), columns, filter)
+        self._scan = store.kind.scan(moment.definition(store, self._live.snapshot), columns, filter)
 
     def table(self) -> pa.Table:
         try:

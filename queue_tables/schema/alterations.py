@@ -19,7 +19,7 @@ from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
-from queue_tables.core.read.scan import Scan, new_scan
+from queue_tables.core.read.scan import Scan
 from queue_tables.errors import (
     AggregateError,
     AlreadyExistsError,
@@ -36,7 +36,7 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.types import Column, column_from_arrow
 from queue_tables.format.widening import is_widening
-from queue_tables.keyed.keyed_store import KeyedStore
+from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.rewriting import Regrouping
 from queue_tables.keyed.rules import with_counts_as_sums
 from queue_tables.maintenance.maintainer import Maintainer
@@ -177,7 +177,7 @@ def rescale(store: TableStore, maintainer: Maintainer, buckets: int, *, force: b
             | ({MOST_BUCKETS: str(most)} if most > buckets else {}),
         )
 
-    if not isinstance(store, KeyedStore):
+    if not store.definition.is_keyed:
         return _commit_schema(store, change)
     if definition.options.buckets == buckets:
         return None  # a commit could meet another number, and change it without moving the rows
@@ -199,7 +199,7 @@ def rescale(store: TableStore, maintainer: Maintainer, buckets: int, *, force: b
 
 
 def _regroup(
-    store: KeyedStore, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
+    store: TableStore, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
 ) -> None:
     deadline = CommitDeadline(store)
     with Rewrites(store, deadline) as rewrites:
@@ -292,11 +292,11 @@ def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
     may_round = any(
         map(Scan(store, draft.definition, [name], beyond).may_match, _readable_files(store, draft))
     )
-    rule = store.rules.fields.get(name) if isinstance(store, KeyedStore) else None
+    rule = rules_of(store).fields.get(name) if store.definition.is_keyed else None
     if (
         not may_round and rule is not None and rule.function in ("sum", "product")
     ):  # no file need hold the result
-        merged = new_scan(store, draft.definition, [name], beyond)
+        merged = store.kind.scan(draft.definition, [name], beyond)
         may_round = any(merged.batches(merged.plan(store.files(draft.parent))))
     if may_round:
         scale = (

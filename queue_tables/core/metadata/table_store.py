@@ -3,8 +3,8 @@
 import copy
 import os
 import threading
-from itertools import pairwise
-from typing import Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.definition import Definition
@@ -13,11 +13,14 @@ from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.manifests import Manifests
 from queue_tables.core.metadata.schemas import Schemas
 from queue_tables.core.metadata.snapshots import Snapshots, snapshot_path
-from queue_tables.core.metadata.state import STATE_FOLDER, STATE_PROPERTY, OffsetRange, QueueState
+from queue_tables.core.metadata.state import STATE_FOLDER, STATE_PROPERTY, QueueState
 from queue_tables.errors import MissingFileError, OffsetGoneError, UnsupportedFeatureError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage import Storage
+
+if TYPE_CHECKING:
+    from queue_tables.core.kind import TableKind
 
 _MAX_REPLAYED_SNAPSHOTS = 8
 
@@ -41,9 +44,11 @@ class _Shared:
 class TableStore:
     """Safe to share between threads. Everything cached is immutable, except for which snapshot is the head."""
 
-    def __init__(self, storage: Storage, name: str, schemas: Schemas | None = None) -> None:
+    def __init__(
+        self, storage: Storage, name: str, schemas: Schemas, kind: "Callable[[TableStore], TableKind]"
+    ) -> None:
         self.storage, self.runtime, self.name = storage, storage.runtime, name
-        self.schemas = schemas or Schemas(storage, name)
+        self.schemas, self._kind = schemas, kind
         storage.guard(self.schemas.check_identity)
         self.snapshots = Snapshots(storage, self.schemas)
         self.manifests = Manifests(storage)
@@ -57,6 +62,10 @@ class TableStore:
     def definition(self) -> Definition:
         """It follows the snapshots that any thread sees, so read it once, or use `frozen`."""
         return self._frozen or self.schemas.definition
+
+    @property
+    def kind(self) -> "TableKind":
+        return self._kind(self)
 
     def frozen(self, definition: Definition | None = None) -> Self:
         """A view whose definition stays this one, or the newest that is known now."""
@@ -109,9 +118,12 @@ class TableStore:
         state = self._states.get(snapshot.id)
         if state is None:
             is_ours = STATE_PROPERTY in snapshot.properties
-            state = self.stored_state(snapshot) if is_ours else self._derived_state(snapshot)
+            state = self.stored_state(snapshot) if is_ours else self.kind.derived_state(snapshot)
             self.remember_state(snapshot, state)
         return state
+
+    def cached_state(self, snapshot_id: int) -> QueueState | None:
+        return self._states.get(snapshot_id)
 
     def remember_state(self, snapshot: Snapshot, state: QueueState) -> None:
         self._states.put(snapshot.id, state, weight=100 + len(state.offsets) + len(state.writers))
@@ -171,32 +183,3 @@ class TableStore:
                 self.storage.require(path), self.storage.describe(path), QueueState().overlaid
             )
         return self._side_files.put(name, state)
-
-    def _derived_state(self, snapshot: Snapshot) -> QueueState:
-        """Paimon's writers drop our properties, so take offsets from the files and the rest from before."""
-        earlier = self._state_before(snapshot)
-        offsets = {bucket_id: OffsetRange(end, end) for bucket_id, (_, end) in earlier.offsets.items()}
-        has_offsets = True
-        for bucket_id, files in self.files(snapshot).by_bucket.items():
-            has_offsets = (
-                has_offsets
-                and files[-1].end >= earlier.range_of(bucket_id).end
-                and all(file.max_sequence + 1 == file.end for file in files)
-                and all(
-                    earlier.past_gaps(bucket_id, one.end) == after.start for one, after in pairwise(files)
-                )
-            )
-            offsets[bucket_id] = OffsetRange(files[0].start, files[-1].end)
-        state = earlier._replace(offsets=offsets, has_offsets=has_offsets, side_file=None)
-        return state._replace(recent=state.all_keys())
-
-    def _state_before(self, snapshot: Snapshot) -> QueueState:
-        for earlier_id in range(snapshot.id - 1, 0, -1):
-            if cached := self._states.get(earlier_id):
-                return cached
-            earlier = self.snapshots.get(earlier_id)
-            if earlier is None:
-                break
-            if STATE_PROPERTY in earlier.properties:
-                return self.state(earlier)
-        return QueueState()

@@ -1,7 +1,6 @@
 """Reading a bucket's records by offset, whatever the kind of table."""
 
 from collections.abc import Iterator, Sequence
-from functools import singledispatch
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -49,7 +48,7 @@ class RowSource(Protocol):
         """These files will probably be wanted next."""
 
 
-class _AppendSource:
+class AppendSource:
     def __init__(self, store: TableStore, names: Sequence[str]) -> None:
         self._store, definition = store, store.definition
         self._reader, self.schema = FileReader(store, definition, names), definition.schema_of(names)
@@ -72,9 +71,3 @@ class _AppendSource:
         for rows in self._reader.read_span(span):
             yield Chunk(bucket_id, start, rows)
             start += len(rows)
-
-
-@singledispatch
-def new_row_source(store: TableStore, names: Sequence[str]) -> RowSource:
-    """The source for the log's kind of table."""
-    return _AppendSource(store, names)

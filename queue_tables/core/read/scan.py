@@ -1,7 +1,6 @@
 """Reading a snapshot's rows, bucket by bucket in offset order, skipping what a filter rules out."""
 
 from collections.abc import Iterable, Iterator
-from functools import singledispatch
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -73,14 +72,3 @@ class Scan:
 
     def _rows(self, span: Span) -> Iterator[pa.Table]:
         return self._reader.read_as_planned(span)
-
-
-@singledispatch
-def new_scan(
-    store: TableStore,
-    definition: Definition,
-    columns: str | Iterable[str] | None,
-    filter: pc.Expression | None,
-) -> Scan:
-    """The scan for the log's kind of table."""
-    return Scan(store, definition, columns, filter)

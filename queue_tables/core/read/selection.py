@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.row_source import Chunk, new_row_source
+from queue_tables.core.read.row_source import Chunk
 from queue_tables.format.row_kinds import KIND_COLUMN
 
 
@@ -19,7 +19,7 @@ class Selection:
             None if names is None else {name: self._definition.schema.field_ids[name] for name in names}
         )
         self._present = {name: name for name in (self._definition.visible.names if names is None else names)}
-        self.source = new_row_source(store.frozen(self._definition), list(self._present))
+        self.source = store.frozen(self._definition).kind.row_source(list(self._present))
         self.schema: pa.Schema = self.source.schema
         self._has_begun = False
 
@@ -35,7 +35,7 @@ class Selection:
         if ids is None:
             ids = {name: definition.schema.field_ids[name] for name in definition.visible.names}
         self._present = {name: columns[id_].name for name, id_ in ids.items() if id_ in columns}
-        self.source = new_row_source(self._store.frozen(definition), list(self._present.values()))
+        self.source = self._store.frozen(definition).kind.row_source(list(self._present.values()))
         read, before = self.source.schema, self.schema
         self.schema = pa.schema(
             read.field(self._present.get(name, name)).with_name(name)

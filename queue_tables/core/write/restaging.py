@@ -1,7 +1,6 @@
 """Bringing staged rows to a schema or a number of buckets that came into force before their commit."""
 
 from collections.abc import Iterator, Sequence
-from functools import singledispatch
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +36,7 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
     """The same rows, staged anew. The old files are left to the caller."""
     fresh, last = Staged(is_routed_by_hand=staged.is_routed_by_hand), staged.last
     try:
-        restage_files(store, stager, staged.files[: last.first_file] if last else staged.files, fresh)
+        store.kind.restage_files(stager, staged.files[: last.first_file] if last else staged.files, fresh)
         fresh.max_event_ms, fresh.late_rows = staged.max_event_ms, staged.late_rows
         if last is not None:
             rows = _carried_over(last.rows, store.schemas.get(last.schema_id), stager)
@@ -55,8 +54,7 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
     return fresh
 
 
-@singledispatch
-def restage_files(store: TableStore, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
+def restage_rows(store: TableStore, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
     """Stage the rows of written files, in the same order for each key."""
     reader = FileReader(store, stager.definition, stager.definition.visible.names)
 

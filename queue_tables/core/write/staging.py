@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import singledispatch
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -221,12 +220,6 @@ class Stager:
     def discard(self, staged: Staged) -> None:
         """Delete files that are certain not to have been committed."""
         self._store.storage.discard([self.definition.path_of(file) for file in staged.files])
-
-
-@singledispatch
-def new_stager(store: TableStore) -> Stager:
-    """The stager for the log's kind of table."""
-    return Stager(store)
 
 
 def _check_insert(kind: str) -> None:

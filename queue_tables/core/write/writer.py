@@ -9,7 +9,7 @@ from queue_tables.core.metadata.state import ProducerMark
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.write.restaging import needs_restaging, restaged
-from queue_tables.core.write.staging import Staged, Stager, new_stager
+from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.errors import CommitUnknownError, FencedError, QueueTablesError
 from queue_tables.forks import after_fork
 
@@ -29,7 +29,7 @@ class Writer:
         self, store: TableStore, name: str | None = None, *, follows_event_time: bool = True
     ) -> None:
         self.store, self.name = store, name
-        self.stager = new_stager(store.frozen())
+        self.stager = store.frozen().kind.stager()
         self._token = store.runtime.token()
         self._follows_event_time = follows_event_time
         self._has_claimed = False
@@ -45,7 +45,7 @@ class Writer:
     def follow_schema(self) -> Stager:
         """Stage under the newest definition that is known, from now on. Makes no request."""
         if self.stager.definition is not self.store.schemas.definition:
-            self.stager = new_stager(self.store.frozen())
+            self.stager = self.store.frozen().kind.stager()
         return self.stager
 
     def claim(self, deadline: CommitDeadline) -> None:
@@ -100,7 +100,7 @@ class Writer:
                         self.store, build, deadline, staged.unwritten
                     )
                 except _OutdatedError:
-                    stager = new_stager(self.store.frozen())
+                    stager = self.store.frozen().kind.stager()
                     with deadline.working():
                         fresh = restaged(self.store.frozen(stager.definition), stager, staged)
                     placing.clean_up(is_committed=False)

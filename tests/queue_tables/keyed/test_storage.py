@@ -145,7 +145,7 @@ def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monke
     monkeypatch.setattr(spills, "_FAN_IN", 3)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
     table = accounts(catalog, buckets=2)
-    stager = staging.new_stager(store_of(table))
+    stager = store_of(table).kind.stager()
 
     staged = stager.stage(list(stager.conform(pa.table({"id": range(20)}))) * 40)
 
@@ -156,7 +156,7 @@ def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monke
 def test_a_spill_that_is_retried_after_a_failed_merge_holds_its_rows_once(catalog, disk, monkeypatch):
     monkeypatch.setattr(spills, "_FAN_IN", 2)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
-    stager = staging.new_stager(store_of(accounts(catalog, SUM)))
+    stager = store_of(accounts(catalog, SUM)).kind.stager()
     staged = stager.stage(list(stager.conform({"id": 1, "v": 1})) * 2)
 
     def fail():

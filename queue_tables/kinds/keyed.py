@@ -1,0 +1,85 @@
+"""Primary-key tables."""
+
+from collections.abc import Iterable, Sequence
+
+import pyarrow.compute as pc
+
+from queue_tables.core.kind import Merger, TableKind
+from queue_tables.core.metadata.changes import change_files
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.state import STATE_PROPERTY, KeyedBucket, OffsetRange, QueueState
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.row_source import RowSource
+from queue_tables.core.read.scan import Scan
+from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.format.manifest import DataFile
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.keyed.caches import KeyedCaches
+from queue_tables.keyed.change_source import ChangeSource
+from queue_tables.keyed.restaging import restage_records
+from queue_tables.keyed.scan import KeyedScan
+from queue_tables.keyed.staging import KeyedStager
+from queue_tables.maintenance.mergers import KeyedMerger
+
+
+class KeyedKind(TableKind):
+    """A table with a primary key. Its offsets count change records.
+
+    Stagers, sources and scans keep the definition that they were made with, while the table's may change.
+    """
+
+    def __init__(self, store: TableStore, caches: KeyedCaches) -> None:
+        self.store, self.caches = store, caches
+
+    def stager(self) -> Stager:
+        return KeyedStager(self.store.frozen(self.store.definition))
+
+    def restage_files(self, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
+        restage_records(self.store, stager, files, fresh)
+
+    def row_source(self, names: Sequence[str]) -> RowSource:
+        return ChangeSource(self.store.frozen(self.store.definition), names)
+
+    def scan(
+        self, definition: Definition, columns: str | Iterable[str] | None, filter: pc.Expression | None
+    ) -> Scan:
+        return KeyedScan(self.store.frozen(definition), definition, columns, filter)
+
+    def merger(self) -> Merger:
+        return KeyedMerger(self.store)
+
+    def derived_state(self, snapshot: Snapshot) -> QueueState:
+        """Paimon's writers do not count change records, so count them from the last snapshot that has a count."""
+        uncounted = [snapshot]
+        while (known := self._counted_state(uncounted[-1].id - 1)) is None:
+            if (earlier := self.store.snapshots.get(uncounted[-1].id - 1)) is None:
+                return QueueState(has_offsets=False)
+            uncounted.append(earlier)
+        offsets, keyed = dict(known.offsets), dict(known.keyed)
+        for one in uncounted:
+            for bucket_id, files in change_files(self.store.manifests, self.store.definition, one).items():
+                offsets[bucket_id] = OffsetRange(
+                    0, offsets.get(bucket_id, OffsetRange()).end + sum(file.row_count for file in files)
+                )
+        for bucket_id, live in self.store.files(snapshot).by_bucket.items():
+            offsets.setdefault(bucket_id, OffsetRange())
+            next_sequence = 1 + max(file.max_sequence for file in live)
+            keyed[bucket_id] = KeyedBucket(
+                max(next_sequence, keyed.get(bucket_id, KeyedBucket()).next_sequence + 1)
+            )
+        state = known._replace(
+            offsets=offsets, keyed=keyed, writes=known.writes + len(uncounted), side_file=None
+        )
+        return state._replace(recent=state.all_keys())
+
+    def _counted_state(self, snapshot_id: int) -> QueueState | None:
+        if not snapshot_id:
+            return QueueState()
+        if cached := self.store.cached_state(snapshot_id):
+            return cached
+        snapshot = self.store.snapshots.get(snapshot_id)
+        return (
+            self.store.state(snapshot)
+            if snapshot is not None and STATE_PROPERTY in snapshot.properties
+            else None
+        )
