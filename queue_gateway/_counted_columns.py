@@ -8,10 +8,7 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from producers.files._faults import Notify
-from producers.files._json_columns import JsonColumns
-from producers.files._json_rows import Values
-from producers.files._scalars import ScalarParser
+from producers.parsing import JsonColumns, Notify, ScalarParser, Values
 from queue_tables.engine import Definition
 
 MAX_VALUES = 10_000_000

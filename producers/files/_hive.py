@@ -12,18 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files._csv_columns import filled_cells
-from producers.files._faults import AmbiguityError, LineError, shown
-from producers.files._inference import CSV_TYPES, ScalarGuess
-from producers.files._names import Names
-from producers.files._numbers import PLAIN, any_match
-from producers.files._options import ReadOptions
-from producers.files._scalars import ScalarParser, is_moment, is_number, is_text
+from producers.files._csv.columns import filled_cells
 from producers.files._schemas import declarable
+from producers.parsing.errors import LineError, shown
+from producers.parsing.names import Names
+from producers.parsing.options import ReadOptions
+from producers.parsing.scalars import ScalarParser, is_moment, is_number, is_text
 from queue_tables import InvalidArgumentError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_VERSION = r"^\d+\.\d+0$"  # no program writes a float that way
 _TO_IGNORE = "To ignore the folders' names, pass --no-hive-partitioning."
 
 
@@ -52,22 +49,6 @@ def hive_folders(path: Path, options: ReadOptions) -> list[HiveFolder]:
                 raise HiveFolder(name, key, value).refusal("is not UTF-8. Rename the folder.") from None
             folders.append(HiveFolder(name, column, None if text in (_NULL, *options.null) else text))
     return folders
-
-
-def inferred_type(values: list[str | None], options: ReadOptions) -> pa.DataType:
-    """As for a CSV column, but stricter: programs write these names, and have one word for null.
-
-    So `NA`, padded values, `3.10` and dates that fit either order stay text.
-    """
-    texts = pa.array(values, pa.string())
-    if not texts.equals(filled_cells(texts, options)) or any_match(texts, _VERSION):
-        return pa.string()
-    guess = ScalarGuess("", CSV_TYPES, ScalarParser(options, [PLAIN]))
-    guess.observe(texts, np.arange(len(values)))
-    try:
-        return guess.settle(lambda _: None)
-    except AmbiguityError:
-        return pa.string()
 
 
 class HiveColumns:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pyarrow as pa
 
-from producers.files._names import Names
+from producers.parsing.names import Names
 from queue_tables import InvalidArgumentError
 from queue_tables.engine import value_type, with_leaf_types, with_text_for_null
 

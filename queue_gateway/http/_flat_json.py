@@ -10,9 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from producers.files._numbers import PLAIN
-from producers.files._options import ReadOptions
-from producers.files._scalars import ScalarParser
+from producers.parsing import PLAIN, ReadOptions, ScalarParser
 from queue_tables import QueueTablesError
 from queue_tables.engine import KIND_COLUMN, Numbers, numbers_of
 

@@ -11,14 +11,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.files._faults import LineError, bad_value
-from producers.files._json_columns import kinds_of
-from producers.files._json_rows import Values, read_objects, to_text
-from producers.files._numbers import PLAIN
-from producers.files._options import ReadOptions
-from producers.files._scalars import ScalarParser, is_text
+from producers.parsing import (
+    PLAIN,
+    LineError,
+    ReadOptions,
+    ScalarParser,
+    TooManyValuesError,
+    Values,
+    bad_value,
+    is_text,
+    kinds_of,
+    read_objects,
+    record_slices,
+    to_text,
+)
 from queue_gateway._counted_columns import CountedColumns, ValueLimitError
-from queue_gateway._json_slices import TooManyValuesError, record_slices
 from queue_gateway.http._errors import too_large
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from queue_tables.engine import KIND_COLUMN

@@ -14,14 +14,19 @@ import numpy as np
 import pyarrow as pa
 from kio.schema.errors import ErrorCode
 
-from producers.files import ReadOptions
-from producers.files._faults import LineError, MisfitError
-from producers.files._json_rows import Values, parse_cell
-from producers.files._numbers import PLAIN
-from producers.files._scalars import ScalarParser
+from producers.parsing import (
+    PLAIN,
+    LineError,
+    MisfitError,
+    ReadOptions,
+    ScalarParser,
+    TooManyValuesError,
+    Values,
+    check_value_count,
+    parse_cell,
+)
 from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway._errors import without_frames
-from queue_gateway._json_slices import TooManyValuesError, check_value_count
 from queue_gateway.kafka._batches import Headers, Records
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables import InvalidRecordError

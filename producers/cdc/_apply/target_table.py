@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from producers._ingest.target import Create
 from producers.cdc._apply.evolution import common_type, grow
 from producers.cdc._model.errors import BadChangeError
 from producers.cdc._model.pending import DELETE, Pending, Run
 from producers.cdc._model.row_schemas import BadValueError, Stored, same_but_for_case
-from producers.files._target import Create
 from queue_tables import (
     Catalog,
     FencedError,

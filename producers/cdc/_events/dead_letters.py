@@ -6,16 +6,16 @@ Invariant: they are committed before the good events around them. A crash in bet
 from dataclasses import dataclass
 from typing import Any
 
-from producers.cdc._apply.target_table import Mirror
-from producers.cdc._events.event import Origin
-from producers.cdc._model.errors import BadChangeError
-from producers.cdc._model.pending import Pending
-from producers.files._dead_letters import (
+from producers._ingest.dead_letters import (
     check_dead_letter_name,
     dead_letter,
     existing_dead_letter_table,
     open_dead_letter_table,
 )
+from producers.cdc._apply.target_table import Mirror
+from producers.cdc._events.event import Origin
+from producers.cdc._model.errors import BadChangeError
+from producers.cdc._model.pending import Pending
 from queue_tables import Catalog
 
 

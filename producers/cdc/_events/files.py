@@ -11,14 +11,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from producers._ingest.chunks import codec_of, decompress, open_path, peek, read_chunks
+from producers._ingest.formats import refuse_other_formats
+from producers._ingest.sources import Source, expand, is_file
 from producers.cdc._events.event import Messages
 from producers.cdc._events.framing import split_events
 from producers.cdc._events.writer import Applied, ChangeWriter, check_writer, intake_of, notifier_of
-from producers.files import ReadOptions
-from producers.files._formats import refuse_other_formats
-from producers.files._paths import Source, expand, is_file
-from producers.files._source import codec_of, decompress, open_path, peek, read_chunks
-from producers.files._text import decode
+from producers.parsing import ReadOptions
+from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
 from queue_tables.engine import check_flags, check_required_functions
 

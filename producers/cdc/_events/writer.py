@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+from producers._ingest.target import Create
 from producers.cdc._apply.target_table import Marker, Mirror, Notify
 from producers.cdc._events.dead_letters import DeadLetters
 from producers.cdc._events.decimal_text import ENCODINGS
@@ -16,7 +17,6 @@ from producers.cdc._events.source_table import SourceTable
 from producers.cdc._events.truncations import Truncations
 from producers.cdc._events.unchanged import TOAST_NULLS, UnchangedValues
 from producers.cdc._model.row_schemas import column_name
-from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, Table
 from queue_tables.engine import (
     check_functions,

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from producers._address import Address
+from producers._ingest.target import Create
 from producers.cdc._model.errors import SourceUnavailableError
 from producers.cdc._model.source import Source, StoppedError
 from producers.cdc._sync.enrolment import Plan, storable_name
 from producers.cdc._sync.session import Session
-from producers.files._target import Create
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, NotFoundError
 from queue_tables.engine import (
     check_flags,

@@ -6,7 +6,8 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers.files import FileLoader, ReadOptions, _source, open_records
+from producers._ingest import chunks as _source
+from producers.files import FileLoader, ReadOptions, open_records
 from queue_tables import InvalidArgumentError, InvalidRecordError, QueueTablesError
 from tests.producers.files.reading import read, read_column, stored
 

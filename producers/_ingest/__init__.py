@@ -1,0 +1,1 @@
+"""What loading files and applying change events share: the inputs, the target table and its dead letters."""

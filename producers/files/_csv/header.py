@@ -1,0 +1,313 @@
+"""Find a delimited file's delimiter and header.
+
+Invariant: a line above the header is skipped only on request or with a notice, and a first row that looks
+like data is never taken for the header unasked.
+"""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+from producers.files._csv.columns import NO_VALUE
+from producers.files._csv.grammar import LINE, Row, split_rows
+from producers.files._csv.quotes import OFTEN_UNQUOTED
+from producers.files._csv.rows import Header, one_column_advice
+from producers.parsing.errors import Notify, bad_record, record_too_long, shown
+from producers.parsing.names import Names
+from producers.parsing.options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
+from producers.parsing.text import count_lines
+from queue_tables import InvalidArgumentError, InvalidRecordError
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 100
+_EXCEL_HINT = re.compile(r'"?sep=([,;\t|:^~ ])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
+# A number, a date, an email address, a URL or a UUID. Years are left out because they often head columns.
+_NEVER_A_NAME = re.compile(
+    r"(?!(?:19|20)\d\d$)[+-]?\d[\d.,:/TZ +-]*|[\w.+-]++@[\w-]++(?:\.[a-z]++)++|https?://\S+"
+    r"|(?i:[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12})"
+)
+_VALUE = re.compile(r"[+-]?\d[\d.,:/TZ +-]*")
+_VALUE_WORDS = {word.casefold() for word in (*NO_VALUE, "true", "false", "nan", "inf", "infinity")}
+_LETTERS, _DIGITS = re.compile(r"[^\W\d_]+"), re.compile(r"\d+")
+_MAX_TITLE_ROWS = 10
+_SAY_WHERE = "Pass --skip-rows with the number of lines above the header (0 if it is the first line)."
+
+
+def read_header(
+    texts: Iterator[str], names: Names | None, options: ReadOptions, notify: Notify
+) -> tuple[Header, int, Iterator[str]] | None:
+    """The header, the number of the next line, and the text from there on. None for a blank input.
+
+    `texts` starts below the lines that the options skip. With the table's `names`, this reads no
+    further than the text that holds the header.
+    """
+    text, line = "", 1 + (options.skip_rows or 0)
+    delimiters = options.delimiter or ("\t" if options.format == "tsv" else _DELIMITERS)
+    samples: dict[str, list[Row]] = {}
+    found = None
+    for more in texts:
+        text += more
+        if hint := _EXCEL_HINT.match(text):
+            text, line, delimiters = text[hint.end() :], line + 1, options.delimiter or hint[1]
+        samples = {delimiter: _sample(text, line, delimiter, options) for delimiter in delimiters}
+        if options.skip_rows is not None and names:
+            samples = {mark: list(filter(_extent, rows))[:1] for mark, rows in samples.items()}
+        found = _by_names(samples, names) if names else None
+        if found or count_lines(text) >= _SAMPLE_ROWS or len(text) > MAX_RECORD_CHARS:
+            break
+    if not any(more.strip(_DELIMITERS + " \r\n") for more in itertools.chain([text], texts)):
+        return None
+    if not any(_extent(row) for rows in samples.values() for row in rows):
+        raise _no_complete_row(text, line)
+    delimiter, row = found or _by_shape(samples, options)
+    if not found and options.skip_rows is None:
+        _check_is_no_record(row, samples[delimiter], delimiter, names, options, notify)
+    if skipped := [above for above in samples[delimiter] if above.line < row.line and _extent(above)]:
+        notify(
+            f"Line {row.line} is taken as the header, and {len(skipped)} line(s) above it are skipped, "
+            f"starting with {shown(delimiter.join(skipped[0].cells))}. If that is wrong, pass --skip-rows."
+        )
+    rest = itertools.chain([text[row.end :]], texts)
+    start = max((above.end for above in samples[delimiter] if above.end < row.end), default=0)
+    header = _header(row, delimiter, _quoting(text[start : row.end], row, delimiter, options))
+    return header, line + count_lines(text[: row.end]), rest
+
+
+def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
+    for text in texts:
+        start = 0
+        while count and (line := LINE.match(text, start)):
+            start, count = line.end(), count - 1
+        if not count and start < len(text):
+            yield text[start:]
+
+
+def _quoting(written: str, header: Row, delimiter: str, options: ReadOptions) -> bool | None:
+    """Whether quotes enclose cells, as far as the header tells. `written` is its text."""
+    if options.quoting is not None:
+        return options.quoting
+    is_quoted = written.count('"') > sum(cell.count('"') for cell in header.cells)
+    return True if is_quoted or delimiter not in OFTEN_UNQUOTED else None
+
+
+def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> list[Row]:
+    """The first rows. Where quoting is in doubt, they are read in the way that gives more of one width."""
+    rows = _first_rows(text, line, delimiter, quoting=options.quoting is not False)
+    if options.quoting is None and delimiter in OFTEN_UNQUOTED and '"' in text and delimiter in text:
+        plain = _first_rows(text, line, delimiter, quoting=False)
+        return max(rows, plain, key=_count_of_one_width)
+    return rows
+
+
+def _count_of_one_width(rows: list[Row]) -> int:
+    return max(Counter(len(row.cells) for row in rows if len(row.cells) > 1).values(), default=0)
+
+
+def _first_rows(text: str, line: int, delimiter: str, *, quoting: bool) -> list[Row]:
+    rows: list[Row] = []
+    # With the wrong delimiter quotes seem misplaced. With the right one the fault is met again later.
+    with suppress(InvalidRecordError):
+        for row in split_rows(text, line, delimiter, quoting=quoting):
+            rows.append(row)
+            if len(rows) >= _SAMPLE_ROWS and _extent(row):
+                break
+    return rows
+
+
+def _no_complete_row(text: str, line: int) -> InvalidRecordError:
+    if len(text) > MAX_RECORD_CHARS:
+        return record_too_long(line)
+    return bad_record(line, f"is blank or has a misplaced quote: {shown(text)}. {_SAY_WHERE}")
+
+
+def _extent(row: Row) -> int:
+    """The number of cells up to the last that holds something."""
+    return next((index for index in range(len(row.cells), 0, -1) if row.cells[index - 1].strip()), 0)
+
+
+def _by_names(samples: dict[str, list[Row]], names: Names) -> tuple[str, Row] | None:
+    """The first of the rows that name the most columns."""
+    best, best_score = None, (0, 0)
+    for delimiter, rows in samples.items():
+        for row in rows:
+            score = len({names.find(cell) for cell in row.cells[:MAX_COLUMNS]} - {None}), -row.line
+            if score > best_score:
+                best, best_score = (delimiter, row), score
+    return best
+
+
+def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str, Row]:
+    delimiter = _most_regular(samples)
+    filled = [row for row in samples[delimiter] if _extent(row)]
+    if options.skip_rows is not None:
+        return delimiter, filled[0]
+    usual = _commonest([_extent(row) for row in filled])
+    width = max(usual, min(2, _commonest([len(row.cells) for row in filled])))
+    row = _below_title(samples[delimiter], width) or filled[0]
+    row = _below_wide_title(
+        [one for one in filled if one.line >= row.line], samples[delimiter], delimiter, options
+    )
+    unnamed = sum(not cell.strip() for cell in row.cells[:usual])
+    if any(_NEVER_A_NAME.fullmatch(cell.strip()) for cell in row.cells) or unnamed > max(1, usual // 3):
+        if row is not filled[0] and len(filled[0].cells) == 1:
+            raise InvalidArgumentError(
+                f"Line {filled[0].line} has one cell, but line {row.line} has {len(row.cells)} and is no header: "
+                f"{shown(delimiter.join(row.cells))}. {one_column_advice(delimiter)} Otherwise add a header."
+            )
+        raise _not_a_header(row, delimiter)
+    _check_is_not_one_column(filled, row, delimiter, options)
+    return delimiter, row
+
+
+def _not_a_header(row: Row, delimiter: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"Line {row.line} does not look like a header that names each column: "
+        f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
+    )
+
+
+def _check_is_no_record(
+    header: Row, rows: list[Row], delimiter: str, names: Names | None, options: ReadOptions, notify: Notify
+) -> None:
+    """A name above numbers or dates shows a header. Without one, the line may be the first record."""
+    own = {cell.strip().casefold() for cell in header.cells}
+    below = [
+        row
+        for row in rows
+        if row.line > header.line and {cell.strip('\ufeff" ').casefold() for cell in row.cells} != own
+    ]
+    width = _extent(header)
+    columns = list(zip(map(str.strip, header.cells), _filled_columns(below, width, options), strict=False))
+    typed = [name for name, cells in columns if cells and all(map(_is_typed, cells))]
+    if not below or any(name and name.casefold() not in _VALUE_WORDS for name in typed):
+        return
+    repeats = width > 1 and any(name in cells for name, cells in columns)  # a lone column may hold its name
+    if any(typed) or repeats or any(itertools.starmap(_is_code_like, columns)) or (names and width > 1):
+        raise _not_a_header(header, delimiter)
+    notify(
+        f"Line {header.line} is taken as the header: {shown(delimiter.join(header.cells))}. "
+        "If it is a record, add a header above it."
+    )
+
+
+def _is_typed(cell: str) -> bool:
+    return bool(_VALUE.fullmatch(cell)) or cell.casefold() in _VALUE_WORDS
+
+
+def _is_code_like(name: str, cells: set[str]) -> bool:
+    """Whether it has digits, and the same form as all the cells, such as `A-1001` above `B-1002`."""
+    forms = {_DIGITS.sub("0", text) for text in (name, *cells)}
+    if any(len(digits) > 2 for digits in _DIGITS.findall(name)):  # unlike `col1` above `val1`
+        forms = {_LETTERS.sub("a", form) for form in forms}
+    return bool(cells) and len(forms) == 1 and bool(_DIGITS.search(name))
+
+
+def _check_is_not_one_column(filled: list[Row], header: Row, delimiter: str, options: ReadOptions) -> None:
+    """Lone cells right above a header are its title only if numbers or dates below it show that it is one."""
+    above = [row for row in filled if row.line < header.line]
+    if options.delimiter or delimiter == "\t" or any(len(row.cells) > 1 for row in above):
+        return
+    if all(row.cells[0].startswith("# ") for row in above):  # comments, or nothing
+        return
+    is_title_apart = (
+        len(above) == 1 and header.line > above[0].line + 1 and len(above[0].cells[0].split()) > 1
+    )
+    if not is_title_apart and not _typed_columns(filled[len(above) + 1 :], _extent(header), options):
+        raise InvalidArgumentError(
+            f"The header could be line {above[0].line}, {shown(above[0].cells[0])}, or line {header.line}, "
+            f"{shown(delimiter.join(header.cells))}. {one_column_advice(delimiter)} "
+            f"If the first is a title, pass --skip-rows {header.line - 1}."
+        )
+
+
+def _commonest(counts: list[int]) -> int:
+    tally = Counter(counts)
+    return max(tally, key=lambda count: (tally[count], count))
+
+
+def _most_regular(samples: dict[str, list[Row]]) -> str:
+    """The delimiter that splits the most rows into the same number of cells."""
+    scores = {}
+    for delimiter, rows in samples.items():
+        if widths := [len(row.cells) for row in rows if _extent(row)]:
+            width = _commonest(widths)
+            if width == 1:
+                scores[delimiter] = (0, widths[0] if widths[0] > 1 else 0)
+            else:
+                scores[delimiter] = (widths.count(width), width)
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1 and scores[best[0]][0]:
+        raise InvalidArgumentError(
+            f"Cells could be separated by {' or '.join(map(repr, best))}. Say which with --delimiter."
+        )
+    return best[0]
+
+
+def _below_title(rows: list[Row], width: int) -> Row | None:
+    """Above the first full row, pass over whatever a blank row sets apart, and over lone cells."""
+    header = None
+    for row in rows:
+        extent = _extent(row)
+        if extent >= width:
+            return header or row
+        if extent == 0:
+            header = None
+        elif extent > 1:
+            header = header or row
+    return None
+
+
+def _below_wide_title(filled: list[Row], rows: list[Row], delimiter: str, options: ReadOptions) -> Row:
+    """The first of `filled`, unless a later one has the better claim. A title may be as wide as the table."""
+    first, above_blank = (
+        filled[0],
+        {one.line for one, after in itertools.pairwise(rows) if not _extent(after)},
+    )
+    apart = next((at for at, row in enumerate(filled[:_MAX_TITLE_ROWS], 1) if row.line in above_blank), None)
+    for at in sorted({1, apart or 1}, reverse=True):
+        if at + 1 >= len(filled) or not _is_all_names(rival := filled[at], options):
+            continue
+        typed = _typed_columns(filled[at + 1 :], _extent(rival), options)
+        is_apart = at == apart and rival.line not in above_blank  # or every other line is blank
+        if is_apart and at == 1 and typed:
+            return rival
+        if is_apart:
+            is_doubtful = bool(typed) or (at == 1 and _extent(rival) > 1)
+        else:
+            is_wordy = any(len(cell.split()) != 1 for cell in first.cells[: _extent(rival)])
+            is_doubtful = at == 1 and typed >= (1 if is_wordy else 2)
+        if is_doubtful:
+            raise InvalidArgumentError(
+                f"The header could be line {first.line}, {shown(delimiter.join(first.cells))}, or line "
+                f"{rival.line}, {shown(delimiter.join(rival.cells))}. Pass --skip-rows {first.line - 1} "
+                f"for the first or --skip-rows {rival.line - 1} for the second."
+            )
+    return first
+
+
+def _is_all_names(row: Row, options: ReadOptions) -> bool:
+    cells = [cell.strip() for cell in row.cells[: _extent(row)]]
+    return len(set(cells)) == len(cells) and all(
+        cell.lstrip("_")[:1].isalpha() and cell.casefold() not in _VALUE_WORDS and cell not in options.null
+        for cell in cells
+    )
+
+
+def _typed_columns(rows: list[Row], width: int, options: ReadOptions) -> int:
+    """How many hold only numbers or dates."""
+    columns = _filled_columns(rows, width, options)
+    return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
+
+
+def _filled_columns(rows: list[Row], width: int, options: ReadOptions) -> Iterator[set[str]]:
+    blank = {"", *NO_VALUE, *options.null}
+    return ({row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in range(width))
+
+
+def _header(row: Row, delimiter: str, quoting: bool | None) -> Header:
+    if len(row.cells) > MAX_COLUMNS:
+        raise bad_record(row.line, f"has more than the limit of {MAX_COLUMNS:,} columns. Split the file.")
+    padded = len(row.cells) > 1 and any(cell.startswith(" ") for cell in row.cells[1:])
+    return Header(row.line, [cell.strip() for cell in row.cells], delimiter, padded, quoting)

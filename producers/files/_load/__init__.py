@@ -1,0 +1,1 @@
+"""Storing inputs in a table, each row once."""

@@ -1,0 +1,162 @@
+"""`qtab produce` in Python."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from producers._ingest.dead_letters import check_dead_letter_name
+from producers._ingest.sources import Source, expand
+from producers._ingest.target import Create, Target
+from producers.files._load.commit import Overwrite
+from producers.files._load.receipt_search import Receipts
+from producers.files._load.receipts import Receipt
+from producers.files._load.run import Load, LoadResult
+from producers.files._load.watching import Inbox
+from producers.files._read.reader import Progress
+from producers.parsing.errors import Notify
+from producers.parsing.options import ReadOptions, check_read_arguments
+from queue_tables import (
+    AlreadyExistsError,
+    Catalog,
+    FencedError,
+    InvalidArgumentError,
+    InvalidRecordError,
+    QueueTablesError,
+    UnsupportedFeatureError,
+)
+from queue_tables.engine import (
+    check_flags,
+    check_functions,
+    check_required_functions,
+    checked_name,
+    checked_seconds,
+)
+
+_FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError, UnsupportedFeatureError
+
+
+@dataclass(frozen=True)
+class FileLoader:
+    """Stores CSV, TSV, JSON, JSON Lines and Parquet in the table called `table`. Its calls block."""
+
+    catalog: Catalog
+    table: str
+    _: KW_ONLY
+    read_options: ReadOptions = field(default_factory=ReadOptions)
+    dead_letter: str | None = None
+    """The name of a table for bad rows, which then no longer stop a load. It is created when needed."""
+    add_columns: bool = False
+    """Give the table the columns that only the input has, instead of refusing them."""
+    schema: pa.Schema | None = None
+    """The columns of a missing table. By default they are inferred from all of the input."""
+    create: Create | None = None
+    """Makes a missing table from its name, columns and key (a file names none), as for `ChangeWriter`."""
+    on_progress: Progress | None = None
+    """Is told the bytes done, and the bytes in all if that is known."""
+    on_notice: Notify | None = None
+    """Is told of choices that you may want to overrule, and of files that are skipped."""
+    interruptible: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Is entered around each read and wait, but never a commit. A signal handler can safely raise in there."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.catalog, Catalog):
+            raise InvalidArgumentError(f"Expected a Catalog and a table's name, not {self.catalog!r:.80}.")
+        checked_name("table name", self.table)
+        check_read_arguments(self.read_options, self.schema)
+        check_flags(add_columns=self.add_columns)
+        check_functions(create=self.create, on_progress=self.on_progress, on_notice=self.on_notice)
+        check_required_functions(interruptible=self.interruptible)
+        if self.dead_letter is not None:
+            check_dead_letter_name(self.dead_letter, self.table)
+
+    def load(
+        self,
+        *sources: Source,
+        again: bool = False,
+        producer_id: str | None = None,
+        overwrite: bool = False,
+        partition: Mapping[str, Any] | None = None,
+        force: bool = False,
+    ) -> LoadResult:
+        """Store files and the matches of patterns, or one binary stream, which is left open.
+
+        Files make one commit together, or with `dead_letter` one each. A pipe is committed as it arrives.
+        Rows that the table has taken from the same file before are skipped, unless `again`; so are those of
+        a stream that is replayed under the same `producer_id`. An error has a note on what was stored.
+
+        `overwrite`, `partition` and `force` are those of `Table.write`: the whole input, also a pipe's or
+        one stored before, replaces those rows in one commit.
+        """
+        check_flags(again=again, overwrite=overwrite, force=force)
+        if producer_id is not None:
+            checked_name("producer ID", producer_id)
+        if not overwrite and (partition is not None or force):
+            raise InvalidArgumentError(
+                "--partition and --force are for --overwrite. Add it, or leave them out."
+            )
+        found = expand(sources)
+        if overwrite and self.dead_letter is not None and len(found) > 1:
+            raise InvalidArgumentError(
+                "--overwrite needs one commit, but --dead-letter makes one for each file. Leave one out."
+            )
+        replacing = Overwrite(partition, force) if overwrite else None
+        return Load(self, again=again or overwrite, overwrite=replacing).run(found, producer_id)
+
+    def watch(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        settle: float = 2.0,
+        should_stop: Callable[[], bool] = lambda: False,
+        on_error: Callable[[QueueTablesError], None] | None = None,
+    ) -> Iterator[LoadResult]:
+        """Load each finished file of a folder once, and yield its result, until `should_stop`.
+
+        A file is finished when it has not changed for `settle` seconds and is not open for writing.
+        A file's own fault is raised, or given to `on_error`; that file is then left until it changes.
+        """
+        if not isinstance(folder, str | os.PathLike):
+            raise InvalidArgumentError(f"`folder` must be a path, not {folder!r:.80}.")
+        check_required_functions(should_stop=should_stop)
+        check_functions(on_error=on_error)
+        inbox = Inbox(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
+        return self._watch(inbox, on_error)
+
+    def _watch(
+        self, inbox: Inbox, on_error: Callable[[QueueTablesError], None] | None
+    ) -> Iterator[LoadResult]:
+        newest: Receipt | None = None  # a rollback or a restore that takes any file's rows takes this too
+        with inbox:
+            while True:
+                with self.interruptible():
+                    path = inbox.next_file()
+                if path is None:
+                    return
+                if newest and not self._receipts().still_have(newest):
+                    newest = None
+                    inbox.offer_all_again()
+                    continue
+                try:
+                    load = Load(self, again=False, is_watching=True)
+                    result = load.run([path], None)
+                except FencedError:  # another watcher was quicker, perhaps with an older version of the file
+                    inbox.offer_again(path)
+                except _FAULTS_OF_A_FILE as error:
+                    if on_error is None:
+                        raise
+                    on_error(error)
+                else:
+                    stored = [one for one in (newest, *load.receipts) if one and one.mark]
+                    newest = max(
+                        stored, key=lambda one: one.mark.snapshot_id if one.mark else 0, default=None
+                    )
+                    if result.files:
+                        yield result
+
+    def _receipts(self) -> Receipts:
+        target = Target(self.catalog, self.table, None)
+        return Receipts.read(target.table if target.exists else None)

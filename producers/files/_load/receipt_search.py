@@ -1,0 +1,221 @@
+"""Find the receipt that says how much of an input a table has.
+
+Invariant: a receipt counts for a file only if the file starts with the receipt's very content, and is the same
+file by its path or its inode, or a rotated copy by its name. A later log that starts alike does not take the
+receipt of one that lies rotated beside it.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from producers.files._load.receipts import Marker, Receipt, checked_marker, files_in, is_all_removed
+from producers.files._load.rotated_files import RotatedFiles, is_no_older, may_be_copy_of
+from producers.files._load.rotation import (
+    uncompressed,
+    without_counter,
+    without_inner_stamp,
+    without_last_stamp,
+)
+from producers.files._load.versions import FILE_PREFIX, FileVersion, path_in, text_in
+from queue_tables import Table
+from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.engine import cached_property, store_of
+from queue_tables.maintenance.load_receipts import ALL_PARTITIONS
+
+
+class _Candidate(NamedTuple):
+    """A marker that may be about a file."""
+
+    id: str
+    marker: Marker
+    must_have_left: bool = False  # it counts only if its content is no longer at its own path
+
+
+class _Name(NamedTuple):
+    """A file's path, taken apart."""
+
+    folder: str
+    hive_folders: tuple[str, ...]  # equal files in `day=mon/` and `day=tue/` hold different rows
+    plain: str  # without the ending of a compressed file
+    is_compressed: bool
+    originals: list[str]  # the plain name without a stamp at its end
+    uncounted: str
+
+
+class Receipts:
+    """Those among a table's producers."""
+
+    def __init__(self, marks: Mapping[str, ProducerMark]) -> None:
+        self._marks = marks
+        self.rotated_files = RotatedFiles()
+
+    @classmethod
+    def read(cls, table: Table | None) -> "Receipts":
+        return cls({} if table is None else store_of(table).latest()[1].producers)
+
+    @property
+    def inferred(self) -> frozenset[str]:
+        """The columns whose types a file has chosen."""
+        return frozenset(name for _, marker in self._of_files() for name in marker.get("inferred", ()))
+
+    def of(
+        self, name: str | None, file: FileVersion | None, *, again: bool, restores: bool = True
+    ) -> Receipt:
+        """`restores` says whether rows that were removed since they were stored are to be stored again."""
+        if name is None:
+            return Receipt(None, file)
+        mark = self._marks.get(name)
+        own = None if mark is None else _Candidate(name, checked_marker(name, mark))
+        receipt = Receipt(name, file, mark, is_again=again)
+        if not again and (found := self._furthest(name, file, own) if file else own):
+            receipt.found = found.marker
+            receipt.was_removed = restores and "removed" in found.marker
+            if not (restores and is_all_removed(found.marker)):
+                receipt.earlier, receipt.earlier_id = found.marker, found.id
+        return receipt
+
+    def original_of(self, receipt: Receipt, loaded_with: Collection[str]) -> Path | None:
+        """The file beside this copy that holds all its rows, if those are stored or are about to be.
+
+        `loaded_with` are the IDs of all the files of the load.
+        """
+        if (copy := receipt.file) is None:
+            return None
+        own = _name_in(copy.id)
+        for name in [own.plain] * own.is_compressed + own.originals:
+            if not os.path.isfile(beside := Path(own.folder, name)) or not os.access(beside, os.R_OK):
+                continue
+            original = FileVersion(beside)
+            if original.id == copy.id or (name != own.plain and not may_be_copy_of(copy.times, original)):
+                continue
+            if (text := copy.text) is None or not original.holds(text):
+                continue
+            if original.id in loaded_with:
+                return beside
+            stored = self.of(original.id, original, again=receipt.is_again)
+            if stored.earlier and not stored.was_removed and text_in(stored.earlier).size >= text.size:
+                return beside
+        return None
+
+    def still_have(self, receipt: Receipt) -> bool:
+        """Whether a stored receipt is as it was. A note of an overwrite does not count as a change."""
+        now, then = self._marks.get(receipt.id or ""), receipt.mark
+        return bool(now and then and (now.snapshot_id, now.rows) == (then.snapshot_id, then.rows))
+
+    def have_overtaken(self, receipt: Receipt) -> bool:
+        """Whether what the table has of that input has changed since, be it under another name."""
+        if receipt.id is None:
+            return False
+        if self._marks.get(receipt.id) != receipt.mark:
+            return True
+        if receipt.file is None or receipt.is_again or receipt.original:
+            return False
+        now = self.of(receipt.id, receipt.file, again=False).found
+        # A receipt of no rows, such as a bare header's, changes nothing.
+        return any(one.get("rows") for one in (now, receipt.found)) and _rank(now) != _rank(receipt.found)
+
+    def _furthest(self, name: str, file: FileVersion, own: _Candidate | None) -> _Candidate | None:
+        if own and "removed" not in own.marker and file.is_unchanged_since(own.marker):
+            return own
+        origin_table = name.partition("#")[2]  # of a dead letter
+        candidates = [own] if own else []
+        for other in (*self._by_identity(file), *self._rotated_into(name, file)):
+            if other.id.partition("#")[2] == origin_table:
+                checked_marker(other.id, self._marks[other.id])
+                candidates.append(other)
+        file.hash_starts([one.marker for one in candidates])
+        for one in sorted(candidates, key=lambda one: _rank(one.marker), reverse=True):
+            if not file.starts_with(one.marker) or ("is_copy" in one.marker and not file.equals(one.marker)):
+                continue
+            if one.must_have_left and self._is_still_there(one):
+                continue
+            if not self.rotated_files.has_successor(Path(path_in(one.id)), one.marker, file):
+                return one
+        return None
+
+    def _is_still_there(self, candidate: _Candidate) -> bool:
+        if not os.path.isfile(path := Path(path_in(candidate.id))):
+            return False
+        if not os.access(path, os.R_OK):
+            return True
+        file, marker = FileVersion(path), candidate.marker
+        return file.starts_with(marker) and not self.rotated_files.has_successor(path, marker, file)
+
+    def _by_identity(self, file: FileVersion) -> Iterator[_Candidate]:
+        return (one for one in self._by_inode.get(file.status["inode"], ()) if file.is_same_file(one.marker))
+
+    def _rotated_into(self, own_id: str, file: FileVersion) -> Iterator[_Candidate]:
+        """The receipts of the files that rotation may have made this one from, or from this one."""
+        name = _name_in(own_id)
+
+        def under(*key: object, must_have_left: bool = False) -> Iterator[_Candidate]:
+            for other in self._by_name.get(key, ()):
+                for marker in files_in(self._marks[other].marker) if other != own_id else ():
+                    yield _Candidate(other, marker, must_have_left)
+
+        def older(candidates: Iterator[_Candidate]) -> Iterator[_Candidate]:
+            return (one for one in candidates if is_no_older(file.status, one.marker))
+
+        for one in under("path", name.folder, name.plain):  # compressed or unpacked where it was
+            if name.is_compressed or "is_copy" not in one.marker:
+                yield one
+        for original in name.originals:
+            yield from older(under("path", name.folder, original))
+        for original in name.originals + without_inner_stamp(name.plain):
+            yield from older(under("name", name.hive_folders, original, must_have_left=True))
+        if name.is_compressed and name.uncounted != name.plain:  # and given the next number
+            yield from older(under("counted", name.hive_folders, name.uncounted, must_have_left=True))
+        size, time = file.status["size"], file.status["modified_ns"]  # a move to another disk keeps both
+        yield from under("status", name.hive_folders, name.plain, size, time, must_have_left=True)
+        for copy in under("copy of", name.folder, name.plain):  # which was loaded ahead of its original
+            if not name.is_compressed and "is_copy" not in copy.marker and may_be_copy_of(copy.marker, file):
+                yield copy
+
+    def _of_files(self) -> Iterator[tuple[str, Marker]]:
+        for name, mark in self._marks.items():
+            if name.startswith(FILE_PREFIX) and isinstance(mark.marker, dict):
+                yield name, mark.marker
+
+    @cached_property
+    def _by_inode(self) -> dict[int, list[_Candidate]]:
+        found = defaultdict(list)
+        for name, latest in self._of_files():
+            for marker in files_in(latest):
+                found[marker["inode"]].append(_Candidate(name, marker))
+        return found
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[object, ...], list[str]]:
+        """The IDs of files' receipts, under each key by which `_rotated_into` looks for them."""
+        found: dict[tuple[object, ...], list[str]] = defaultdict(list)
+        for id_, marker in self._of_files():
+            name = _name_in(id_)
+            found["path", name.folder, name.plain].append(id_)
+            found["name", name.hive_folders, name.plain].append(id_)
+            found[
+                "status", name.hive_folders, name.plain, marker.get("size"), marker.get("modified_ns")
+            ].append(id_)
+            if not name.is_compressed and name.uncounted != name.plain:
+                found["counted", name.hive_folders, name.uncounted].append(id_)
+            for original in name.originals:
+                found["copy of", name.folder, original].append(id_)
+        return found
+
+
+@lru_cache(2**14)  # every commit looks through all the receipts
+def _name_in(receipt_id: str) -> _Name:
+    folder, name = os.path.split(path_in(receipt_id))
+    hive_folders, plain = tuple(part for part in folder.split(os.sep) if "=" in part), uncompressed(name)
+    return _Name(
+        folder, hive_folders, plain, plain != name, without_last_stamp(plain), without_counter(plain)
+    )
+
+
+def _rank(marker: Marker) -> tuple[int, int, int]:
+    """Highest for the marker that has got furthest. Of two equal ones, only the newer knows of restored rows."""
+    removed = marker.get("removed", {})
+    return text_in(marker).size if marker else -1, -removed.get(ALL_PARTITIONS, -1), -len(removed)

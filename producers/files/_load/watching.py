@@ -1,0 +1,128 @@
+"""The finished files of a folder.
+
+Invariant: only a listing decides; file events just end the wait early. So a lost event delays a file, and
+never loses it. Which files a table has taken is not kept here, but in its receipts.
+"""
+
+import os
+import re
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from producers._ingest.sources import name_order
+from producers.files._load.writers import open_for_writing
+from queue_tables import InvalidArgumentError, StorageError
+from queue_tables.storage.watching import watch
+
+_POLL_SECONDS = 1.0
+_UNFINISHED_STARTS = (".", "_", "~")
+_UNFINISHED_ENDS = (
+    ".tmp",
+    ".temp",
+    ".part",
+    ".partial",
+    ".filepart",
+    ".crdownload",
+    ".download",
+    ".swp",
+    "~",
+)
+_NOT_DATA = re.compile(r"(?i)readme(\.txt|\.rst)?|thumbs\.db|desktop\.ini|.*\.(md|md5|sha\d+|crc)")
+
+
+class _State(NamedTuple):
+    modified_ns: int
+    changed_ns: int
+    size_bytes: int
+
+
+class Inbox:
+    def __init__(
+        self, folder: str | os.PathLike[str], settle_seconds: float, should_stop: Callable[[], bool]
+    ) -> None:
+        if not os.path.isdir(folder):
+            raise InvalidArgumentError(
+                f"Cannot watch {os.fspath(folder)}: it is not a folder. Check the path."
+            )
+        self._folder, self._settle_seconds, self._should_stop = Path(folder), settle_seconds, should_stop
+        self._changed = threading.Event()
+        self._unwatch: Callable[[], None] = lambda: None
+        self._seen: dict[str, tuple[_State, float]] = {}  # and since when, by our own clock
+        self._offered: dict[str, _State] = {}
+        self._ready: deque[str] = deque()
+
+    def __enter__(self) -> Self:
+        self._unwatch = watch(os.path.realpath(self._folder), self._on_file)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._unwatch()
+
+    def _on_file(self, name: str) -> None:
+        if not name.startswith("."):
+            self._changed.set()
+
+    def next_file(self) -> Path | None:
+        """Wait for a file that has not been offered as it is now, the oldest first. None once stopped."""
+        while not self._should_stop():
+            if not self._ready:
+                self._changed.clear()
+                wait_seconds = self._look()
+                if not self._ready:
+                    self._changed.wait(wait_seconds)
+            elif _state_of(self._folder / (name := self._ready.popleft())) == self._seen[name][0]:
+                self._offered[name] = self._seen[name][0]
+                return self._folder / name
+        return None
+
+    def offer_again(self, path: Path) -> None:
+        self._offered.pop(path.name, None)
+
+    def offer_all_again(self) -> None:
+        self._offered.clear()
+        self._ready.clear()
+
+    def _look(self) -> float:
+        """Queue the finished files, and return the seconds until it is worth looking again."""
+        try:
+            names = os.listdir(self._folder)
+        except OSError as error:
+            raise StorageError(f"Cannot list {self._folder}: {error.strerror}. Restore it.") from error
+        now, before, self._seen = time.monotonic(), self._seen, {}
+        for name in names:
+            is_temporary = name.startswith(_UNFINISHED_STARTS) or name.lower().endswith(_UNFINISHED_ENDS)
+            if (
+                not is_temporary
+                and not _NOT_DATA.fullmatch(name)
+                and (state := _state_of(self._folder / name))
+            ):
+                self._seen[name] = (
+                    before[name] if name in before and before[name][0] == state else (state, now)
+                )
+        self._offered = {name: state for name, state in self._offered.items() if name in self._seen}
+        waits = {
+            name: since + self._settle_seconds - now
+            for name, (state, since) in self._seen.items()
+            if self._offered.get(name) != state
+        }
+        quiet = {os.path.realpath(self._folder / name): name for name, wait in waits.items() if wait <= 0}
+        finished = [quiet[path] for path in quiet.keys() - open_for_writing(quiet)]
+        self._ready.extend(
+            sorted(finished, key=lambda name: (self._seen[name][0].modified_ns, name_order(name)))
+        )
+        return min([_POLL_SECONDS, *(wait for wait in waits.values() if wait > 0)])
+
+
+def _state_of(path: Path) -> _State | None:
+    """None unless it is a file with something in it."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    is_filled = stat.S_ISREG(status.st_mode) and status.st_size
+    return _State(status.st_mtime_ns, status.st_ctime_ns, status.st_size) if is_filled else None

@@ -1,0 +1,1 @@
+"""Users' Parquet files, whose types are checked before their rows are read."""

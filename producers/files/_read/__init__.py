@@ -1,0 +1,1 @@
+"""Reading one input, in any format, as Arrow batches."""

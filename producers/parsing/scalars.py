@@ -1,0 +1,248 @@
+"""Parse a column of text into one type, in the one style that its values allow.
+
+Invariant: a style (day or month first, decimal point or comma) is ruled out only by a value that it cannot
+read. While two remain they must agree, or reading stops and asks for the flag.
+"""
+
+import base64
+import re
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from producers.parsing import numbers, times
+from producers.parsing.errors import AmbiguityError, BadValuesError, Lines, MisfitError, Notify, bad_value
+from producers.parsing.options import DATE_ORDERS, ReadOptions
+from producers.parsing.plain import plain_values
+from queue_tables import InvalidRecordError, UnsupportedFeatureError
+
+_HEXADECIMAL = re.compile(r"(?=.{20})(?:0x)?(?:[0-9a-f]++|[0-9A-F]++)")
+_TRUE = ("true", "t", "yes", "y", "1")
+_FALSE = ("false", "f", "no", "n", "0")
+
+
+def is_number(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_))
+
+
+def is_moment(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_date(type_) or pa.types.is_timestamp(type_))
+
+
+def is_text(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_string(type_) or pa.types.is_large_string(type_))
+
+
+def number_styles(delimiter: str, options: ReadOptions) -> list[str]:
+    if options.decimal_comma is not None:
+        return [numbers.COMMA if options.decimal_comma else numbers.POINT]
+    # Semicolons are the mark of a locale that writes 1.234 for a thousand and more.
+    return [numbers.POINT, numbers.COMMA if delimiter == ";" else numbers.COMMA_FRACTION]
+
+
+def line_of(value: pa.Scalar, texts: pa.Array, lines: Lines) -> int:
+    return int(lines[pc.index(texts, value).as_py()])
+
+
+def first_difference(one: pa.Array, other: pa.Array) -> int | None:
+    if one.equals(other):
+        return None
+    # Compared as text, so that NaN equals itself.
+    index = pc.index(pc.equal(one.cast(pa.string()), other.cast(pa.string())), False).as_py()
+    return None if index < 0 else int(index)
+
+
+def ambiguity(column: str, line: int, value: str, type_: pa.DataType) -> InvalidRecordError:
+    if is_moment(type_):
+        problem = "could have the day or the month first. Pass --date-order dmy or --date-order mdy."
+    else:
+        problem = (
+            "could have decimals or a thousands separator. "
+            "Pass --decimal-comma for 1.234,5 or --no-decimal-comma for 1,234.5."
+        )
+    return AmbiguityError(column, line, bad_value(column, line, value, problem).fault)
+
+
+def first_misfit(parse: Callable[[pa.Array], object], texts: pa.Array, error: MisfitError) -> tuple[int, str]:
+    """Find by halving the first value that `parse` refuses, given its `error` for all of them."""
+    good, bad = 0, len(texts)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            parse(texts[good:middle])
+            good = middle
+        except MisfitError:
+            bad = middle
+    try:
+        parse(texts[good:bad])
+    except MisfitError as exact:
+        error = exact
+    return good, str(error)
+
+
+def _all_misfits(parse: Callable[[pa.Array], object], texts: pa.Array, start: int = 0) -> dict[int, str]:
+    try:
+        parse(texts)
+    except MisfitError as error:
+        if len(texts) == 1:
+            return {start: str(error)}
+        step = 1 if len(texts) <= 8 else len(texts) // 4
+        parts = (_all_misfits(parse, texts[at : at + step], start + at) for at in range(0, len(texts), step))
+        return {index: problem for part in parts for index, problem in part.items()}
+    return {}
+
+
+class ScalarParser:
+    """Parses the columns of one input, remembering the styles that each has left.
+
+    A number that loses something, such as 007, is announced. In a `guarded` column it is refused.
+    """
+
+    def __init__(self, options: ReadOptions, number_styles: list[str], notify: Notify | None = None) -> None:
+        self.options = options
+        self.settled: dict[str, list[str]] = {}
+        self.guarded: frozenset[str] = frozenset()
+        self._number_styles, self._notify = number_styles, notify
+
+    @property
+    def has_guessed_date_order(self) -> bool:
+        return any([order] in self.settled.values() for order in DATE_ORDERS)
+
+    def styles(self, type_: pa.DataType) -> list[str]:
+        if is_moment(type_):
+            return [self.options.date_order] if self.options.date_order else list(DATE_ORDERS)
+        return self._number_styles if is_number(type_) else [numbers.PLAIN]
+
+    def parse(self, texts: pa.Array, type_: pa.DataType, column: str, lines: Lines) -> pa.Array:
+        if is_text(type_):
+            return texts.cast(type_)
+        if texts.null_count == len(texts):
+            return pa.nulls(len(texts), type_)
+        encoded = texts.dictionary_encode()
+        distinct = encoded.dictionary
+        readings, errors = {}, {}
+        for style in self.settled.get(column) or self.styles(type_):
+            try:
+                readings[style] = self._reader(type_, style, column)(distinct)
+            except MisfitError as error:
+                errors[style] = error
+        if not readings:
+            index, problem = max(
+                first_misfit(self._reader(type_, style, column), distinct, error)
+                for style, error in errors.items()
+            )
+            value = distinct[index]
+            first = bad_value(
+                column, line_of(value, texts, lines), value.as_py(), self._advice(problem, value)
+            )
+            raise BadValuesError(first, lines, partial(self._faults, encoded, type_, column, lines))
+        self.settled[column] = list(readings)
+        values, *others = readings.values()
+        if others and (differing := first_difference(values, others[0])) is not None:
+            value = distinct[differing]
+            raise ambiguity(column, line_of(value, texts, lines), value.as_py(), type_)
+        if self._notify and is_number(type_) and (loss := numbers.loss_in(distinct, type_, min(readings))):
+            self._notify(f"Column {column!r} is {type_}, so {loss} are not kept.")
+        return values.take(encoded.indices)
+
+    def plain(self, texts: pa.Array, type_: pa.DataType, column: str) -> pa.Array | None:
+        """What `parse` would give, if there is a quick way to it."""
+        return plain_values(texts, type_, self.settled.get(column) or self.styles(type_))
+
+    def parse_as(self, texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
+        """Parse texts that hold no nulls, or raise `MisfitError`."""
+        if pa.types.is_integer(type_):
+            return numbers.parse_integers(texts, type_, style)
+        if pa.types.is_floating(type_):
+            return numbers.parse_floats(texts, type_, style)
+        if pa.types.is_decimal(type_):
+            return numbers.parse_decimals(texts, type_, style)
+        if is_moment(type_):
+            return times.parse_moments(texts, type_, style, self.options)
+        if pa.types.is_time(type_):
+            return times.parse_times(texts, type_)
+        if pa.types.is_boolean(type_):
+            return _parse_booleans(texts)
+        if pa.types.is_binary(type_) or pa.types.is_large_binary(type_):
+            return _parse_base64(texts, type_)
+        raise UnsupportedFeatureError(f"A column of type {type_} cannot be read from text. Use Parquet.")
+
+    def _reader(self, type_: pa.DataType, style: str, column: str) -> Callable[[pa.Array], pa.Array]:
+        is_guarded = is_number(type_) and any(
+            f"{column}.".startswith((f"{name}.", f"{name}[")) for name in self.guarded
+        )
+
+        def read(texts: pa.Array) -> pa.Array:
+            values = self.parse_as(texts, type_, style)
+            if is_guarded and (loss := numbers.loss_in(texts, type_, style)):
+                raise MisfitError(
+                    f"would be changed: earlier rows made the column {type_}, which does not keep {loss}. "
+                    "To keep them, create the table with a text column. To store the number, pass --as-numbers"
+                )
+            return values
+
+        return read
+
+    def _faults(
+        self, encoded: pa.DictionaryArray, type_: pa.DataType, column: str, lines: Lines
+    ) -> dict[int, InvalidRecordError]:
+        """Every value that the best style refuses. Where each style has values of its own, none is best."""
+        distinct = encoded.dictionary
+        parsers = {
+            style: self._reader(type_, style, column)
+            for style in self.settled.get(column) or self.styles(type_)
+        }
+        best, *others = sorted(parsers, key=lambda style: len(_all_misfits(parsers[style], distinct[:32])))
+        misfits, self.settled[column] = _all_misfits(parsers[best], distinct), [best]
+        for style in others:
+            refused = list(misfits)
+            again = _all_misfits(parsers[style], distinct.take(refused))
+            still = {refused[at]: problem for at, problem in again.items()}
+            try:
+                if len(refused) < len(distinct):
+                    parsers[style](distinct.take(np.delete(np.arange(len(distinct)), refused)))
+            except MisfitError:
+                if contested := misfits.keys() - still.keys():
+                    row = pc.index(encoded.indices, min(contested)).as_py()
+                    raise ambiguity(column, lines[row], encoded[row].as_py(), type_) from None
+            else:
+                self.settled[column] = [best, style] if len(still) == len(misfits) else [style]
+                misfits = still
+        faults: dict[int, InvalidRecordError] = {}
+        for row in pc.indices_nonzero(pc.is_in(encoded.indices, pa.array(misfits, pa.int32()))).to_pylist():
+            value = distinct[index := encoded.indices[row].as_py()]
+            faults[row] = bad_value(column, lines[row], value.as_py(), self._advice(misfits[index], value))
+        return faults
+
+    def _advice(self, problem: str, value: pa.Scalar) -> str:
+        if problem.startswith("would be changed"):
+            return f"{problem}."
+        if self._number_styles == [numbers.PLAIN] or "--" in problem:
+            return f"{problem}. Correct the value."
+        if problem == "is not a number" and re.fullmatch(r"[+-]?[\d.,]+", value.as_py()):
+            problem += " in this column's style (see --decimal-comma)"
+        return f"{problem}. Correct the value, or name it with --null if it stands for none."
+
+
+def _parse_booleans(texts: pa.Array) -> pa.Array:
+    positions = pc.index_in(pc.ascii_lower(texts), pa.array(_TRUE + _FALSE))
+    if positions.null_count:
+        raise MisfitError("is not true or false")
+    return pc.less(positions, len(_TRUE))
+
+
+def _is_hexadecimal(text: str) -> bool:
+    """Databases export bytes so. It is valid base64 too, but that has this form only for zeros and repeats."""
+    return bool(_HEXADECIMAL.fullmatch(text)) and "AAAA" not in text and len(set(text)) > 4
+
+
+def _parse_base64(texts: pa.Array, type_: pa.DataType) -> pa.Array:
+    if any(map(_is_hexadecimal, values := texts.to_pylist())):
+        raise MisfitError("is hexadecimal, not base64")
+    try:
+        return pa.array([base64.b64decode(text, validate=True) for text in values], type_)
+    except ValueError:
+        raise MisfitError("is not base64") from None
