@@ -2,26 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
-from producers._ingest.dead_letters import check_dead_letter_name
 from producers._ingest.sources import Source, expand
-from producers._ingest.target import Create, Target
+from producers._ingest.target import Target
 from producers.files._load.commit import Overwrite
 from producers.files._load.receipt_search import Receipts
 from producers.files._load.receipts import Receipt
 from producers.files._load.run import Load, LoadResult
+from producers.files._load.settings import LoadSettings
 from producers.files._load.watching import Inbox
-from producers.files._read.reader import Progress
-from producers.parsing.errors import Notify
-from producers.parsing.options import ReadOptions, check_read_arguments
 from queue_tables import (
     AlreadyExistsError,
-    Catalog,
     FencedError,
     InvalidArgumentError,
     InvalidRecordError,
@@ -40,38 +33,8 @@ _FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError
 
 
 @dataclass(frozen=True)
-class FileLoader:
+class FileLoader(LoadSettings):
     """Stores CSV, TSV, JSON, JSON Lines and Parquet in the table called `table`. Its calls block."""
-
-    catalog: Catalog
-    table: str
-    _: KW_ONLY
-    read_options: ReadOptions = field(default_factory=ReadOptions)
-    dead_letter: str | None = None
-    """The name of a table for bad rows, which then no longer stop a load. It is created when needed."""
-    add_columns: bool = False
-    """Give the table the columns that only the input has, instead of refusing them."""
-    schema: pa.Schema | None = None
-    """The columns of a missing table. By default they are inferred from all of the input."""
-    create: Create | None = None
-    """Makes a missing table from its name, columns and key (a file names none), as for `ChangeWriter`."""
-    on_progress: Progress | None = None
-    """Is told the bytes done, and the bytes in all if that is known."""
-    on_notice: Notify | None = None
-    """Is told of choices that you may want to overrule, and of files that are skipped."""
-    interruptible: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Is entered around each read and wait, but never a commit. A signal handler can safely raise in there."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.catalog, Catalog):
-            raise InvalidArgumentError(f"Expected a Catalog and a table's name, not {self.catalog!r:.80}.")
-        checked_name("table name", self.table)
-        check_read_arguments(self.read_options, self.schema)
-        check_flags(add_columns=self.add_columns)
-        check_functions(create=self.create, on_progress=self.on_progress, on_notice=self.on_notice)
-        check_required_functions(interruptible=self.interruptible)
-        if self.dead_letter is not None:
-            check_dead_letter_name(self.dead_letter, self.table)
 
     def load(
         self,

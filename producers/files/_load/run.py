@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 
@@ -20,6 +20,7 @@ from producers.files._load.commit import Entry, Overwrite, partitions_in
 from producers.files._load.dead_letters import DeadLetters
 from producers.files._load.receipt_search import Receipts
 from producers.files._load.receipts import Receipt
+from producers.files._load.settings import LoadSettings
 from producers.files._load.versions import FileVersion, path_in
 from producers.files._load.writers import refuse_half_written_lines
 from producers.files._read.bad_rows import BadRow, Sieve
@@ -27,9 +28,6 @@ from producers.files._read.reader import Input, format_named_by
 from producers.files._read.records import Columns, Records
 from producers.files._schemas import declarable
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
-
-if TYPE_CHECKING:
-    from producers.files._load.loader import FileLoader
 
 _INFER_WITHIN_SECONDS = 2.0
 
@@ -86,15 +84,15 @@ def _set_aside(receipt: Receipt, letters: DeadLetters, place: int, row: BadRow) 
 class Load:
     def __init__(
         self,
-        loader: "FileLoader",
+        settings: LoadSettings,
         *,
         again: bool,
         is_watching: bool = False,
         overwrite: Overwrite | None = None,
     ) -> None:
         self._overwrite = overwrite
-        self._loader, self._again, self._is_watching = loader, again, is_watching
-        self._target = Target(loader.catalog, loader.table, loader.create)
+        self._settings, self._again, self._is_watching = settings, again, is_watching
+        self._target = Target(settings.catalog, settings.table, settings.create)
         self._rows = self._bad_rows = self._earlier_rows = 0
         self._snapshot_id: int | None = None
         self._entry: Entry | None = None  # the commit under way
@@ -123,18 +121,18 @@ class Load:
                 with suppress(QueueTablesError):  # the failure that led here is the one to report
                     self._target.undo_creation()
             if self._bad_rows:
-                error.add_note(f"{self._bad_rows:,} bad row(s) went to {self._loader.dead_letter}.")
+                error.add_note(f"{self._bad_rows:,} bad row(s) went to {self._settings.dead_letter}.")
             raise
 
     def _run(self, sources: list[Path | BinaryIO], producer_id: str | None) -> LoadResult:
-        loader = self._loader
+        settings = self._settings
         self._sources = sources
         self._names_files |= len(sources) > 1
-        if loader.dead_letter is not None:
-            existing_dead_letter_table(loader.catalog, loader.dead_letter)
-        if not self._target.exists and loader.schema is not None:
-            self._target.fit(loader.schema)
-        with loader.interruptible():
+        if settings.dead_letter is not None:
+            existing_dead_letter_table(settings.catalog, settings.dead_letter)
+        if not self._target.exists and settings.schema is not None:
+            self._target.fit(settings.schema)
+        with settings.interruptible():
             parts = self._plan(sources, producer_id)
         self.receipts = [part.receipt for part in parts]
         self._earlier_rows = sum(part.receipt.rows_before for part in parts[:1] if not part.receipt.file)
@@ -173,16 +171,16 @@ class Load:
         return parts
 
     def _store(self, parts: list[_Part]) -> None:
-        schema, loader = self._target.schema, self._loader
+        schema, settings = self._target.schema, self._settings
         self._total_bytes = sum(part.size_bytes for part in parts)
         if file := parts[0].receipt.file:
             file.start_hashing()
-        sketch = self._sketch = Sketch(schema) if schema is None or loader.add_columns else None
-        wanted = Columns(schema, sketch, may_grow=loader.add_columns and not self._overwrite)
+        sketch = self._sketch = Sketch(schema) if schema is None or settings.add_columns else None
+        wanted = Columns(schema, sketch, may_grow=settings.add_columns and not self._overwrite)
         if sketch and parts[0].receipt.file and (schema is not None or len(parts) > 1):
             wanted = self._survey(parts, sketch)
         wanted = wanted._replace(guarded=self._guarded)
-        if len(parts) == 1 or loader.dead_letter is not None:
+        if len(parts) == 1 or settings.dead_letter is not None:
             for part in parts:
                 self._store_alone(part, wanted)
             return
@@ -194,14 +192,14 @@ class Load:
         """Settle the columns for all the files, and give them to the table."""
         self._passes, before = 2, self._target.schema
         for part in parts:
-            sieve = None if self._loader.dead_letter is None else Sieve(lambda *_: None)
-            with self._input(part, sieve) as input_, self._loader.interruptible():
+            sieve = None if self._settings.dead_letter is None else Sieve(lambda *_: None)
+            with self._input(part, sieve) as input_, self._settings.interruptible():
                 input_.survey(before, sketch)
         wanted = Columns(sketch.settle(self._notify), styles=sketch, guarded=self._guarded)
-        if before is not None and wanted.schema != before and self._loader.dead_letter is None:
+        if before is not None and wanted.schema != before and self._settings.dead_letter is None:
             self._passes = 3
             for part in parts:  # a bad row must not leave new columns behind
-                with self._input(part) as input_, self._loader.interruptible():
+                with self._input(part) as input_, self._settings.interruptible():
                     for _ in input_.open(wanted):
                         pass
         self._fit(wanted.schema)
@@ -213,12 +211,12 @@ class Load:
             yield from self._checked(entry, part, records.schema, self._batches(part, records))
 
     def _store_alone(self, part: _Part, wanted: Columns) -> None:
-        loader = self._loader
+        settings = self._settings
         with ExitStack() as stack:
             letters, sieve = None, None
-            if loader.dead_letter is not None:
+            if settings.dead_letter is not None:
                 letters = DeadLetters(
-                    loader.catalog, loader.dead_letter, part.receipt, stack, again=self._again
+                    settings.catalog, settings.dead_letter, part.receipt, stack, again=self._again
                 )
                 sieve = Sieve(partial(_set_aside, part.receipt, letters), self._check)
             records = self._open(stack.enter_context(self._input(part, sieve)), wanted)
@@ -238,13 +236,13 @@ class Load:
                 self._commit(entry, then_bad_rows(self._checked(entry, part, schema, some)), [part])
 
     def _open(self, input_: Input, wanted: Columns) -> Records:
-        with self._loader.interruptible():
+        with self._settings.interruptible():
             return input_.open(wanted, _INFER_WITHIN_SECONDS)
 
     def _batches(self, part: _Part, records: Records) -> Iterator[pa.RecordBatch]:
         batches = part.receipt.new_rows(records, lambda batch: partitions_in(self._target.table, batch))
         while True:
-            with self._loader.interruptible():
+            with self._settings.interruptible():
                 batch = next(batches, None)
             if batch is None:
                 break
@@ -271,7 +269,7 @@ class Load:
             pass
 
     def _fit(self, schema: pa.Schema) -> None:
-        if not self._target.exists or self._loader.add_columns:
+        if not self._target.exists or self._settings.add_columns:
             self._check_is_data()
             for column in self._target.fit(declarable(schema)):
                 self._notify(f"Column {column.name!r} is added to the table, as {column.type}.")
@@ -285,7 +283,7 @@ class Load:
                 f"{self._sources[0] if self._names_files else 'The input'} has no rows to infer its columns' "
                 "types from. Load a file with rows first, or give the table these columns."
             )
-        is_declared = self._loader.read_options.format or format_named_by(self._sources[0])
+        is_declared = self._settings.read_options.format or format_named_by(self._sources[0])
         if self._is_watching and self._sketch.may_be_prose and not is_declared:
             raise InvalidArgumentError(
                 f"{self._sources[0]} is one column of text, and may be a note. If it is data, pass --format csv."
@@ -311,9 +309,9 @@ class Load:
             with ExitStack() as cleanup:
                 yield Input(
                     part.source,
-                    self._loader.read_options,
+                    self._settings.read_options,
                     cleanup,
-                    self._loader.on_progress and self._progress_in(part),
+                    self._settings.on_progress and self._progress_in(part),
                     lambda notice: self._notify(prefix + notice),
                     sieve,
                 )
@@ -327,12 +325,12 @@ class Load:
         def report(done: int, total: int | None) -> None:
             if part.receipt.file:
                 done, total = (self._done_bytes + done) // self._passes, self._total_bytes
-            if self._loader.on_progress:
-                self._loader.on_progress(done, total)
+            if self._settings.on_progress:
+                self._settings.on_progress(done, total)
 
         return report
 
     def _notify(self, notice: str) -> None:
-        if self._loader.on_notice and notice not in self._notices:
+        if self._settings.on_notice and notice not in self._notices:
             self._notices.add(notice)
-            self._loader.on_notice(notice)
+            self._settings.on_notice(notice)
