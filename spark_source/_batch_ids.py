@@ -15,8 +15,6 @@ from queue_tables.core.metadata.documents import decode_document, encode_documen
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.engine import TableStore
 
-QUERY_ID_PROPERTY = "sql.streaming.queryId"  # it lasts as long as the checkpoint, and so as its batch ids
-
 _MARKER_VERSION = 1
 _EMPTY_BATCHES_FOLDER = "queue/spark"
 

@@ -1,15 +1,16 @@
-"""Running our functions on Spark's executors, with or without pandas, and under Spark Connect too."""
+"""Running our functions on Spark's executors, under Spark Connect too."""
 
 import gc
-import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
+from queue_tables import MissingDependencyError
 from spark_source._noise import without_pandas_warning
+from spark_source._spark_internals import is_reused_worker
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -22,8 +23,8 @@ Batches = Iterator[pa.RecordBatch]
 
 @cache
 def settle_worker() -> None:
-    """Spark collects garbage after each task, and walking all that is imported costs more than a small task."""
-    if os.environ.get("SPARK_REUSE_WORKER"):  # only in its workers
+    """Exempt a worker's imports from garbage collection, which Spark runs after each task at a high cost."""
+    if is_reused_worker():
         gc.collect()
         gc.freeze()
 
@@ -42,20 +43,8 @@ def map_batches(
     try:
         with without_pandas_warning():
             return plain.mapInArrow(with_names, schema)
-    except ImportError:
-        return _map_without_pandas(plain, with_names, schema)
-
-
-def _map_without_pandas(
-    frame: Any, function: Callable[[Batches], Batches], schema: "StructType"
-) -> "DataFrame":
-    """What `mapInArrow` does after it has asked for pandas, which it never uses."""
-    from pyspark.sql import DataFrame  # PySpark is optional
-    from pyspark.sql.udf import UserDefinedFunction
-    from pyspark.util import PythonEvalType
-
-    udf = UserDefinedFunction(function, schema, evalType=PythonEvalType.SQL_MAP_ARROW_ITER_UDF)
-    return DataFrame(frame._jdf.mapInArrow(udf(*frame.columns)._jc, False, None), frame.sparkSession)
+    except ImportError as error:  # PySpark asks for pandas here, though it uses none
+        raise MissingDependencyError.for_extra("Running a job on Spark", "spark", error) from error
 
 
 def reduce_tasks(frame: "DataFrame", function: Callable[[Batches], R]) -> list[R]:

@@ -17,6 +17,7 @@ from queue_tables.keyed.locator import Locator
 from spark_source._destination import check_joinable
 from spark_source._executors import Batches, map_batches
 from spark_source._handle import TableHandle
+from spark_source._spark_internals import arrow_schema
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -40,7 +41,7 @@ def lookup_join(
     """
     from pyspark.sql.types import IntegerType, StructField, StructType  # PySpark is optional
 
-    from spark_source._types import arrow_schema, spark_schema
+    from spark_source._types import spark_schema
 
     definition = store_of(table).schemas.refresh()
     on = on if on is None or isinstance(on, str | Mapping) else list(on)

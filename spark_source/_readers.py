@@ -35,7 +35,8 @@ from spark_source._packing import Work, pack
 from spark_source._planning import batch_end, latest_offsets, stream_spans
 from spark_source._progress import Progress
 from spark_source._selection import Selection
-from spark_source._types import arrow_schema, check_same_types, spark_batches
+from spark_source._spark_internals import arrow_schema
+from spark_source._types import check_same_types, spark_batches
 
 _REMOTE_POLL_SECONDS = 0.25
 

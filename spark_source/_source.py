@@ -17,8 +17,9 @@ from spark_source._options import BATCH_READ, BATCH_WRITE, STREAM_READ, STREAM_W
 from spark_source._readers import BatchReader, StreamReader
 from spark_source._selection import Selection
 from spark_source._sink import Plan, Sink
+from spark_source._spark_internals import arrow_schema
 from spark_source._system import SystemReader, system_table
-from spark_source._types import arrow_schema, spark_schema
+from spark_source._types import spark_schema
 from spark_source._writers import BatchWriter, StreamWriter
 
 

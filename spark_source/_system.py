@@ -8,7 +8,8 @@ from pyspark.sql.types import StructType
 
 from queue_tables.engine import checked_columns
 from spark_source._handle import TableHandle
-from spark_source._types import arrow_schema, check_same_types, spark_batches
+from spark_source._spark_internals import arrow_schema
+from spark_source._types import check_same_types, spark_batches
 
 
 def system_table(handle: TableHandle, name: str) -> pa.Table:

@@ -1,16 +1,28 @@
-"""Between a table's Arrow schema and Spark's."""
+"""A table's types and rows as Spark takes them."""
 
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 from pyspark.sql import types
-from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 
 from queue_tables import InvalidArgumentError
 
 _SMALL_BATCH_ROWS = 4096
 _SMALL_BATCH_BYTES = 4 * 2**20
 _LARGEST_BATCH_ROWS = 65_536
+_PLAIN_TYPES: dict[pa.DataType, types.DataType] = {
+    pa.null(): types.NullType(),
+    pa.bool_(): types.BooleanType(),
+    pa.int8(): types.ByteType(),
+    pa.int16(): types.ShortType(),
+    pa.int32(): types.IntegerType(),
+    pa.int64(): types.LongType(),
+    pa.float32(): types.FloatType(),
+    pa.float64(): types.DoubleType(),
+    pa.string(): types.StringType(),
+    pa.binary(): types.BinaryType(),
+    pa.date32(): types.DateType(),
+}
 
 
 def spark_schema(fields: Iterable[pa.Field]) -> types.StructType:
@@ -28,17 +40,13 @@ def _spark_type(kind: pa.DataType) -> types.DataType:
         )
     if pa.types.is_list(kind):
         return types.ArrayType(_spark_type(kind.value_type), kind.value_field.nullable)
-    return types.TimeType() if pa.types.is_time(kind) else from_arrow_type(kind, prefer_timestamp_ntz=True)
-
-
-def arrow_schema(schema: types.StructType) -> pa.Schema:
-    """Exactly what Spark expects of a source's batches."""
-    try:
-        return to_arrow_schema(schema, timezone="UTC")
-    except TypeError as error:
-        raise InvalidArgumentError(
-            f"A column has a type that no table can hold. Cast it first. {error}"
-        ) from None
+    if pa.types.is_decimal(kind):
+        return types.DecimalType(kind.precision, kind.scale)
+    if pa.types.is_timestamp(kind):
+        return types.TimestampType() if kind.tz else types.TimestampNTZType()
+    if pa.types.is_duration(kind):
+        return types.DayTimeIntervalType()
+    return types.TimeType() if pa.types.is_time(kind) else _PLAIN_TYPES[kind]
 
 
 def check_same_types(asked: types.StructType, stored: pa.Schema) -> None:

@@ -8,13 +8,12 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql.datasource import DataSourceArrowWriter, DataSourceStreamArrowWriter, WriterCommitMessage
 
-from queue_tables import InvalidArgumentError, NotFoundError, UnsupportedFeatureError
-from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
+from queue_tables import InvalidArgumentError, NotFoundError
+from spark_source._batch_ids import MicroBatch
 from spark_source._executors import settle_worker
 from spark_source._options import Options
 from spark_source._sink import Sink, TaskOutput
-
-_BATCH_ID_PROPERTY = "streaming.sql.batchId"
+from spark_source._spark_internals import batch_of_task
 
 Messages = Sequence[WriterCommitMessage | None]
 
@@ -53,16 +52,9 @@ class StreamWriter(DataSourceStreamArrowWriter):
             self._sink = open_sink(False)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
-        task = TaskContext.get()
-        query_id = task.getLocalProperty(QUERY_ID_PROPERTY) if task else None
-        if task is None or not query_id:
-            raise UnsupportedFeatureError(
-                "This Spark does not tell its tasks the query's id, so a replayed batch could be stored twice. "
-                "Use `spark_source.foreach_batch` with a `query_id`."
-            )
-        is_first = task.getLocalProperty(_BATCH_ID_PROPERTY) == "0"
-        sink = self._sink_for(is_first=is_first)
-        if is_first and (former := sink.columns.former):
+        query_id, batch_id = batch_of_task(TaskContext.get())
+        sink = self._sink_for(is_first=batch_id == 0)
+        if batch_id == 0 and (former := sink.columns.former):
             raise InvalidArgumentError(
                 f"Table {sink.handle.store.name} has dropped or renamed {', '.join(map(repr, former))}, and "
                 "nothing was written. A new query must use the present columns."

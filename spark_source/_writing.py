@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import TableStore, checked_name
 from queue_tables.keyed.ahead import by_target
-from spark_source._batch_ids import QUERY_ID_PROPERTY, MicroBatch
+from spark_source._batch_ids import MicroBatch
 from spark_source._destination import prepare_sink
 from spark_source._executors import reduce_tasks, run_tasks
 from spark_source._handle import TableHandle
 from spark_source._sink import Overwrite, Plan, together
+from spark_source._spark_internals import arrow_schema, running_query_id, running_run_id
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql import DataFrame
 
 _ROWS_WORTH_A_JOB = 50_000  # the driver numbers fewer records sooner than Spark starts the tasks
-_RUN_ID_PROPERTY = "spark.jobGroup.id"  # a streaming query sets it anew each time that it starts
 
 # For each table and query, the run and batch that this process last wrote.
 _last_written: dict[tuple[str, str], tuple[str | None, int]] = {}
@@ -63,10 +63,10 @@ def foreach_batch(
 
     def write_batch(frame: "DataFrame", batch_id: int) -> None:
         spark, store = frame.sparkSession, handle.store
-        batch = MicroBatch(query_id or _running_query_id(spark), batch_id)
+        batch = MicroBatch(query_id or running_query_id(spark), batch_id)
         if query_id is not None:
             _check_same_checkpoint(store, batch)
-        key, run_id = (handle.identity, batch.query_id), _local_property(spark, _RUN_ID_PROPERTY)
+        key, run_id = (handle.identity, batch.query_id), running_run_id(spark)
         if run_id is not None and _last_written.get(key) == (run_id, batch_id):
             raise InvalidArgumentError(
                 f"This batch has been written to {store.name} already, so these rows would pass for a replay. "
@@ -87,8 +87,6 @@ def foreach_batch(
 def _store(
     frame: "DataFrame", handle: TableHandle, oldest_schema_id: int, plan: Plan, batch: MicroBatch | None
 ) -> None:
-    from spark_source._types import arrow_schema  # PySpark is optional
-
     if frame.isStreaming:
         raise InvalidArgumentError("This DataFrame is a stream. Use `writeStream`, or `foreach_batch`.")
     sink = prepare_sink(handle, oldest_schema_id, arrow_schema(frame.schema), plan)
@@ -103,20 +101,6 @@ def _store(
             raise
         whole = whole._replace(numbered=numbered)
     sink.commit([whole], batch)
-
-
-def _local_property(spark: "SparkSession", key: str) -> str | None:
-    context = getattr(spark, "sparkContext", None)  # Spark Connect has none
-    return None if context is None else context.getLocalProperty(key)
-
-
-def _running_query_id(spark: "SparkSession") -> str:
-    query_id = _local_property(spark, QUERY_ID_PROPERTY)
-    if not query_id:
-        raise InvalidArgumentError(
-            "Spark does not say which streaming query this batch belongs to. Pass `query_id` to `foreach_batch`."
-        )
-    return query_id
 
 
 def _check_same_checkpoint(store: TableStore, batch: MicroBatch) -> None:

@@ -1,9 +1,11 @@
 """Primary-key tables on a real Spark."""
 
+import sys
+
 import pytest
 
 import spark_source
-from queue_tables import InvalidArgumentError
+from queue_tables import InvalidArgumentError, MissingDependencyError
 from spark_source import _writing
 from tests.spark_source.driving import FORMAT, drain, forget_last_commit, read_stream
 from tests.spark_source.keyed import clean_up, keyed, numbered_by_the_commit, put, stored
@@ -90,17 +92,20 @@ def test_a_lookup_join_gives_each_bucket_to_one_task(spark, catalog):
     assert (len(pairs), {task for _, task in pairs}) == (table.buckets, {0, 1})
 
 
-def test_a_lookup_join_needs_no_pandas_and_follows_new_commits(spark, catalog, monkeypatch):
-    def no_pandas(*_):
-        raise ImportError("pandas")
-
+def test_a_lookup_join_follows_new_commits(spark, catalog):
     table = catalog.create_table("t", {"id": int, "n": int}, primary_key="id")
-    frame = spark.range(3)
-    monkeypatch.setattr(type(frame), "mapInArrow", no_pandas)
-    joined = spark_source.lookup_join(frame, table, how="inner")
+    joined = spark_source.lookup_join(spark.range(3), table, how="inner")
     table.write(put([1], 7))
 
     assert [tuple(row) for row in joined.collect()] == [(1, 7)]
+
+
+def test_without_pandas_a_job_says_how_to_get_it(spark, catalog, monkeypatch):
+    table = keyed(catalog)
+    monkeypatch.setitem(sys.modules, "pandas", None)
+
+    with pytest.raises(MissingDependencyError, match=r"pip install 'queue-tables\[spark\]'"):
+        spark_source.write(spark.range(3), table)
 
 
 def test_a_lookup_join_that_cannot_work_is_refused_before_any_task(spark, catalog, events):

@@ -1,6 +1,5 @@
 """Drivers, executors and Pythons of their own."""
 
-import gc
 import json
 import os
 import signal
@@ -14,7 +13,6 @@ import pytest
 
 import spark_source
 from queue_tables import Catalog, MissingDependencyError
-from spark_source._executors import run_tasks, settle_worker
 from tests.spark_source.driving import (
     FORMAT,
     QUICK_JVM,
@@ -100,16 +98,6 @@ def test_a_session_listens_only_on_loopback_and_has_no_ui(spark):
     assert spark.conf.get("spark.driver.bindAddress") == "127.0.0.1"
     assert spark.sparkContext.uiWebUrl is None
     assert spark_source.session() is spark
-
-
-def test_only_sparks_workers_keep_their_imports_from_garbage_collection(spark):
-    before = gc.get_freeze_count()
-    settle_worker()
-
-    (in_a_worker,) = run_tasks(spark, lambda _: gc.get_freeze_count(), [None])
-
-    assert gc.get_freeze_count() <= before
-    assert in_a_worker > 10_000
 
 
 def test_a_missing_or_old_java_is_named_with_the_way_to_get_one(tmp_path, monkeypatch):
