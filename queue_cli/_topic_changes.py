@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from consumers import Batch, Consumer
 from producers.cdc import ChangeWriter
-from producers.cdc._events.merge import Merge, Offsets, missing_start
+from producers.cdc._events.merge import Offsets, PartitionMerge, missing_start
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import plain_rows, store_of, to_json
@@ -47,7 +47,7 @@ class TopicReader:
         self._identity = topic.options.get("queue.table-id")
         stored = writer.position if isinstance(writer.position, dict) else {}
         self._stored = stored.get("offsets", {}) if stored.get("topic") == self._identity else {}
-        self._merge = Merge(writer, "bucket")
+        self._merge = PartitionMerge(writer, "bucket")
         if _has_kafka_columns(topic.schema):
             self._merge.allow_rereading()
         self._may_be_unordered = not self._stored and _was_rescaled(topic)

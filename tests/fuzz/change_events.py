@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 
 from producers.cdc import BadChangeError, ChangeWriter, apply_files
-from producers.cdc._model.row_schemas import BadValueError, Stored
+from producers.cdc._model.row_schemas import BadValueError, ColumnTypes
 from queue_tables import Catalog, QueueTablesError
 from tests.fuzz.inputs import damaged_bytes, damaged_json, damaged_text, odd_value, outcome
 from tests.producers.cdc.events.messages import canal, debezium, enveloped, maxwell
@@ -124,7 +124,7 @@ def _read_replication(random):
     for entry in outcome(entries_of, messages) or ():
         for change in entry.changes:
             with suppress(BadValueError):
-                change.shape.arrays([change.row], Stored(None))
+                change.row_schema.arrays([change.row], ColumnTypes(None))
 
 
 def try_one(random):

@@ -5,7 +5,7 @@ Invariant: a column is only ever added or widened, so doing it again after a cra
 
 import pyarrow as pa
 
-from producers.cdc._model.row_schemas import MAX_DIGITS, Stored
+from producers.cdc._model.row_schemas import MAX_DIGITS, ColumnTypes
 from queue_tables import Table
 
 _INTEGER_DIGITS = {8: 3, 16: 5, 32: 10, 64: 19}
@@ -33,9 +33,9 @@ def common_type(stored: pa.DataType, given: pa.DataType) -> pa.DataType | None:
     return None
 
 
-def grow(table: Table, wanted: Stored) -> list[str]:
+def grow(table: Table, wanted: ColumnTypes) -> list[str]:
     """Add and widen columns, and say what was done."""
-    stored, done = Stored(table), []
+    stored, done = ColumnTypes(table), []
     for name, kind in wanted.items():
         if name not in stored:
             table.add_column(name, kind)

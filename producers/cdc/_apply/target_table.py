@@ -16,8 +16,8 @@ import pyarrow as pa
 from producers._ingest.target import Create
 from producers.cdc._apply.evolution import common_type, grow
 from producers.cdc._model.errors import BadChangeError
-from producers.cdc._model.pending import DELETE, Pending, Run
-from producers.cdc._model.row_schemas import BadValueError, Stored, same_but_for_case
+from producers.cdc._model.pending import DELETE, PendingChanges, RowRun
+from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, same_but_for_case
 from queue_tables import (
     Catalog,
     FencedError,
@@ -39,7 +39,7 @@ _MARKER_VERSION = 1
 _NOT_IN_NAMES = re.compile(r"[\0\ud800-\udfff]")
 
 
-class Mirror:
+class TargetTable:
     """A missing table is made by `create`, from the first rows' columns and `key`."""
 
     def __init__(
@@ -83,12 +83,12 @@ class Mirror:
             self._writer.claim(CommitDeadline(self._writer.store))
         return self.stored_marker()
 
-    def conform(self, runs: Sequence[Run], origins: Sequence[object] = ()) -> pa.Table:
+    def conform(self, runs: Sequence[RowRun], origins: Sequence[object] = ()) -> pa.Table:
         """The rows in the table's columns, after creating or growing the table to hold them."""
-        types, pieces, start = Stored(self.table), [], 0
+        types, pieces, start = ColumnTypes(self.table), [], 0
         try:
-            for shape, rows in runs:
-                pieces.append((start, len(rows), self._fitted(shape.arrays(rows, types), types)))
+            for row_schema, rows in runs:
+                pieces.append((start, len(rows), self._fitted(row_schema.arrays(rows, types), types)))
                 start += len(rows)
             tables = []
             for start, count, arrays in pieces:  # noqa: B007 (the handler below uses `start`)
@@ -109,7 +109,7 @@ class Mirror:
                 self._notify(step)
         return pa.concat_tables(tables)
 
-    def rows_of(self, pending: Pending) -> pa.Table:
+    def rows_of(self, pending: PendingChanges) -> pa.Table:
         rows = self.conform(pending.runs, pending.origins)
         return rows.append_column(KIND_COLUMN, pa.array(pending.kinds, pa.string()))
 

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from producers.cdc._model.errors import BadChangeError
-from producers.cdc._model.pending import Run
-from producers.cdc._model.row_schemas import Row, TypedShape
+from producers.cdc._model.pending import RowRun
+from producers.cdc._model.row_schemas import Row, TypedSchema
 
 _REMEDY = "Correct the row in the source, and run the sync again."
 
 
-def misfits_in(runs: Sequence[Run]) -> Iterator[tuple[int, Row, str]]:
+def type_errors_in(runs: Sequence[RowRun]) -> Iterator[tuple[int, Row, str]]:
     """The index, the row and the problem, for each value that its own column's type cannot hold."""
     start = 0
-    for shape, rows in runs:
-        if isinstance(shape, TypedShape):
-            for name, column in shape.columns.items():
-                for index, problem in column.misfits(name, [row.get(name) for row in rows]):
+    for row_schema, rows in runs:
+        if isinstance(row_schema, TypedSchema):
+            for name, column in row_schema.columns.items():
+                for index, problem in column.type_errors(name, [row.get(name) for row in rows]):
                     yield start + index, rows[index], problem
         start += len(rows)
 

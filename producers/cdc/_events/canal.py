@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from producers.cdc._events.event import DDL, DROP, TRUNCATE, Event, Fields, no_row, unknown_operation
-from producers.cdc._events.untyped import UntypedShape
+from producers.cdc._events.event import DDL, DROP, TRUNCATE, Event, JsonFields, no_row, unknown_operation
+from producers.cdc._events.untyped import UntypedSchema
 from producers.cdc._model.errors import BadChangeError
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE
-from producers.cdc._model.row_schemas import Column, Shape, TypedShape
+from producers.cdc._model.row_schemas import RowSchema, SourceColumn, TypedSchema
 from producers.cdc._model.values import LOCAL_TIME, parse_date, parse_json, parse_local_time, to_decimal
 from producers.cdc._mysql.types import arrow_type, base_name
 
@@ -22,7 +22,7 @@ _DROPS_TEMPORARY = re.compile(r"\bDROP\s+(?:/\*!\d*\s*)?TEMPORARY\b", re.IGNOREC
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 
 
-class _Message(msgspec.Struct, gc=False):
+class _CanalMessage(msgspec.Struct, gc=False):
     type: Any
     data: Any = None
     old: Any = None
@@ -33,7 +33,7 @@ class _Message(msgspec.Struct, gc=False):
     pkNames: Any = None  # noqa: N815
 
 
-_FIELDS = Fields(_Message, "canal-json")
+_FIELDS = JsonFields(_CanalMessage, "canal-json")
 
 
 class Canal:
@@ -42,7 +42,7 @@ class Canal:
     def __init__(self) -> None:
         self._types: Any = None
         self._types_as_sent: Any = None
-        self._shape: Shape = UntypedShape()
+        self._row_schema: RowSchema = UntypedSchema()
 
     def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
         events: list[Event] = []
@@ -54,14 +54,14 @@ class Canal:
                 self._add_rows(events, message, kind, index)
             elif message.type == "TRUNCATE":
                 table = message.database, message.table
-                events.append(Event(self._shape, TRUNCATE, {}, index=index, table=table))
+                events.append(Event(self._row_schema, TRUNCATE, {}, index=index, table=table))
             elif message.data:  # DDL has none
                 raise unknown_operation(message.type, "type", _KINDS)
             elif message.type == "ERASE" and not _DROPS_TEMPORARY.search(str(message.sql)):
                 table = message.database, message.table
-                events.append(Event(self._shape, DROP, {}, index=index, table=table))
+                events.append(Event(self._row_schema, DROP, {}, index=index, table=table))
             elif message.sql and message.type in _DDL_TYPES:
-                events.append(Event(self._shape, DDL, {"sql": str(message.sql)}, index=index))
+                events.append(Event(self._row_schema, DDL, {"sql": str(message.sql)}, index=index))
         return events
 
     def decode_key(self, text: str) -> Event | None:
@@ -70,7 +70,7 @@ class Canal:
     def key_columns(self, text: str) -> tuple[str, ...]:
         return ()
 
-    def _add_rows(self, events: list[Event], message: _Message, kind: str, index: int) -> None:
+    def _add_rows(self, events: list[Event], message: _CanalMessage, kind: str, index: int) -> None:
         if message.mysqlType != self._types_as_sent:
             self._learn_types(message.mysqlType)
         rows, befores = message.data or message.old, message.old if kind == UPDATE else None
@@ -87,7 +87,7 @@ class Canal:
             if self._types and not row.keys() <= self._types.keys():  # Canal's own schema is behind
                 self._use_types(self._types | {name: "text" for name in row if name not in self._types})
             events.append(
-                Event(self._shape, kind, row, before, (), False, None, index, table, message.pkNames)
+                Event(self._row_schema, kind, row, before, (), False, None, index, table, message.pkNames)
             )
 
     def _learn_types(self, sent: msgspec.Raw) -> None:
@@ -98,25 +98,25 @@ class Canal:
 
     def _use_types(self, types: Any) -> None:
         columns = {name: _column(sql_type) for name, sql_type in (types or {}).items()}
-        self._types, self._shape = types, TypedShape(columns) if columns else UntypedShape()
+        self._types, self._row_schema = types, TypedSchema(columns) if columns else UntypedSchema()
 
 
-def _column(sql_type: str) -> Column:
+def _column(sql_type: str) -> SourceColumn:
     kind, name, types = arrow_type(sql_type), base_name(sql_type), pa.types
     if name in ("enum", "set") and (members := [one.replace("''", "'") for one in _MEMBER.findall(sql_type)]):
-        return Column(kind, partial(_enum_label if name == "enum" else _set_labels, members))
+        return SourceColumn(kind, partial(_enum_label if name == "enum" else _set_labels, members))
     if types.is_timestamp(kind):
         # Even a TIMESTAMP is in Canal's own zone, which it does not name.
-        return Column(LOCAL_TIME, parse_local_time)
+        return SourceColumn(LOCAL_TIME, parse_local_time)
     if types.is_integer(kind):
-        return Column(kind, lambda value: int(value) if isinstance(value, str) else value)
+        return SourceColumn(kind, lambda value: int(value) if isinstance(value, str) else value)
     if types.is_floating(kind):
-        return Column(kind, float)
+        return SourceColumn(kind, float)
     if types.is_decimal(kind):
-        return Column(kind, to_decimal)
+        return SourceColumn(kind, to_decimal)
     if types.is_binary(kind):
-        return Column(kind, lambda text: text.encode("latin-1"))
-    return Column(kind, parse_date if types.is_date(kind) else None)
+        return SourceColumn(kind, lambda text: text.encode("latin-1"))
+    return SourceColumn(kind, parse_date if types.is_date(kind) else None)
 
 
 def _enum_label(members: list[str], value: str) -> str:

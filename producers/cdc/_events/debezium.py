@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
-from producers.cdc._events.debezium_types import EnvelopeShape
+from producers.cdc._events.debezium_types import EnvelopeSchema
 from producers.cdc._events.decimal_text import DecimalText
-from producers.cdc._events.event import TRUNCATE, Event, Fields, members_of, no_row
-from producers.cdc._events.untyped import UntypedShape
+from producers.cdc._events.event import TRUNCATE, Event, JsonFields, members_of, no_row
+from producers.cdc._events.untyped import UntypedSchema
 from producers.cdc._model.errors import BadChangeError
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE
-from producers.cdc._model.row_schemas import Row, Shape
+from producers.cdc._model.row_schemas import Row, RowSchema
 from producers.cdc._model.values import parse_json
 
 _KINDS = {"c": INSERT, "r": INSERT, "u": UPDATE, "d": DELETE}
@@ -53,7 +53,7 @@ class _Source(msgspec.Struct, gc=False):
     pos: Any = None
 
 
-class _Message(msgspec.Struct, gc=False):
+class _DebeziumMessage(msgspec.Struct, gc=False):
     op: Any
     before: Any = None
     after: Any = None
@@ -61,29 +61,29 @@ class _Message(msgspec.Struct, gc=False):
     ts_ms: Any = None
 
 
-_FIELDS = Fields(_Message, "debezium-json")
+_FIELDS = JsonFields(_DebeziumMessage, "debezium-json")
 _NO_SOURCE = _Source()
 
 
 class Debezium:
     def __init__(self, decimal_encoding: str | None = None) -> None:
-        self._untyped: Shape = UntypedShape(DecimalText(decimal_encoding))
-        self._shapes: dict[str, Shape] = {}
+        self._untyped: RowSchema = UntypedSchema(DecimalText(decimal_encoding))
+        self._row_schemas: dict[str, RowSchema] = {}
         self._envelope, self.shared_characters = "", 0
-        self._enveloped_shape: Shape = self._untyped
+        self._enveloped_schema: RowSchema = self._untyped
         self._is_postgres = False  # as the last envelope said; a message key's does not
         self._deleted: tuple[Any, Row] | None = None  # the last event's LSN and row, if it was a delete
 
     def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
         events = []
-        for index, shape, message in self._opened(texts):
+        for index, row_schema, message in self._opened(texts):
             source, kind = message.source or _NO_SOURCE, _KINDS.get(message.op)
             table = source.db, source.schema, source.table
             if kind is None:
                 if message.op == "t":
                     events.append(
                         Event(
-                            shape,
+                            row_schema,
                             TRUNCATE,
                             {},
                             index=index,
@@ -114,16 +114,32 @@ class Debezium:
                 None if message.op == "r" else message.ts_ms
             )  # a snapshot has no place in the log's order
             events.append(
-                Event(shape, kind, row, before, (), is_partial, old_key, index, table, None, source, sent_ms)
+                Event(
+                    row_schema,
+                    kind,
+                    row,
+                    before,
+                    (),
+                    is_partial,
+                    old_key,
+                    index,
+                    table,
+                    None,
+                    source,
+                    sent_ms,
+                )
             )
         _take_out_placeholders(events)
         return events
 
     def decode_key(self, text: str) -> Event | None:
-        key, shape = parse_json(text), self._untyped
+        key, row_schema = parse_json(text), self._untyped
         if isinstance(key, dict) and key.keys() == {"schema", "payload"}:
-            key, shape = key["payload"], self._shape_of_row(key["schema"]) if key["schema"] else shape
-        return Event(shape, DELETE, key) if isinstance(key, dict) else None
+            key, row_schema = (
+                key["payload"],
+                self._schema_of_struct(key["schema"]) if key["schema"] else row_schema,
+            )
+        return Event(row_schema, DELETE, key) if isinstance(key, dict) else None
 
     def key_columns(self, text: str) -> tuple[str, ...]:
         members = members_of(text)
@@ -131,7 +147,7 @@ class Debezium:
             members = members_of(bytes(members["payload"]).decode())
         return tuple(members)
 
-    def _opened(self, texts: Iterable[tuple[int, str]]) -> Iterator[tuple[int, Shape, _Message]]:
+    def _opened(self, texts: Iterable[tuple[int, str]]) -> Iterator[tuple[int, RowSchema, _DebeziumMessage]]:
         """The schema is most of an event and seldom changes, so it is parsed only when it does."""
         read, shared = _FIELDS.decode, 0
         envelope, start = self._envelope, len(self._envelope)
@@ -139,44 +155,44 @@ class Debezium:
             try:
                 if start and text.startswith(envelope) and text[-1] == "}":
                     shared += start
-                    yield index, self._enveloped_shape, read(text[start:-1])
+                    yield index, self._enveloped_schema, read(text[start:-1])
                 else:
                     yield index, self._untyped, read(text)
             except msgspec.DecodeError:  # a new schema, no row, another layout, or damage
-                shape, payload = self._unwrapped(text)
+                row_schema, payload = self._unwrapped(text)
                 envelope, start = self._envelope, len(self._envelope)
                 if not _is_about_no_row(parse_json(payload)):
-                    yield index, shape, _FIELDS.read(payload)
+                    yield index, row_schema, _FIELDS.read(payload)
         self.shared_characters = shared
 
-    def _unwrapped(self, text: str) -> tuple[Shape, str]:
+    def _unwrapped(self, text: str) -> tuple[RowSchema, str]:
         """The event's shape, and its text without the envelope, which is remembered for the next events."""
         members = members_of(text)
         if "payload" not in members or "op" in members:
             return self._untyped, text
         schema = bytes(members.get("schema", b"null")).decode()
-        shape = self._shape(parse_json(schema))
+        row_schema = self._row_schema(parse_json(schema))
         if (start := _ENVELOPE_START.match(text)) and (
             payload := _PAYLOAD_START.match(text, start.end() + len(schema))
         ):
-            self._envelope, self._enveloped_shape = text[: payload.end()], shape
-        return shape, bytes(members["payload"]).decode()
+            self._envelope, self._enveloped_schema = text[: payload.end()], row_schema
+        return row_schema, bytes(members["payload"]).decode()
 
-    def _shape(self, schema: Any) -> Shape:
+    def _row_schema(self, schema: Any) -> RowSchema:
         fields = {field.get("field"): field for field in (schema or {}).get("fields", ())}
         row = fields.get("after") or fields.get("before")
         if row is None or row.get("type") != "struct":
             return self._untyped
         self._is_postgres = ".postgresql." in fields.get("source", {}).get("name", "")
-        return self._shape_of_row(row)
+        return self._schema_of_struct(row)
 
-    def _shape_of_row(self, struct: Any) -> Shape:
+    def _schema_of_struct(self, struct: Any) -> RowSchema:
         """Equal schemas give the same object, so that their rows are converted together."""
-        if (name := repr((struct["fields"], self._is_postgres))) not in self._shapes:
-            if len(self._shapes) >= _MAX_SCHEMAS:
-                self._shapes.clear()
-            self._shapes[name] = EnvelopeShape(struct, is_postgres=self._is_postgres)
-        return self._shapes[name]
+        if (name := repr((struct["fields"], self._is_postgres))) not in self._row_schemas:
+            if len(self._row_schemas) >= _MAX_SCHEMAS:
+                self._row_schemas.clear()
+            self._row_schemas[name] = EnvelopeSchema(struct, is_postgres=self._is_postgres)
+        return self._row_schemas[name]
 
 
 def may_be_half_of_a_move(event: Event) -> bool:
@@ -215,4 +231,4 @@ def _take_out_placeholders(events: list[Event]) -> None:
                 del before[name]
             unavailable = [name for name, value in row.items() if value in _PLACEHOLDERS]
             row.update({name: before.get(name) for name in unavailable})
-            event.gaps = [name for name in unavailable if row[name] is None]
+            event.omitted = [name for name in unavailable if row[name] is None]

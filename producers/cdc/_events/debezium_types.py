@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.cdc._model.row_schemas import MAX_DIGITS, Column, TypedShape
+from producers.cdc._model.row_schemas import MAX_DIGITS, SourceColumn, TypedSchema
 from producers.cdc._model.values import (
     INSTANT,
     LOCAL_TIME,
@@ -34,7 +34,7 @@ _ZERO_PARTS = re.compile(r"(?<=[A-Z])0[YMDHS]")
 _ITEMS_WITH_PLACEHOLDER = {"io.debezium.data.Uuid", "io.debezium.data.Json"}
 
 
-class EnvelopeShape(TypedShape):
+class EnvelopeSchema(TypedSchema):
     """The columns of an envelope's row.
 
     `unmarked` are those that Debezium may send as null, and not as its placeholder, if their value is large and
@@ -78,49 +78,49 @@ def _nanoseconds_text(ticks: int) -> str:
 
 
 _BY_TYPE = {
-    "boolean": Column(pa.bool_()),
-    "int8": Column(pa.int8()),
-    "int16": Column(pa.int16()),
-    "int32": Column(pa.int32()),
-    "int64": Column(pa.int64()),
-    "float": Column(pa.float32(), float),
-    "float32": Column(pa.float32(), float),
-    "double": Column(pa.float64(), float),
-    "float64": Column(pa.float64(), float),
-    "string": Column(pa.string()),
-    "bytes": Column(pa.binary(), from_base64),
+    "boolean": SourceColumn(pa.bool_()),
+    "int8": SourceColumn(pa.int8()),
+    "int16": SourceColumn(pa.int16()),
+    "int32": SourceColumn(pa.int32()),
+    "int64": SourceColumn(pa.int64()),
+    "float": SourceColumn(pa.float32(), float),
+    "float32": SourceColumn(pa.float32(), float),
+    "double": SourceColumn(pa.float64(), float),
+    "float64": SourceColumn(pa.float64(), float),
+    "string": SourceColumn(pa.string()),
+    "bytes": SourceColumn(pa.binary(), from_base64),
 }
 _BY_NAME = {
-    "io.debezium.time.Date": Column(pa.date32(), days_or_end),
-    "io.debezium.time.Year": Column(
+    "io.debezium.time.Date": SourceColumn(pa.date32(), days_or_end),
+    "io.debezium.time.Year": SourceColumn(
         pa.int32(), lambda year: 0 if year == 1900 else year
     ),  # as the log has 0000
-    "io.debezium.time.Interval": Column(pa.string(), _interval_text),
-    _DURATION: Column(pa.string(), _duration_text),
-    "io.debezium.time.Time": Column(pa.string(), partial(clock_text, digits=3)),
-    "io.debezium.time.MicroTime": Column(pa.string(), partial(clock_text, digits=6)),
-    "io.debezium.time.NanoTime": Column(pa.string(), partial(clock_text, digits=9)),
-    "io.debezium.time.Timestamp": Column(pa.timestamp("ms"), partial(ticks_or_end, "ms")),
-    "io.debezium.time.MicroTimestamp": Column(LOCAL_TIME, partial(ticks_or_end, "us")),
-    "io.debezium.time.NanoTimestamp": Column(pa.string(), _nanoseconds_text),
-    "io.debezium.time.ZonedTimestamp": Column(INSTANT, instant_or_end),
-    "io.debezium.data.VariableScaleDecimal": Column(
+    "io.debezium.time.Interval": SourceColumn(pa.string(), _interval_text),
+    _DURATION: SourceColumn(pa.string(), _duration_text),
+    "io.debezium.time.Time": SourceColumn(pa.string(), partial(clock_text, digits=3)),
+    "io.debezium.time.MicroTime": SourceColumn(pa.string(), partial(clock_text, digits=6)),
+    "io.debezium.time.NanoTime": SourceColumn(pa.string(), partial(clock_text, digits=9)),
+    "io.debezium.time.Timestamp": SourceColumn(pa.timestamp("ms"), partial(ticks_or_end, "ms")),
+    "io.debezium.time.MicroTimestamp": SourceColumn(LOCAL_TIME, partial(ticks_or_end, "us")),
+    "io.debezium.time.NanoTimestamp": SourceColumn(pa.string(), _nanoseconds_text),
+    "io.debezium.time.ZonedTimestamp": SourceColumn(INSTANT, instant_or_end),
+    "io.debezium.data.VariableScaleDecimal": SourceColumn(
         pa.string(), lambda pair: decimal_text(scaled_decimal(pair["scale"], pair["value"]))
     ),
-    "org.apache.kafka.connect.data.Date": Column(pa.date32(), days_or_end),
-    "org.apache.kafka.connect.data.Time": Column(pa.string(), partial(clock_text, digits=3)),
-    "org.apache.kafka.connect.data.Timestamp": Column(pa.timestamp("ms"), partial(ticks_or_end, "ms")),
+    "org.apache.kafka.connect.data.Date": SourceColumn(pa.date32(), days_or_end),
+    "org.apache.kafka.connect.data.Time": SourceColumn(pa.string(), partial(clock_text, digits=3)),
+    "org.apache.kafka.connect.data.Timestamp": SourceColumn(pa.timestamp("ms"), partial(ticks_or_end, "ms")),
 }
 
 
-def _columns_of(struct: Mapping[str, Any], is_postgres: bool) -> dict[str, Column]:
+def _columns_of(struct: Mapping[str, Any], is_postgres: bool) -> dict[str, SourceColumn]:
     columns = {field["field"]: _column(field, is_postgres) for field in struct["fields"]}
     if not all(isinstance(name, str) for name in columns):
         raise TypeError("a field's name is not text")
     return columns
 
 
-def _column(field: Mapping[str, Any], is_postgres: bool) -> Column:
+def _column(field: Mapping[str, Any], is_postgres: bool) -> SourceColumn:
     name, kind = field.get("name"), field["type"]
     if name in _BY_NAME:
         return _BY_NAME[name]
@@ -136,20 +136,22 @@ def _column(field: Mapping[str, Any], is_postgres: bool) -> Column:
         return _bits_column(field["parameters"], is_postgres)
     if kind == "array":
         item = _column(field["items"], is_postgres)
-        return Column(pa.list_(item.type), partial(_items, _reader(item)))
+        return SourceColumn(pa.list_(item.type), partial(_items, _reader(item)))
     if kind == "map":
         keys, values = _column(field["keys"], is_postgres), _column(field["values"], is_postgres)
-        return Column(pa.map_(keys.type, values.type), partial(_entries, _reader(keys), _reader(values)))
+        return SourceColumn(
+            pa.map_(keys.type, values.type), partial(_entries, _reader(keys), _reader(values))
+        )
     if kind == "struct":
         members = _columns_of(field, is_postgres)
         struct = pa.struct({member: column.type for member, column in members.items()})
-        return Column(
+        return SourceColumn(
             struct, lambda row: {one: _reader(column)(row.get(one)) for one, column in members.items()}
         )
     return _BY_TYPE[kind]
 
 
-def _bits_column(parameters: Mapping[str, Any], is_postgres: bool) -> Column:
+def _bits_column(parameters: Mapping[str, Any], is_postgres: bool) -> SourceColumn:
     """As a sync has them: digits from PostgreSQL, and a number from MySQL. The lowest byte is sent first."""
     length = int(parameters["length"])
 
@@ -157,12 +159,12 @@ def _bits_column(parameters: Mapping[str, Any], is_postgres: bool) -> Column:
         return int.from_bytes(from_base64(text), "little")
 
     if not is_postgres and length <= 64:
-        return Column(pa.decimal128(20, 0) if length == 64 else pa.int64(), number)
+        return SourceColumn(pa.decimal128(20, 0) if length == 64 else pa.int64(), number)
     is_varying = length >= _ANY_LENGTH or parameters.get("__debezium.source.column.type") == "VARBIT"
-    return Column(pa.string(), lambda text: f"{number(text):b}".zfill(0 if is_varying else length))
+    return SourceColumn(pa.string(), lambda text: f"{number(text):b}".zfill(0 if is_varying else length))
 
 
-def _reader(column: Column) -> Callable[[Any], Any]:
+def _reader(column: SourceColumn) -> Callable[[Any], Any]:
     return lambda value: value if value is None or column.parse is None else column.parse(value)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.cdc._model.row_schemas import Column, ExplainedError
+from producers.cdc._model.row_schemas import ExplainedError, SourceColumn
 from producers.cdc._model.values import scaled_decimal, to_decimal
 
 BASE64, PLAIN = ENCODINGS = ("base64", "plain")
@@ -26,14 +26,14 @@ class DecimalText:
         self._given = encoding
         self._learnt: dict[str, str] = {}  # by column
 
-    def column(self, name: str, kind: pa.DataType, values: Iterable[Any]) -> Column:
+    def column(self, name: str, kind: pa.DataType, values: Iterable[Any]) -> SourceColumn:
         encoding = self._given or self._learnt.get(name)
         if encoding is None:
             texts = [value for value in values if isinstance(value, str)]
             votes = Counter(map(_encoding_of, filter(_EITHER.fullmatch, texts)))
             if votes[BASE64] or votes[PLAIN]:
                 encoding = self._learnt[name] = BASE64 if votes[BASE64] > votes[PLAIN] else PLAIN
-        return Column(kind, to_decimal if encoding == PLAIN else partial(_read, encoding, kind.scale))
+        return SourceColumn(kind, to_decimal if encoding == PLAIN else partial(_read, encoding, kind.scale))
 
 
 def _encoding_of(text: str) -> str | None:

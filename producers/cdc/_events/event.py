@@ -63,7 +63,7 @@ class RecordOrigin(Origin, frozen=True, gc=False):
     headers: Sequence[tuple[str, bytes | None]] = ()
 
 
-class Decoder(Protocol):
+class EventDecoder(Protocol):
     """A shallow copy goes on from the same point, and leaves the original where it was."""
 
     shared_characters: int  # of the last batch: those that repeat an earlier message's, and so take no memory
@@ -78,7 +78,7 @@ class Decoder(Protocol):
         """The columns that a message key names. A key that is not the format's names none."""
 
 
-class Fields(Generic[S]):
+class JsonFields(Generic[S]):
     """Reads a struct's fields from a JSON object, and builds none of the others. The first must be there."""
 
     def __init__(

@@ -16,7 +16,7 @@ from producers._ingest.formats import refuse_other_formats
 from producers._ingest.sources import Source, expand, is_file
 from producers.cdc._events.event import Messages
 from producers.cdc._events.framing import split_events
-from producers.cdc._events.writer import Applied, ChangeWriter, check_writer, intake_of, notifier_of
+from producers.cdc._events.writer import Applied, ChangeWriter, buffer_of, check_writer, notifier_of
 from producers.parsing import ReadOptions
 from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
@@ -72,7 +72,7 @@ def _apply(
             if count < skipped:
                 taken = min(skipped - count, len(messages.values))
             else:
-                taken = intake_of(writer).add(messages, until_full=True)
+                taken = buffer_of(writer).add(messages, until_full=True)
             count, crc = count + taken, _checksum(messages.cut(0, taken), crc)
             messages = messages.cut(taken)
             if count == skipped:

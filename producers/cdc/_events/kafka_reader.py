@@ -12,7 +12,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError, RequestTimedOutError
 
-from producers.cdc._events.merge import Merge, Offsets, missing_start
+from producers.cdc._events.merge import Offsets, PartitionMerge, missing_start
 from producers.cdc._events.writer import ChangeWriter, notifier_of
 from producers.cdc._model.errors import SourceError, SourceUnavailableError
 from producers.kafka._cluster import Cluster
@@ -83,7 +83,7 @@ class KafkaReader:
             isolation_level="read_committed",
             fetch_max_wait_ms=_WAIT_MS,
         )
-        self._merge, self._check = Merge(self._writer, "partition"), TopicCheck(consumer)
+        self._merge, self._check = PartitionMerge(self._writer, "partition"), TopicCheck(consumer)
         self._merge.allow_rereading()
         try:
             async with metadata_client(self._cluster) as self._metadata:

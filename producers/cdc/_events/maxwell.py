@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from producers.cdc._events.event import DDL, DROP, Event, Fields, members_of, no_row, unknown_operation
-from producers.cdc._events.untyped import UntypedShape
+from producers.cdc._events.event import DDL, DROP, Event, JsonFields, members_of, no_row, unknown_operation
+from producers.cdc._events.untyped import UntypedSchema
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE
 from producers.cdc._model.values import exact_number, parse_json
 
@@ -16,7 +16,7 @@ _NOT_ROWS = ("bootstrap-", "table-", "database-", "heartbeat")
 _KEY_PREFIX = "pk."
 
 
-class _Message(msgspec.Struct, gc=False):
+class _MaxwellMessage(msgspec.Struct, gc=False):
     type: Any
     data: Any = None
     old: Any = None
@@ -33,17 +33,17 @@ def _read_fraction(text: str) -> float | Decimal:
     return exact_number(text)
 
 
-_FIELDS = Fields(_Message, "maxwell-json", _read_fraction)
+_FIELDS = JsonFields(_MaxwellMessage, "maxwell-json", _read_fraction)
 
 
 class Maxwell:
     shared_characters = 0
 
     def __init__(self) -> None:
-        self._shape = UntypedShape()
+        self._row_schema = UntypedSchema()
 
     def decode(self, texts: Iterable[tuple[int, str]]) -> list[Event]:
-        events, shape = [], self._shape
+        events, row_schema = [], self._row_schema
         for index, text in texts:
             message = _FIELDS.read(text)
             row, old = message.data, message.old
@@ -54,10 +54,10 @@ class Maxwell:
                     raise unknown_operation(message.type, "type", _KINDS)
                 if message.type == "table-drop":
                     events.append(
-                        Event(shape, DROP, {}, index=index, table=(message.database, message.table))
+                        Event(row_schema, DROP, {}, index=index, table=(message.database, message.table))
                     )
                 elif message.sql:
-                    events.append(Event(shape, DDL, {"sql": str(message.sql)}, index=index))
+                    events.append(Event(row_schema, DDL, {"sql": str(message.sql)}, index=index))
                 continue
             if type(row) is not dict:
                 raise no_row(row, "data")
@@ -65,7 +65,7 @@ class Maxwell:
                 raise no_row(old, "old")
             table = message.database, message.table
             key = message.primary_key_columns
-            events.append(Event(shape, kind, row, old, (), False, None, index, table, key))
+            events.append(Event(row_schema, kind, row, old, (), False, None, index, table, key))
         return events
 
     def decode_key(self, text: str) -> Event | None:
@@ -74,7 +74,11 @@ class Maxwell:
         row = {
             name.removeprefix(_KEY_PREFIX): value for name, value in fields if name.startswith(_KEY_PREFIX)
         }
-        return Event(self._shape, DELETE, row, table=(key.get("database"), key.get("table"))) if row else None
+        return (
+            Event(self._row_schema, DELETE, row, table=(key.get("database"), key.get("table")))
+            if row
+            else None
+        )
 
     def key_columns(self, text: str) -> tuple[str, ...]:
         names = members_of(text)

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import msgspec
 
 from producers.cdc._events.event import RecordOrigin
-from producers.cdc._events.writer import ChangeWriter, intake_of
+from producers.cdc._events.writer import ChangeWriter, buffer_of
 from producers.cdc._model.errors import SourceError
 
 Offsets = Mapping[int, int]  # by partition
@@ -24,7 +24,7 @@ Offsets = Mapping[int, int]  # by partition
 _MAX_EQUAL_TIMES = 10_000  # a partition with more records at one time is not timed at all
 
 
-class Record(Protocol):
+class TopicRecord(Protocol):
     """As aiokafka has it. `timestamp` is in milliseconds."""
 
     partition: int
@@ -35,7 +35,7 @@ class Record(Protocol):
     headers: Any
 
 
-class Merge:
+class PartitionMerge:
     """Takes each partition's records as they are fetched, and adds them to the writer in order.
 
     `unit` is the word for a partition in messages.
@@ -43,7 +43,7 @@ class Merge:
 
     def __init__(self, writer: ChangeWriter, unit: str) -> None:
         self._writer, self._unit = writer, unit
-        self._waiting: dict[int, list[Record]] = {}
+        self._waiting: dict[int, list[TopicRecord]] = {}
         self.fetched: dict[int, int] = {}  # the next offset to fetch
 
     @property
@@ -60,15 +60,15 @@ class Merge:
 
     def start(self, partition: int, offset: int) -> None:
         self._waiting[partition], self.fetched[partition] = [], offset
-        intake_of(self._writer).places = [f"{self._unit} {one}" for one in sorted(self._waiting)]
+        buffer_of(self._writer).places = [f"{self._unit} {one}" for one in sorted(self._waiting)]
 
     @property
     def reread_ms(self) -> int | None:
         """Set if a truncation came late. The reader finds each partition's offset at that time, for `go_back`."""
-        return intake_of(self._writer).truncations.reread_ms
+        return buffer_of(self._writer).truncations.reread_ms
 
     def allow_rereading(self) -> None:
-        intake_of(self._writer).truncations.can_reread = True
+        buffer_of(self._writer).truncations.can_reread = True
 
     def go_back(self, offsets: Offsets) -> Offsets:
         """Returns those that are behind what was applied, to which the reader has to seek."""
@@ -76,10 +76,10 @@ class Merge:
         behind = {one: offset for one, offset in offsets.items() if offset < applied.get(str(one), 0)}
         for partition, offset in behind.items():
             self.start(partition, offset)
-        intake_of(self._writer).truncations.reread()
+        buffer_of(self._writer).truncations.reread()
         return behind
 
-    def add(self, partition: int, records: Sequence[Record], next_offset: int) -> None:
+    def add(self, partition: int, records: Sequence[TopicRecord], next_offset: int) -> None:
         self._waiting[partition] += records
         self.fetched[partition] = next_offset
 
@@ -89,7 +89,7 @@ class Merge:
         earliest = min(reached.values(), default=None)
         return [partition for partition, time in reached.items() if time == earliest]
 
-    def apply(self, ends: Offsets) -> list[Record]:
+    def apply(self, ends: Offsets) -> list[TopicRecord]:
         """Add the records whose turn has come to the writer, and return them."""
         reached = self._reached(ends)
         limit = min(reached.values(), default=math.inf) if len(self._waiting) > 1 else math.inf
@@ -130,19 +130,19 @@ def missing_start(partition: str, first_offset: int) -> SourceError:
 _time_of = attrgetter("timestamp")
 
 
-def _before(records: list[Record], end: int, time: float) -> list[Record]:
+def _before(records: list[TopicRecord], end: int, time: float) -> list[TopicRecord]:
     if records and records[-1].offset < end and time == math.inf:
         return records.copy()
     return list(takewhile(lambda record: record.offset < end and record.timestamp < time, records))
 
 
-def _merged(runs: list[list[Record]]) -> Iterator[Record]:
+def _merged(runs: list[list[TopicRecord]]) -> Iterator[TopicRecord]:
     for _, group in groupby(heapq.merge(*runs, key=_time_of), _time_of):
         tied = [list(run) for _, run in groupby(group, attrgetter("partition"))]
         yield from tied[0] if len(tied) == 1 else heapq.merge(*tied, key=_order_within_a_millisecond)
 
 
-class _Place(msgspec.Struct, gc=False):
+class _LogPlace(msgspec.Struct, gc=False):
     lsn: int | None = None
     pos: int | None = None
     row: int | None = None
@@ -153,19 +153,19 @@ class _Sent(msgspec.Struct, gc=False):
 
     payload: "_Sent | None" = None
     ts_ns: int = 0
-    source: _Place | None = None
+    source: _LogPlace | None = None
     op: str = ""
 
 
 _decode_sent = msgspec.json.Decoder(_Sent).decode
 
 
-def _order_within_a_millisecond(record: Record) -> tuple[int, ...]:
+def _order_within_a_millisecond(record: TopicRecord) -> tuple[int, ...]:
     """What does not say, such as a tombstone, comes first: straight after the record before it."""
     try:
         sent = _decode_sent(record.value or b"{}")
     except (ValueError, RecursionError):  # the writer says what is wrong with it
         return ()
     sent = sent.payload or sent
-    place = sent.source or _Place()
+    place = sent.source or _LogPlace()
     return sent.ts_ns, place.lsn or place.pos or 0, place.row or 0, sent.op not in ("d", "")

@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.cdc._apply.target_table import Mirror
+from producers.cdc._apply.target_table import TargetTable
 from producers.cdc._events.event import Event
 from producers.cdc._model.errors import SourceError
-from producers.cdc._model.omitted import Gap, fill_gaps, keys_of
-from producers.cdc._model.pending import DELETE, INSERT, Pending
+from producers.cdc._model.omitted import Omission, fill_omitted, keys_of
+from producers.cdc._model.pending import DELETE, INSERT, PendingChanges
 from producers.cdc._model.row_schemas import Row
 
 _EMPTY = (0, "", "AA==", "00000000-0000-0000-0000-000000000000")  # the third is a decimal
@@ -54,13 +54,17 @@ class DeferredKeys:
 
     def _deletes_another(self, event: Event, moved: Event) -> bool:
         """Only a value that differs between two deletes is known to be the row's own, and no filler."""
-        if event.kind != DELETE or event.shape is not moved.shape or event.source.lsn <= moved.source.lsn:
+        if (
+            event.kind != DELETE
+            or event.row_schema is not moved.row_schema
+            or event.source.lsn <= moved.source.lsn
+        ):
             return False
         first = self._first_deleted or {}
         return any(
             value != first.get(name, value) and value != moved.row.get(name, value)
             for name, value in event.row.items()
-            if name not in event.gaps and name not in moved.gaps
+            if name not in event.omitted and name not in moved.omitted
         )
 
 
@@ -85,15 +89,15 @@ class KeylessDeletes:
                 if set(map(type, place)) == {int} and place > self._last:
                     self._last, self._origins[id(origins[event.index])] = place, origins[event.index]
 
-    def notice(self, rows: pa.Table, pending: Pending, mirror: Mirror) -> str | None:
+    def notice(self, rows: pa.Table, pending: PendingChanges, target: TargetTable) -> str | None:
         noted, self._origins = self._origins, {}
         indexes = [at for at, origin in enumerate(pending.origins if noted else ()) if id(origin) in noted]
-        gaps = {at: Gap((), False, False) for at in indexes if pending.kinds[at] == DELETE}
-        if not gaps or not (unknown := fill_gaps(rows, mirror.key, gaps, mirror.find, None)[1]):
+        omitted = {at: Omission((), False, False) for at in indexes if pending.kinds[at] == DELETE}
+        if not omitted or not (unknown := fill_omitted(rows, target.key, omitted, target.find, None)[1]):
             return None
-        (key,) = keys_of(rows.slice(unknown[0], 1), mirror.key)
+        (key,) = keys_of(rows.slice(unknown[0], 1), target.key)
         return (
-            f"A delete is for the key ({', '.join(map(str, key))}), which {mirror.name} does not have. Debezium "
+            f"A delete is for the key ({', '.join(map(str, key))}), which {target.name} does not have. Debezium "
             "sends such a key if the source's REPLICA IDENTITY is an index that lacks it, and deleted rows then "
             f"stay. If so, set it to DEFAULT or FULL. {_NEW_TABLE}"
         )

@@ -24,7 +24,7 @@ _GTID = re.compile(r"(.+):(\d{1,20})")
 _BINLOG_FILE = re.compile(r"(.+)\.(\d{1,20})")
 
 
-class Stamp(msgspec.Struct, gc=False):
+class EventStamp(msgspec.Struct, gc=False):
     """An event's place in the source's log, and its times."""
 
     log: str
@@ -33,7 +33,7 @@ class Stamp(msgspec.Struct, gc=False):
     sent_ms: int
 
 
-class _Partition(msgspec.Struct, gc=False, omit_defaults=True):
+class _PartitionProgress(msgspec.Struct, gc=False, omit_defaults=True):
     """What has been read of one partition.
 
     `first` is the place of the first event after missing offsets, whose events may never have been read.
@@ -41,13 +41,13 @@ class _Partition(msgspec.Struct, gc=False, omit_defaults=True):
     """
 
     next_offset: int = 0
-    last: Stamp | None = None
+    last: EventStamp | None = None
     first: list[int] | None = None
     has_gap: bool = False
     is_replaying: bool = False
     opened_ms: int | None = None
 
-    def has_passed(self, stamp: Stamp) -> bool:
+    def has_passed(self, stamp: EventStamp) -> bool:
         return (
             (last := self.last) is not None
             and stamp.log == last.log
@@ -62,7 +62,7 @@ class Replays:
     """A shallow copy goes on from the same point, and leaves the original where it was."""
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
-        self._partitions = msgspec.convert(saved.get("partitions", {}), dict[str, _Partition])
+        self._partitions = msgspec.convert(saved.get("partitions", {}), dict[str, _PartitionProgress])
 
     def saved(self) -> dict[str, Any]:
         return {"partitions": msgspec.to_builtins(self._partitions)}
@@ -71,7 +71,7 @@ class Replays:
         self, events: Sequence[Event], origins: Sequence[Origin], places: Sequence[str]
     ) -> list[Event]:
         """`origins` has one for each message, and `places` names all the topic's partitions, in order."""
-        partitions = {place: copy(self._partitions.get(place) or _Partition()) for place in places}
+        partitions = {place: copy(self._partitions.get(place) or _PartitionProgress()) for place in places}
         self._partitions, newest = partitions, partitions[places[-1]]
         by_index, kept = {event.index: event for event in events}, []
         unstamped: dict[str, Event] = {}  # each partition's last event, until its stamp is needed
@@ -103,7 +103,7 @@ class Replays:
             own = self._partitions[place]
             own.last = stamp_of(event) or own.last
 
-    def _is_repeat(self, event: Event, own: _Partition, complete_ms: int | None) -> bool:
+    def _is_repeat(self, event: Event, own: _PartitionProgress, complete_ms: int | None) -> bool:
         """If not, it becomes its partition's last. The topic has had all its partitions since `complete_ms`."""
         if own.opened_ms is None and type(sent_ms := event.sent_ms or event.source.ts_ms) is int:
             own.opened_ms = sent_ms
@@ -130,7 +130,7 @@ def _is_plainly_new(event: Event, last: Event) -> bool:
     )
 
 
-def stamp_of(event: Event) -> Stamp | None:
+def stamp_of(event: Event) -> EventStamp | None:
     source = event.source
     if type(event.sent_ms) is not int or type(source.ts_ms) is not int:
         return None
@@ -142,4 +142,4 @@ def stamp_of(event: Event) -> Stamp | None:
         log, place = match[1], [int(match[2]), source.pos]
     else:
         return None
-    return Stamp(f"{source.name}/{log}", place, source.ts_ms, event.sent_ms)
+    return EventStamp(f"{source.name}/{log}", place, source.ts_ms, event.sent_ms)

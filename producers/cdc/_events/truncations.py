@@ -13,7 +13,7 @@ import msgspec
 
 from producers.cdc._apply.target_table import Marker
 from producers.cdc._events.event import DDL, DROP, TRUNCATE, Event, table_name
-from producers.cdc._events.replays import Stamp, stamp_of
+from producers.cdc._events.replays import EventStamp, stamp_of
 
 _WITHOUT_EVENTS = re.compile(
     r"\b(?:(?:TRUNCATE|DROP|EXCHANGE)\s+PARTITION|(?:DISCARD|IMPORT)\s+TABLESPACE|RENAME\s+(?:TABLES?|TO|AS)"
@@ -25,7 +25,7 @@ _MAX_TABLES = 256
 _UNKNOWN = "*"  # stands for the tables that a pattern matched before they were recorded
 
 
-class _State(msgspec.Struct, omit_defaults=True):
+class _TruncationState(msgspec.Struct, omit_defaults=True):
     """`tables` are those whose rows were taken, and `dropped` is one that the source has dropped since.
 
     `latest` is the event that was sent last, and `truncation` the last one that was applied. `reread_ms` is when
@@ -34,8 +34,8 @@ class _State(msgspec.Struct, omit_defaults=True):
 
     tables: tuple[str, ...] = ()
     dropped: str | None = None
-    latest: Stamp | None = None
-    truncation: Stamp | None = None
+    latest: EventStamp | None = None
+    truncation: EventStamp | None = None
     reread_ms: int | None = None
 
 
@@ -107,7 +107,7 @@ class Truncations:
         elif table == state.dropped:
             state.dropped = None
             if self._has_every_row(table, "dropped"):
-                return [Event(event.shape, TRUNCATE, {}, index=event.index), event]
+                return [Event(event.row_schema, TRUNCATE, {}, index=event.index), event]
             return [event]
         else:
             return [event]
@@ -161,19 +161,19 @@ class Truncations:
 _kind_of, _sent_ms_of = attrgetter("kind"), attrgetter("sent_ms")
 
 
-def _state_in(marker: Any) -> _State:
+def _state_in(marker: Any) -> _TruncationState:
     if (
         not isinstance(marker, dict) or "source_table" not in marker
     ):  # it is new, or another kind of producer's
-        return _State()
+        return _TruncationState()
     if saved := marker.get("learnt", {}).get("truncations"):
-        return msgspec.convert(saved, _State)
+        return msgspec.convert(saved, _TruncationState)
     if marker.get("table"):
-        return _State((marker["table"],))
-    return _State((_UNKNOWN,) if re.search(r"[*?[]", marker["source_table"] or "") else ())
+        return _TruncationState((marker["table"],))
+    return _TruncationState((_UNKNOWN,) if re.search(r"[*?[]", marker["source_table"] or "") else ())
 
 
-def _follows(later: Stamp, earlier: Stamp) -> bool:
+def _follows(later: EventStamp, earlier: EventStamp) -> bool:
     """In the log and in sending. A repeat after a crash is sent later, and a restored database commits later."""
     return (
         later.log == earlier.log

@@ -11,12 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.cdc._apply.target_table import Mirror, Notify
-from producers.cdc._events.placement import Placement
-from producers.cdc._events.source_table import SNAPSHOT
+from producers.cdc._apply.target_table import Notify, TargetTable
+from producers.cdc._events.column_chooser import ColumnChooser
+from producers.cdc._events.observed_table import SNAPSHOT
 from producers.cdc._model.errors import SourceError
-from producers.cdc._model.omitted import Find, Gap, fill_gaps, keys_of
-from producers.cdc._model.pending import DELETE, Pending
+from producers.cdc._model.omitted import Find, Omission, fill_omitted, keys_of
+from producers.cdc._model.pending import DELETE, PendingChanges
 from queue_tables.engine import KIND_COLUMN, is_widening
 
 KEEP, STORE = TOAST_NULLS = ("keep", "store")
@@ -35,15 +35,15 @@ class UnchangedValues:
 
     def __init__(
         self,
-        mirror: Mirror,
-        placement: Placement,
+        target: TargetTable,
+        chooser: ColumnChooser,
         saved: Mapping[str, Any],
         toast_nulls: str | None,
         notify: Notify,
     ) -> None:
-        self._mirror, self._placement, self._toast_nulls, self._notify = (
-            mirror,
-            placement,
+        self._target, self._chooser, self._toast_nulls, self._notify = (
+            target,
+            chooser,
             toast_nulls,
             notify,
         )
@@ -53,39 +53,44 @@ class UnchangedValues:
     def saved(self) -> dict[str, Any]:
         return {"moving": list(map(_to_text, self._moving))}
 
-    def filled(self, rows: pa.Table, pending: Pending, *, truncates: bool, may_end_in_move: bool) -> pa.Table:
-        key = self._mirror.key
+    def filled(
+        self, rows: pa.Table, pending: PendingChanges, *, truncates: bool, may_end_in_move: bool
+    ) -> pa.Table:
+        key = self._target.key
         others = self._other_halves(pending)
         old_rows = {index: row for index, row in others.items() if pending.kinds[index] != DELETE}
         if truncates:
             self._moving, self._last_deleted = [], []
 
         def in_table(keys: pa.Table) -> pa.Table:
-            return self._mirror.find(keys.slice(0, 0) if truncates else keys)
+            return self._target.find(keys.slice(0, 0) if truncates else keys)
 
         columns = rows.drop_columns(KIND_COLUMN).schema
         kept = [_with_columns(row, columns) for row in self._last_deleted + self._moving] if old_rows else []
 
-        def fill(rows: pa.Table, gaps: Mapping[int, Gap]) -> tuple[pa.Table, list[int]]:
-            old_keys = {index: row.select(key) for index, row in old_rows.items() if index in gaps}
-            return fill_gaps(rows, key, gaps, in_table, None, old_keys, kept) if gaps else (rows, [])
+        def fill(rows: pa.Table, omitted: Mapping[int, Omission]) -> tuple[pa.Table, list[int]]:
+            old_keys = {index: row.select(key) for index, row in old_rows.items() if index in omitted}
+            return fill_omitted(rows, key, omitted, in_table, None, old_keys, kept) if omitted else (rows, [])
 
         nulls = {} if self._toast_nulls == STORE else self._doubtful_nulls(rows, pending, old_rows)
-        gaps = {
-            index: gap._replace(columns=self._with_beside(gap.columns)) for index, gap in pending.gaps.items()
+        omitted = {
+            index: omission._replace(columns=self._with_beside(omission.columns))
+            for index, omission in pending.omitted.items()
         }
         for name, indexes in nulls.items():
             for index in indexes:
-                gap = gaps.get(index, Gap((), False, False))
-                gaps[index] = gap._replace(columns=[*gap.columns, name])
-        rows, unfilled = fill(rows, gaps)
-        self._report([index for index in unfilled if index in pending.gaps], rows, pending)
+                omission = omitted.get(index, Omission((), False, False))
+                omitted[index] = omission._replace(columns=[*omission.columns, name])
+        rows, unfilled = fill(rows, omitted)
+        self._report([index for index in unfilled if index in pending.omitted], rows, pending)
         for name, indexes in nulls.items():
             rows = self._with_real_nulls(rows, name, indexes, pending)
 
         leaving = self._not_yet_arrived(rows, others, old_rows, in_table)
         last = [len(rows) - 1] if may_end_in_move and pending.kinds[-1] == DELETE else []
-        whole = Gap([name for name in rows.column_names if name not in (*key, KIND_COLUMN)], False, False)
+        whole = Omission(
+            [name for name in rows.column_names if name not in (*key, KIND_COLUMN)], False, False
+        )
         deleted, unknown = fill(rows, dict.fromkeys(leaving + last, whole))
         arrived = {keys_of(row, key)[0] for row in old_rows.values()}
         self._moving = [row for row in self._moving if keys_of(row, key)[0] not in arrived]
@@ -100,28 +105,28 @@ class UnchangedValues:
         for at, field in enumerate(row.schema):
             name = field.name
             if (
-                name.lower() in self._placement.unmarked
-                and name not in self._mirror.key
+                name.lower() in self._chooser.unmarked
+                and name not in self._target.key
                 and row[name].equals(sent[name])
             ):
                 row = row.set_column(at, name, pa.nulls(1, field.type))
         return row
 
-    def _other_halves(self, pending: Pending) -> dict[int, pa.Table]:
+    def _other_halves(self, pending: PendingChanges) -> dict[int, pa.Table]:
         if not (runs := pending.other_keys):
             return {}
-        merged = Pending()  # so that rows of one shape are converted together
-        for shape, rows in runs.values():
-            merged.rows_for(shape).extend(rows)
-        placed = self._placement.placed(merged.runs, self._mirror.key)
-        others = self._mirror.conform(placed, [pending.origins[index] for index in runs])
+        merged = PendingChanges()  # so that rows of one shape are converted together
+        for row_schema, rows in runs.values():
+            merged.rows_for(row_schema).extend(rows)
+        placed = self._chooser.placed(merged.runs, self._target.key)
+        others = self._target.conform(placed, [pending.origins[index] for index in runs])
         return {index: others.slice(at, 1) for at, index in enumerate(runs)}
 
     def _not_yet_arrived(
         self, rows: pa.Table, others: Mapping[int, pa.Table], old_rows: Mapping[int, pa.Table], in_table: Find
     ) -> list[int]:
         """The deletes whose row is on its way to a new key."""
-        key = self._mirror.key
+        key = self._target.key
         new_keys = {index: row.select(key) for index, row in others.items() if index not in old_rows}
         if not new_keys:
             return []
@@ -130,32 +135,32 @@ class UnchangedValues:
 
     def _with_beside(self, columns: Sequence[str]) -> list[str]:
         folded = {name.lower() for name in columns}
-        return [*columns, *(name for name, own in self._placement.beside.items() if own in folded)]
+        return [*columns, *(name for name, own in self._chooser.beside.items() if own in folded)]
 
     def _doubtful_nulls(
-        self, rows: pa.Table, pending: Pending, old_rows: Mapping[int, pa.Table]
+        self, rows: pa.Table, pending: PendingChanges, old_rows: Mapping[int, pa.Table]
     ) -> dict[str, list[int]]:
         """By column, the rows whose null may stand for an unchanged value."""
-        nulls, placement = {}, self._placement
+        nulls, chooser = {}, self._chooser
         for name in rows.column_names if pending.partial else ():
-            own = placement.beside.get(name.lower(), name.lower())
-            if own not in placement.unmarked:
+            own = chooser.beside.get(name.lower(), name.lower())
+            if own not in chooser.unmarked:
                 continue
-            family = [
-                one for one in rows.column_names if placement.beside.get(one.lower(), one.lower()) == own
-            ]
+            family = [one for one in rows.column_names if chooser.beside.get(one.lower(), one.lower()) == own]
             indexes = set(pending.partial)
             for one in family:
                 indexes.intersection_update(pc.indices_nonzero(rows[one].is_null()).to_pylist())
             nulls[name] = [
                 index
                 for index in sorted(indexes)
-                if not (index in pending.gaps and own in map(str.lower, pending.gaps[index].columns))
+                if not (index in pending.omitted and own in map(str.lower, pending.omitted[index].columns))
                 and not (index in old_rows and old_rows[index][name][0].is_valid)  # the log had the old row
             ]
         return {name: indexes for name, indexes in nulls.items() if indexes}
 
-    def _with_real_nulls(self, rows: pa.Table, name: str, indexes: list[int], pending: Pending) -> pa.Table:
+    def _with_real_nulls(
+        self, rows: pa.Table, name: str, indexes: list[int], pending: PendingChanges
+    ) -> pa.Table:
         """A null is real if the value before it was too small ever to be moved out of its row."""
         column, places = rows[name], list[int | None](range(len(rows)))
         smallest_bytes = _smallest_toasted_bytes(rows.schema)
@@ -172,13 +177,13 @@ class UnchangedValues:
         column = column.take(pa.array(places, pa.int64()))
         return rows.set_column(rows.schema.get_field_index(name), name, column)
 
-    def _report(self, unfilled: list[int], rows: pa.Table, pending: Pending) -> None:
+    def _report(self, unfilled: list[int], rows: pa.Table, pending: PendingChanges) -> None:
         if unfilled:
-            mirror, first = self._mirror, unfilled[0]
+            target, first = self._target, unfilled[0]
             self._notify(
-                f"{len(unfilled)} change(s) left out unchanged values of rows that {mirror.name} does not have, so "
-                f"those are null; the first is {', '.join(pending.gaps[first].columns)} of key "
-                f"{keys_of(rows.slice(first, 1), mirror.key)[0]}. To fill them in, {SNAPSHOT}."
+                f"{len(unfilled)} change(s) left out unchanged values of rows that {target.name} does not have, so "
+                f"those are null; the first is {', '.join(pending.omitted[first].columns)} of key "
+                f"{keys_of(rows.slice(first, 1), target.key)[0]}. To fill them in, {SNAPSHOT}."
             )
 
 

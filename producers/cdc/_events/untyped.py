@@ -14,10 +14,10 @@ import pyarrow as pa
 from producers.cdc._events.decimal_text import DecimalText
 from producers.cdc._model.row_schemas import (
     MAX_DIGITS,
-    Column,
+    ColumnTypes,
     ExplainedError,
     Row,
-    Stored,
+    SourceColumn,
     column_name,
     same_but_for_case,
 )
@@ -38,13 +38,13 @@ _USUAL_SCALE = 18
 _MILLISECONDS_BELOW = 10**13  # the year 2286, or as microseconds April 1970
 
 
-class UntypedShape:
+class UntypedSchema:
     """With `decimal_text`, a decimal may be Debezium's: the base64 of its unscaled value, or `{scale, value}`."""
 
     def __init__(self, decimal_text: DecimalText | None = None) -> None:
         self._decimal_text = decimal_text
 
-    def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+    def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         """A column that has had only nulls is left out, as nothing says what its type is."""
         known, arrays = {name.lower(): kind for name, kind in stored.items()}, {}
         spellings: dict[str, list[str]] = {}
@@ -57,31 +57,37 @@ class UntypedShape:
                 arrays[column_name(name)] = column.array(name, values)
         return arrays
 
-    def misfits(self, name: str, rows: Sequence[Row], stored: pa.DataType) -> Iterator[int]:
+    def type_errors(self, name: str, rows: Sequence[Row], stored: pa.DataType) -> Iterator[int]:
         """The indexes of the rows whose value of `name` a column of type `stored` refuses."""
         values = [row.get(name) for row in rows]
         if kinds := set(map(type, values)) - {type(None)}:
-            for index, _ in self._column(name.lower(), values, kinds, stored).misfits(name, values):
+            for index, _ in self._column(name.lower(), values, kinds, stored).type_errors(name, values):
                 yield index
 
-    def _column(self, name: str, values: list[Any], kinds: set[type], stored: pa.DataType | None) -> Column:
+    def _column(
+        self, name: str, values: list[Any], kinds: set[type], stored: pa.DataType | None
+    ) -> SourceColumn:
         types = pa.types
         if self._decimal_text and kinds == {dict} and all(map(_is_scaled, values)):
             if stored is not None and types.is_decimal(stored):
-                return Column(stored, _scaled)
+                return SourceColumn(stored, _scaled)
             if stored is None or types.is_string(stored):
-                return Column(pa.string(), lambda pair: decimal_text(_scaled(pair)))
+                return SourceColumn(pa.string(), lambda pair: decimal_text(_scaled(pair)))
         if stored is None:
             return _inferred(values, kinds)
         if types.is_string(stored):
             return _text(kinds)
         if types.is_integer(stored) and kinds <= {int, float, Decimal}:
             fits = kinds == {int} and _bits_of(values) <= stored.bit_width
-            return Column(stored) if fits else _inferred(values, kinds)
+            return SourceColumn(stored) if fits else _inferred(values, kinds)
         if types.is_decimal(stored):
             text = self._decimal_text
-            return text.column(name, stored, values) if text and str in kinds else Column(stored, to_decimal)
-        return Column(stored, _parser_for(stored, kinds))
+            return (
+                text.column(name, stored, values)
+                if text and str in kinds
+                else SourceColumn(stored, to_decimal)
+            )
+        return SourceColumn(stored, _parser_for(stored, kinds))
 
 
 def _is_scaled(value: Row | None) -> bool:
@@ -116,21 +122,21 @@ def _parser_for(stored: pa.DataType, kinds: set[type]) -> Any:
     return partial(_timestamp, stored) if types.is_timestamp(stored) else None
 
 
-def _inferred(values: list[Any], kinds: set[type]) -> Column:
+def _inferred(values: list[Any], kinds: set[type]) -> SourceColumn:
     if kinds == {bool}:
-        return Column(pa.bool_())
+        return SourceColumn(pa.bool_())
     if not kinds <= {int, float, Decimal}:
         return _text(kinds)
     if kinds == {int} and _bits_of(values) <= 64:
-        return Column(pa.int64())
+        return SourceColumn(pa.int64())
     if kinds == {float} or (kinds == {int, float} and _bits_of(values) <= 54):
-        return Column(pa.float64())
+        return SourceColumn(pa.float64())
     numbers = [to_decimal(value) for value in values if value is not None]
     scale = max(0, *(-number.as_tuple().exponent for number in numbers if number.is_finite()))  # type: ignore[operator]
     room = MAX_DIGITS - max(number.adjusted() + 1 for number in numbers)
     if scale > min(room, MAX_DIGITS):
         return _text(kinds)
-    return Column(pa.decimal128(MAX_DIGITS, scale and max(scale, min(room, _USUAL_SCALE))), to_decimal)
+    return SourceColumn(pa.decimal128(MAX_DIGITS, scale and max(scale, min(room, _USUAL_SCALE))), to_decimal)
 
 
 def _bits_of(values: list[Any]) -> int:
@@ -139,10 +145,10 @@ def _bits_of(values: list[Any]) -> int:
     return int(max(max(integers), ~min(integers), 0).bit_length()) + 1
 
 
-def _text(kinds: set[type]) -> Column:
+def _text(kinds: set[type]) -> SourceColumn:
     if kinds == {str}:
-        return Column(pa.string())
-    return Column(pa.string(), lambda value: value if isinstance(value, str) else json_text(value))
+        return SourceColumn(pa.string())
+    return SourceColumn(pa.string(), lambda value: value if isinstance(value, str) else json_text(value))
 
 
 def _float(value: Any) -> float:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from producers._ingest.target import Create
-from producers.cdc._apply.target_table import Marker, Mirror, Notify
-from producers.cdc._events.dead_letters import DeadLetters
+from producers.cdc._apply.target_table import Marker, Notify, TargetTable
+from producers.cdc._events.buffer import DECODERS, EventBuffer
+from producers.cdc._events.column_chooser import ColumnChooser
 from producers.cdc._events.decimal_text import ENCODINGS
 from producers.cdc._events.event import Messages, Origin
-from producers.cdc._events.intake import DECODERS, Intake
-from producers.cdc._events.placement import Placement
-from producers.cdc._events.source_table import SourceTable
+from producers.cdc._events.observed_table import ObservedTable
+from producers.cdc._events.rejected import RejectedEvents
 from producers.cdc._events.truncations import Truncations
 from producers.cdc._events.unchanged import TOAST_NULLS, UnchangedValues
 from producers.cdc._model.row_schemas import column_name
@@ -95,25 +95,25 @@ class ChangeWriter:
         self._said: set[str] = set()
         self.producer_id = producer_id
         name = _USUAL_ID if producer_id is None else checked_name("producer ID", producer_id)
-        self._mirror = Mirror(catalog, table, name, create, on_notice)
-        if given and self._mirror.key and tuple(map(column_name, given)) != self._mirror.key:
+        self._target = TargetTable(catalog, table, name, create, on_notice)
+        if given and self._target.key and tuple(map(column_name, given)) != self._target.key:
             raise InvalidArgumentError(
-                f"The primary key of {self._mirror.name} is ({', '.join(self._mirror.key)}), not "
+                f"The primary key of {self._target.name} is ({', '.join(self._target.key)}), not "
                 f"({', '.join(given)}). Leave out the key, or use a new table."
             )
-        self._dead_letters = None if dead_letter is None else DeadLetters(catalog, dead_letter, table)
+        self._dead_letters = None if dead_letter is None else RejectedEvents(catalog, dead_letter, table)
         self._added = 0
-        self._check_same_choice(self._mirror.stored_marker(), source_table)  # before anyone is fenced
-        marker = self._mirror.claim()
+        self._check_same_choice(self._target.stored_marker(), source_table)  # before anyone is fenced
+        marker = self._target.claim()
         self._check_same_choice(marker, source_table)
         self._source_table = source_table
         self._has_matched, self._has_warned = marker.get("source_table") == source_table, False
         self.position: Any = marker.get("position")
         self.applied = Applied()
-        key = given or self._mirror.key
+        key = given or self._target.key
         saved = marker.get("learnt", {})
-        source = SourceTable(saved, is_key_chosen=bool(given))
-        self._intake = Intake(
+        source = ObservedTable(saved, is_key_chosen=bool(given))
+        self._buffer = EventBuffer(
             format,
             key,
             source_table,
@@ -124,19 +124,19 @@ class ChangeWriter:
             Truncations(marker, self._markers),
             saved,
         )
-        self._dropped = self._intake.truncations.dropped  # as it is stored
-        self._placement = Placement(saved)
-        self._unchanged = UnchangedValues(self._mirror, self._placement, saved, toast_nulls, on_notice)
+        self._dropped = self._buffer.truncations.dropped  # as it is stored
+        self._chooser = ColumnChooser(saved)
+        self._unchanged = UnchangedValues(self._target, self._chooser, saved, toast_nulls, on_notice)
 
     @property
     def table(self) -> Table | None:
         """None until the first commit has created it."""
-        return self._mirror.table
+        return self._target.table
 
     @property
     def is_full(self) -> bool:
         """Whether enough is held in memory that it is time to commit."""
-        return self._intake.is_full
+        return self._buffer.is_full
 
     def add(
         self, value: str | bytes | None, key: str | bytes | None = None, *, origin: object = None
@@ -156,52 +156,52 @@ class ChangeWriter:
         first, self._added = self._added + 1, self._added + len(values)
         if origins is None:
             origins = [Origin(None, number, "event") for number in range(first, self._added + 1)]
-        self._intake.add(Messages(values, [None] * len(values) if keys is None else keys, origins))
+        self._buffer.add(Messages(values, [None] * len(values) if keys is None else keys, origins))
 
     def commit(self, position: Any = None) -> None:
         """Store what was added, in one snapshot with `position`: any JSON value that says where to resume."""
-        mirror, intake, applied, stored = self._mirror, self._intake, self.applied, _copy_of(position)
-        mirror.key = mirror.key or tuple(map(column_name, intake.key))
-        intake.pending.runs = self._placement.placed(intake.pending.runs, mirror.key)
+        target, buffer, applied, stored = self._target, self._buffer, self.applied, _copy_of(position)
+        target.key = target.key or tuple(map(column_name, buffer.key))
+        buffer.pending.runs = self._chooser.placed(buffer.pending.runs, target.key)
         if self._dead_letters is not None:
-            intake.pending = self._dead_letters.sift(intake.pending, mirror)
-            applied.bad_events += self._dead_letters.store(mirror.name)
-        pending = intake.pending
-        rows = mirror.rows_of(pending) if pending else None
+            buffer.pending = self._dead_letters.sift(buffer.pending, target)
+            applied.bad_events += self._dead_letters.store(target.name)
+        pending = buffer.pending
+        rows = target.rows_of(pending) if pending else None
         if rows is not None:
-            if notice := intake.keyless_deletes.notice(rows, pending, mirror):
+            if notice := buffer.keyless_deletes.notice(rows, pending, target):
                 self._tell_once(notice)
             rows = self._unchanged.filled(
-                rows, pending, truncates=intake.truncates, may_end_in_move=intake.may_end_in_move
+                rows, pending, truncates=buffer.truncates, may_end_in_move=buffer.may_end_in_move
             )
-        self._has_matched |= rows is not None or intake.truncates
+        self._has_matched |= rows is not None or buffer.truncates
         self._tell_notices()
-        has_changes = rows is not None or intake.truncates or intake.truncations.dropped != self._dropped
+        has_changes = rows is not None or buffer.truncates or buffer.truncations.dropped != self._dropped
         if not self._has_matched:  # a mistyped name must not use the events up
             self._warn_of_no_match()
-        elif mirror.table is not None and (has_changes or stored != self.position):
-            marker = {"position": stored, "table": intake.only_table, "source_table": self._source_table}
-            mirror.commit(
-                rows, marker | {"learnt": self._learnt()}, pending.origins, truncates=intake.truncates
+        elif target.table is not None and (has_changes or stored != self.position):
+            marker = {"position": stored, "table": buffer.only_table, "source_table": self._source_table}
+            target.commit(
+                rows, marker | {"learnt": self._learnt()}, pending.origins, truncates=buffer.truncates
             )
-            self.position, self._dropped = stored, intake.truncations.dropped
+            self.position, self._dropped = stored, buffer.truncations.dropped
             applied.changes += len(pending)
-            applied.snapshot, applied.created = mirror.snapshot_id, mirror.is_new
-        intake.clear()
+            applied.snapshot, applied.created = target.snapshot_id, target.is_new
+        buffer.clear()
 
     def _markers(self) -> list[Any]:
-        table = self._mirror.table
+        table = self._target.table
         return [] if table is None else [one.marker for one in store_of(table).latest()[1].producers.values()]
 
     def _learnt(self) -> Any:
         """What the next run has to know of the events so far."""
-        intake = self._intake
-        parts: list[Any] = [intake.source, intake.replays, intake.truncations, intake.keyless_deletes]
-        parts += self._placement, self._unchanged
+        buffer = self._buffer
+        parts: list[Any] = [buffer.source, buffer.replays, buffer.truncations, buffer.keyless_deletes]
+        parts += self._chooser, self._unchanged
         return _copy_of({name: value for part in parts for name, value in part.saved().items() if value})
 
     def _tell_notices(self) -> None:
-        for part in self._intake.source, self._intake.truncations, self._placement:
+        for part in self._buffer.source, self._buffer.truncations, self._chooser:
             for notice in part.notices:
                 self._tell_once(notice)
 
@@ -213,20 +213,20 @@ class ChangeWriter:
     def _check_same_choice(self, marker: Marker, source_table: str | None) -> None:
         if (earlier := marker.get("source_table")) not in (None, source_table):
             raise InvalidArgumentError(
-                f"Table {self._mirror.name} has taken only the events of {earlier!r}, and its position is past "
+                f"Table {self._target.name} has taken only the events of {earlier!r}, and its position is past "
                 "the others. Pass that --source-table again, or a new --producer-id to start from the first event."
             )
 
     def _warn_of_no_match(self) -> None:
-        if self._intake.passed_over and not self._has_warned:
+        if self._buffer.passed_over and not self._has_warned:
             self._has_warned = True
             self._notify(
-                f"No event so far is for {self._source_table!r}; some are for {self._intake.passed_over}."
+                f"No event so far is for {self._source_table!r}; some are for {self._buffer.passed_over}."
             )
 
 
-def intake_of(writer: ChangeWriter) -> Intake:
-    return writer._intake
+def buffer_of(writer: ChangeWriter) -> EventBuffer:
+    return writer._buffer
 
 
 def _check_messages(values: Any, keys: Any, origins: Any) -> None:

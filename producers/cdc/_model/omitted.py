@@ -11,7 +11,7 @@ Key = tuple[Any, ...]
 Find = Callable[[pa.Table], pa.Table]  # from keys to the rows that have them, in any order
 
 
-class Gap(NamedTuple):
+class Omission(NamedTuple):
     """`is_moved`: the key changed, and the row before this one deletes the old key."""
 
     columns: Sequence[str]
@@ -23,10 +23,10 @@ def keys_of(rows: pa.Table, key: Sequence[str]) -> list[Key]:
     return [tuple(row.values()) for row in to_dicts(rows.select(key))]
 
 
-def fill_gaps(
+def fill_omitted(
     rows: pa.Table,
     key: Sequence[str],
-    gaps: Mapping[int, Gap],
+    omitted: Mapping[int, Omission],
     in_table: Find,
     in_source: Find | None,
     old_keys: Mapping[int, pa.Table] | None = None,
@@ -54,20 +54,26 @@ def fill_gaps(
         pool.append(find(wanted).cast(pool[0].schema))
         return {found: start + index for index, found in enumerate(keys_of(pool[-1], key))}
 
-    latest = look_up(in_table, [index - gap.is_moved for index, gap in gaps.items()], *old_keys.values())
+    latest = look_up(
+        in_table, [index - omission.is_moved for index, omission in omitted.items()], *old_keys.values()
+    )
     gone = {keys_of(row, key)[0]: row for row in deleted_rows}
     deleted = gone.keys() - latest.keys()
     for old in deleted:
         latest[old] = sum(map(len, pool))
         pool.append(gone[old])
-    asking = [index for index, gap in gaps.items() if gap.asks_source or keys[index] not in latest]
+    asking = [
+        index for index, omission in omitted.items() if omission.asks_source or keys[index] not in latest
+    ]
     current = look_up(in_source, asking)
-    names = {name.lower() for gap in gaps.values() for name in gap.columns}  # as tables ignore case
+    names = {
+        name.lower() for omission in omitted.values() for name in omission.columns
+    }  # as tables ignore case
     places = {name: list(range(sum(map(len, pool)))) for name in names}
     unfilled = []
     for index, kind in enumerate(kinds):
-        if gap := gaps.get(index):
-            earlier = keys[index - gap.is_moved]
+        if omission := omitted.get(index):
+            earlier = keys[index - omission.is_moved]
             if index in moved_from and (earlier not in latest or earlier in deleted):
                 earlier = moved_from[index]
             choices = [latest.get(earlier), current.get(keys[index])]
@@ -75,8 +81,8 @@ def fill_gaps(
             if not found:
                 unfilled.append(index)
                 continue
-            for name in map(str.lower, gap.columns):
-                places[name][index] = places[name][found[-1 if gap.asks_source else 0]]
+            for name in map(str.lower, omission.columns):
+                places[name][index] = places[name][found[-1 if omission.asks_source else 0]]
         if kind == KINDS[DELETE]:
             deleted.add(keys[index])
         else:

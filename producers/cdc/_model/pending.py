@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from producers.cdc._model.omitted import Gap
-from producers.cdc._model.row_schemas import Row, Shape, column_name
+from producers.cdc._model.omitted import Omission
+from producers.cdc._model.row_schemas import Row, RowSchema, column_name
 
 INSERT, UPDATE, DELETE = "+I", "+U", "-D"
 
@@ -20,37 +20,37 @@ class Change(msgspec.Struct, gc=False):
     `other_key`: it is one half of a changed key that comes as a delete and an insert, and this is the other's.
     """
 
-    shape: Shape
+    row_schema: RowSchema
     kind: str
     row: Row
     before: Row | None = None
-    gaps: Sequence[str] = ()
+    omitted: Sequence[str] = ()
     is_partial: bool = False
     other_key: Row | None = None
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """Neighbouring rows of one shape."""
 
-    shape: Shape
+    row_schema: RowSchema
     rows: list[Row]
 
 
-class Pending:
+class PendingChanges:
     def __init__(self) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[RowRun] = []
         self.kinds: list[str] = []
         self.origins: list[object] = []
-        self.gaps: dict[int, Gap] = {}
+        self.omitted: dict[int, Omission] = {}
         self.partial: set[int] = set()
-        self.other_keys: dict[int, Run] = {}  # each change's row, under the key of its other half
+        self.other_keys: dict[int, RowRun] = {}  # each change's row, under the key of its other half
 
     def __len__(self) -> int:
         return len(self.kinds)
 
     def extend(self, changes: Sequence[Change], key: Sequence[str], origins: Sequence[object]) -> None:
         """The same as `add` for each. Only those that have gaps or may change their key need it."""
-        special = {at for at, change in enumerate(changes) if change.gaps or change.other_key}
+        special = {at for at, change in enumerate(changes) if change.omitted or change.other_key}
         for name in key:
             special.update(
                 at
@@ -64,8 +64,8 @@ class Pending:
         start = 0
         for stop in [*sorted(special), len(changes)]:
             plain = changes[start:stop]
-            for shape, alike in groupby(plain, attrgetter("shape")):
-                self.rows_for(shape).extend([change.row for change in alike])
+            for row_schema, alike in groupby(plain, attrgetter("row_schema")):
+                self.rows_for(row_schema).extend([change.row for change in alike])
             self.partial.update([at for at, one in enumerate(plain, len(self.kinds)) if one.is_partial])
             self.kinds += [change.kind for change in plain]
             self.origins += origins[start:stop]
@@ -76,7 +76,7 @@ class Pending:
     def add(self, change: Change, key: Sequence[str], origin: object, *, asks_source: bool = False) -> None:
         """A changed key becomes a delete and an insert."""
         kind, row, before = change.kind, change.row, change.before
-        rows, is_moved = self.rows_for(change.shape), False
+        rows, is_moved = self.rows_for(change.row_schema), False
         if before:
             for name in key:
                 if name not in row:
@@ -92,34 +92,34 @@ class Pending:
                 self.kinds.append(DELETE)
                 self.origins.append(origin)
                 kind = INSERT
-        if change.gaps and kind != DELETE:
+        if change.omitted and kind != DELETE:
             # The old key may have had another row by the time it was copied, so a moved row asks the source.
-            names = [column_name(name) for name in change.gaps]
-            self.gaps[len(self.kinds)] = Gap(names, is_moved, asks_source or is_moved)
+            names = [column_name(name) for name in change.omitted]
+            self.omitted[len(self.kinds)] = Omission(names, is_moved, asks_source or is_moved)
         if change.is_partial:
             self.partial.add(len(self.kinds))
         if change.other_key:
-            self.other_keys[len(self.kinds)] = Run(change.shape, [row | change.other_key])
+            self.other_keys[len(self.kinds)] = RowRun(change.row_schema, [row | change.other_key])
         rows.append(row)
         self.kinds.append(kind)
         self.origins.append(origin)
 
-    def take(self, indexes: Sequence[int]) -> "Pending":
-        rows, taken = [(run.shape, row) for run in self.runs for row in run.rows], Pending()
+    def take(self, indexes: Sequence[int]) -> "PendingChanges":
+        rows, taken = [(run.row_schema, row) for run in self.runs for row in run.rows], PendingChanges()
         for index in indexes:
-            if gap := self.gaps.get(index):
+            if omission := self.omitted.get(index):
                 has_its_delete = len(taken) > 0 and indexes[len(taken) - 1] == index - 1
-                taken.gaps[len(taken)] = gap._replace(is_moved=gap.is_moved and has_its_delete)
+                taken.omitted[len(taken)] = omission._replace(is_moved=omission.is_moved and has_its_delete)
             if index in self.other_keys:
                 taken.other_keys[len(taken)] = self.other_keys[index]
-            shape, row = rows[index]
-            change = Change(shape, self.kinds[index], row, is_partial=index in self.partial)
+            row_schema, row = rows[index]
+            change = Change(row_schema, self.kinds[index], row, is_partial=index in self.partial)
             taken.add(change, (), self.origins[index])
         return taken
 
-    def rows_for(self, shape: Shape) -> list[Row]:
-        if not self.runs or self.runs[-1].shape is not shape:
-            self.runs.append(Run(shape, []))
+    def rows_for(self, row_schema: RowSchema) -> list[Row]:
+        if not self.runs or self.runs[-1].row_schema is not row_schema:
+            self.runs.append(RowRun(row_schema, []))
         return self.runs[-1].rows
 
 

@@ -31,7 +31,7 @@ def same_but_for_case(index: int, name: str, other: str) -> BadValueError:
     return BadValueError(index, f"The columns {name!r} and {other!r} differ only in case. Rename one.")
 
 
-class Stored(dict[str, pa.DataType]):
+class ColumnTypes(dict[str, pa.DataType]):
     """A table's column types, and those that it is about to get."""
 
     def __init__(self, table: Table | None) -> None:
@@ -49,12 +49,12 @@ class Stored(dict[str, pa.DataType]):
         return True
 
 
-class Shape(Protocol):
-    def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+class RowSchema(Protocol):
+    def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         """The rows' columns, under their names in the table, whose types so far are `stored`."""
 
 
-class Column(NamedTuple):
+class SourceColumn(NamedTuple):
     """`parse` turns a value that is not null into one that Arrow takes for `type`."""
 
     type: pa.DataType
@@ -64,11 +64,11 @@ class Column(NamedTuple):
         try:
             return self._array(values)
         except UNREADABLE:
-            for index, problem in self.misfits(name, values):
+            for index, problem in self.type_errors(name, values):
                 raise BadValueError(index, problem) from None
             raise
 
-    def misfits(self, name: str, values: Sequence[Any]) -> Iterator[tuple[int, str]]:
+    def type_errors(self, name: str, values: Sequence[Any]) -> Iterator[tuple[int, str]]:
         """The index of each value that is refused, and why."""
         with suppress(*UNREADABLE):
             self._array(values)
@@ -121,13 +121,13 @@ class ExplainedError(ValueError):
     """Raised by a `parse` whose reason is worth showing."""
 
 
-class TypedShape:
+class TypedSchema:
     """For a source that declares its columns."""
 
-    def __init__(self, columns: Mapping[str, Column]) -> None:
+    def __init__(self, columns: Mapping[str, SourceColumn]) -> None:
         self.columns = columns
 
-    def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+    def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         return {
             column_name(name): column.array(name, [row.get(name) for row in rows])
             for name, column in self.columns.items()

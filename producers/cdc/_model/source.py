@@ -12,7 +12,7 @@ from producers.cdc._model.activity import Times
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.pending import Change
-from producers.cdc._model.row_schemas import Row, Shape, TypedShape, column_name
+from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, column_name
 
 Position = tuple[Any, ...]  # JSON values that compare in the log's order
 FindStored = Callable[[Sequence[Key]], list[Row]]
@@ -38,7 +38,7 @@ class SourceTable(NamedTuple):
 
     name: str
     key: tuple[str, ...]
-    shape: Shape
+    row_schema: RowSchema
     signature: int
     refusal: str | None = None
     is_logged: bool = True
@@ -48,7 +48,7 @@ class SourceTable(NamedTuple):
     @property
     def column_types(self) -> dict[str, pa.DataType]:
         """Those that the source declares."""
-        columns = self.shape.columns if isinstance(self.shape, TypedShape) else {}
+        columns = self.row_schema.columns if isinstance(self.row_schema, TypedSchema) else {}
         return {name: column.type for name, column in columns.items()}
 
 
@@ -59,7 +59,7 @@ class Doubt(NamedTuple):
     concerns: Callable[[str], bool]
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """A step in the log. Reading from `position` gives everything after it, and perhaps some before it.
 
     `stale` tells the tables that were changed in a way that the log does not spell out. Any `changes` and
@@ -82,7 +82,7 @@ class Entry(NamedTuple):
 class Completed(NamedTuple):
     """Entries whose updates have whole rows. Unless it `is_exact`, some row's previous version was unknown."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[LogEntry]
     is_exact: bool = True
 
 
@@ -90,7 +90,7 @@ class Source(ABC):
     """Methods raise the driver's errors, which `explain` turns into ours."""
 
     driver_errors: tuple[type[Exception], ...]
-    gaps_are_unchanged = True  # or else only the source knows a value that the log leaves out
+    omits_only_unchanged = True  # or else only the source knows a value that the log leaves out
     identity: str  # of the server and database, set by `connect`
     position: Position  # of the last entry read, set by `start`
 
@@ -112,7 +112,7 @@ class Source(ABC):
         """Open the log at a position, or at its end. Raises PositionLostError."""
 
     @abstractmethod
-    def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
+    def entries(self, *, to_the_end: bool) -> Iterator[LogEntry]:
         """Read the log: past everything that a query could have seen so far, or until it is silent a moment.
 
         The caller may stop after any entry, and call this again.
@@ -143,7 +143,7 @@ class Source(ABC):
         """Wait until queries see every change to these tables that the log will not deliver any more."""
 
     def complete(
-        self, table: SourceTable, entries: Sequence[Entry], find: FindStored, *, is_level: bool
+        self, table: SourceTable, entries: Sequence[LogEntry], find: FindStored, *, is_level: bool
     ) -> Completed:
         """The first of a table's entries, as many as fit in memory, where the log gives updates as differences.
 

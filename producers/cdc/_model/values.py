@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from producers.cdc._model.row_schemas import MAX_DIGITS, Column, ExplainedError
+from producers.cdc._model.row_schemas import MAX_DIGITS, ExplainedError, SourceColumn
 
 LOCAL_TIME, INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
 
@@ -53,12 +53,12 @@ def to_decimal(value: Any) -> Decimal:
     return Decimal(repr(value) if isinstance(value, float) else value)
 
 
-def decimal_column(precision: int, scale: int, parse: Callable[[Any], Decimal] = to_decimal) -> Column:
+def decimal_column(precision: int, scale: int, parse: Callable[[Any], Decimal] = to_decimal) -> SourceColumn:
     """Text, where a table's decimals are too short."""
     precision, scale = max(precision, scale) - min(scale, 0), max(scale, 0)
     if precision > MAX_DIGITS:
-        return Column(pa.string(), lambda value: decimal_text(parse(value)))
-    return Column(pa.decimal128(precision, scale), parse)
+        return SourceColumn(pa.string(), lambda value: decimal_text(parse(value)))
+    return SourceColumn(pa.decimal128(precision, scale), parse)
 
 
 def decimal_text(number: Decimal) -> str:

@@ -17,7 +17,7 @@ import pyarrow as pa
 from bson import Decimal128, Int64, ObjectId, json_util
 from bson.errors import BSONError
 
-from producers.cdc._model.row_schemas import Row, Stored, column_name
+from producers.cdc._model.row_schemas import ColumnTypes, Row, column_name
 
 KEY = "_id"
 
@@ -62,8 +62,8 @@ def key_value(text: str) -> Any:
         return text
 
 
-class DocumentShape:
-    def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+class DocumentSchema:
+    def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         by_field: dict[str, dict[str, dict[int, Any]]] = defaultdict(lambda: defaultdict(dict))
         for index, row in enumerate(rows):
             for field, value in row.items():

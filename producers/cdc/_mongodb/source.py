@@ -26,14 +26,14 @@ from producers.cdc._model.row_schemas import Row
 from producers.cdc._model.source import (
     CONNECT_SECONDS,
     Completed,
-    Entry,
     FindStored,
+    LogEntry,
     Position,
     Source,
     SourceTable,
     signature_of,
 )
-from producers.cdc._mongodb.documents import KEY, DocumentShape, key_value
+from producers.cdc._mongodb.documents import KEY, DocumentSchema, key_value
 from producers.cdc._mongodb.updates import Update, Versions
 from queue_tables.engine import cached_property
 
@@ -44,7 +44,7 @@ _UNAUTHORIZED, _BAD_PASSWORD, _HISTORY_LOST = 13, 18, (280, 286)
 _PASSING = (2, 43, 175, 237)  # a collection was dropped under a query, or a cursor was killed
 _NO_SNAPSHOT = (72, 239, 246)  # the server cannot read as of that time, or no longer
 _KINDS = {"insert": INSERT, "update": UPDATE, "replace": UPDATE, "delete": DELETE}
-_SHAPE = DocumentShape()
+_SCHEMA = DocumentSchema()
 # An event of over 16 MiB would end the stream, so an update keeps its description only if that is needed and fits.
 _NEEDS_NO_DESCRIPTION = {"$or": ["$fullDocument", {"$gt": [{"$bsonSize": "$updateDescription"}, 15 * 2**20]}]}
 _PIPELINE: list[Row] = [
@@ -97,7 +97,7 @@ class MongoDb(Source):
             found["name"]: SourceTable(
                 found["name"],
                 (KEY,),
-                _SHAPE,
+                _SCHEMA,
                 signature_of(bytes(found["info"].get("uuid", b""))),
                 None if found["type"] == "collection" else "A time series has no change stream.",
             )
@@ -116,13 +116,13 @@ class MongoDb(Source):
                 max_await_time_ms=_WAIT_MS,
             )
         )
-        self._unread: deque[Entry] = deque()
+        self._unread: deque[LogEntry] = deque()
         self.position = position or ("",)
         if position is None:
             self._read_some()
             self.position, self._unread = self._unread[-1].position, deque()
 
-    def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
+    def entries(self, *, to_the_end: bool) -> Iterator[LogEntry]:
         end = self._majority_time() if to_the_end else Timestamp(0, 0)
         is_done = False
         while self._unread or not is_done:
@@ -147,7 +147,7 @@ class MongoDb(Source):
         return list(self._database[table.name].find({KEY: {"$in": [key_value(text) for (text,) in keys]}}))
 
     def complete(
-        self, table: SourceTable, entries: Sequence[Entry], find: FindStored, *, is_level: bool
+        self, table: SourceTable, entries: Sequence[LogEntry], find: FindStored, *, is_level: bool
     ) -> Completed:
         return Versions(find, partial(self._find_as_of, table.name), is_level=is_level).complete(entries)
 
@@ -199,7 +199,7 @@ class MongoDb(Source):
             size_bytes < _READ_BYTES and time.monotonic() < due_at and self._stream.alive
         ):
             if (event := self._stream.try_next()) is None:
-                self._unread.append(Entry((self._token(),), ends_transaction=True))
+                self._unread.append(LogEntry((self._token(),), ends_transaction=True))
                 return True
             self._unread.append(self._entry_of(event))
             size_bytes += len(event.raw)
@@ -224,21 +224,21 @@ class MongoDb(Source):
                 raise
         return None
 
-    def _entry_of(self, raw: RawBSONDocument) -> Entry:
+    def _entry_of(self, raw: RawBSONDocument) -> LogEntry:
         """Events are decoded one by one, as a document in any collection can hold text that is not UTF-8."""
         try:
             event: Any = bson.decode(raw.raw, self._database.codec_options)
         except InvalidBSON:
             event = raw
-        entry = Entry((event["_id"]["_data"],), ends_transaction="txnNumber" not in event)
+        entry = LogEntry((event["_id"]["_data"],), ends_transaction="txnNumber" not in event)
         name, kind = event.get("ns", {}).get("coll"), _KINDS.get(event["operationType"])
         if kind is None or event is raw:  # dropped, renamed or unreadable
             return entry._replace(stale={name, event.get("to", {}).get("coll")}.__contains__)
         row = event.get("fullDocument") or {KEY: event["documentKey"][KEY]}
-        change = Change(_SHAPE, kind, row)
+        change = Change(_SCHEMA, kind, row)
         if kind == UPDATE and not event.get("fullDocument"):
             change = Update(
-                _SHAPE, kind, row, description=event.get("updateDescription"), at=event["clusterTime"]
+                _SCHEMA, kind, row, description=event.get("updateDescription"), at=event["clusterTime"]
             )
         return entry._replace(table=name, changes=[change], size_bytes=len(raw.raw))
 

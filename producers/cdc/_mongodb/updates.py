@@ -12,7 +12,7 @@ import bson
 
 from producers.cdc._model.pending import DELETE, UPDATE, Change
 from producers.cdc._model.row_schemas import Row
-from producers.cdc._model.source import Completed, Entry, FindStored
+from producers.cdc._model.source import Completed, FindStored, LogEntry
 from producers.cdc._mongodb.documents import KEY, document_of, json_text, key_text
 
 FindAsOf = Callable[[Sequence[Any], bson.Timestamp], list[Row] | None]  # None once the server has forgotten
@@ -39,8 +39,8 @@ class Versions:
         self._read_at: dict[str, bson.Timestamp] = {}  # these have all changes of that time already
         self._is_exact = True
 
-    def complete(self, entries: Sequence[Entry]) -> Completed:
-        whole: list[Entry] = []
+    def complete(self, entries: Sequence[LogEntry]) -> Completed:
+        whole: list[LogEntry] = []
         size_bytes = 0
         for index, entry in enumerate(entries):
             if index % _ENTRIES_PER_LOOKUP == 0:
@@ -86,7 +86,7 @@ class Versions:
         self._read_at |= dict.fromkeys(updates, at)
         return True
 
-    def _applied(self, entry: Entry, update: Update) -> Entry:
+    def _applied(self, entry: LogEntry, update: Update) -> LogEntry:
         key = key_text(update.row[KEY])
         document = self._documents[key]
         if document is not None and self._read_at.get(key) != update.at:
@@ -100,7 +100,7 @@ class Versions:
         if document is None:  # a copy will bring it, or the same transaction deletes it
             return entry._replace(changes=())
         return entry._replace(
-            changes=[Change(update.shape, UPDATE, document)], size_bytes=len(bson.encode(document))
+            changes=[Change(update.row_schema, UPDATE, document)], size_bytes=len(bson.encode(document))
         )
 
 

@@ -17,9 +17,9 @@ from typing import Any
 from producers.cdc._model.errors import PositionLostError
 from producers.cdc._model.pending import DELETE, UPDATE, Change
 from producers.cdc._model.row_schemas import UNREADABLE
-from producers.cdc._model.source import Doubt, Entry, Position
+from producers.cdc._model.source import Doubt, LogEntry, Position
 from producers.cdc._mysql import binlog_events as events
-from producers.cdc._mysql.binlog_events import Event, read_events
+from producers.cdc._mysql.binlog_events import BinlogEvent, read_events
 from producers.cdc._mysql.catalog import Cascade, TableName
 from producers.cdc._mysql.charsets import BINARY, Charsets
 from producers.cdc._mysql.rows import ROW_KINDS, RowReader
@@ -55,7 +55,7 @@ def replaced_log(file: str) -> PositionLostError:
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileStamp:
     """Tells a log file from another of its name, as a reset numbers the files from 1 again.
 
     `first` is a checksum of the first transaction's header, which has its time in microseconds, or 0 before that.
@@ -67,17 +67,17 @@ class Stamp:
     def __int__(self) -> int:
         return self.created_at ^ self.first
 
-    def after(self, found: Event) -> "Stamp":
+    def after(self, found: BinlogEvent) -> "FileStamp":
         if self.first or found.type not in _TRANSACTION_HEADERS:
             return self
         data = found.packet[:-4]  # with its own checksum, every event would give the same
-        return Stamp(self.created_at, zlib.crc32(data) or 1)
+        return FileStamp(self.created_at, zlib.crc32(data) or 1)
 
 
-def stamp_at(settings: Mapping[str, Any], file: str, offset: int) -> Stamp:
+def stamp_at(settings: Mapping[str, Any], file: str, offset: int) -> FileStamp:
     with closing(read_events(settings, file, events.FIRST_OFFSET)) as log:
         found = next(one for one in log if one.type == events.FORMAT_DESCRIPTION)
-        stamp = Stamp(found.timestamp)
+        stamp = FileStamp(found.timestamp)
         while not stamp.first and found.end < offset and found.file == file:
             stamp = stamp.after(found := next(log))
         return stamp
@@ -101,7 +101,7 @@ class _XaTransaction:
     """`entries` has one for each row event and statement; those whose rows are not held mark their table stale."""
 
     start: Position
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[LogEntry] = field(default_factory=list)
     size_bytes: int = 0
 
 
@@ -110,7 +110,7 @@ class Binlog:
         self,
         settings: Mapping[str, Any],
         start: tuple[str, int],
-        stamp: Stamp,
+        stamp: FileStamp,
         scope: Scope,
         charsets: Charsets,
     ) -> None:
@@ -130,7 +130,7 @@ class Binlog:
         oldest = next(iter(self._undecided.values()), None)
         return self._position if oldest is None else self._position + oldest.start
 
-    def entries(self, until: Position | None) -> Iterator[Entry]:
+    def entries(self, until: Position | None) -> Iterator[LogEntry]:
         while until is None or self._position < until:
             entry, is_idle = next(self._steps)
             yield entry
@@ -140,7 +140,7 @@ class Binlog:
     def close(self) -> None:
         self._events.close()
 
-    def _read(self) -> Iterator[tuple[Entry, bool]]:
+    def _read(self) -> Iterator[tuple[LogEntry, bool]]:
         """Each entry, and whether it only says that the log is silent."""
         for found in self._events:
             if (
@@ -154,7 +154,7 @@ class Binlog:
             for entry in self._read_rows(found) if found.type in ROW_KINDS else self._read_other(found):
                 yield entry, found.type == events.HEARTBEAT
 
-    def _read_rows(self, found: Event) -> Iterator[Entry]:
+    def _read_rows(self, found: BinlogEvent) -> Iterator[LogEntry]:
         self._advance_within(found.progress)
         name, table_map = self._table_maps[found.body[:_TABLE_ID_BYTES]]
         held = None if self._open_xid is None else self._undecided[self._open_xid]
@@ -173,7 +173,7 @@ class Binlog:
         else:
             held.entries.append(entry)
 
-    def _entry_of(self, found: Event, name: TableName, table_map: bytes, table: str | None) -> Entry:
+    def _entry_of(self, found: BinlogEvent, name: TableName, table_map: bytes, table: str | None) -> LogEntry:
         """With the changes of `table`, and a doubt about the tables to which they cascade."""
         kind, cascades = ROW_KINDS[found.type], self._scope.cascades.get(name, ())
         may_cascade = kind == UPDATE and any(one.on_update for one in cascades)
@@ -189,7 +189,7 @@ class Binlog:
                 if (kind == DELETE and one.on_delete) or (kind == UPDATE and one.follows(changes))
             ]
             cause, reached = _CASCADED, set().union(*acting)
-        return Entry(
+        return LogEntry(
             self._position,
             table,
             changes if table else (),
@@ -202,10 +202,10 @@ class Binlog:
         scope = self._scope
         return Doubt(cause, lambda table: (scope.database, scope.fold(table)) in tables) if tables else None
 
-    def _read_other(self, found: Event) -> Iterator[Entry]:
+    def _read_other(self, found: BinlogEvent) -> Iterator[LogEntry]:
         doubt = _INCIDENT if found.type == events.INCIDENT else None
         if found.type == events.FORMAT_DESCRIPTION and found.file != self._file:
-            self._file, self._stamp = found.file, Stamp(found.timestamp)
+            self._file, self._stamp = found.file, FileStamp(found.timestamp)
             doubt = _RESTARTED if events.marks_server_start(found) else None
         elif found.type in _TRANSACTION_HEADERS:
             self._stamp, self._logged_at = self._stamp.after(found), events.commit_time(found)
@@ -221,7 +221,7 @@ class Binlog:
             self._advance_within(found.progress)
         elif found.file == self._file:  # or else the next file's stamp is yet to come
             self._position = max(self._position, (file_number(self._file), found.end, 0, int(self._stamp)))
-        entry = Entry(
+        entry = LogEntry(
             self._position,
             ends_transaction=not self._is_in_transaction,
             doubt=doubt,
@@ -240,7 +240,7 @@ class Binlog:
             return statement.text.decode()
         return self._charsets.decoder(statement.collation or BINARY)(statement.text)
 
-    def _follow_transaction(self, found: Event, query: str) -> Iterator[Entry]:
+    def _follow_transaction(self, found: BinlogEvent, query: str) -> Iterator[LogEntry]:
         if query.startswith("XA START "):
             self._is_in_transaction, self._open_xid = True, query.split(" ", 2)[2]
             self._undecided.pop(self._open_xid, None)
@@ -256,10 +256,10 @@ class Binlog:
             if xid is not None and (found.type != events.XA_PREPARE or found.body[0]):  # in one phase
                 yield from self._commit_xa(xid, found)
 
-    def _commit_xa(self, xid: str, found: Event) -> Iterator[Entry]:
+    def _commit_xa(self, xid: str, found: BinlogEvent) -> Iterator[LogEntry]:
         if xid not in self._undecided:  # prepared before the part of the log that was read, in any table
             self._position = (self._position[0], found.end, 0, int(self._stamp))
-            yield Entry(self._position, stale=lambda _: True)
+            yield LogEntry(self._position, stale=lambda _: True)
             return
         for count, entry in enumerate(self._undecided[xid].entries):
             self._advance_within(found.progress + count)

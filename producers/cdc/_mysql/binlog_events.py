@@ -33,7 +33,7 @@ _VARIABLE_TEXTS = {5: 1, 6: 1, 11: 2}
 _CHARSET_VARIABLE, _DATABASES_VARIABLE, _TOO_MANY_DATABASES = 4, 12, 254
 
 
-class Event(NamedTuple):
+class BinlogEvent(NamedTuple):
     """`end` is the offset in `file` after it. `progress` orders the events of a transaction, even if compressed."""
 
     type: int
@@ -81,7 +81,7 @@ class Cursor:
         return self.take(self.packed_integer())
 
 
-def read_events(settings: Mapping[str, Any], file: str, offset: int) -> Generator[Event, None, None]:
+def read_events(settings: Mapping[str, Any], file: str, offset: int) -> Generator[BinlogEvent, None, None]:
     """The log from there on, with a heartbeat whenever it is silent. Closing the iterator disconnects."""
     if offset < _OFFSET_RANGE:
         yield from _received(settings, file, offset)
@@ -92,7 +92,7 @@ def read_events(settings: Mapping[str, Any], file: str, offset: int) -> Generato
         )
 
 
-def _received(settings: Mapping[str, Any], file: str, offset: int) -> Generator[Event, None, None]:
+def _received(settings: Mapping[str, Any], file: str, offset: int) -> Generator[BinlogEvent, None, None]:
     with pymysql.connect(**settings) as connection:
         for role in ("master", "source"):  # the server's word before 8.0.26, and since
             connection.query(
@@ -117,11 +117,11 @@ def _received(settings: Mapping[str, Any], file: str, offset: int) -> Generator[
             if kind == COMPRESSED_TRANSACTION:
                 yield from _decompressed(body, file, start, offset)
             else:
-                yield Event(kind, timestamp, body, file, offset, offset, packet)
+                yield BinlogEvent(kind, timestamp, body, file, offset, offset, packet)
     raise ConnectionError("the server ended the binary log stream")
 
 
-def statement_in(event: Event) -> Statement:
+def statement_in(event: BinlogEvent) -> Statement:
     database_bytes, _, variable_bytes = struct.unpack_from("<BHH", event.body, 8)
     body = Cursor(event.body, 13 if event.type == QUERY else 26)
     block, database = body.take(variable_bytes), body.take(database_bytes + 1)[:-1]
@@ -137,19 +137,19 @@ def statement_in(event: Event) -> Statement:
     return Statement(event.body[body.at :], collation, database.decode(errors="replace"), databases)
 
 
-def commit_time(header: Event) -> float:
+def commit_time(header: BinlogEvent) -> float:
     """When a transaction was logged, by the event that begins it. A tagged GTID gives only whole seconds."""
     if header.type == TAGGED_GTID:
         return header.timestamp + 1
     return (int.from_bytes(header.body[42:49], "little") & (1 << 55) - 1) / 1e6
 
 
-def marks_server_start(description: Event) -> bool:
+def marks_server_start(description: BinlogEvent) -> bool:
     """Only the first file after a start has a time of creation in its description."""
     return any(description.body[52:56])
 
 
-def _decompressed(body: bytes, file: str, start: int, end: int) -> Iterator[Event]:
+def _decompressed(body: bytes, file: str, start: int, end: int) -> Iterator[BinlogEvent]:
     header, fields = Cursor(body), {}
     while field := header.packed_integer():
         fields[field] = Cursor(header.counted()).packed_integer()
@@ -159,4 +159,4 @@ def _decompressed(body: bytes, file: str, start: int, end: int) -> Iterator[Even
     while done < fields.get(_PLAIN_SIZE_FIELD, len(payload)):
         timestamp, kind, _, size, _, _ = _HEADER.unpack(stream.read(_HEADER.size))
         done += size
-        yield Event(kind, timestamp, stream.read(size - _HEADER.size), file, end, start + done)
+        yield BinlogEvent(kind, timestamp, stream.read(size - _HEADER.size), file, end, start + done)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from producers.cdc._model.activity import Switches, Times
 from producers.cdc._model.pending import Change
-from producers.cdc._model.row_schemas import TypedShape
+from producers.cdc._model.row_schemas import TypedSchema
 from producers.cdc._model.source import SourceTable, name_clash, signature_of
 from producers.cdc._mysql.charsets import Query
 from producers.cdc._mysql.types import column_for
@@ -67,7 +67,7 @@ def read_tables(query: Query, switches: Switches) -> tuple[dict[str, SourceTable
         name: SourceTable(
             name,
             keys[name],
-            TypedShape({column: column_for(sql_type) for column, sql_type in types[name].items()}),
+            TypedSchema({column: column_for(sql_type) for column, sql_type in types[name].items()}),
             signature_of(types[name]),
             _refusal(name, engine, keys[name]) or name_clash(types[name]),
             times=Times(int(defined_at or 0), int(written_at or 0), switches),

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE, Change
-from producers.cdc._model.row_schemas import Row, TypedShape
-from producers.cdc._mysql.binlog_events import Cursor, Event
+from producers.cdc._model.row_schemas import Row, TypedSchema
+from producers.cdc._mysql.binlog_events import BinlogEvent, Cursor
 from producers.cdc._mysql.charsets import Charsets
 from producers.cdc._mysql.table_map import LoggedColumn, columns_of
 from producers.cdc._mysql.types import column_for
@@ -20,9 +20,9 @@ class RowReader:
         self._charsets = charsets
         self._layout = lru_cache(_CACHED_TABLES)(self._read_layout)
 
-    def changes(self, event: Event, table_map: bytes) -> list[Change]:
+    def changes(self, event: BinlogEvent, table_map: bytes) -> list[Change]:
         """Columns that a session left out of the log, or logged as a JSON patch, are the changes' gaps."""
-        (columns, shape), kind = self._layout(table_map), ROW_KINDS[event.type]
+        (columns, row_schema), kind = self._layout(table_map), ROW_KINDS[event.type]
         cursor = Cursor(event.body, 8)
         if event.type >= _FIRST_WITH_EXTRA_DATA:
             cursor.take(cursor.integer(2) - 2)
@@ -35,15 +35,17 @@ class RowReader:
             if kind == UPDATE:
                 patched = _patched(cursor, columns) if event.type == _PARTIAL_UPDATE else ()
                 before, row = row, _read_row(cursor, event.body, second, patched)
-            gaps = [name for name in shape.columns if name not in row] if len(row) < len(columns) else ()
-            if before and gaps:
-                row |= {name: before[name] for name in gaps if name in before}  # at least the key
-            changes.append(Change(shape, kind, row, before, gaps))
+            omitted = (
+                [name for name in row_schema.columns if name not in row] if len(row) < len(columns) else ()
+            )
+            if before and omitted:
+                row |= {name: before[name] for name in omitted if name in before}  # at least the key
+            changes.append(Change(row_schema, kind, row, before, omitted))
         return changes
 
-    def _read_layout(self, table_map: bytes) -> tuple[list[LoggedColumn], TypedShape]:
+    def _read_layout(self, table_map: bytes) -> tuple[list[LoggedColumn], TypedSchema]:
         columns = columns_of(table_map, self._charsets)
-        return columns, TypedShape({one.name: column_for(one.sql_type) for one in columns})
+        return columns, TypedSchema({one.name: column_for(one.sql_type) for one in columns})
 
 
 def _chosen(columns: Sequence[LoggedColumn], bits: int) -> list[LoggedColumn]:

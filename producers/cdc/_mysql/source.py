@@ -14,9 +14,9 @@ from producers._address import PASSWORD_VARIABLE
 from producers.cdc._model.errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.row_schemas import Row
-from producers.cdc._model.source import CONNECT_SECONDS, Entry, Position, Source, SourceTable, TableError
+from producers.cdc._model.source import CONNECT_SECONDS, LogEntry, Position, Source, SourceTable, TableError
 from producers.cdc._model.values import clock_text
-from producers.cdc._mysql.binlog import Binlog, Scope, Stamp, file_number, replaced_log, stamp_at
+from producers.cdc._mysql.binlog import Binlog, FileStamp, Scope, file_number, replaced_log, stamp_at
 from producers.cdc._mysql.catalog import quoted, read_cascades, read_tables
 from producers.cdc._mysql.charsets import Charsets
 from producers.cdc._mysql.sessions import Sessions
@@ -58,7 +58,7 @@ _COMMITTING = """
 
 class MySql(Source):
     driver_errors = (pymysql.MySQLError, ConnectionError)
-    gaps_are_unchanged = False
+    omits_only_unchanged = False
 
     @cached_property
     def _closers(self) -> ExitStack:
@@ -128,7 +128,7 @@ class MySql(Source):
         while self._query("SELECT UNIX_TIMESTAMP()")[0][0] in latest and time.monotonic() < give_up_at:
             self.pause(0.02)
 
-    def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
+    def entries(self, *, to_the_end: bool) -> Iterator[LogEntry]:
         for entry in self._binlog.entries(self._end() if to_the_end else None):
             self.position = self._binlog.position
             yield entry
@@ -236,7 +236,7 @@ class MySql(Source):
                 f"Restart it with {name}=ON, or sync from its source."
             )
 
-    def _checked_stamp(self, position: Position, logs: Mapping[int, tuple[str, int]]) -> Stamp:
+    def _checked_stamp(self, position: Position, logs: Mapping[int, tuple[str, int]]) -> FileStamp:
         """A position of three parts has no stamp to compare."""
         number, offset = position[:2]
         if number not in logs:

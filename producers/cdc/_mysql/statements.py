@@ -6,7 +6,7 @@ comparison with the source only takes time.
 
 import re
 
-from producers.cdc._model.source import Doubt, Entry
+from producers.cdc._model.source import Doubt, LogEntry
 from producers.cdc._mysql.binlog_events import Statement
 
 _NAME = r"`(?:[^`]|``)+`|\"(?:[^\"]|\"\")+\"|[\w$]+"
@@ -30,7 +30,7 @@ _HARMLESS_CLAUSE = re.compile(
 )
 
 
-def with_effects_of(query: str, statement: Statement, database: str, entry: Entry) -> Entry:
+def with_effects_of(query: str, statement: Statement, database: str, entry: LogEntry) -> LogEntry:
     """The entry, saying which tables of `database` the statement empties or may have changed."""
     plain, ours = _COMMENTS.sub(lambda match: match[1] or " ", query).strip(), database.lower()
     default_database = statement.default_database

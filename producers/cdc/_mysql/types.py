@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from producers.cdc._model.row_schemas import Column
+from producers.cdc._model.row_schemas import SourceColumn
 from producers.cdc._model.values import (
     INSTANT,
     LOCAL_TIME,
@@ -57,14 +57,14 @@ def arrow_type(sql_type: str) -> pa.DataType:
     return pa.binary() if _BINARY.search(name) else _OTHERS.get(name, pa.string())
 
 
-def column_for(sql_type: str) -> Column:
+def column_for(sql_type: str) -> SourceColumn:
     """For values from PyMySQL or from the binlog."""
     name, size, scale = _parts(sql_type)
     if name == "decimal" and size is not None:
         return decimal_column(size, scale)
     if name == "binary" and size is not None:
-        return Column(pa.binary(), lambda value: value.ljust(size, b"\0"))  # the log drops the padding
-    return Column(arrow_type(sql_type), _PARSERS.get(name))
+        return SourceColumn(pa.binary(), lambda value: value.ljust(size, b"\0"))  # the log drops the padding
+    return SourceColumn(arrow_type(sql_type), _PARSERS.get(name))
 
 
 class JsonValue:

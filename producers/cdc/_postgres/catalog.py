@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from psycopg.sql import Identifier
 
 from producers.cdc._model.errors import SourceError
-from producers.cdc._model.row_schemas import Column, TypedShape
+from producers.cdc._model.row_schemas import SourceColumn, TypedSchema
 from producers.cdc._model.source import SourceTable, name_clash, signature_of
-from producers.cdc._postgres.pgoutput import Expected, table_name
+from producers.cdc._postgres.pgoutput import ExpectedTable, table_name
 from producers.cdc._postgres.types import column_for
 
 _FIRST_WITH_PUBLISHED_SCHEMAS = 150000
@@ -112,14 +112,14 @@ class _Relation(NamedTuple):
         return Identifier(self.schema, self.bare_name).as_string()
 
 
-class Described(NamedTuple):
+class DescribedTable(NamedTuple):
     """A table, as a sync and as the replication stream need to know it."""
 
     oid: int
     identifier: Identifier
     is_partitioned: bool
     table: SourceTable
-    expected: Expected
+    expected: ExpectedTable
 
 
 class _Publication:
@@ -216,7 +216,7 @@ class _Publication:
         return kinds - {_STORED} if self.sends_stored_columns else kinds
 
 
-class Catalog:
+class PostgresCatalog:
     """`alter` runs a statement that changes the publication, or gives up after a while."""
 
     def __init__(
@@ -226,12 +226,12 @@ class Catalog:
         self._publication, self._server_version = publication, server_version
         self._domains: dict[int, tuple[int, int]] = {}
 
-    def column(self, oid: int, modifier: int) -> Column:
+    def column(self, oid: int, modifier: int) -> SourceColumn:
         while oid in self._domains:
             oid, modifier = self._domains[oid]
         return column_for(oid, modifier)
 
-    def tables(self) -> Iterator[Described]:
+    def tables(self) -> Iterator[DescribedTable]:
         """Every table. First the publication is mended, where it makes the server refuse writes."""
         while True:
             publication = _Publication(self._query, self._publication, self._server_version)
@@ -260,25 +260,27 @@ class Catalog:
         partitions: Sequence[_Relation],
         publication: _Publication,
         spellings: dict[int, str],
-    ) -> Described:
+    ) -> DescribedTable:
         name, columns = table_name(root.schema, root.bare_name), root.columns or []
         named = {number: column for number, column, _, _ in columns}
         key = tuple(named.get(number, "") for number in root.key_numbers or ())
         layout = [(column, kind, modifier) for _, column, kind, modifier in columns]
-        shape = TypedShape({column: self.column(kind, modifier) for column, kind, modifier in layout})
+        row_schema = TypedSchema({column: self.column(kind, modifier) for column, kind, modifier in layout})
         parts = [root, *(one for one in partitions if not one.is_partitioned)]
-        refusal = _refusal(root, key, parts) or publication.refusal(root, parts) or name_clash(shape.columns)
+        refusal = (
+            _refusal(root, key, parts) or publication.refusal(root, parts) or name_clash(row_schema.columns)
+        )
         membership = publication.membership(root.oid)
         own = signature_of(root.storage, columns, [spellings.get(kind) for _, kind, _ in layout], membership)
         if self._currency != _PLAIN_CURRENCY and any(_may_hold_money(kind) for _, kind, _ in layout):
             own = signature_of(own, self._currency)
         *earlier, signature = _signatures(own, partitions)
-        return Described(
+        return DescribedTable(
             root.oid,
             Identifier(root.schema, root.bare_name),
             root.is_partitioned,
-            SourceTable(name, key, shape, signature, refusal, membership is not None, earlier),
-            Expected(name, layout, frozenset(key), {one.oid for one in partitions}, refusal is not None),
+            SourceTable(name, key, row_schema, signature, refusal, membership is not None, earlier),
+            ExpectedTable(name, layout, frozenset(key), {one.oid for one in partitions}, refusal is not None),
         )
 
 

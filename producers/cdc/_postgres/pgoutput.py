@@ -16,8 +16,8 @@ from psycopg.errors import error_from_result
 
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE, Change
-from producers.cdc._model.row_schemas import Column, Row, TypedShape
-from producers.cdc._model.source import Entry, Position
+from producers.cdc._model.row_schemas import Row, SourceColumn, TypedSchema
+from producers.cdc._model.source import LogEntry, Position
 
 _QUIET_SECONDS = 0.05
 _SILENCE_SECONDS = 120.0
@@ -27,7 +27,7 @@ _KINDS = {b"I": INSERT, b"U": UPDATE, b"D": DELETE}
 _Layout = list[tuple[str, int, int]]  # each column's name, type and modifier
 
 
-class Expected(NamedTuple):
+class ExpectedTable(NamedTuple):
     """A table as the catalog last described it. The log describes it as it was at each change."""
 
     name: str
@@ -37,11 +37,11 @@ class Expected(NamedTuple):
     is_refused: bool
 
 
-class _Relation(NamedTuple):
+class _LoggedRelation(NamedTuple):
     """`identity` names the columns whose old values are logged."""
 
     name: str
-    shape: TypedShape
+    row_schema: TypedSchema
     layout: _Layout
     identity: set[str]
 
@@ -56,7 +56,7 @@ def table_name(schema: str, name: str) -> str:
     return name if schema == "public" else f"{schema}.{name}"
 
 
-class Stream:
+class ReplicationStream:
     """psycopg has no replication cursor, so this drives the connection's COPY through its libpq layer."""
 
     def __init__(
@@ -64,14 +64,14 @@ class Stream:
         connection: psycopg.Connection[Any],
         slot: str,
         start: Position,
-        column_for: Callable[[int, int], Column],
+        column_for: Callable[[int, int], SourceColumn],
         decode_errors: str = "strict",
     ) -> None:
         self._decode_errors = decode_errors
         self._libpq, self._column_for = connection.pgconn, column_for
         self.position: Position = (start[0], 0)
-        self._relations: dict[int, _Relation] = {}
-        self._expected: Mapping[int, Expected] = {}
+        self._relations: dict[int, _LoggedRelation] = {}
+        self._expected: Mapping[int, ExpectedTable] = {}
         self._announced: list[int] = []  # the relations described since the last change
         self._is_in_transaction = False
         self._released_lsn = 0
@@ -83,14 +83,14 @@ class Stream:
         if result.status != pq.ExecStatus.COPY_BOTH:
             raise error_from_result(result)
 
-    def expect(self, tables: Mapping[int, Expected]) -> None:
+    def expect(self, tables: Mapping[int, ExpectedTable]) -> None:
         """A change that was made to a table in any other state marks it as stale.
 
         The catalog cannot show what was done and undone between two looks, such as a rename.
         """
         self._expected = tables
 
-    def entries(self, until_lsn: int | None) -> Iterator[Entry]:
+    def entries(self, until_lsn: int | None) -> Iterator[LogEntry]:
         heard_at, has_asked = time.monotonic(), False
         while self._is_in_transaction or until_lsn is None or self.position[0] < until_lsn:
             if (message := self._receive()) is not None:
@@ -132,7 +132,7 @@ class Stream:
         self._libpq.put_copy_data(struct.pack(">cQQQq?", b"r", *lsns, 0, wants_reply))
         self._libpq.flush()
 
-    def _read(self, message: bytes) -> Entry | None:
+    def _read(self, message: bytes) -> LogEntry | None:
         try:
             return self._read_message(message)
         except (ValueError, LookupError, struct.error) as error:
@@ -141,7 +141,7 @@ class Stream:
                 "after it was applied. Connect to the server without a proxy, and run the sync again."
             ) from None
 
-    def _read_message(self, message: bytes) -> Entry | None:
+    def _read_message(self, message: bytes) -> LogEntry | None:
         if message[:1] == b"k":
             sent_lsn, _, wants_reply = struct.unpack_from(">Qq?", message, 1)
             entry = None if self._is_in_transaction else self._between_transactions(sent_lsn)
@@ -161,9 +161,9 @@ class Stream:
             return self._read_truncation(body) if tag == b"T" else self._read_change(_KINDS[tag], body)
         return None
 
-    def _between_transactions(self, lsn: int) -> Entry:
+    def _between_transactions(self, lsn: int) -> LogEntry:
         self.position = max(self.position, (lsn, 0))
-        return Entry(self.position, ends_transaction=True)
+        return LogEntry(self.position, ends_transaction=True)
 
     def _read_relation(self, body: bytes) -> None:
         schema, name, rest = body[4:].split(b"\0", 2)
@@ -174,34 +174,38 @@ class Stream:
             layout.append((column.decode(), kind, modifier))
             if is_in_identity:
                 identity.add(column.decode())
-        shape = TypedShape({column: self._column_for(kind, modifier) for column, kind, modifier in layout})
+        row_schema = TypedSchema(
+            {column: self._column_for(kind, modifier) for column, kind, modifier in layout}
+        )
         oid = int.from_bytes(body[:4])
-        self._relations[oid] = _Relation(table_name(schema.decode(), name.decode()), shape, layout, identity)
+        self._relations[oid] = _LoggedRelation(
+            table_name(schema.decode(), name.decode()), row_schema, layout, identity
+        )
         self._announced.append(oid)
 
-    def _read_truncation(self, body: bytes) -> Entry:
+    def _read_truncation(self, body: bytes) -> LogEntry:
         oids = struct.unpack_from(f">{int.from_bytes(body[:4])}I", body, 5)
         self._announced.clear()
         stale = {name for oid in oids for name in self._stale_names(oid)}
         names = [self._relations[oid].name for oid in oids]
-        return Entry(self.position, truncated=names, stale=stale.__contains__ if stale else None)
+        return LogEntry(self.position, truncated=names, stale=stale.__contains__ if stale else None)
 
-    def _read_change(self, kind: str, body: bytes) -> Entry:
+    def _read_change(self, kind: str, body: bytes) -> LogEntry:
         oid = int.from_bytes(body[:4])
-        name, shape, _, identity = self._relations[oid]
+        name, row_schema, _, identity = self._relations[oid]
         stale = self._stale_names(oid)
         self._announced.clear()
         expected = self._expected.get(oid)
         if stale and expected and (expected.is_refused or not expected.key <= identity):
-            return Entry(self.position, stale=stale.__contains__)  # the change could hit the wrong row
+            return LogEntry(self.position, stale=stale.__contains__)  # the change could hit the wrong row
         before: Row | None = None
-        row, gaps, end = _read_tuple(body, 5, shape, self._decode_errors)
+        row, omitted, end = _read_tuple(body, 5, row_schema, self._decode_errors)
         if end < len(body):  # that was the old key, or the whole old row
-            before, (row, gaps, _) = row, _read_tuple(body, end + 1, shape, self._decode_errors)
-            row |= {column: before[column] for column in gaps if before.get(column) is not None}
-            gaps = [column for column in gaps if column not in row]
-        changes = [Change(shape, kind, row, before, gaps)]
-        return Entry(self.position, name, changes, len(body), stale=stale.__contains__ if stale else None)
+            before, (row, omitted, _) = row, _read_tuple(body, end + 1, row_schema, self._decode_errors)
+            row |= {column: before[column] for column in omitted if before.get(column) is not None}
+            omitted = [column for column in omitted if column not in row]
+        changes = [Change(row_schema, kind, row, before, omitted)]
+        return LogEntry(self.position, name, changes, len(body), stale=stale.__contains__ if stale else None)
 
     def _stale_names(self, oid: int) -> tuple[str, ...]:
         """The tables that a change to this relation may leave different from the source."""
@@ -222,21 +226,23 @@ class Stream:
         return () if is_as_expected else (relation.name, expected.name)
 
 
-def _read_tuple(body: bytes, start: int, shape: TypedShape, decode_errors: str) -> tuple[Row, list[str], int]:
+def _read_tuple(
+    body: bytes, start: int, row_schema: TypedSchema, decode_errors: str
+) -> tuple[Row, list[str], int]:
     """The values, the columns whose TOAST value is unchanged and left out, and where the tuple ends."""
     row: Row = {}
-    gaps, at = [], start + 2
-    for name in shape.columns:
+    omitted, at = [], start + 2
+    for name in row_schema.columns:
         form, at = body[at : at + 1], at + 1
         if form == b"t":
             end = at + 4 + int.from_bytes(body[at : at + 4])
             row[name], at = body[at + 4 : end].decode(errors=decode_errors), end
         elif form == b"u":
-            gaps.append(name)
+            omitted.append(name)
         elif form == b"n":
             row[name] = None
         else:
             raise ValueError(form)
-    if at > len(body) or int.from_bytes(body[start : start + 2]) != len(shape.columns):
+    if at > len(body) or int.from_bytes(body[start : start + 2]) != len(row_schema.columns):
         raise ValueError("the row does not have its relation's columns")
-    return row, gaps, at
+    return row, omitted, at

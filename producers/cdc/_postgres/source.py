@@ -20,11 +20,11 @@ from psycopg.sql import SQL, Composable, Identifier, Literal
 from producers._address import PASSWORD_VARIABLE, Address
 from producers.cdc._model.errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._model.omitted import Key
-from producers.cdc._model.row_schemas import Row, TypedShape
-from producers.cdc._model.source import CONNECT_SECONDS, Entry, Position, Source, SourceTable
-from producers.cdc._postgres.catalog import Catalog, Described, settings_for
+from producers.cdc._model.row_schemas import Row, TypedSchema
+from producers.cdc._model.source import CONNECT_SECONDS, LogEntry, Position, Source, SourceTable
+from producers.cdc._postgres.catalog import DescribedTable, PostgresCatalog, settings_for
 from producers.cdc._postgres.guard import FIND_GUARD, create_guard
-from producers.cdc._postgres.pgoutput import Expected, Stream, lsn_number
+from producers.cdc._postgres.pgoutput import ExpectedTable, ReplicationStream, lsn_number
 from producers.cdc._postgres.types import SETTINGS, key_text
 from queue_tables import InvalidArgumentError
 
@@ -73,8 +73,8 @@ class Postgres(Source):
             )
         self._slot, self._blocked = slot, ""
         self._connections: list[psycopg.Connection[Any]] = []
-        self._described: dict[str, Described] = {}
-        self._expected: dict[int, Expected] = {}
+        self._described: dict[str, DescribedTable] = {}
+        self._expected: dict[int, ExpectedTable] = {}
 
     def connect(self) -> None:
         self._sql = self._open()
@@ -87,7 +87,7 @@ class Postgres(Source):
                 "Run ALTER SYSTEM SET wal_level = logical, and restart the server."
             )
         self._check_synchronous_standbys()
-        self._catalog = Catalog(self._query, self._alter, self._slot, self._sql.info.server_version)
+        self._catalog = PostgresCatalog(self._query, self._alter, self._slot, self._sql.info.server_version)
         # A database without an encoding can hold any bytes, and one that is not UTF-8 would end the stream.
         is_raw = self._sql.info.parameter_status("server_encoding") == "SQL_ASCII"
         self._decode_errors = "surrogateescape" if is_raw else "strict"
@@ -132,7 +132,7 @@ class Postgres(Source):
         if position is not None and position[0] < kept_from:
             cause = f"The replication slot {self._slot} has moved past a table's position."
             raise PositionLostError(cause, _KEEP_THE_SLOT)
-        self._stream = Stream(
+        self._stream = ReplicationStream(
             self._replication,
             self._slot,
             position or (kept_from, 0),
@@ -164,7 +164,7 @@ class Postgres(Source):
                 self.tables()  # which mends the publication
             self.pause(0.05)
 
-    def entries(self, *, to_the_end: bool) -> Iterator[Entry]:
+    def entries(self, *, to_the_end: bool) -> Iterator[LogEntry]:
         # A commit of our own forces out what asynchronous commits have left unflushed, and so unsent.
         mark = "SELECT pg_logical_emit_message(true, 'qtab', '')::text"
         self._stream.expect(self._expected)
@@ -265,8 +265,8 @@ class Postgres(Source):
 
     def _select(self, table: SourceTable, clauses: Composable) -> list[Row]:
         """Through COPY, whose text is the same as the log's."""
-        assert isinstance(table.shape, TypedShape)
-        names, relation = list(table.shape.columns), self._relation(table.name)
+        assert isinstance(table.row_schema, TypedSchema)
+        names, relation = list(table.row_schema.columns), self._relation(table.name)
         statement = SQL("COPY (SELECT {} FROM {} {}) TO STDOUT").format(
             _listed(Identifier, names), relation, clauses
         )

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.cdc._apply.target_table import Marker, Mirror
-from producers.cdc._apply.type_errors import misfits_in, naming_rows, row_name
+from producers.cdc._apply.target_table import Marker, TargetTable
+from producers.cdc._apply.type_errors import naming_rows, row_name, type_errors_in
 from producers.cdc._model.activity import Activity
 from producers.cdc._model.errors import BadChangeError, SourceUnavailableError
-from producers.cdc._model.omitted import Key, fill_gaps, keys_of
-from producers.cdc._model.pending import DELETE, INSERT, UPDATE, Pending, Run
+from producers.cdc._model.omitted import Key, fill_omitted, keys_of
+from producers.cdc._model.pending import DELETE, INSERT, UPDATE, PendingChanges, RowRun
 from producers.cdc._model.row_schemas import Row, column_name
-from producers.cdc._model.source import Entry, Position, Source, SourceTable, TableError
+from producers.cdc._model.source import LogEntry, Position, Source, SourceTable, TableError
 from queue_tables import InvalidArgumentError
 from queue_tables.engine import KIND_COLUMN, to_dicts
 
@@ -36,22 +36,22 @@ _KEYS_PER_QUERY = 1000
 _VISIBILITY_SECONDS = 30.0
 
 
-class Follower:
+class TableFollower:
     """`copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`.
 
     `signature` is None while the table may differ from the source in a way that only a new copy mends. A table
     that `is_in_doubt` needs a new copy too, but one that is under way may finish first.
     """
 
-    def __init__(self, source: Source, table: SourceTable, mirror: Mirror, marker: Marker) -> None:
-        self._source, self.table, self.mirror = source, table, mirror
+    def __init__(self, source: Source, table: SourceTable, target: TargetTable, marker: Marker) -> None:
+        self._source, self.table, self.target = source, table, target
         self._stored = {name: value for name, value in marker.items() if name != "version"}
         self.position: Position | None = tuple(marker["position"]) if marker and table.is_logged else None
         self.signature: int | None = marker.get("signature")
         self.copy: dict[str, Any] | None = marker.get("copy")
         self.is_in_source = True
         self.is_in_doubt: bool = marker.get("doubt", False)
-        self.pending: list[Entry] = []
+        self.pending: list[LogEntry] = []
         self._activity = Activity(*marker.get("activity", ()))
         self._causes_told: set[str] = set()
         self.copied_rows = self.changes = 0
@@ -96,14 +96,14 @@ class Follower:
     def begin_copy(self) -> None:
         """Compare the whole table with the source, from the first key. The log must have been read to its end."""
         self.commit()
-        self.mirror.conform([Run(self.table.shape, [])])
-        assert self.mirror.table is not None
-        self._restart({"after": None, "sweep": bool(len(self.mirror.table.files()))})
+        self.target.conform([RowRun(self.table.row_schema, [])])
+        assert self.target.table is not None
+        self._restart({"after": None, "sweep": bool(len(self.target.table.files()))})
         self.position = max(self.position or (), self._source.position)
         self.signature, self.is_in_doubt = self.table.signature, False
         self.commit()
 
-    def take(self, entry: Entry) -> None:
+    def take(self, entry: LogEntry) -> None:
         """Take in what an entry says about this table, unless that is stored already."""
         name = self.table.name
         if (
@@ -160,7 +160,7 @@ class Follower:
         rows, following = self._read_leftovers(copy) if is_sweeping else self._read_chunk(copy, max_rows)
         catch_up()
         if self.copy is copy and self.signature is not None:  # or else the rows are out of date
-            keys = keys_of(rows, self.mirror.key)
+            keys = keys_of(rows, self.target.key)
             touched = set[Key]().union(*(some.intersection(keys) for _, some in self._touched))
             rows = rows.filter(np.array([key not in touched for key in keys], bool))
             rows = _with_kind(rows, [DELETE] * len(rows)) if is_sweeping else self._differing(rows)
@@ -173,8 +173,8 @@ class Follower:
 
     def _check_columns(self) -> None:
         """A column that was dropped from our table comes back empty, and only a copy fills it."""
-        if self.mirror.table is not None and self.table.column_types:
-            stored = {name.lower() for name in self.mirror.table.schema.names}
+        if self.target.table is not None and self.table.column_types:
+            stored = {name.lower() for name in self.target.table.schema.names}
             if not stored.issuperset(column_name(name).lower() for name in self.table.column_types):
                 self.signature = None
 
@@ -184,27 +184,27 @@ class Follower:
             self._causes_told.add(cause)
             self._source.notify(f"Table {self.table.name} will be compared with the source again. {cause}")
 
-    def _store(self, entries: Sequence[Entry], *, is_exact: bool) -> None:
+    def _store(self, entries: Sequence[LogEntry], *, is_exact: bool) -> None:
         if any(entry.stale and entry.stale(self.table.name) for entry in entries) or not (
             is_exact or self.copy
         ):
             self.signature = None
-        pending = Pending()
-        asks_source = self.copy is not None or self.signature is None or not self._source.gaps_are_unchanged
+        pending = PendingChanges()
+        asks_source = self.copy is not None or self.signature is None or not self._source.omits_only_unchanged
         for entry in entries:
             for change in entry.changes:
-                pending.add(change, self.table.key, self.mirror.name, asks_source=asks_source)
+                pending.add(change, self.table.key, self.target.name, asks_source=asks_source)
         try:
             rows = self._rows_of(pending)
         except BadChangeError:
-            pending = self._without_misfits(pending)
+            pending = self._without_type_errors(pending)
             rows = self._rows_of(pending)
-        if rows is not None and pending.gaps:
+        if rows is not None and pending.omitted:
             rows = self._filled(rows, pending)
         if self.copy is not None and not is_exact:  # the copy has to bring those rows, from a later read
             self._restart(dict(self.copy))
         elif self.copy is not None and rows is not None:
-            self._touched.append((time.monotonic(), set(keys_of(rows, self.mirror.key))))
+            self._touched.append((time.monotonic(), set(keys_of(rows, self.target.key))))
         horizon = (self._chunk_read_at or time.monotonic()) - _VISIBILITY_SECONDS
         while self._touched and self._touched[0][0] < horizon:
             self._touched.popleft()
@@ -212,7 +212,7 @@ class Follower:
 
     def _find(self, keys: Sequence[Key]) -> list[Row]:
         return to_dicts(
-            self.mirror.find(pa.table(list(zip(*keys, strict=True)), names=list(self.mirror.key)))
+            self.target.find(pa.table(list(zip(*keys, strict=True)), names=list(self.target.key)))
         )
 
     @contextmanager
@@ -226,31 +226,33 @@ class Follower:
                 raise
             raise TableError(f"Table {self.table.name} cannot be read. {explained}") from None
 
-    def _rows_of(self, pending: Pending) -> pa.Table | None:
+    def _rows_of(self, pending: PendingChanges) -> pa.Table | None:
         return _with_kind(self._conform(pending.runs), pending.kinds) if pending else None
 
-    def _without_misfits(self, pending: Pending) -> Pending:
+    def _without_type_errors(self, pending: PendingChanges) -> PendingChanges:
         """The log keeps a bad value for ever. A copy finds the row corrected, or stops until it is."""
-        misfits = {index: (row, problem) for index, row, problem in misfits_in(pending.runs)}
-        if not misfits:
+        type_errors = {index: (row, problem) for index, row, problem in type_errors_in(pending.runs)}
+        if not type_errors:
             return pending
-        row, problem = misfits[min(misfits)]
+        row, problem = type_errors[min(type_errors)]
         self._source.notify(
-            f"At {row_name(self.mirror.name, self.table.key, row)}: {problem} Changes with such values "
-            f"({len(misfits)}) are passed over, and the table is compared with the source again."
+            f"At {row_name(self.target.name, self.table.key, row)}: {problem} Changes with such values "
+            f"({len(type_errors)}) are passed over, and the table is compared with the source again."
         )
         self.signature = None
-        kept = pending.take([index for index in range(len(pending)) if index not in misfits])
-        kept.gaps = {index: gap._replace(asks_source=True) for index, gap in kept.gaps.items()}
+        kept = pending.take([index for index in range(len(pending)) if index not in type_errors])
+        kept.omitted = {
+            index: omission._replace(asks_source=True) for index, omission in kept.omitted.items()
+        }
         return kept
 
-    def _conform(self, runs: Sequence[Run]) -> pa.Table:
+    def _conform(self, runs: Sequence[RowRun]) -> pa.Table:
         def row_at(index: int) -> Row:
             return [row for run in runs for row in run.rows][index]
 
         self._check_columns()
-        with naming_rows(self.mirror.name, self.table.key, row_at):
-            return self.mirror.conform(runs, range(sum(len(run.rows) for run in runs)))
+        with naming_rows(self.target.name, self.table.key, row_at):
+            return self.target.conform(runs, range(sum(len(run.rows) for run in runs)))
 
     def _restart(self, copy: dict[str, Any] | None) -> None:
         self.copy, self._leftovers = copy, None
@@ -260,7 +262,7 @@ class Follower:
         limit = min(self._chunk_rows, max_rows)
         with self._reading_source():
             found, last = self._source.chunk(self.table, copy["after"], limit)
-        rows = self._conform([Run(self.table.shape, found)])
+        rows = self._conform([RowRun(self.table.row_schema, found)])
         self._chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(1, rows.nbytes))
         if len(found) >= limit:
             return rows, copy | {"after": last}
@@ -268,13 +270,13 @@ class Follower:
 
     def _read_leftovers(self, copy: dict[str, Any]) -> tuple[pa.Table, dict[str, Any] | None]:
         """Some of the table's keys that the source does not have."""
-        assert self.mirror.table is not None
-        key = self.mirror.key
+        assert self.target.table is not None
+        key = self.target.key
         if self._leftovers is None:
-            self._leftovers = (pa.table(batch) for batch in self.mirror.table.scan(key))
+            self._leftovers = (pa.table(batch) for batch in self.target.table.scan(key))
         stored = next(self._leftovers, None)
         if stored is None:
-            return self.mirror.table.schema.empty_table().select(key), None
+            return self.target.table.schema.empty_table().select(key), None
         present: set[Key] = set()
         for start in range(0, len(stored), _KEYS_PER_QUERY):
             present.update(keys_of(self._in_source(stored.slice(start, _KEYS_PER_QUERY)), key))
@@ -282,8 +284,8 @@ class Follower:
 
     def _differing(self, rows: pa.Table) -> pa.Table:
         """The rows that the table lacks or has otherwise, with their kinds."""
-        key = self.mirror.key
-        stored = self.mirror.find(rows.select(key))
+        key = self.target.key
+        stored = self.target.find(rows.select(key))
         if not len(stored):
             return _with_kind(rows, [INSERT] * len(rows))
         rows = _in_columns_of(rows, stored.schema)
@@ -296,13 +298,17 @@ class Follower:
         rows = _with_kind(rows, kinds)
         return rows.filter(rows[KIND_COLUMN].is_valid())
 
-    def _filled(self, rows: pa.Table, pending: Pending) -> pa.Table:
+    def _filled(self, rows: pa.Table, pending: PendingChanges) -> pa.Table:
         """A row that is nowhere to be found has since been deleted or moved, as the log is about to say."""
-        self.mirror.conform([Run(self.table.shape, [])])  # so that the source's rows bring no new column
-        assert self.mirror.table is not None
-        schema = self.mirror.table.schema
+        self.target.conform(
+            [RowRun(self.table.row_schema, [])]
+        )  # so that the source's rows bring no new column
+        assert self.target.table is not None
+        schema = self.target.table.schema
         rows = _with_kind(_in_columns_of(rows, schema), pending.kinds)
-        rows, unfilled = fill_gaps(rows, self.mirror.key, pending.gaps, self.mirror.find, self._in_source)
+        rows, unfilled = fill_omitted(
+            rows, self.target.key, pending.omitted, self.target.find, self._in_source
+        )
         return rows.filter(~np.isin(np.arange(len(rows)), unfilled))
 
     def _in_source(self, keys: pa.Table) -> pa.Table:
@@ -315,7 +321,7 @@ class Follower:
                 for start in range(0, len(wanted), _KEYS_PER_QUERY)
                 for row in self._source.fetch(self.table, wanted[start : start + _KEYS_PER_QUERY])
             ]
-        return self._conform([Run(self.table.shape, found)])
+        return self._conform([RowRun(self.table.row_schema, found)])
 
     def _commit(self, rows: pa.Table | None, *, truncates: bool = False) -> None:
         marker = {
@@ -329,8 +335,8 @@ class Follower:
             marker |= {"doubt": self.is_in_doubt, "activity": list(astuple(self._activity))}
         if rows is not None or truncates or marker != self._stored:
             given = pa.table({}) if rows is None else rows
-            with naming_rows(self.mirror.name, self.mirror.key, lambda at: to_dicts(given.slice(at, 1))[0]):
-                self.mirror.commit(rows, marker, range(len(given)), truncates=truncates)
+            with naming_rows(self.target.name, self.target.key, lambda at: to_dicts(given.slice(at, 1))[0]):
+                self.target.commit(rows, marker, range(len(given)), truncates=truncates)
             self._stored = marker
 
 

@@ -13,8 +13,8 @@ from producers._address import Address
 from producers._ingest.target import Create
 from producers.cdc._model.errors import SourceUnavailableError
 from producers.cdc._model.source import Source, StoppedError
-from producers.cdc._sync.enrolment import Plan, storable_name
-from producers.cdc._sync.session import Session
+from producers.cdc._sync.followed_tables import SyncPlan, storable_name
+from producers.cdc._sync.session import SyncSession
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, NotFoundError
 from queue_tables.engine import (
     check_flags,
@@ -75,7 +75,7 @@ def sync(
     check_functions(create=create)
     check_required_functions(should_stop=should_stop, on_notice=on_notice)
     address = Address.parse(url, _EXAMPLE)
-    plan = Plan(
+    plan = SyncPlan(
         catalog,
         storable_name(address.name) if database is None else checked_name("database name", database),
         list(checked_names("tables", tables)),
@@ -88,16 +88,20 @@ def sync(
     copied, changes = Counter[str](), Counter[str]()
     with suppress(StoppedError):
         _keep_running(partial(_new_source, address, plan, slot), plan, follow, copied, changes)
-    return [Synced(one.name, name, copied[name], changes[name]) for name, one in sorted(plan.mirrors.items())]
+    return [Synced(one.name, name, copied[name], changes[name]) for name, one in sorted(plan.targets.items())]
 
 
 def _keep_running(
-    new_source: Callable[[], Source], plan: Plan, follow: bool, copied: Counter[str], changes: Counter[str]
+    new_source: Callable[[], Source],
+    plan: SyncPlan,
+    follow: bool,
+    copied: Counter[str],
+    changes: Counter[str],
 ) -> None:
     failing_since, failed_at, pause_seconds = 0.0, -_RECONNECT_SECONDS, 0.0
     while True:
         source = new_source()
-        session = Session(source, plan)
+        session = SyncSession(source, plan)
         try:
             return _run(source, session, follow)
         except SourceUnavailableError as error:
@@ -118,7 +122,7 @@ def _keep_running(
         _pause(plan, pause_seconds)
 
 
-def _run(source: Source, session: Session, follow: bool) -> None:
+def _run(source: Source, session: SyncSession, follow: bool) -> None:
     with closing(source):
         try:
             return session.run(follow=follow)
@@ -127,7 +131,7 @@ def _run(source: Source, session: Session, follow: bool) -> None:
     raise explained  # outside the handler, as the driver's error may hold the password
 
 
-def _pause(plan: Plan, seconds: float) -> None:
+def _pause(plan: SyncPlan, seconds: float) -> None:
     end = time.monotonic() + seconds
     while not plan.should_stop():
         if (left := end - time.monotonic()) <= 0:
@@ -136,7 +140,7 @@ def _pause(plan: Plan, seconds: float) -> None:
     raise StoppedError
 
 
-def _new_source(address: Address, plan: Plan, slot: str | None) -> Source:
+def _new_source(address: Address, plan: SyncPlan, slot: str | None) -> Source:
     arguments = address, plan.notify, partial(_pause, plan)
     try:  # the drivers are optional
         if address.scheme in ("postgresql", "postgres"):

@@ -8,8 +8,8 @@ import time
 
 from producers.cdc._model.errors import PositionLostError
 from producers.cdc._model.source import Source, StoppedError
-from producers.cdc._sync.enrolment import Enrolment, Plan
-from producers.cdc._sync.follower import TABLE_ERRORS, Follower
+from producers.cdc._sync.followed_tables import FollowedTables, SyncPlan
+from producers.cdc._sync.follower import TABLE_ERRORS, TableFollower
 from queue_tables import InvalidArgumentError, QueueTablesError
 
 _MAX_PENDING_ROWS = 50_000
@@ -20,12 +20,12 @@ _CHECKPOINT_SECONDS = 60.0  # tables without changes store their position too, o
 _REST_FACTOR = 10  # tables that are always in doubt are compared a tenth of the time
 
 
-class Session:
+class SyncSession:
     """Reads the log, and between its reads takes the steps of the copies that are due."""
 
-    def __init__(self, source: Source, plan: Plan) -> None:
+    def __init__(self, source: Source, plan: SyncPlan) -> None:
         self._source, self._plan = source, plan
-        self._tables = Enrolment(source, plan)
+        self._tables = FollowedTables(source, plan)
         self.followers = self._tables.followers
         self._doubted: set[str] = set()  # the tables that have been compared for a doubt
         self._rests_until = 0.0
@@ -84,7 +84,7 @@ class Session:
             self._source.check(position)
         self._source.start(min(positions, default=None))
 
-    def _copy_some(self, one: Follower) -> None:
+    def _copy_some(self, one: TableFollower) -> None:
         name, began_at = one.table.name, time.monotonic()
         try:
             one.copy_some(self._plan.chunk_rows, self._catch_up)
@@ -96,10 +96,10 @@ class Session:
             spent_seconds = time.monotonic() - began_at
             self._rests_until = max(self._rests_until, began_at) + _REST_FACTOR * spent_seconds
         if one.copy is None:
-            self._plan.notify(f"Copied {name} to {one.mirror.name}.")
+            self._plan.notify(f"Copied {name} to {one.target.name}.")
         return None
 
-    def _due_for_a_copy(self) -> list[Follower]:
+    def _due_for_a_copy(self) -> list[TableFollower]:
         """Doubts can come with every write, so their comparisons take only a share of the time."""
         resting = self._doubted if time.monotonic() < self._rests_until else ()
         return [
@@ -130,7 +130,7 @@ class Session:
             self._begin_copy(one)
         self._looked_at = time.monotonic()
 
-    def _begin_copy(self, one: Follower) -> None:
+    def _begin_copy(self, one: TableFollower) -> None:
         name = one.table.name
         if not one.needs_copy:
             self._doubted.add(name)

@@ -8,7 +8,7 @@ import pymysql
 import pytest
 
 from producers.cdc import sync
-from producers.cdc._apply.target_table import Mirror
+from producers.cdc._apply.target_table import TargetTable
 from queue_tables.table import store_of
 from tests.queue_cli.running import wait_until
 from tests.support.databases import USER, new_name
@@ -60,9 +60,9 @@ class Source:
         return (mark and mark.marker) or {}
 
     def store_marker(self, name, marker):
-        mirror = Mirror(self.catalog, f"{self.name}.{name}", "sync", None, print)
-        mirror.claim()
-        mirror.commit(None, marker)
+        target = TargetTable(self.catalog, f"{self.name}.{name}", "sync", None, print)
+        target.claim()
+        target.commit(None, marker)
 
     def is_level(self, name):
         return f"{self.name}.{name}" in self.catalog.tables() and self.mirrored(name) == self.rows(name)

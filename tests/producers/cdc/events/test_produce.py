@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from producers.cdc._events import intake as _intake
+from producers.cdc._events import buffer as _intake
 from queue_tables import Catalog
 from tests.producers.cdc.events.messages import debezium, enveloped, lines, maxwell, stored
 from tests.queue_cli.running import feed, finish, wait_until

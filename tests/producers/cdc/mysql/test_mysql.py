@@ -287,7 +287,7 @@ def test_a_compressed_transaction_is_read_and_can_be_resumed_in_its_middle(my, m
     my.run("COMMIT", "XA START 'x'", "DELETE FROM t WHERE id = 1", "XA END 'x'", "XA COMMIT 'x' ONE PHASE")
     monkeypatch.setattr(_session, "_MAX_PENDING_ROWS", 10)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(_session.Session, "_release", lambda _: 1 / (len(my.mirrored("t")) - 10))
+        patch.setattr(_session.SyncSession, "_release", lambda _: 1 / (len(my.mirrored("t")) - 10))
         my.sync()
 
     result = my.sync()["t"]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from psycopg import pq
 
-from producers.cdc._postgres.pgoutput import Stream
+from producers.cdc._postgres.pgoutput import ReplicationStream
 from producers.cdc._postgres.types import column_for
 
 _COLUMNS = [(b"id", 23, -1), (b"price", 1700, (6 << 16 | 2) + 4), (b"day", 1082, -1), (b"note", 25, -1)]
@@ -47,4 +47,4 @@ def entries_of(messages):
         put_copy_data=lambda _: None,
         flush=lambda: None,
     )
-    return list(Stream(SimpleNamespace(pgconn=libpq), "slot", (0, 0), column_for).entries(end))
+    return list(ReplicationStream(SimpleNamespace(pgconn=libpq), "slot", (0, 0), column_for).entries(end))

@@ -3,7 +3,7 @@
 import pytest
 
 from producers.cdc import BadChangeError, SourceError
-from producers.cdc._sync import enrolment as _enrolment
+from producers.cdc._sync import followed_tables as _enrolment
 from queue_tables import InvalidArgumentError
 from tests.producers.cdc.sources import on_each_database, on_sql_databases
 from tests.queue_cli.running import wait_until

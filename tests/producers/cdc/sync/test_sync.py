@@ -289,7 +289,7 @@ def test_a_transaction_too_large_to_hold_is_resumed_in_its_middle(source, monkey
     monkeypatch.setattr(_session, "_MAX_PENDING_ROWS", 10)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(_session.Session, "_release", lambda _: 1 / (len(source.mirrored("items")) - 10))
+        patch.setattr(_session.SyncSession, "_release", lambda _: 1 / (len(source.mirrored("items")) - 10))
         source.sync()
 
     assert source.sync()["items"].changes == 15

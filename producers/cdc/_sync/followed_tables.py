@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from producers._ingest.target import Create
 from producers.cdc._apply.evolution import common_type
-from producers.cdc._apply.target_table import Marker, Mirror, Notify
+from producers.cdc._apply.target_table import Marker, Notify, TargetTable
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.row_schemas import column_name
 from producers.cdc._model.source import Source, SourceTable, TableError
-from producers.cdc._sync.follower import TABLE_ERRORS, Follower
+from producers.cdc._sync.follower import TABLE_ERRORS, TableFollower
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
 from queue_tables.engine import store_of
 
@@ -30,7 +30,7 @@ _logger = logging.getLogger("queue_tables")
 
 
 @dataclass
-class Plan:
+class SyncPlan:
     """What lasts from one connection to the next. `recopied` names the tables that `recopy` is done with."""
 
     catalog: Catalog
@@ -42,19 +42,19 @@ class Plan:
     notify: Notify
     should_stop: Callable[[], bool]
     recopied: set[str] = field(default_factory=set)
-    mirrors: dict[str, Mirror] = field(default_factory=dict)
+    targets: dict[str, TargetTable] = field(default_factory=dict)
     has_started: bool = False
 
     def forget_dropped(self) -> bool:
         """Let the next connection copy anew the tables that were dropped from the warehouse. False if none was."""
-        count = len(self.mirrors)
-        for name, mirror in list(self.mirrors.items()):
+        count = len(self.targets)
+        for name, target in list(self.targets.items()):
             try:
-                mirror.stored_marker()
+                target.stored_marker()
             except NotFoundError:
-                self.notify(f"Table {mirror.name} has been dropped, so it is copied anew.")
-                del self.mirrors[name]
-        return len(self.mirrors) < count
+                self.notify(f"Table {target.name} has been dropped, so it is copied anew.")
+                del self.targets[name]
+        return len(self.targets) < count
 
 
 class _Failure(NamedTuple):
@@ -64,12 +64,12 @@ class _Failure(NamedTuple):
     retry_at: float
 
 
-class Enrolment:
+class FollowedTables:
     """The followers of one connection, and the tables that are left out or have failed."""
 
-    def __init__(self, source: Source, plan: Plan) -> None:
+    def __init__(self, source: Source, plan: SyncPlan) -> None:
         self._source, self._plan = source, plan
-        self.followers: dict[str, Follower] = {}
+        self.followers: dict[str, TableFollower] = {}
         self._refused: set[str] = set()
         self._failures: dict[str, _Failure] = {}
 
@@ -84,7 +84,7 @@ class Enrolment:
                     f"It has: {', '.join(sorted(tables)[:50]) or 'none'}."
                 )
 
-    def workable(self) -> list[Follower]:
+    def workable(self) -> list[TableFollower]:
         """The followers that can be copied now."""
         return [one for name, one in self.followers.items() if one.is_in_source and not self._waits(name)]
 
@@ -109,7 +109,7 @@ class Enrolment:
         for failure in self._failures.values():
             raise failure.error
 
-    def update(self, tables: Mapping[str, SourceTable]) -> list[Follower]:
+    def update(self, tables: Mapping[str, SourceTable]) -> list[TableFollower]:
         """Bring the followers up to date with the source's tables, and return the new ones."""
         chosen = {name: table for name, table in tables.items() if self._is_chosen(name)}
         for name, table in chosen.items():
@@ -127,13 +127,13 @@ class Enrolment:
             if one.is_in_source and name not in usable:
                 one.signature = None
                 state = "no longer followed" if name in chosen else "gone from the source"
-                self._plan.notify(f"Table {name} is {state}. {one.mirror.name} keeps its rows.")
+                self._plan.notify(f"Table {name} is {state}. {one.target.name} keeps its rows.")
             one.is_in_source = name in usable
         joined = []
         for name, table in usable.items():
             try:
                 if name in self.followers:
-                    _check_key(self.followers[name].mirror, table)
+                    _check_key(self.followers[name].target, table)
                 elif self._waits(name):
                     continue
                 else:
@@ -142,7 +142,7 @@ class Enrolment:
                 self.followers[name].see(table)
             except TABLE_ERRORS as error:
                 self.followers.pop(name, None)
-                self._plan.mirrors.pop(name, None)
+                self._plan.targets.pop(name, None)
                 self.fail(name, error)
                 self._mark_as_behind(table)
         return joined
@@ -152,10 +152,10 @@ class Enrolment:
         if table.name in self.followers:
             return
         with suppress(*TABLE_ERRORS):
-            mirror = self._new_mirror(table)
-            marker = mirror.stored_marker()
+            target = self._new_target(table)
+            marker = target.stored_marker()
             if self._is_ours(marker, table) and marker["signature"] is not None:
-                mirror.commit(None, mirror.claim() | {"signature": None})
+                target.commit(None, target.claim() | {"signature": None})
 
     def _is_chosen(self, name: str) -> bool:
         return not self._plan.patterns or any(
@@ -164,63 +164,63 @@ class Enrolment:
             for spelling in _spellings(name)
         )
 
-    def _new_mirror(self, table: SourceTable) -> Mirror:
+    def _new_target(self, table: SourceTable) -> TargetTable:
         plan, name = self._plan, f"{self._plan.database}.{storable_name(table.name)}"
-        for other, mirror in plan.mirrors.items():
-            if mirror.name == name and other != table.name:
+        for other, target in plan.targets.items():
+            if target.name == name and other != table.name:
                 raise InvalidArgumentError(
                     f"The tables {other!r} and {table.name!r} would both be {name}. Choose tables with --table, "
                     "and sync one of these into another --database."
                 )
-        return plan.mirrors.get(table.name) or Mirror(
+        return plan.targets.get(table.name) or TargetTable(
             plan.catalog, name, PRODUCER_ID, plan.create, plan.notify
         )
 
-    def _follower(self, table: SourceTable) -> Follower:
-        mirror, starts_over = (
-            self._new_mirror(table),
+    def _follower(self, table: SourceTable) -> TableFollower:
+        target, starts_over = (
+            self._new_target(table),
             self._plan.recopy and table.name not in self._plan.recopied,
         )
         if not starts_over:
-            self._check_is_ours(mirror, table)
-        _check_key(mirror, table)
-        marker = mirror.claim()
-        self._plan.mirrors[table.name] = mirror
-        return Follower(self._source, table, mirror, {} if starts_over else marker)
+            self._check_is_ours(target, table)
+        _check_key(target, table)
+        marker = target.claim()
+        self._plan.targets[table.name] = target
+        return TableFollower(self._source, table, target, {} if starts_over else marker)
 
     def _is_ours(self, marker: Marker, table: SourceTable) -> bool:
         return (marker.get("source"), marker.get("table")) == (self._source.identity, table.name)
 
-    def _check_is_ours(self, mirror: Mirror, table: SourceTable) -> None:
+    def _check_is_ours(self, target: TargetTable, table: SourceTable) -> None:
         """Rows from another server stop the whole sync, as its URL is likely to be wrong."""
-        marker = mirror.stored_marker()
-        if self._is_ours(marker, table) if marker else mirror.table is None or not len(mirror.table.files()):
+        marker = target.stored_marker()
+        if self._is_ours(marker, table) if marker else target.table is None or not len(target.table.files()):
             return
         is_from_elsewhere = marker.get("source", self._source.identity) != self._source.identity
         raise (SourceError if is_from_elsewhere else TableError)(
-            f"Table {mirror.name} holds rows that did not come from this server's {table.name}. Sync into "
+            f"Table {target.name} holds rows that did not come from this server's {table.name}. Sync into "
             "another --database, or pass --recopy (recopy=True) to replace them."
         )
 
 
-def _check_key(mirror: Mirror, table: SourceTable) -> None:
+def _check_key(target: TargetTable, table: SourceTable) -> None:
     """A table that is yet to be created takes the source's key."""
     key = tuple(map(column_name, table.key))
-    if mirror.table is None:
-        mirror.key = key
+    if target.table is None:
+        target.key = key
         return
-    if {name.lower() for name in key} != {name.lower() for name in mirror.key}:
+    if {name.lower() for name in key} != {name.lower() for name in target.key}:
         raise TableError(
             f"The primary key of {table.name} is ({', '.join(key)}) in the source, but "
-            f"({', '.join(mirror.key)}) in {mirror.name}. Drop that table, and it is copied anew."
+            f"({', '.join(target.key)}) in {target.name}. Drop that table, and it is copied anew."
         )
-    stored = {one.name.lower(): one.type for one in store_of(mirror.table).definition.visible}
+    stored = {one.name.lower(): one.type for one in store_of(target.table).definition.visible}
     for name in table.key:
         ours, theirs = stored[column_name(name).lower()], table.column_types.get(name)
         if theirs is not None and common_type(ours, theirs) is None:
             raise TableError(
                 f"The key column {name!r} of {table.name} is {theirs} in the source, but {ours} in "
-                f"{mirror.name}. Drop that table, and it is copied anew."
+                f"{target.name}. Drop that table, and it is copied anew."
             )
 
 

@@ -12,15 +12,15 @@ from producers._ingest.dead_letters import (
     existing_dead_letter_table,
     open_dead_letter_table,
 )
-from producers.cdc._apply.target_table import Mirror
+from producers.cdc._apply.target_table import TargetTable
 from producers.cdc._events.event import Origin
 from producers.cdc._model.errors import BadChangeError
-from producers.cdc._model.pending import Pending
+from producers.cdc._model.pending import PendingChanges
 from queue_tables import Catalog
 
 
 @dataclass(eq=False, slots=True)
-class Letter:
+class RejectableEvent:
     """One message. It equals only itself, as the events of an array on one line share their origin."""
 
     value: str | bytes | None
@@ -37,42 +37,42 @@ class Letter:
         return dead_letter(origin_table, place, (number, None, problem, text))
 
 
-class DeadLetters:
+class RejectedEvents:
     """The origin of each pending change that it sifts is a `Letter`."""
 
     def __init__(self, catalog: Catalog, name: str, origin_table: str) -> None:
         check_dead_letter_name(name, origin_table)
         self._catalog, self._name = catalog, name
         self._table = existing_dead_letter_table(catalog, name)
-        self._problems: dict[Letter, str] = {}
+        self._problems: dict[RejectableEvent, str] = {}
 
-    def reject(self, letter: object, problem: str) -> None:
-        assert isinstance(letter, Letter)
-        self._problems.setdefault(letter, problem)
+    def reject(self, event: object, problem: str) -> None:
+        assert isinstance(event, RejectableEvent)
+        self._problems.setdefault(event, problem)
 
-    def sift(self, pending: Pending, mirror: Mirror) -> Pending:
+    def sift(self, pending: PendingChanges, target: TargetTable) -> PendingChanges:
         """What is left once each event with a row that does not fit is rejected whole."""
-        self._reject_misfits(pending, mirror)
+        self._reject_type_errors(pending, target)
         if not self._problems:
             return pending
         return pending.take([at for at, origin in enumerate(pending.origins) if origin not in self._problems])
 
     def store(self, origin_table: str) -> int:
-        rows = [letter.row(origin_table, problem) for letter, problem in self._problems.items()]
+        rows = [event.row(origin_table, problem) for event, problem in self._problems.items()]
         if rows:
             self._table = self._table or open_dead_letter_table(self._catalog, self._name)
             self._table.write(rows)
         self._problems = {}
         return len(rows)
 
-    def _reject_misfits(self, pending: Pending, mirror: Mirror) -> None:
+    def _reject_type_errors(self, pending: PendingChanges, target: TargetTable) -> None:
         """Rows are converted by the column, which finds one fault at a time, so this halves them."""
         try:
             if pending:
-                mirror.checked(mirror.rows_of(pending), ())
+                target.checked(target.rows_of(pending), ())
         except BadChangeError as error:
             if len(pending) == 1:
                 return self.reject(pending.origins[0], error.problem)
             for half in range(len(pending) // 2), range(len(pending) // 2, len(pending)):
-                self._reject_misfits(pending.take(half), mirror)
+                self._reject_type_errors(pending.take(half), target)
         return None

@@ -12,18 +12,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.cdc._apply.evolution import common_type
-from producers.cdc._events.debezium_types import EnvelopeShape
-from producers.cdc._events.source_table import SNAPSHOT
-from producers.cdc._events.untyped import UntypedShape
-from producers.cdc._model.pending import Run
-from producers.cdc._model.row_schemas import BadValueError, Row, Shape, Stored, column_name
+from producers.cdc._events.debezium_types import EnvelopeSchema
+from producers.cdc._events.observed_table import SNAPSHOT
+from producers.cdc._events.untyped import UntypedSchema
+from producers.cdc._model.pending import RowRun
+from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, Row, RowSchema, column_name
 from producers.cdc._model.values import json_text
 from queue_tables.engine import is_widening
 
 _EXACT_IN_A_DOUBLE = 2**53
 
 
-class Placement:
+class ColumnChooser:
     """Its names are the table's, in lower case.
 
     `beside` maps each extra column to the source's. `unmarked` has the columns whose unchanged large values
@@ -45,25 +45,25 @@ class Placement:
     def saved(self) -> dict[str, Any]:
         return {"beside": self.beside, "unmarked": sorted(self.unmarked), "inferred": sorted(self._inferred)}
 
-    def placed(self, runs: Sequence[Run], key: Sequence[str]) -> list[Run]:
+    def placed(self, runs: Sequence[RowRun], key: Sequence[str]) -> list[RowRun]:
         """The same rows, in shapes that place them."""
         self._key = {name.lower() for name in key}
-        return [Run(_PlacedShape(self, shape), rows) for shape, rows in runs]
+        return [RowRun(_ChosenSchema(self, row_schema), rows) for row_schema, rows in runs]
 
-    def arrays(self, shape: Shape, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
+    def arrays(self, row_schema: RowSchema, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         known = {name.lower(): kind for name, kind in stored.items()}
-        if isinstance(shape, UntypedShape):
-            arrays = self._untyped_arrays(shape, rows, stored, known)
+        if isinstance(row_schema, UntypedSchema):
+            arrays = self._untyped_arrays(row_schema, rows, stored, known)
         else:
-            arrays = shape.arrays(rows, stored)
-        if isinstance(shape, EnvelopeShape):
-            self._learn_from(shape)
+            arrays = row_schema.arrays(rows, stored)
+        if isinstance(row_schema, EnvelopeSchema):
+            self._learn_from(row_schema)
         placed = {}
         for given, array in arrays.items():
             name, kind = given, known.get(given.lower())
             if kind is None or (
                 _can_hold(kind, array.type, is_key=given.lower() in self._key)
-                and not self._would_round(given, kind, array, shape, stored)
+                and not self._would_round(given, kind, array, row_schema, stored)
             ):
                 if kind is None:
                     self._added.add(given.lower())
@@ -85,11 +85,11 @@ class Placement:
         return placed
 
     def _would_round(
-        self, name: str, kind: pa.DataType, array: pa.Array, shape: Shape, stored: Stored
+        self, name: str, kind: pa.DataType, array: pa.Array, row_schema: RowSchema, stored: ColumnTypes
     ) -> bool:
         """Whether integers and doubles cannot share the column. A key or a declared type refuses them itself."""
         folded = name.lower()
-        if folded in self._key or (isinstance(shape, UntypedShape) and folded not in self._inferred):
+        if folded in self._key or (isinstance(row_schema, UntypedSchema) and folded not in self._inferred):
             return False
         if pa.types.is_floating(kind):
             return _is_beyond_doubles(array)
@@ -104,28 +104,32 @@ class Placement:
         return folded in self._not_doubles
 
     def _untyped_arrays(
-        self, shape: UntypedShape, rows: Sequence[Row], stored: Stored, known: Mapping[str, pa.DataType]
+        self,
+        row_schema: UntypedSchema,
+        rows: Sequence[Row],
+        stored: ColumnTypes,
+        known: Mapping[str, pa.DataType],
     ) -> dict[str, pa.Array]:
         try:
-            arrays = shape.arrays(rows, stored)
+            arrays = row_schema.arrays(rows, stored)
         except BadValueError:
-            rows = self._without_misfits(shape, rows, known)
-            arrays = shape.arrays(rows, stored)
+            rows = self._without_type_errors(row_schema, rows, known)
+            arrays = row_schema.arrays(rows, stored)
         self._inferred.update(name.lower() for name in arrays if name.lower() not in known)
         for name, array in arrays.items():
             if isinstance(rows[array.is_valid().index(True).as_py()].get(name), list | dict):
                 self.unmarked.add(name.lower())
         return arrays
 
-    def _without_misfits(
-        self, shape: UntypedShape, rows: Sequence[Row], known: Mapping[str, pa.DataType]
+    def _without_type_errors(
+        self, row_schema: UntypedSchema, rows: Sequence[Row], known: Mapping[str, pa.DataType]
     ) -> list[Row]:
         """Values that contradict an inferred type move beside it, as text. A declared type refuses them."""
         moved = list(map(dict, rows))
         for name in dict.fromkeys(name for row in rows for name in row):
             folded = column_name(name).lower()
             if folded in known and folded in self._inferred - self._key:
-                for index in shape.misfits(name, rows, known[folded]):
+                for index in row_schema.type_errors(name, rows, known[folded]):
                     value = moved[index].pop(name)
                     beside = self._name_beside(column_name(name), known[folded], pa.string())
                     moved[index][beside] = value if isinstance(value, str) else json_text(value)
@@ -143,9 +147,9 @@ class Placement:
             self.notices[notice] = None
         return name
 
-    def _learn_from(self, shape: EnvelopeShape) -> None:
-        self.unmarked.update(column_name(name).lower() for name in shape.unmarked)
-        for name in shape.durations:
+    def _learn_from(self, row_schema: EnvelopeSchema) -> None:
+        self.unmarked.update(column_name(name).lower() for name in row_schema.unmarked)
+        for name in row_schema.durations:
             notice = (
                 f"Debezium sends the interval {name!r} as hours, and counts a month as 30.4375 days. For the "
                 "source's own value, give the connector interval.handling.mode=string."
@@ -153,12 +157,12 @@ class Placement:
             self.notices[notice] = None
 
 
-class _PlacedShape(NamedTuple):
-    placement: Placement
-    shape: Shape
+class _ChosenSchema(NamedTuple):
+    chooser: ColumnChooser
+    row_schema: RowSchema
 
-    def arrays(self, rows: Sequence[Row], stored: Stored) -> dict[str, pa.Array]:
-        return self.placement.arrays(self.shape, rows, stored)
+    def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
+        return self.chooser.arrays(self.row_schema, rows, stored)
 
 
 def _can_hold(stored: pa.DataType, given: pa.DataType, *, is_key: bool) -> bool:

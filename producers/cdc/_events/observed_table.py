@@ -12,14 +12,14 @@ from typing import Any
 from producers.cdc._events.event import Event
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.pending import DELETE
-from producers.cdc._model.row_schemas import Row, Shape, TypedShape, column_name
+from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, column_name
 
 Names = tuple[str, ...]
 
 SNAPSHOT = "have the source send a snapshot"
 
 
-class SourceTable:
+class ObservedTable:
     """What earlier events have shown of the source's table.
 
     A shallow copy goes on from the same point, and leaves the original where it was. With `is_key_chosen`, the
@@ -31,7 +31,7 @@ class SourceTable:
         self._columns: Names = tuple(saved.get("columns", ()))
         self._message_keys: list[list[str]] = saved.get("message_keys", [])  # those that were accepted
         self._renamed: dict[str, str] = saved.get("renamed_keys", {})  # from the source's name to the table's
-        self._renamed_shapes: dict[tuple[Shape, Names], Shape] = {}
+        self._renamed_schemas: dict[tuple[RowSchema, Names], RowSchema] = {}
         self.notices: tuple[str, ...] = ()
 
     def saved(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class SourceTable:
             group, start = events[start : (stop := start + len(list(alike)))], stop
             named = tuple(name for name in named if name in columns)  # a router adds fields of its own
             if columns != self._columns:
-                self._find_renamed_key(columns, named, key, group[0].shape)
+                self._find_renamed_key(columns, named, key, group[0].row_schema)
                 if any(event.kind != DELETE for event in group):  # a delete may have only its key
                     self._note_columns(columns)
             if named:
@@ -56,9 +56,9 @@ class SourceTable:
     def _name_in_table(self, name: str) -> str:
         return _folded(self._renamed.get(name, name))
 
-    def _find_renamed_key(self, columns: Names, named: Names, key: Names, shape: Shape) -> None:
+    def _find_renamed_key(self, columns: Names, named: Names, key: Names, row_schema: RowSchema) -> None:
         """A key column was renamed if a new name stands in its place, and the message key or the schema agrees."""
-        if not named and not isinstance(shape, TypedShape):
+        if not named and not isinstance(row_schema, TypedSchema):
             return
         old, new = list(map(self._name_in_table, self._columns)), list(map(self._name_in_table, columns))
         old_places, new_places = _places(old, set(new)), _places(new, set(old))
@@ -112,14 +112,14 @@ class SourceTable:
             return {names.get(name, name): value for name, value in row.items()}
 
         for event in events if names else ():
-            if isinstance(shape := event.shape, TypedShape):
-                if (shape, columns) not in self._renamed_shapes:
-                    self._renamed_shapes[shape, columns] = twin = copy(shape)
-                    twin.columns = renamed(dict(shape.columns))
-                event.shape = self._renamed_shapes[shape, columns]
+            if isinstance(row_schema := event.row_schema, TypedSchema):
+                if (row_schema, columns) not in self._renamed_schemas:
+                    self._renamed_schemas[row_schema, columns] = twin = copy(row_schema)
+                    twin.columns = renamed(dict(row_schema.columns))
+                event.row_schema = self._renamed_schemas[row_schema, columns]
             event.row, event.before = renamed(event.row), event.before and renamed(event.before)
             event.other_key = event.other_key and renamed(event.other_key)
-            event.gaps = [names.get(name, name) for name in event.gaps]
+            event.omitted = [names.get(name, name) for name in event.omitted]
 
     def _say(self, notice: str) -> None:
         if notice not in self.notices:

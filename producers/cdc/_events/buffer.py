@@ -14,30 +14,34 @@ from typing import Any
 import msgspec
 
 from producers.cdc._events.canal import Canal
-from producers.cdc._events.dead_letters import DeadLetters, Letter
 from producers.cdc._events.debezium import Debezium, may_be_half_of_a_move, table_named_by
 from producers.cdc._events.event import (
     DDL,
     DROP,
     TRUNCATE,
-    Decoder,
     Event,
+    EventDecoder,
     Messages,
     RecordOrigin,
     Text,
     no_row,
 )
 from producers.cdc._events.maxwell import Maxwell
+from producers.cdc._events.observed_table import Names, ObservedTable
 from producers.cdc._events.postgres_keys import DeferredKeys, KeylessDeletes
+from producers.cdc._events.rejected import RejectableEvent, RejectedEvents
 from producers.cdc._events.replays import Replays
-from producers.cdc._events.source_table import Names, SourceTable
 from producers.cdc._events.truncations import Truncations
 from producers.cdc._model.errors import BadChangeError
-from producers.cdc._model.pending import DELETE, Pending
+from producers.cdc._model.pending import DELETE, PendingChanges
 from producers.cdc._model.row_schemas import UNREADABLE
 from queue_tables import InvalidArgumentError, QueueTablesError
 
-DECODERS: dict[str, type[Decoder]] = {"debezium-json": Debezium, "canal-json": Canal, "maxwell-json": Maxwell}
+DECODERS: dict[str, type[EventDecoder]] = {
+    "debezium-json": Debezium,
+    "canal-json": Canal,
+    "maxwell-json": Maxwell,
+}
 
 _MAX_PENDING_ROWS = 100_000
 _MAX_PENDING_BYTES = 64 * 2**20
@@ -45,7 +49,7 @@ _BATCH_MESSAGES = 512  # stays in the processor's cache, and is soon halved
 _OTHER_KEY_HEADERS = ("__debezium.oldkey", "__debezium.newkey")
 
 
-class Intake:
+class EventBuffer:
     """What waits for a commit. An empty `key` or `only_table` is learnt from the first event that says it.
 
     A topic's reader sets `places` to the names of its partitions, and gives each message a `RecordOrigin`.
@@ -57,9 +61,9 @@ class Intake:
         key: tuple[str, ...],
         pattern: str | None,
         only_table: str | None,
-        dead_letters: DeadLetters | None,
+        dead_letters: RejectedEvents | None,
         decimal_encoding: str | None,
-        source: SourceTable,
+        source: ObservedTable,
         truncations: Truncations,
         saved: Mapping[str, Any],
     ) -> None:
@@ -77,7 +81,7 @@ class Intake:
         self.clear()
 
     def clear(self) -> None:
-        self.pending, self._pending_bytes, self.truncates = Pending(), 0, False
+        self.pending, self._pending_bytes, self.truncates = PendingChanges(), 0, False
 
     @property
     def is_full(self) -> bool:
@@ -131,12 +135,12 @@ class Intake:
             problem = f"The event is not laid out as {self._format} ({type(error).__name__}: {error!s:.80})."
         if self._dead_letters is None:
             raise BadChangeError(problem, batch.origins[0])
-        return self._dead_letters.reject(next(map(Letter, *batch)), problem)
+        return self._dead_letters.reject(next(map(RejectableEvent, *batch)), problem)
 
-    def _shared_characters(self, decoder: Decoder) -> int:
+    def _shared_characters(self, decoder: EventDecoder) -> int:
         return decoder.shared_characters if self._dead_letters is None else 0  # a letter keeps the whole text
 
-    def _decode(self, decoder: Decoder, batch: Messages) -> tuple[list[Event], Text]:
+    def _decode(self, decoder: EventDecoder, batch: Messages) -> tuple[list[Event], Text]:
         """The events, and the next `_deleted_key`."""
         texts = [value.decode() if isinstance(value, bytes) else value for value in batch.values]
         filled = [(index, text) for index, text in enumerate(texts) if text and text != "null"]
@@ -158,7 +162,7 @@ class Intake:
                 key = batch.keys[event.index]
                 if not key or not (delete := self._decoder.decode_key(_text_of(key))) or not delete.row:
                     raise no_row(None, "before")
-                event.shape, event.row = delete.shape, delete.row
+                event.row_schema, event.row = delete.row_schema, delete.row
 
     def _deletes(self, tombstones: list[int], events: list[Event], batch: Messages) -> list[Event]:
         """A tombstone counts only if it does not follow its delete, as in a compacted topic."""
@@ -202,8 +206,8 @@ class Intake:
             self.key, self.may_end_in_move = key, may_be_half_of_a_move(changes[-1])
         self.replays, self.source, events = replays, source, self.truncations.resolved(events)
         if truncations := [at for at, event in enumerate(events) if event.kind == TRUNCATE]:
-            self.pending, self.truncates, events = Pending(), True, events[truncations[-1] + 1 :]
-        origins = batch.origins if self._dead_letters is None else list(map(Letter, *batch))
+            self.pending, self.truncates, events = PendingChanges(), True, events[truncations[-1] + 1 :]
+        origins = batch.origins if self._dead_letters is None else list(map(RejectableEvent, *batch))
         self.keyless_deletes.note(events, self.key, origins)
         self.pending.extend(events, self.key, [origins[event.index] for event in events])
 
