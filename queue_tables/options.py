@@ -164,8 +164,8 @@ class TableOptions:
         return (self.levels or self.compaction_runs + 1) - 1
 
     @property
-    def told_level(self) -> int:
-        """The records below this level have yet to appear in the changelog."""
+    def changelog_level(self) -> int:
+        """The lowest level whose records are all in the changelog. Those below it have yet to appear there."""
         return {"full-compaction": self.top_level, "lookup": 1}.get(self.changelog_producer, 0)
 
     @classmethod

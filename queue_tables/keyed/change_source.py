@@ -82,8 +82,11 @@ class ChangeSource:
                 store.state(snapshot).range_of(bucket_id).end,
             )
             # The rows that change records have yet to tell of are left to them.
-            told, skip = [file for file in files if file.level >= options.told_level], initial.rows_read
-            for records in self._reader.read_rows(told):
+            logged, skip = (
+                [file for file in files if file.level >= options.changelog_level],
+                initial.rows_read,
+            )
+            for records in self._reader.read_rows(logged):
                 if skip < len(records):
                     records = records.slice(skip)
                     rows = as_rows(with_numbers(records, KIND, np.full(len(records), INSERT)), self.schema)

@@ -218,7 +218,7 @@ def _merge(store: TableStore, plan: Plan, on_progress: Callable[[], None]) -> Co
     try:
         for section in sections(store, plan.files):
             first = section[0]
-            emits_changes = plan.is_full and any(file.level < options.told_level for file in section)
+            emits_changes = plan.is_full and any(file.level < options.changelog_level for file in section)
             is_large = first.size_bytes >= _WORTH_KEEPING_FRACTION * options.target_file_bytes
             needs_rewriting = emits_changes or (drops_tombstones and first.delete_row_count != 0)
             if len(section) == 1 and is_large and not needs_rewriting:
@@ -228,8 +228,8 @@ def _merge(store: TableStore, plan: Plan, on_progress: Callable[[], None]) -> Co
             for parts in reader.steps(section):
                 after, before_them = merge_stored(parts, rules)
                 if emits_changes:
-                    told = [(level, part) for level, part in parts if level >= options.told_level]
-                    before = merge_stored(told, rules).main if told else None
+                    logged = [(level, part) for level, part in parts if level >= options.changelog_level]
+                    before = merge_stored(logged, rules).main if logged else None
                     changelog.write(changes_between(before, after, skips_equal_rows=options.row_deduplicate))
                 if before_them is not None and not plan.reaches_oldest:
                     earlier.write(before_them.table())

@@ -67,16 +67,19 @@ class Regrouping:
     ) -> None:
         self._store, self._rewrites, self._buckets, self._on_progress = store, rewrites, buckets, on_progress
         options = store.definition.options
-        self._settled = [file for file in store.latest_files() if file.level >= options.told_level]
+        self._settled = [file for file in store.latest_files() if file.level >= options.changelog_level]
         self._base = self._regrouped(store.frozen(), self._settled, options.top_level)
 
     def apply(self, draft: Draft) -> None:
         store = self._store.frozen(draft.definition)
         live, names = list(store.files(draft.parent)), {file.name for file in self._settled}
         newer = [file for file in live if file.name not in names]
-        top_level, told_level = store.definition.options.top_level, store.definition.options.told_level
+        top_level, changelog_level = (
+            store.definition.options.top_level,
+            store.definition.options.changelog_level,
+        )
         if len(live) - len(newer) < len(names) or any(
-            file.level == told_level == top_level for file in newer
+            file.level == changelog_level == top_level for file in newer
         ):
             raise MergeConflictError
         draft.kind = "OVERWRITE"
@@ -162,8 +165,8 @@ def _replacement(
         _Output(store, rewrites, pair.partition, index or options.buckets, prefix)
         for prefix in ("data", "changelog")
     )
-    told = [file for file in pair.before if file.level >= options.told_level]
-    for before, after in merged_in_step(store, told, pair.after):
+    logged = [file for file in pair.before if file.level >= options.changelog_level]
+    for before, after in merged_in_step(store, logged, pair.after):
         changelog.write(difference(before, after))
         data.write(_as_oldest(store, after))
     unwritten: dict[str, bytes] = {}

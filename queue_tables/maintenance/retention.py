@@ -45,7 +45,9 @@ def removable(store: TableStore, live: LiveFiles, *, with_partitions: bool = Tru
     ends = store.state(live.snapshot).ends() if expired else {}
     expired -= {bucket_id.partition for bucket_id, end in ends.items() if not is_consumed(bucket_id, end)}
     if positions:  # records that wait for a full compaction have no offsets yet
-        expired -= {file.bucket_id.partition for file in live if file.level < definition.options.told_level}
+        expired -= {
+            file.bucket_id.partition for file in live if file.level < definition.options.changelog_level
+        }
     consumed = {
         bucket_id: list(takewhile(lambda file: is_consumed(file.bucket_id, file.end), files))
         for bucket_id, files in live.by_bucket.items()

@@ -10,7 +10,7 @@ import pytest
 from queue_tables.core.commit import draft
 from queue_tables.core.groups import consumer_ids, transforms
 from queue_tables.core.metadata import clock, sweep_fence
-from queue_tables.core.metadata.gate import Gate
+from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
 from queue_tables.core.pins import tags
 from queue_tables.core.write import writer
@@ -111,7 +111,7 @@ def test_without_conditional_puts_an_acknowledged_commit_is_lost(monkeypatch):
 
 @pytest.mark.parametrize("seeds", [ON_DISK, ON_OBJECT_STORE], ids=["disk", "object store"])
 def test_without_the_expiry_boundary_a_writer_that_slept_loses_its_rows(monkeypatch, seeds):
-    monkeypatch.setattr(Gate, "publish_boundary", lambda self, snapshot_id: None)
+    monkeypatch.setattr(ExpiryBoundary, "publish_boundary", lambda self, snapshot_id: None)
 
     assert_some_seed_breaks("Acknowledged rows are stored", seeds, roles=[PRODUCER, PRODUCER, EXPIRER])
 
@@ -230,7 +230,7 @@ def test_without_a_check_of_the_tables_identity_a_dropped_table_takes_writes(mon
         return data and Snapshot.from_json(data, path)
 
     monkeypatch.setattr(LocalStorage, "guard", lambda self, check: None)
-    monkeypatch.setattr(Gate, "check_identity", lambda self: None)
+    monkeypatch.setattr(ExpiryBoundary, "check_identity", lambda self: None)
     monkeypatch.setattr(Snapshots, "peek", peek_at_anything)
     if seeds is ON_DISK:  # as when the check came before the files were staged
         monkeypatch.setattr(Snapshots, "is_intact", lambda self, snapshot: True)

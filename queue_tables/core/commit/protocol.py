@@ -173,12 +173,12 @@ class _Commit(Generic[T]):
         return self._publish(parent, sealed, result)
 
     def _queue_if_crowded(self) -> None:
-        gate = self._store.snapshots.gate
-        if not self._has_queued and (gate.has_waiting_writers or self._losses >= _LOSSES_BEFORE_QUEUEING):
+        queue = self._store.snapshots.commit_queue
+        if not self._has_queued and (queue.has_waiting_writers or self._losses >= _LOSSES_BEFORE_QUEUEING):
             self._storage.write_all(self._unwritten)  # so that our turn is short
             self._unwritten.clear()
             self._has_queued = True
-            self._deadline.keep_turn = self._turn.enter_context(gate.turn(self._deadline))
+            self._deadline.keep_turn = self._turn.enter_context(queue.turn(self._deadline))
             self._turn.callback(self._forget_turn)
 
     def _forget_turn(self) -> None:

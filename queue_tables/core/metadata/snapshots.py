@@ -13,8 +13,9 @@ from operator import call
 from typing import Literal
 
 from queue_tables.core.metadata.cache import Cache
+from queue_tables.core.metadata.commit_queue import CommitQueue
+from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.fingerprints import ExpiredFingerprints
-from queue_tables.core.metadata.gate import Gate
 from queue_tables.core.metadata.schemas import Schemas
 from queue_tables.errors import CorruptFileError, NotFoundError, StorageError
 from queue_tables.forks import Lock
@@ -39,7 +40,8 @@ def snapshot_path(snapshot_id: int) -> str:
 class Snapshots:
     def __init__(self, storage: Storage, schemas: Schemas) -> None:
         self._storage, self._schemas = storage, schemas
-        self.gate = Gate(storage, schemas)
+        self.gate = ExpiryBoundary(storage, schemas)
+        self.commit_queue = CommitQueue(storage, self.gate)
         self.head = NO_SNAPSHOT  # the latest that we know of
         self.has_lost_head = False  # to a restore, or to damage
         self.expired = ExpiredFingerprints(storage)
