@@ -16,12 +16,12 @@ from consumers._transform import Transform
 from consumers._workers import Key, Retries, WorkerPool
 from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.core.groups.group_state import Pin
 from queue_tables.core.read.search import Start, checked_start, earliest_offsets, offsets_at, rows_behind
 from queue_tables.engine import (
     DEFAULT_TIMEOUT_SECONDS,
     MAX_BUCKETS,
     BucketId,
+    Pin,
     checked_integer,
     checked_seconds,
     to_datetime,

@@ -16,9 +16,8 @@ from consumers._heartbeat import Heartbeat
 from consumers._hooks import HookCaller
 from queue_async.threads import ended, in_thread, notifier
 from queue_tables import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
-from queue_tables.core.groups.member import GroupMember, Membership
 from queue_tables.core.read.search import Offsets
-from queue_tables.engine import TableStore
+from queue_tables.engine import GroupMember, Membership, TableStore
 
 _logger = logging.getLogger("queue_tables")
 

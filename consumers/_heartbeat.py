@@ -7,10 +7,7 @@ from contextlib import ExitStack
 
 from consumers._failures import as_exception
 from queue_tables import DeadlineExceededError, StorageError
-from queue_tables.core.groups.member import GroupMember
-from queue_tables.engine import TableStore, start_thread
-
-_LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 0.75
+from queue_tables.engine import GroupMember, TableStore, start_thread
 
 _logger = logging.getLogger("queue_tables")
 
@@ -32,8 +29,6 @@ class Heartbeat:
     ) -> None:
         self._store, self._member, self._commit_interval = store, member, commit_interval
         self._notify, self._on_renewal = notify, on_renewal
-        poll_seconds = _REMOTE_POLL_SECONDS if store.storage.remote else _LOCAL_POLL_SECONDS
-        self._pause_seconds = min(poll_seconds, member.beat_seconds / 2)
         self._woken = threading.Event()
         self._is_closed = self._must_confirm = False
         self._told: object = None
@@ -57,11 +52,11 @@ class Heartbeat:
     def _run(self) -> None:
         try:
             with ExitStack() as stack:
-                stack.callback(self._member.consumer_id.register.watch(self.wake))
+                stack.callback(self._member.watch(self.wake))
                 while not self._is_closed:
                     self._step()
                     next_news = self._told_at + self._commit_interval - self._store.runtime.monotonic()
-                    self._woken.wait(min(self._pause_seconds, next_news))
+                    self._woken.wait(min(self._member.tick_seconds, next_news))
                     self._woken.clear()
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
             self.error = as_exception(error)

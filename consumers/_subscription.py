@@ -24,12 +24,12 @@ from queue_tables import (
     QueueTablesError,
     Table,
 )
-from queue_tables.core.groups.group_state import Pin
-from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.read.search import Offsets, Start, checked_start, offsets_at
 from queue_tables.engine import (
     DEFAULT_TIMEOUT_SECONDS,
+    ConsumerGroup,
     Definition,
+    Pin,
     ThreadStartError,
     after_fork,
     check_choice,
@@ -98,7 +98,8 @@ class Subscription:
         self._is_bounded = end_ms is not None or not settings.follow
         self.coordinator: Coordinator | None = None
         if settings.consumer_id is not None:
-            member = GroupMember(store, settings.consumer_id, session_seconds, self._buckets, self.timeout)
+            group = ConsumerGroup(store, settings.consumer_id)
+            member = group.member(session_seconds, self._buckets, self.timeout)
             self.coordinator = Coordinator(
                 store, member, self.delivery, self._hooks, self.timeout, changed.set
             )

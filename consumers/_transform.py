@@ -15,10 +15,14 @@ from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.core.read.search import Offsets
 from queue_tables.core.write.staging import Staged
-from queue_tables.engine import DEFAULT_KIND, BucketId, check_flags, store_of
-from queue_tables.maintenance.background import BackgroundMaintenance
+from queue_tables.engine import (
+    DEFAULT_KIND,
+    BucketId,
+    check_flags,
+    maintenance_of,
+    store_of,
+)
 from queue_tables.schema.adapting import Adapter
-from queue_tables.table import maintainer_of
 
 # A commit that gives up by itself at the deadline knows the cause, so it gets a moment to report it.
 _GRACE_SECONDS = 0.5
@@ -48,7 +52,7 @@ class Transform:
 
     async def run(self, max_records: int) -> None:
         subscription = self._subscription
-        maintenance = BackgroundMaintenance(maintainer_of(self._into))
+        maintenance = maintenance_of(self._into).in_background()
         maintenance_seconds = 0.0
         try:
             async with subscription.driven():

@@ -31,18 +31,18 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.engine import (
     DEFAULT_KIND,
     DEFAULT_TIMEOUT_SECONDS,
+    BackgroundMaintenance,
     Deadline,
     after_fork,
     check_flags,
     checked_integer,
     checked_name,
     checked_seconds,
+    maintenance_of,
     store_of,
     to_ms,
 )
-from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.schema.adapting import Adapter
-from queue_tables.table import maintainer_of
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
 _NO_ROOM = 2**62
@@ -81,7 +81,7 @@ class Producer:
         check_flags(auto_watermark=auto_watermark, add_columns=add_columns)
         name = None if producer_id is None else checked_name("producer ID", producer_id)
         self._writer = Writer(store_of(table), name, follows_event_time=auto_watermark)
-        self._maintainer = maintainer_of(table)
+        self._maintainer = maintenance_of(table)
         self._timeout = checked_seconds("timeout", timeout)
         self._buffer_bytes = checked_integer("buffer_bytes", buffer_bytes, 1)
         self._adapter = Adapter(self._writer, keeps_names=True, adds_columns=add_columns)
@@ -110,7 +110,7 @@ class Producer:
             raise ClosedError("A producer can be opened only once. Create a new one.")
         if self._writer.name is not None:
             await self._claim_the_id()
-        self._maintenance = BackgroundMaintenance(self._maintainer)
+        self._maintenance = self._maintainer.in_background()
         self._line.is_open = True
         after_fork(self._leave_to_parent)
         return self

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue_cli._output import tell
 from queue_cli._signals import StopSignals
 from queue_tables import Catalog, MaintenanceReport, NotFoundError, QueueTablesError, Table
-from queue_tables.table import maintainer_of
+from queue_tables.engine import maintenance_of
 
 _LONGEST_PAUSE_SECONDS = 60.0
 
@@ -62,7 +62,7 @@ class Follower:
         table = turn.table
         try:
             table = turn.table = table or self._catalog.table(name)
-            maintainer_of(table).step(report)
+            maintenance_of(table).step(report)
             turn.pause_seconds = 0.0
         except QueueTablesError as error:
             turn.table = None  # it may have been dropped and created again

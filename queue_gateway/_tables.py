@@ -21,10 +21,8 @@ from queue_gateway._feed import BlockBudget, Feed, Head
 from queue_gateway._shared_calls import SharedCalls
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
 from queue_tables.core.metadata.state import STATE_PROPERTY
-from queue_tables.engine import store_of
+from queue_tables.engine import BackgroundMaintenance, maintenance_of, store_of
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.table import maintainer_of
 
 T = TypeVar("T")
 
@@ -46,7 +44,7 @@ class _Served:
         """If its thread cannot be started, the next look at the table or commit to it tries again."""
         if self.maintenance is None and is_ours(self.store.snapshots.head):
             with logging_failure(f"Maintenance of {self.store.name} could not start"):
-                self.maintenance = BackgroundMaintenance(maintainer_of(self.table))
+                self.maintenance = maintenance_of(self.table).in_background()
 
     def is_current(self) -> bool:
         """False if the table has been dropped or restored since it was opened."""

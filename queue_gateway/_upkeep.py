@@ -7,8 +7,7 @@ from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables, is_ours
 from queue_tables import Catalog, NotFoundError
-from queue_tables.engine import store_of
-from queue_tables.table import maintainer_of
+from queue_tables.engine import maintenance_of, store_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0
@@ -38,4 +37,4 @@ async def visit_every_table(tables: ServedTables) -> None:
 def _maintain(catalog: Catalog, name: str) -> None:
     table = catalog.table(name)
     if is_ours(store_of(table).snapshots.refresh()):
-        maintainer_of(table).after_write()
+        maintenance_of(table).after_write()

@@ -10,7 +10,7 @@ import pyarrow as pa
 from queue_tables.arguments import check_flags, check_type, checked_name, is_name
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
-from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
@@ -232,7 +232,7 @@ def drop_if_never_used(catalog: Catalog, table: Table) -> None:
     store = store_of(table)
 
     def close_for_good(draft: Draft) -> None:
-        if draft.parent.id or read_claims(store):
+        if draft.parent.id or read_consumer_pins(store):
             raise AlreadyExistsError(f"Table {table.name} is in use.")
         draft.editor.raise_counter("dropped_at", draft.id)
 

@@ -4,9 +4,18 @@
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.errors import MergeConflictError
 from queue_tables.format.manifest import BucketId
-from queue_tables.table import store_of
+from queue_tables.table import maintenance_of, store_of
+
+# isort: split
+# Consumer groups and maintenance, with the values that they take and give.
+from queue_tables.core.groups.consumer_group import ConsumerGroup
+from queue_tables.core.groups.group_state import Epochs, GroupState, Member, Pin
+from queue_tables.core.groups.kafka_groups import CommittedOffset, KafkaConsumerGroup
+from queue_tables.core.groups.member import GroupMember, Membership
+from queue_tables.maintenance.background import BackgroundMaintenance
+from queue_tables.maintenance.maintainer import Maintenance
+from queue_tables.maintenance.merge_jobs import MergeTask, MergeTaskResult
 
 # isort: split
 # Helpers that touch no table: argument checks, Arrow and JSON conversion, clocks and threads.

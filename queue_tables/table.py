@@ -13,8 +13,7 @@ from queue_tables.arguments import check_flags, check_type, checked_integer, che
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.core.commit.rewrites import Rewrites
-from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.groups.resets import check_creation
+from queue_tables.core.groups.consumer_group import ConsumerGroup
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Start, checked_start
 from queue_tables.core.write.writer import Writer
@@ -31,7 +30,7 @@ from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
 from queue_tables.kinds import open_store
-from queue_tables.maintenance.maintainer import Maintainer, MaintenanceReport
+from queue_tables.maintenance.maintainer import Maintenance, MaintenanceReport
 from queue_tables.maintenance.removal import drop_partitions, remove_rows, roll_back
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
@@ -39,7 +38,6 @@ from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.increments import read_changes
 from queue_tables.query.reads import Read
 from queue_tables.query.table_info import TableInfo
-from queue_tables.runtime import Deadline
 from queue_tables.schema import alterations
 from queue_tables.schema.adapting import Adapter
 from queue_tables.storage import Storage
@@ -55,7 +53,7 @@ class Table(TableInfo):
 
     def __init__(self, store: TableStore) -> None:
         self._store = store
-        self._maintainer = Maintainer(store)
+        self._maintainer = Maintenance(store)
         self._writer: Writer | None = None
         self._getter: Getter | None = None
 
@@ -310,9 +308,9 @@ class Table(TableInfo):
         `create=True`; with `create=False` it raises NotFoundError instead.
         """
         check_flags(force=force, create=False if create is None else create)
-        stored, start = ConsumerId.named(self._store, consumer_id), checked_start("to", to)
-        is_new = check_creation(self._store, stored, is_allowed=create is not False)
-        stored.reset(start, force=force, deadline=Deadline(self._store.runtime))
+        group, start = ConsumerGroup(self._store, consumer_id), checked_start("to", to)
+        is_new = group.check_creation(is_allowed=create is not False)
+        group.reset(start, force=force)
         if is_new and create is None:
             _logger.warning(
                 "Created consumer ID %r of %s, which holds back retention until it is deleted. If you meant to, "
@@ -326,7 +324,7 @@ class Table(TableInfo):
         """Forget a consumer ID's position, and release what it holds back."""
         check_flags(force=force)
         self._store.schemas.check_identity()
-        ConsumerId.named(self._store, consumer_id).delete(force=force, deadline=Deadline(self._store.runtime))
+        ConsumerGroup(self._store, consumer_id).delete(force=force)
 
     def delete_producer(self, producer_id: str) -> None:
         """Forget what a named producer committed. If it runs again, it starts from nothing."""
@@ -357,7 +355,8 @@ def store_of(table: Table) -> TableStore:
     return table._store
 
 
-def maintainer_of(table: Table) -> Maintainer:
+def maintenance_of(table: Table) -> Maintenance:
+    """The handle's own, so that all who use it take turns and share what it has learned."""
     return table._maintainer
 
 

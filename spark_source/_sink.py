@@ -20,12 +20,11 @@ from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
-from queue_tables.engine import BucketId
+from queue_tables.engine import BucketId, maintenance_of
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
 from queue_tables.keyed.staging import Attempt, KeyedStager
 from queue_tables.maintenance.removal import remove_rows
-from queue_tables.table import maintainer_of
 from spark_source._batch_ids import MicroBatch
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle
@@ -122,7 +121,7 @@ class Sink:
                 self._publish(whole, batch)
         elif batch is not None:
             batch.record_as_empty(store)
-        maintainer_of(self.handle.table).after_write()
+        maintenance_of(self.handle.table).after_write()
 
     def discard(self, outputs: Sequence[TaskOutput]) -> None:
         """Only for files that no commit has been attempted with."""

@@ -4,7 +4,6 @@ An HTTP client is no member of a group: it takes no lease. So it may not move an
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from queue_async.threads import off_loop
@@ -22,14 +21,11 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
-from queue_tables import FencedError, HistoryMismatchError, InvalidArgumentError, NotFoundError
-from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.groups.group_state import GroupState
-from queue_tables.core.groups.resets import check_creation
+from queue_tables import FencedError, InvalidArgumentError, NotFoundError
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.read.anchors import check_anchor
 from queue_tables.core.read.search import Offsets, Start
-from queue_tables.engine import BucketId, Deadline, TableStore, store_of
+from queue_tables.engine import BucketId, ConsumerGroup, GroupState, TableStore, store_of
 from queue_tables.format.binary_row import EMPTY_ROW
 
 routes = Routes()
@@ -90,20 +86,15 @@ async def delete_consumer(call: Call) -> dict[str, Any]:
 
 
 def position_of(store: TableStore, name: str, start: Start, *, may_create: bool) -> GroupState:
-    consumer_id = ConsumerId.named(store, name)
-    position = consumer_id.read()
-    if position is not None and not (
-        may_create and (position.unconfirmed or _is_going_stale(store, position))
-    ):
-        consumer_id.check_history(position)
-        return position
-    if not may_create:
+    group = ConsumerGroup(store, name)
+    if may_create:
+        return group.open_if_needed(start)
+    if (state := group.read()) is None:
         raise NotFoundError(
             f"Table {store.name} has no consumer ID {name!r}, and a read-only token cannot create it."
         )
-    return consumer_id.open(
-        start, position.pin if position else "snapshot", lambda same: same, Deadline(store.runtime)
-    )
+    group.check_history(state)
+    return state
 
 
 def bucket_named(store: TableStore, state: QueueState, place: Mapping[str, Any]) -> BucketId:
@@ -121,14 +112,8 @@ def bucket_named(store: TableStore, state: QueueState, place: Mapping[str, Any])
     return bucket_id
 
 
-def _is_going_stale(store: TableStore, position: GroupState) -> bool:
-    """A client that polls a quiet table has nothing to commit, yet its ID is in use."""
-    expiration_ms = store.definition.options.consumer_expiration_ms
-    return expiration_ms is not None and abs(store.runtime.now_ms() - position.updated_ms) > expiration_ms / 4
-
-
 def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    consumer_id, state, generation = ConsumerId.named(store, name), store.latest()[1], None
+    group, state, generation = ConsumerGroup(store, name), store.latest()[1], None
     if "position" in given:
         position = ReadPosition.decode(given["position"], store)
         check_anchor(store, position.anchor, *MISMATCH_WORDS)
@@ -139,52 +124,31 @@ def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str,
     else:
         offsets = _named_offsets(store, state, given)
 
-    def advance(stored: GroupState) -> GroupState:
-        _check_idle(store, name, stored)
+    def check(stored: GroupState) -> None:
+        _check_idle(store, group, stored)
         if generation not in (None, stored.generation):
             raise FencedError(
                 f"Consumer ID {name!r} was reset after this position was read, so it was not committed. Read "
                 "by `consumer_id` again, without `position`."
             )
-        ahead = {key: offset for key, offset in offsets.items() if offset > stored.offsets.get(key, 0)}
-        return replace(stored, offsets={**stored.offsets, **ahead})
 
     if generation is None:
-        position_of(store, name, "earliest", may_create=True)
-    consumer_id.read()
-    return _described(store, name, consumer_id.update(advance, Deadline(store.runtime)))
+        group.open_if_needed("earliest")
+    else:
+        group.read()
+    return _described(store, name, group.commit(offsets, check=check))
 
 
 def _reset(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    is_new = check_creation(store, ConsumerId.named(store, name), is_allowed=given.get("create", True))
-    return _move(store, name, given) | {"created": is_new}
-
-
-def _move(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    consumer_id, force, deadline = (
-        ConsumerId.named(store, name),
-        given.get("force", False),
-        Deadline(store.runtime),
-    )
+    group, force = ConsumerGroup(store, name), given.get("force", False)
+    is_new = group.check_creation(is_allowed=given.get("create", True))
     if not force:
-        _check_idle(store, name, consumer_id.read() or GroupState())
+        _check_idle(store, group, group.read() or GroupState())
     if "to" in given:
-        consumer_id.reset(parse_start("to", given["to"]), force=force, deadline=deadline)
-        return _described(store, name, consumer_id.position or GroupState())
-    offsets = _named_offsets(store, store.latest()[1], given)
-
-    def move(stored: GroupState) -> GroupState:
-        moved = {**stored.offsets, **offsets}
-        return replace(
-            stored, offsets=moved, generation=stored.generation + 1, members={}, plan={}, leases={}
-        )
-
-    try:
-        position_of(store, name, "earliest", may_create=True)
-    except HistoryMismatchError:  # its offsets in the other buckets mean nothing now
-        consumer_id.reset("earliest", force=force, deadline=deadline)
-    consumer_id.read()
-    return _described(store, name, consumer_id.update(move, deadline))
+        group.reset(parse_start("to", given["to"]), force=force)
+    else:
+        group.reset_buckets(_named_offsets(store, store.latest()[1], given), force=force)
+    return _described(store, name, group.state or GroupState()) | {"created": is_new}
 
 
 def _named_offsets(store: TableStore, state: QueueState, given: Mapping[str, Any]) -> dict[BucketId, int]:
@@ -199,10 +163,10 @@ def _check_reached(state: QueueState, offsets: Offsets) -> None:
             )
 
 
-def _check_idle(store: TableStore, name: str, stored: GroupState) -> None:
-    if stored.has_live_members(store.runtime.now_ms()):
+def _check_idle(store: TableStore, group: ConsumerGroup, stored: GroupState) -> None:
+    if group.is_in_use(stored):
         raise FencedError(
-            f"Consumer ID {name!r} of table {store.name} is in use. Stop its consumers, or use another ID."
+            f"Consumer ID {group.name!r} of table {store.name} is in use. Stop its consumers, or use another ID."
         )
 
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from queue_tables.core.datafiles.file_reader import FileReader
-from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.read.search import Offsets, surviving_expiry
 from queue_tables.engine import BucketId, TableStore, to_datetime
@@ -25,7 +25,7 @@ def history(store: TableStore, step_seconds: int, points: int) -> dict[str, Any]
     last_ms = (store.runtime.now_ms() // step_ms + 1) * step_ms  # aligned, so that a chart holds still
     times_ms = range(last_ms - points * step_ms, last_ms + 1, step_ms)
     positions = surviving_expiry(
-        store, lambda: {one.consumer_id.name: one.offsets(store) for one in read_claims(store)}
+        store, lambda: {one.consumer_id.name: one.offsets(store) for one in read_consumer_pins(store)}
     )
     search = _ends_by_snapshots if store.definition.is_keyed else _ends_by_files
     ends = surviving_expiry(store, lambda: search(store, times_ms))

@@ -10,11 +10,9 @@ from contextlib import suppress
 from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables
-from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_seat
-from queue_gateway.kafka._positions import GroupPosition, noted_names
+from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_gateway
 from queue_tables import NotFoundError, Table
-from queue_tables.core.groups.group_state import GroupState
-from queue_tables.engine import store_of
+from queue_tables.engine import GroupState, KafkaConsumerGroup, store_of
 
 _FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0
@@ -30,33 +28,25 @@ async def keep_deleting_abandoned_groups(tables: ServedTables) -> None:
 
 
 async def _delete_abandoned_groups(tables: ServedTables) -> None:
-    found, _ = await tables.for_each(
-        _uncommitted_groups
-    )  # maintenance reports the tables that cannot be read
+    found, _ = await tables.for_each(_uncommitted_groups)  # maintenance reports unreadable tables
     await asyncio.sleep(_SILENCE_SECONDS)
     for table, groups in found.items():
-        for group, position in groups:
+        for group, state in groups:
             with (
                 logging_failure(f"An abandoned Kafka group of {table} could not be deleted"),
                 suppress(NotFoundError),
             ):
-                await off_loop(group.delete_if_still, position)
+                await off_loop(group.delete_if_still, state)
 
 
-def _uncommitted_groups(table: Table) -> list[tuple[GroupPosition, GroupState]]:
-    store = store_of(table)
-    groups = (GroupPosition(store, name) for name in noted_names(store))
+def _uncommitted_groups(table: Table) -> list[tuple[KafkaConsumerGroup, GroupState]]:
     return [
-        (group, position)
-        for group in groups
-        if (position := group.if_never_committed()) is not None and _is_only_kafkas(group, position)
+        (group, state)
+        for group in KafkaConsumerGroup.all_in(store_of(table))
+        if (state := group.if_never_committed()) is not None and _is_only_kafkas(group, state)
     ]
 
 
-def _is_only_kafkas(group: GroupPosition, position: GroupState) -> bool:
+def _is_only_kafkas(group: KafkaConsumerGroup, state: GroupState) -> bool:
     """False if a Python consumer has the ID or had it last, as it counts on the rows being kept."""
-    return (
-        all(map(is_seat, position.members.values()))
-        if position.members
-        else not group.has_had_members(position)
-    )
+    return all(map(is_gateway, state.members.values())) if state.members else not group.has_had_members(state)

@@ -7,7 +7,7 @@ from functools import partial
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._coordinator import Coordinator, find_coordinator
 from queue_gateway.kafka._fetch import fetch, list_offsets
-from queue_gateway.kafka._offsets import Offsets
+from queue_gateway.kafka._offsets import OffsetRequests
 from queue_gateway.kafka._produce import init_producer_id
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._topics import Topics
@@ -75,7 +75,7 @@ ADVERTISED: Message = {
 
 def handlers(tables: ServedTables, coordinator: Coordinator, create_topics: bool) -> dict[int, Handler]:
     """For all but Produce and the requests that open a connection."""
-    topics, offsets = Topics(tables, create_topics), Offsets(tables, coordinator)
+    topics, offsets = Topics(tables, create_topics), OffsetRequests(tables, coordinator)
     return {
         Api.FETCH: partial(fetch, tables),
         Api.LIST_OFFSETS: partial(list_offsets, tables),

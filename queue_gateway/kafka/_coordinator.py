@@ -28,10 +28,12 @@ async def find_coordinator(session: Session, request: Message) -> Message:
 
 
 class Coordinator:
+    """The gateway's Kafka groups, and its lease on each one's consumer ID in each table."""
+
     def __init__(self, tables: ServedTables) -> None:
         self._tables = tables
         self._groups: dict[str, Group] = {}
-        self._seats: dict[tuple[str, str], GroupLease] = {}  # by group and table
+        self._leases: dict[tuple[str, str], GroupLease] = {}  # by group and table
 
     def active(self) -> dict[str, Group]:
         """The groups that have members."""
@@ -42,8 +44,8 @@ class Coordinator:
         """One with no members, if there is none."""
         return self._groups.get(name) or Group()
 
-    def seat(self, group: str, table: str) -> GroupLease | None:
-        return self._seats.get((group, table))
+    def lease(self, group: str, table: str) -> GroupLease | None:
+        return self._leases.get((group, table))
 
     async def join_group(self, session: Session, request: Message) -> Message:
         name, session_ms = request["group_id"], request["session_timeout"]
@@ -61,11 +63,11 @@ class Coordinator:
             protocols,
             _tables_in(protocols) if request["protocol_type"] == "consumer" else frozenset(),
         )
-        seats = [seat for table in sorted(member.tables) if (seat := await self._take_seat(name, table))]
-        for seat in seats:
-            await seat.wait_until_held()
-        for seat in seats:
-            seat.check_is_held()
+        leases = [lease for table in sorted(member.tables) if (lease := await self._take_lease(name, table))]
+        for lease in leases:
+            await lease.wait_until_held()
+        for lease in leases:
+            lease.check_is_held()
         group = self.active().setdefault(name, Group())
         return await group.join(request["member_id"], request["protocol_type"], member)
 
@@ -95,19 +97,21 @@ class Coordinator:
             except RefusalError as error:
                 answers.append({**member, **failure(error)})
         if any("error_code" not in answer for answer in answers):
-            await self.give_up_unused_seats(name)  # now, so that whoever comes next need not wait
+            await self.release_unused_leases(name)  # now, so that whoever comes next need not wait
         return {"members": answers} if "members" in request else answers[0]
 
-    async def give_up_unused_seats(self, name: str) -> None:
-        unused = [seat for key, seat in self._seats.items() if key[0] == name and not self._has_members(*key)]
-        await asyncio.gather(*(seat.give_up() for seat in unused))
+    async def release_unused_leases(self, name: str) -> None:
+        unused = [
+            lease for key, lease in self._leases.items() if key[0] == name and not self._has_members(*key)
+        ]
+        await asyncio.gather(*(lease.release() for lease in unused))
 
     async def close(self) -> None:
         for group in self._groups.values():
             group.dissolve()
-        await asyncio.gather(*(seat.give_up() for seat in self._seats.values()))
+        await asyncio.gather(*(lease.release() for lease in self._leases.values()))
 
-    async def _take_seat(self, group: str, table: str) -> GroupLease | None:
+    async def _take_lease(self, group: str, table: str) -> GroupLease | None:
         """None for a table that cannot be read. Members hear of that when they try."""
         try:
             store = (await self._tables.latest(table, fresh=True))[0].store
@@ -115,19 +119,19 @@ class Coordinator:
             return None
         if store.definition.schema.partition_keys:
             return None
-        while (seat := self.seat(group, table)) is not None:
-            if not seat.is_ending and seat.is_for(store):
-                return seat
-            seat.lose()
-            await seat.give_up()
-        return self._new_seat(group, table, store)
+        while (lease := self.lease(group, table)) is not None:
+            if not lease.is_ending and lease.is_for(store):
+                return lease
+            lease.lose()
+            await lease.release()
+        return self._new_lease(group, table, store)
 
-    def _new_seat(self, group: str, table: str, store: TableStore) -> GroupLease:
+    def _new_lease(self, group: str, table: str, store: TableStore) -> GroupLease:
         has_members = partial(self._has_members, group, table)
-        seat = GroupLease(store, consumer_id_name(group), has_members, lambda: self.group(group).dissolve())
-        self._seats[group, table] = seat
-        seat.task.add_done_callback(lambda _: self._seats.pop((group, table)))
-        return seat
+        lease = GroupLease(store, consumer_id_name(group), has_members, lambda: self.group(group).dissolve())
+        self._leases[group, table] = lease
+        lease.task.add_done_callback(lambda _: self._leases.pop((group, table)))
+        return lease
 
     def _has_members(self, group: str, table: str) -> bool:
         return any(table in member.tables for member in self.group(group).members.values())

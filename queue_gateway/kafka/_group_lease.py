@@ -14,11 +14,18 @@ from kio.schema.errors import ErrorCode
 from queue_async.threads import off_loop
 from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway.kafka._errors import RefusalError
-from queue_gateway.kafka._positions import Committed, GroupPosition, in_use_elsewhere
+from queue_gateway.kafka._positions import check_has_offsets, in_use_elsewhere
 from queue_tables import DeadlineExceededError, QueueTablesError, StorageError
-from queue_tables.core.groups.group_state import GroupState, Member
-from queue_tables.core.groups.member import Epochs, GroupMember, Membership
-from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, TableStore
+from queue_tables.engine import (
+    DEFAULT_TIMEOUT_SECONDS,
+    CommittedOffset,
+    Epochs,
+    GroupState,
+    KafkaConsumerGroup,
+    Member,
+    Membership,
+    TableStore,
+)
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
 _TICK_SECONDS, _TICK_WHILE_WAITING_SECONDS = 0.5, 0.05
@@ -26,7 +33,7 @@ _WAIT_SECONDS = 3.0  # in one request
 _KEPT_FOR_RETRY_SECONDS = 10.0
 
 
-def is_seat(member: Member) -> bool:
+def is_gateway(member: Member) -> bool:
     """Whether a member of a consumer ID asks for what a gateway does: its lease time, and all the buckets."""
     buckets = member.fixed_buckets or ()
     return member.timeout_ms == SESSION_SECONDS * 1000 and buckets == tuple(range(len(buckets) or 1))
@@ -43,8 +50,8 @@ class GroupLease:
     ) -> None:
         self._store, self._name, self._has_members, self._on_lost = store, name, has_members, on_lost
         self._buckets = tuple(range(store.bucket_count()))
-        self._member = GroupMember(store, name, SESSION_SECONDS, self._buckets, DEFAULT_TIMEOUT_SECONDS)
-        self._position, self._committing = GroupPosition(store, name), asyncio.Lock()
+        self._group, self._committing = KafkaConsumerGroup(store, name), asyncio.Lock()
+        self._member = self._group.member(SESSION_SECONDS, self._buckets, DEFAULT_TIMEOUT_SECONDS)
         self._epochs: Epochs | None = None
         self._error: QueueTablesError | None = None
         self._loop = asyncio.get_running_loop()
@@ -73,22 +80,17 @@ class GroupLease:
             raise self._error or in_use_elsewhere(self._store, self._name)
         return self._epochs
 
-    async def commit(self, commits: Mapping[int, Committed]) -> None:
-        def save(epochs: Epochs) -> Membership | None:
+    async def commit(self, commits: Mapping[int, CommittedOffset]) -> None:
+        def save(epochs: Epochs) -> bool:
             try:
                 self._store.snapshots.refresh()
             except MAY_BE_REPLACED:  # the members' offsets may count rows that it no longer has
-                return None
-            self._member.offer(self._position.note(commits), epochs)
-            membership = self._member.flush()
-            if membership.epochs == epochs:
-                self._position.release_snapshots()
-            return membership
+                return False
+            return self._group.commit_as_member(self._member, epochs, commits)
 
         async with self._committing:
             epochs = self.check_is_held()
-            membership = await off_loop(save, epochs)
-            if membership is None or membership.epochs != epochs or not commits.keys() <= epochs.keys():
+            if not await off_loop(save, epochs) or not commits.keys() <= epochs.keys():
                 self.lose()
                 raise RefusalError(ErrorCode.unknown_member_id)
 
@@ -97,20 +99,18 @@ class GroupLease:
             self._on_lost()
         self._ending.set()
 
-    async def give_up(self) -> None:
+    async def release(self) -> None:
         self._ending.set()
         await asyncio.wait([self.task])
 
     async def _keep(self) -> None:
-        """However this fails, the members are told to join again, which takes a new seat."""
+        """However this fails, the members are told to join again, which takes a new lease."""
         failure = f"Consumer ID {self._name!r} of {self._store.name} could not be"
         with logging_failure(f"{failure} kept for its Kafka group"):
             try:
                 self._observe(await off_loop(self._join))
                 while not await self._ends_before_next_tick():
-                    with suppress(
-                        StorageError, DeadlineExceededError
-                    ):  # a later tick tells what that has cost
+                    with suppress(StorageError, DeadlineExceededError):  # a later tick shows any lost lease
                         self._observe(await off_loop(self._tick))
             except QueueTablesError as error:
                 self._error = error
@@ -139,7 +139,9 @@ class GroupLease:
             self.lose()
 
     def _join(self) -> Membership:
-        return self._member.join("latest", self._position.open_for_members().pin)
+        state = self._group.create_if_missing()
+        check_has_offsets(self._store, self._name, state)
+        return self._member.join("latest", state.pin)
 
     def _tick(self) -> Membership:
         self._store.snapshots.poll()  # which fails if the table has been restored, leases and all
@@ -150,15 +152,15 @@ class GroupLease:
 
         Its ID is deleted with our lease still on it, which after a kill shows that it is abandoned.
         """
-        position = self._position.if_never_committed()
-        if position is not None and self._is_sole_member_of(position):
-            self._position.delete_if_still(position)
-            if not self._position.exists():
+        state = self._group.if_never_committed()
+        if state is not None and self._is_sole_member_of(state):
+            self._group.delete_if_still(state)
+            if self._group.read() is None:
                 return
         self._member.leave()
-        if self._position.if_never_committed() is not None:
-            self._position.delete()  # the others may have left meanwhile
+        if self._group.if_never_committed() is not None:
+            self._group.delete(force=False)  # the others may have left meanwhile
 
-    def _is_sole_member_of(self, position: GroupState) -> bool:
-        epochs = {bucket: lease.epoch for bucket, lease in position.leases.items()}
-        return len(position.members) == 1 and epochs == self._epochs
+    def _is_sole_member_of(self, state: GroupState) -> bool:
+        epochs = {bucket: lease.epoch for bucket, lease in state.leases.items()}
+        return len(state.members) == 1 and epochs == self._epochs

@@ -30,9 +30,12 @@ from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.core.write.writer import Writer
-from queue_tables.engine import DEFAULT_TIMEOUT_SECONDS, Definition, store_of
-from queue_tables.maintenance.background import BackgroundMaintenance
-from queue_tables.table import maintainer_of
+from queue_tables.engine import (
+    DEFAULT_TIMEOUT_SECONDS,
+    Definition,
+    maintenance_of,
+    store_of,
+)
 
 _MARKER_VERSION = 1
 _POLL_MS = 250
@@ -63,7 +66,7 @@ async def mirror_from_kafka(
         table = await off_loop(_table_or_new_topic, catalog, name, partitions)
         writer = Writer(store_of(table), f"mirror:{await cluster_id(cluster, admin)}:{topic}")
         await _committing(writer, partial(_take_over, writer))
-        maintenance = BackgroundMaintenance(maintainer_of(table))
+        maintenance = maintenance_of(table).in_background()
         try:
             async with (
                 connected(cluster, AIOKafkaConsumer, **settings) as consumer,

@@ -12,20 +12,21 @@ from queue_gateway.kafka._errors import RefusalError, failure, group_failure
 from queue_gateway.kafka._fetched import check_commit
 from queue_gateway.kafka._group import Group, State
 from queue_gateway.kafka._names import consumer_id_name, group_name, table_name
-from queue_gateway.kafka._positions import Committed, GroupPosition
+from queue_gateway.kafka._positions import commit_if_idle, committed_offsets
 from queue_gateway.kafka._rows import readable_bucket
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._topics import by_topic
 from queue_gateway.kafka._wire import Message
 from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.core.groups.consumer_ids import read_claims
-from queue_tables.engine import TableStore, store_of
+from queue_tables.engine import CommittedOffset, ConsumerGroup, TableStore, store_of
 
 MAX_METADATA_BYTES = 4096
-_NONE = Committed(-1)
+_NONE = CommittedOffset(-1)
 
 
-class Offsets:
+class OffsetRequests:
+    """The handlers of the requests that read or change what groups have stored."""
+
     def __init__(self, tables: ServedTables, coordinator: Coordinator) -> None:
         self._tables, self._coordinator = tables, coordinator
 
@@ -102,21 +103,21 @@ class Offsets:
             except RefusalError as error:
                 refusals[part["partition_index"]] = failure(error)
         is_member = self._check_may_commit(request)
-        if commits and is_member and (seat := self._coordinator.seat(name, table)):
-            await seat.commit(commits)
+        if commits and is_member and (lease := self._coordinator.lease(name, table)):
+            await lease.commit(commits)
         elif commits:
             await self._commit_without_members(session, name, table, commits)
         return refusals
 
     async def _commit_without_members(
-        self, session: Session, group: str, table: str, commits: Mapping[int, Committed]
+        self, session: Session, group: str, table: str, commits: Mapping[int, CommittedOffset]
     ) -> None:
         """No lease fences such a client when the table is replaced, so its own fetches must tell."""
         feed, _ = await self._tables.latest(table)
         connections = session.fetched_by_client()
         for partition, commit in commits.items():
             await check_commit(connections, feed, readable_bucket(feed.store, partition), commit.offset)
-        await off_loop(GroupPosition(feed.store, consumer_id_name(group)).commit_without_members, commits)
+        await off_loop(commit_if_idle, feed.store, consumer_id_name(group), commits)
 
     def _check_may_commit(self, request: Message) -> bool:
         """False for a client outside the group, which may commit only while the group has no members."""
@@ -132,8 +133,8 @@ class Offsets:
         return True
 
     async def _committed(self, consumer_id: str, topics: list[Message] | None) -> list[Message]:
-        def read(store: TableStore) -> dict[int, Committed]:
-            return GroupPosition(store, consumer_id).committed()
+        def read(store: TableStore) -> dict[int, CommittedOffset]:
+            return committed_offsets(store, consumer_id)
 
         if topics is None:
             found = await by_topic(self._tables, read)
@@ -153,31 +154,31 @@ class Offsets:
         return answers
 
     async def _stored_groups(self) -> set[str]:
-        claims = await by_topic(self._tables, read_claims)
-        return {group_name(claim.consumer_id.name) for in_table in claims.values() for claim in in_table}
+        names = await by_topic(self._tables, ConsumerGroup.names)
+        return {group_name(name) for in_table in names.values() for name in in_table}
 
     async def _delete(self, name: str) -> None:
         if self._coordinator.group(name).members:
             raise RefusalError(ErrorCode.non_empty_group)
-        await self._coordinator.give_up_unused_seats(name)
+        await self._coordinator.release_unused_leases(name)
         found = await by_topic(self._tables, partial(_if_stored, consumer_id_name(name)))
-        if not (positions := [position for position in found.values() if position is not None]):
+        if not (groups := [group for group in found.values() if group is not None]):
             raise RefusalError(ErrorCode.group_id_not_found)
         try:
-            for position in positions:
-                await off_loop(position.delete)
+            for group in groups:
+                await off_loop(partial(group.delete, force=False))
         except InvalidArgumentError:  # it has members elsewhere
             raise RefusalError(ErrorCode.non_empty_group) from None
 
 
-def _if_stored(consumer_id: str, store: TableStore) -> GroupPosition | None:
-    position = GroupPosition(store, consumer_id)
-    return position if position.exists() else None
+def _if_stored(consumer_id: str, store: TableStore) -> ConsumerGroup | None:
+    group = ConsumerGroup(store, consumer_id)
+    return None if group.read() is None else group
 
 
-def _checked_commit(store: TableStore, part: Message) -> Committed:
+def _checked_commit(store: TableStore, part: Message) -> CommittedOffset:
     readable_bucket(store, part["partition_index"])
-    commit = Committed(part["committed_offset"], part["committed_metadata"] or "")
+    commit = CommittedOffset(part["committed_offset"], part["committed_metadata"] or "")
     if commit.offset < 0:
         raise RefusalError(ErrorCode.offset_out_of_range)
     if len(commit.metadata.encode()) > MAX_METADATA_BYTES:
@@ -185,7 +186,7 @@ def _checked_commit(store: TableStore, part: Message) -> Committed:
     return commit
 
 
-def _topic(topic: Message, committed: Mapping[int, Committed], refusal: Message) -> Message:
+def _topic(topic: Message, committed: Mapping[int, CommittedOffset], refusal: Message) -> Message:
     found = {index: committed.get(index, _NONE) for index in topic["partition_indexes"]}
     partitions = [
         {"partition_index": index, "committed_offset": offset, "metadata": metadata, **refusal}

@@ -8,7 +8,7 @@ garbage, which the next one takes.
 
 from contextlib import suppress
 
-from queue_tables.core.groups.consumer_ids import ConsumerPin, read_claims
+from queue_tables.core.groups.consumer_pins import ConsumerPin, read_consumer_pins
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
@@ -63,7 +63,8 @@ class Expiry:
         first = self._cleaned_to = self._first_stored()
         limit = self._store.definition.options.expire_limit
         survivor = max(
-            min(wanted, first + limit, _lowest_pin(read_claims(self._store))), self._snapshots.gate.look()
+            min(wanted, first + limit, _lowest_pin(read_consumer_pins(self._store))),
+            self._snapshots.gate.look(),
         )
         return survivor if survivor > first else None
 
@@ -76,7 +77,7 @@ class Expiry:
             return 0
         snapshots.write_hint("LATEST", head.id, durable=True)  # Paimon would believe a hint that has expired
         snapshots.gate.publish_intent(survivor_id)
-        if _lowest_pin(read_claims(store)) < survivor_id:
+        if _lowest_pin(read_consumer_pins(store)) < survivor_id:
             return 0
         expired = range(first, survivor_id)
         with suppress(CorruptFileError):
@@ -146,15 +147,13 @@ def drop_unused_consumer_ids(store: TableStore) -> None:
     if expiration_ms is not None:
         store.schemas.check_identity()  # the IDs of a later table of this name are not ours to drop
         now_ms = store.runtime.now_ms()
-        for claim in read_claims(store):
-            if claim.position is not None and claim.updated_ms > now_ms + SKEW_MS:
+        for pin in read_consumer_pins(store):
+            if pin.state is not None and pin.updated_ms > now_ms + SKEW_MS:
                 with suppress(FencedError, HistoryMismatchError):
-                    claim.consumer_id.advance({}, Deadline(store.runtime))  # its time counts from now
-            elif claim.updated_ms < now_ms - expiration_ms:
-                claim.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(store.runtime))
+                    pin.consumer_id.update(lambda same: same, Deadline(store.runtime))  # it ages from now
+            elif pin.updated_ms < now_ms - expiration_ms:
+                pin.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(store.runtime))
 
 
-def _lowest_pin(claims: list[ConsumerPin]) -> int:
-    return min(
-        (claim.pinned_snapshot for claim in claims if claim.pinned_snapshot is not None), default=2**63
-    )
+def _lowest_pin(pins: list[ConsumerPin]) -> int:
+    return min((pin.pinned_snapshot for pin in pins if pin.pinned_snapshot is not None), default=2**63)

@@ -23,8 +23,11 @@ from queue_tables.errors import (
     QueueTablesError,
 )
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.maintenance import merge_jobs
+from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.maintenance.expire import Expiry, drop_unused_consumer_ids
 from queue_tables.maintenance.lease import MaintenanceLease
+from queue_tables.maintenance.merge_jobs import MergeTask, MergeTaskResult
 from queue_tables.maintenance.orphans import sweep_orphans
 from queue_tables.maintenance.pacing import RemovalPacing
 from queue_tables.maintenance.retention import apply_retention, removable
@@ -55,11 +58,13 @@ class MaintenanceReport:
     removed_orphans: int = 0
 
 
-class Maintainer:
-    """Safe to share between threads, which take turns."""
+class Maintenance:
+    """A table's merging, expiry, retention and clean-up. Safe to share between threads, which take turns."""
 
     def __init__(self, store: TableStore) -> None:
         self.store = store
+        # Waiting between steps lets each merge take many files, so that rows are rewritten fewer times.
+        self.interval_seconds = 5.0 if store.storage.remote else 1.0
         self._expiry, self._merger = Expiry(store), store.kind.merger()
         self._tags, self._pacing = AutomaticTags(store), RemovalPacing(store)
         self._next_look_at_pins = self._next_look_at_partitions = 0.0
@@ -100,9 +105,41 @@ class Maintainer:
                     if not self.step(MaintenanceReport()):
                         break
         except Exception as error:  # noqa: BLE001 - raised, it would make a stored write look failed
-            self.log_failure(error)
+            self._log_failure(error)
 
-    def log_failure(self, error: BaseException) -> None:
+    def in_background(self) -> BackgroundMaintenance:
+        """Start a thread that maintains the table until it is closed."""
+        return BackgroundMaintenance(
+            self.store.runtime,
+            self.interval_seconds,
+            self._background_step,
+            self.after_write,
+            self._log_failure,
+        )
+
+    def plan_merge_job(self, *, full: bool) -> list[MergeTask]:
+        """What `compact` would merge first, as tasks for other processes."""
+        return merge_jobs.plan_job(self.store, self._merger, full=full)
+
+    def run_merge_task(self, task: MergeTask) -> MergeTaskResult:
+        """Write a task's merged files, in any process. Files that others have merged meanwhile are left out."""
+        return merge_jobs.run_task(self.store, self._merger, task)
+
+    def commit_merge_job(self, results: Sequence[MergeTaskResult]) -> int:
+        """Swap the merged files in, with one commit. Returns the number of files merged."""
+        return merge_jobs.commit_job(self.store, self._merger, results)
+
+    def _background_step(self) -> None:
+        store = self.store
+        next_step_ends = store.runtime.monotonic() + self.interval_seconds + 1
+        if store.storage.remote and store.schemas.trusted_until < next_step_ends:
+            store.schemas.refresh()  # which spares a quiet writer's next record a round trip
+        if store.definition.options.write_only:
+            self.keep_up()
+        else:
+            self.step(MaintenanceReport())
+
+    def _log_failure(self, error: BaseException) -> None:
         """With the traceback, unless the error is one of ours and so explains itself."""
         cause = None if isinstance(error, QueueTablesError) else error
         _logger.warning(

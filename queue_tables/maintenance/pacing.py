@@ -4,7 +4,7 @@ Nothing may be removed before every position has been read, and that takes time 
 has, the more commits share one reading, and a write costs the same on average however many there are.
 """
 
-from queue_tables.core.groups.consumer_ids import count_positions
+from queue_tables.core.groups.consumer_ids import stored_names
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.snapshot import Snapshot
 
@@ -57,5 +57,5 @@ class RemovalPacing:
     def _count_ids(self) -> None:
         store = self._store
         if store.runtime.monotonic() >= self._count_again_at:
-            self._ids = count_positions(store)
+            self._ids = len(stored_names(store))
             self._count_again_at = store.runtime.monotonic() + _REMOTE_RECOUNT_SECONDS * store.storage.remote

@@ -10,7 +10,7 @@ from itertools import pairwise
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.core.commit.rewrites import Rewrites
-from queue_tables.core.groups.consumer_ids import read_claims
+from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import OffsetRange, QueueState
 from queue_tables.core.metadata.table_store import TableStore
@@ -34,9 +34,9 @@ Scope = Callable[[BucketId], bool]
 def refuse_if_unconsumed(store: TableStore, ends: Mapping[BucketId, int]) -> None:
     """Raises if a consumer ID is short of one of these offsets."""
     behind = [
-        claim.consumer_id.name
-        for claim in (read_claims(store) if ends else ())
-        for offsets in [claim.offsets(store)]
+        pin.consumer_id.name
+        for pin in (read_consumer_pins(store) if ends else ())
+        for offsets in [pin.offsets(store)]
         if any(offsets.get(bucket_id, 0) < end for bucket_id, end in ends.items())
     ]
     if behind:

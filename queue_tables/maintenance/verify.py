@@ -7,7 +7,8 @@ from itertools import pairwise
 import pyarrow as pa
 
 from queue_tables.core.datafiles.file_reader import FileReader, Span
-from queue_tables.core.groups.consumer_ids import ConsumerId, consumer_id_names
+from queue_tables.core.groups.consumer_ids import ConsumerId
+from queue_tables.core.groups.consumer_pins import consumer_id_names
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.manifests import net_effect
 from queue_tables.core.metadata.snapshots import snapshot_path
@@ -172,7 +173,7 @@ def _missing(store: TableStore, needed: set[str], stored: set[str]) -> list[str]
 
 def _position_faults(store: TableStore, name: str) -> Iterator[str]:
     consumer_id, before = ConsumerId(store, name), store.latest()[1]
-    consumer_id.read_pin()
+    consumer_id.pin_file.read()
     position, after = consumer_id.read(), store.latest()[1]
     if position is None:
         return

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from queue_tables.core.groups.consumer_ids import ConsumerPin, read_claims
+from queue_tables.core.groups.consumer_pins import ConsumerPin, read_consumer_pins
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.schemas import schema_id_after
@@ -175,7 +175,7 @@ def producers(store: TableStore) -> pa.Table:
 
 def lag(store: TableStore) -> pa.Table:
     def rows() -> list[tuple[Any, ...]]:
-        claims, live = read_claims(store), store.latest_files()
+        claims, live = read_consumer_pins(store), store.latest_files()
         return [
             (claim.consumer_id.name, *_place(store, bucket_id), *figures)
             for claim in claims
@@ -196,7 +196,7 @@ def lag(store: TableStore) -> pa.Table:
 
 def consumers(store: TableStore) -> pa.Table:
     def rows() -> list[tuple[Any, ...]]:
-        claims, live = read_claims(store), store.latest_files()
+        claims, live = read_consumer_pins(store), store.latest_files()
         return [_consumer_row(store, live, claim) for claim in claims]
 
     return _table(
@@ -214,7 +214,7 @@ def consumers(store: TableStore) -> pa.Table:
 
 
 def _consumer_row(store: TableStore, live: LiveFiles, claim: ConsumerPin) -> tuple[Any, ...]:
-    position, pinned = claim.position, claim.pinned_snapshot
+    position, pinned = claim.state, claim.pinned_snapshot
     lags = list(_lags(store, live, claim))
     unread = (file for key, offset, end, *_ in lags for file in live.holding(key, offset or 0, end))
     held_bytes = 0 if store.definition.is_keyed else sum(file.size_bytes for file in unread)

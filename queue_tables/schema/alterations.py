@@ -39,7 +39,7 @@ from queue_tables.format.widening import is_widening
 from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.rewriting import Regrouping
 from queue_tables.keyed.rules import with_counts_as_sums
-from queue_tables.maintenance.maintainer import Maintainer
+from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.maintenance.removal import refuse_if_unconsumed
 from queue_tables.options import MAX_BUCKETS, MOST_BUCKETS, with_options
 from queue_tables.runtime import Deadline
@@ -152,7 +152,7 @@ def set_options(store: TableStore, options: Mapping[str, object]) -> None:
     _commit_schema(store, change, given=[key for key, value in options.items() if value is not None])
 
 
-def rescale(store: TableStore, maintainer: Maintainer, buckets: int, *, force: bool) -> None:
+def rescale(store: TableStore, maintainer: Maintenance, buckets: int, *, force: bool) -> None:
     store.snapshots.refresh()  # the last change may have no file yet
     buckets, definition = checked_integer("buckets", buckets, 1, MAX_BUCKETS), store.schemas.refresh()
     if definition.is_dynamic:

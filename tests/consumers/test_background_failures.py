@@ -11,7 +11,7 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables import DeadlineExceededError, OffsetGoneError, StorageError, runtime
-from queue_tables.maintenance.maintainer import Maintainer
+from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.storage.disk import Disk
 from queue_tables.storage.watching import _SharedObserver
 from tests.consumers.helpers import (
@@ -176,7 +176,7 @@ async def test_maintenance_outlives_an_error_that_is_not_ours_and_logs_its_cause
         if len(rounds) == 1:
             raise MemoryError
 
-    monkeypatch.setattr(Maintainer, "step", step)
+    monkeypatch.setattr(Maintenance, "step", step)
     async with Producer(numbers(catalog)):
         await until(lambda: len(rounds) > 1)
 
@@ -275,7 +275,7 @@ def test_a_stored_write_is_not_reported_as_failed_because_its_maintenance_did(ca
     def step(maintainer, report):
         raise MemoryError
 
-    monkeypatch.setattr(Maintainer, "step", step)
+    monkeypatch.setattr(Maintenance, "step", step)
 
     assert numbers(catalog).write({"n": 0}) == 1
     assert "MemoryError" in caplog.text

@@ -117,13 +117,13 @@ def test_without_the_expiry_boundary_a_writer_that_slept_loses_its_rows(monkeypa
 
 
 def test_when_expiry_ignores_pins_a_pinned_snapshot_is_deleted(monkeypatch):
-    monkeypatch.setattr(expire, "read_claims", lambda store: [])
+    monkeypatch.setattr(expire, "read_consumer_pins", lambda store: [])
 
     assert_some_seed_breaks("A kept snapshot keeps its files", EVERYWHERE, roles=[PRODUCER, MEMBER, EXPIRER])
 
 
 def test_when_retention_ignores_consumer_ids_their_rows_are_removed(monkeypatch):
-    monkeypatch.setattr(retention, "read_claims", lambda store: [])
+    monkeypatch.setattr(retention, "read_consumer_pins", lambda store: [])
 
     assert_some_seed_breaks("An ID protects its rows", EVERYWHERE, roles=[PRODUCER, MEMBER])
 

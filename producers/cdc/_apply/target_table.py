@@ -29,8 +29,7 @@ from queue_tables import (
 )
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
-from queue_tables.engine import KIND_COLUMN, store_of
-from queue_tables.table import maintainer_of
+from queue_tables.engine import KIND_COLUMN, maintenance_of, store_of
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]
@@ -137,7 +136,7 @@ class TargetTable:
         self.snapshot_id = writer.commit(
             staged, CommitDeadline(writer.store), prepare=lambda _: stored
         ).snapshot_id
-        maintainer_of(self.table).after_write()
+        maintenance_of(self.table).after_write()
 
     def checked(self, rows: pa.Table, origins: Sequence[object]) -> list[pa.Table]:
         assert self._writer is not None

@@ -16,9 +16,8 @@ from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import ProducerMark
 from queue_tables.core.write.writer import Writer
-from queue_tables.engine import store_of
+from queue_tables.engine import maintenance_of, store_of
 from queue_tables.maintenance.removal import remove_rows
-from queue_tables.table import maintainer_of
 
 _REMEMBERED_FILES = 10_000
 _COMMITS_BETWEEN_FORGETTING = 64
@@ -97,7 +96,7 @@ class Entry:
         return snapshot_id
 
     def maintain(self) -> None:
-        maintainer_of(self._table).after_write()
+        maintenance_of(self._table).after_write()
 
 
 def partitions_in(table: Table, batch: pa.RecordBatch) -> list[str]:

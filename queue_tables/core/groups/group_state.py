@@ -16,17 +16,22 @@ from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.format.manifest import BucketId
 
 Pin = Literal["snapshot", "rows"]
+Epochs = Mapping[int, int]  # a member's leases: the epoch of each, by bucket
 
 _OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms", "lost_generation")
 
 
 class Member(NamedTuple):
+    """A member's entry in its group's document."""
+
     beat: int  # rises with each write by the member; others watch it on their own clocks
     timeout_ms: int
     fixed_buckets: tuple[int, ...] | None
 
 
 class Lease(NamedTuple):
+    """One member's right to read a bucket and commit its offsets."""
+
     member: str
     epoch: int  # never reused, so it fences even the same member's earlier lease
 
@@ -52,6 +57,19 @@ class GroupState:
     anchor: Anchor = NO_ANCHOR  # the history in which the offsets count
     output: str = ""  # the identity of the table into which it last transformed rows
     output_anchor: Anchor = NO_ANCHOR  # the commit there that has the results
+
+    @property
+    def pinned_snapshot(self) -> int | None:
+        return self.next_snapshot if self.pin == "snapshot" and not self.is_deleted else None
+
+    def advanced(self, offsets: Mapping[BucketId, int]) -> "GroupState":
+        """With those of these offsets that are ahead."""
+        ahead = {key: offset for key, offset in offsets.items() if offset > self.offsets.get(key, 0)}
+        return replace(self, offsets={**self.offsets, **ahead})
+
+    def moved(self, offsets: Mapping[BucketId, int]) -> "GroupState":
+        """With these offsets, and without the members, whose progress is from before the move."""
+        return replace(self, offsets={**self.offsets, **offsets}, members={}, plan={}, leases={})
 
     def regrouped(self, members: Mapping[str, Member], buckets: int) -> "GroupState":
         """With these members: the plan follows them, and each free bucket is leased as planned."""
@@ -91,10 +109,10 @@ class GroupState:
             body["leases"] = {int(bucket): Lease(*lease) for bucket, lease in body["leases"].items()}
             for name in ("anchor", "output_anchor"):
                 body[name] = Anchor.from_json(body.get(name))
-            position = cls(**body)
-            if not position._is_well_formed():
+            state = cls(**body)
+            if not state._is_well_formed():
                 raise ValueError("a value has the wrong type")
-            return position
+            return state
 
         return decode_document(data, path, build)
 

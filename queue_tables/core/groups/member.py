@@ -5,21 +5,20 @@ place. So however wrong a guess about who is dead, a stale owner commits nothing
 shared clock: a member is dropped when its beat has stood still for its timeout on the observer's own clock.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from queue_tables.core.groups.consumer_ids import ConsumerId
-from queue_tables.core.groups.group_state import GroupState, Lease, Member, Pin
+from queue_tables.core.groups.group_state import Epochs, GroupState, Lease, Member, Pin
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.forks import Lock, after_fork
 from queue_tables.format.manifest import BucketId
 from queue_tables.runtime import Deadline
 
-Epochs = Mapping[int, int]  # by bucket
-
-_SWAPS_PER_TURN = 3  # another member has to read the position before it can swap it
+_SWAPS_PER_TURN = 3  # another member has to read the document before it can swap it
+_LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 0.75
 
 
 class Membership(NamedTuple):
@@ -34,7 +33,10 @@ class Membership(NamedTuple):
 
 
 class GroupMember:
-    """`offer` never waits, and can be called from any thread. The other methods take turns."""
+    """One reader's place in a consumer group: its heartbeat, its leases, and the commits that it makes under them.
+
+    `offer` never waits, and can be called from any thread. The other methods take turns.
+    """
 
     def __init__(
         self,
@@ -48,7 +50,9 @@ class GroupMember:
         self.consumer_id = ConsumerId.named(store, consumer_id)
         self._name = store.runtime.token()
         self._self = Member(0, int(session_seconds * 1000), fixed_buckets)
-        self.beat_seconds = session_seconds / 3
+        self._beat_seconds = session_seconds / 3
+        poll_seconds = _REMOTE_POLL_SECONDS if store.storage.remote else _LOCAL_POLL_SECONDS
+        self.tick_seconds = min(poll_seconds, self._beat_seconds / 2)  # the longest pause between ticks
         self._beat_at = self._wrote_at = float("-inf")  # when its last write began, and ended
         self._seen: dict[str, tuple[int, float]] = {}  # each member's beat, and since when it has stood
         self._unproven: set[str] = set()
@@ -71,14 +75,14 @@ class GroupMember:
             if self._has_left:
                 return self.membership
             self._beat_at = self._runtime.monotonic()
-            position = self.consumer_id.open(start, pin, self._with_my_beat, self._deadline())
-            self._unproven = set(position.members) - {self._name}
+            state = self.consumer_id.open(start, pin, self._with_my_beat, self._deadline())
+            self._unproven = set(state.members) - {self._name}
             # Members that were silent before we came need not be watched for a whole timeout again.
             since = self._runtime.monotonic() - (
-                self.consumer_id.register.quiet_seconds() if self._unproven else 0
+                self.consumer_id.document.quiet_seconds() if self._unproven else 0
             )
-            self._seen = {name: (member.beat, since) for name, member in position.members.items()}
-            self._observe(position)
+            self._seen = {name: (member.beat, since) for name, member in state.members.items()}
+            self._observe(state)
         return self.tick()
 
     def offer(self, offsets: Offsets, epochs: Epochs, release: Collection[int] = ()) -> None:
@@ -89,17 +93,21 @@ class GroupMember:
                     self._offered[bucket_id] = offset, epochs[bucket_id.bucket]
             self._releasing.update({bucket: epochs[bucket] for bucket in release})
 
+    def watch(self, on_change: Callable[[], None]) -> Callable[[], None]:
+        """Hear when a `tick` may find news, where the storage can tell. Returns the function that ends this."""
+        return self.consumer_id.document.watch(on_change)
+
     def tick(self) -> Membership:
         """Look for changes in the group, and write if a beat, an offer or an eviction is due."""
         with self._turn:
             if self._has_left:
                 return self.membership
-            self.consumer_id.register.poll()
-            position = self.consumer_id.position
-            if position is not None:
-                self._observe(position)
-            is_beat_due = self._runtime.monotonic() - self._beat_at >= self.beat_seconds
-            if position is None or is_beat_due or self._has_news(position):
+            self.consumer_id.document.poll()
+            state = self.consumer_id.state
+            if state is not None:
+                self._observe(state)
+            is_beat_due = self._runtime.monotonic() - self._beat_at >= self._beat_seconds
+            if state is None or is_beat_due or self._has_news(state):
                 self._write(is_leaving=False)
             return self.membership
 
@@ -126,19 +134,17 @@ class GroupMember:
             self._has_left, self._self = True, self._self._replace(beat=0)
 
     def _make_way(self) -> None:
-        """Whoever wrote last has a head start, and by committing without a pause could drown others' beats."""
+        """Pause between commits. Whoever wrote last tends to win the next swap, and could starve others' beats."""
         others = len(self._seen) - 1
-        rest = min(_SWAPS_PER_TURN * others * self.consumer_id.register.swap_seconds, self.beat_seconds / 4)
+        rest = min(_SWAPS_PER_TURN * others * self.consumer_id.document.swap_seconds, self._beat_seconds / 4)
         if (left := self._wrote_at + rest - self._runtime.monotonic()) > 0:
             self._runtime.sleep(self._runtime.jitter(left))
 
-    def _has_news(self, position: GroupState) -> bool:
+    def _has_news(self, state: GroupState) -> bool:
         with self._offer_lock:
-            moved = any(position.offsets.get(key, 0) != offset for key, (offset, _) in self._offered.items())
+            moved = any(state.offsets.get(key, 0) != offset for key, (offset, _) in self._offered.items())
             is_outgrown = self._planned_for < self._store.bucket_count()
-            has_changed = (
-                bool(self._releasing or self._silent(position)) or self._name not in position.members
-            )
+            has_changed = bool(self._releasing or self._silent(state)) or self._name not in state.members
             return moved or is_outgrown or has_changed
 
     def _write(self, *, is_leaving: bool) -> None:
@@ -154,11 +160,11 @@ class GroupMember:
             moved = {key: offset for key, (offset, epoch) in offered.items() if holds(key.bucket, epoch)}
             released = {bucket for bucket, epoch in releasing.items() if holds(bucket, epoch)}
             leases = {bucket: lease for bucket, lease in stored.leases.items() if bucket not in released}
-            position = replace(stored, offsets={**stored.offsets, **moved}, leases=leases)
+            state = replace(stored, offsets={**stored.offsets, **moved}, leases=leases)
             if not is_leaving:
-                return self._with_my_beat(position)
-            others = {name: member for name, member in position.members.items() if name != self._name}
-            return position.regrouped(others, self._store.bucket_count())
+                return self._with_my_beat(state)
+            others = {name: member for name, member in state.members.items() if name != self._name}
+            return state.regrouped(others, self._store.bucket_count())
 
         started = self._runtime.monotonic()
         self._observe(self.consumer_id.update(change, self._deadline()))
@@ -169,43 +175,40 @@ class GroupMember:
                 key: epoch for key, epoch in self._releasing.items() if releasing.get(key) != epoch
             }
 
-    def _with_my_beat(self, position: GroupState) -> GroupState:
+    def _with_my_beat(self, state: GroupState) -> GroupState:
         self._self = self._self._replace(beat=self._self.beat + 1)
-        silent = self._silent(position)
-        members = {name: member for name, member in position.members.items() if name not in silent}
+        silent = self._silent(state)
+        members = {name: member for name, member in state.members.items() if name not in silent}
         self._planned_for = self._store.bucket_count()
-        return position.regrouped({**members, self._name: self._self}, self._planned_for)
+        return state.regrouped({**members, self._name: self._self}, self._planned_for)
 
-    def _silent(self, position: GroupState) -> set[str]:
+    def _silent(self, state: GroupState) -> set[str]:
         now = self._runtime.monotonic()
         return {
             name
-            for name, member in position.members.items()
+            for name, member in state.members.items()
             if name != self._name
             and (seen := self._seen.get(name))
             and seen[0] == member.beat
             and (now - seen[1]) * 1000 > member.timeout_ms
         }
 
-    def _observe(self, position: GroupState) -> None:
+    def _observe(self, state: GroupState) -> None:
         now, before = self._runtime.monotonic(), self._seen
         standing = {
-            name for name, member in position.members.items() if before.get(name, (-1,))[0] == member.beat
+            name for name, member in state.members.items() if before.get(name, (-1,))[0] == member.beat
         }
         self._seen = {
-            name: before[name] if name in standing else (one.beat, now)
-            for name, one in position.members.items()
+            name: before[name] if name in standing else (one.beat, now) for name, one in state.members.items()
         }
         self._unproven &= standing
-        epochs = {
-            bucket: lease.epoch for bucket, lease in position.leases.items() if lease.member == self._name
-        }
-        planned = frozenset(bucket for bucket, name in position.plan.items() if name == self._name)
-        is_settled = not self._unproven and planned <= epochs.keys() and self._name in position.members
-        mine = {key: offset for key, offset in position.offsets.items() if key.bucket in epochs}
+        epochs = {bucket: lease.epoch for bucket, lease in state.leases.items() if lease.member == self._name}
+        planned = frozenset(bucket for bucket, name in state.plan.items() if name == self._name)
+        is_settled = not self._unproven and planned <= epochs.keys() and self._name in state.members
+        mine = {key: offset for key, offset in state.offsets.items() if key.bucket in epochs}
         self.stored_by_me = {**self.stored_by_me, **mine}
         self.membership = Membership(
-            epochs, planned, position.offsets, position.generation, is_settled, len(position.plan)
+            epochs, planned, state.offsets, state.generation, is_settled, len(state.plan)
         )
 
     def _deadline(self) -> Deadline:

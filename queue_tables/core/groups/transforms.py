@@ -59,7 +59,7 @@ class Transactions:
 
     def stored_offsets(self) -> dict[BucketId, int]:
         """The input's position as the output has it. Raises HistoryMismatchError if either has lost rows."""
-        output, position = self.writer.store, self._consumer_id.position or GroupState()
+        output, position = self.writer.store, self._consumer_id.state or GroupState()
         state = output.latest()[1]
         marker = self._marker(state)
         offsets, anchor = offsets_from_json(marker["offsets"]), Anchor.from_json(marker.get("anchor"))

@@ -4,13 +4,14 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
-from queue_gateway import _tables, _upkeep
+from queue_gateway import _upkeep
 from queue_gateway._feed import BlockBudget, Feed
 from queue_gateway._tables import ServedTables
 from queue_gateway._upkeep import visit_every_table
 from queue_tables import NotFoundError
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
+from queue_tables.engine import Maintenance
 from queue_tables.table import store_of
 from tests.producers.faults import until
 from tests.queue_gateway.http.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
@@ -130,7 +131,7 @@ async def test_upkeep_goes_on_after_any_failure(catalog, monkeypatch, caplog):
 
 async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(api, orders, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_tables, "BackgroundMaintenance", lack_threads)
+        patch.setattr(Maintenance, "in_background", lack_threads)
         assert (await api.post(RECORDS, rows(1))).status == (await api.get(RECORDS)).status == 200
 
     await api.get(RECORDS)

@@ -8,10 +8,10 @@ import pytest
 from consumers import Consumer
 from queue_gateway.kafka import _abandoned, _group_lease
 from queue_gateway.kafka._apis import Api
-from queue_gateway.kafka._positions import GroupPosition, noted_names
 from queue_tables import StorageError
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.metadata.versioned_document import VersionedDocument
+from queue_tables.engine import KafkaConsumerGroup
 from queue_tables.runtime import Deadline
 from queue_tables.table import store_of
 from tests.queue_gateway.kafka.serving import wait_until
@@ -80,7 +80,7 @@ def test_a_group_whose_gateway_dies_just_after_creating_its_id_is_deleted(
     with monkeypatch.context() as patch:
         patch.setattr(ConsumerId, "open", open_and_die)
         with pytest.raises(StorageError):
-            GroupPosition(store_of(topic), "g").create_if_missing()
+            KafkaConsumerGroup(store_of(topic), "g").create_if_missing()
     assert (len(topic.consumers()), wire.committed("g", "t")) == (1, (-1, ""))
 
     sweep_at_once(serve, monkeypatch)
@@ -92,7 +92,7 @@ def test_a_group_whose_gateway_dies_while_releasing_its_id_is_deleted(serve, con
     doomed = serve()
     connect(doomed).become_sole_member("g", "t")
     with monkeypatch.context() as patch:
-        patch.setattr(ConsumerId, "delete", Mock(side_effect=StorageError("The gateway is gone.")))
+        patch.setattr(KafkaConsumerGroup, "delete", Mock(side_effect=StorageError("The gateway is gone.")))
         doomed.close()
     assert len(topic.consumers()) == 1
 
@@ -108,8 +108,8 @@ def test_notes_that_a_dead_gateway_left_do_not_fit_an_id_that_another_client_cre
     with monkeypatch.context() as patch:
         patch.setattr(ConsumerId, "_anchored", Mock(side_effect=StorageError("The gateway is gone.")))
         with pytest.raises(StorageError):
-            GroupPosition(store, "g").create_if_missing()
-    assert (noted_names(store), len(topic.consumers())) == (["g"], 0)
+            KafkaConsumerGroup(store, "g").create_if_missing()
+    assert ([group.name for group in KafkaConsumerGroup.all_in(store)], len(topic.consumers())) == (["g"], 0)
 
     ConsumerId(store, "g").open("earliest", "snapshot", lambda same: same, Deadline(store.runtime))
 

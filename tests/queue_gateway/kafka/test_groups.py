@@ -99,7 +99,7 @@ def test_a_passing_storage_fault_does_not_make_a_group_look_unknown(wire, topic,
         raise StorageError("The store is busy.")
 
     wire.commit("t", 1, group_id="g")
-    monkeypatch.setattr("queue_gateway.kafka._positions.GroupPosition.exists", fail)
+    monkeypatch.setattr("queue_tables.engine.ConsumerGroup.read", fail)
 
     (result,) = wire.ask(Api.DELETE_GROUPS, groups_names=["g"]).results
 

@@ -13,7 +13,7 @@ from producers import Producer
 from queue_gateway._appender import Appender
 from queue_tables import AggregateError
 from queue_tables.keyed import compaction, totals
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.table import maintenance_of, store_of
 from tests.queue_gateway.http.client import submit_records
 from tests.queue_tables.harness import another_handle
 from tests.queue_tables.keyed.helpers import WRITE_ONLY, begin_compaction, changes, replayed, values
@@ -274,7 +274,7 @@ def test_an_overflow_that_another_program_stored_is_an_error_until_the_column_is
 
 def test_a_bucket_that_fills_up_behind_a_stored_overflow_still_takes_other_keys(catalog, monkeypatch):
     table = aggregating(catalog, options={"num-sorted-run.stop-trigger": 6})
-    monkeypatch.setattr(maintainer_of(table), "after_write", lambda: None)
+    monkeypatch.setattr(maintenance_of(table), "after_write", lambda: None)
     with unchecked():
         add(table, BIG, BIG)
 

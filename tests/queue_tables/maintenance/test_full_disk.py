@@ -10,7 +10,7 @@ import pytest
 from queue_tables import Catalog, StorageError
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Deadline
-from queue_tables.table import maintainer_of
+from queue_tables.table import maintenance_of
 from tests.queue_tables.harness import numbers, snapshot_ids, write_each
 
 BLOCK_BYTES = 4096
@@ -59,7 +59,7 @@ def table(tmp_path):
 def test_deleting_a_consumer_id_and_expiring_give_the_space_back(table, quota):
     quota.fill()
     with pytest.raises(StorageError, match="No space"):
-        maintainer_of(table).log.storage.write_all({"probe": b"1"})
+        maintenance_of(table).log.storage.write_all({"probe": b"1"})
 
     table.delete_consumer("stopped")
     quota.fill()
@@ -92,7 +92,7 @@ def test_a_writers_own_maintenance_goes_on_expiring(table, quota):
     table.delete_consumer("stopped")
     table.set_options({"snapshot.time-retained": "0 ms"})
     quota.fill()
-    assert maintainer_of(table).step(MaintenanceReport())
+    assert maintenance_of(table).step(MaintenanceReport())
     assert len(snapshot_ids(table)) == 1
 
 

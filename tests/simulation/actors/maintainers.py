@@ -2,7 +2,7 @@
 
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.maintenance.retention import apply_retention
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.table import maintenance_of, store_of
 from tests.simulation.actors.errors import surviving_faults
 
 
@@ -33,7 +33,7 @@ def sweep(world, table, random):
 
 
 def step(world, table, random):
-    maintainer_of(table).step(MaintenanceReport())
+    maintenance_of(table).step(MaintenanceReport())
 
 
 CHORES = (merge, expire, retain, sweep, step)

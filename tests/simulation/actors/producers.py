@@ -8,7 +8,7 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.errors import CommitFailedError, CommitUnknownError, FencedError
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.maintenance.removal import remove_rows
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.table import maintenance_of, store_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.rows import rows_of
 from tests.simulation.checker.writers import Batch
@@ -34,7 +34,7 @@ def produce(world, process, name=None):
             return
         if random.random() < 0.15:
             with surviving_faults():
-                maintainer_of(table).step(MaintenanceReport())
+                maintenance_of(table).step(MaintenanceReport())
         world.think(process)
 
 

@@ -14,7 +14,7 @@ from queue_tables.core.write.writer import Writer
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage
-from queue_tables.table import maintainer_of, store_of
+from queue_tables.table import maintenance_of, store_of
 
 
 class SkippingClock(Runtime):
@@ -90,7 +90,7 @@ def test_merging_and_expiry_about_double_the_requests_at_one_commit_a_second(cat
         clock.skipped_seconds += 1
         commit_one_row(writer)
         if second % 5 == 0:
-            maintainer_of(table).step(report)
+            maintenance_of(table).step(report)
         if second == 15:
             proxy.requests.clear()
     counts = kinds(proxy.requests)

@@ -1,0 +1,85 @@
+"""A consumer ID's pin: the first snapshot that expiry must keep for it.
+
+Pinning races with expiry, so both sides write first and look afterwards. Expiry publishes its intent and then
+reads the pins. An ID stores a new pin as unchecked, and the next swap, whoever makes it, reads the intent.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from queue_tables.core.groups.group_state import GroupState
+from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.search import first_unconsumed, offsets_at
+from queue_tables.errors import CorruptFileError
+
+_FOLDER = "consumer"
+_PREFIX = f"{_FOLDER}/consumer-"
+_UNKNOWN = 0  # no snapshot has this id
+
+
+class PinFile:
+    """Paimon's own file for a consumer ID. It repeats our pin, so that Paimon's expiry respects it too."""
+
+    def __init__(self, store: TableStore, name: str) -> None:
+        self._storage, self.path = store.storage, _PREFIX + name
+        self._written: int | None = _UNKNOWN
+
+    def exists(self) -> bool:
+        return self._storage.read(self.path) is not None
+
+    def read(self) -> int | None:
+        data = self._storage.read(self.path)
+        try:
+            return None if data is None else max(1, int(json.loads(data)["nextSnapshot"]))
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+            raise CorruptFileError(self._storage.describe(self.path), "it names no snapshot") from error
+
+    def observe(self, stored: GroupState) -> None:
+        """If someone else has moved the pin, the file may no longer hold what we wrote."""
+        if stored.pinned_snapshot != self._written:
+            self._written = _UNKNOWN
+
+    def mirror(self, state: GroupState, read_state: Callable[[], GroupState]) -> None:
+        """Write the state's pin. Such writes can overtake each other, so each is followed by a new look."""
+        while (pin := state.pinned_snapshot) != self._written:
+            if pin is None:
+                self._storage.delete([self.path])
+            else:
+                self._storage.replace(self.path, json.dumps({"nextSnapshot": pin}).encode(), durable=True)
+            self._written = pin
+            state = read_state()
+
+    def delete(self) -> None:
+        self._storage.delete([self.path])
+        self._storage.sync(_FOLDER)
+
+
+def pin_file_times(store: TableStore) -> dict[str, int]:
+    """When each consumer ID's pin file was last written, in milliseconds."""
+    files = (file for file in store.storage.walk(_FOLDER) if file.path.startswith(_PREFIX))
+    return {file.path.removeprefix(_PREFIX): file.modified_ms for file in files}
+
+
+def first_needed_snapshot(store: TableStore, state: GroupState) -> int:
+    """The first snapshot, from the state's pin on, with a row that it has not consumed."""
+    low, head = max(state.next_snapshot, store.snapshots.gate.boundary), store.snapshots.head
+    return low if low > head.id else first_unconsumed(store, state.offsets, low, head)
+
+
+def with_pin_checked(store: TableStore, stored: GroupState) -> GroupState:
+    """Raise a pin that nobody has relied on yet above an expiry that may not have seen it."""
+    gate = store.snapshots.gate
+    gate.look()
+    floor = gate.intent
+    if store.definition.is_keyed and stored.unconfirmed:  # the initial rows first chosen may be expiring
+        stored = replace(stored, offsets=offsets_at(store, "earliest"), unconfirmed=None)
+        floor = max(floor, initial_snapshot_id(stored))
+    return replace(stored, next_snapshot=max(stored.next_snapshot, floor), is_pin_unchecked=False)
+
+
+def initial_snapshot_id(state: GroupState) -> int:
+    """The snapshot whose rows a new position in a primary-key table begins with, or else the first."""
+    initial = InitialPosition.of(min(state.offsets.values(), default=0))
+    return initial.snapshot_id if initial else 1
