@@ -1,15 +1,17 @@
 """Avro container files.
 
-fastavro encodes the records. The framing is done here because fastavro builds and parses the header's
-schema for every file, which costs more than the one or two records that a small commit writes.
+fastavro encodes and decodes every record, and reads other writers' containers. Blocks are framed here in two cases:
+- Our own manifests, which commits write and read. fastavro handles the header's schema for every file, so a file
+  of one record takes it three times as long. Nor does it give a record's bytes, which the next commit reuses.
+- Zstandard, Paimon's default, for which fastavro needs a further package while pyarrow has the codec.
 """
 
 import io
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -20,13 +22,22 @@ from queue_tables.forks import cached_property
 
 _MAGIC = b"Obj\x01"
 _SYNC = b"queue_tables\x00\xf7\x9c\x51"
-_METADATA = b'{"type":"map","values":"bytes"}'
+_METADATA = {"type": "map", "values": "bytes"}
 _COMPRESS_ABOVE_BYTES = 16 * 1024
-_DECODING_ERRORS = (ValueError, LookupError, EOFError, TypeError, OverflowError, MemoryError, OSError)
+_DECODING_ERRORS = (
+    ValueError,
+    LookupError,
+    EOFError,
+    TypeError,
+    OverflowError,
+    MemoryError,
+    OSError,
+    zlib.error,
+)
 
 
-class AvroWriter:
-    """Writes containers of one record schema."""
+class AvroFormat:
+    """The writer and reader of our containers of one record schema."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._text = json.dumps(schema, separators=(",", ":")).encode()
@@ -36,12 +47,12 @@ class AvroWriter:
         return _parse(self._text)
 
     @cached_property
-    def _headers(self) -> dict[bytes, bytes]:
+    def _headers(self) -> dict[str, bytes]:
         return {
             codec: _MAGIC
-            + _encode(_parse(_METADATA), {"avro.schema": self._text, "avro.codec": codec})
+            + _encode(_METADATA, {"avro.schema": self._text, "avro.codec": codec.encode()})
             + _SYNC
-            for codec in (b"null", b"deflate")
+            for codec in ("null", "deflate")
         }
 
     def encode(self, record: Mapping[str, Any]) -> bytes:
@@ -49,26 +60,19 @@ class AvroWriter:
 
     def container(self, records: Sequence[bytes]) -> bytes:
         if not records:
-            return self._headers[b"null"]
-        block, codec = b"".join(records), b"null"
+            return self._headers["null"]
+        block, codec = b"".join(records), "null"
         if len(block) > _COMPRESS_ABOVE_BYTES:
-            block, codec = zlib.compress(block, level=1, wbits=-15), b"deflate"
+            block, codec = zlib.compress(block, level=1, wbits=-15), "deflate"
         return b"".join([self._headers[codec], _long(len(records)), _long(len(block)), block, _SYNC])
 
     def read(self, data: bytes, path: str) -> list[tuple[dict[str, Any], bytes | None]]:
         """Each record of any container, and from a small one of ours also its bytes, which can be written again."""
-        header = self._headers[b"null"]
-        if data.startswith(header):
-            with suppress(*_DECODING_ERRORS):  # the general way reports them
-                stream = io.BytesIO(data)
-                stream.seek(len(header))
-                count, size = _decode(stream, "long"), _decode(stream, "long")
-                end, records = stream.tell() + size, list[tuple[dict[str, Any], bytes | None]]()
-                for _ in range(count):
-                    start, record = stream.tell(), _decode(stream, self._schema)
-                    records.append((record, data[start : stream.tell()]))
-                if stream.tell() == end and data[end:] == _SYNC:
-                    return records
+        for codec, header in self._headers.items():
+            if data.startswith(header):
+                with suppress(*_DECODING_ERRORS):  # the general way reports them
+                    records = _records(data, len(header), codec, self._schema)
+                    return [(record, raw if codec == "null" else None) for record, raw in records]
         return [(record, None) for record in read_container(data, path)]
 
 
@@ -91,39 +95,45 @@ def array_type(items: Any) -> dict[str, Any]:
 
 
 def read_container(data: bytes, path: str) -> list[dict[str, Any]]:
-    """The records of a container, by the schema in its header."""
+    """The records of a container, by the schema in its header. A timestamp may come as a datetime."""
+    fastavro, stream = _fastavro(), io.BytesIO(data)
     try:
-        return _read_container(data, path)
-    except (*_DECODING_ERRORS, zlib.error, _fastavro().schema.SchemaParseException) as error:
+        if not data.startswith(_MAGIC):
+            raise ValueError("wrong first bytes")
+        reader = fastavro.reader(stream)
+        if reader.codec in ("null", "deflate"):
+            return list(reader)
+        if reader.codec == "zstandard":
+            schema = fastavro.parse_schema(reader.writer_schema)
+            return [record for record, _ in _records(data, stream.tell(), reader.codec, schema)]
+    except (*_DECODING_ERRORS, fastavro.schema.SchemaParseException) as error:
         raise CorruptFileError(path, f"it is not valid Avro ({error})") from error
+    raise UnsupportedFeatureError(
+        f"{path} is compressed with {reader.codec}. Set `manifest.compression` to zstd or deflate."
+    )
 
 
-def _read_container(data: bytes, path: str) -> list[dict[str, Any]]:
-    stream = io.BytesIO(data)
-    if stream.read(4) != _MAGIC:
-        raise ValueError("wrong first bytes")
-    metadata = _decode(stream, _parse(_METADATA))
-    schema, sync = _parse(metadata["avro.schema"]), stream.read(16)
-    records: list[dict[str, Any]] = []
+def _records(
+    data: bytes, header_bytes: int, codec: str, schema: Any
+) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """Each record with its bytes. The header ends with the marker that also follows each block."""
+    stream, sync = io.BytesIO(data), data[header_bytes - len(_SYNC) : header_bytes]
+    stream.seek(header_bytes)
     while stream.tell() < len(data):
         count, size = _decode(stream, "long"), _decode(stream, "long")
-        block = io.BytesIO(_decompress(stream.read(size), metadata.get("avro.codec", b"null"), path))
-        if stream.read(16) != sync:
+        block = _decompress(stream.read(size), codec)
+        if stream.read(len(sync)) != sync:
             raise ValueError("a block is cut short")
-        records.extend(_decode(block, schema) for _ in range(count))
-    return records
+        inside = io.BytesIO(block)
+        for _ in range(count):
+            start = inside.tell()
+            yield _decode(inside, schema), block[start : inside.tell()]
 
 
-def _decompress(block: bytes, codec: bytes, path: str) -> bytes:
-    if codec == b"null":
-        return block
-    if codec == b"deflate":
-        return zlib.decompress(block, wbits=-15)
-    if codec == b"zstandard":
+def _decompress(block: bytes, codec: str) -> bytes:
+    if codec == "zstandard":
         return bytes(pa.CompressedInputStream(pa.BufferReader(block), "zstd").read())
-    raise UnsupportedFeatureError(
-        f"{path} is compressed with {codec.decode()}. Set `manifest.compression` to zstd or deflate."
-    )
+    return zlib.decompress(block, wbits=-15) if codec == "deflate" else block
 
 
 @cache
@@ -132,10 +142,9 @@ def _fastavro() -> Any:
     return import_module("fastavro")
 
 
-@lru_cache(maxsize=32)
 def _parse(text: bytes) -> Any:
     def without_logical_type(node: dict[str, Any]) -> Any:
-        # Times stay integers.
+        # Times stay integers, which is quicker.
         return node["type"] if "logicalType" in node else node
 
     return _fastavro().parse_schema(json.loads(text, object_hook=without_logical_type))

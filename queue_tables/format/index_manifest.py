@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from queue_tables.errors import CorruptFileError
-from queue_tables.format.avro import AvroWriter, array_type, read_container, record_type
+from queue_tables.format.avro import AvroFormat, array_type, read_container, record_type
 from queue_tables.format.manifest import BucketId
 
 
@@ -28,7 +28,7 @@ def encode_index_manifest(files: Iterable[IndexFile]) -> bytes:
         values = 1, 0, *file.bucket_id, file.index_type, file.name, file.size_bytes, file.row_count, None
         return dict(zip((key for key, _ in _FIELDS), values, strict=True))
 
-    return _WRITER.container([_WRITER.encode(record(file)) for file in files])
+    return _FORMAT.container([_FORMAT.encode(record(file)) for file in files])
 
 
 def decode_index_manifest(data: bytes, path: str) -> tuple[IndexFile, ...]:
@@ -69,4 +69,4 @@ _FIELDS: list[tuple[str, Any]] = [
     ("_ROW_COUNT", "long"),
     ("_DELETIONS_VECTORS_RANGES", [array_type(["null", _RANGE])]),
 ]
-_WRITER = AvroWriter(record_type("index_file", _FIELDS))
+_FORMAT = AvroFormat(record_type("index_file", _FIELDS))

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from queue_tables.errors import CorruptFileError
 from queue_tables.forks import cached_property
-from queue_tables.format.avro import AvroWriter, array_type, record_type
+from queue_tables.format.avro import AvroFormat, array_type, record_type
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.statistics import EMPTY_STATS, Stats
+from queue_tables.times import to_ms
 
 Record = TypeVar("Record")
 
@@ -177,6 +179,10 @@ def _manifest(record: dict[str, Any]) -> Manifest:
 def _entry(record: dict[str, Any]) -> ManifestEntry:
     values = {name: record["_FILE"].get(key) for key, name, _ in _FILE_FIELDS}
     values["key_stats"], values["value_stats"] = _stats(values["key_stats"]), _stats(values["value_stats"])
+    if isinstance(created := values["creation_ms"], datetime):
+        values["creation_ms"] = to_ms(
+            "_CREATION_TIME", created if created.tzinfo else created.replace(tzinfo=UTC)
+        )
     values["extra_files"] = tuple(values["extra_files"])
     if values["stats_columns"] is not None:
         values["stats_columns"] = tuple(values["stats_columns"])
@@ -228,7 +234,7 @@ _FILE_TYPE = record_type(
         ("_WRITE_COLS", [array_type("string")]),
     ],
 )
-_MANIFEST = AvroWriter(
+_MANIFEST = AvroFormat(
     record_type(
         "manifest_entry",
         [
@@ -241,7 +247,7 @@ _MANIFEST = AvroWriter(
         ],
     )
 )
-_MANIFEST_LIST = AvroWriter(
+_MANIFEST_LIST = AvroFormat(
     record_type(
         "manifest",
         [
