@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from queue_tables.format.expression_tree import Call, Literal, Node, Reference
+from queue_tables.format.expression_tree import FunctionCall, Literal, Node, Reference
 from queue_tables.format.raw_values import UNITS_PER_SECOND
 
 _MAX_DEPTH = 64
@@ -64,16 +64,18 @@ def condition_of(node: Node, schema: pa.Schema, depth: int = 0) -> Condition:
             return _Comparison(column, "equal", True, is_float=False)
         case Literal(value) if pa.types.is_boolean(value.type):
             return _Constant(value.as_py())
-        case Call("and_kleene" | "and" | "or_kleene" | "or" as function, arguments) if depth < _MAX_DEPTH:
+        case FunctionCall("and_kleene" | "and" | "or_kleene" | "or" as function, arguments) if (
+            depth < _MAX_DEPTH
+        ):
             parts = [condition_of(argument, schema, depth + 1) for argument in arguments]
             return _All(parts) if function.startswith("and") else _Any(parts)
-        case Call("invert", [argument]) if depth < _MAX_DEPTH:
+        case FunctionCall("invert", [argument]) if depth < _MAX_DEPTH:
             return _Not(condition_of(argument, schema, depth + 1))
-        case Call(function, [Reference((column,)), Literal(value)]) if function in _MIRRORED:
+        case FunctionCall(function, [Reference((column,)), Literal(value)]) if function in _MIRRORED:
             return _comparison(schema.field(column), function, value)
-        case Call(function, [Literal(value), Reference((column,))]) if function in _MIRRORED:
+        case FunctionCall(function, [Literal(value), Reference((column,))]) if function in _MIRRORED:
             return _comparison(schema.field(column), _MIRRORED[function], value)
-        case Call(function, [Reference((column,))], options):
+        case FunctionCall(function, [Reference((column,))], options):
             return _test(schema.field(column), function, options)
     return Condition()
 

@@ -1,17 +1,24 @@
-"""Take a pyarrow expression apart.
+"""Take a pyarrow expression apart. This is the one module that relies on something private to pyarrow.
 
 pyarrow shows an expression's structure only in its pickled form: an Arrow IPC file whose schema
 metadata lists the nodes in prefix order, and whose one row holds the literals and function options.
-Anything unexpected in that form raises `ValueError`, so a tree is either right or absent.
+That form is tried on a known expression before it is trusted, so a tree is either right or absent.
+
+The public ways fall short, as of pyarrow 27. `to_substrait` refuses a filter with an implicit cast, such as an INT
+column against a BIGINT one. A dataset fragment's guarantee rules nothing out through the cast of a decimal or a
+timestamp, and tells neither which columns a filter reads nor which keys it lists.
 """
 
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from queue_tables.errors import UnsupportedFeatureError
 
 # A chain of these is kept as one call, so that a thousand alternatives are not a thousand levels deep.
 _ASSOCIATIVE = {"and_kleene", "or_kleene"}
@@ -24,29 +31,63 @@ class Reference(NamedTuple):
 
 
 class Literal(NamedTuple):
+    """A constant."""
+
     value: pa.Scalar
 
 
 @dataclass
-class Call:
+class FunctionCall:
+    """A compute function, applied to its arguments."""
+
     function: str
     arguments: list["Node"] = field(default_factory=list)
     options: pa.StructScalar | None = None
 
 
-Node = Reference | Literal | Call
+Node = Reference | Literal | FunctionCall
 
 
 def parse_expression(expression: pc.Expression) -> tuple[Node, frozenset[str]]:
     """The expression's tree and the top-level columns that it reads."""
+    if not understands_pyarrow():
+        raise UnsupportedFeatureError(
+            f"Filters cannot be used with pyarrow {pa.__version__}, which stores expressions in a new way. "
+            "Upgrade queue-tables, or install pyarrow 27."
+        )
+    return _parse(expression)
+
+
+@cache
+def understands_pyarrow() -> bool:
+    """Whether an expression with every kind of node comes apart as it should."""
+    probe = (pc.field("a", "b") < pa.scalar(1)) | pc.field("c").isin([2])
+    try:
+        tree, _ = _parse(probe)
+        match tree:
+            case FunctionCall("or_kleene", [less, FunctionCall("is_in", [column], options)]) if (
+                options is not None
+            ):
+                expected = (
+                    FunctionCall("less", [Reference(("a", "b")), Literal(pa.scalar(1))]),
+                    Reference(("c",)),
+                    [2],
+                )
+                return (less, column, options["value_set"].as_py()) == expected
+    except (pa.ArrowException, struct.error, ValueError, TypeError, LookupError, StopIteration):
+        pass
+    return False
+
+
+def _parse(expression: pc.Expression) -> tuple[Node, frozenset[str]]:
     _, (serialised,) = expression.__reduce__()
     reader = pa.ipc.open_file(serialised)
     constants = reader.get_batch(0)
     entries = _metadata(reader.schema)
-    open_calls, columns = [Call("")], set()
+    open_calls, columns = [FunctionCall("")], set()
     for kind, text in entries:
         if kind == "call":
-            open_calls.append(Call(text))
+            open_calls.append(FunctionCall(text))
         elif kind == "options":
             open_calls[-1].options = constants.column(int(text))[0]
         elif kind == "end":
@@ -64,7 +105,7 @@ def parse_expression(expression: pc.Expression) -> tuple[Node, frozenset[str]]:
     return root, frozenset(columns)
 
 
-def _add_call(parent: Call, call: Call) -> None:
+def _add_call(parent: FunctionCall, call: FunctionCall) -> None:
     if call.function == parent.function and call.function in _ASSOCIATIVE:
         parent.arguments += call.arguments
     else:

@@ -55,7 +55,11 @@ class _SharedObserver:
             return partial(self._unwatch, self._observer, folder, listener, handle)
 
     def _has_working_observer(self) -> bool:
-        """On Linux an observer outlives its reader thread, which dies if it cannot start a thread of its own."""
+        """On Linux an observer outlives its reader thread, which dies if it cannot start a thread of its own.
+
+        watchdog shows that thread only in a private attribute. If an upgrade takes it away, a test fails, and
+        the worst that follows is that callers are left to their polling.
+        """
         if self._observer is None or not self._observer.is_alive():
             return False
         reader = getattr(self._observer, "_inotify_fd", None)
