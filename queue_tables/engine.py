@@ -35,7 +35,7 @@ from queue_tables.arguments import (
 from queue_tables.forks import Lock, after_fork, cached_property, opened_by_parent
 from queue_tables.format.logical_types import check_logical_types, unsupported_type, value_type
 from queue_tables.format.row_kinds import DEFAULT_KIND, DELETE, INSERT, KIND_COLUMN, KINDS
-from queue_tables.format.widening import is_widening
+from queue_tables.format.widening import common_type, is_widening
 from queue_tables.options import (
     MAX_BUCKETS,
     options_to_store,

@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from queue_tables.errors import AggregateError
 from queue_tables.format.type_text import type_text
+from queue_tables.format.widening import roomier_type
 from queue_tables.keyed.keys import KeyCodec, positions_in
 from queue_tables.keyed.records import Flags
 from queue_tables.keyed.rules import MergeRules
@@ -15,7 +16,7 @@ def out_of_range(rules: MergeRules, name: str, records: pa.Table) -> AggregateEr
     """`records` has one record of each key concerned."""
     field = rules.schema.arrow.field(name)
     function = "count" if name in rules.counted else rules.fields[name].function
-    if (wider := _wider(field.type)) is None:
+    if (wider := roomier_type(field.type)) is None:
         remedy = "No type has a wider range. Add a column for values in another unit."
     else:
         remedy = (
@@ -42,10 +43,3 @@ def rows_concerned(error: AggregateError, rows: pa.Table) -> Flags:
 def _named(keys: pa.Table) -> str:
     others = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
     return f"key {to_dicts(keys.slice(0, 1))[0]!r:.200}{others}"
-
-
-def _wider(kind: pa.DataType) -> pa.DataType | None:
-    if pa.types.is_integer(kind):
-        return pa.decimal128(38, 0) if kind == pa.int64() else pa.int64()
-    widest = pa.decimal128(38, kind.scale) if pa.types.is_decimal(kind) else pa.float64()
-    return None if kind == widest else widest

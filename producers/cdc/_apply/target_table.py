@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from producers._ingest.target import Create
-from producers.cdc._apply.evolution import common_type, grow
+from producers.cdc._apply.evolution import grow
 from producers.cdc._model.errors import BadChangeError
 from producers.cdc._model.pending import DELETE, PendingChanges, RowRun
 from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, same_but_for_case
@@ -29,7 +29,7 @@ from queue_tables import (
 )
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer
-from queue_tables.engine import KIND_COLUMN, maintenance_of, store_of
+from queue_tables.engine import KIND_COLUMN, common_type, maintenance_of, store_of
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.cdc._apply.evolution import common_type
 from producers.cdc._events.debezium_types import EnvelopeSchema
 from producers.cdc._events.observed_table import SNAPSHOT
 from producers.cdc._events.untyped import UntypedSchema
 from producers.cdc._model.pending import RowRun
 from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, Row, RowSchema, column_name
 from producers.cdc._model.values import json_text
-from queue_tables.engine import is_widening
+from queue_tables.engine import common_type, is_widening
 
 _EXACT_IN_A_DOUBLE = 2**53
 

@@ -13,14 +13,13 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from producers._ingest.target import Create
-from producers.cdc._apply.evolution import common_type
 from producers.cdc._apply.target_table import Marker, Notify, TargetTable
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.row_schemas import column_name
 from producers.cdc._model.source import Source, SourceTable, TableError
 from producers.cdc._sync.follower import TABLE_ERRORS, TableFollower
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
-from queue_tables.engine import store_of
+from queue_tables.engine import common_type, store_of
 
 PRODUCER_ID = "sync"
 
