@@ -15,7 +15,7 @@ from queue_tables.core.groups.kafka_groups import CommittedOffset, KafkaConsumer
 from queue_tables.core.groups.member import GroupMember, Membership
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.maintenance.maintainer import Maintenance
-from queue_tables.maintenance.merge_jobs import MergeTask, MergeTaskResult
+from queue_tables.maintenance.merging import MergeTask, MergeTaskResult
 
 # isort: split
 # Helpers that touch no table: argument checks, Arrow and JSON conversion, clocks and threads.

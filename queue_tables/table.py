@@ -53,7 +53,7 @@ class Table(TableInfo):
 
     def __init__(self, store: TableStore) -> None:
         self._store = store
-        self._maintainer = Maintenance(store)
+        self._maintenance = Maintenance(store)
         self._writer: Writer | None = None
         self._getter: Getter | None = None
 
@@ -108,7 +108,7 @@ class Table(TableInfo):
             committed = writer.commit(
                 staged, deadline, prepare=replace_rows if overwrite else None, is_last=True
             )
-        self._maintainer.after_write()
+        self._maintenance.after_write()
         return committed.snapshot_id
 
     def read(
@@ -253,7 +253,7 @@ class Table(TableInfo):
         Keys move to other buckets, so unless forced it refuses while a consumer ID is behind.
         """
         check_flags(force=force)
-        alterations.rescale(self._store, self._maintainer, buckets, force=force)
+        alterations.rescale(self._store, self._maintenance, buckets, force=force)
 
     def reset_watermark(self, to: datetime | None = None) -> datetime | None:
         """Set the watermark, also to an earlier time, and return it. Open producers and consumers follow.
@@ -274,25 +274,25 @@ class Table(TableInfo):
     def compact(self, full: bool = False) -> int:
         """Merge small files now; with `full`, into as few as their target size allows. Returns how many."""
         check_flags(full=full)
-        return self._maintainer.compact(full=full)
+        return self._maintenance.compact(full=full)
 
     def expire_snapshots(self, retain: int | None = None) -> int:
         """Expire snapshots by the table's options, or all but the last `retain`. Returns how many went.
 
         What a consumer ID pins or a tag holds always stays.
         """
-        return self._maintainer.expire(None if retain is None else checked_integer("retain", retain, 1))
+        return self._maintenance.expire(None if retain is None else checked_integer("retain", retain, 1))
 
     def remove_orphans(self, older_than: timedelta | float | None = None) -> int:
         """Delete files that no snapshot names and that are older than this or `queue.orphan-age`."""
         age_ms = self._store.definition.options.orphan_age_ms
         if older_than is not None:
             age_ms = int(1000 * checked_seconds("older_than", older_than, allow_zero=True))
-        return self._maintainer.sweep(age_ms)
+        return self._maintenance.sweep(age_ms)
 
     def maintain(self) -> MaintenanceReport:
         """Do all the maintenance that is due. Writers do this by themselves, unless `write-only` is set."""
-        return self._maintainer.catch_up()
+        return self._maintenance.catch_up()
 
     def verify(self) -> None:
         """Read the whole table afresh. Raises VerificationError, naming each fault."""
@@ -357,7 +357,7 @@ def store_of(table: Table) -> TableStore:
 
 def maintenance_of(table: Table) -> Maintenance:
     """The handle's own, so that all who use it take turns and share what it has learned."""
-    return table._maintainer
+    return table._maintenance
 
 
 def _checked_text(what: str, name: str) -> str:

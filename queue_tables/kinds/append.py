@@ -14,7 +14,7 @@ from queue_tables.core.write.restaging import restage_rows
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.maintenance.mergers import AppendMerger
+from queue_tables.maintenance.append_merger import AppendMerger
 
 
 class AppendKind(TableKind):

@@ -16,10 +16,10 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.caches import KeyedCaches
 from queue_tables.keyed.change_source import ChangeSource
+from queue_tables.keyed.merger import KeyedMerger
 from queue_tables.keyed.restaging import restage_records
 from queue_tables.keyed.scan import KeyedScan
 from queue_tables.keyed.staging import KeyedStager
-from queue_tables.maintenance.mergers import KeyedMerger
 
 
 class KeyedKind(TableKind):

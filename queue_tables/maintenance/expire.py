@@ -17,7 +17,7 @@ from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchEr
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.references import (
     data_paths,
-    held_and_tagged_paths,
+    leased_and_tagged_paths,
     metadata_paths,
     paths_in_use,
 )
@@ -27,6 +27,8 @@ _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by th
 
 
 class Expiry:
+    """One table's snapshot expiry. The *survivor* is the first snapshot that a run of it keeps."""
+
     def __init__(self, store: TableStore) -> None:
         self._store, self._snapshots = store, store.snapshots
         self._cleaned_to = 0  # every snapshot below this is known to be gone
@@ -86,15 +88,15 @@ class Expiry:
         store.schemas.check_identity()
         snapshots.gate.publish_boundary(survivor_id)
         try:
-            kept = paths_in_use(store, [survivor]) | held_and_tagged_paths(store)
+            kept = paths_in_use(store, [survivor]) | leased_and_tagged_paths(store)
         except MissingFileError:
             if snapshots.gate.look() == survivor_id:
                 raise
             return 0
-        parts = store.runtime.map(self._garbage_of, expired, width=16 if store.storage.remote else 1)
+        parts = store.runtime.map(self._garbage_of, expired, store.storage.read_width)
         store.storage.delete(sorted(self._deleted_data(survivor).union(*(data for data, _ in parts)) - kept))
         store.storage.delete(sorted(set().union(*(metadata for _, metadata in parts)) - kept))
-        store.schemas.check_identity()  # unlike the other files, these have namesakes in a later table
+        store.schemas.check_identity()  # a later table of this name would have these same paths
         store.storage.delete([snapshot_path(snapshot_id) for snapshot_id in expired])
         snapshots.write_hint("EARLIEST", survivor_id, durable=False)
         self._cleaned_to = survivor_id
@@ -127,10 +129,8 @@ class Expiry:
         metadata: set[str] = set()
         with suppress(MissingFileError, CorruptFileError):
             if snapshot := self._snapshots.cached(snapshot_id) or self._snapshots.peek(snapshot_id):
-                data, metadata = (
-                    self._deleted_data(snapshot),
-                    set(map(manifest_path, snapshot.manifest_lists)),
-                )
+                data = self._deleted_data(snapshot)
+                metadata = set(map(manifest_path, snapshot.manifest_lists))  # in case the next line fails
                 metadata = metadata_paths(self._store, snapshot)
         return data, metadata
 

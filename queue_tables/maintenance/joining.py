@@ -36,6 +36,8 @@ def join_files(store: TableStore, files: Sequence[DataFile], on_progress: Callab
 
 
 class _Joining:
+    """One output file while it is being written."""
+
     def __init__(self, store: TableStore, first: DataFile, on_progress: Callable[[], None]) -> None:
         definition, self._on_progress = store.definition, on_progress
         self._schema_id = definition.schema.id

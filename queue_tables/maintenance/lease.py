@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.versioned_document import VersionedDocument
@@ -15,16 +15,20 @@ from queue_tables.storage.base import DiskFullError
 _LEASE_MS = 15_000
 
 
-class _Turn(NamedTuple):
+class _LeaseState(NamedTuple):
+    """The stored document."""
+
     holder: str = ""
     taken_ms: int = 0
     swept_ms: int = 0  # when orphans were last cleaned up
 
 
 class MaintenanceLease:
+    """One process's use of the lease. `swept_ms` is stored with it, so that others need not sweep again."""
+
     def __init__(self, storage: Storage) -> None:
         self._runtime = storage.runtime
-        self._register = VersionedDocument(storage, "queue/maintenance")
+        self._document = VersionedDocument(storage, "queue/maintenance")
         self._name = self._runtime.token()
         self._renewed_at: float | None = None
         self._renewing = threading.Lock()
@@ -33,7 +37,7 @@ class MaintenanceLease:
     @contextmanager
     def held(self) -> Iterator[bool]:
         """Gives False, without waiting, if another process is at work."""
-        self._register.refresh()
+        self._document.refresh()
         try:
             may_work = is_ours = self._write(self._name)
         except DiskFullError:  # the work may be what frees the disk
@@ -57,23 +61,20 @@ class MaintenanceLease:
 
     def _write(self, holder: str, deadline: Deadline | None = None) -> bool:
         def change(value: bytes | None) -> bytes | None:
-            turn, now_ms = self._decode(value), self._runtime.now_ms()
+            state, now_ms = self._decode(value), self._runtime.now_ms()
             # The nearest to now, and not the highest, which may be from a clock that was fast.
-            self.swept_ms = min(self.swept_ms, turn.swept_ms, key=lambda time_ms: abs(now_ms - time_ms))
-            if turn.holder not in ("", self._name) and abs(now_ms - turn.taken_ms) < _LEASE_MS:
+            self.swept_ms = min(self.swept_ms, state.swept_ms, key=lambda time_ms: abs(now_ms - time_ms))
+            if state.holder not in ("", self._name) and abs(now_ms - state.taken_ms) < _LEASE_MS:
                 return None
-            return encode_document(_Turn(holder, now_ms, self.swept_ms)._asdict())
+            return encode_document(_LeaseState(holder, now_ms, self.swept_ms)._asdict())
 
-        self._register.update(change, deadline or Deadline(self._runtime, 5))
-        is_ours = self._decode(self._register.value).holder == self._name
+        self._document.update(change, deadline or Deadline(self._runtime, 5))
+        is_ours = self._decode(self._document.value).holder == self._name
         self._renewed_at = self._runtime.monotonic() if is_ours else None
         return is_ours
 
-    def _decode(self, value: bytes | None) -> _Turn:
-        def build(body: dict[str, Any]) -> _Turn:
-            return _Turn(**body)
-
+    def _decode(self, value: bytes | None) -> _LeaseState:
         if value is not None:
             with suppress(CorruptFileError):  # it holds nothing that cannot be done without
-                return decode_document(value, self._register.path, build)
-        return _Turn()
+                return decode_document(value, self._document.path, lambda body: _LeaseState(**body))
+        return _LeaseState()

@@ -17,7 +17,7 @@ from queue_tables.core.pins.tag_lifetimes import stray_lifetime_paths
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.maintenance.references import data_paths, held_and_tagged_paths, metadata_paths
+from queue_tables.maintenance.references import data_paths, leased_and_tagged_paths, metadata_paths
 
 # Only what we could have written. Anything else in the table's folder is left alone.
 _SWEPT = re.compile(
@@ -68,7 +68,7 @@ def _without(listed: set[str], used: set[str]) -> set[str]:
 
 
 class _References:
-    """Everything that the stored snapshots and the tags name. Collecting again reads only what is new."""
+    """The set of paths that the stored snapshots and the tags name. Collecting again reads only what is new."""
 
     def __init__(self, store: TableStore) -> None:
         self._store = store
@@ -86,10 +86,10 @@ class _References:
             self._done_to = head.id - 1
             # What an expired snapshot named is garbage, or is named by a later one too.
             if self._add(head):
-                return (self._paths - self._long_removed()) | held_and_tagged_paths(store)
+                return (self._paths - self._long_removed()) | leased_and_tagged_paths(store)
 
     def _long_removed(self) -> set[str]:
-        """Data files that manifests mention, though no kept snapshot has them. A hold may have spared them."""
+        """Data files that manifests mention, though no kept snapshot has them. A lease may have spared them."""
         store = self._store
         with suppress(MissingFileError):  # it has expired meanwhile
             if earliest := store.snapshots.get(store.snapshots.earliest_id()):

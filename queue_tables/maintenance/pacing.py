@@ -15,7 +15,7 @@ _REMOTE_RECOUNT_SECONDS = 60.0
 
 
 class RemovalPacing:
-    """Divides a table's history into rounds, by snapshot id and by time, and allows one reading in each.
+    """The schedule for reading the positions: once in each round of a table's history, by snapshot id and by time.
 
     Every process finds the same rounds, so writers that make only one commit each still take their share.
     """

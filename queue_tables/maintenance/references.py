@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.pins.snapshot_leases import read_holds
+from queue_tables.core.pins.snapshot_leases import leased_snapshots
 from queue_tables.core.pins.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
 from queue_tables.errors import MissingFileError
 from queue_tables.format.manifest import DataFile
@@ -13,10 +13,10 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 
 
-def held_and_tagged_paths(store: TableStore) -> set[str]:
-    """Holds first, as one may turn into a tag. A hold that came too late has nothing left to keep."""
+def leased_and_tagged_paths(store: TableStore) -> set[str]:
+    """Leases are read first, as one may turn into a tag. A lease that came too late has nothing left to keep."""
     paths: set[str] = set()
-    for snapshot in (*read_holds(store), *staged_snapshots(store)):
+    for snapshot in (*leased_snapshots(store), *staged_snapshots(store)):
         with suppress(MissingFileError):
             paths |= paths_in_use(store, [snapshot])
     paths = paths.union(*(tagged_paths(store, tag) for tag in read_tags(store)))
@@ -25,7 +25,7 @@ def held_and_tagged_paths(store: TableStore) -> set[str]:
 
 
 def tagged_paths(store: TableStore, tag: Tag) -> set[str]:
-    """None if the tag has been deleted meanwhile."""
+    """Empty if the tag has been deleted meanwhile."""
     try:
         return paths_in_use(store, [tag.snapshot])
     except MissingFileError:

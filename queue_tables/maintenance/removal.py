@@ -1,7 +1,7 @@
 """Removing rows on request: by an overwrite, by dropping partitions, or by a rollback.
 
 Offsets are never used again. In an append table the rows go, so this is refused while a consumer ID has some of
-them to read. In a primary-key table change records tell of it, and no consumer loses anything.
+them to read. In a primary-key table consumers get change records for the removal, and lose nothing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -25,19 +25,19 @@ from queue_tables.errors import (
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.rewriting import replace_records
+from queue_tables.maintenance.append_merger import AppendMerger
 from queue_tables.maintenance.load_receipts import note_removal, restore_receipts
-from queue_tables.maintenance.merge import rewrite
 
 Scope = Callable[[BucketId], bool]
 
 
 def refuse_if_unconsumed(store: TableStore, ends: Mapping[BucketId, int]) -> None:
     """Raises if a consumer ID is short of one of these offsets."""
+    positions = {
+        pin.consumer_id.name: pin.offsets(store) for pin in (read_consumer_pins(store) if ends else ())
+    }
     behind = [
-        pin.consumer_id.name
-        for pin in (read_consumer_pins(store) if ends else ())
-        for offsets in [pin.offsets(store)]
-        if any(offsets.get(bucket_id, 0) < end for bucket_id, end in ends.items())
+        name for name, at in positions.items() if any(at.get(key, 0) < end for key, end in ends.items())
     ]
     if behind:
         raise UnconsumedRowsError(store.name, behind)
@@ -85,9 +85,9 @@ def drop_partitions(store: TableStore, scope: Scope, *, force: bool) -> int:
 
 def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: bool) -> int:
     """Commit the rows of an earlier snapshot. Its files are never added again, as expiry counts on that."""
-    deadline, hold = CommitDeadline(store), SnapshotLease(store, LiveFiles(find_target()), may_move_on=False)
+    deadline, lease = CommitDeadline(store), SnapshotLease(store, LiveFiles(find_target()), may_move_on=False)
     try:
-        target = store.files(find_target())  # looked for again, now that it is held
+        target = store.files(find_target())  # looked for again, now that it is leased
 
         def restore(draft: Draft) -> None:
             now = store.files(draft.parent)
@@ -97,16 +97,16 @@ def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: 
                 else:
                     _restore_rows(store, draft, rewrites, target, force=force)
             restore_receipts(draft, store.state(target.snapshot))
-            hold.renew()
+            lease.renew()
 
         with Rewrites(store, deadline) as rewrites:
             return commit(store, restore, deadline).snapshot_id
     except (CommitFailedError, MergeConflictError, MissingFileError):
-        if hold.has_lapsed():  # by a stall, or a jump of the clock
+        if lease.has_lapsed():  # by a stall, or a jump of the clock
             find_target()  # raises if the snapshot has expired since
         raise
     finally:
-        hold.release()
+        lease.release()
 
 
 def _restore_rows(
@@ -121,7 +121,7 @@ def _restore_rows(
     draft.kind = "OVERWRITE"
 
     def copy(file: DataFile) -> DataFile:
-        written = rewrite(store, [file], rewrites.keep_alive).output
+        written = AppendMerger(store).rewrite([file], rewrites.keep_alive).output
         rewrites.wrote([store.definition.path_of(written)])
         return written
 

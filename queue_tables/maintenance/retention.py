@@ -18,11 +18,11 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.manifest import BucketId, DataFile
 
-Fronts = Mapping[BucketId, Sequence[DataFile]]
+Fronts = Mapping[BucketId, Sequence[DataFile]]  # the first files of each bucket
 
 
 class _NothingToRemoveError(QueueTablesError):
-    pass
+    """Raised inside a commit to call it off."""
 
 
 def removable(store: TableStore, live: LiveFiles, *, with_partitions: bool = True) -> Fronts:
@@ -79,16 +79,15 @@ def apply_retention(store: TableStore) -> int:
 
 
 def _forget_records(store: TableStore, draft: Draft, buckets: Fronts) -> None:
-    """No change records tell of this: totals that were built from the rows must outlive them."""
+    """Remove a primary-key table's buckets without change records, so that totals built from them stay."""
     partitions, index_files = {key.partition for key in buckets}, store.manifests.index_files(draft.parent)
     draft.kind = "OVERWRITE"
     draft.index_files = [file for file in index_files if file.bucket_id.partition not in partitions]
     for bucket_id, files in buckets.items():
         for file in files:
             draft.remove(file)
-        bucket = draft.state.keyed[
-            bucket_id
-        ]  # a new number, so that a write prepared on these files is made again
+        # A new sequence number, so that a write that was prepared on these files is made again.
+        bucket = draft.state.keyed[bucket_id]
         draft.editor.put("keyed", bucket_id, bucket._replace(next_sequence=bucket.next_sequence + 1))
 
 

@@ -20,7 +20,7 @@ from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import AlreadyExistsError, CorruptFileError, MissingFileError, NotFoundError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
-from queue_tables.maintenance.references import held_and_tagged_paths, paths_in_use
+from queue_tables.maintenance.references import leased_and_tagged_paths, paths_in_use
 from queue_tables.maintenance.tag_periods import Periods, last_ended_as_stored
 
 
@@ -59,7 +59,10 @@ def _is_damaged(store: TableStore, name: str) -> bool:
 
 
 def _delete(store: TableStore, tag: Tag) -> None:
-    """A file lives through consecutive snapshots, so the first that has not expired speaks for all the later."""
+    """Delete a tag and the files that only it kept.
+
+    A file is live through consecutive snapshots. So if the earliest snapshot lacks it, all later ones do.
+    """
     paths: set[str] = set()
     with suppress(MissingFileError, CorruptFileError):
         paths = paths_in_use(store, [tag.snapshot])
@@ -73,7 +76,7 @@ def _delete(store: TableStore, tag: Tag) -> None:
             pass
         if tag.snapshot.id >= earliest.id:
             return set()  # expiry has yet to pass it
-        return paths - paths_in_use(store, [earliest]) - held_and_tagged_paths(store)
+        return paths - paths_in_use(store, [earliest]) - leased_and_tagged_paths(store)
 
     doomed = surviving_expiry(store, unused)
     store.snapshots.gate.sync()  # or a power cut could take back the boundary that we went by
@@ -92,15 +95,16 @@ def delete_outlived_tags(store: TableStore) -> None:
 
 
 class AutomaticTags:
-    """A period's tag goes on the first snapshot whose time, less the delay, is past the period's end.
+    """The tags that `tag.automatic-creation` makes, one for each period.
 
-    That takes the snapshot before it to tell, so this must run before each expiry.
+    A period's tag goes on the first snapshot whose time, less the delay, is past the period's end. Knowing that a
+    snapshot is the first takes the one before it, so this must run before each expiry.
     """
 
     def __init__(self, store: TableStore) -> None:
         self._store = store
         self._done_to = ""  # the name of the last period that has been seen to
-        self._seen = ""  # the one that the head's stored time gave then, which a wrong clock makes another
+        self._seen = ""  # the same by the head's stored time, which differs under a wrong clock
 
     def is_due(self, head: Snapshot) -> bool:
         """Makes no request."""

@@ -25,7 +25,7 @@ from queue_tables.runtime import CPU_WIDTH
 
 
 def find_faults(store: TableStore) -> list[str]:
-    """Read every live row, every kept snapshot and every position. `log` must be freshly opened."""
+    """Read every live row, every kept snapshot and every position. `store` must be freshly opened."""
     try:
         live, state = surviving_expiry(store, partial(_latest, store))
     except (CorruptFileError, MissingFileError) as error:
@@ -157,9 +157,8 @@ def _tag_faults(store: TableStore) -> Iterator[str]:
     tags = read_tags(store)
     stored = {file.path for file in store.storage.walk("")} if tags else set()
     for tag in tags:
-        if (missing := _missing(store, tagged_paths(store, tag), stored)) and read_tag(
-            store, tag.name
-        ) == tag:
+        missing = _missing(store, tagged_paths(store, tag), stored)
+        if missing and read_tag(store, tag.name) == tag:
             for path in missing:
                 yield f"{store.storage.describe(path)} is missing, and tag {tag.name!r} needs it."
 

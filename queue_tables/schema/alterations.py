@@ -152,7 +152,7 @@ def set_options(store: TableStore, options: Mapping[str, object]) -> None:
     _commit_schema(store, change, given=[key for key, value in options.items() if value is not None])
 
 
-def rescale(store: TableStore, maintainer: Maintenance, buckets: int, *, force: bool) -> None:
+def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force: bool) -> None:
     store.snapshots.refresh()  # the last change may have no file yet
     buckets, definition = checked_integer("buckets", buckets, 1, MAX_BUCKETS), store.schemas.refresh()
     if definition.is_dynamic:
@@ -183,15 +183,15 @@ def rescale(store: TableStore, maintainer: Maintenance, buckets: int, *, force: 
         return None  # a commit could meet another number, and change it without moving the rows
     check(store.latest()[1])  # before the long work too
     if definition.looks_up_on_write and any(file.level == 0 for file in store.latest_files()):
-        maintainer.compact(full=True)
+        maintenance.compact(full=True)
     for _ in range(_RESCALE_ATTEMPTS):
         try:
-            with maintainer.paused() as on_progress:
+            with maintenance.paused() as on_progress:
                 return _regroup(store, buckets, change, on_progress)
         except (MergeConflictError, MissingFileError) as error:
             cause: QueueTablesError = error
         except AggregateError as error:  # the newest records do not fit without the older ones
-            maintainer.compact(full=True)
+            maintenance.compact(full=True)
             cause = error
     raise CommitFailedError(
         f"Table {store.name} was not rescaled, as writers kept compacting it meanwhile. Pause them, and try again."

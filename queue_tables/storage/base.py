@@ -50,6 +50,11 @@ class Storage(ABC):
     runtime: Runtime
     remote: bool  # requests take tens of milliseconds and cost money
 
+    @property
+    def read_width(self) -> int:
+        """How many small files to read side by side. On a disk, threads would cost more than they save."""
+        return 16 if self.remote else 1
+
     @abstractmethod
     def child(self, folder: str) -> "Storage": ...
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from queue_tables.core.commit import draft
-from queue_tables.core.groups import consumer_ids, transforms
+from queue_tables.core.groups import pinning, transforms
 from queue_tables.core.metadata import clock, sweep_fence
 from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
@@ -181,7 +181,7 @@ def test_when_the_loser_of_a_race_keeps_its_lookups_a_sum_is_wrong(monkeypatch):
 
 
 def test_when_a_pin_follows_the_head_it_passes_unconsumed_snapshots(monkeypatch):
-    monkeypatch.setattr(consumer_ids, "first_unconsumed", lambda store, offsets, low, head: head.id)
+    monkeypatch.setattr(pinning, "first_unconsumed", lambda store, offsets, low, head: head.id)
 
     assert_some_seed_breaks(
         "An established pin passes only consumed snapshots", EVERYWHERE, roles=[PRODUCER, MEMBER]

@@ -9,7 +9,7 @@ from pyspark.sql.types import StructType
 import spark_source
 from queue_tables import CommitUnknownError, InvalidArgumentError
 from queue_tables.core.write.writer import Writer
-from queue_tables.maintenance import merge_jobs
+from queue_tables.maintenance import merging
 from spark_source import _compaction
 from tests.interop.samples import EVERY_TYPE, exactly, rows_of
 from tests.spark_source.driving import FORMAT, data_files, keeps_each_users_order, rows, source, stored_ids
@@ -165,7 +165,7 @@ def test_a_named_query_skips_its_last_batch_but_refuses_a_new_checkpoints(spark,
 
 
 def test_the_merge_job_makes_one_commit_and_moves_no_row(spark, events, monkeypatch):
-    monkeypatch.setattr(merge_jobs, "TASK_FILES", 6)
+    monkeypatch.setattr(merging, "TASK_FILES", 6)
     for start in range(0, 150, 50):
         events.write(rows(start, start + 50))
     before, files = events.read(), events.files().num_rows

@@ -51,5 +51,5 @@ def read_consumer_pins(store: TableStore) -> list[ConsumerPin]:
         return ConsumerPin(consumer_id, state, lowest, used_ms)
 
     names = sorted({*pin_times, *stored_names(store)})
-    pins = store.runtime.map(read, names, width=16 if store.storage.remote else 1)
+    pins = store.runtime.map(read, names, store.storage.read_width)
     return [pin for pin in pins if pin.state is not None or pin.pinned_snapshot is not None]

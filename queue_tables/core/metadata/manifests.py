@@ -44,7 +44,7 @@ class Manifests:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._width = 16 if storage.remote else 1
+        self._width = storage.read_width
         self._lists: Cache[str, tuple[Manifest, ...]] = Cache(256)
         self._indexes: Cache[str, tuple[IndexFile, ...]] = Cache(4)
         self._entries: Cache[str, tuple[ManifestEntry, ...]] = Cache(_CACHED_ENTRIES)

@@ -1,6 +1,6 @@
 """The size of the data that only a pin keeps: files that later snapshots removed, and changelogs.
 
-A long outage pins millions of snapshots, so beyond `_MOST_READ` of them this is an estimate. The sample hardly
+A long outage pins millions of snapshots, so beyond `MAX_SAMPLE` of them this is an estimate. The sample hardly
 changes as the table grows, and is remembered, so a monitor that asks again and again reads little.
 """
 
@@ -13,10 +13,12 @@ from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, MissingFileError
 
-_MOST_READ = 256
+MAX_SAMPLE = 256
 
 
 class _Sizes(NamedTuple):
+    """The bytes of the data files that one snapshot removed, and of its changelog."""
+
     removed: int = 0
     changelog: int = 0
 
@@ -27,12 +29,9 @@ _known: WeakKeyDictionary[TableStore, Cache[int, _Sizes]] = WeakKeyDictionary()
 def pinned_bytes(store: TableStore, pinned_id: int, head_id: int) -> int:
     if pinned_id > head_id:
         return 0
-    known, later, stride = (
-        _known.setdefault(store, Cache(16 * _MOST_READ)),
-        range(pinned_id + 1, head_id + 1),
-        1,
-    )
-    while len(later) > stride * _MOST_READ:
+    known = _known.setdefault(store, Cache(16 * MAX_SAMPLE))
+    later, stride = range(pinned_id + 1, head_id + 1), 1
+    while len(later) > stride * MAX_SAMPLE:
         stride *= 2
     # One from each block, at random: merges come at regular intervals, which even steps could always miss.
     blocks = range(later.start - later.start % stride, later.stop, stride)
@@ -41,7 +40,7 @@ def pinned_bytes(store: TableStore, pinned_id: int, head_id: int) -> int:
     def sizes_of(snapshot_id: int) -> _Sizes:
         return known.get(snapshot_id) or known.put(snapshot_id, _read_sizes(store, snapshot_id))
 
-    sizes = store.runtime.map(sizes_of, sample, 16 if store.storage.remote else 1)
+    sizes = store.runtime.map(sizes_of, sample, store.storage.read_width)
     return sizes_of(pinned_id).changelog + sum(map(sum, sizes)) * len(later) // max(1, len(sample))
 
 

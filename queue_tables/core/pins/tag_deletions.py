@@ -2,16 +2,17 @@
 
 No store can delete a file only if it is unchanged. So a deleter leaves a notice, and then looks at the tag. A
 creator writes its tag, waits until there is no notice for that name, and then looks whether its tag is still there.
+Notices are kept among the snapshot leases, whose clean-up takes those of deleters that died.
 """
 
 import hashlib
 from collections.abc import Callable
 
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.pins.snapshot_leases import LEASE_FOLDER
 from queue_tables.errors import DeadlineExceededError
 from queue_tables.runtime import Deadline
 
-_FOLDER = "queue/holds"  # whose clean-up takes the notices of deleters that died
 _LAPSES_AFTER_MS = 10 * 60_000
 _LONGEST_LOOK_SECONDS = 120.0  # well within that
 
@@ -40,7 +41,7 @@ def wait_for_deleters(store: TableStore, path: str, deadline: Deadline) -> None:
     while any(
         file.path.startswith(_prefix(path))
         and abs(store.runtime.now_ms() - file.modified_ms) < _LAPSES_AFTER_MS
-        for file in store.storage.walk(_FOLDER)
+        for file in store.storage.walk(LEASE_FOLDER)
     ):
         if not deadline.remaining:
             raise DeadlineExceededError(
@@ -51,4 +52,4 @@ def wait_for_deleters(store: TableStore, path: str, deadline: Deadline) -> None:
 
 
 def _prefix(path: str) -> str:
-    return f"{_FOLDER}/v1-deleting-{hashlib.sha256(path.encode(errors='surrogateescape')).hexdigest()[:16]}-"
+    return f"{LEASE_FOLDER}/v1-deleting-{hashlib.sha256(path.encode(errors='surrogateescape')).hexdigest()[:16]}-"

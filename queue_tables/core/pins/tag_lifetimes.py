@@ -18,6 +18,8 @@ _FOLDER = "queue/tag-lifetimes"
 
 
 class TagLifetimes:
+    """The times at which a table's tags expire."""
+
     def __init__(self, store: TableStore) -> None:
         self._store, self._timeline = store, timeline_of(store)
 

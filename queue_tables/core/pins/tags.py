@@ -1,14 +1,15 @@
 """Tags: named snapshots that keep their files.
 
-Invariant: a tag that exists is whole. Its snapshot is held before a look at the expiry boundary, and until the
-tag is written; clean-up reads the holds and then the tags, so it sees one or the other. A put to an
-object store can land after its caller has given up, so there the hold of a failed put is left to lapse.
+Invariant: a tag that exists is whole. Its snapshot is leased before a look at the expiry boundary, and until the
+tag is written; clean-up reads the leases and then the tags, so it sees one or the other. A put to an
+object store can land after its caller has given up, so there the lease of a failed put is left to lapse.
 
-A hold lapses early if the clock jumps. So on a disk the staged tag takes over from it, and the creator looks at
-the hold once more in between.
+A lease lapses early if the clock jumps. So on a disk clean-up also respects the tag's temporary file, and the
+creator checks the lease once more between writing that file and publishing it.
 """
 
 from contextlib import suppress
+from functools import partial
 
 from queue_tables.arguments import is_name
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -42,18 +43,16 @@ def tag_names(store: TableStore) -> list[str]:
 
 def read_tags(store: TableStore) -> list[Tag]:
     """Oldest snapshot first."""
-    tags = store.runtime.map(
-        lambda name: read_tag(store, name), tag_names(store), 16 if store.storage.remote else 1
-    )
+    tags = store.runtime.map(partial(read_tag, store), tag_names(store), store.storage.read_width)
     return sorted((tag for tag in tags if tag is not None), key=lambda tag: tag.snapshot.id)
 
 
 def staged_snapshots(store: TableStore) -> list[Snapshot]:
-    """Those of the tags that are about to appear on a disk."""
+    """The snapshots of the tags that are about to appear on a disk."""
     found = []
     for name in () if store.storage.remote else store.storage.names(TAG_FOLDER):
         if name.startswith(".") and (data := store.storage.read(f"{TAG_FOLDER}/{name}")):
-            with suppress(CorruptFileError):  # it is half written, so its hold is still checked
+            with suppress(CorruptFileError):  # it is half written, so its lease is still checked
                 found.append(Snapshot.from_json(data, name))
     return found
 
@@ -87,12 +86,12 @@ def create_tag(store: TableStore, name: str, snapshot: Snapshot, lifetime_ms: in
     if store.storage.read(path) is not None:
         raise taken
     data, deadline = tag.to_json(), Deadline(store.runtime)
-    hold, may_yet_land = SnapshotLease(store, LiveFiles(snapshot), may_move_on=False), False
+    lease, may_yet_land = SnapshotLease(store, LiveFiles(snapshot), may_move_on=False), False
     stalled = DeadlineExceededError(f"Creating tag {name!r} stalled for too long to be safe. Try again.")
 
-    def check_hold() -> None:
-        if hold.has_lapsed():
-            store.schemas.check_identity()  # a drop takes the hold too
+    def check_lease() -> None:
+        if lease.has_lapsed():
+            store.schemas.check_identity()  # a drop takes the lease too
             raise stalled
 
     try:
@@ -100,10 +99,10 @@ def create_tag(store: TableStore, name: str, snapshot: Snapshot, lifetime_ms: in
         wait_for_deleters(store, path, deadline)  # so that giving up usually leaves nothing
         while True:
             may_yet_land = store.storage.remote
-            if not store.storage.create(path, data, check_hold):
+            if not store.storage.create(path, data, check_lease):
                 raise taken
             may_yet_land = False
-            if store.storage.remote and hold.has_lapsed():
+            if store.storage.remote and lease.has_lapsed():
                 delete_if(store, path, lambda: store.storage.read(path) == data)
                 store.schemas.check_identity()
                 raise stalled
@@ -112,4 +111,4 @@ def create_tag(store: TableStore, name: str, snapshot: Snapshot, lifetime_ms: in
                 return
     finally:
         if not may_yet_land:
-            hold.release()
+            lease.release()

@@ -9,6 +9,7 @@ from consumers import Consumer
 from queue_gateway.kafka import _group, _group_lease
 from queue_gateway.kafka._apis import Api
 from queue_tables import InvalidArgumentError, StorageError
+from queue_tables.engine import GroupMember
 from tests.queue_gateway.kafka.serving import wait_until
 from tests.queue_gateway.kafka.wire import joining, records_in
 
@@ -282,7 +283,7 @@ def test_members_must_join_again_after_any_failure_to_keep_their_leases(wire, to
 
     member = wire.become_sole_member("g", "t")
     with monkeypatch.context() as patch:
-        patch.setattr(_group_lease.GroupMember, "tick", fail)
+        patch.setattr(GroupMember, "tick", fail)
         wait_until(lambda: beat(wire, member) == ErrorCode.unknown_member_id)
         wait_until(lambda: "can't start new thread" in caplog.text)
     caplog.clear()

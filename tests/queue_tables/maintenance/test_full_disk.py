@@ -10,7 +10,7 @@ import pytest
 from queue_tables import Catalog, StorageError
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Deadline
-from queue_tables.table import maintenance_of
+from queue_tables.table import maintenance_of, store_of
 from tests.queue_tables.harness import numbers, snapshot_ids, write_each
 
 BLOCK_BYTES = 4096
@@ -59,7 +59,7 @@ def table(tmp_path):
 def test_deleting_a_consumer_id_and_expiring_give_the_space_back(table, quota):
     quota.fill()
     with pytest.raises(StorageError, match="No space"):
-        maintenance_of(table).log.storage.write_all({"probe": b"1"})
+        store_of(table).storage.write_all({"probe": b"1"})
 
     table.delete_consumer("stopped")
     quota.fill()

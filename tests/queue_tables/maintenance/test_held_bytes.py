@@ -42,7 +42,7 @@ def test_a_keyed_tables_id_holds_old_files_and_changelogs_but_not_the_rows(catal
 
 
 def test_a_long_backlog_is_estimated_from_a_sample(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(pinned_bytes, "_MOST_READ", 8)
+    monkeypatch.setattr(pinned_bytes, "MAX_SAMPLE", 8)
     table.reset_consumer("slow", "earliest")
     for number in range(20):
         table.write({"n": number}, overwrite=True, force=True)

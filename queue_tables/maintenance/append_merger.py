@@ -1,4 +1,4 @@
-"""Merging small data files.
+"""The `Merger` of append tables.
 
 Only adjacent files are merged, in order, so every row keeps its offset. The commit goes through only while
 all the inputs are live, so of two processes that merge the same files, one wins and the other plans again.
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.errors import CommitUnknownError, MergeConflictError, MissingFileError, QueueTablesError
@@ -29,32 +30,66 @@ _RETENTION_PARTS = 4
 
 
 class Merge(NamedTuple):
+    """A run of adjacent files, and the new file that has their rows."""
+
     inputs: Run
     output: DataFile
 
 
-def plan_merges(
-    live: LiveFiles, options: TableOptions, *, full: bool, left_alone: Container[str] = ()
-) -> list[Run]:
-    """The runs of files to merge: crowded size tiers, or with `full` all that fit together.
+class AppendMerger:
+    """Merges runs of adjacent files. `Merger` explains the methods."""
 
-    No run includes or crosses a file whose name is in `left_alone`.
-    """
-    runs: list[Run] = []
-    for bucket_id in sorted(live.by_bucket):
-        files = live.by_bucket[bucket_id]
-        if len(files) < (2 if full else options.merge_fan_in):
-            continue
-        for pack, is_closed in _packs(files, options, left_alone):
-            if full or is_closed:
-                runs.append(pack)
-            else:
-                cut = max(
-                    (at + 1 for at, file in enumerate(pack) if file.size_bytes >= _SIZEABLE_BYTES), default=0
-                )
-                runs += _crowded(pack[:cut], max(options.merge_fan_in, _SIZEABLE_FAN_IN))
-                runs += _crowded(pack[cut:], options.merge_fan_in)
-    return [run for run in runs if len(run) > 1]
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
+
+    def plan(self, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()) -> list[Run]:
+        """Crowded size tiers, or with `full` all that fit together. No run includes or crosses `left_alone`."""
+        options, runs = self._store.definition.options, []
+        for _, files in sorted(live.by_bucket.items()):
+            if len(files) >= (2 if full else options.merge_fan_in):
+                for pack, is_closed in _packs(files, options, left_alone):
+                    runs += [pack] if full or is_closed else _crowded_in(pack, options.merge_fan_in)
+        return [run for run in runs if len(run) > 1]
+
+    def inputs(self, plan: Run) -> Run:
+        return plan
+
+    def predates(self, plan: Run, state: QueueState) -> bool:
+        return plan[1].start < state.range_of(plan[1].bucket_id).end
+
+    def rewrite(self, plan: Run, on_progress: Callable[[], None]) -> Merge:
+        try:
+            output = join_files(self._store, plan, on_progress)
+        except MissingFileError:
+            _check_live(self._store.latest_files(), plan)
+            raise
+        output = output._replace(total_buckets=plan[0].total_buckets)
+        # The time of the newest row, so that merging does not put retention off.
+        return Merge(plan, output.placed_at(plan[0].start, plan[-1].creation_ms or 0))
+
+    def commit(self, results: Sequence[Merge]) -> None:
+        def swap(draft: Draft) -> None:
+            live = self._store.files(draft.parent)
+            for merge in results:
+                _check_live(live, merge.inputs)
+                draft.replace(merge.inputs, merge.output)
+
+        try:
+            commit(self._store, swap)
+        except CommitUnknownError:
+            raise
+        except QueueTablesError:
+            self.discard(results)
+            raise
+
+    def discard(self, results: Sequence[Merge]) -> None:
+        self._store.storage.discard([self._store.definition.path_of(merge.output) for merge in results])
+
+
+def _crowded_in(pack: Run, fan_in: int) -> list[Run]:
+    """The crowded tiers of a pack. Up to its last sizeable file, it takes more files to make a crowd."""
+    cut = max((at + 1 for at, file in enumerate(pack) if file.size_bytes >= _SIZEABLE_BYTES), default=0)
+    return _crowded(pack[:cut], max(fan_in, _SIZEABLE_FAN_IN)) + _crowded(pack[cut:], fan_in)
 
 
 def _crowded(files: Run, fan_in: int) -> list[Run]:
@@ -66,7 +101,7 @@ def _crowded(files: Run, fan_in: int) -> list[Run]:
 def _packs(
     files: Sequence[DataFile], options: TableOptions, left_alone: Container[str]
 ) -> Iterator[tuple[Run, bool]]:
-    """Cut a bucket into the stretches that could become one file. A closed one will grow no further."""
+    """Cut a bucket into packs: the stretches that could become one file. A closed pack will grow no further."""
     max_bytes = min(options.target_file_bytes, (options.retention_bytes or 2**63) // _RETENTION_PARTS)
     max_span_ms = 2**63 if options.retention_ms is None else options.retention_ms // _RETENTION_PARTS
     pack: list[DataFile] = []
@@ -91,40 +126,6 @@ def _packs(
 
 def _period(file: DataFile, span_ms: int) -> int:
     return (file.creation_ms or 0) // max(1, span_ms)
-
-
-def rewrite(store: TableStore, run: Run, on_progress: Callable[[], None] = lambda: None) -> Merge:
-    """Write a run's rows to one new file, which nothing refers to yet."""
-    try:
-        output = join_files(store, run, on_progress)
-    except MissingFileError:
-        _check_live(store.latest_files(), run)
-        raise
-    output = output._replace(total_buckets=run[0].total_buckets)
-    # The time of the newest row, so that merging does not put retention off.
-    return Merge(run, output.placed_at(run[0].start, run[-1].creation_ms or 0))
-
-
-def commit_merges(store: TableStore, merges: Sequence[Merge]) -> None:
-    """Swap in all the merged files with one snapshot, or delete them and raise."""
-
-    def swap(draft: Draft) -> None:
-        live = store.files(draft.parent)
-        for merge in merges:
-            _check_live(live, merge.inputs)
-            draft.replace(merge.inputs, merge.output)
-
-    try:
-        commit(store, swap)
-    except CommitUnknownError:
-        raise
-    except QueueTablesError:
-        discard_merges(store, merges)
-        raise
-
-
-def discard_merges(store: TableStore, merges: Sequence[Merge]) -> None:
-    store.storage.discard([store.definition.path_of(merge.output) for merge in merges])
 
 
 def _check_live(live: LiveFiles, run: Run) -> None:
