@@ -38,7 +38,9 @@ Names = str | Iterable[str]
 
 
 class Catalog:
-    """`warehouse` is a folder or `s3://bucket/prefix`. Nothing is written until something is created.
+    """A warehouse of databases and tables.
+
+    `warehouse` is a folder or `s3://bucket/prefix`. Nothing is written until something is created.
 
     `storage_options` configures S3: `endpoint`, `region`, `access_key_id`, `secret_access_key` and obstore's
     other keys. What they leave out comes from the usual `AWS_*` variables.

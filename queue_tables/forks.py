@@ -68,7 +68,10 @@ class Lock:
 
 
 class cached_property(functools.cached_property[T]):  # noqa: N801 - it stands in for its namesake
-    """Python 3.11's holds one lock for all instances while it computes. This one's is free in a forked child."""
+    """A `functools.cached_property` that works in a forked child.
+
+    Python 3.11's holds one lock for all instances while it computes, which a fork could leave locked.
+    """
 
     def __init__(self, function: Callable[[Any], T]) -> None:
         super().__init__(function)

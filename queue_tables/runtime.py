@@ -24,7 +24,6 @@ DEFAULT_TIMEOUT_SECONDS = 30.0
 _CORES = os.cpu_count() or 1
 CPU_WIDTH = min(_CORES, 8)
 _IO_WIDTH = 16
-_IDLE_THREAD_SECONDS = 30.0
 
 _Inbox = queue.SimpleQueue[Callable[[], None]]
 _fills_cores = ContextVar("fills_cores", default=False)
@@ -51,16 +50,21 @@ def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-class _Threads:
-    """Daemon threads, started on demand.
+class WorkerThreads:
+    """A pool of daemon threads that grows on demand.
 
-    A fixed pool would let one hung store starve every other table, and would keep the process from exiting.
-    A job goes to the oldest idle thread, because allocators keep memory for each thread that has done large work.
+    A fixed pool would let one hung store starve every other table, and would keep the process from exiting. A job
+    goes to the oldest idle thread, because allocators keep memory for each thread that has done large work.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, idle_seconds: float = 30.0) -> None:
+        self._idle_seconds = idle_seconds  # after which a thread ends
         self._forget()
         after_fork(self._forget)
+
+    @property
+    def idle_count(self) -> int:
+        return len(self._idle)
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
@@ -79,7 +83,7 @@ class _Threads:
     def _work(self, age: int, inbox: _Inbox) -> None:
         while True:
             with suppress(queue.Empty):
-                inbox.get(timeout=_IDLE_THREAD_SECONDS)()
+                inbox.get(timeout=self._idle_seconds)()
                 with self._lock:
                     insort(self._idle, (age, inbox))
                 continue
@@ -89,7 +93,7 @@ class _Threads:
                     return
 
 
-_threads = _Threads()
+worker_threads = WorkerThreads()
 
 
 class Runtime:
@@ -124,7 +128,7 @@ class Runtime:
                 except BaseException as error:  # noqa: BLE001 - handed to whoever waits
                     future.set_exception(error)
 
-        _threads.run(job)
+        worker_threads.run(job)
         return future
 
     def map(self, function: Callable[[T], R], items: Sequence[T], width: int = _IO_WIDTH) -> list[R]:
@@ -151,7 +155,7 @@ class Runtime:
         started = 1
         with suppress(ThreadStartError):  # those that did start do it all
             while started < workers:
-                _threads.run(work)
+                worker_threads.run(work)
                 started += 1
         work()
         for _ in range(started):

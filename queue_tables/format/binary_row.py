@@ -44,7 +44,9 @@ class BadRowError(CorruptFileError, ValueError):
         super().__init__("A stored partition or key", problem)
 
 
-class Kind(Enum):
+class SlotKind(Enum):
+    """The ways in which a row can hold a value."""
+
     NUMBER = auto()
     BYTES = auto()
     WIDE_DECIMAL = auto()
@@ -53,9 +55,9 @@ class Kind(Enum):
 
 
 class Slot(NamedTuple):
-    """How a row holds the values of one type."""
+    """The way in which a row holds the values of one type."""
 
-    kind: Kind
+    kind: SlotKind
     number: struct.Struct = _INT64
     units_per_milli: int = 1
 
@@ -63,16 +65,16 @@ class Slot(NamedTuple):
 @lru_cache(maxsize=256)
 def slot_of(arrow: pa.DataType) -> Slot:
     if arrow in _NUMBER_FORMATS:
-        return Slot(Kind.NUMBER, struct.Struct("<" + _NUMBER_FORMATS[arrow]))
+        return Slot(SlotKind.NUMBER, struct.Struct("<" + _NUMBER_FORMATS[arrow]))
     if arrow in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
-        return Slot(Kind.BYTES)
+        return Slot(SlotKind.BYTES)
     if pa.types.is_decimal128(arrow):
-        return Slot(Kind.NUMBER if arrow.precision <= _MAX_COMPACT_PRECISION else Kind.WIDE_DECIMAL)
+        return Slot(SlotKind.NUMBER if arrow.precision <= _MAX_COMPACT_PRECISION else SlotKind.WIDE_DECIMAL)
     if pa.types.is_timestamp(arrow) and arrow.unit != "s":
         per_milli = UNITS_PER_SECOND[arrow.unit] // 1000
-        return Slot(Kind.NUMBER if per_milli == 1 else Kind.FINE_TIMESTAMP, units_per_milli=per_milli)
+        return Slot(SlotKind.NUMBER if per_milli == 1 else SlotKind.FINE_TIMESTAMP, units_per_milli=per_milli)
     if pa.types.is_nested(arrow):
-        return Slot(Kind.NESTED)
+        return Slot(SlotKind.NESTED)
     raise ValueError(f"{arrow} is not a type that tables store")
 
 
@@ -135,19 +137,19 @@ def decode_raw(data: bytes, slots: Sequence[Slot]) -> list[Any]:
 def _write(row: bytearray, at: int, value: Any, slot: Slot) -> None:
     # A NULL wide decimal or fine timestamp still takes its room in the variable area, as in Java.
     kind = slot.kind
-    if kind is Kind.FINE_TIMESTAMP:
+    if kind is SlotKind.FINE_TIMESTAMP:
         millis, rest = divmod(value or 0, slot.units_per_milli)
         _POINTER.pack_into(row, at, rest * (NANOS_PER_MILLI // slot.units_per_milli), len(row))
         row += _INT64.pack(millis)
-    elif kind is Kind.WIDE_DECIMAL:
+    elif kind is SlotKind.WIDE_DECIMAL:
         size = 0 if value is None else max(value, ~value).bit_length() // 8 + 1
         _POINTER.pack_into(row, at, size, len(row))
         row += (value or 0).to_bytes(16, "big", signed=True)[16 - size :].ljust(16, b"\0")
     elif value is None:
         return
-    elif kind is Kind.NUMBER:
+    elif kind is SlotKind.NUMBER:
         slot.number.pack_into(row, at, value)
-    elif kind is Kind.NESTED:
+    elif kind is SlotKind.NESTED:
         raise ValueError("a nested value cannot be part of a key")
     elif len(value) <= MAX_INLINE_BYTES:
         row[at : at + len(value)] = value
@@ -159,20 +161,20 @@ def _write(row: bytearray, at: int, value: Any, slot: Slot) -> None:
 
 def _read(row: bytes, at: int, slot: Slot) -> Any:
     kind = slot.kind
-    if kind is Kind.NUMBER:
+    if kind is SlotKind.NUMBER:
         return slot.number.unpack_from(row, at)[0]
-    if kind is Kind.NESTED:
+    if kind is SlotKind.NESTED:
         return None
-    if kind is Kind.BYTES and INLINE_MARK <= row[at + 7] <= INLINE_MARK + MAX_INLINE_BYTES:
+    if kind is SlotKind.BYTES and INLINE_MARK <= row[at + 7] <= INLINE_MARK + MAX_INLINE_BYTES:
         return row[at : at + row[at + 7] - INLINE_MARK]
     size, offset = _POINTER.unpack_from(row, at)
-    if kind is Kind.FINE_TIMESTAMP:
+    if kind is SlotKind.FINE_TIMESTAMP:
         if size >= NANOS_PER_MILLI:
             raise BadRowError("a timestamp has more nanoseconds than a millisecond")
         millis = _INT64.unpack(_variable_part(row, at, offset, 8))[0]
         return (millis * NANOS_PER_MILLI + size) * slot.units_per_milli // NANOS_PER_MILLI
     content = _variable_part(row, at, offset, size)
-    if kind is Kind.BYTES:
+    if kind is SlotKind.BYTES:
         return content
     if not 1 <= size <= 16:
         raise BadRowError(f"a decimal cannot have {size} bytes")

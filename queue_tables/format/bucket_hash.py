@@ -18,8 +18,8 @@ from queue_tables.format.binary_row import (
     INLINE_MARK,
     MAX_INLINE_BYTES,
     NANOS_PER_MILLI,
-    Kind,
     Slot,
+    SlotKind,
     header_size,
     row_bytes,
     slot_of,
@@ -102,7 +102,7 @@ class _Field(NamedTuple):
 
 
 def _hash_block(arrays: Sequence[pa.Array], slots: Sequence[Slot]) -> Hashes:
-    if len(arrays) == 1 and slots[0].kind is Kind.BYTES and not arrays[0].null_count:
+    if len(arrays) == 1 and slots[0].kind is SlotKind.BYTES and not arrays[0].null_count:
         strings = ByteSpans.of(arrays[0])
         if (longest := int(strings.lengths.max())) <= _SHORT_BYTES:
             return _hash_short_strings(strings, longest)
@@ -128,7 +128,7 @@ def _hash_block(arrays: Sequence[pa.Array], slots: Sequence[Slot]) -> Hashes:
 
 
 class _ByLength(NamedTuple):
-    """What a row of one short string has that depends on the length alone."""
+    """The parts of a row of one short string that depend only on the string's length."""
 
     hashes: Hashes  # before the string's first word
     marks: Words  # which join that word, if the string lies in its slot
@@ -182,13 +182,13 @@ def _header(arrays: Sequence[pa.Array]) -> Words:
 def _field(array: pa.Array, slot: Slot, offsets: Positions) -> _Field:
     """`offsets` says where, in each row, this column's part of the variable area would begin."""
     match slot.kind:
-        case Kind.NUMBER:
+        case SlotKind.NUMBER:
             return _Field(_numbers(array))
-        case Kind.BYTES:
+        case SlotKind.BYTES:
             return _string_field(array, offsets)
-        case Kind.WIDE_DECIMAL:
+        case SlotKind.WIDE_DECIMAL:
             return _wide_decimal_field(array, offsets)
-        case Kind.FINE_TIMESTAMP:
+        case SlotKind.FINE_TIMESTAMP:
             millis, rest = np.divmod(_numbers(array).view(np.int64), slot.units_per_milli)
             nanos = rest * (NANOS_PER_MILLI // slot.units_per_milli)
             return _Field(_pointers(nanos, offsets), 8, [millis.view(np.uint64)])

@@ -30,7 +30,7 @@ _MIRRORED = {
 
 
 class Range(NamedTuple):
-    """What a file's column may hold. The bounds are raw values, or None if they are unknown."""
+    """The values that a file's column may hold. The bounds are raw values, or None if they are unknown."""
 
     low: Any = None
     high: Any = None
@@ -39,6 +39,8 @@ class Range(NamedTuple):
 
 
 class Outcomes(NamedTuple):
+    """Whether a condition can be true for some row of a file, and whether it can be false."""
+
     true: bool
     false: bool
 
@@ -82,6 +84,8 @@ def condition_of(node: Node, schema: pa.Schema, depth: int = 0) -> Condition:
 
 @dataclass(eq=False, repr=False)
 class _Constant(Condition):
+    """True, false or null for every row."""
+
     value: bool | None
 
     def outcomes(self, ranges: Ranges) -> Outcomes:
@@ -90,6 +94,8 @@ class _Constant(Condition):
 
 @dataclass(eq=False, repr=False)
 class _Not(Condition):
+    """A negation."""
+
     part: Condition
 
     def outcomes(self, ranges: Ranges) -> Outcomes:
@@ -99,6 +105,8 @@ class _Not(Condition):
 
 @dataclass(eq=False, repr=False)
 class _All(Condition):
+    """Conditions joined by AND."""
+
     parts: list[Condition]
 
     def outcomes(self, ranges: Ranges) -> Outcomes:
@@ -112,6 +120,8 @@ class _All(Condition):
 
 @dataclass(eq=False, repr=False)
 class _Any(Condition):
+    """Conditions joined by OR."""
+
     parts: list[Condition]
 
     def outcomes(self, ranges: Ranges) -> Outcomes:
@@ -125,6 +135,8 @@ class _Any(Condition):
 
 @dataclass(eq=False, repr=False)
 class _IsNull(Condition):
+    """A test of a column for null."""
+
     column: str
     or_nan: bool = False
 
@@ -135,6 +147,8 @@ class _IsNull(Condition):
 
 @dataclass(eq=False, repr=False)
 class _Comparison(Condition):
+    """A comparison of a column with a raw value."""
+
     column: str
     function: str
     value: Any
@@ -166,6 +180,8 @@ class _Comparison(Condition):
 
 @dataclass(eq=False, repr=False)
 class _IsIn(Condition):
+    """A test of a column against a list of raw values."""
+
     column: str
     sorted_values: list[Any]
     lists_null: bool

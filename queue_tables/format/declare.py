@@ -95,7 +95,7 @@ def _exported(spec: Any) -> list[tuple[Any, Any]]:
 
 
 class _SchemaOnly:
-    """Hides all but an object's Arrow export: pyarrow takes a Polars schema for a dict otherwise."""
+    """A wrapper that shows only an object's Arrow export. pyarrow takes a bare Polars schema for a dict."""
 
     def __init__(self, source: Any) -> None:
         self.__arrow_c_schema__ = source.__arrow_c_schema__

@@ -12,6 +12,8 @@ from queue_tables.format.manifest import BucketId
 
 
 class IndexFile(NamedTuple):
+    """One bucket's index file, as the index manifest describes it."""
+
     bucket_id: BucketId
     name: str
     size_bytes: int

@@ -16,7 +16,7 @@ _FEW_ROWS = 16  # too few to gain by a dictionary, or by bounds beside those in 
 _BOUNDED_TEXT_BYTES = 64  # longer values would be stored again in each page header, for little use
 
 
-class Layout(NamedTuple):
+class ParquetLayout(NamedTuple):
     """A file's columns, and the names of those that get a dictionary or bounds."""
 
     schema: pa.Schema
@@ -24,27 +24,27 @@ class Layout(NamedTuple):
     bounds: list[str]
 
 
-def layout_for(sample: pa.Table) -> Layout:
+def layout_for(sample: pa.Table) -> ParquetLayout:
     columns = dict(zip(sample.column_names, sample.columns, strict=True)) if len(sample) >= _FEW_ROWS else {}
-    return Layout(
+    return ParquetLayout(
         sample.schema,
         [name for name, column in columns.items() if _is_repetitive(column)],
         [name for name, column in columns.items() if _wants_bounds(column)],
     )
 
 
-def layout_like(schema: pa.Schema, metadata: pq.FileMetaData) -> Layout:
+def layout_like(schema: pa.Schema, metadata: pq.FileMetaData) -> ParquetLayout:
     """That of a file's largest row group."""
     group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda one: one.num_rows)
     chunks = [group.column(index) for index in range(group.num_columns)]
-    return Layout(
+    return ParquetLayout(
         schema,
         [chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page],
         [chunk.path_in_schema for chunk in chunks if chunk.is_stats_set],
     )
 
 
-def open_writer(sink: Any, layout: Layout, compression: str, zstd_level: int) -> pq.ParquetWriter:
+def open_writer(sink: Any, layout: ParquetLayout, compression: str, zstd_level: int) -> pq.ParquetWriter:
     return pq.ParquetWriter(
         sink,
         layout.schema,
@@ -66,7 +66,7 @@ def write_rows(writer: pq.ParquetWriter, rows: pa.Table) -> None:
 
 def empty_file(schema: pa.Schema, compression: str, zstd_level: int) -> bytes:
     sink = pa.BufferOutputStream()
-    open_writer(sink, Layout(schema, [], []), compression, zstd_level).close()
+    open_writer(sink, ParquetLayout(schema, [], []), compression, zstd_level).close()
     return bytes(sink.getvalue())
 
 

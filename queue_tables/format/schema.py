@@ -22,7 +22,7 @@ _VERSION = 3
 
 @dataclass(frozen=True)
 class TableSchema:
-    """Ids count up from 0."""
+    """One version of a table's columns, keys and options. Its `id` counts up from 0."""
 
     id: int
     columns: tuple[Column, ...]

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.errors import InvalidArgumentError
-from queue_tables.format.binary_row import Kind, Slot, decode_raw, slot_of
+from queue_tables.format.binary_row import Slot, SlotKind, decode_raw, slot_of
 from queue_tables.format.bucket_hash import key_hash
 from queue_tables.format.conditions import Condition, Range, condition_of
 from queue_tables.format.expression_tree import Node, parse_expression
@@ -33,7 +33,7 @@ class FileFilter:
         self._bucket_key = _bucket_key(schema)
         self._key_hashes = _key_hashes(self._condition, self._bucket_key)
         self._buckets_by_total: dict[int, set[int]] = {}
-        self._layouts: dict[tuple[int, tuple[str, ...] | None], _Layout] = {}
+        self._layouts: dict[tuple[int, tuple[str, ...] | None], _StatsLayout] = {}
 
     def may_match(
         self,
@@ -54,7 +54,7 @@ class FileFilter:
         key = (written.id, None if stats_columns is None else tuple(stats_columns))
         layout = self._layouts.get(key)
         if layout is None or layout.written is not written:
-            layout = self._layouts[key] = _Layout(written, stats_columns)
+            layout = self._layouts[key] = _StatsLayout(written, stats_columns)
         if layout.bucket_key == self._bucket_key and not self._may_be_in(bucket, total_buckets):
             return False
         known = layout.decode(partition, stats, row_count)
@@ -75,8 +75,8 @@ class FileFilter:
         return bucket in self._buckets_by_total[total]
 
 
-class _Layout:
-    """Which columns the partition and the statistics of a file describe."""
+class _StatsLayout:
+    """The columns that a file's partition and statistics describe."""
 
     def __init__(self, written: TableSchema, stats_columns: Sequence[str] | None) -> None:
         self.written = written
@@ -175,4 +175,4 @@ def _key_hashes(condition: Condition, key: Sequence[Column]) -> list[int] | None
 def _has_one_hash(arrow: pa.DataType) -> bool:
     # 0.0 equals -0.0 but hashes differently, and pypaimon differs from Java on the other two.
     nanoseconds = pa.types.is_timestamp(arrow) and arrow.unit == "ns"
-    return not (pa.types.is_floating(arrow) or nanoseconds or slot_of(arrow).kind is Kind.WIDE_DECIMAL)
+    return not (pa.types.is_floating(arrow) or nanoseconds or slot_of(arrow).kind is SlotKind.WIDE_DECIMAL)

@@ -12,6 +12,8 @@ _NO_WATERMARK = -(2**63)
 
 
 class Snapshot(NamedTuple):
+    """One commit: the manifest lists that give the table's files as of then."""
+
     id: int
     schema_id: int = 0
     base_manifest_list: str = ""

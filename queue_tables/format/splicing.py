@@ -16,6 +16,8 @@ _CHUNK_METADATA = 3
 
 
 class _Fields(NamedTuple):
+    """The known field numbers of a footer's struct: those that hold positions in the file, and the rest."""
+
     positions: set[int]
     others: set[int]
 
@@ -26,7 +28,7 @@ _METADATA = _Fields({9, 11}, {1, 2, 3, 4, 5, 6, 7, 12, 13, 16})
 
 
 class _Group(NamedTuple):
-    """A row group in its final place. Decoded, a large merge's would fill the memory."""
+    """A row group's metadata in its final place. It is kept encoded, to save memory in a large merge."""
 
     start: int
     rows: int
@@ -34,7 +36,10 @@ class _Group(NamedTuple):
 
 
 class Splice:
-    """Footers here end with their length and the magic bytes, as in a file."""
+    """A record of the pages copied into one file, from which its footer is corrected.
+
+    Footers here end with their length and the magic bytes, as in a file.
+    """
 
     def __init__(self, model: bytes) -> None:
         """`model` is the footer of any file from the writer of this one, with its columns."""

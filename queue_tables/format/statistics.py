@@ -35,7 +35,7 @@ EMPTY_STATS = Stats(EMPTY_ROW, EMPTY_ROW, ())
 
 
 class ColumnStats(NamedTuple):
-    """What is known about one column. The bounds are raw values, and both are None or neither."""
+    """The statistics of one column. The bounds are raw values, and both are None or neither."""
 
     low: Any = None
     high: Any = None

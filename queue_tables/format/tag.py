@@ -10,6 +10,8 @@ from queue_tables.times import to_datetime, to_ms
 
 
 class Tag(NamedTuple):
+    """A named snapshot, which expiry keeps."""
+
     name: str
     snapshot: Snapshot
     created_ms: int | None = None

@@ -13,12 +13,14 @@ _RAW_BYTES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8}  # in a list, a boolean
 
 
 class Items(NamedTuple):
+    """A Thrift list, with the type of its values."""
+
     kind: int
     values: list[Any]
 
 
 class Struct(dict[int, Any]):
-    """Values by field number. Integers, `Items` and structs are decoded; the rest stays bytes."""
+    """A Thrift struct, by field number. Integers, `Items` and structs are decoded; the rest stays bytes."""
 
     __slots__ = ("kinds",)
 
@@ -28,7 +30,7 @@ class Struct(dict[int, Any]):
 
 def decode(data: bytes) -> Struct:
     """Raises ValueError for a kind of value that is not known here."""
-    return _Reader(data).struct()
+    return _ThriftReader(data).struct()
 
 
 def encode(struct: Struct) -> bytes:
@@ -41,7 +43,9 @@ def structs(encoded: list[bytes]) -> Items:
     return Items(_STRUCT, encoded)
 
 
-class _Reader:
+class _ThriftReader:
+    """A position in encoded bytes, from which values are read."""
+
     def __init__(self, data: bytes) -> None:
         self._data, self._position = data, 0
 

@@ -1,1 +1,1 @@
-"""Primary-key tables: sorted runs, merge engines, changelogs and lookups, on the same log."""
+"""Primary-key tables: sorted runs, merge engines, changelogs and lookups, on the same core."""

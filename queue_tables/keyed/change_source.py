@@ -20,7 +20,10 @@ _PREFETCHED_SNAPSHOTS = 64
 
 
 class ChangeSource:
-    """Chunks have the columns `names` and then `_kind`. A chunk with no rows moves the position to its start."""
+    """A primary-key table's records by offset.
+
+    Chunks have the columns `names` and then `_kind`. A chunk with no rows moves the position to its start.
+    """
 
     def __init__(self, store: TableStore, names: Sequence[str]) -> None:
         self._store, self._reader = store, RecordReader(store, names)

@@ -32,14 +32,14 @@ from queue_tables.keyed.runs import Run, sections, sorted_runs
 
 _RUNS_PER_WRITE = 2  # a pair
 _MAX_MERGED_RUNS = 64
-_HELD_BYTES_PER_RUN = 2 * 2**20  # as stored
-_MAX_HELD_BYTES = 8 * _HELD_BYTES_PER_RUN
-_SMALL_BUCKET_BYTES = 4 * 2**20  # quicker to merge whole than to read in many runs
+HELD_BYTES_PER_RUN = 2 * 2**20  # as stored
+MAX_HELD_BYTES = 8 * HELD_BYTES_PER_RUN
+SMALL_BUCKET_BYTES = 4 * 2**20  # quicker to merge whole than to read in many runs
 _WORTH_KEEPING_FRACTION = 0.25  # of the target file size
 
 
-class Plan(NamedTuple):
-    """Adjacent runs of one bucket."""
+class CompactionPlan(NamedTuple):
+    """The files of one compaction: adjacent runs of one bucket."""
 
     files: Sequence[DataFile]
     reaches_oldest: bool
@@ -48,7 +48,9 @@ class Plan(NamedTuple):
 
 
 class Compacted(NamedTuple):
-    plan: Plan
+    """A compaction's files, before their commit. `earlier` has the first halves of pairs."""
+
+    plan: CompactionPlan
     earlier: Sequence[DataFile]
     written: Sequence[DataFile]
     kept: Sequence[DataFile]
@@ -90,7 +92,7 @@ def _is_crowded(store: TableStore, files: Sequence[DataFile]) -> bool:
 
 def plan_compactions(
     store: TableStore, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
-) -> list[Plan]:
+) -> list[CompactionPlan]:
     """In a bucket with a file that is `left_alone`, only the newer runs are merged."""
     options, state = store.definition.options, store.state(live.snapshot)
     every = options.full_compaction_writes or (1 if options.changelog_producer == "full-compaction" else None)
@@ -101,9 +103,9 @@ def plan_compactions(
         is_due = every is not None and state.writes // every > compacted_writes // every
         is_whole = not any(file.name in left_alone for file in files)
         if (full or is_due) and is_whole and any(file.level < options.top_level for file in files):
-            plans.append(Plan(files, reaches_oldest=True, is_full=True, writes=state.writes))
+            plans.append(CompactionPlan(files, reaches_oldest=True, is_full=True, writes=state.writes))
         elif len(files) >= options.compaction_runs and (
-            plan := _plan(store, files, partial(_choose_past, left_alone))
+            plan := plan_runs(store, files, partial(_choose_past, left_alone))
         ):
             plans.append(plan)
     return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
@@ -125,7 +127,9 @@ def _compact_for_room(store: TableStore, files: Sequence[DataFile]) -> Compacted
     """An overflow here is another program's, and most likely in older runs than the last few."""
     for choose in (_choose_for_room, lambda runs, _: range(len(runs))[-3:]):
         try:
-            return compact(store, _plan(store, files, choose) or Plan(files, reaches_oldest=True))
+            return compact(
+                store, plan_runs(store, files, choose) or CompactionPlan(files, reaches_oldest=True)
+            )
         except AggregateError as error:
             cause = error
     raise CommitFailedError(f"Nothing was stored, as a full bucket cannot be compacted. {cause}") from cause
@@ -134,15 +138,15 @@ def _compact_for_room(store: TableStore, files: Sequence[DataFile]) -> Compacted
 def _choose_past(left_alone: Container[str], runs: Sequence[Run], fan_in: int) -> range | None:
     ends = (index + 1 for index, run in enumerate(runs) if any(file.name in left_alone for file in run))
     start = max(ends, default=0)
-    chosen = _choose_for_upkeep(runs[start:], fan_in)
+    chosen = _choose_for_maintenance(runs[start:], fan_in)
     return chosen and range(start + chosen.start, start + chosen.stop)
 
 
-def _choose_for_upkeep(runs: Sequence[Run], fan_in: int) -> range | None:
+def _choose_for_maintenance(runs: Sequence[Run], fan_in: int) -> range | None:
     sizes = [sum(file.size_bytes for file in run) for run in runs]
     if len(runs) < fan_in:
         return None
-    if sum(sizes) <= _SMALL_BUCKET_BYTES:
+    if sum(sizes) <= SMALL_BUCKET_BYTES:
         return range(len(runs))
     if sum(sizes[1:]) >= 2 * sizes[0]:  # most of the bucket may be outdated versions
         return range(
@@ -158,12 +162,15 @@ def _choose_for_room(runs: Sequence[Run], fan_in: int) -> range | None:
     return crowded[-1] if crowded else range(max(0, min(len(runs) // 2, len(runs) - 3)), len(runs))
 
 
-def _plan(
+def plan_runs(
     store: TableStore, files: Sequence[DataFile], choose: Callable[[Sequence[Run], int], range | None]
-) -> Plan | None:
+) -> CompactionPlan | None:
+    """A compaction of the runs that `choose` picks from a bucket's, given those runs and the fan-in."""
     options = store.definition.options
     if store.definition.looks_up_on_write and any(file.level == 0 for file in files):
-        return Plan(files, reaches_oldest=True, is_full=True)  # Paimon's writers left them to be looked up
+        return CompactionPlan(
+            files, reaches_oldest=True, is_full=True
+        )  # Paimon's writers left them to be looked up
     runs, levels = sorted_runs(store, files), options.top_level
     if is_top_reserved := options.changelog_producer == "full-compaction":
         runs, levels = [run for run in runs if run[0].level < options.top_level], levels - 1
@@ -177,20 +184,22 @@ def _plan(
     reaches_oldest = start == 0 and not is_top_reserved
     if len(merged) < (2 if reaches_oldest or not rules_of(store).makes_pairs else 3):
         return None
-    return Plan([file for run in merged for file in run], reaches_oldest)
+    return CompactionPlan([file for run in merged for file in run], reaches_oldest)
 
 
 def _affordable(runs: Sequence[Run], chosen: range, last_start: int) -> tuple[int, int]:
     """A merge holds a row group of every run. If that is too much, the smallest neighbours go first."""
     sizes = [sum(file.size_bytes for file in run) for run in runs]
-    held_bytes = sum(min(sizes[index], _HELD_BYTES_PER_RUN) for index in chosen)
-    count = min(len(chosen), len(chosen) * _MAX_HELD_BYTES // max(1, held_bytes))
+    held_bytes = sum(min(sizes[index], HELD_BYTES_PER_RUN) for index in chosen)
+    count = min(len(chosen), len(chosen) * MAX_HELD_BYTES // max(1, held_bytes))
     starts = range(chosen.start, min(last_start, chosen.stop - count) + 1)
     start = min(starts, key=lambda first: sum(sizes[first : first + count]))
     return start, start + count
 
 
-def compact(store: TableStore, plan: Plan, on_progress: Callable[[], None] = lambda: None) -> Compacted:
+def compact(
+    store: TableStore, plan: CompactionPlan, on_progress: Callable[[], None] = lambda: None
+) -> Compacted:
     """Write a plan's result to new files, which nothing refers to yet.
 
     Part of a key's sum may be out of range though the whole is not. Then the whole bucket is merged instead.
@@ -204,11 +213,11 @@ def compact(store: TableStore, plan: Plan, on_progress: Callable[[], None] = lam
     if not _is_live(live, plan):
         raise MergeConflictError
     files, writes = live.by_bucket[plan.files[0].bucket_id], store.state(live.snapshot).writes
-    whole = Plan(files, reaches_oldest=True, is_full=True, writes=writes)
+    whole = CompactionPlan(files, reaches_oldest=True, is_full=True, writes=writes)
     return _merge(store.frozen(store.schemas.definition), whole, on_progress)
 
 
-def _merge(store: TableStore, plan: Plan, on_progress: Callable[[], None]) -> Compacted:
+def _merge(store: TableStore, plan: CompactionPlan, on_progress: Callable[[], None]) -> Compacted:
     rules, options, bucket_id = rules_of(store), store.definition.options, plan.files[0].bucket_id
     drops_tombstones = plan.reaches_oldest and not rules.keeps_tombstones
     reader, kept = RecordReader(store), []
@@ -283,7 +292,7 @@ def discard_compactions(store: TableStore, results: Sequence[Compacted]) -> None
     store.storage.discard([store.definition.path_of(file) for result in results for file in result.new_files])
 
 
-def _is_live(live: LiveFiles, plan: Plan) -> bool:
+def _is_live(live: LiveFiles, plan: CompactionPlan) -> bool:
     """By name, as other compactions move files between levels. A run must be there with no other file added."""
     files, names = live.by_bucket.get(plan.files[0].bucket_id, ()), {file.name for file in plan.files}
     levels = {file.level for file in files if file.name in names} - {0}

@@ -15,6 +15,8 @@ from queue_tables.keyed.caches import rules_of
 
 
 class Deletions:
+    """A stream of rows, each turned into the record that deletes it."""
+
     def __init__(self, store: TableStore, rows: Iterable[pa.RecordBatch]) -> None:
         if not rules_of(store).deletes_rows:
             raise InvalidArgumentError(

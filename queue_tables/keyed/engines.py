@@ -34,6 +34,8 @@ from queue_tables.rows.buffers import array_of, numbers_of, validity
 
 
 class Merged(NamedTuple):
+    """The result of merging each key's records."""
+
     main: Sorted  # one record for each key
     earlier: Sorted | None = None  # retractions that come before some of them
 
@@ -70,7 +72,7 @@ def _by_sequence_fields(records: Sorted, groups: Groups, rules: MergeRules) -> S
 
 
 class _FieldMerge:
-    """Partial update and aggregation, which merge each column by its own rule."""
+    """A merge by partial update or aggregation, in which each column has its own rule."""
 
     def __init__(self, rows: pa.Table, groups: Groups, rules: MergeRules) -> None:
         self._rows, self._groups, self._rules = rows, groups, rules

@@ -25,6 +25,8 @@ _THREADS_ABOVE_KEYS = 2000
 
 
 class Getter:
+    """The reader behind `Table.get`, `get_many` and `lookup_join`, for one definition."""
+
     def __init__(self, store: TableStore) -> None:
         self.store, self.definition = store, store.definition
         self._lookup, self._locator = Lookup(store), Locator(store)

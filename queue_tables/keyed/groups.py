@@ -13,7 +13,10 @@ from queue_tables.rows.buffers import numbers_of
 
 
 class Groups:
-    """Positions count records. A method that picks one record per group gives -1 where there is none."""
+    """Sorted records as one group for each key.
+
+    Positions count records. A method that picks one record per group gives -1 where there is none.
+    """
 
     def __init__(self, keys: Keys) -> None:
         self.records = len(keys)

@@ -19,10 +19,12 @@ from queue_tables.rows.buffers import numbers_of
 Keys = NDArray[Any]
 Key = int | bytes
 
-_MAX_PADDED_BYTES = 64 * 2**20  # beyond this, one long key would cost too much, so Python's bytes are used
+MAX_PADDED_BYTES = 64 * 2**20  # beyond this, one long key would cost too much, so Python's bytes are used
 
 
 class KeyCodec:
+    """The conversion of some key columns to sortable keys."""
+
     def __init__(self, fields: Sequence[pa.Field]) -> None:
         self.names = [field.name for field in fields]
         self.types = [field.type for field in fields]
@@ -92,7 +94,7 @@ def _bytes_and_lengths(column: pa.Array) -> tuple[Keys, Keys]:
 def _padded(column: pa.Array) -> Keys:
     data, lengths = _bytes_and_lengths(column)
     width = max(1, int(lengths.max(initial=0)))
-    if width > 64 and width * len(column) > _MAX_PADDED_BYTES:
+    if width > 64 and width * len(column) > MAX_PADDED_BYTES:
         return np.array([key.rstrip(b"\0") for key in column.to_pylist()], object)
     padded = np.zeros((len(column), width), np.uint8)
     padded[np.arange(width) < lengths[:, None]] = data
@@ -103,7 +105,7 @@ def joined(parts: Sequence[Keys]) -> Keys:
     if len(parts) == 1:
         return parts[0]
     width = max(part.itemsize for part in parts)
-    is_too_wide = width > 64 and width * sum(map(len, parts)) > _MAX_PADDED_BYTES
+    is_too_wide = width > 64 and width * sum(map(len, parts)) > MAX_PADDED_BYTES
     return np.concatenate([part.astype(object) for part in parts] if is_too_wide else parts)
 
 

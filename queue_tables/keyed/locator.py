@@ -19,6 +19,8 @@ from queue_tables.rows.buffers import validity
 
 
 class Locator:
+    """The finder of the buckets that given keys are in."""
+
     def __init__(self, store: TableStore) -> None:
         self._store, self._definition = store, store.definition
         self._routers = {self._definition.schema.id: Router(self._definition, store.runtime)}

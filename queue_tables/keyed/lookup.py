@@ -25,20 +25,19 @@ from queue_tables.keyed.records import Sorted
 
 
 class Lookup:
+    """The finder of given keys' records in one bucket's files."""
+
     def __init__(self, store: TableStore) -> None:
         self._store, self.reader = store, RecordReader(store)
-        self._schema_id = store.definition.schema.id
+        self._schema_id, self._decoded = store.definition.schema.id, caches_of(store).decoded
 
     def find(self, files: Sequence[DataFile], keys: Keys) -> Sorted | None:
         """One merged record for each key that a bucket has, tombstones too. `keys` are sorted and unique."""
         lowest, highest = keys[0], keys[-1]
         ranges = ((file, key_range(self._store, file)) for file in files)
         in_range = [file for file, (low, high) in ranges if low <= highest and lowest <= high]
-        width = (
-            16
-            if self._store.storage.remote and any(self._cached(file, None) is None for file in in_range)
-            else 1
-        )
+        has_to_fetch = self._store.storage.remote and any(self._cached(one, None) is None for one in in_range)
+        width = 16 if has_to_fetch else 1
         found = self._store.runtime.map(lambda file: list(self._matches(file, keys)), in_range, width)
         parts = [
             (file.level, part) for file, matches in zip(in_range, found, strict=True) for part in matches
@@ -88,7 +87,7 @@ class Lookup:
         return [codec.of_rows(row)[0] for row in firsts]
 
     def _cached(self, file: DataFile, row_group: int | None) -> Any:
-        return caches_of(self._store).decoded.get((file.name, row_group, self._schema_id))
+        return self._decoded.get((file.name, row_group, self._schema_id))
 
     def _remember(self, file: DataFile, row_group: int | None, value: Any, size_bytes: int) -> None:
-        caches_of(self._store).decoded.put((file.name, row_group, self._schema_id), value, size_bytes)
+        self._decoded.put((file.name, row_group, self._schema_id), value, size_bytes)

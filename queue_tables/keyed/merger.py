@@ -17,20 +17,22 @@ class KeyedMerger:
 
     def plan(
         self, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
-    ) -> Sequence[compaction.Plan]:
+    ) -> Sequence[compaction.CompactionPlan]:
         return compaction.plan_compactions(self._store, live, full=full, left_alone=left_alone)
 
-    def inputs(self, plan: compaction.Plan) -> Sequence[DataFile]:
+    def inputs(self, plan: compaction.CompactionPlan) -> Sequence[DataFile]:
         return plan.files
 
-    def predates(self, plan: compaction.Plan, state: QueueState) -> bool:
+    def predates(self, plan: compaction.CompactionPlan, state: QueueState) -> bool:
         sequences, top_level = state.next_sequences(), self._store.definition.options.top_level
         return any(
             file.level < top_level and file.max_sequence < sequences.get(file.bucket_id, 0)
             for file in plan.files
         )
 
-    def rewrite(self, plan: compaction.Plan, on_progress: Callable[[], None]) -> compaction.Compacted:
+    def rewrite(
+        self, plan: compaction.CompactionPlan, on_progress: Callable[[], None]
+    ) -> compaction.Compacted:
         return compaction.compact(self._store.frozen(), plan, on_progress)
 
     def commit(self, results: Sequence[compaction.Compacted]) -> None:

@@ -27,7 +27,7 @@ from queue_tables.keyed.totals import Totals
 
 
 class Base(NamedTuple):
-    """What the new records are put on top of."""
+    """The parent snapshot's files and sequence numbers, which the new records go on top of."""
 
     files: Mapping[BucketId, Sequence[DataFile]]
     sequences: Mapping[BucketId, int]
@@ -37,6 +37,8 @@ class Base(NamedTuple):
 
 
 class BucketWrite(NamedTuple):
+    """One bucket's new files, and the sequence numbers that they use."""
+
     bucket_id: BucketId
     first_sequence: int
     next_sequence: int
@@ -46,7 +48,7 @@ class BucketWrite(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Numbered:
-    """The files that the step has made."""
+    """The files that numbering has made."""
 
     buckets: list[BucketWrite] = field(default_factory=list)
     index: HashIndex | None = None
@@ -98,6 +100,8 @@ def number_records(
 
 
 class _BucketOutput:
+    """The writer that numbers and merges one bucket's new records, and computes their changelog."""
+
     def __init__(
         self, store: TableStore, bucket_id: BucketId, base: Base, unwritten: dict[str, bytes] | None
     ) -> None:
@@ -106,9 +110,7 @@ class _BucketOutput:
         self._first = self._next = base.sequences.get(bucket_id, 0) + base.headroom
         self._lookup = Lookup(store) if store.definition.looks_up_on_write else None
         # A lookup merges the new records with the older ones anyway, which checks all but the factors.
-        unchecked = (
-            rules_of(store).divided if self._lookup else rules_of(store).sums + rules_of(store).products
-        )
+        unchecked = self._rules.divided if self._lookup else self._rules.sums + self._rules.products
         self._totals = Totals(store, self._older_files) if unchecked and base.is_known else None
         # A file of level 0 is a run of its own, so only a run that gets a level can have several.
         self._main = RecordWriter(store, bucket_id, rolls=self._lookup is not None, unwritten=unwritten)

@@ -16,12 +16,12 @@ from queue_tables.keyed.engines import merge_stored
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 
-_STEP_BYTES = 4 * 2**20
-_LEAST_SHARE_BYTES = 256 * 2**10
+STEP_BYTES = 4 * 2**20
+LEAST_SHARE_BYTES = 256 * 2**10
 
 
 class RecordReader:
-    """Reads the columns `names`, and those that merging them needs. The copies in `_KEY_` are never read."""
+    """A reader of the columns `names`, and of those that merging needs. It skips the copies in `_KEY_`."""
 
     def __init__(self, store: TableStore, names: Iterable[str] | None = None) -> None:
         self._store, self._definition = store, store.definition
@@ -97,7 +97,7 @@ def in_step(streams: Sequence[Iterator[tuple[Sorted, bool]]]) -> Iterator[dict[i
         if not held:
             return
         ends: list[Any] = [part.keys[-1] for part, is_last in held.values() if not is_last]
-        share_bytes = max(_STEP_BYTES // len(held), _LEAST_SHARE_BYTES)  # merging copies a step's rows twice
+        share_bytes = max(STEP_BYTES // len(held), LEAST_SHARE_BYTES)  # merging copies a step's rows twice
         for index, (part, _) in held.items() if len(held) > 1 else ():
             if 1.5 * (share := share_bytes // row_bytes[index]) < len(part.keys):
                 ends.append(part.keys[share])

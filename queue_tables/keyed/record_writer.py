@@ -18,13 +18,14 @@ from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
 from queue_tables.rows.buffers import concatenated
 
 FIRST_KEYS = b"queue.first-keys"
-_ROW_GROUP_ROWS = 32_768  # a lookup decodes one row group per run
+MAX_ROW_GROUP_ROWS = 32_768  # a lookup decodes one row group per run
 
 
 class RecordWriter:
-    """Writes one stream of a bucket. Small files go to `unwritten`, if given, for the commit to write.
+    """A writer of one sorted stream of a bucket's records.
 
-    With `rolls`, a new file begins at the target size. A key's records always share a row group.
+    Small files go to `unwritten`, if given, for the commit to write. With `rolls`, a new file begins at the
+    target size. A key's records always share a row group.
     """
 
     def __init__(
@@ -49,11 +50,9 @@ class RecordWriter:
         """Records with all the table's columns, whose keys are above those written before."""
         if len(records):
             self._held.append(records)
-            self._held_rows, self._held_bytes = (
-                self._held_rows + len(records),
-                self._held_bytes + records.nbytes,
-            )
-            if self._held_rows >= _ROW_GROUP_ROWS or self._held_bytes >= ROW_GROUP_BYTES:
+            self._held_rows += len(records)
+            self._held_bytes += records.nbytes
+            if self._held_rows >= MAX_ROW_GROUP_ROWS or self._held_bytes >= ROW_GROUP_BYTES:
                 self._flush()
 
     def finish(self) -> list[DataFile]:
@@ -71,7 +70,7 @@ class RecordWriter:
             return
         records = concatenated(self._held)
         group_bytes = min(ROW_GROUP_BYTES, self._definition.options.target_file_bytes)
-        count = max(-(-len(records) // _ROW_GROUP_ROWS), -(-self._held_bytes // group_bytes))
+        count = max(-(-len(records) // MAX_ROW_GROUP_ROWS), -(-self._held_bytes // group_bytes))
         self._held, self._held_rows, self._held_bytes = [], 0, 0
         cuts = [0, len(records)]
         if count > 1:

@@ -29,6 +29,8 @@ from queue_tables.keyed.records import take
 
 
 class _Written(NamedTuple):
+    """The files that replace those of one comparison."""
+
     data: list[DataFile]
     changelog: list[DataFile]
     index_files: list[IndexFile]
@@ -74,10 +76,8 @@ class Regrouping:
         store = self._store.frozen(draft.definition)
         live, names = list(store.files(draft.parent)), {file.name for file in self._settled}
         newer = [file for file in live if file.name not in names]
-        top_level, changelog_level = (
-            store.definition.options.top_level,
-            store.definition.options.changelog_level,
-        )
+        options = store.definition.options
+        top_level, changelog_level = options.top_level, options.changelog_level
         if len(live) - len(newer) < len(names) or any(
             file.level == changelog_level == top_level for file in newer
         ):
@@ -86,20 +86,14 @@ class Regrouping:
         _swap(draft, live, [*self._base, *self._regrouped(store, newer, top_level - 2)], [])
 
     def _regrouped(self, store: TableStore, files: Sequence[DataFile], level: int) -> list[DataFile]:
+        is_top = level == store.definition.options.top_level
+
         def write(partition: bytes, mine: list[DataFile]) -> list[DataFile]:
             earlier, main = (_Output(store, self._rewrites, partition, self._buckets) for _ in range(2))
             for [merged] in merged_in_step(store, mine):
-                if (
-                    merged is not None
-                    and merged.earlier is not None
-                    and level < store.definition.options.top_level
-                ):
+                if merged is not None and merged.earlier is not None and not is_top:
                     earlier.write(merged.earlier.table())
-                main.write(
-                    _as_oldest(store, merged)
-                    if level == store.definition.options.top_level
-                    else _whole(merged)
-                )
+                main.write(_as_oldest(store, merged) if is_top else _whole(merged))
                 self._on_progress()
             return dated_as(_newest(timeline, mine), [*earlier.finish(level + 1), *main.finish(level)])
 
@@ -112,7 +106,7 @@ class Regrouping:
             for file in self._rewrites.once(
                 tuple(file.name for file in mine),
                 lambda: write(partition, mine),  # noqa: B023
-                keep=level == store.definition.options.top_level,
+                keep=is_top,
             )
         ]
 

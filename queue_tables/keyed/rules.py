@@ -45,6 +45,8 @@ _ORDER_FREE = ("sum", "product", "min", "max", "bool_and", "bool_or")
 
 
 class FieldRule(NamedTuple):
+    """The way in which one column's values are merged."""
+
     function: str = "last_non_null_value"
     ignores_retractions: bool = False
     is_distinct: bool = False
@@ -53,6 +55,8 @@ class FieldRule(NamedTuple):
 
 
 class MergeRules:
+    """The way in which a table merges the records of one key: its engine, and each column's rule."""
+
     def __init__(self, schema: TableSchema, options: TableOptions) -> None:
         self.schema, self._options = schema, options
         self.engine = options.merge_engine

@@ -19,7 +19,10 @@ _SPAN_BYTES = 16 * 2**20
 
 
 class KeyedScan(Scan):
-    """Its spans have no offsets, only files. They cannot be planned again, so a long read holds its snapshot."""
+    """A scan of a primary-key table.
+
+    Its spans cannot be planned again, so a long read takes a lease on its snapshot.
+    """
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import combine
 
-_FAN_IN = 32
+FAN_IN = 32
 
 
 def spill(store: TableStore, bucket_id: BucketId, pieces: Iterable[pa.Table]) -> list[DataFile]:
@@ -34,7 +34,7 @@ def merge_crowded(store: TableStore, files: list[DataFile], bucket_id: BucketId)
     """Replace some of a bucket's neighbouring files in `files` by one, keeping each key's records in order."""
     while True:
         mine = [file for file in files if file.bucket_id == bucket_id]
-        if (crowded := next(crowded_runs([file.row_count for file in mine], _FAN_IN), None)) is None:
+        if (crowded := next(crowded_runs([file.row_count for file in mine], FAN_IN), None)) is None:
             return
         inputs = mine[crowded.start : crowded.stop]
         place, merged = files.index(inputs[0]), spill(store, bucket_id, _in_order(store, inputs))

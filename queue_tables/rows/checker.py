@@ -46,12 +46,7 @@ _FIELD_TEMPLATE = """
 
 
 class RecordChecker:
-    """Validates records for one schema, and turns valid ones into Arrow. Safe to share between threads.
-
-    `check(record)` returns a private copy of the values, in column order, and their approximate size in
-    bytes, or raises `InvalidRecordError`. The values are meant for `to_arrow`: dates, times and decimals
-    are already the integers that Arrow stores.
-    """
+    """The validator of one schema's records, which also turns them into Arrow. Safe across threads."""
 
     def __init__(self, schema: pa.Schema, max_record_bytes: int) -> None:
         self.schema = schema

@@ -23,6 +23,8 @@ class SyncFailedError(StorageError):
 
 
 class FileInfo(NamedTuple):
+    """A file as a listing shows it."""
+
     path: str
     size_bytes: int
     modified_ms: int  # by the store's clock

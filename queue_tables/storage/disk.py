@@ -22,7 +22,10 @@ _NO_FULL_SYNC = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL)
 
 
 class Disk:
-    """Paths are absolute, and failures are OSErrors."""
+    """The operating system's file calls, which tests replace to inject faults.
+
+    Paths are absolute, and failures are OSErrors.
+    """
 
     def read(self, path: str) -> bytes:
         with _looked_up(_open_to_read, path) as file:

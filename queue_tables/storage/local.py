@@ -41,6 +41,8 @@ _LOST_WRITES = (errno.EIO, errno.EROFS, *FULL_DISK)
 
 
 class LocalStorage(Storage):
+    """Storage in a folder of a `Disk`."""
+
     remote = False
 
     def __init__(
@@ -352,6 +354,8 @@ class LocalStorage(Storage):
 
 
 class _StagedLink:
+    """A synced temporary file, which a hard link publishes."""
+
     def __init__(self, storage: LocalStorage, temporary: str, path: str) -> None:
         self._storage, self.temporary, self._path = storage, temporary, path
 

@@ -18,7 +18,7 @@ from queue_tables.errors import MissingFileError, StorageError, UnsupportedFeatu
 from queue_tables.runtime import Runtime
 from queue_tables.storage.base import NOT_IN_XML, FileInfo, StagedFile, Storage
 from queue_tables.storage.s3_client import Reply, client_for
-from queue_tables.storage.s3_settings import Settings, parse_location
+from queue_tables.storage.s3_settings import S3Settings, parse_location
 from queue_tables.storage.s3_transfers import PIECE_BYTES, RangedFile, Upload
 
 T = TypeVar("T")
@@ -35,9 +35,11 @@ def open_s3(url: str, options: Mapping[str, str], runtime: Runtime) -> Storage:
 
 
 class S3Storage(Storage):
+    """Storage under a prefix of an S3 bucket."""
+
     remote = True
 
-    def __init__(self, settings: Settings, prefix: str, runtime: Runtime) -> None:
+    def __init__(self, settings: S3Settings, prefix: str, runtime: Runtime) -> None:
         self.location, self.runtime = _joined(f"s3://{settings.bucket}", prefix), runtime
         self._client, self._prefix = client_for(settings), prefix
 
@@ -231,6 +233,8 @@ class S3Storage(Storage):
 
 
 class _StagedPut(NamedTuple):
+    """A conditional put that has yet to be sent."""
+
     put: Callable[[], bool]
 
     def publish(self, while_syncing: Callable[[], None] = lambda: None) -> bool:

@@ -27,7 +27,7 @@ from queue_tables.errors import (
 )
 from queue_tables.forks import Lock
 from queue_tables.runtime import Deadline, Runtime
-from queue_tables.storage.s3_settings import CLIENT_KEYS, Settings
+from queue_tables.storage.s3_settings import CLIENT_KEYS, S3Settings
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ _RETRIES: Any = {
     "retry_timeout": timedelta(seconds=5),
     "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 4},
 }
-_RETRY_SECONDS = 10.0  # for requests that are safe to repeat
+RETRY_SECONDS = 10.0  # for requests that are safe to repeat
 _PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "BadDigest")
 _STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})")
@@ -46,7 +46,7 @@ _INVALID_KEY = re.compile(r'Path "(.*)"(?:: Encountered| contained)', re.DOTALL)
 
 
 class Reply(NamedTuple):
-    """What the store said. The status is 0 if it did not answer."""
+    """A store's answer to a failed request. The status is 0 if it did not answer."""
 
     status: int
     code: str
@@ -67,10 +67,12 @@ class Reply(NamedTuple):
         return cls(0, "", causes[-1] if causes else text.rpartition(" - ")[2])
 
 
-class Client:
+class S3Client:
+    """One bucket's obstore client, with what has been learnt about the store."""
+
     _process_of_first_request: int | None = None
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: S3Settings) -> None:
         self.settings = settings
         self.probe_lock = Lock()
         self.honours_conditions = False
@@ -116,7 +118,7 @@ class Client:
                 with self.doing(action, key) as store:
                     return request(store)
             except StorageError as error:
-                deadline = deadline or Deadline(runtime, _RETRY_SECONDS)  # a listing alone may take longer
+                deadline = deadline or Deadline(runtime, RETRY_SECONDS)  # a listing alone may take longer
                 if not (error.retriable and self._has_answered and deadline.remaining):
                     raise
                 deadline.back_off()
@@ -153,9 +155,9 @@ class Client:
     @staticmethod
     def _refuse_after_fork() -> None:
         """obstore's threads start with the first request and do not survive a fork, so the child would hang."""
-        if Client._process_of_first_request is None:
-            Client._process_of_first_request = os.getpid()
-        elif Client._process_of_first_request != os.getpid():
+        if S3Client._process_of_first_request is None:
+            S3Client._process_of_first_request = os.getpid()
+        elif S3Client._process_of_first_request != os.getpid():
             raise UnsupportedFeatureError(
                 "S3 cannot be used in a process that was forked after its parent had used S3. Start "
                 'processes with `multiprocessing.get_context("spawn")`, or fork before the first request.'
@@ -163,11 +165,11 @@ class Client:
 
 
 @cache
-def client_for(settings: Settings) -> Client:
-    return Client(settings)
+def client_for(settings: S3Settings) -> S3Client:
+    return S3Client(settings)
 
 
-def _new_store(settings: Settings, **overrides: str) -> S3Store:
+def _new_store(settings: S3Settings, **overrides: str) -> S3Store:
     options = dict(settings.options) | overrides
     client: Any = {**_TIMEOUTS, **{key: options.pop(key) for key in CLIENT_KEYS & options.keys()}}
     client["allow_http"] = options.pop("allow_http", options.get("endpoint", "").startswith("http://"))

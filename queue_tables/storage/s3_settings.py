@@ -43,7 +43,9 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 @dataclass(frozen=True)
-class Settings:
+class S3Settings:
+    """A bucket, and the options with which to reach it."""
+
     bucket: str
     options: tuple[tuple[str, str], ...] = field(repr=False)
 
@@ -57,7 +59,7 @@ class Settings:
         return text
 
 
-def parse_location(url: str, options: Mapping[str, str]) -> tuple[Settings, str]:
+def parse_location(url: str, options: Mapping[str, str]) -> tuple[S3Settings, str]:
     """The settings, and the prefix inside the bucket."""
     bucket, _, prefix = url.partition("://")[2].rstrip("/").partition("/")
     if not _BUCKET.fullmatch(bucket):
@@ -71,7 +73,7 @@ def parse_location(url: str, options: Mapping[str, str]) -> tuple[Settings, str]
         )
     resolved = _with_environment(_normalised(options))
     _check(resolved)
-    return Settings(bucket, tuple(sorted(resolved.items()))), prefix
+    return S3Settings(bucket, tuple(sorted(resolved.items()))), prefix
 
 
 def _normalised(options: Mapping[str, str]) -> dict[str, str]:

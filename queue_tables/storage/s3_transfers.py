@@ -16,7 +16,7 @@ _PIECES_KEPT = 3
 
 
 class RangedFile(io.RawIOBase):
-    """Fetches whole pieces, because Parquet asks for each column of a row group apart and in any order."""
+    """A seekable object. It fetches whole pieces, as Parquet asks for each column apart, in any order."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size_bytes: int) -> None:
         self._fetch = lru_cache(_PIECES_KEPT)(fetch)
@@ -60,7 +60,7 @@ class RangedFile(io.RawIOBase):
 
 
 class Upload:
-    """Feeds an upload that pulls its data, which is the form in which obstore aborts after any failure."""
+    """An upload that is written in pieces. obstore pulls them, since only then does it abort on failure."""
 
     def __init__(self, runtime: Runtime, send: Callable[[Iterator[bytes]], None]) -> None:
         self._pieces: queue.SimpleQueue[bytes | StorageError | None] = queue.SimpleQueue()

@@ -11,7 +11,9 @@ from typing import Any
 _logger = logging.getLogger("queue_tables")
 
 
-class _Listener:
+class _FileEventHandler:
+    """A watchdog handler that passes on the names of files."""
+
     def __init__(self, on_file: Callable[[str], None]) -> None:
         self._on_file = on_file
 
@@ -19,7 +21,9 @@ class _Listener:
         self._on_file(os.path.basename(getattr(event, "dest_path", "") or event.src_path))
 
 
-class _SharedObserver:
+class SharedObserver:
+    """The process's watchdog observer, which is started on demand and replaced if it dies."""
+
     def __init__(self) -> None:
         self._forget()
         # A child that is forked in the middle of the imports below would wait for ever to make them itself.
@@ -31,12 +35,12 @@ class _SharedObserver:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._observer: Any = None
+        self.observer: Any = None
         self._listeners: dict[str, int] = {}
 
     def watch(self, folder: str, on_file: Callable[[str], None]) -> Callable[[], None]:
         """Gives a function that ends the watch. There may be no events at all, so callers also poll."""
-        listener = _Listener(on_file)
+        listener = _FileEventHandler(on_file)
         with self._lock:
             # Imported here to keep it off the start-up path of programs that only write.
             from watchdog.events import FileCreatedEvent, FileMovedEvent
@@ -44,15 +48,15 @@ class _SharedObserver:
 
             try:
                 if not self._has_working_observer():
-                    self._observer, self._listeners = Observer(), {}
-                    self._observer.start()
+                    self.observer, self._listeners = Observer(), {}
+                    self.observer.start()
                 events = [FileCreatedEvent, FileMovedEvent]
-                handle = self._observer.schedule(listener, folder, event_filter=events)
+                handle = self.observer.schedule(listener, folder, event_filter=events)
             except (OSError, RuntimeError) as error:  # the system is short of watches or threads
                 _logger.warning("Cannot watch %s (%s); polling it instead.", folder, error)
                 return lambda: None
             self._listeners[folder] = self._listeners.get(folder, 0) + 1
-            return partial(self._unwatch, self._observer, folder, listener, handle)
+            return partial(self._unwatch, self.observer, folder, listener, handle)
 
     def _has_working_observer(self) -> bool:
         """On Linux an observer outlives its reader thread, which dies if it cannot start a thread of its own.
@@ -60,25 +64,25 @@ class _SharedObserver:
         watchdog shows that thread only in a private attribute. If an upgrade takes it away, a test fails, and
         the worst that follows is that callers are left to their polling.
         """
-        if self._observer is None or not self._observer.is_alive():
+        if self.observer is None or not self.observer.is_alive():
             return False
-        reader = getattr(self._observer, "_inotify_fd", None)
+        reader = getattr(self.observer, "_inotify_fd", None)
         if reader is None or reader.is_alive():
             return True
-        self._observer.stop()
+        self.observer.stop()
         return False
 
-    def _unwatch(self, observer: Any, folder: str, listener: _Listener, handle: Any) -> None:
+    def _unwatch(self, observer: Any, folder: str, listener: _FileEventHandler, handle: Any) -> None:
         # watchdog forgets a watch by itself when its folder is deleted.
         with self._lock, suppress(KeyError):
-            if observer is not self._observer:  # it has died, or stayed with the parent process
+            if observer is not self.observer:  # it has died, or stayed with the parent process
                 return
             self._listeners[folder] -= 1
             if self._listeners[folder]:
-                self._observer.remove_handler_for_watch(listener, handle)
+                self.observer.remove_handler_for_watch(listener, handle)
             else:
                 del self._listeners[folder]
-                self._observer.unschedule(handle)
+                self.observer.unschedule(handle)
 
 
-watch = _SharedObserver().watch
+watch = SharedObserver().watch

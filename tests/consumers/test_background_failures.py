@@ -13,7 +13,7 @@ from producers import Producer
 from queue_tables import DeadlineExceededError, OffsetGoneError, StorageError, runtime
 from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.storage.disk import Disk
-from queue_tables.storage.watching import _SharedObserver
+from queue_tables.storage.watching import SharedObserver
 from tests.consumers.helpers import (
     PATIENCE_SECONDS,
     StallingDisk,
@@ -48,7 +48,7 @@ def shortage(monkeypatch):
                 raise RuntimeError("can't start new thread")
             start(thread)
 
-        monkeypatch.setattr(runtime, "_threads", runtime._Threads())
+        monkeypatch.setattr(runtime, "worker_threads", runtime.WorkerThreads())
         with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", start_if_allowed)
             yield refused
@@ -58,7 +58,7 @@ def shortage(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 async def test_file_events_come_back_after_their_thread_could_not_start(tmp_path, monkeypatch):
-    shared, start, refused, seen = _SharedObserver(), threading.Thread.start, [], []
+    shared, start, refused, seen = SharedObserver(), threading.Thread.start, [], []
 
     def start_unless_a_helper_asks(thread):
         if threading.current_thread() is not threading.main_thread():
@@ -80,8 +80,8 @@ async def test_file_events_come_back_after_their_thread_could_not_start(tmp_path
     finally:
         stop_first()
         stop_second()
-        shared._observer.stop()
-        shared._observer.join()
+        shared.observer.stop()
+        shared.observer.join()
 
 
 @pytest.mark.parametrize("spare", range(1, 8))

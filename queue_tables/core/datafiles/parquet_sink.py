@@ -78,7 +78,7 @@ class ParquetSink:
 
     def finish(self, footer: dict[bytes, bytes]) -> str:
         """Returns the file's name."""
-        writer = self._writer or self._open(parquet.Layout(self._schema, [], []))
+        writer = self._writer or self._open(parquet.ParquetLayout(self._schema, [], []))
         self._blocks.finish(writer, footer, self._splice.mended if self._splice else bytes)
         if self._write is not None:
             self._spill()
@@ -101,7 +101,7 @@ class ParquetSink:
         if self._name:
             self._storage.discard([self._folder + self._name])
 
-    def _open(self, layout: parquet.Layout) -> pq.ParquetWriter:
+    def _open(self, layout: parquet.ParquetLayout) -> pq.ParquetWriter:
         options = self._options
         self._writer = parquet.open_writer(self._blocks, layout, options.compression, options.zstd_level)
         return self._writer

@@ -11,7 +11,7 @@ V = TypeVar("V")
 
 
 class Cache(Generic[K, V]):
-    """Drops the least recently used values once their weights pass the capacity. Safe across threads."""
+    """A thread-safe cache that drops the least recently used values once their weights pass its capacity."""
 
     def __init__(self, capacity: int) -> None:
         self._room = capacity

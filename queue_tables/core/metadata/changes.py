@@ -17,7 +17,7 @@ _LOWEST = -(2**126)
 
 
 class InitialPosition(NamedTuple):
-    """So many rows into one bucket's state at a snapshot, in key order."""
+    """A position in one bucket's initial state: a snapshot, and how many of its rows have been read."""
 
     snapshot_id: int
     rows_read: int

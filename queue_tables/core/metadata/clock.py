@@ -55,7 +55,7 @@ def _after_leap(steps: Steps, parent: Snapshot, now_ms: int) -> Steps:
 
 
 class Timeline(NamedTuple):
-    """A table's stored times, as they are to be understood when the clock shows `now_ms`."""
+    """A table's stored times, corrected for wrong clocks as of `now_ms`."""
 
     steps: Steps
     now_ms: int

@@ -21,6 +21,8 @@ ROUTE_COLUMN = "_route"
 
 
 class Definition:
+    """One version of a table's schema and options, with the facts that follow from them. Immutable."""
+
     def __init__(self, name: str, schema: TableSchema) -> None:
         self.name, self.schema = name, schema
         self.options = TableOptions.parse(schema.options)

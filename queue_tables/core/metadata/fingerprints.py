@@ -21,6 +21,8 @@ _PAGE = struct.Struct(f"<{_PAGE_IDS}I")
 
 
 class ExpiredFingerprints:
+    """The stored pages of one table's fingerprints."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 

@@ -15,7 +15,7 @@ _START = attrgetter("min_sequence")
 
 
 class LiveFiles:
-    """Immutable."""
+    """The data files of one snapshot. Immutable."""
 
     def __init__(
         self, snapshot: Snapshot = NO_SNAPSHOT, by_bucket: Mapping[BucketId, Sequence[DataFile]] | None = None

@@ -21,7 +21,7 @@ from queue_tables.format.statistics import partition_stats
 from queue_tables.storage import Storage
 
 MANIFEST_FOLDER = "manifest"
-_FAN_IN = 8
+FAN_IN = 8
 _CACHED_ENTRIES = 20_000
 
 
@@ -40,7 +40,10 @@ def net_effect(entries: Iterable[ManifestEntry]) -> list[ManifestEntry]:
 
 
 class Manifests:
-    """The methods that make a file add its bytes to `unwritten`, for the commit to write."""
+    """A table's manifest files, with caches.
+
+    The methods that make a file add its bytes to `unwritten`, for the commit to write.
+    """
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -80,16 +83,12 @@ class Manifests:
     def new_index_manifest(self, files: Sequence[IndexFile], unwritten: dict[str, bytes]) -> str | None:
         if not files:
             return None
-        data = encode_index_manifest(files)
-        name = new_name("index-manifest", data, self._storage.runtime)
-        unwritten[manifest_path(name)] = data
+        name = self._named("index-manifest", encode_index_manifest(files), unwritten)
         self._indexes.put(name, tuple(files))
         return name
 
     def new_list(self, manifests: Sequence[Manifest], unwritten: dict[str, bytes]) -> str:
-        data = encode_manifest_list(manifests)
-        name = new_name("manifest-list", data, self._storage.runtime)
-        unwritten[manifest_path(name)] = data
+        name = self._named("manifest-list", encode_manifest_list(manifests), unwritten)
         self._lists.put(name, tuple(manifests))
         return name
 
@@ -100,8 +99,7 @@ class Manifests:
         if not entries:
             return []
         data = encode_manifest(entries)
-        name = new_name("manifest", data, self._storage.runtime)
-        unwritten[manifest_path(name)] = data
+        name = self._named("manifest", data, unwritten)
         self._entries.put(name, tuple(entries), len(entries))
         deleted = sum(entry.is_delete for entry in entries)
         partitions = {entry.file.bucket_id.partition for entry in entries}
@@ -118,6 +116,11 @@ class Manifests:
             entries.sort(key=lambda entry: (not entry.is_delete, entry.file.start))
             result[run.start : run.stop] = self.new_manifests(entries, definition, unwritten)
         return result
+
+    def _named(self, prefix: str, data: bytes, unwritten: dict[str, bytes]) -> str:
+        name = new_name(prefix, data, self._storage.runtime)
+        unwritten[manifest_path(name)] = data
+        return name
 
     def _load_list(self, name: str) -> tuple[Manifest, ...]:
         return self._lists.put(name, decode_manifest_list(*self._read(name)))
@@ -143,4 +146,4 @@ def _runs_to_merge(manifests: Sequence[Manifest], target_bytes: int) -> list[ran
     full = [index for index, manifest in enumerate(manifests) if manifest.size_bytes >= target_bytes]
     start = full[-1] + 1 if full else 0
     sizes = [manifest.entry_count for manifest in manifests[start:]]
-    return [range(start + run.start, start + run.stop) for run in crowded_runs(sizes, _FAN_IN)]
+    return [range(start + run.start, start + run.stop) for run in crowded_runs(sizes, FAN_IN)]

@@ -37,7 +37,7 @@ def schema_id_after(snapshot: Snapshot) -> int:
 
 
 class Schemas:
-    """`identity` tells this table from an earlier or later one of the same name."""
+    """A table's schema versions. `identity` tells this table from an earlier or later one of the same name."""
 
     def __init__(self, storage: Storage, name: str) -> None:
         self._storage, self._name = storage, name

@@ -38,6 +38,8 @@ def snapshot_path(snapshot_id: int) -> str:
 
 
 class Snapshots:
+    """A table's history of snapshots, and the latest one that this process knows of."""
+
     def __init__(self, storage: Storage, schemas: Schemas) -> None:
         self._storage, self._schemas = storage, schemas
         self.gate = ExpiryBoundary(storage, schemas)

@@ -15,15 +15,19 @@ from queue_tables.runtime import Runtime
 
 STATE_PROPERTY = "queue.state"
 STATE_FOLDER = "queue/state"
-_MAX_COLD_ENTRIES = 64
+MAX_COLD_ENTRIES = 64
 
 
 class OffsetRange(NamedTuple):
+    """The offsets from `start` up to, but not including, `end`."""
+
     start: int = 0  # the first offset that has not been removed
     end: int = 0  # the offset of the next row
 
 
 class KeyedBucket(NamedTuple):
+    """The counters of one bucket of a primary-key table."""
+
     next_sequence: int = 0
     compacted_writes: int = 0  # the table's count of writes when this bucket was last fully compacted
 
@@ -46,11 +50,15 @@ class ProducerMark(NamedTuple):
 
 
 class WatermarkSource(NamedTuple):
+    """One producer's share in the table's watermark."""
+
     watermark_ms: int
     active_ms: int  # when it last committed; 0 once it has closed
 
 
 class WatermarkReset(NamedTuple):
+    """The value to which a commit took the table's watermark back."""
+
     watermark_ms: int | None
 
 
@@ -88,6 +96,8 @@ _BY_NUMBER = ("watermark_resets", "clock_steps", "open_spans")
 
 
 class QueueState(NamedTuple):
+    """A table's offsets, producers and watermarks as of one snapshot. Immutable."""
+
     offsets: Mapping[BucketId, OffsetRange] = {}
     gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = {}  # left by rollbacks
     keyed: Mapping[BucketId, KeyedBucket] = {}
@@ -196,7 +206,7 @@ class StateEditor:
         """The state and its property. A new side file, if one is due, is added to `unwritten`."""
         recent = tuple(dict.fromkeys(self.state.recent) | self.touched)
         state = self.state._replace(recent=recent)
-        if len(recent) - len(self.touched) > _MAX_COLD_ENTRIES:
+        if len(recent) - len(self.touched) > MAX_COLD_ENTRIES:
             data = encode_document(_entries(state, state.all_keys()))
             name = new_name("state", data, runtime)
             unwritten[f"{STATE_FOLDER}/{name}"] = data

@@ -35,14 +35,17 @@ class WriterIdentity:
 
 
 class _Shared:
-    """What a log and its frozen views change together."""
+    """The changing parts that a store shares with its frozen views."""
 
     def __init__(self, writer: WriterIdentity) -> None:
         self.writer, self.files = writer, LiveFiles()
 
 
 class TableStore:
-    """Safe to share between threads. Everything cached is immutable, except for which snapshot is the head."""
+    """An open table: its storage, and the metadata that has been read from it.
+
+    It is safe to share between threads. Everything cached is immutable, except for which snapshot is the head.
+    """
 
     def __init__(
         self, storage: Storage, name: str, schemas: Schemas, kind: "Callable[[TableStore], TableKind]"

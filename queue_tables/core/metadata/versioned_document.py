@@ -18,7 +18,7 @@ _DELETE_OLD_VERSIONS_AT = 12
 
 
 class VersionedDocument:
-    """Not safe to share between threads."""
+    """One process's view of a stored value that changes by compare-and-swap. Not for several threads."""
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder

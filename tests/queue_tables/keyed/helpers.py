@@ -50,7 +50,8 @@ def begin_compaction(table, random):
         return range(start, min(len(runs), start + random.randint(2, 5)))
 
     plans = [
-        compaction._plan(store, files, choose) for _, files in sorted(store.latest_files().by_bucket.items())
+        compaction.plan_runs(store, files, choose)
+        for _, files in sorted(store.latest_files().by_bucket.items())
     ]
     results = [compaction.compact(store, plan) for plan in plans if plan]
 

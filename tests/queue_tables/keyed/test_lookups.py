@@ -97,7 +97,7 @@ def test_lookups_need_a_primary_key(catalog):
 
 
 def test_keys_of_very_different_lengths_are_merged_and_found(catalog, monkeypatch, small_row_groups):
-    monkeypatch.setattr(keys, "_MAX_PADDED_BYTES", 1000)
+    monkeypatch.setattr(keys, "MAX_PADDED_BYTES", 1000)
     table = catalog.create_table("t", {"id": str, "v": int}, primary_key="id", options=LOOKUP | WRITE_ONLY)
     short, long = ["", "a", "b", "b\0", "c", "é"], ["b" * 2000, "b" * 2000 + "\1"]
     for v, ids in enumerate([short, [*long, "a"], ["c"]]):

@@ -52,7 +52,7 @@ def unchecked():
 
 def merge_newest_runs(table, count):
     store = store_of(table)
-    plan = compaction._plan(store, list(store.latest_files()), lambda runs, _: range(len(runs))[-count:])
+    plan = compaction.plan_runs(store, list(store.latest_files()), lambda runs, _: range(len(runs))[-count:])
     compaction.commit_compactions(store, [compaction.compact(store, plan)])
 
 

@@ -26,7 +26,7 @@ def test_the_table_equals_the_model_and_its_changelog_rebuilds_it(
         options["changelog-producer.row-deduplicate"] = random.random() < 0.5
     if random.random() < 0.4:  # as in a large table: runs of several files, some of which stay in place
         request.getfixturevalue("small_row_groups")
-        monkeypatch.setattr(compaction, "_SMALL_BUCKET_BYTES", 0)
+        monkeypatch.setattr(compaction, "SMALL_BUCKET_BYTES", 0)
         options |= {"target-file-size": random.choice(["1 kb", "4 kb"]), "write-only": random.random() < 0.5}
     table = model.create(catalog, **options)
 

@@ -57,7 +57,7 @@ def test_a_write_only_writer_that_runs_out_of_levels_makes_room(catalog, options
 
 
 def test_compaction_leaves_the_files_that_no_new_key_touches_in_place(catalog, monkeypatch):
-    monkeypatch.setattr(record_writer, "_ROW_GROUP_ROWS", 1000)
+    monkeypatch.setattr(record_writer, "MAX_ROW_GROUP_ROWS", 1000)
     table = accounts(catalog, WRITE_ONLY | {"target-file-size": "16 kb"})
     upsert(table, range(20_000), 1)
     upsert(table, range(20_000), 2)
@@ -129,7 +129,7 @@ def test_a_bucket_is_written_read_and_compacted_in_a_fraction_of_its_size(catalo
 def test_a_write_that_spills_keeps_the_order_of_each_keys_records(
     catalog, monkeypatch, small_row_groups, fan_in
 ):
-    monkeypatch.setattr(spills, "_FAN_IN", fan_in)
+    monkeypatch.setattr(spills, "FAN_IN", fan_in)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
     monkeypatch.setattr("queue_tables.keyed.intake.conform", in_pieces)
     table = accounts(catalog, {"changelog-producer": "input"})
@@ -142,7 +142,7 @@ def test_a_write_that_spills_keeps_the_order_of_each_keys_records(
 
 
 def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monkeypatch):
-    monkeypatch.setattr(spills, "_FAN_IN", 3)
+    monkeypatch.setattr(spills, "FAN_IN", 3)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
     table = accounts(catalog, buckets=2)
     stager = store_of(table).kind.stager()
@@ -154,7 +154,7 @@ def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monke
 
 
 def test_a_spill_that_is_retried_after_a_failed_merge_holds_its_rows_once(catalog, disk, monkeypatch):
-    monkeypatch.setattr(spills, "_FAN_IN", 2)
+    monkeypatch.setattr(spills, "FAN_IN", 2)
     monkeypatch.setattr(staging, "_HELD_BYTES", 1)
     stager = store_of(accounts(catalog, SUM)).kind.stager()
     staged = stager.stage(list(stager.conform({"id": 1, "v": 1})) * 2)
@@ -179,7 +179,7 @@ def in_pieces(data, checker):
 def test_a_lookup_changelog_decodes_one_row_group_per_key_whatever_the_size(
     catalog, monkeypatch, decoded, size
 ):
-    monkeypatch.setattr(record_writer, "_ROW_GROUP_ROWS", 1000)
+    monkeypatch.setattr(record_writer, "MAX_ROW_GROUP_ROWS", 1000)
     table = accounts(catalog, LOOKUP)
     upsert(table, range(size), 1)
 
@@ -296,10 +296,10 @@ def test_a_backlog_is_merged_a_few_runs_and_a_few_keys_at_a_time(catalog, monkey
     for _ in range(16):
         upsert(table, keys := noise.choice(300, 100, replace=False).tolist(), 1)
         expected.update(keys)
-    monkeypatch.setattr(compaction, "_HELD_BYTES_PER_RUN", 1)
-    monkeypatch.setattr(compaction, "_MAX_HELD_BYTES", 4)
-    monkeypatch.setattr(record_reader, "_STEP_BYTES", 0)
-    monkeypatch.setattr(record_reader, "_LEAST_SHARE_BYTES", 400)
+    monkeypatch.setattr(compaction, "HELD_BYTES_PER_RUN", 1)
+    monkeypatch.setattr(compaction, "MAX_HELD_BYTES", 4)
+    monkeypatch.setattr(record_reader, "STEP_BYTES", 0)
+    monkeypatch.setattr(record_reader, "LEAST_SHARE_BYTES", 400)
     steps, merge = [], compaction.merge_stored
     monkeypatch.setattr(
         compaction, "merge_stored", lambda parts, rules: merge(steps.append(parts) or parts, rules)

@@ -15,7 +15,7 @@ def proxy(minio):
 @pytest.fixture
 def brief_retries(monkeypatch):
     """For a test that waits until a request is given up."""
-    monkeypatch.setattr(s3_client, "_RETRY_SECONDS", 0.3)
+    monkeypatch.setattr(s3_client, "RETRY_SECONDS", 0.3)
 
 
 @pytest.fixture
