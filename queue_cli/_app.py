@@ -26,8 +26,8 @@ from queue_cli import (
     _sql,
     _sync,
     _tables,
-    _upkeep,
 )
+from queue_cli import _maintenance as _upkeep
 from queue_cli._output import tell, tell_error
 from queue_cli._signals import Interrupted
 from queue_cli._text import printable_lines, without_passwords

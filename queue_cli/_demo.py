@@ -16,7 +16,7 @@ def demo(context: typer.Context) -> None:
 
     Its tables go into a new database of the warehouse, or without one, into a temporary folder.
     """
-    from queue_cli._tour import Tour  # slow to import, and only this command needs it
+    from queue_cli._demo_run import Tour  # slow to import, and only this command needs it
 
     with tempfile.TemporaryDirectory(prefix="qtab-demo-", ignore_cleanup_errors=True) as scratch:
         is_kept = context.obj is not None

@@ -17,7 +17,7 @@ from queue_tables import Catalog, InvalidArgumentError
 from queue_tables.engine import parse_size_bytes
 
 if TYPE_CHECKING:
-    from queue_gateway._serving import Settings
+    from queue_gateway.serving import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _OPEN_FILES = 65_536
@@ -76,9 +76,9 @@ def serve(
     # Slow to import, and only this command needs them.
     import asyncio
 
-    from queue_gateway._serving import Settings, tls_context
     from queue_gateway._tokens import Tokens
     from queue_gateway.http import Limits
+    from queue_gateway.serving import Settings, tls_context
 
     if kafka_port is None and (kafka_advertised_host or no_create_topics):
         raise InvalidArgumentError("--kafka-advertised-host and --no-create-topics need --kafka-port.")
@@ -104,7 +104,7 @@ def serve(
 async def _serve_until_stopped(catalog: Catalog, settings: "Settings") -> None:
     import asyncio
 
-    from queue_gateway._serving import serving
+    from queue_gateway.serving import serving
 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in _STOP_SIGNALS:

@@ -79,7 +79,9 @@ class Merging:
         # Small files are mostly work for Python, so more threads would only take the GIL from the writers.
         width = CPU_WIDTH if task.size_bytes > task.files * _THREADS_ABOVE_FILE_BYTES else 1
         with suppress(MergeConflictError):  # someone else did the work, and the next plan will show it
-            return self._commit(self._rewrite_all(task, partial(self._rewrite_if_readable, on_progress), width))
+            return self._commit(
+                self._rewrite_all(task, partial(self._rewrite_if_readable, on_progress), width)
+            )
         return 0
 
     def plan_job(self, *, full: bool) -> list[MergeTask]:

@@ -1,6 +1,6 @@
 import pytest
 
-from queue_gateway import _serving
+from queue_gateway import serving as _serving
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.http import Limits, _console
 from queue_gateway.http._app import ROUTES

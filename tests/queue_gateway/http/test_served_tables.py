@@ -4,10 +4,10 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
-from queue_gateway import _upkeep
+from queue_gateway import _maintenance as _upkeep
 from queue_gateway._feed import BlockBudget, Feed
+from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
-from queue_gateway._upkeep import visit_every_table
 from queue_tables import NotFoundError
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.writer import Writer

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Protocol
 
 from queue_gateway._addresses import address_of, authority, is_loopback
+from queue_gateway._maintenance import keep_up
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
-from queue_gateway._upkeep import keep_up
 from queue_gateway.http import HttpServer, Limits
 from queue_tables import Catalog, InvalidArgumentError
 
