@@ -4,10 +4,17 @@ from typing import Annotated
 
 import typer
 
-from queue_cli._arguments import Force, TableName, catalog_of, name_and_type, pairs, parse_time
+from queue_cli._arguments import (
+    Force,
+    TableName,
+    catalog_of,
+    name_and_type,
+    pairs,
+    parse_time,
+    partition_values,
+)
 from queue_cli._layout import Options
 from queue_cli._output import print_report, print_result
-from queue_cli._partitions import partition_values
 from queue_tables import Table
 from queue_tables.engine import to_dicts
 

@@ -19,6 +19,7 @@ from queue_cli import (
     _consumers,
     _demo,
     _history,
+    _maintenance,
     _mirror,
     _produce,
     _read,
@@ -27,7 +28,6 @@ from queue_cli import (
     _sync,
     _tables,
 )
-from queue_cli import _maintenance as _upkeep
 from queue_cli._output import tell, tell_error
 from queue_cli._signals import Interrupted
 from queue_cli._text import printable_lines, without_passwords
@@ -37,6 +37,8 @@ _KILLED_BY = 128  # plus a signal's number, as a shell reports it
 
 
 class _Commands(TyperGroup):
+    """The command group, which turns each way of failing into a message and an exit status."""
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
@@ -54,8 +56,8 @@ class _Commands(TyperGroup):
             raise
 
 
-class _Log(logging.Handler):
-    """Prints a record with the traceback of its cause, if it has one."""
+class _StderrHandler(logging.Handler):
+    """A log handler that prints a record, with the traceback of its cause if it has one."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a closed standard error must not end the thread that logs
@@ -117,9 +119,9 @@ for _command in (
     _history.rollback,
     _alter.rescale,
     _consumers.lag,
-    _upkeep.maintain,
-    _upkeep.compact,
-    _upkeep.verify,
+    _maintenance.maintain,
+    _maintenance.compact,
+    _maintenance.verify,
     _serve.serve,
     _mirror.mirror,
     _sync.sync,
@@ -133,7 +135,7 @@ app.add_typer(_alter.partitions, name="partitions")
 
 
 def main() -> None:
-    logging.lastResort = _Log(logging.WARNING)  # for the libraries that we use, too
+    logging.lastResort = _StderrHandler(logging.WARNING)  # for the libraries that we use, too
     logging.getLogger("queue_tables").addHandler(logging.lastResort)
     try:
         app(prog_name="qtab")

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
+import pyarrow as pa
 import typer
 
-from queue_tables import Catalog, InvalidArgumentError, NotFoundError
+from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
 from queue_tables.core.read.search import Start
 from queue_tables.engine import parse_duration_ms
 
@@ -99,3 +100,16 @@ def parse_time(flag: str, text: str, forms: str = TIME_FORMS) -> datetime:
             f"{flag} {text!r} names no time zone. Write {time.isoformat()}Z for UTC, or add an offset like +01:00."
         )
     return time
+
+
+def partition_values(table: Table, texts: Iterable[str]) -> dict[str, Any]:
+    values: dict[str, Any] = dict(pairs("partition column", texts))
+    for name in values.keys() & set(table.partition_by):
+        kind = table.schema.field(name).type
+        try:
+            values[name] = pa.array([values[name] or None], pa.string()).cast(kind)[0].as_py()
+        except pa.ArrowException:
+            raise InvalidArgumentError(
+                f"Partition column {name!r} is {kind}, which {values[name]!r} is not."
+            ) from None
+    return values

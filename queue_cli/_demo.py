@@ -1,4 +1,4 @@
-"""`demo`: where the tour runs. It only ever adds to a warehouse."""
+"""`demo`: the folder and the Spark session in which the demo runs. It only ever adds to a warehouse."""
 
 import itertools
 import tempfile
@@ -16,16 +16,16 @@ def demo(context: typer.Context) -> None:
 
     Its tables go into a new database of the warehouse, or without one, into a temporary folder.
     """
-    from queue_cli._demo_run import Tour  # slow to import, and only this command needs it
+    from queue_cli._demo_run import Demo  # slow to import, and only this command needs it
 
     with tempfile.TemporaryDirectory(prefix="qtab-demo-", ignore_cleanup_errors=True) as scratch:
         is_kept = context.obj is not None
         catalog = Catalog(context.obj if is_kept else Path(scratch, "warehouse"))
         tell("Starting Spark, which takes a moment...")
         with spark_session() as spark:
-            tour = Tour(catalog, _unused_database(catalog))
-            tour.run(spark, Path(scratch, "checkpoint"))
-    tour.finish(catalog.location if is_kept else None)
+            steps = Demo(catalog, _unused_database(catalog))
+            steps.run(spark, Path(scratch, "checkpoint"))
+    steps.finish(catalog.location if is_kept else None)
 
 
 def _unused_database(catalog: Catalog) -> str:

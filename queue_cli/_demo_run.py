@@ -33,7 +33,9 @@ _SPARK_PATIENCE_SECONDS = 240
 _TOTALS_QUERY = "SELECT customer, count(*) AS orders, sum(amount) AS spent FROM demo_orders GROUP BY customer"
 
 
-class Tour:
+class Demo:
+    """One run of the demo: its two tables, and what it has sent and received."""
+
     def __init__(self, catalog: Catalog, database: str) -> None:
         self._orders = catalog.create_table(
             f"{database}.orders",
@@ -144,11 +146,13 @@ class Tour:
         behind = sum(self._orders.lag()["rows_behind"].to_pylist())
         self._check(f"the table shows it {expected:,} rows behind", behind == expected)
 
-    def _check(self, claim: str, holds: bool) -> None:
-        if not holds:
-            raise VerificationError(self._orders.name, [f"The demo expected that {claim}, but it is not so."])
+    def _check(self, expectation: str, is_met: bool) -> None:
+        if not is_met:
+            raise VerificationError(
+                self._orders.name, [f"The demo expected that {expectation}, but it is not so."]
+            )
         tick = "ok" if self._console.options.ascii_only else "✓"
-        self._console.print(Text.assemble("   ", (tick, "bold green"), " ", claim), soft_wrap=True)
+        self._console.print(Text.assemble("   ", (tick, "bold green"), " ", expectation), soft_wrap=True)
 
     def _heading(self, text: str) -> None:
         self._console.print(f"\n{text}", style="bold")

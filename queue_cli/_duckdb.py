@@ -29,12 +29,12 @@ _NAME = r'"(?:[^"]|"")+"|[\w$]+'
 _REFERENCE = re.compile(rf"'(?:[^']|'')*'|--.*|/\*[\s\S]*?\*/|(?:({_NAME})\s*\.\s*)?({_NAME})")
 
 
-class _Rows(ds.Dataset):  # type: ignore[misc]
-    """DuckDB tells a dataset which columns and rows it needs. `moment` is pinned, so every scan agrees."""
+class _TableDataset(ds.Dataset):  # type: ignore[misc]
+    """A table as DuckDB scans it, with columns and filters pushed down. `as_of` makes every scan agree."""
 
-    def __init__(self, table: Table, moment: dict[str, Any], failures: list[QueueTablesError]) -> None:
-        self._table, self._moment, self._failures = table, moment, failures
-        with table.scan(**moment) as scan:
+    def __init__(self, table: Table, as_of: dict[str, Any], failures: list[QueueTablesError]) -> None:
+        self._table, self._as_of, self._failures = table, as_of, failures
+        with table.scan(**as_of) as scan:
             self._schema = scan.schema
 
     @property
@@ -48,7 +48,7 @@ class _Rows(ds.Dataset):  # type: ignore[misc]
 
         def batches() -> Iterator[pa.RecordBatch]:
             try:
-                yield from self._table.scan(names, filter, **self._moment)
+                yield from self._table.scan(names, filter, **self._as_of)
             except QueueTablesError as failure:
                 self._failures.append(failure)  # DuckDB would report it as a stack trace
                 raise
@@ -130,13 +130,15 @@ def _sources(
 
 def _source(table: Table, mark: str, suffix: str, failures: list[QueueTablesError]) -> Any:
     if mark == "@":
-        return _Rows(table, {"snapshot": int(suffix)} if suffix.isdecimal() else {"tag": suffix}, failures)
+        return _TableDataset(
+            table, {"snapshot": int(suffix)} if suffix.isdecimal() else {"tag": suffix}, failures
+        )
     if mark == "$":
         if suffix.lower() not in SYSTEM_TABLES:
             raise InvalidArgumentError(f"There is no system table ${suffix}. Use {', '.join(SYSTEM_TABLES)}.")
         return getattr(table, suffix.lower())()
     latest = store_of(table).snapshots.refresh().id
-    return _Rows(table, {"snapshot": latest} if latest else {}, failures)
+    return _TableDataset(table, {"snapshot": latest} if latest else {}, failures)
 
 
 def _with_default_quoted(reference: re.Match[str]) -> str:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class EachTable:
-    """`names` of None means all tables."""
+    """The tables that a command runs over: those in `names`, or with None, all."""
 
     def __init__(self, catalog: Catalog, names: Sequence[str] | None) -> None:
         self._catalog, self._were_named = catalog, names is not None

@@ -84,20 +84,22 @@ def _encode_parquet(pages: Iterable[pa.Table], schema: pa.Schema, write_bytes: W
     sink = _Sink(write_bytes)
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         try:
-            held, held_bytes = [schema.empty_table()], 0
+            pending, pending_bytes = [schema.empty_table()], 0
             for rows in pages:
-                if held_bytes >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(held))
-                    held, held_bytes = [], 0
-                held.append(rows)
-                held_bytes += rows.nbytes
-            writer.write_table(pa.concat_tables(held))
+                if pending_bytes >= _ROW_GROUP_BYTES:
+                    writer.write_table(pa.concat_tables(pending))
+                    pending, pending_bytes = [], 0
+                pending.append(rows)
+                pending_bytes += rows.nbytes
+            writer.write_table(pa.concat_tables(pending))
         except BaseException:
             sink.write_bytes = len  # a footer would make some of the rows look like all of them
             raise
 
 
 class _Sink(io.RawIOBase):
+    """A file object for pyarrow that passes its bytes to a function."""
+
     def __init__(self, write_bytes: Write) -> None:
         self.write_bytes = write_bytes
 

@@ -16,14 +16,16 @@ _LONGEST_PAUSE_SECONDS = 60.0
 
 
 @dataclass
-class _Turn:
+class _Schedule:
+    """When one table's next step is due."""
+
     table: Table | None = None
     due_at: float = 0.0
     pause_seconds: float = 0.0  # after a failure
 
 
-class Follower:
-    """`names` of None means all tables, also those that are created later."""
+class MaintenanceLoop:
+    """The loop of `qtab maintain --follow`. `names` of None means all tables, also those created later."""
 
     def __init__(
         self,
@@ -32,7 +34,7 @@ class Follower:
         on_work: Callable[[Table, MaintenanceReport], None],
     ) -> None:
         self._catalog, self._on_work, self._follows_all = catalog, on_work, names is None
-        self._turns = {table.name: _Turn(table) for table in map(catalog.table, names or ())}
+        self._schedules = {table.name: _Schedule(table) for table in map(catalog.table, names or ())}
         # On an object store each look is a paid request.
         self._step_seconds, self._list_seconds = (5.0, 60.0) if "://" in catalog.location else (1.0, 2.0)
 
@@ -43,33 +45,37 @@ class Follower:
             if time.monotonic() >= list_at:
                 self._find_tables()
                 list_at = time.monotonic() + self._list_seconds
-            for name, turn in self._turns.items():
-                if time.monotonic() >= turn.due_at and not signals.is_requested:
-                    self._take(name, turn)
-            wake_at = min([list_at, *(turn.due_at for turn in self._turns.values())])
+            for name, schedule in self._schedules.items():
+                if time.monotonic() >= schedule.due_at and not signals.is_requested:
+                    self._step(name, schedule)
+            wake_at = min([list_at, *(schedule.due_at for schedule in self._schedules.values())])
             with signals.interruptible():
                 time.sleep(max(0.0, wake_at - time.monotonic()))
 
     def _find_tables(self) -> None:
         if self._follows_all:
             try:
-                self._turns = {name: self._turns.get(name) or _Turn() for name in self._catalog.tables()}
+                self._schedules = {
+                    name: self._schedules.get(name) or _Schedule() for name in self._catalog.tables()
+                }
             except QueueTablesError as error:
                 tell(f"Warning: Listing the tables failed and will be tried again: {error}")
 
-    def _take(self, name: str, turn: _Turn) -> None:
+    def _step(self, name: str, schedule: _Schedule) -> None:
         report = MaintenanceReport()
-        table = turn.table
+        table = schedule.table
         try:
-            table = turn.table = table or self._catalog.table(name)
+            table = schedule.table = table or self._catalog.table(name)
             maintenance_of(table).step(report)
-            turn.pause_seconds = 0.0
+            schedule.pause_seconds = 0.0
         except QueueTablesError as error:
-            turn.table = None  # it may have been dropped and created again
-            turn.pause_seconds = min(2 * turn.pause_seconds or self._step_seconds, _LONGEST_PAUSE_SECONDS)
+            schedule.table = None  # it may have been dropped and created again
+            schedule.pause_seconds = min(
+                2 * schedule.pause_seconds or self._step_seconds, _LONGEST_PAUSE_SECONDS
+            )
             if not (self._follows_all and isinstance(error, NotFoundError)):
                 tell(f"Warning: Maintenance of {name} failed and will be tried again: {error}")
         # Waiting even after work lets each merge take many files, so that rows are rewritten fewer times.
-        turn.due_at = time.monotonic() + (turn.pause_seconds or self._step_seconds)
+        schedule.due_at = time.monotonic() + (schedule.pause_seconds or self._step_seconds)
         if table is not None and report != MaintenanceReport():
             self._on_work(table, report)

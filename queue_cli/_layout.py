@@ -33,6 +33,8 @@ Topic = Annotated[
 
 @dataclass(frozen=True)
 class Layout:
+    """The flags' values, as they were typed. None stands for a flag that was left out."""
+
     buckets: int | None
     bucket_key: list[str] | None
     primary_key: list[str] | None

@@ -10,7 +10,7 @@ import typer
 
 from queue_cli._arguments import TableNames, catalog_of, existing_catalog
 from queue_cli._each_table import EachTable
-from queue_cli._follow import Follower
+from queue_cli._follow import MaintenanceLoop
 from queue_cli._output import print_result, tell
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._spark import spark_session
@@ -31,7 +31,7 @@ def maintain(
     """
     if follow:
         with StopSignals() as signals, suppress(Interrupted):
-            Follower(catalog_of(context), names or None, _print_maintenance).run(signals)
+            MaintenanceLoop(catalog_of(context), names or None, _print_maintenance).run(signals)
         return
     with _each_table(existing_catalog(context), names) as each:
         for table, report in each.map(Table.maintain):

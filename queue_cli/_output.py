@@ -59,7 +59,7 @@ def print_report(rows: Sequence[Row], if_empty: str, shown: Sequence[str] | None
 
 
 class RowPrinter:
-    """Prints a table's rows batch by batch. Once `is_stopping`, it gives up on a reader that takes nothing."""
+    """A printer of a table's rows, batch by batch. Once `is_stopping`, it gives up on a stalled reader."""
 
     def __init__(
         self, schema: pa.Schema, as_json: bool, is_stopping: Callable[[], bool] = lambda: False

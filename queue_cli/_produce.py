@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import pyarrow as pa
 import typer
 
-from queue_cli._arguments import TableName, catalog_of
+from queue_cli._arguments import TableName, catalog_of, partition_values
 from queue_cli._changes import ChangeLoad, is_change_format
 from queue_cli._layout import (
     BucketKey,
@@ -23,7 +23,6 @@ from queue_cli._layout import (
     existing_table,
 )
 from queue_cli._output import print_result, tell, tell_error, tell_note
-from queue_cli._partitions import partition_values
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._text import counted
 from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, Table

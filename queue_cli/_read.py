@@ -46,8 +46,8 @@ def read(
     output: Output = None,
 ) -> None:
     """Print or export a table's rows, bucket after bucket."""
-    moments = {"--snapshot": snapshot, "--tag": tag, "--timestamp": timestamp, "--watermark": watermark}
-    if len(given := [flag for flag, value in moments.items() if value is not None]) > 1:
+    as_of = {"--snapshot": snapshot, "--tag": tag, "--timestamp": timestamp, "--watermark": watermark}
+    if len(given := [flag for flag, value in as_of.items() if value is not None]) > 1:
         raise InvalidArgumentError(f"Give {given[0]} or {given[1]}, not both.")
     table = catalog_of(context).table(name)
     with table.scan(
@@ -83,15 +83,15 @@ def print_rows(
 
 def _pages(scan: pa.RecordBatchReader, limit: int) -> Iterator[pa.Table]:
     """The first rows, in pages of similar size so that a table's columns keep their widths. At least one."""
-    held: list[pa.RecordBatch] = []
-    held_rows = 0
+    pending: list[pa.RecordBatch] = []
+    pending_rows = 0
     while limit and (batch := next(scan, None)) is not None:
         batch = batch.slice(0, min(limit, len(batch)))
         limit -= len(batch)
         for start in range(0, len(batch), _ROWS_AT_ONCE):
-            held.append(batch.slice(start, _ROWS_AT_ONCE))
-            held_rows += len(held[-1])
-            if held_rows >= _ROWS_AT_ONCE:
-                yield pa.Table.from_batches(held)
-                held, held_rows = [], 0
-    yield pa.Table.from_batches(held, scan.schema)
+            pending.append(batch.slice(start, _ROWS_AT_ONCE))
+            pending_rows += len(pending[-1])
+            if pending_rows >= _ROWS_AT_ONCE:
+                yield pa.Table.from_batches(pending)
+                pending, pending_rows = [], 0
+    yield pa.Table.from_batches(pending, scan.schema)

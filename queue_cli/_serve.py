@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
+import pyarrow as pa
 import typer
+from typer.models import OptionInfo
 
 from queue_cli._arguments import catalog_of
 from queue_cli._output import tell
@@ -17,17 +19,16 @@ from queue_tables import Catalog, InvalidArgumentError
 from queue_tables.engine import parse_size_bytes
 
 if TYPE_CHECKING:
-    from queue_gateway.serving import Settings
+    from queue_gateway.serving import GatewaySettings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _OPEN_FILES = 65_536
 
 
-def _port(meaning: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        min=0, max=65535, metavar="N", help=f"{meaning} 0 takes any free port."
+def _port(meaning: str) -> OptionInfo:
+    return cast(
+        OptionInfo, typer.Option(min=0, max=65535, metavar="N", help=f"{meaning} 0 takes any free port.")
     )
-    return option
 
 
 def serve(
@@ -76,13 +77,11 @@ def serve(
     # Slow to import, and only this command needs them.
     import asyncio
 
-    from queue_gateway._tokens import Tokens
-    from queue_gateway.http import Limits
-    from queue_gateway.serving import Settings, tls_context
+    from queue_gateway.serving import GatewaySettings, Limits, Tokens, tls_context
 
     if kafka_port is None and (kafka_advertised_host or no_create_topics):
         raise InvalidArgumentError("--kafka-advertised-host and --no-create-topics need --kafka-port.")
-    settings = Settings(
+    settings = GatewaySettings(
         host=host,
         port=port,
         tokens=Tokens(_tokens(token, token_file), _tokens(read_token, read_token_file)),
@@ -101,7 +100,7 @@ def serve(
     asyncio.run(_serve_until_stopped(catalog_of(context), settings))
 
 
-async def _serve_until_stopped(catalog: Catalog, settings: "Settings") -> None:
+async def _serve_until_stopped(catalog: Catalog, settings: "GatewaySettings") -> None:
     import asyncio
 
     from queue_gateway.serving import serving
@@ -148,8 +147,6 @@ def _size_bytes(text: str) -> int:
 
 def _use_the_system_allocator() -> None:
     """Arrow's own keeps freed memory for each of the server's many threads, which doubles its size."""
-    import pyarrow as pa
-
     if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
         pa.set_memory_pool(pa.system_memory_pool())
 

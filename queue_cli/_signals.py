@@ -10,12 +10,14 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(KeyboardInterrupt):
+    """A stop by the signal with this number."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 class StopSignals:
-    """Inside the `with` block, the first signal only asks to stop. A second one raises Interrupted."""
+    """Signal handlers for a `with` block. The first signal only asks to stop; a second raises Interrupted."""
 
     def __init__(self) -> None:
         self._number: int | None = None

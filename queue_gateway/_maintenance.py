@@ -1,22 +1,24 @@
 """Maintenance for the tables that no client has asked for, so that their retention and expiry go on too."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
-from queue_gateway._tables import ServedTables, is_ours
+from queue_gateway._tables import ServedTables
 from queue_tables import Catalog, NotFoundError
 from queue_tables.engine import maintenance_of, store_of
 
-_FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
+FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0
 
 
-async def keep_up(tables: ServedTables) -> None:
-    await asyncio.sleep(_FIRST_ROUND_SECONDS)
+async def in_rounds(work: Callable[[ServedTables], Awaitable[None]], tables: ServedTables) -> None:
+    """Repeat some background work on the whole warehouse, until cancelled."""
+    await asyncio.sleep(FIRST_ROUND_SECONDS)
     while True:
-        await visit_every_table(tables)
+        await work(tables)
         await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
 
 
@@ -36,5 +38,6 @@ async def visit_every_table(tables: ServedTables) -> None:
 
 def _maintain(catalog: Catalog, name: str) -> None:
     table = catalog.table(name)
-    if is_ours(store_of(table).snapshots.refresh()):
+    store_of(table).snapshots.refresh()
+    if maintenance_of(table).is_written_by_us:
         maintenance_of(table).after_write()

@@ -20,19 +20,19 @@ from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._feed import BlockBudget, Feed, Head
 from queue_gateway._shared_calls import SharedCalls
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
-from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.engine import BackgroundMaintenance, maintenance_of, store_of
-from queue_tables.format.snapshot import Snapshot
 
 T = TypeVar("T")
 
 MAX_OPEN_TABLES = 256
 _TABLES_AT_ONCE = 8
-_TRUSTED_SECONDS = 1.0
+TRUSTED_SECONDS = 1.0
 _LAST_MAINTENANCE_SECONDS = 5.0
 
 
-class _Served:
+class _ServedTable:
+    """One open table, with the feed, appender and maintenance thread that serve it."""
+
     def __init__(self, table: Table, budget: BlockBudget) -> None:
         self.table, self.store = table, store_of(table)
         self.feed = Feed(self.store, budget)
@@ -42,7 +42,7 @@ class _Served:
 
     def maintain_if_ours(self) -> None:
         """If its thread cannot be started, the next look at the table or commit to it tries again."""
-        if self.maintenance is None and is_ours(self.store.snapshots.head):
+        if self.maintenance is None and maintenance_of(self.table).is_written_by_us:
             with logging_failure(f"Maintenance of {self.store.name} could not start"):
                 self.maintenance = maintenance_of(self.table).in_background()
 
@@ -65,19 +65,20 @@ class _Served:
                 await self.appender.close()
         await self.feed.close()
         if self.maintenance is not None:
-            self.maintenance.close(0)  # this stops it, even if there is no thread to wait in
-            with logging_failure(failure):
-                await off_loop(self.maintenance.close, _LAST_MAINTENANCE_SECONDS)
+            await asyncio.wrap_future(self.maintenance.close_in_thread(_LAST_MAINTENANCE_SECONDS))
 
 
 class ServedTables:
-    """`on_commit` is told a table's name, the rows that a commit stored, and the seconds that it took."""
+    """The open tables, of which the least recently used are closed.
+
+    `on_commit` is told a table's name, the rows that a commit stored, and the seconds that it took.
+    """
 
     def __init__(self, catalog: Catalog, *, max_open: int = MAX_OPEN_TABLES) -> None:
         self.catalog, self._max_open = catalog, max_open
         self.on_commit: Callable[[str, int, float], None] = lambda name, rows, seconds: None
-        self._open: OrderedDict[str, _Served] = OrderedDict()
-        self._opening = SharedCalls[_Served]()
+        self._open: OrderedDict[str, _ServedTable] = OrderedDict()
+        self._opening = SharedCalls[_ServedTable]()
         self._closing: set[asyncio.Task[None]] = set()
         self._budget = BlockBudget()
         self._appending = Counter[str]()  # how many hold each table's appender
@@ -163,21 +164,21 @@ class ServedTables:
             self._forget(name)
         await asyncio.gather(*self._closing)
 
-    async def _served(self, name: str, fresh: bool) -> _Served:
+    async def _served(self, name: str, fresh: bool) -> _ServedTable:
         name = _full_name(name)
         served = self._open.get(name)
         if fresh:
             return await self._opening.later_result(name, partial(self._check_or_open, name))
-        if served is None or time.monotonic() - served.checked_at > _TRUSTED_SECONDS:
+        if served is None or time.monotonic() - served.checked_at > TRUSTED_SECONDS:
             return await self._opening.result(name, partial(self._check_or_open, name))
         self._open.move_to_end(name)
         return served
 
-    async def _check_or_open(self, name: str) -> _Served:
+    async def _check_or_open(self, name: str) -> _ServedTable:
         served = self._open.get(name)
         if served is None or not await off_loop(served.is_current) or self._open.get(name) is not served:
             self._forget(name)
-            served = self._open[name] = _Served(await off_loop(self._opened, name), self._budget)
+            served = self._open[name] = _ServedTable(await off_loop(self._opened, name), self._budget)
         served.checked_at = time.monotonic()
         served.maintain_if_ours()
         self._open.move_to_end(name)
@@ -201,7 +202,7 @@ class ServedTables:
         store_of(table).snapshots.refresh()
         return table
 
-    def _committed(self, served: _Served, rows: int, seconds: float, errors: list[Exception]) -> None:
+    def _committed(self, served: _ServedTable, rows: int, seconds: float, errors: list[Exception]) -> None:
         if any(isinstance(error, MAY_BE_REPLACED) for error in errors):
             served.checked_at = float("-inf")
         if rows:
@@ -209,11 +210,6 @@ class ServedTables:
             self.on_commit(served.table.name, rows, seconds)
             if self._open.get(served.table.name) is served:
                 served.maintain_if_ours()
-
-
-def is_ours(head: Snapshot) -> bool:
-    """Our commits are not safe beside those of Paimon's own writers, so their tables are not maintained."""
-    return STATE_PROPERTY in head.properties
 
 
 def _full_name(name: str) -> str:

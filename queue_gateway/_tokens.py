@@ -7,13 +7,18 @@ from enum import IntEnum
 
 
 class Permission(IntEnum):
+    """What a client may do. Each includes those below it."""
+
     NONE = 0
     READ = 1
     WRITE = 2
 
 
 class Tokens:
-    """With no tokens at all, whoever is let in may write. Each protocol then lets in only the server's own user."""
+    """The tokens that a gateway accepts.
+
+    With none at all, whoever is let in may write. Each protocol then lets in only the server's own user.
+    """
 
     def __init__(self, read_write: Iterable[str] = (), read_only: Iterable[str] = ()) -> None:
         self._digests = [

@@ -1,4 +1,4 @@
-"""A gateway's life: its listeners over one set of tables, from starting to draining."""
+"""Running a gateway for `qtab serve`: its listeners over one set of tables, from starting to draining."""
 
 import asyncio
 import ssl
@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Protocol
 
 from queue_gateway._addresses import address_of, authority, is_loopback
-from queue_gateway._maintenance import keep_up
+from queue_gateway._maintenance import in_rounds, visit_every_table
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
 from queue_gateway.http import HttpServer, Limits
 from queue_tables import Catalog, InvalidArgumentError
 
+__all__ = ["GatewaySettings", "Limits", "Tokens", "serving", "tls_context"]
+
 
 @dataclass(frozen=True)
-class Settings:
+class GatewaySettings:
+    """The flags of `qtab serve`, parsed."""
+
     host: str
     port: int
     tokens: Tokens
@@ -29,7 +33,9 @@ class Settings:
     create_topics: bool
 
 
-class _Listener(Protocol):
+class _ProtocolServer(Protocol):
+    """The HTTP server or the Kafka server."""
+
     @property
     def port(self) -> int: ...
 
@@ -55,7 +61,7 @@ def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | 
 
 
 @asynccontextmanager
-async def serving(catalog: Catalog, settings: Settings) -> AsyncIterator[list[str]]:
+async def serving(catalog: Catalog, settings: GatewaySettings) -> AsyncIterator[list[str]]:
     """Gives what to tell the user. Leaving the block drains."""
     address = address_of(settings.host)
     if not is_loopback(address) and not settings.tokens.are_required:
@@ -64,20 +70,20 @@ async def serving(catalog: Catalog, settings: Settings) -> AsyncIterator[list[st
         )
     tables = ServedTables(catalog)
     listeners = _listeners(tables, address, settings)
-    started: list[_Listener] = []
-    upkeep = asyncio.create_task(keep_up(tables))
+    started: list[_ProtocolServer] = []
+    maintenance = asyncio.create_task(in_rounds(visit_every_table, tables))
     try:
         for listener in listeners:
             await _start(listener, address)
             started.append(listener)
         yield _announcement(catalog, address, [listener.port for listener in listeners], settings)
     finally:
-        upkeep.cancel()
+        maintenance.cancel()
         await asyncio.gather(*(listener.close() for listener in started))
         await tables.close()
 
 
-def _listeners(tables: ServedTables, address: str, settings: Settings) -> list[_Listener]:
+def _listeners(tables: ServedTables, address: str, settings: GatewaySettings) -> list[_ProtocolServer]:
     http = HttpServer(
         tables,
         host=address,
@@ -103,7 +109,7 @@ def _listeners(tables: ServedTables, address: str, settings: Settings) -> list[_
     return [http, kafka]
 
 
-async def _start(listener: _Listener, address: str) -> None:
+async def _start(listener: _ProtocolServer, address: str) -> None:
     try:
         await listener.start()
     except OSError as error:
@@ -112,7 +118,7 @@ async def _start(listener: _Listener, address: str) -> None:
         ) from None
 
 
-def _announcement(catalog: Catalog, address: str, ports: list[int], settings: Settings) -> list[str]:
+def _announcement(catalog: Catalog, address: str, ports: list[int], settings: GatewaySettings) -> list[str]:
     scheme = "https" if settings.ssl_context else "http"
     lines = [f"Kafka clients connect to {authority(address, port)}" for port in ports[1:]]
     if not is_loopback(address) and settings.ssl_context is None:

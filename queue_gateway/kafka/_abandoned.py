@@ -9,27 +9,24 @@ from contextlib import suppress
 
 from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
+from queue_gateway._maintenance import in_rounds
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_gateway
 from queue_tables import NotFoundError, Table
 from queue_tables.engine import GroupState, KafkaConsumerGroup, store_of
 
-_FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
-_BETWEEN_ROUNDS_SECONDS = 300.0
-_SILENCE_SECONDS = 2 * SESSION_SECONDS
+SILENCE_SECONDS = 2 * SESSION_SECONDS
 
 
 async def keep_deleting_abandoned_groups(tables: ServedTables) -> None:
-    await asyncio.sleep(_FIRST_ROUND_SECONDS)
-    while True:
-        with logging_failure("Abandoned Kafka groups could not be looked for"):
-            await _delete_abandoned_groups(tables)
-        await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
+    await in_rounds(_delete_abandoned_groups, tables)
 
 
 async def _delete_abandoned_groups(tables: ServedTables) -> None:
-    found, _ = await tables.for_each(_uncommitted_groups)  # maintenance reports unreadable tables
-    await asyncio.sleep(_SILENCE_SECONDS)
+    found: dict[str, list[tuple[KafkaConsumerGroup, GroupState]]] = {}
+    with logging_failure("Abandoned Kafka groups could not be looked for"):
+        found, _ = await tables.for_each(_uncommitted_groups)  # maintenance reports unreadable tables
+    await asyncio.sleep(SILENCE_SECONDS)
     for table, groups in found.items():
         for group, state in groups:
             with (
@@ -43,10 +40,10 @@ def _uncommitted_groups(table: Table) -> list[tuple[KafkaConsumerGroup, GroupSta
     return [
         (group, state)
         for group in KafkaConsumerGroup.all_in(store_of(table))
-        if (state := group.if_never_committed()) is not None and _is_only_kafkas(group, state)
+        if (state := group.if_never_committed()) is not None and _is_unused_by_python(group, state)
     ]
 
 
-def _is_only_kafkas(group: KafkaConsumerGroup, state: GroupState) -> bool:
+def _is_unused_by_python(group: KafkaConsumerGroup, state: GroupState) -> bool:
     """False if a Python consumer has the ID or had it last, as it counts on the rows being kept."""
     return all(map(is_gateway, state.members.values())) if state.members else not group.has_had_members(state)

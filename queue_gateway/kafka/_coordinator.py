@@ -8,7 +8,7 @@ from kio.schema.errors import ErrorCode
 
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
-from queue_gateway.kafka._group import Group, Member, State
+from queue_gateway.kafka._group import Group, KafkaMember, State
 from queue_gateway.kafka._group_lease import GroupLease
 from queue_gateway.kafka._names import consumer_id_name, table_name
 from queue_gateway.kafka._session import Session
@@ -54,7 +54,7 @@ class Coordinator:
         if not MIN_SESSION_MS <= session_ms <= MAX_SESSION_MS:
             raise RefusalError(ErrorCode.invalid_session_timeout)
         protocols = {protocol["name"]: protocol["metadata"] for protocol in request["protocols"]}
-        member = Member(
+        member = KafkaMember(
             session.client_id,
             session.client_host,
             request.get("group_instance_id"),

@@ -21,6 +21,8 @@ GATHERING_SECONDS = 1.0
 
 
 class State(Enum):
+    """The stage of a group's rebalance, under Kafka's names."""
+
     EMPTY = "Empty"
     JOINING = "PreparingRebalance"
     SYNCING = "CompletingRebalance"
@@ -28,7 +30,9 @@ class State(Enum):
 
 
 @dataclass
-class Member:
+class KafkaMember:
+    """One client in a group, as its last JoinGroup request described it."""
+
     client_id: str
     client_host: str
     instance_id: str | None
@@ -43,15 +47,17 @@ class Member:
 
 
 class Group:
+    """The members of one Kafka group, and the state of its rebalance."""
+
     def __init__(self) -> None:
         self.state, self.generation = State.EMPTY, 0
         self.protocol_type = self.protocol = self._leader = ""
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, KafkaMember] = {}
         self._loop = asyncio.get_running_loop()
-        self._patience: asyncio.TimerHandle | None = None
+        self._rebalance_timer: asyncio.TimerHandle | None = None
         self._is_gathering = False
 
-    async def join(self, member_id: str, protocol_type: str, member: Member) -> Message:
+    async def join(self, member_id: str, protocol_type: str, member: KafkaMember) -> Message:
         """Waits until the next generation has formed."""
         known = (
             self._member(member_id, member.instance_id) if member_id else self._instance(member.instance_id)
@@ -61,7 +67,7 @@ class Group:
         is_repeat = known is not None and known.id == member.id and known.protocols == member.protocols
         is_follower_of_stable = self.state is State.STABLE and member.id != self._leader
         if known is not None and is_repeat and (self.state is State.SYNCING or is_follower_of_stable):
-            self._touch(known)
+            self._restart_session(known)
             return self._generation_for(known)  # it missed the reply
         if known is not None:
             self._drop(known, ErrorCode.rebalance_in_progress if member_id else ErrorCode.fenced_instance_id)
@@ -70,7 +76,7 @@ class Group:
             self._is_gathering = True
             self._loop.call_later(GATHERING_SECONDS, self._end_gathering)
         self._begin_rebalance()
-        reply = self._hold(member)
+        reply = self._defer_reply(member)
         self._form_generation_if_all_joined()
         try:
             return await asyncio.shield(reply)
@@ -79,13 +85,13 @@ class Group:
                 self._remove(member)
             raise
 
-    async def sync(self, member: Member, assignments: dict[str, bytes]) -> Message:
+    async def sync(self, member: KafkaMember, assignments: dict[str, bytes]) -> Message:
         """Waits for the leader's assignments."""
         if self.state is State.JOINING:
             raise RefusalError(ErrorCode.rebalance_in_progress)
         if self.state is State.STABLE:
             return self._assignment_for(member)
-        reply = self._hold(member)
+        reply = self._defer_reply(member)
         if member.id == self._leader:
             self.state = State.STABLE
             self._wait_at_most(None)
@@ -94,12 +100,12 @@ class Group:
                 self._answer(one, self._assignment_for(one))
         return await asyncio.shield(reply)
 
-    def heard_from(self, member_id: str, instance_id: str | None, generation: int) -> Member:
+    def heard_from(self, member_id: str, instance_id: str | None, generation: int) -> KafkaMember:
         """The member, if it belongs to the current generation. Its session starts anew."""
         member = self._member(member_id, instance_id)
         if generation != self.generation:
             raise RefusalError(ErrorCode.illegal_generation)
-        self._touch(member)
+        self._restart_session(member)
         return member
 
     def leave(self, member_id: str, instance_id: str | None) -> None:
@@ -113,19 +119,19 @@ class Group:
         self._begin_rebalance()
         self._form_generation_if_all_joined()
 
-    def _member(self, member_id: str, instance_id: str | None) -> Member:
-        if (holder := self._instance(instance_id)) is not None and holder.id != member_id:
+    def _member(self, member_id: str, instance_id: str | None) -> KafkaMember:
+        if (known := self._instance(instance_id)) is not None and known.id != member_id:
             raise RefusalError(ErrorCode.fenced_instance_id)
         if member_id not in self.members:
             raise RefusalError(ErrorCode.unknown_member_id)
         return self.members[member_id]
 
-    def _instance(self, instance_id: str | None) -> Member | None:
+    def _instance(self, instance_id: str | None) -> KafkaMember | None:
         if instance_id is None:
             return None
         return next((one for one in self.members.values() if one.instance_id == instance_id), None)
 
-    def _check_fits(self, protocol_type: str, member: Member, replaced: Member | None) -> None:
+    def _check_fits(self, protocol_type: str, member: KafkaMember, replaced: KafkaMember | None) -> None:
         others = [one for one in self.members.values() if one is not replaced]
         shared = set(member.protocols).intersection(*(one.protocols for one in others))
         if not protocol_type or not shared or (others and protocol_type != self.protocol_type):
@@ -163,7 +169,7 @@ class Group:
         for member in members:
             self._answer(member, self._generation_for(member))
 
-    def _generation_for(self, member: Member) -> Message:
+    def _generation_for(self, member: KafkaMember) -> Message:
         listed = self.members.values() if member.id == self._leader else ()
         return {
             "generation_id": self.generation,
@@ -181,7 +187,7 @@ class Group:
             ],
         }
 
-    def _assignment_for(self, member: Member) -> Message:
+    def _assignment_for(self, member: KafkaMember) -> Message:
         return {
             "assignment": member.assignment,
             "protocol_type": self.protocol_type,
@@ -192,38 +198,40 @@ class Group:
         return max((member.rebalance_seconds for member in self.members.values()), default=0.0)
 
     def _wait_at_most(self, seconds: float | None) -> None:
-        if self._patience is not None:
-            self._patience.cancel()
-        self._patience = None if seconds is None else self._loop.call_later(seconds, self._remove_latecomers)
+        if self._rebalance_timer is not None:
+            self._rebalance_timer.cancel()
+        self._rebalance_timer = (
+            None if seconds is None else self._loop.call_later(seconds, self._remove_latecomers)
+        )
 
     def _remove_latecomers(self) -> None:
         self._remove(*(member for member in self.members.values() if member.reply is None))
 
-    def _remove(self, *members: Member) -> None:
+    def _remove(self, *members: KafkaMember) -> None:
         if present := [member for member in members if self.members.get(member.id) is member]:
             for member in present:
                 self._drop(member, ErrorCode.unknown_member_id)
             self._begin_rebalance()
             self._form_generation_if_all_joined()
 
-    def _drop(self, member: Member, code: ErrorCode) -> None:
+    def _drop(self, member: KafkaMember, code: ErrorCode) -> None:
         del self.members[member.id]
         self._answer(member, {"error_code": code})
-        self._touch(member)
+        self._restart_session(member)
 
-    def _hold(self, member: Member) -> asyncio.Future[Message]:
+    def _defer_reply(self, member: KafkaMember) -> asyncio.Future[Message]:
         self._answer(member, {"error_code": ErrorCode.rebalance_in_progress})
         member.reply = self._loop.create_future()
-        self._touch(member)
+        self._restart_session(member)
         return member.reply
 
-    def _answer(self, member: Member, response: Message) -> None:
+    def _answer(self, member: KafkaMember, response: Message) -> None:
         if member.reply is not None:
             member.reply.set_result(response)
             member.reply = None
-            self._touch(member)
+            self._restart_session(member)
 
-    def _touch(self, member: Member) -> None:
+    def _restart_session(self, member: KafkaMember) -> None:
         """A session does not run out while its member waits for us."""
         if member.expiry is not None:
             member.expiry.cancel()

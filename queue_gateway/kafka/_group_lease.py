@@ -29,7 +29,7 @@ from queue_tables.engine import (
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
 _TICK_SECONDS, _TICK_WHILE_WAITING_SECONDS = 0.5, 0.05
-_WAIT_SECONDS = 3.0  # in one request
+WAIT_SECONDS = 3.0  # in one request
 _KEPT_FOR_RETRY_SECONDS = 10.0
 
 
@@ -71,7 +71,7 @@ class GroupLease:
     async def wait_until_held(self) -> None:
         self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
         with suppress(TimeoutError):
-            async with asyncio.timeout(_WAIT_SECONDS):
+            async with asyncio.timeout(WAIT_SECONDS):
                 await self._decided.wait()
         self.check_is_held()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from queue_gateway import serving as _serving
+from queue_gateway import serving
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.http import Limits, _console
 from queue_gateway.http._app import ROUTES
@@ -127,8 +127,8 @@ async def test_the_console_needs_no_token_can_be_linked_to_and_loads_only_its_ow
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0"])
 async def test_an_address_that_others_can_reach_needs_a_token(catalog, monkeypatch, host):
-    monkeypatch.setattr(_serving, "_listeners", lambda *_: pytest.fail("It would have listened."))
-    settings = _serving.Settings(host, 0, Tokens(), None, (), Limits(), None, None, True)
+    monkeypatch.setattr(serving, "HttpServer", lambda *_, **__: pytest.fail("It would have listened."))
+    settings = serving.GatewaySettings(host, 0, Tokens(), None, (), Limits(), None, None, True)
 
     with pytest.raises(InvalidArgumentError, match="needs a token"):
-        await _serving.serving(catalog, settings).__aenter__()
+        await serving.serving(catalog, settings).__aenter__()

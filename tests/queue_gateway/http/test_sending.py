@@ -296,7 +296,7 @@ async def test_a_record_sent_after_a_schema_change_is_read_under_it(
         body = arrow_stream(pa.Table.from_pylist([record])) if is_arrow else json.dumps(record)
         return await api.post_bytes(body, ARROW if is_arrow else JSON)
 
-    monkeypatch.setattr(_tables, "_TRUSTED_SECONDS", 600)
+    monkeypatch.setattr(_tables, "TRUSTED_SECONDS", 600)
     table = catalog.create_table(
         "orders", {"id": int, "price": int, "weight": "FLOAT"}, primary_key=primary_key
     )

@@ -4,7 +4,6 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
-from queue_gateway import _maintenance as _upkeep
 from queue_gateway._feed import BlockBudget, Feed
 from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
@@ -91,7 +90,7 @@ async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(cat
         assert (second, stored_ids(orders), list(tables.open_names)) == (first, [1, 2], others[1:])
 
 
-async def test_a_table_that_is_created_while_upkeep_lists_the_others_keeps_its_appender(
+async def test_a_table_that_is_created_while_maintenance_lists_the_others_keeps_its_appender(
     catalog, orders, monkeypatch
 ):
     async with served_tables(catalog) as tables, tables.appender("orders") as first:
@@ -118,9 +117,9 @@ async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(order
     await feed.close()
 
 
-async def test_upkeep_goes_on_after_any_failure(catalog, monkeypatch, caplog):
+async def test_maintenance_goes_on_after_any_failure(catalog, monkeypatch, caplog):
     names, visited = [catalog.create_table(name, {"id": int}).name for name in "ab"], []
-    monkeypatch.setattr(_upkeep, "_maintain", lambda _, name: visited.append(name) or lack_threads())
+    monkeypatch.setattr(catalog, "table", lambda name: visited.append(name) or lack_threads())
     async with served_tables(catalog) as tables:
         await visit_every_table(tables)
         monkeypatch.setattr(catalog, "tables", lack_threads)
@@ -129,14 +128,29 @@ async def test_upkeep_goes_on_after_any_failure(catalog, monkeypatch, caplog):
     assert (visited, [record.levelname for record in caplog.records]) == (names, ["ERROR"] * 3)
 
 
-async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(api, orders, monkeypatch):
+@pytest.fixture
+def maintenance_threads(monkeypatch):
+    """Those that have been started."""
+    started, in_background = [], Maintenance.in_background
+
+    def noted(maintenance):
+        started.append(in_background(maintenance))
+        return started[-1]
+
+    monkeypatch.setattr(Maintenance, "in_background", noted)
+    return started
+
+
+async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(
+    api, orders, monkeypatch, maintenance_threads
+):
     with monkeypatch.context() as patch:
         patch.setattr(Maintenance, "in_background", lack_threads)
         assert (await api.post(RECORDS, rows(1))).status == (await api.get(RECORDS)).status == 200
 
     await api.get(RECORDS)
 
-    assert api.tables._open["default.orders"].maintenance is not None
+    assert len(maintenance_threads) == 1
 
 
 async def test_a_table_that_another_process_replaces_is_opened_again(api, catalog, orders):
@@ -151,11 +165,13 @@ async def test_a_table_that_another_process_replaces_is_opened_again(api, catalo
         await api.tables.table("orders", fresh=True)
 
 
-async def test_a_table_that_paimon_writes_is_read_but_not_maintained(api, catalog, pypaimon):
+async def test_a_table_that_paimon_writes_is_read_but_not_maintained(
+    api, catalog, pypaimon, maintenance_threads
+):
     pypaimon.write(f"{catalog.location}/default.db/orders", pa.table({"id": [1]}))
 
     assert (await api.get(ORDERS))["rows"] == 1
-    assert api.tables._open["default.orders"].maintenance is None
+    assert maintenance_threads == []
 
 
 async def test_a_served_table_is_merged_in_the_background(api, orders):

@@ -6,9 +6,10 @@ from unittest.mock import Mock
 import pytest
 
 from consumers import Consumer
+from queue_gateway import _maintenance
 from queue_gateway.kafka import _abandoned, _group_lease
 from queue_gateway.kafka._apis import Api
-from queue_tables import StorageError
+from queue_tables import AccessDeniedError, StorageError
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.engine import KafkaConsumerGroup
@@ -29,8 +30,8 @@ def beat(wire, member):
 
 
 def sweep_at_once(serve, monkeypatch):
-    monkeypatch.setattr(_abandoned, "_FIRST_ROUND_SECONDS", 0)
-    monkeypatch.setattr(_abandoned, "_SILENCE_SECONDS", 0)
+    monkeypatch.setattr(_maintenance, "FIRST_ROUND_SECONDS", 0)
+    monkeypatch.setattr(_abandoned, "SILENCE_SECONDS", 0)
     serve()
 
 
@@ -51,12 +52,14 @@ def test_only_a_group_that_never_committed_is_deleted_after_its_gateway_dies(
     for name in ("unused", "adopted"):
         wire.become_sole_member(name, "t")
     with monkeypatch.context() as patch:
-        patch.setattr(_group_lease.GroupLease, "_leave", lambda _: None)
+        patch.setattr(
+            KafkaConsumerGroup, "if_never_committed", Mock(side_effect=StorageError("The gateway is gone."))
+        )
         doomed.close()
     asyncio.run(use_from_python())
     member = (wire := connect(serve())).become_sole_member("alive", "t")
-    monkeypatch.setattr(_abandoned, "_FIRST_ROUND_SECONDS", 0)
-    monkeypatch.setattr(_abandoned, "_SILENCE_SECONDS", 3)
+    monkeypatch.setattr(_maintenance, "FIRST_ROUND_SECONDS", 0)
+    monkeypatch.setattr(_abandoned, "SILENCE_SECONDS", 3)
     assert "unused" in names()
 
     sweeper = serve()
@@ -104,9 +107,15 @@ def test_a_group_whose_gateway_dies_while_releasing_its_id_is_deleted(serve, con
 def test_notes_that_a_dead_gateway_left_do_not_fit_an_id_that_another_client_creates(
     wire, topic, monkeypatch
 ):
+    def create_only_notes(path, *arguments):
+        if path.startswith("queue/consumers/"):
+            raise AccessDeniedError("The gateway is gone.")
+        return create(path, *arguments)
+
     store = store_of(topic)
+    create = store.storage.create
     with monkeypatch.context() as patch:
-        patch.setattr(ConsumerId, "_anchored", Mock(side_effect=StorageError("The gateway is gone.")))
+        patch.setattr(store.storage, "create", create_only_notes)
         with pytest.raises(StorageError):
             KafkaConsumerGroup(store, "g").create_if_missing()
     assert ([group.name for group in KafkaConsumerGroup.all_in(store)], len(topic.consumers())) == (["g"], 0)

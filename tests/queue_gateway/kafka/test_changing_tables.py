@@ -45,7 +45,7 @@ def test_a_topic_with_a_column_of_its_own_is_still_written_and_read(gateway, top
 
 
 def test_a_record_sent_after_a_schema_change_is_read_under_it(wire, catalog, monkeypatch):
-    monkeypatch.setattr(_tables, "_TRUSTED_SECONDS", 600)
+    monkeypatch.setattr(_tables, "TRUSTED_SECONDS", 600)
     catalog.create_table("t", {"price": int, "weight": "FLOAT"})
     wire.produce("t", batch([b"{}"]))
     table = catalog.table("t")
@@ -65,7 +65,7 @@ def test_a_record_sent_after_a_schema_change_is_read_under_it(wire, catalog, mon
 
 
 def test_a_record_for_a_partition_that_has_just_been_closed_goes_by_its_key(wire, topic, monkeypatch):
-    monkeypatch.setattr(_tables, "_TRUSTED_SECONDS", 600)
+    monkeypatch.setattr(_tables, "TRUSTED_SECONDS", 600)
     wire.produce("t", batch([b"0"]))
     topic.rescale(1)
 

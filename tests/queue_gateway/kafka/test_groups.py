@@ -210,7 +210,7 @@ async def test_a_python_consumer_stands_by_while_a_group_has_members_and_then_go
 
 
 async def test_a_group_waits_for_a_python_consumer_that_has_fixed_its_buckets(wire, topic, monkeypatch):
-    monkeypatch.setattr(_group_lease, "_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(_group_lease, "WAIT_SECONDS", 0.2)
     async with Consumer(topic, "g", buckets=[1]) as consumer:
         assert (
             wire.ask(Api.JOIN_GROUP, **joining("g", "t")).error_code == ErrorCode.coordinator_load_in_progress
@@ -237,7 +237,7 @@ def test_a_second_gateway_serves_a_group_only_once_the_first_has_let_it_go(
     first, second = connect(serve()), connect(serve())
     member = first.become_sole_member("g", "t")
     first.commit("t", 3, **member)
-    monkeypatch.setattr(_group_lease, "_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(_group_lease, "WAIT_SECONDS", 0.2)
 
     assert (
         second.ask(Api.JOIN_GROUP, **joining("g", "t")).error_code == ErrorCode.coordinator_load_in_progress

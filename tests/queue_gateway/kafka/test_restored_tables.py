@@ -95,8 +95,8 @@ def test_a_client_that_chose_its_partitions_commits_no_offset_of_another_history
 
 
 def test_a_producer_is_told_to_try_again_just_after_a_restore(wire, catalog, topic, tmp_path, monkeypatch):
-    monkeypatch.setattr("queue_gateway._tables._TRUSTED_SECONDS", 3600)
-    monkeypatch.setattr("queue_gateway._tables._Served.maintain_if_ours", lambda _: None)
+    monkeypatch.setattr("queue_gateway._tables.TRUSTED_SECONDS", 3600)
+    monkeypatch.setattr("queue_tables.engine.Maintenance.is_written_by_us", False)
     restore = backed_up(topic, tmp_path)
     wire.produce("t", batch([b"2"]))
 
