@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.state import ProducerMark, QueueState
+from queue_tables.core.metadata.state import ProducerState, QueueState
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.engine import TableStore
 
@@ -70,7 +70,7 @@ class Receipts:
         kept = _still_kept(files)
         self.has_garbage |= len(kept) < len(files)
         marker = {"version": _VERSION, "recent": recent, "files": [list(file) for file in kept]}
-        draft.editor.put("producers", PRODUCER_ID, ProducerMark("", draft.id, 0, marker))
+        draft.editor.put("producers", PRODUCER_ID, ProducerState("", draft.id, 0, marker))
 
     def delete_garbage(self) -> None:
         self.has_garbage = False

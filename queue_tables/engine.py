@@ -18,6 +18,17 @@ from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.maintenance.merging import MergeTask, MergeTaskResult
 
 # isort: split
+# Writing: `TableWriter`, and the values that it takes and gives.
+from queue_tables.core.metadata.state import ProducerState
+from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
+from queue_tables.core.write.placement import Placement
+from queue_tables.core.write.routing import ANY_BUCKET, Integers
+from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to
+from queue_tables.keyed.aggregate_errors import rows_concerned
+from queue_tables.writer.planning import Overwrite, SchemaChangedError, Written
+from queue_tables.writer.table_writer import TableWriter
+
+# isort: split
 # Helpers that touch no table: argument checks, Arrow and JSON conversion, clocks and threads.
 from queue_tables.arguments import (
     check_choice,

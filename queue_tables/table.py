@@ -12,15 +12,12 @@ import pyarrow.compute as pc
 from queue_tables.arguments import check_flags, check_type, checked_integer, checked_seconds
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, commit
-from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.groups.consumer_group import ConsumerGroup
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Start, checked_start
-from queue_tables.core.write.writer import Writer
 from queue_tables.errors import (
     AggregateError,
     InvalidArgumentError,
-    InvalidRecordError,
     NotFoundError,
     StorageError,
     UnsupportedFeatureError,
@@ -31,7 +28,7 @@ from queue_tables.keyed.deletions import Deletions
 from queue_tables.keyed.getter import Getter
 from queue_tables.kinds import open_store
 from queue_tables.maintenance.maintainer import Maintenance, MaintenanceReport
-from queue_tables.maintenance.removal import drop_partitions, remove_rows, roll_back
+from queue_tables.maintenance.removal import drop_partitions, roll_back
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
 from queue_tables.query.as_of import AsOf, Point
@@ -39,9 +36,10 @@ from queue_tables.query.increments import read_changes
 from queue_tables.query.reads import Read
 from queue_tables.query.table_info import TableInfo
 from queue_tables.schema import alterations
-from queue_tables.schema.adapting import Adapter
 from queue_tables.storage import Storage
 from queue_tables.times import to_datetime, to_ms
+from queue_tables.writer.planning import Overwrite
+from queue_tables.writer.table_writer import TableWriter
 
 _LONGEST_LIFETIME = timedelta(days=365_250)
 
@@ -54,7 +52,7 @@ class Table(TableInfo):
     def __init__(self, store: TableStore) -> None:
         self._store = store
         self._maintenance = Maintenance(store)
-        self._writer: Writer | None = None
+        self._writers: dict[bool, TableWriter] = {}  # by whether it adds columns
         self._getter: Getter | None = None
 
     def __repr__(self) -> str:
@@ -86,28 +84,21 @@ class Table(TableInfo):
             raise InvalidArgumentError(
                 "`partition` says what to overwrite. Pass `overwrite=True`, or leave it out."
             )
-        scope = None if partition is None else store.definition.partition_test(partition)
-        writer = self._writer = self._writer or Writer(store)
+        if partition is not None:
+            store.definition.partition_test(partition)  # refuses a bad one before any row is read
+        if (writer := self._writers.get(add_columns)) is None:
+            writer = self._writers[add_columns] = TableWriter(store, adds_columns=add_columns)
         try:
-            stager, pieces = Adapter(writer, keeps_names=False, adds_columns=add_columns).conform(data, kind)
+            stager, pieces = writer.check(data, kind)
         except StorageError as error:  # from the look for a newer schema
             raise CommitDeadline(store).abandon(error) from error
-        staged = stager.stage(pieces, None if bucket is None else stager.router.checked_bucket(bucket))
-        if not staged.row_count and not overwrite:
+        staged = stager.stage(pieces, None if bucket is None else stager.check_bucket(bucket))
+        if overwrite:
+            committed = writer.overwrite(staged, Overwrite(partition, force=force), is_last=True)
+        elif staged.row_count:
+            committed = writer.append(staged, is_last=True)
+        else:
             return None
-        deadline = CommitDeadline(store)
-
-        def replace_rows(draft: Draft) -> None:
-            if scope is not None and not all(map(scope, staged.buckets)):
-                raise InvalidRecordError(
-                    None, f"lies outside the partition {partition} that is being overwritten."
-                )
-            remove_rows(store, draft, rewrites, scope, force=force)
-
-        with Rewrites(store, deadline) as rewrites:
-            committed = writer.commit(
-                staged, deadline, prepare=replace_rows if overwrite else None, is_last=True
-            )
         self._maintenance.after_write()
         return committed.snapshot_id
 

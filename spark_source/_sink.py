@@ -22,8 +22,8 @@ from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
 from queue_tables.engine import BucketId, maintenance_of
 from queue_tables.format.manifest import DataFile
-from queue_tables.keyed.ahead import by_target, needs_whole_buckets, number_ahead
-from queue_tables.keyed.staging import Attempt, KeyedStager
+from queue_tables.keyed.ahead import Attempt, by_target, needs_whole_buckets, number_ahead
+from queue_tables.keyed.staging import KeyedStager
 from queue_tables.maintenance.removal import remove_rows
 from spark_source._batch_ids import MicroBatch
 from spark_source._columns import ColumnMap

@@ -4,16 +4,24 @@ Invariant: work done ahead is used only on the terms on which a commit reuses it
 another writer has overtaken it, the commit numbers that bucket again from the staged files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.numbering import Base, number_records
+from queue_tables.keyed.numbering import Base, Numbered, number_records
 from queue_tables.keyed.record_reader import RecordReader
-from queue_tables.keyed.staging import Attempt
 
 _NUMBERS_PER_PLACE = 2**26  # a place with more records in one bucket is numbered again by the commit
+
+
+class Attempt(NamedTuple):
+    """A bucket's numbered files, and the sequence numbers of the parent that they were made for."""
+
+    target: BucketId
+    parent_sequences: Mapping[BucketId, int]
+    numbered: Numbered
 
 
 def needs_whole_buckets(store: TableStore) -> bool:

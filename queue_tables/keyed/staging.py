@@ -6,8 +6,10 @@ against its parent, and deletes the temporary files when it is over.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +19,13 @@ from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.datafiles.early_writes import early_writes
 from queue_tables.core.metadata.state import KeyedBucket
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Integers, Share
 from queue_tables.core.write.staging import Placement, Placing, Staged, Stager
 from queue_tables.errors import CommitFailedError, CommitUnknownError, QueueTablesError, StorageError
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.ahead import Attempt, needs_whole_buckets, number_ahead
 from queue_tables.keyed.caches import codec_of
 from queue_tables.keyed.compaction import CrowdedError, free_level, make_room
 from queue_tables.keyed.hash_index import hashes_of
@@ -39,21 +43,32 @@ _HEADROOM_PER_ROW = 1024
 _LARGE_COMMIT_ROWS = 10_000
 
 
-class Attempt(NamedTuple):
-    """A bucket's numbered files, and the sequence numbers of the parent that they were made for."""
-
-    target: BucketId
-    parent_sequences: Mapping[BucketId, int]
-    numbered: Numbered
-
-
 class KeyedStager(Stager):
     def __init__(self, store: TableStore, ahead: Sequence[Attempt] = ()) -> None:
         """`ahead` is for one commit. It is oldest first, and covers all of a bucket's staged files or none."""
         super().__init__(store)
         self._keyed, self._intake, self._ahead = store, Intake(store), ahead
 
-    def check_record(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
+    @property
+    def numbers_ahead(self) -> Literal["task", "bucket"]:
+        return "bucket" if needs_whole_buckets(self._keyed) else "task"
+
+    def number_ahead(self, staged: Staged, place: int = 0) -> Staged:
+        store = self._keyed
+        numbered = [
+            surviving_expiry(store, partial(number_ahead, store, part.files, place))
+            for part in staged.by_bucket()
+        ]
+        return replace(staged, numbered=numbered)
+
+    def discard(self, staged: Staged) -> None:
+        super().discard(staged)
+        if staged.numbered:
+            self._keyed.storage.discard(
+                [path for one in staged.numbered for path in one.numbered.paths(self._keyed)]
+            )
+
+    def _check_values(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
         return self._intake.check_record(record, kind)
 
     def to_arrow(self, values: list[Any]) -> pa.Table:
@@ -95,7 +110,7 @@ class KeyedStager(Stager):
 
     def placing(self, staged: Staged, deadline: CommitDeadline) -> Placing:
         placing = KeyedPlacing(self, self._keyed, staged, deadline)
-        placing.adopt(self._ahead)
+        placing.adopt(self._ahead or staged.numbered)
         return placing
 
     def placements(self, staged: Staged, starts: Sequence[int]) -> list[Placement]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from queue_tables.core.commit.draft import Draft
-from queue_tables.core.metadata.state import ProducerMark, QueueState
+from queue_tables.core.metadata.state import ProducerState, QueueState
 
 ALL_PARTITIONS = "*"
 
@@ -68,13 +68,13 @@ def restore_receipts(draft: Draft, then: QueueState) -> None:
                 "size": 0,
                 "sha256": "",
             }
-            mark = mark or ProducerMark("", draft.id, 0, no_file)
+            mark = mark or ProducerState("", draft.id, 0, no_file)
             mark = mark._replace(marker={**mark.marker, "inferred": inferred})
         if mark != now.get(name):
             draft.editor.put("producers", name, mark)
 
 
-def _receipts(state: QueueState) -> dict[str, ProducerMark]:
+def _receipts(state: QueueState) -> dict[str, ProducerState]:
     return {
         name: mark
         for name, mark in state.producers.items()

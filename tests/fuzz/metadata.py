@@ -4,7 +4,7 @@ import json
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.state import OffsetRange, ProducerMark, QueueState, StateEditor
+from queue_tables.core.metadata.state import OffsetRange, ProducerState, QueueState, StateEditor
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.schema import TableSchema
@@ -43,7 +43,7 @@ def _state(random):
     editor = StateEditor(QueueState(late_rows=2))
     editor.put("offsets", BucketId(EMPTY_ROW, 0), OffsetRange(1, 9))
     editor.put("gaps", BucketId(EMPTY_ROW, 0), (OffsetRange(2, 4),))
-    editor.put("producers", "loader", ProducerMark("owner", 3, 9, {"line": 9}))
+    editor.put("producers", "loader", ProducerState("owner", 3, 9, {"line": 9}))
     data = editor.finish(Runtime(), {})[1].encode()
     if random.random() < 0.3:
         data = damaged_file(random, data)

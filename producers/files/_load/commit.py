@@ -14,7 +14,7 @@ from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, 
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.commit.rewrites import Rewrites
-from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.write.writer import Writer
 from queue_tables.engine import maintenance_of, store_of
 from queue_tables.maintenance.removal import remove_rows
@@ -63,7 +63,7 @@ class Entry:
         named = {one.id: one for one in receipts if one.id}
         for receipt in named.values():  # a marker needs its file's hashes, which must not hold up the commit
             receipt.marker(receipt.mark.marker if receipt.mark else {})
-        marks: dict[str, ProducerMark] = {}
+        marks: dict[str, ProducerState] = {}
 
         def record(draft: Draft) -> None:
             if scope is not None and not all(map(scope, staged.buckets)):
@@ -84,7 +84,7 @@ class Entry:
             for name, receipt in named.items():
                 replaced = draft.state.producers.get(name)
                 marker = receipt.marker(replaced.marker if replaced else {})
-                marks[name] = ProducerMark("", draft.id, marker["rows"], marker)
+                marks[name] = ProducerState("", draft.id, marker["rows"], marker)
                 draft.editor.put("producers", name, marks[name])
 
         self.has_begun_commit = True

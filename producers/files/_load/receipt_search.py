@@ -22,7 +22,7 @@ from producers.files._load.rotation import (
 )
 from producers.files._load.versions import FILE_PREFIX, FileVersion, path_in, text_in
 from queue_tables import Table
-from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.core.metadata.state import ProducerState
 from queue_tables.engine import cached_property, store_of
 from queue_tables.maintenance.load_receipts import ALL_PARTITIONS
 
@@ -49,7 +49,7 @@ class _Name(NamedTuple):
 class Receipts:
     """Those among a table's producers."""
 
-    def __init__(self, marks: Mapping[str, ProducerMark]) -> None:
+    def __init__(self, marks: Mapping[str, ProducerState]) -> None:
         self._marks = marks
         self.rotated_files = RotatedFiles()
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from producers.files._load.versions import FileVersion
 from producers.parsing.errors import Lines
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.core.metadata.state import ProducerState
 from queue_tables.maintenance.load_receipts import ALL_PARTITIONS, last_place, listed_partitions
 
 Marker = Mapping[str, Any]
@@ -38,7 +38,7 @@ class Receipt:
 
     id: str | None
     file: FileVersion | None = None
-    mark: ProducerMark | None = None  # as the table has it
+    mark: ProducerState | None = None  # as the table has it
     earlier: Marker = field(default_factory=dict)  # the marker, if it is about this same input
     earlier_id: str | None = None  # under which that was found
     found: Marker = field(default_factory=dict)  # the same, even if all its rows have been removed
@@ -171,7 +171,7 @@ def _of_the_file(marker: Marker) -> Marker:
     return {key: value for key, value in marker.items() if key not in _OF_THE_PATH}
 
 
-def checked_marker(name: str, mark: ProducerMark) -> Marker:
+def checked_marker(name: str, mark: ProducerState) -> Marker:
     if mark.owner or not isinstance(mark.marker, dict) or "version" not in mark.marker:
         raise InvalidArgumentError(
             f"The producer ID {name!r} belongs to another kind of producer. Choose another."

@@ -49,6 +49,7 @@ class Draft:
         self.index_files: Sequence[IndexFile] | None = None  # None keeps the parent's
         self.definition = store.schemas.definition  # a view of the log may have an older one
         self.next_schema: TableSchema | None = None
+        self.files: dict[str, bytes] = {}  # by path: other files that only this commit names
         self._entries: list[ManifestEntry] = []
         self._changelog: list[ManifestEntry] = []
         store.require_offsets(self.state)
@@ -155,7 +156,7 @@ class Draft:
         self._forget_old_writers()
         self.editor.put("writers", writer, WriterMark(sequence, self.id, self._now_ms))
         watermark = self._settle_watermark()
-        metadata: dict[str, bytes] = {}
+        metadata = dict(self.files)
         state, state_text = self.editor.finish(store.runtime, metadata)
         base = store.manifests.merged(store.manifests.of(parent), definition, metadata)
         delta = store.manifests.new_manifests(self._entries, definition, metadata)

@@ -30,7 +30,8 @@ class Rewrites:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is None or (isinstance(error, Exception) and not isinstance(error, CommitUnknownError)):
+        has_failed = isinstance(error, Exception) and not isinstance(error, CommitUnknownError)
+        if self._paths and (error is None or has_failed):
             kept = set() if error else self._in_use | self._always_in_use
             self._store.storage.discard(
                 [path for key in self._paths if key not in kept for path in self._paths[key]]

@@ -40,7 +40,7 @@ class WriterMark(NamedTuple):
     time_ms: int
 
 
-class ProducerMark(NamedTuple):
+class ProducerState(NamedTuple):
     """A named producer: the instance that may write under the name, and what it last committed."""
 
     owner: str
@@ -84,7 +84,7 @@ _SECTIONS: dict[str, Any] = {
     "gaps": lambda *gaps: tuple(OffsetRange(*gap) for gap in gaps),
     "keyed": KeyedBucket,
     "writers": WriterMark,
-    "producers": ProducerMark,
+    "producers": ProducerState,
     "watermarks": WatermarkSource,
     "watermark_resets": WatermarkReset,
     "clock_steps": ClockStep,
@@ -102,7 +102,7 @@ class QueueState(NamedTuple):
     gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = {}  # left by rollbacks
     keyed: Mapping[BucketId, KeyedBucket] = {}
     writers: Mapping[str, WriterMark] = {}
-    producers: Mapping[str, ProducerMark] = {}
+    producers: Mapping[str, ProducerState] = {}
     watermarks: Mapping[str, WatermarkSource] = {}
     watermark_resets: Mapping[int, WatermarkReset] = {}  # by snapshot id
     clock_steps: Mapping[int, ClockStep] = {}  # by snapshot id

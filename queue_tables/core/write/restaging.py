@@ -23,12 +23,9 @@ from queue_tables.format.schema import TableSchema
 
 def needs_restaging(store: TableStore, staged: Staged, definition: Definition) -> bool:
     """An append table's files are read by column id, so most changes leave them good."""
-    schema_ids = {file.schema_id for file in staged.files} | {
-        last.schema_id for last in [staged.last] if last
-    }
     return any(
         definition.is_keyed or not _reads_the_same(store.schemas.get(schema_id), definition.schema)
-        for schema_id in schema_ids - {definition.schema.id}
+        for schema_id in staged.schema_ids - {definition.schema.id}
     )
 
 

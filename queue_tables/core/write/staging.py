@@ -1,10 +1,10 @@
 """Turning rows into data files that wait for a commit to give them offsets."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +17,14 @@ from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest
+from queue_tables.core.write import placement
 from queue_tables.core.write.routing import Integers, Router, Share, in_few_chunks, rows_of
 from queue_tables.core.write.spool import Spool
-from queue_tables.errors import InvalidRecordError, QueueTablesError, UnsupportedFeatureError
+from queue_tables.errors import InvalidRecordError, QueueTablesError, StorageError, UnsupportedFeatureError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.rows import conform
 from queue_tables.rows.buffers import numbers_of
-from queue_tables.runtime import CPU_WIDTH
+from queue_tables.runtime import CPU_WIDTH, Deadline
 
 _HELD_BYTES = 128 * 2**20
 _SPOOL_ABOVE_BYTES = 16 * 2**20
@@ -59,6 +60,31 @@ class Staged:
     held_rows: int = 0
     hashes: Any = None  # with dynamic buckets, of the rows last added
     indexes: dict[bytes, Any] = field(default_factory=dict)  # and where the commit put them, by partition
+    numbered: list[Any] = field(default_factory=list)  # by `number_ahead`, oldest first
+
+    @classmethod
+    def join(cls, parts: Sequence["Staged"]) -> "Staged":
+        """Parts that were written out, one after the other."""
+        return cls(
+            files=[file for part in parts for file in part.files],
+            max_event_ms=highest(*(part.max_event_ms for part in parts)),
+            late_rows=sum(part.late_rows for part in parts),
+            numbered=[one for part in parts for one in part.numbered],
+        )
+
+    def by_bucket(self) -> list["Staged"]:
+        """Written-out rows in parts that can be numbered ahead apart, and then joined again."""
+        files: dict[BucketId, list[DataFile]] = {}
+        for file in self.files:
+            files.setdefault(file.bucket_id, []).append(file)
+        return [
+            Staged(mine, max_event_ms=self.max_event_ms, late_rows=0 if index else self.late_rows)
+            for index, mine in enumerate(files.values())
+        ]
+
+    @property
+    def schema_ids(self) -> set[int]:
+        return {file.schema_id for file in self.files} | ({self.last.schema_id} if self.last else set())
 
     @property
     def row_count(self) -> int:
@@ -97,6 +123,20 @@ class Placing:
     def place(self, draft: Draft) -> list[int]:
         return draft.append(self._staged.files)
 
+    def placement(self, ends: Mapping[BucketId, int]) -> placement.Placement:
+        ends, starts = dict(ends), []
+        for file in self._staged.files:
+            starts.append(ends[file.bucket_id])
+            ends[file.bucket_id] += file.row_count
+        parts = self._stager.placements(self._staged, starts[len(starts) - len(self._staged.shares) :])
+        shares = [Share(part.bucket_id, part.rows) for part in parts]
+        is_keyed = self._stager.definition.is_keyed
+        return placement.Placement.of(shares, None if is_keyed else [part.start or 0 for part in parts])
+
+    def recover_from(self, error: QueueTablesError) -> None:
+        if not self.recover(error):
+            raise error
+
     def recover(self, error: QueueTablesError) -> bool:
         """True if the cause of an error has been dealt with, and the commit should be tried again."""
         return False
@@ -113,8 +153,58 @@ class Stager:
         _check_writable(store, self.definition)
         self.router = Router(self.definition, store.runtime, is_remote=store.storage.remote)
 
-    def check_record(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
+    @property
+    def check_insert(self) -> Callable[[Mapping[str, Any]], tuple[tuple[Any, ...], int]]:
+        """The fastest function that does what `check_record` does by default."""
+        needs_more = self.definition.is_keyed or self.router.text_partitions
+        return self.check_record if needs_more else self.definition.checker.check
+
+    @property
+    def numbers_ahead(self) -> Literal["task", "bucket"] | None:
+        """What `number_ahead` must be given at once: any one task's rows, or all of a bucket's."""
+        return None
+
+    def check_record(
+        self, record: Mapping[str, Any], kind: str = "+I", bucket: int | None = None
+    ) -> tuple[tuple[Any, ...], int]:
         """A record's checked values, for `to_arrow`, and its size."""
+        checked = self._check_values(record, kind)
+        if bucket is not None:
+            self.check_bucket(bucket)
+        if self.router.text_partitions:
+            self.router.check_record(checked[0])
+        return checked
+
+    def check_bucket(self, bucket: int) -> int:
+        return self.router.checked_bucket(bucket)
+
+    def check_rows(self, data: Any, kind: str = "+I") -> Iterator[pa.Table]:
+        return self.conform(data, kind)
+
+    def stage_table(self, rows: pa.Table, buckets: Integers | None = None) -> Staged:
+        staged = Staged()
+        self.add(staged, rows, buckets)
+        return staged
+
+    def extend(self, staged: Staged, rows: pa.Table, bucket: int | None, deadline: Deadline) -> None:
+        """Add rows to `staged` and write them out, outlasting a store that fails for a while."""
+        self.add(staged, rows, None if bucket is None else np.full(rows.num_rows, bucket))
+        while True:
+            try:
+                return self.write_out(staged)
+            except StorageError as error:
+                if not (error.retriable and deadline.remaining):
+                    raise
+                deadline.back_off()
+
+    def number_ahead(self, staged: Staged, place: int = 0) -> Staged:
+        """Do the heavy part of the commit now, for rows that are written out and follow those of lower `place`."""
+        return staged
+
+    def placer(self, staged: Staged, unwritten: dict[str, bytes], deadline: CommitDeadline) -> Placing:
+        return self.placing(replace(staged, unwritten=unwritten), deadline)
+
+    def _check_values(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
         _check_insert(kind)
         return self.definition.checker.check(record)
 

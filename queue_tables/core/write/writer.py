@@ -5,7 +5,7 @@ from typing import Any
 
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, Committed, commit
-from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.write.restaging import needs_restaging, restaged
@@ -35,7 +35,7 @@ class Writer:
         self._has_claimed = False
         self._raised_ms: int | None = None  # by hand, since the last commit
         self._reported: tuple[int, int | None] = 0, None  # that commit's id, and the watermark in it
-        self.mark = ProducerMark(owner="")  # what has been committed under the name
+        self.mark = ProducerState(owner="")  # what has been committed under the name
         after_fork(self._become_another)
 
     @property
@@ -51,7 +51,7 @@ class Writer:
     def claim(self, deadline: CommitDeadline) -> None:
         """Fence every earlier holder of the name. What they had committed by then is final."""
 
-        def take_over(draft: Draft) -> ProducerMark:
+        def take_over(draft: Draft) -> ProducerState:
             mark = self.mark_in(draft)._replace(owner=self._token)
             draft.editor.put("producers", self.name, mark)
             return mark
@@ -59,8 +59,8 @@ class Writer:
         self.mark = commit(self.store, take_over, deadline).result
         self._has_claimed = True
 
-    def mark_in(self, draft: Draft) -> ProducerMark:
-        return draft.state.producers.get(self.name or "", ProducerMark(owner=""))
+    def mark_in(self, draft: Draft) -> ProducerState:
+        return draft.state.producers.get(self.name or "", ProducerState(owner=""))
 
     def raise_watermark(self, watermark_ms: int | None) -> None:
         """Takes effect with the next commit."""
@@ -83,7 +83,7 @@ class Writer:
         stager, started = self.stager, self.store.runtime.monotonic()
         placing = stager.placing(staged, deadline)
 
-        def build(draft: Draft) -> tuple[list[int], ProducerMark, int | None]:
+        def build(draft: Draft) -> tuple[list[int], ProducerState, int | None]:
             self._check_not_fenced(draft)
             is_stale = stager.definition is not draft.definition and draft.definition.is_keyed
             if is_stale or needs_restaging(self.store, staged, draft.definition):
@@ -151,4 +151,6 @@ class Writer:
     def _record_under_name(self, draft: Draft, rows: int, marker: Any) -> None:
         last = self.mark_in(draft)
         marker = last.marker if marker is None else marker
-        draft.editor.put("producers", self.name, ProducerMark(last.owner, draft.id, last.rows + rows, marker))
+        draft.editor.put(
+            "producers", self.name, ProducerState(last.owner, draft.id, last.rows + rows, marker)
+        )

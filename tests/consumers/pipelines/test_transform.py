@@ -16,7 +16,7 @@ from queue_tables import (
     UnsupportedFeatureError,
 )
 from queue_tables.core.commit.protocol import commit
-from queue_tables.core.metadata.state import ProducerMark
+from queue_tables.core.metadata.state import ProducerState
 from queue_tables.table import store_of
 from tests.consumers.pipelines import doubling_program
 from tests.consumers.pipelines.doubling_program import doubled
@@ -60,7 +60,7 @@ async def test_each_batch_is_one_commit_and_a_second_run_takes_only_new_rows(sou
 async def test_a_position_that_a_newer_version_stored_is_refused(source, results):
     await transform_all(source, results)
     [name] = results.producers()["producer_id"].to_pylist()
-    newer = ProducerMark(owner="", marker={"version": 2})
+    newer = ProducerState(owner="", marker={"version": 2})
     commit(store_of(results), lambda draft: draft.editor.put("producers", name, newer))
     source.write(events(10))
 

@@ -1,0 +1,173 @@
+"""A write as a value, and how it is planned: turned into the changes of one commit, on the latest head.
+
+Invariant: everything that a write depends on is checked against the very head that its commit follows. That is its
+producer ID's owner, the schema, its rule's markers, and the rows that it replaces. The loser of a race plans again.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.metadata.state import ProducerState
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.metadata.watermarks import highest, watermark_as_of
+from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
+from queue_tables.core.write.placement import Placement
+from queue_tables.core.write.restaging import needs_restaging
+from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.errors import FencedError, InvalidRecordError, QueueTablesError
+from queue_tables.maintenance.removal import remove_rows
+
+NO_PRODUCER = ProducerState(owner="")
+
+
+class SchemaChangedError(QueueTablesError):
+    """The table's schema is no longer one that the staged rows suit. Nothing was stored."""
+
+    def __init__(self) -> None:
+        super().__init__("The table's schema changed meanwhile.")
+
+
+class Overwrite(NamedTuple):
+    """The rows that a write replaces. By default that is all of them."""
+
+    partition: Mapping[str, Any] | None = None  # only the partitions with these values
+    only_written: bool = False  # only the partitions that get rows
+    force: bool = False  # even rows that a consumer ID has yet to read
+
+
+class WatermarkReport(NamedTuple):
+    """What a write tells the table about its writer's watermark."""
+
+    source: str
+    earlier: tuple[int, int | None]  # the number of the writer's last commit, and the watermark in it
+    given_ms: int | None
+    follows_event_time: bool
+    is_last: bool  # the source stops holding the table's watermark back
+
+
+@dataclass(frozen=True)
+class Write:
+    """All that one commit of rows is to do. It says nothing of the head that it will follow."""
+
+    rows: Staged
+    watermark: WatermarkReport
+    producer_id: str | None = None
+    owner: str | None = None  # who must still own that ID, if it was claimed
+    marker: Any = None
+    rule: MarkerRule | None = None
+    overwrite: Overwrite | None = None
+    restages: bool = True  # or the rows are stored only under the schema that they were staged under
+
+
+@dataclass(frozen=True)
+class Written:
+    """A committed write. Order commits by `commit_number`; `snapshot_id` is for time travel."""
+
+    commit_number: int
+    snapshot_id: int
+    markers: Markers
+    watermark_ms: int | None  # the writer's
+    _locate: Callable[[], Placement]
+
+    @property
+    def placement(self) -> Placement:
+        """Worked out on each request, as most callers never ask."""
+        return self._locate()
+
+
+class WritePlanner:
+    """Plans one write, as often as its commit is attempted. Planning may read and write files."""
+
+    def __init__(
+        self, store: TableStore, write: Write, stager: Stager, rewrites: Rewrites, deadline: CommitDeadline
+    ) -> None:
+        self._store, self.write, self._definition, self._rewrites = store, write, stager.definition, rewrites
+        self.unwritten = dict(write.rows.unwritten)
+        self.placer = stager.placer(write.rows, self.unwritten, deadline)
+
+    def plan(self, draft: Draft) -> Written:
+        """Put the write into a draft. The result holds if that draft is committed."""
+        write = self.write
+        self._check_owner(draft)
+        self._check_schema(draft)
+        if write.rule is not None:
+            write.rule.check(Markers(draft.id - 1, draft.state))
+        if write.overwrite is not None:
+            self._remove_rows(draft, write.overwrite)
+        ends = {file.bucket_id: draft.state.range_of(file.bucket_id).end for file in write.rows.files}
+        locate = partial(self.placer.placement, ends)
+        self._store_markers(draft, locate)
+        watermark_ms = self._report_watermark(draft)
+        self.placer.place(draft)
+        return Written(draft.id, draft.id, Markers(draft.id, draft.state), watermark_ms, locate)
+
+    def _check_owner(self, draft: Draft) -> None:
+        producer_id, owner = self.write.producer_id, self.write.owner
+        if owner is not None and draft.state.producers.get(producer_id or "", NO_PRODUCER).owner != owner:
+            raise FencedError(
+                f"A newer producer has taken the producer ID {producer_id!r} of table {self._store.name}, or the "
+                "ID was deleted. Stop this one; its waiting records were not stored."
+            )
+
+    def _check_schema(self, draft: Draft) -> None:
+        definition, rows = draft.definition, self.write.rows
+        if (
+            (
+                definition.is_keyed and definition is not self._definition
+            )  # the placer would merge by old rules
+            or (not self.write.restages and rows.schema_ids - {definition.schema.id})
+            or needs_restaging(self._store, rows, definition)
+        ):
+            raise SchemaChangedError
+
+    def _remove_rows(self, draft: Draft, overwrite: Overwrite) -> None:
+        buckets, scope = self.write.rows.buckets, None
+        if overwrite.partition is not None:
+            scope = draft.definition.partition_test(overwrite.partition)
+            if not all(map(scope, buckets)):
+                raise InvalidRecordError(
+                    None, f"lies outside the partition {overwrite.partition} that is being overwritten."
+                )
+        elif overwrite.only_written:
+            partitions = {bucket_id.partition for bucket_id in buckets}
+            scope = lambda bucket_id: bucket_id.partition in partitions  # noqa: E731
+        remove_rows(self._store, draft, self._rewrites, scope, force=overwrite.force)
+
+    def _store_markers(self, draft: Draft, locate: Callable[[], Placement]) -> None:
+        write, changes = self.write, MarkerChanges()
+        if write.rule is not None:
+            stored = Markers(draft.id - 1, draft.state)
+            changes = write.rule.changes(
+                NextCommit(draft.id, draft.id, draft.time_ms, draft.watermark, stored, locate)
+            )
+        for producer_id, state in changes.others.items():
+            draft.editor.put("producers", producer_id, state)
+        draft.files.update(changes.files)
+        if changes.watermark_reset is not None:
+            draft.reset_watermark(changes.watermark_reset.watermark_ms)
+        if changes.watermark_ms is not None:
+            draft.report_watermark(write.watermark.source, changes.watermark_ms, is_closing=False)
+        if write.producer_id is not None:
+            last = draft.state.producers.get(write.producer_id, NO_PRODUCER)
+            marker = next((one for one in (changes.marker, write.marker) if one is not None), last.marker)
+            state = ProducerState(last.owner, draft.id, last.rows + write.rows.row_count, marker)
+            draft.editor.put("producers", write.producer_id, state)
+
+    def _report_watermark(self, draft: Draft) -> int | None:
+        """Returns the writer's watermark. What it reported before a reset of the table's no longer counts."""
+        rows, report = self.write.rows, self.write.watermark
+        event_ms = rows.max_event_ms if report.follows_event_time else None
+        if event_ms is not None:  # the clock may have been corrected since the rows were staged
+            delay_ms = draft.definition.options.watermark_delay_ms
+            event_ms = event_ms - delay_ms if event_ms <= draft.most_event_ms else None
+        watermark_ms = highest(watermark_as_of(draft.state, *report.earlier), report.given_ms, event_ms)
+        if watermark_ms is not None:
+            draft.report_watermark(report.source, watermark_ms, is_closing=report.is_last)
+        if late := rows.rows_behind(draft.watermark):
+            draft.editor.raise_counter("late_rows", draft.state.late_rows + late)
+        return watermark_ms

@@ -1,0 +1,166 @@
+"""The one way to add rows to a table: check them, stage them, and commit them with a marker and a watermark.
+
+Invariant: after any error of ours but CommitUnknownError, nothing was stored and the staged files are deleted.
+"""
+
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.protocol import CommitDeadline, commit
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.metadata.state import ProducerState
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.write.markers import MarkerRule, Markers
+from queue_tables.core.write.restaging import restaged
+from queue_tables.core.write.staging import Staged
+from queue_tables.errors import CommitUnknownError, QueueTablesError
+from queue_tables.forks import after_fork
+from queue_tables.writer.adapting import SchemaFollower
+from queue_tables.writer.planning import (
+    NO_PRODUCER,
+    Overwrite,
+    SchemaChangedError,
+    WatermarkReport,
+    Write,
+    WritePlanner,
+    Written,
+)
+
+
+class TableWriter(SchemaFollower):
+    """A source of rows for a table, and of its watermark. Its methods block, unless they say otherwise.
+
+        stager, pieces = writer.check(data)
+        writer.append(stager.stage(pieces), marker={"line": 1000})
+
+    With a `producer_id`, each commit stores a marker under that ID. After `claim`, only this writer can.
+    """
+
+    def __init__(
+        self,
+        store: TableStore,
+        producer_id: str | None = None,
+        *,
+        follows_event_time: bool = True,
+        follows_renames: bool = False,
+        adds_columns: bool = False,
+    ) -> None:
+        super().__init__(store, follows_renames=follows_renames, adds_columns=adds_columns)
+        self.producer_id = producer_id
+        self.committed = NO_PRODUCER  # what the ID has, as of `claim` or this writer's last commit
+        self._token = store.runtime.token()
+        self._follows_event_time = follows_event_time
+        self._has_claimed = False
+        self._reported: tuple[int, int | None] = 0, None  # the last commit's number, and our watermark in it
+        after_fork(self._become_another)
+
+    @property
+    def holds_watermark(self) -> bool:
+        """Whether it has reported a watermark, which the table's waits for until a write that `is_last`."""
+        return self._reported[1] is not None
+
+    def read_marker(self, version: int) -> dict[str, Any]:
+        """The producer ID's latest marker, or an empty one. Until `claim`, others may store a later one."""
+        return Markers.latest(self.store).marker(self.producer_id or "", version)
+
+    def claim(self, deadline: CommitDeadline | None = None) -> None:
+        """Fence every earlier holder of the producer ID. What they had committed by then is final."""
+
+        def take_over(draft: Draft) -> ProducerState:
+            state = draft.state.producers.get(self.producer_id or "", NO_PRODUCER)._replace(owner=self._token)
+            draft.editor.put("producers", self.producer_id, state)
+            return state
+
+        self.committed = commit(self.store, take_over, deadline).result
+        self._has_claimed = True
+
+    def append(
+        self,
+        staged: Staged | None = None,
+        deadline: CommitDeadline | None = None,
+        *,
+        marker: Any = None,
+        rule: MarkerRule | None = None,
+        watermark_ms: int | None = None,
+        is_last: bool = False,
+        restages: bool = True,
+    ) -> Written:
+        """Commit staged rows, or only a marker or a watermark.
+
+        - `marker` replaces the producer ID's last one. A `rule` decides markers from the stored ones.
+        - `watermark_ms` raises this writer's watermark. After `is_last` the table's no longer waits for it.
+        - Rows are staged again if the schema has changed. With `restages=False` that is a SchemaChangedError.
+        """
+        write = self._write(staged or Staged(), marker, rule, watermark_ms, is_last=is_last)
+        return self._commit(write if restages else replace(write, restages=False), deadline)
+
+    def overwrite(
+        self,
+        staged: Staged,
+        scope: Overwrite,
+        deadline: CommitDeadline | None = None,
+        *,
+        marker: Any = None,
+        rule: MarkerRule | None = None,
+        is_last: bool = False,
+    ) -> Written:
+        """Like `append`, but the same commit first removes the rows in `scope`."""
+        write = self._write(staged, marker, rule, None, is_last=is_last)
+        return self._commit(replace(write, overwrite=scope), deadline)
+
+    def successor(self) -> Self:
+        """The same source of the watermark, sharing nothing that an abandoned commit could still change."""
+        return copy(self)
+
+    def _write(
+        self, staged: Staged, marker: Any, rule: MarkerRule | None, watermark_ms: int | None, *, is_last: bool
+    ) -> Write:
+        source, owner = self.producer_id or self._token, self._token if self._has_claimed else None
+        report = WatermarkReport(source, self._reported, watermark_ms, self._follows_event_time, is_last)
+        return Write(staged, report, self.producer_id, owner, marker, rule)
+
+    def _commit(self, write: Write, deadline: CommitDeadline | None) -> Written:
+        """`commit` retries races and faults. This loop is for repairs, which must not hold up other writers."""
+        store, deadline = self.store, deadline or CommitDeadline(self.store)
+        started = store.runtime.monotonic()
+        with Rewrites(store, deadline) as rewrites:
+            planner = WritePlanner(store, write, self._newest_stager(), rewrites, deadline)
+            while True:
+                try:
+                    written = commit(store, planner.plan, deadline, planner.unwritten).result
+                    break
+                except CommitUnknownError:
+                    raise
+                except QueueTablesError as error:
+                    planner = self._repaired(planner, error, rewrites, deadline)
+            store.schemas.confirm(started)  # the new snapshot is built on every change before it
+            self.committed = written.markers.get(self.producer_id or "", NO_PRODUCER)
+            self._reported = written.commit_number, written.watermark_ms
+            planner.placer.clean_up(is_committed=True)
+        return written
+
+    def _repaired(
+        self, planner: WritePlanner, error: QueueTablesError, rewrites: Rewrites, deadline: CommitDeadline
+    ) -> WritePlanner:
+        """The planner to try again with, once the cause of an error is dealt with. Or the write fails here."""
+        write = planner.write
+        try:
+            if not (isinstance(error, SchemaChangedError) and write.restages):
+                planner.placer.recover_from(error)
+                return planner
+            stager = self._newest_stager()
+            with deadline.working():
+                write = replace(
+                    write, rows=restaged(self.store.frozen(stager.definition), stager, write.rows)
+                )
+        except QueueTablesError:
+            planner.placer.clean_up(is_committed=False)
+            raise
+        planner.placer.clean_up(is_committed=False)
+        return WritePlanner(self.store, write, stager, rewrites, deadline)
+
+    def _become_another(self) -> None:
+        """In a forked child: it has a watermark of its own, and is fenced until it claims the ID itself."""
+        self._token = self.store.runtime.token()
