@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from queue_tables import CommitUnknownError, InvalidArgumentError, OffsetGoneError, Table
 from queue_tables.core.read.row_source import Chunk
-from queue_tables.engine import INSERT, KIND_COLUMN, is_widening, store_of, to_datetime, to_dicts
+from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, is_widening, store_of, to_datetime, to_dicts
 from queue_tables.schema.alterations import add_columns, widen_column
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS
 
@@ -40,7 +40,7 @@ class DeadLetters:
             "_origin_table": store.name,
             "_origin_bucket": bucket_id.bucket,
             "_origin_offset": None if offset < 0 else offset,
-            "_origin_kind": row.pop(KIND_COLUMN, INSERT),
+            "_origin_kind": row.pop(KIND_COLUMN, DEFAULT_KIND),
             "_consumer_id": self._consumer_id,
             "_error": _storable(
                 "".join(traceback.format_exception_only(error)).strip()[:_MAX_TEXT_CHARACTERS]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.read.row_source import Chunk, offsets_of
-from queue_tables.engine import INSERT, KIND_COLUMN, Definition, array_of, to_datetime, to_dicts
+from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, Definition, array_of, to_datetime, to_dicts
 
 _new_record: Any = tuple.__new__  # several times faster than calling the class
 
@@ -29,7 +29,7 @@ class Record(NamedTuple):
 
 
 def records_of(definition: Definition, chunk: Chunk) -> list[Record]:
-    rows, kinds = chunk.rows, repeat(INSERT)
+    rows, kinds = chunk.rows, repeat(DEFAULT_KIND)
     if definition.is_keyed:
         rows, kinds = rows.drop_columns(KIND_COLUMN), rows.column(KIND_COLUMN).to_pylist()
     fields = zip(
