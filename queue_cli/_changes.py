@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import pyarrow as pa
 
@@ -34,6 +34,8 @@ def create_keyed(
 
 @dataclass(frozen=True)
 class ChangeLoad:
+    """The arguments of one `qtab produce` of change events."""
+
     catalog: Catalog
     name: str
     format: str
@@ -52,8 +54,7 @@ class ChangeLoad:
         import asyncio  # these are slow to import, and only change events need them
 
         from producers import cdc
-        from producers.kafka._cluster import Cluster
-        from queue_cli._topic_changes import TopicReader
+        from queue_cli._topic_changes import OwnTopicApplier
 
         url = next(
             (one for one in sources if isinstance(one, str) and one.startswith((_TOPIC, _KAFKA))), None
@@ -68,7 +69,7 @@ class ChangeLoad:
         topic = self.catalog.table(url.removeprefix(_TOPIC)) if url and url.startswith(_TOPIC) else None
         if table := existing_table(self.catalog, self.name):
             self.layout.check(table)
-        kind, name = ("topic", topic.name) if topic else ("kafka", Cluster(url).topic if url else "")
+        kind, name = ("topic", topic.name) if topic else ("kafka", _kafka_topic(url) if url else "")
         writer = cdc.ChangeWriter(
             self.catalog,
             self.name,
@@ -84,21 +85,12 @@ class ChangeLoad:
         )
         try:
             with StopSignals() as signals:
+                reading: dict[str, Any] = {"follow": self.follow, "should_stop": lambda: signals.is_requested}
                 if topic is not None:
-                    reader = TopicReader(topic, writer, allow_missing_start=self.allow_missing_start)
-                    asyncio.run(
-                        reader.run(
-                            self._consumer_id, follow=self.follow, should_stop=lambda: signals.is_requested
-                        )
-                    )
+                    applier = OwnTopicApplier(topic, writer, allow_missing_start=self.allow_missing_start)
+                    asyncio.run(applier.run(self._consumer_id, **reading))
                 elif url is not None:
-                    cdc.apply_kafka(
-                        writer,
-                        url,
-                        follow=self.follow,
-                        allow_missing_start=self.allow_missing_start,
-                        should_stop=lambda: signals.is_requested,
-                    )
+                    cdc.apply_kafka(writer, url, allow_missing_start=self.allow_missing_start, **reading)
                 else:
                     cdc.apply_files(
                         writer,
@@ -138,6 +130,12 @@ class ChangeLoad:
             created=applied.created,
             bad_rows=applied.bad_events,
         )
+
+
+def _kafka_topic(url: str) -> str:
+    from producers.kafka import Cluster  # needs aiokafka, which is optional
+
+    return Cluster(url).topic
 
 
 def _name_of(prefix: str, name: str) -> str:

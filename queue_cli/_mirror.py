@@ -1,6 +1,5 @@
 """`mirror`."""
 
-import logging
 from functools import partial
 from typing import Annotated
 
@@ -35,7 +34,8 @@ def mirror(
     # Slow to import, and only this command needs them.
     import asyncio
 
-    from queue_gateway.kafka import Cluster, mirror_from_kafka, mirror_to_kafka
+    from producers.kafka import Cluster
+    from queue_gateway.kafka import mirror_from_kafka, mirror_to_kafka
 
     is_inward = source.startswith(_SCHEME)
     if is_inward == destination.startswith(_SCHEME) or "://" in (destination if is_inward else source):
@@ -45,7 +45,6 @@ def mirror(
             "A copy from Kafka keeps its position in the table. Leave --consumer-id out."
         )
     cluster, catalog = Cluster(source if is_inward else destination), catalog_of(context)
-    logging.getLogger("aiokafka").addHandler(logging.NullHandler())  # what matters reaches us as an error
     if is_inward:
         source, copy = str(cluster.address), partial(mirror_from_kafka, cluster, catalog, destination)
     else:

@@ -4,7 +4,7 @@ Invariant: the offsets are stored with the rows. The consumer ID only keeps unre
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from consumers import Batch, Consumer
 from producers.cdc import ChangeWriter
-from producers.cdc._events.merge import Offsets, PartitionMerge, missing_start
+from producers.cdc.topics import Offsets, TopicApplier, TopicRecord
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import plain_rows, store_of, to_json
@@ -23,7 +23,7 @@ _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000
 
 
-class _Record(msgspec.Struct, gc=False):
+class _EventRecord(msgspec.Struct, gc=False):
     """A row of the topic, in the form of a Kafka record."""
 
     partition: int
@@ -34,8 +34,8 @@ class _Record(msgspec.Struct, gc=False):
     headers: Any
 
 
-class TopicReader:
-    """Reads in rounds, each up to the ends that the buckets had when it began."""
+class OwnTopicApplier(TopicApplier):
+    """The loop from one of our topics to a `ChangeWriter`."""
 
     def __init__(self, topic: Table, writer: ChangeWriter, *, allow_missing_start: bool) -> None:
         if topic.primary_key or topic.partition_by:
@@ -43,79 +43,43 @@ class TopicReader:
                 f"Table {topic.name} has a primary key or partitions, so it does not keep events in order. "
                 "Use a topic made with `qtab create --topic`."
             )
-        self._topic, self._writer, self._allow_missing_start = topic, writer, allow_missing_start
-        self._identity = topic.options.get("queue.table-id")
+        super().__init__(writer, topic.name, "bucket", allow_missing_start=allow_missing_start)
+        self._topic, self._identity, self._has_stored = topic, topic.options.get("queue.table-id"), False
         stored = writer.position if isinstance(writer.position, dict) else {}
         self._stored = stored.get("offsets", {}) if stored.get("topic") == self._identity else {}
-        self._merge = PartitionMerge(writer, "bucket")
         if _has_kafka_columns(topic.schema):
             self._merge.allow_rereading()
         self._may_be_unordered = not self._stored and _was_rescaled(topic)
 
     async def run(self, consumer_id: str, *, follow: bool, should_stop: Callable[[], bool]) -> None:
         ends = await self._ends()  # before the consumer ID is made, as this may refuse the topic
-        async with Consumer(self._topic, consumer_id, auto_commit=False, pin="rows") as consumer:
-            await consumer.seek(to="earliest")
-            for bucket, offset in self._merge.fetched.items():
-                await consumer.seek(bucket, offset)
-            while not should_stop():
-                await self._read_to(ends, consumer, should_stop)
-                if not follow:
-                    break
-                if self._merge.is_empty:
-                    consumer.resume()
-                    if not await self._fetch(consumer):
-                        continue
-                ends = await self._ends()
+        async with Consumer(self._topic, consumer_id, auto_commit=False, pin="rows") as self._consumer:
+            await self._consumer.seek(to="earliest")
+            await self._seek(self._merge.fetched)
+            await self._apply(ends, follow, should_stop)
+            await self._end_round()
 
     async def _ends(self) -> Offsets:
         buckets = (await asyncio.to_thread(self._topic.offsets)).to_pylist()
         for one in buckets:
-            self._start(one["bucket"], one["start_offset"])
+            self._start_if_new(one["bucket"], one["start_offset"])
         for bucket in range(self._topic.buckets):  # those that have had no row are not listed
-            self._start(bucket, 0)
+            self._start_if_new(bucket, 0)
         return {one["bucket"]: one["end_offset"] for one in buckets}
 
-    def _start(self, bucket: int, first_offset: int) -> None:
+    def _start_if_new(self, bucket: int, earliest: int) -> None:
         if bucket not in self._merge.fetched:
-            stored = self._stored.get(str(bucket))
-            if stored is None and first_offset and not self._allow_missing_start:
-                raise missing_start(f"Bucket {bucket} of {self._topic.name}", first_offset)
-            self._merge.start(bucket, first_offset if stored is None else stored)
+            self._start(bucket, earliest, self._stored.get(str(bucket)))
 
-    async def _read_to(self, ends: Offsets, consumer: Consumer, should_stop: Callable[[], bool]) -> None:
-        merge, has_applied = self._merge, False
-        while True:
-            if merge.apply(ends):
-                await asyncio.to_thread(
-                    self._writer.commit, {"topic": self._identity, "offsets": merge.offsets}
-                )
-                has_applied = True
-            if (time_ms := merge.reread_ms) is not None:
-                for bucket, offset in merge.go_back(await self._offsets_at(time_ms)).items():
-                    await consumer.seek(bucket, offset)
-            if should_stop() or not (wanted := merge.wanted(ends)):
-                break
+    async def _fetch(self, partitions: Sequence[int]) -> bool:
+        consumer, merge = self._consumer, self._merge
+        if partitions:
             consumer.pause()
-            consumer.resume(*wanted)
-            await self._fetch(consumer)
-        if has_applied:
-            await self._release_applied(consumer)
-
-    async def _offsets_at(self, time_ms: int) -> Offsets:
-        """Of each bucket's first record with that timestamp or a later one."""
-        start, offsets = datetime.fromtimestamp(time_ms / 1000, UTC), dict[int, int]()
-        async with Consumer(self._topic, columns=["timestamp"], follow=False) as consumer:
-            async for record in consumer:
-                if record.offset is not None and (record.value["timestamp"] or start) >= start:
-                    offsets.setdefault(record.bucket, record.offset)
-        return offsets
-
-    async def _fetch(self, consumer: Consumer) -> bool:
-        batch, merge = await consumer.poll(_WAIT_SECONDS, _RECORDS_PER_POLL), self._merge
+        consumer.resume(*partitions)
+        batch = await consumer.poll(_WAIT_SECONDS, _RECORDS_PER_POLL)
         found = _records_by_bucket(batch) if batch else {}
         for bucket, records in found.items():
-            self._start(bucket, records[0].offset)
+            self._start_if_new(bucket, records[0].offset)
             if self._may_be_unordered and not records[0].timestamp:
                 self._may_be_unordered = False
                 tell_note(
@@ -126,13 +90,30 @@ class TopicReader:
             merge.add(bucket, found.get(bucket, ()), consumer.position(bucket) or 0)
         return bool(found)
 
-    async def _release_applied(self, consumer: Consumer) -> None:
+    async def _offsets_at(self, time_ms: int) -> Offsets:
+        start, offsets = datetime.fromtimestamp(time_ms / 1000, UTC), dict[int, int]()
+        async with Consumer(self._topic, columns=["timestamp"], follow=False) as consumer:
+            async for record in consumer:
+                if record.offset is not None and (record.value["timestamp"] or start) >= start:
+                    offsets.setdefault(record.bucket, record.offset)
+        return offsets
+
+    async def _seek(self, offsets: Offsets) -> None:
+        for bucket, offset in offsets.items():
+            await self._consumer.seek(bucket, offset)
+
+    async def _store(self, added: Sequence[TopicRecord], *, is_idle: bool) -> None:
+        if added:
+            position = {"topic": self._identity, "offsets": self._merge.offsets}
+            await asyncio.to_thread(self._writer.commit, position)
+            self._has_stored = True
+
+    async def _end_round(self) -> None:
         """Commit the consumer ID at the stored offsets. What was fetched beyond them is fetched again."""
-        for name, offset in self._merge.offsets.items():
-            if offset < self._merge.fetched[bucket := int(name)]:
-                self._merge.start(bucket, offset)
-                await consumer.seek(bucket, offset)
-        await consumer.commit()
+        if self._has_stored:
+            self._has_stored = False
+            await self._seek(self._merge.drop_waiting())
+            await self._consumer.commit()
 
 
 def _was_rescaled(topic: Table) -> bool:
@@ -150,7 +131,7 @@ def _pairs(headers: list[dict[str, Any] | None] | None) -> tuple[Any, ...]:
     return tuple((one["key"], one["value"]) for one in headers if one) if headers else ()
 
 
-def _records_by_bucket(batch: Batch) -> dict[int, list[_Record]]:
+def _records_by_bucket(batch: Batch) -> dict[int, list[_EventRecord]]:
     """A row holds an event in its `value`, or is one."""
     rows = batch.to_arrow(offsets=True)
     buckets, offsets = rows["_bucket"].to_pylist(), rows["_offset"].to_pylist()
@@ -161,15 +142,10 @@ def _records_by_bucket(batch: Batch) -> dict[int, list[_Record]]:
     times = [0] * len(rows)
     headers: list[Any] = [()] * len(rows)
     if _has_kafka_columns(rows.schema):
-        times = (
-            rows["timestamp"]
-            .cast(pa.timestamp("ms", "UTC"), safe=False)
-            .cast(pa.int64())
-            .fill_null(0)
-            .to_pylist()
-        )
+        milliseconds = rows["timestamp"].cast(pa.timestamp("ms", "UTC"), safe=False).cast(pa.int64())
+        times = milliseconds.fill_null(0).to_pylist()
         headers = list(map(_pairs, rows["headers"].to_pylist()))
-    found: dict[int, list[_Record]] = {}
-    for record in map(_Record, buckets, offsets, times, keys, values, headers):
+    found: dict[int, list[_EventRecord]] = {}
+    for record in map(_EventRecord, buckets, offsets, times, keys, values, headers):
         found.setdefault(record.partition, []).append(record)
     return found

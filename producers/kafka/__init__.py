@@ -1,1 +1,25 @@
-"""Reading a Kafka cluster as its client."""
+"""Kafka as a client sees it, for change data capture, the mirror and the gateway. It is not for users."""
+
+from importlib.util import find_spec
+
+from queue_tables import MissingDependencyError
+
+if not find_spec("aiokafka"):
+    raise MissingDependencyError.for_extra("Reading Kafka", "kafka")
+
+from producers.kafka._clients import ClusterError, KafkaRequestError, connected, find_topic
+from producers.kafka._cluster import Cluster
+from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
+from producers.kafka._records import KafkaRecords
+
+__all__ = [
+    "Cluster",
+    "ClusterError",
+    "KafkaRecords",
+    "KafkaRequestError",
+    "LostOffsetError",
+    "TopicPosition",
+    "TopicReader",
+    "connected",
+    "find_topic",
+]

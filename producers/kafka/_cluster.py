@@ -14,7 +14,7 @@ _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 
 
 class Cluster:
-    """`kafka://user@host:port,host:port/topic?security_protocol=...`, with `settings` for aiokafka's clients."""
+    """A cluster and topic, from `kafka://user@host:port,host:port/topic?...`, with `settings` for aiokafka."""
 
     def __init__(self, url: str) -> None:
         self.address = address = Address.parse(url, _URL_FORM)

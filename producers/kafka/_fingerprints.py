@@ -1,10 +1,10 @@
 """Telling whether stored offsets are those of this Kafka topic, and not of an earlier one with its name.
 
-Invariant: a topic is taken for another only on evidence. A landmark that retention or compaction has removed
-says nothing.
+Invariant: a topic is taken for another only on evidence. The fingerprint of a record that retention or
+compaction has removed is none.
 
-A topic's ID tells that for certain. Landmarks are for brokers and stored positions that have none, and for a topic
-that kept its ID but lost its end.
+A topic's ID tells that for certain. Fingerprints are for brokers and stored positions that have none, and for a
+topic that kept its ID but lost its end.
 """
 
 import math
@@ -13,33 +13,35 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-Landmarks = dict[str, list[int]]  # by partition: the last record's offset, timestamp and checksum
+from aiokafka.errors import OffsetOutOfRangeError, RequestTimedOutError
+
+Fingerprints = dict[str, list[int]]  # by partition: the last record's offset, timestamp and checksum
 
 _WAIT_MS = 200
 _PATIENCE_SECONDS = 60
-_SILENCE_SECONDS = 1.0  # a topic that is replaced sooner is still too short for the consumer's offsets
+SILENCE_SECONDS = 1.0  # a topic that is replaced sooner is still too short for the consumer's offsets
 
 
-def landmarks_of(records: Iterable[Any]) -> Landmarks:
+def fingerprints_of(records: Iterable[Any]) -> Fingerprints:
     last = {record.partition: record for record in records}
-    return {str(partition): _landmark(record) for partition, record in last.items()}
+    return {str(partition): _fingerprint(record) for partition, record in last.items()}
 
 
-class TopicCheck:
-    """For the start, and for each fetch that brings records, before they are used."""
+class FingerprintCheck:
+    """A check of a stored position against the topic, to make at the start and before fetched records are used."""
 
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._asked_at = -math.inf
 
-    async def foreign_partition(self, offsets: Mapping[str, int], landmarks: Landmarks) -> str | None:
-        """One whose offset cannot be this topic's. It looks only after a silence, and moves no position."""
-        is_due = time.monotonic() - self._asked_at > _SILENCE_SECONDS
-        found = await self._look(offsets, landmarks) if is_due else None
+    async def foreign_partition(self, offsets: Mapping[str, int], fingerprints: Fingerprints) -> str | None:
+        """A partition whose offset cannot be this topic's. It looks only after a silence, and moves no position."""
+        is_due = time.monotonic() - self._asked_at > SILENCE_SECONDS
+        found = await self._look(offsets, fingerprints) if is_due else None
         self._asked_at = time.monotonic()
         return found
 
-    async def _look(self, offsets: Mapping[str, int], landmarks: Landmarks) -> str | None:
+    async def _look(self, offsets: Mapping[str, int], fingerprints: Fingerprints) -> str | None:
         consumer = self._consumer
         assigned = {str(one.partition): one for one in consumer.assignment()}
         starts = await consumer.beginning_offsets(list(assigned.values()))
@@ -47,19 +49,20 @@ class TopicCheck:
         for name, offset in offsets.items():
             if name not in assigned or offset > ends[assigned[name]]:
                 return name
-        marks = {
-            assigned[name]: mark for name, mark in landmarks.items() if mark[0] >= starts[assigned[name]]
+        expected = {
+            assigned[name]: stored
+            for name, stored in fingerprints.items()
+            if stored[0] >= starts[assigned[name]]
         }
-        positions = {partition: await consumer.position(partition) for partition in marks}
-        found = await self._contradicted(marks)
+        positions = {partition: await consumer.position(partition) for partition in expected}
+        found = await self._contradicted(expected)
         for partition, position in positions.items():
             consumer.seek(partition, position)
             consumer.resume(partition)
         return found
 
     async def _contradicted(self, unseen: dict[Any, list[int]]) -> str | None:
-        from aiokafka.errors import OffsetOutOfRangeError, RequestTimedOutError  # optional
-
+        """Fetch each fingerprint's record again, and return the first partition in which it differs."""
         consumer, gives_up = self._consumer, time.monotonic() + _PATIENCE_SECONDS
         for partition, (offset, *_) in unseen.items():
             consumer.seek(partition, offset)
@@ -70,16 +73,16 @@ class TopicCheck:
                 found, removed = await consumer.getmany(*unseen, timeout_ms=_WAIT_MS), ()
             except OffsetOutOfRangeError as error:
                 found, removed = {}, error.args[0]
-            for partition, mark in list(unseen.items()):
-                if partition in found and _contradicts(_landmark(found[partition][0]), mark):
+            for partition, stored in list(unseen.items()):
+                if partition in found and _contradicts(_fingerprint(found[partition][0]), stored):
                     return str(partition.partition)
-                if partition in removed or await consumer.position(partition) > mark[0]:
+                if partition in removed or await consumer.position(partition) > stored[0]:
                     consumer.pause(partition)
                     del unseen[partition]
         return None
 
 
-def _landmark(record: Any) -> list[int]:
+def _fingerprint(record: Any) -> list[int]:
     return [record.offset, record.timestamp, zlib.crc32(record.value or b"", zlib.crc32(record.key or b""))]
 
 

@@ -1,26 +1,20 @@
 """Asking Kafka for a topic's ID and its number of partitions.
 
-aiokafka's own Metadata request ends at version 5, and the ID came with version 10, in Kafka 2.8.
+aiokafka has no public way to get the ID: its Metadata request ends at version 5, and the ID came with version 10,
+in Kafka 2.8. So this module, and no other, uses its undocumented protocol classes and `AIOKafkaClient`.
 """
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from io import BytesIO
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaClient
-from aiokafka.errors import (
-    KafkaError,
-    KafkaTimeoutError,
-    KafkaUnavailableError,
-    UnknownTopicOrPartitionError,
-    for_code,
-)
+from aiokafka.errors import UnknownTopicOrPartitionError, for_code
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest_v4
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema
 
 from producers.kafka._cluster import Cluster
+from producers.undocumented import undocumented_part_of
 
 _METADATA, _WITH_IDS = 3, 10
 _NO_ID = bytes(16)
@@ -28,41 +22,39 @@ _TEXT, _NODES = CompactString("utf-8"), CompactArray(Int32)
 
 
 class TopicMetadata(NamedTuple):
-    """`id` is None if the brokers are too old to have one."""
+    """A topic as its brokers describe it. `id` is None if they are too old to have one."""
 
     id: str | None
     partitions: int
 
 
-@asynccontextmanager
-async def metadata_client(cluster: Cluster) -> AsyncIterator[Any]:
-    """A connection of its own, on which no request waits behind a fetch."""
-    client = AIOKafkaClient(**cluster.settings)
-    try:
-        await client.bootstrap()
-        yield client
-    finally:
-        await client.close()
+class MetadataClient:
+    """A connection for metadata alone, on which no request waits behind a fetch."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        self._topic = cluster.topic
+        with undocumented_part_of("aiokafka"):
+            self._client = AIOKafkaClient(**cluster.settings)
+            self.start, self.close = self._client.bootstrap, self._client.close
 
-async def describe_topic(client: Any, topic: str) -> TopicMetadata | None:
-    """None if there is no such topic. Asking does not create it."""
-    response = await client.send(client.get_random_node(), _TopicRequest(topic))
-    (found,) = response.to_object()["topics"]
-    if found["error_code"] == UnknownTopicOrPartitionError.errno:
-        return None
-    if found["error_code"]:
-        raise for_code(found["error_code"])(topic)
-    identity = found.get("topic_id", _NO_ID)
-    return TopicMetadata(None if identity == _NO_ID else identity.hex(), len(found["partitions"]))
-
-
-def is_outage(error: KafkaError) -> bool:
-    """Whether the same request may work later, unlike one with a wrong password or without permission."""
-    return error.retriable or isinstance(error, KafkaTimeoutError | KafkaUnavailableError)
+    async def describe_topic(self) -> TopicMetadata | None:
+        """None if there is no such topic. Asking does not create it."""
+        with undocumented_part_of("aiokafka"):
+            request = _TopicRequest(self._topic)
+            (found,) = (await self._client.send(self._client.get_random_node(), request)).to_object()[
+                "topics"
+            ]
+        if found["error_code"] == UnknownTopicOrPartitionError.errno:
+            return None
+        if found["error_code"]:
+            raise for_code(found["error_code"])(self._topic)
+        identity = found.get("topic_id", _NO_ID)
+        return TopicMetadata(None if identity == _NO_ID else identity.hex(), len(found["partitions"]))
 
 
 class _Uuid:
+    """The protocol's UUID, as a field type of aiokafka's."""
+
     encode = staticmethod(bytes)
 
     @staticmethod
@@ -74,7 +66,9 @@ def _struct(**fields: Any) -> Any:
     return Schema(*fields.items(), tagged_fields=())
 
 
-class _Response(Response):  # type: ignore[misc]
+class _MetadataResponse(Response):  # type: ignore[misc]
+    """Version 10 of the Metadata response."""
+
     API_KEY, API_VERSION = _METADATA, _WITH_IDS
     _BROKER = _struct(node_id=Int32, host=_TEXT, port=Int32, rack=_TEXT)
     _PARTITION = _struct(
@@ -98,8 +92,10 @@ class _Response(Response):  # type: ignore[misc]
     )
 
 
-class _Request(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, RESPONSE_TYPE = _METADATA, _WITH_IDS, _Response
+class _MetadataRequest(RequestStruct):  # type: ignore[misc]
+    """Version 10 of the Metadata request."""
+
+    API_KEY, API_VERSION, RESPONSE_TYPE = _METADATA, _WITH_IDS, _MetadataResponse
     SCHEMA = _struct(
         topics=CompactArray(_struct(topic_id=_Uuid, name=_TEXT)),
         allow_auto_topic_creation=Boolean,
@@ -108,8 +104,8 @@ class _Request(RequestStruct):  # type: ignore[misc]
     )
 
 
-class _TopicRequest(Request[MetadataRequest_v4 | _Request]):  # type: ignore[misc]
-    """aiokafka builds the latest of these versions that the broker has."""
+class _TopicRequest(Request[MetadataRequest_v4 | _MetadataRequest]):  # type: ignore[misc]
+    """A Metadata request for one topic. aiokafka builds the latest of these versions that the broker has."""
 
     API_KEY = _METADATA
 
@@ -117,6 +113,6 @@ class _TopicRequest(Request[MetadataRequest_v4 | _Request]):  # type: ignore[mis
         self._topic = topic
 
     def build(self, version: Any) -> Any:
-        if version is _Request:
-            return _Request([(_NO_ID, self._topic)], False, False, False)
+        if version is _MetadataRequest:
+            return _MetadataRequest([(_NO_ID, self._topic)], False, False, False)
         return version([self._topic], False)

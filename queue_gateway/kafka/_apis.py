@@ -17,6 +17,8 @@ Handler = Callable[[Session, Message], Awaitable[Message]]
 
 
 class Api(IntEnum):
+    """The keys of the requests that the gateway answers."""
+
     PRODUCE = 0
     FETCH = 1
     LIST_OFFSETS = 2

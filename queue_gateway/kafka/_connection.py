@@ -34,7 +34,7 @@ STALL_SECONDS = 30.0
 _SMALL_FRAME_BYTES = 2**16  # these never wait for memory, so groups keep their heartbeats
 _PIECE_BYTES = 2**18
 _MAX_IN_FLIGHT = 256
-_LAST_REQUESTS_SECONDS = 0.5  # for those that a client sent just before it closed
+LAST_REQUESTS_SECONDS = 0.5  # for those that a client sent just before it closed
 _LINGER_SECONDS = 1.0  # for a client to read its last answers
 
 _MECHANISM = "PLAIN"
@@ -51,6 +51,8 @@ Reply = Callable[[], Awaitable[bytes]]
 
 
 class Connection:
+    """One client's connection, with a task that reads its requests and one that writes their responses."""
+
     def __init__(
         self,
         streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
@@ -64,9 +66,7 @@ class Connection:
         self._replies: asyncio.Queue[Reply] = asyncio.Queue(_MAX_IN_FLIGHT)
         self._is_authenticating = self._is_submitting = self._is_stopping = False
         self._reading: asyncio.Task[None] | None = None
-        self._waiting: asyncio.Timeout | None = (
-            None  # of a request that waits for records or for other members
-        )
+        self._waiting: asyncio.Timeout | None = None  # of a request that waits for records or other members
 
     async def serve(self) -> None:
         self._reading = asyncio.create_task(self._read_requests())
@@ -107,10 +107,8 @@ class Connection:
     async def _read_requests(self) -> None:
         ends = map(self._writer.get_extra_info, ("sockname", "peername"))
         if not self._tokens.are_required and not await is_own_user(*ends):
-            async with asyncio.timeout(_LAST_REQUESTS_SECONDS):
-                if not await self._reader.read(
-                    1
-                ):  # a check of the port, which has closed and so has no owner
+            async with asyncio.timeout(LAST_REQUESTS_SECONDS):
+                if not await self._reader.read(1):  # a port check, which has closed and so has no owner
                     return
             raise CloseConnectionError(OTHER_USER)
         with suppress(asyncio.IncompleteReadError):
@@ -119,7 +117,7 @@ class Connection:
                     await self._accept(await self._login_frame())
             while not self._is_stopping:
                 await self._accept_next()
-        async with asyncio.timeout(_LAST_REQUESTS_SECONDS):
+        async with asyncio.timeout(LAST_REQUESTS_SECONDS):
             await self._replies.join()
 
     async def _write_replies(self) -> None:

@@ -17,10 +17,7 @@ _CODES: tuple[tuple[type[QueueTablesError], ErrorCode], ...] = (
     (errors.NotFoundError, ErrorCode.unknown_topic_or_partition),
     (errors.AlreadyExistsError, ErrorCode.topic_already_exists),
     (errors.OffsetGoneError, ErrorCode.offset_out_of_range),
-    (
-        errors.HistoryMismatchError,
-        ErrorCode.invalid_group_id,
-    ),  # one that clients report, and reset nothing for
+    (errors.HistoryMismatchError, ErrorCode.invalid_group_id),  # clients report it, and reset no offset
     (errors.InvalidRecordError, ErrorCode.invalid_record),
     (errors.InvalidArgumentError, ErrorCode.invalid_request),
     (errors.UnsupportedFeatureError, ErrorCode.invalid_topic_exception),
@@ -60,11 +57,11 @@ NO_TRANSACTIONS: dict[str, Any] = {
 
 
 class CloseConnectionError(QueueTablesError):
-    """The protocol has no answer to this, so the connection is closed."""
+    """A fault to which the protocol has no answer, so the connection is closed."""
 
 
 class RefusalError(QueueTablesError):
-    """A request, or one part of it, is answered with `code`."""
+    """A refusal of a request, or of one part of it, which is answered with `code`."""
 
     def __init__(self, code: ErrorCode, message: str = "") -> None:
         self.code = code

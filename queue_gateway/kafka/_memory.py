@@ -14,13 +14,15 @@ RESPONSES_BYTES = 128 * 2**20
 
 
 class _Waiter(NamedTuple):
+    """A request for room, which is granted in its turn."""
+
     share: "Share"
     size_bytes: int
     granted: asyncio.Future[None]
 
 
 class Pool:
-    """First come, first served, so that small requests cannot starve a large one."""
+    """A budget of bytes. It is first come, first served, so that small requests cannot starve a large one."""
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes, self.held_bytes = size_bytes, 0
@@ -80,6 +82,8 @@ class Share:
 
 
 class Memory:
+    """A server's three pools: for requests, for their rows, and for responses."""
+
     def __init__(self) -> None:
         self.frames, self.rows, self.responses = Pool(FRAMES_BYTES), Pool(ROWS_BYTES), Pool(RESPONSES_BYTES)
 

@@ -11,15 +11,12 @@ from operator import itemgetter
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import TopicAlreadyExistsError, for_code
 
 from consumers import Consumer
 from consumers._records import chunks_of
-from producers.kafka._cluster import Cluster
+from producers.kafka import Cluster, KafkaRecords, connected, find_topic
 from queue_async.threads import off_loop
-from queue_gateway.kafka._batches import MAX_BATCH_BYTES, Records
-from queue_gateway.kafka._cluster import cluster_id, connected, partition_count
+from queue_gateway.kafka._batches import MAX_BATCH_BYTES
 from queue_gateway.kafka._rows import to_records
 from queue_gateway.kafka._timestamps import commit_times_ms
 from queue_tables import Table
@@ -27,7 +24,6 @@ from queue_tables.core.read.row_source import Chunk
 from queue_tables.engine import TableStore, store_of
 
 _POLL_SECONDS = 0.25
-_CLUSTERS_DEFAULT = -1  # as a replication factor
 _BATCH_BYTES = 512 * 2**10
 
 
@@ -45,9 +41,8 @@ async def mirror_to_kafka(
     """
     store, topic, count = store_of(table), cluster.topic, 0
     buckets = await off_loop(store.bucket_count)
-    async with connected(cluster, AIOKafkaAdminClient) as admin:
-        partitions = await partition_count(admin, topic) or await _create(admin, topic, buckets)
-        digest = hashlib.sha256(f"{await cluster_id(cluster, admin)}/{topic}".encode()).hexdigest()
+    cluster_id, partitions = await find_topic(cluster, create_with=buckets)
+    digest = hashlib.sha256(f"{cluster_id}/{topic}".encode()).hexdigest()
     settings = {
         "enable_idempotence": True,
         "max_batch_size": _BATCH_BYTES,
@@ -74,16 +69,7 @@ async def mirror_to_kafka(
     return count
 
 
-async def _create(admin: Any, topic: str, partitions: int) -> int:
-    wanted = NewTopic(topic, partitions, _CLUSTERS_DEFAULT, replica_assignments={})
-    response = await admin.create_topics([wanted])
-    for _, code, *message in response.topic_errors:
-        if code and for_code(code) is not TopicAlreadyExistsError:
-            raise for_code(code)(*message)
-    return await partition_count(admin, topic) or partitions
-
-
-def _records_of(store: TableStore, chunk: Chunk) -> Records:
+def _records_of(store: TableStore, chunk: Chunk) -> KafkaRecords:
     def times() -> Sequence[int | None]:
         if chunk.start < 0:  # a primary-key table's initial rows
             return [None] * len(chunk.rows)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from kio.schema.errors import ErrorCode
 
+from producers.kafka import KafkaRecords
 from queue_async.threads import off_loop
 from queue_gateway._appended import Appended
 from queue_gateway._appender import REQUEST_BYTES, Appender
@@ -21,7 +22,7 @@ from queue_gateway._counted_columns import leaf_count
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
-from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, Records, checked_header, decode_batch
+from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._names import table_name
@@ -167,7 +168,7 @@ class Produce:
             lambda: _rows_as_of_now(store, appender, self._records(header, data), partition)
         )
 
-    def _records(self, header: BatchHeader, data: bytes) -> Records:
+    def _records(self, header: BatchHeader, data: bytes) -> KafkaRecords:
         room_bytes = self._room_bytes
         if header.codec:  # one that fails may have been of the largest size
             self._room_bytes = max(0, room_bytes - MAX_BATCH_BYTES)
@@ -183,7 +184,7 @@ def _expected_bytes(definition: Definition, batch: _Batch) -> int:
     return max(size_bytes, min(batch.header.record_count * record_bytes, MAX_ROWS_BYTES))
 
 
-def _read(appender: Appender, records: Records, partition: int) -> Rows:
+def _read(appender: Appender, records: KafkaRecords, partition: int) -> Rows:
     definition = appender.definition
     table = to_rows(definition, records, appender.conform, MAX_ROWS_BYTES)
     return Rows(
@@ -195,7 +196,7 @@ def _read_again(appender: Appender, batch: _Batch) -> Rows:
     return _read(appender, decode_batch(batch.header, batch.data, MAX_BATCH_BYTES).records, batch.partition)
 
 
-def _rows_as_of_now(store: TableStore, appender: Appender, records: Records, partition: int) -> Rows:
+def _rows_as_of_now(store: TableStore, appender: Appender, records: KafkaRecords, partition: int) -> Rows:
     """A record is not refused for a column that was added a moment ago."""
     known = appender.definition
     try:

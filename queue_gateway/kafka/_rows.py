@@ -14,6 +14,8 @@ import numpy as np
 import pyarrow as pa
 from kio.schema.errors import ErrorCode
 
+from producers.kafka import KafkaRecords
+from producers.kafka._records import Headers
 from producers.parsing import (
     PLAIN,
     LineError,
@@ -27,7 +29,6 @@ from producers.parsing import (
 )
 from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway._errors import without_frames
-from queue_gateway.kafka._batches import Headers, Records
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables import InvalidRecordError
 from queue_tables.engine import (
@@ -78,7 +79,7 @@ def readable_bucket(store: TableStore, partition: int) -> BucketId:
 
 
 def to_rows(
-    definition: Definition, records: Records, conform: Conform, limit_bytes: float = math.inf
+    definition: Definition, records: KafkaRecords, conform: Conform, limit_bytes: float = math.inf
 ) -> pa.Table:
     """Rows that `conform` has checked. An InvalidRecordError's `row` is the first record that does not fit.
 
@@ -86,7 +87,7 @@ def to_rows(
     """
 
     def convert(start: int, end: int) -> pa.Table:
-        part = Records._make(column[start:end] for column in records)
+        part = KafkaRecords._make(column[start:end] for column in records)
         if not is_kafka_shaped(definition):
             return conform(_json_rows(definition, part))
         rows = _raw_rows(part)
@@ -152,15 +153,17 @@ def _converted(convert: Callable[[int, int], pa.Table], good: int, bad: int) -> 
 
 def to_records(
     definition: Definition, rows: pa.Table, commit_times_ms: Callable[[], Sequence[Any]]
-) -> Records:
+) -> KafkaRecords:
     """`rows` have all the table's columns, and `_kind` if it has a primary key."""
     if is_kafka_shaped(definition):
         micros = numbers_of(rows["timestamp"].combine_chunks())
         times = np.maximum(micros // 1000, 0).tolist()  # Kafka has no times before 1970
-        return Records(rows["key"].to_pylist(), rows["value"].to_pylist(), _headers(rows["headers"]), times)
+        return KafkaRecords(
+            rows["key"].to_pylist(), rows["value"].to_pylist(), _headers(rows["headers"]), times
+        )
     objects, names = plain_rows(rows), _key_names(definition)
     keys = [to_json({name: row[name] for name in names}).encode() if names else None for row in objects]
-    return Records(keys, [to_json(row).encode() for row in objects], [[]] * len(rows), commit_times_ms())
+    return KafkaRecords(keys, [to_json(row).encode() for row in objects], [[]] * len(rows), commit_times_ms())
 
 
 def _key_names(definition: Definition) -> tuple[str, ...]:
@@ -176,7 +179,7 @@ def _headers(column: pa.ChunkedArray) -> list[Headers]:
     ]
 
 
-def _raw_rows(records: Records) -> pa.Table:
+def _raw_rows(records: KafkaRecords) -> pa.Table:
     times = [ms for ms in records.timestamps_ms if ms is not None]
     if times and not 0 <= min(times) <= max(times) < YEAR_10000_MS:
         raise InvalidRecordError("timestamp", "must be in milliseconds, from 1970 to the year 9999.")
@@ -186,7 +189,7 @@ def _raw_rows(records: Records) -> pa.Table:
     return pa.Table.from_arrays(arrays, schema=KAFKA_SCHEMA)
 
 
-def _json_rows(definition: Definition, records: Records) -> pa.Table:
+def _json_rows(definition: Definition, records: KafkaRecords) -> pa.Table:
     schema = definition.change_schema_of(definition.visible.names)
     if definition.is_keyed:
         schema = schema.append(pa.field(KIND_COLUMN, pa.string()))

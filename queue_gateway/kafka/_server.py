@@ -11,6 +11,7 @@ from queue_gateway.kafka._apis import handlers
 from queue_gateway.kafka._connection import AUTHENTICATION_SECONDS, Connection
 from queue_gateway.kafka._coordinator import Coordinator
 from queue_gateway.kafka._memory import Memory, Share
+from queue_gateway.kafka._record_codec import check_codec
 from queue_gateway.kafka._session import Session
 from queue_tables import InvalidArgumentError
 
@@ -20,7 +21,7 @@ _READ_AHEAD_BYTES = 2**16  # outside the shared limits, so it is small
 
 
 class KafkaServer:
-    """Serves `tables` as a cluster of one broker. Closing it leaves them open.
+    """A server that presents `tables` as a cluster of one broker. Closing it leaves them open.
 
     Clients are told to connect to `advertised_host`, which may end in `:port`, or else to the address by which
     they reached the server. With `create_topics`, a topic that a client asks for is created if it is missing.
@@ -37,6 +38,7 @@ class KafkaServer:
         advertised_host: str | None = None,
         create_topics: bool = True,
     ) -> None:
+        check_codec()
         self._tables, self._host, self.port = tables, host, port
         self._tokens, self._ssl_context = tokens or Tokens(), ssl_context
         self._advertised = None if advertised_host is None else _host_and_port(advertised_host)

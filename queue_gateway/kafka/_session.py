@@ -18,6 +18,8 @@ Stream = tuple[str, int, int, int]  # a table and partition, and a producer's id
 
 @dataclass
 class Session:
+    """The state of one client's connection, as the handlers of its requests see it."""
+
     permission: Permission
     client_host: str
     host: str  # where this client can reach the gateway

@@ -46,6 +46,8 @@ async def by_topic(tables: ServedTables, look: Callable[[TableStore], T]) -> dic
 
 
 class Topics:
+    """The handlers of the requests about the cluster and its topics."""
+
     def __init__(self, tables: ServedTables, create_topics: bool) -> None:
         self._tables, self._creates_topics = tables, create_topics
         digest = hashlib.sha256(tables.catalog.location.encode()).digest()

@@ -48,13 +48,14 @@ class _Slot(NamedTuple):
 
 
 class Header(NamedTuple):
+    """The start of a request's header, which is the same in every version."""
+
     api_key: int
     version: int
     correlation_id: int
 
 
 def peek_header(frame: bytes) -> Header:
-    """The part of a request's header that is the same in every version."""
     if len(frame) < 8:
         raise CloseConnectionError("A frame is too short to be a request.")
     return Header(*(int.from_bytes(frame[start:end], signed=True) for start, end in ((0, 2), (2, 4), (4, 8))))
@@ -97,6 +98,8 @@ _response_schema: Callable[[int, int], Any] = cache(load_response_schema)
 
 
 class _Decoder:
+    """A reader of one frame, which counts the items that it builds."""
+
     def __init__(self, data: bytes) -> None:
         self._data, self._position, self._items_left = data, 0, MAX_ITEMS
 

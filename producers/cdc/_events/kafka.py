@@ -3,15 +3,11 @@
 Invariant: the offsets are stored with the rows and nowhere else, so no consumer group is involved.
 """
 
-import logging
+import asyncio
 from collections.abc import Callable
 
 from producers.cdc._events.writer import Applied, ChangeWriter, check_writer
-from producers.kafka._cluster import Cluster
-from queue_tables import MissingDependencyError
 from queue_tables.engine import check_flags, check_required_functions
-
-logging.getLogger("aiokafka").addHandler(logging.NullHandler())  # its failures reach us as errors too
 
 
 def apply_kafka(
@@ -30,9 +26,9 @@ def apply_kafka(
     check_writer(writer)
     check_flags(follow=follow, allow_missing_start=allow_missing_start)
     check_required_functions(should_stop=should_stop)
-    try:
-        from producers.cdc._events.kafka_reader import KafkaReader  # needs aiokafka, which is optional
-    except ImportError as error:
-        raise MissingDependencyError.for_extra("Reading Kafka", "kafka", error) from error
-    KafkaReader(Cluster(url), writer, follow, allow_missing_start, should_stop).run()
+    from producers.cdc._events.kafka_applier import KafkaApplier  # needs aiokafka, which is optional
+
+    asyncio.run(
+        KafkaApplier(writer, url, follow=follow, allow_missing_start=allow_missing_start).run(should_stop)
+    )
     return writer.applied

@@ -17,7 +17,6 @@ import msgspec
 
 from producers.cdc._events.event import RecordOrigin
 from producers.cdc._events.writer import ChangeWriter, buffer_of
-from producers.cdc._model.errors import SourceError
 
 Offsets = Mapping[int, int]  # by partition
 
@@ -25,7 +24,7 @@ _MAX_EQUAL_TIMES = 10_000  # a partition with more records at one time is not ti
 
 
 class TopicRecord(Protocol):
-    """As aiokafka has it. `timestamp` is in milliseconds."""
+    """A topic's record, with the attributes that aiokafka gives it. `timestamp` is in milliseconds."""
 
     partition: int
     offset: int
@@ -36,7 +35,7 @@ class TopicRecord(Protocol):
 
 
 class PartitionMerge:
-    """Takes each partition's records as they are fetched, and adds them to the writer in order.
+    """A buffer for each partition's fetched records, which adds them to the writer in order.
 
     `unit` is the word for a partition in messages.
     """
@@ -71,13 +70,20 @@ class PartitionMerge:
         buffer_of(self._writer).truncations.can_reread = True
 
     def go_back(self, offsets: Offsets) -> Offsets:
-        """Returns those that are behind what was applied, to which the reader has to seek."""
+        """Rewind to these offsets. Returns those that are behind what was applied, which the reader seeks to."""
         applied = self.offsets
         behind = {one: offset for one, offset in offsets.items() if offset < applied.get(str(one), 0)}
         for partition, offset in behind.items():
             self.start(partition, offset)
         buffer_of(self._writer).truncations.reread()
         return behind
+
+    def drop_waiting(self) -> Offsets:
+        """Forget the records that have not been applied. Returns the offsets to fetch them again from."""
+        first = {partition: waiting[0].offset for partition, waiting in self._waiting.items() if waiting}
+        for partition, offset in first.items():
+            self.start(partition, offset)
+        return first
 
     def add(self, partition: int, records: Sequence[TopicRecord], next_offset: int) -> None:
         self._waiting[partition] += records
@@ -120,13 +126,6 @@ class PartitionMerge:
         }
 
 
-def missing_start(partition: str, first_offset: int) -> SourceError:
-    return SourceError(
-        f"{partition} starts at offset {first_offset}: its earlier events are gone, and the table would lack their "
-        "rows. Have the source send a snapshot, and then pass --allow-missing-start (allow_missing_start=True)."
-    )
-
-
 _time_of = attrgetter("timestamp")
 
 
@@ -143,13 +142,15 @@ def _merged(runs: list[list[TopicRecord]]) -> Iterator[TopicRecord]:
 
 
 class _LogPlace(msgspec.Struct, gc=False):
+    """A change's place in PostgreSQL's or MySQL's log."""
+
     lsn: int | None = None
     pos: int | None = None
     row: int | None = None
 
 
 class _Sent(msgspec.Struct, gc=False):
-    """Where a Debezium event stands among its connector's. Releases before 2.6 have no `ts_ns`."""
+    """The fields that order a Debezium event among its connector's. Releases before 2.6 have no `ts_ns`."""
 
     payload: "_Sent | None" = None
     ts_ns: int = 0
@@ -161,7 +162,7 @@ _decode_sent = msgspec.json.Decoder(_Sent).decode
 
 
 def _order_within_a_millisecond(record: TopicRecord) -> tuple[int, ...]:
-    """What does not say, such as a tombstone, comes first: straight after the record before it."""
+    """A record without these fields, such as a tombstone, sorts first: straight after the one before it."""
     try:
         sent = _decode_sent(record.value or b"{}")
     except (ValueError, RecursionError):  # the writer says what is wrong with it

@@ -216,7 +216,7 @@ def test_a_gateway_answers_or_hangs_up_on_mutated_requests_and_goes_on_serving(
 ):
     """The `serve` fixture fails if any of them raises an error that is not handled."""
     monkeypatch.setattr(_fetch, "MAX_WAIT_SECONDS", 0.01)
-    monkeypatch.setattr(_connection, "_LAST_REQUESTS_SECONDS", 0.02)
+    monkeypatch.setattr(_connection, "LAST_REQUESTS_SECONDS", 0.02)
     gateway, rng, answered = serve(create_topics=False), random.Random(3), 0
     for _ in range(600):
         with closing(Wire(gateway.port)) as wire:

@@ -85,7 +85,7 @@ def test_a_new_partition_that_has_lost_its_start_is_refused(qtab, broker, topic)
 
 
 def test_a_keys_newer_event_wins_across_partitions_and_polls(catalog, broker, topic, monkeypatch):
-    monkeypatch.setattr("producers.cdc._events.kafka_reader._RECORDS_PER_POLL", 7)
+    monkeypatch.setattr("producers.cdc._events.kafka_applier.RECORDS_PER_POLL", 7)
     broker.add_partitions(topic, 4)
     for version, partitions in enumerate([4, 3, 2]):
         events = {key: json.dumps(maxwell(None, {"id": key, "version": version})) for key in range(50)}
@@ -101,7 +101,7 @@ def test_a_keys_newer_event_wins_across_partitions_and_polls(catalog, broker, to
 
 
 def test_followers_wait_out_an_outage_and_find_new_partitions(qtab, catalog, broker, topic, monkeypatch):
-    monkeypatch.setattr("producers.cdc._events.kafka_reader._LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("producers.kafka._reader.LOOK_SECONDS", 0.1)
     notices, stop = [], threading.Event()
     writer = ChangeWriter(catalog, "items", "debezium-json", on_notice=notices.append)
     broker.send(topic, inserts(1))

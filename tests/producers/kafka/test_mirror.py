@@ -1,4 +1,4 @@
-"""`qtab mirror`. A gateway over another warehouse stands in for the Kafka cluster."""
+"""`qtab mirror`."""
 
 import json
 import signal
@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from producers.kafka._fingerprints import _SILENCE_SECONDS
+from producers.kafka._fingerprints import SILENCE_SECONDS
 from queue_gateway._tokens import Tokens
-from queue_tables import Catalog
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.write.staging import Staged
 from queue_tables.core.write.writer import Writer
@@ -17,16 +16,6 @@ from tests.queue_cli.running import Qtab, finish
 from tests.queue_gateway.kafka.serving import wait_until
 
 COLUMNS = {"id": int, "user": str}
-
-
-@pytest.fixture
-def remote(tmp_path):
-    return Catalog(tmp_path / "remote")
-
-
-@pytest.fixture
-def url(serve, remote):
-    return f"kafka://{serve(remote).address}/t"
 
 
 @pytest.fixture
@@ -243,7 +232,7 @@ def test_a_follower_notices_a_topic_that_was_replaced_while_its_broker_was_down(
     fill(remote.create_topic("t"), 0, 3)
     follower = qtab.start("mirror", f"kafka://{broker.address}/t", "copy", "--follow")
     wait_until(lambda: len(copy.read()) == 3)
-    noticed_from = time.monotonic() + _SILENCE_SECONDS
+    noticed_from = time.monotonic() + SILENCE_SECONDS
 
     broker.close()
     remote.drop_table("t")
