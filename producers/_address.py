@@ -23,7 +23,10 @@ _STRAY = re.compile(r"(?i)[&;?, ]\w*password=")
 
 @dataclass(frozen=True)
 class Address:
-    """`name` is the database or the topic. `hosts` is as written: `host:port`, or several with commas."""
+    """The parts of a source's URL.
+
+    `name` is the database or the topic. `hosts` is as written: `host:port`, or several with commas.
+    """
 
     scheme: str
     hosts: str

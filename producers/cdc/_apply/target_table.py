@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 
 from producers._ingest.target import Create
-from producers.cdc._apply.evolution import grow
 from producers.cdc._model.errors import BadChangeError
 from producers.cdc._model.pending import DELETE, PendingChanges, RowRun
 from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, same_but_for_case
@@ -34,12 +33,15 @@ from queue_tables.engine import KIND_COLUMN, common_type, maintenance_of, store_
 Marker = dict[str, Any]
 Notify = Callable[[str], None]
 
-_MARKER_VERSION = 1
+MARKER_VERSION = 1
 _NOT_IN_NAMES = re.compile(r"[\0\ud800-\udfff]")
 
 
 class TargetTable:
-    """A missing table is made by `create`, from the first rows' columns and `key`."""
+    """The table that receives a source's changes.
+
+    A missing one is made by `create`, from the first rows' columns and `key`.
+    """
 
     def __init__(
         self, catalog: Catalog, name: str, producer_id: str, create: Create | None, notify: Notify
@@ -63,7 +65,7 @@ class TargetTable:
         marker = None if mark is None else mark.marker
         if marker is None:
             return {}
-        if isinstance(marker, dict) and marker.get("version", _MARKER_VERSION) != _MARKER_VERSION:
+        if isinstance(marker, dict) and marker.get("version", MARKER_VERSION) != MARKER_VERSION:
             raise UnsupportedFeatureError(
                 f"A newer version of queue_tables stored the position of table {self.name}. Upgrade this one."
             )
@@ -73,6 +75,14 @@ class TargetTable:
                 "producer. Choose another ID, or another table."
             )
         return marker
+
+    def all_markers(self) -> list[Any]:
+        """The latest marker of each of the table's producers."""
+        return (
+            []
+            if self.table is None
+            else [one.marker for one in store_of(self.table).latest()[1].producers.values()]
+        )
 
     def claim(self) -> Marker:
         """Fence earlier writers under the producer ID, and return their last marker. Only the first call fences."""
@@ -100,17 +110,11 @@ class TargetTable:
         if self.table is None:
             self._create(types)
         else:
-            try:
-                steps = grow(self.table, types)
-            except InvalidArgumentError as error:  # some row needs a type that the stored values rule out
-                raise BadChangeError(str(error)) from None
-            for step in steps:
-                self._notify(step)
+            self._grow(self.table, types)
         return pa.concat_tables(tables)
 
     def rows_of(self, pending: PendingChanges) -> pa.Table:
-        rows = self.conform(pending.runs, pending.origins)
-        return rows.append_column(KIND_COLUMN, pa.array(pending.kinds, pa.string()))
+        return with_kinds(self.conform(pending.runs, pending.origins), pending.kinds)
 
     def find(self, keys: pa.Table) -> pa.Table:
         """The stored rows that have these keys."""
@@ -128,7 +132,7 @@ class TargetTable:
         """With `truncates`, the same commit first deletes every row, in a way that consumers see."""
         assert self.table is not None
         assert self._writer is not None
-        writer, stored = self._writer, {"version": _MARKER_VERSION, **marker}
+        writer, stored = self._writer, {"version": MARKER_VERSION, **marker}
         given = [] if rows is None else self.checked(rows, origins)
         stager = writer.follow_schema()
         deletions = map(stager.conform, self._deletions_of_all(self.table) if truncates else ())
@@ -165,6 +169,20 @@ class TargetTable:
         self.is_new = True
         if self.claim():
             raise FencedError(f"Another process has begun to fill table {self.name}. Run only one at a time.")
+
+    def _grow(self, table: Table, types: ColumnTypes) -> None:
+        """Add and widen columns. Doing it again after a crash changes nothing."""
+        stored = ColumnTypes(table)
+        try:
+            for name, kind in types.items():
+                if name not in stored:
+                    table.add_column(name, kind)
+                    self._notify(f"Added column {name!r} ({kind}) to {table.name}.")
+                elif kind != stored[name]:
+                    table.widen_column(name, kind)
+                    self._notify(f"Widened column {name!r} of {table.name} from {stored[name]} to {kind}.")
+        except InvalidArgumentError as error:  # some row needs a type that the stored values rule out
+            raise BadChangeError(str(error)) from None
 
     def _create_plainly(self, name: str, schema: pa.Schema, key: tuple[str, ...]) -> Table:
         return self._catalog.create_table(name, schema, primary_key=key, exist_ok=True)
@@ -214,6 +232,20 @@ class TargetTable:
     def _deletions_of_all(table: Table) -> Iterator[pa.RecordBatch]:
         for batch in table.scan():
             yield batch.append_column(KIND_COLUMN, pa.array(np.full(len(batch), DELETE)))
+
+
+def with_kinds(rows: pa.Table, kinds: Sequence[str | None]) -> pa.Table:
+    return rows.append_column(KIND_COLUMN, pa.array(kinds, pa.string()))
+
+
+def in_columns_of(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Rows that were converted before the table grew, in its present columns."""
+    given = set(rows.column_names)
+    columns = [
+        rows[one.name].cast(one.type) if one.name in given else pa.nulls(len(rows), one.type)
+        for one in schema
+    ]
+    return pa.Table.from_arrays(columns, names=schema.names)
 
 
 def _cast_exactly(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:

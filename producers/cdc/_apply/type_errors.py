@@ -27,7 +27,7 @@ def row_name(table: str, key: Sequence[str], row: Row) -> str:
 
 @contextmanager
 def naming_rows(table: str, key: Sequence[str], row_at: Callable[[int], Row]) -> Iterator[None]:
-    """For a call whose origins are the rows' indexes."""
+    """Wraps a call whose origins are the rows' indexes, so that its error names the row by its key."""
     try:
         yield
     except BadChangeError as error:

@@ -1,7 +1,7 @@
 """From messages to pending changes, a batch at a time.
 
 Invariant: the outcome is that of taking the messages one by one. A batch is taken whole or not at all, and one
-that has a bad message, or that may fill the intake before its end, is halved.
+that has a bad message, or that may fill the buffer before its end, is halved.
 """
 
 from bisect import bisect
@@ -43,16 +43,17 @@ DECODERS: dict[str, type[EventDecoder]] = {
     "maxwell-json": Maxwell,
 }
 
-_MAX_PENDING_ROWS = 100_000
-_MAX_PENDING_BYTES = 64 * 2**20
-_BATCH_MESSAGES = 512  # stays in the processor's cache, and is soon halved
+MAX_PENDING_ROWS = 100_000
+MAX_PENDING_BYTES = 64 * 2**20
+BATCH_MESSAGES = 512  # stays in the processor's cache, and is soon halved
 _OTHER_KEY_HEADERS = ("__debezium.oldkey", "__debezium.newkey")
 
 
 class EventBuffer:
-    """What waits for a commit. An empty `key` or `only_table` is learnt from the first event that says it.
+    """The decoded and checked events that wait for a commit.
 
-    A topic's reader sets `places` to the names of its partitions, and gives each message a `RecordOrigin`.
+    An empty `key` or `only_table` is learnt from the first event that says it. A topic's reader sets `places` to
+    the names of its partitions, and gives each message a `RecordOrigin`.
     """
 
     def __init__(
@@ -60,16 +61,15 @@ class EventBuffer:
         format: str,
         key: tuple[str, ...],
         pattern: str | None,
-        only_table: str | None,
         dead_letters: RejectedEvents | None,
         decimal_encoding: str | None,
         source: ObservedTable,
         truncations: Truncations,
-        saved: Mapping[str, Any],
+        marker: Mapping[str, Any],
     ) -> None:
-        self._format = format
+        self._format, saved = format, marker.get("learnt", {})
         self._decoder = Debezium(decimal_encoding) if decimal_encoding else DECODERS[format]()
-        self.key, self._pattern, self.only_table = key, pattern, only_table
+        self.key, self._pattern, self.only_table = key, pattern, marker.get("table")
         self.passed_over: str | None = None  # one of the tables that the pattern has left out
         self._dead_letters = dead_letters
         self._deleted_key: Text = None  # the message key of the last event, if that was a delete
@@ -86,15 +86,15 @@ class EventBuffer:
     @property
     def is_full(self) -> bool:
         kinds = self.pending.kinds
-        if len(kinds) < _MAX_PENDING_ROWS and self._pending_bytes < _MAX_PENDING_BYTES:
+        if len(kinds) < MAX_PENDING_ROWS and self._pending_bytes < MAX_PENDING_BYTES:
             return False
         # After a delete, wait for the insert that may be the other half of a changed key.
         may_be_half = kinds[-1:] == [DELETE] and kinds[-2:-1] != [DELETE]
-        return not may_be_half or self._pending_bytes >= 2 * _MAX_PENDING_BYTES
+        return not may_be_half or self._pending_bytes >= 2 * MAX_PENDING_BYTES
 
     def add(self, messages: Messages, *, until_full: bool = False) -> int:
-        """Returns how many were taken: all, or with `until_full` up to the one that fills the intake."""
-        taken, size, count = 0, _BATCH_MESSAGES, len(messages.values)
+        """Returns how many were taken: all, or with `until_full` up to the one that fills the buffer."""
+        taken, size, count = 0, BATCH_MESSAGES, len(messages.values)
         while taken < count and not (until_full and taken and self.is_full):
             batch = messages.cut(taken, taken + size)
             if len(batch.values) == 1:
@@ -102,7 +102,7 @@ class EventBuffer:
             elif not self._try_together(batch, until_full):
                 size = len(batch.values) // 2
                 continue
-            taken, size = taken + len(batch.values), min(2 * size, _BATCH_MESSAGES)
+            taken, size = taken + len(batch.values), min(2 * size, BATCH_MESSAGES)
         return taken
 
     def _try_together(self, batch: Messages, until_full: bool) -> bool:
@@ -111,7 +111,7 @@ class EventBuffer:
             events, deleted_key = self._decode(decoder, batch)
             size_bytes = self._pending_bytes + _size_of(batch) - self._shared_characters(decoder)
             most_rows = len(self.pending) + 2 * len(events)
-            if until_full and (most_rows >= _MAX_PENDING_ROWS or size_bytes >= _MAX_PENDING_BYTES):
+            if until_full and (most_rows >= MAX_PENDING_ROWS or size_bytes >= MAX_PENDING_BYTES):
                 return False
             self._hold(events, batch)
         except UNREADABLE:
@@ -138,7 +138,7 @@ class EventBuffer:
         return self._dead_letters.reject(next(map(RejectableEvent, *batch)), problem)
 
     def _shared_characters(self, decoder: EventDecoder) -> int:
-        return decoder.shared_characters if self._dead_letters is None else 0  # a letter keeps the whole text
+        return decoder.shared_characters if self._dead_letters is None else 0  # else the whole text is kept
 
     def _decode(self, decoder: EventDecoder, batch: Messages) -> tuple[list[Event], Text]:
         """The events, and the next `_deleted_key`."""
@@ -156,7 +156,7 @@ class EventBuffer:
         return events, deleted_key
 
     def _take_rows_from_keys(self, events: list[Event], batch: Messages) -> None:
-        """For the deletes that have no before image."""
+        """Give each delete that has no before image the row of its message key."""
         for event in events:
             if event.kind == DELETE and not event.row:
                 key = batch.keys[event.index]
@@ -186,7 +186,7 @@ class EventBuffer:
         return batch.keys[events[count - 1].index] if events[count - 1].kind == DELETE else None
 
     def _hold(self, events: list[Event], batch: Messages) -> None:
-        """If it raises, nothing is held."""
+        """Check the events, and add their changes to the pending ones. If it raises, none is added."""
         replays, source = copy(self.replays), copy(self.source)
         if self.places and isinstance(self._decoder, Debezium):
             records: Sequence[Any] = batch.origins
@@ -222,6 +222,7 @@ class EventBuffer:
                     event.is_partial = event.kind != DELETE
 
     def _choose(self, names: tuple[Any, ...]) -> bool:
+        """Whether the events of the table with these names are wanted."""
         if not names[-1]:
             return True
         parts = [name for name in names if name]

@@ -23,6 +23,8 @@ _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 
 
 class _CanalMessage(msgspec.Struct, gc=False):
+    """The fields that we read of a Canal message."""
+
     type: Any
     data: Any = None
     old: Any = None
@@ -37,6 +39,8 @@ _FIELDS = JsonFields(_CanalMessage, "canal-json")
 
 
 class Canal:
+    """The decoder of `canal-json`."""
+
     shared_characters = 0
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ _EXACT_IN_A_DOUBLE = 2**53
 
 
 class ColumnChooser:
-    """Its names are the table's, in lower case.
+    """A record of where each source column's values go. Its names are the table's, in lower case.
 
     `beside` maps each extra column to the source's. `unmarked` has the columns whose unchanged large values
     Debezium may send as null.
@@ -32,9 +32,7 @@ class ColumnChooser:
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self.beside: dict[str, str] = dict(saved.get("beside", {}))
         self.unmarked: set[str] = set(saved.get("unmarked", ()))
-        self._inferred: set[str] = set(
-            saved.get("inferred", ())
-        )  # typed by their values, and not by the user
+        self._inferred: set[str] = set(saved.get("inferred", ()))  # typed by their values, not by the user
         self._key: set[str] = set()
         # Since this run began: the new columns, and those found to have integers that a double would round.
         self._added: set[str] = set()
@@ -45,7 +43,7 @@ class ColumnChooser:
         return {"beside": self.beside, "unmarked": sorted(self.unmarked), "inferred": sorted(self._inferred)}
 
     def placed(self, runs: Sequence[RowRun], key: Sequence[str]) -> list[RowRun]:
-        """The same rows, in shapes that place them."""
+        """The same rows, with row schemas that convert them into the chosen columns."""
         self._key = {name.lower() for name in key}
         return [RowRun(_ChosenSchema(self, row_schema), rows) for row_schema, rows in runs]
 
@@ -157,6 +155,8 @@ class ColumnChooser:
 
 
 class _ChosenSchema(NamedTuple):
+    """A row schema whose columns pass through a `ColumnChooser`."""
+
     chooser: ColumnChooser
     row_schema: RowSchema
 

@@ -39,6 +39,8 @@ _TEXT_PLACEHOLDERS = frozenset(one for one in _PLACEHOLDERS if isinstance(one, s
 
 
 class _Source(msgspec.Struct, gc=False):
+    """An event's `source`: its table, and its place in the database's log."""
+
     db: Any = None
     schema: Any = None
     table: Any = None
@@ -54,6 +56,8 @@ class _Source(msgspec.Struct, gc=False):
 
 
 class _DebeziumMessage(msgspec.Struct, gc=False):
+    """The fields that we read of a Debezium event."""
+
     op: Any
     before: Any = None
     after: Any = None
@@ -66,6 +70,8 @@ _NO_SOURCE = _Source()
 
 
 class Debezium:
+    """The decoder of `debezium-json`."""
+
     def __init__(self, decimal_encoding: str | None = None) -> None:
         self._untyped: RowSchema = UntypedSchema(DecimalText(decimal_encoding))
         self._row_schemas: dict[str, RowSchema] = {}
@@ -81,17 +87,8 @@ class Debezium:
             table = source.db, source.schema, source.table
             if kind is None:
                 if message.op == "t":
-                    events.append(
-                        Event(
-                            row_schema,
-                            TRUNCATE,
-                            {},
-                            index=index,
-                            table=table,
-                            source=source,
-                            sent_ms=message.ts_ms,
-                        )
-                    )
+                    where = {"index": index, "table": table, "source": source, "sent_ms": message.ts_ms}
+                    events.append(Event(row_schema, TRUNCATE, {}, **where))
                 elif message.op != "m":
                     raise BadChangeError(
                         f"The event's 'op' is {message.op!r:.20}, but must be c, r, u, d, t or m."
@@ -110,9 +107,7 @@ class Debezium:
                 if (deleted := self._deleted) and message.op == "c" and deleted[0] == source.lsn:
                     is_partial, old_key = True, deleted[1]
                 self._deleted = (source.lsn, row) if kind is DELETE and source.lsn is not None else None
-            sent_ms = (
-                None if message.op == "r" else message.ts_ms
-            )  # a snapshot has no place in the log's order
+            sent_ms = None if message.op == "r" else message.ts_ms  # a snapshot has no place in the log
             events.append(
                 Event(
                     row_schema,
@@ -166,7 +161,7 @@ class Debezium:
         self.shared_characters = shared
 
     def _unwrapped(self, text: str) -> tuple[RowSchema, str]:
-        """The event's shape, and its text without the envelope, which is remembered for the next events."""
+        """The event's row schema, and its text without the envelope, which is remembered for the next events."""
         members = members_of(text)
         if "payload" not in members or "op" in members:
             return self._untyped, text
@@ -221,7 +216,7 @@ def _may_have_placeholders(rows: list[Row]) -> bool:
 
 
 def _take_out_placeholders(events: list[Event]) -> None:
-    """Remove them from both images. The columns whose value is in neither become gaps."""
+    """Remove them from both images. The columns whose value is in neither count as omitted."""
     if not _may_have_placeholders([one.row for one in events] + [one.before for one in events if one.before]):
         return
     for event in events:

@@ -27,9 +27,7 @@ _EPOCH = datetime(1970, 1, 1)
 _DURATION = "io.debezium.time.MicroDuration"
 _BITS = "io.debezium.data.Bits"
 _ANY_LENGTH = 2**31 - 1  # of a BIT VARYING without a limit
-_SCALE_RANGE = (
-    2**11
-)  # PostgreSQL keeps a scale in 11 bits, and Debezium reads a negative one without its sign
+_SCALE_RANGE = 2**11  # PostgreSQL keeps a scale in 11 bits, and Debezium drops the sign of a negative one
 _ZERO_PARTS = re.compile(r"(?<=[A-Z])0[YMDHS]")
 _ITEMS_WITH_PLACEHOLDER = {"io.debezium.data.Uuid", "io.debezium.data.Json"}
 
@@ -92,9 +90,8 @@ _BY_TYPE = {
 }
 _BY_NAME = {
     "io.debezium.time.Date": SourceColumn(pa.date32(), days_or_end),
-    "io.debezium.time.Year": SourceColumn(
-        pa.int32(), lambda year: 0 if year == 1900 else year
-    ),  # as the log has 0000
+    # Debezium sends MySQL's year 0000 as 1900.
+    "io.debezium.time.Year": SourceColumn(pa.int32(), lambda year: 0 if year == 1900 else year),
     "io.debezium.time.Interval": SourceColumn(pa.string(), _interval_text),
     _DURATION: SourceColumn(pa.string(), _duration_text),
     "io.debezium.time.Time": SourceColumn(pa.string(), partial(clock_text, digits=3)),

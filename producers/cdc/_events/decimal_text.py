@@ -22,6 +22,8 @@ _EITHER = re.compile(rf"-?\d+(?:\.\d+)?|{_BASE64.pattern}")
 
 
 class DecimalText:
+    """A reader of decimals in text, which learns each column's encoding unless it is given one."""
+
     def __init__(self, encoding: str | None) -> None:
         self._given = encoding
         self._learnt: dict[str, str] = {}  # by column

@@ -22,7 +22,7 @@ _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Messages(NamedTuple):
-    """A batch, by the column."""
+    """A batch of messages, as a list for each field."""
 
     values: Sequence[Text]
     keys: Sequence[Text]
@@ -64,7 +64,10 @@ class RecordOrigin(Origin, frozen=True, gc=False):
 
 
 class EventDecoder(Protocol):
-    """A shallow copy goes on from the same point, and leaves the original where it was."""
+    """A reader of one format's messages.
+
+    A shallow copy goes on from the same point, and leaves the original where it was.
+    """
 
     shared_characters: int  # of the last batch: those that repeat an earlier message's, and so take no memory
 
@@ -79,7 +82,7 @@ class EventDecoder(Protocol):
 
 
 class JsonFields(Generic[S]):
-    """Reads a struct's fields from a JSON object, and builds none of the others. The first must be there."""
+    """A reader of a struct's fields from a JSON object, which skips the others. The first field must be there."""
 
     def __init__(
         self, struct: type[S], format: str, read_fraction: Callable[[str], Any] = exact_number

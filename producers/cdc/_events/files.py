@@ -22,7 +22,7 @@ from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
 from queue_tables.engine import check_flags, check_required_functions
 
-_FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger
+FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger
 
 
 def apply_files(
@@ -105,7 +105,7 @@ def _pieces(
             file = str(one) if is_file(one) else None
             stream = stack.enter_context(open_path(one)) if isinstance(one, Path) else one
             with interruptible():
-                head, chunks = peek(read_chunks(stream, max_bytes=_FILE_CHUNK_BYTES if file else None))
+                head, chunks = peek(read_chunks(stream, max_bytes=FILE_CHUNK_BYTES if file else None))
                 refuse_other_formats(head)
                 if codec := codec_of(head):
                     chunks = decompress(chunks, codec)

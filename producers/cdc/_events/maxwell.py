@@ -17,6 +17,8 @@ _KEY_PREFIX = "pk."
 
 
 class _MaxwellMessage(msgspec.Struct, gc=False):
+    """The fields that we read of a Maxwell message."""
+
     type: Any
     data: Any = None
     old: Any = None
@@ -37,6 +39,8 @@ _FIELDS = JsonFields(_MaxwellMessage, "maxwell-json", _read_fraction)
 
 
 class Maxwell:
+    """The decoder of `maxwell-json`."""
+
     shared_characters = 0
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ _NEW_TABLE = "Then have the source send a snapshot to a new topic or file, and a
 
 
 class DeferredKeys:
-    """With a deferrable key, a row can move to a key before the row that has it leaves.
+    """A check for a deferrable key, under which a row can move to a key before the row that has it leaves.
 
     The second row's delete would remove the first. It shows by an old row that is not the one that moved in.
     """
@@ -69,9 +69,10 @@ class DeferredKeys:
 
 
 class KeylessDeletes:
-    """If the replica identity lacks a key column, Debezium fills that with zero or empty text in each delete.
+    """A check for a replica identity that lacks a key column.
 
-    It shows by such a delete for a row that the table does not have, unless the delete is a repeat.
+    Debezium fills that column with zero or empty text in each delete. It shows by such a delete for a row that the
+    table does not have, unless the delete is a repeat.
     """
 
     def __init__(self, saved: Mapping[str, Any]) -> None:

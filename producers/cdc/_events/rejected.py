@@ -21,7 +21,10 @@ from queue_tables import Catalog
 
 @dataclass(eq=False, slots=True)
 class RejectableEvent:
-    """One message. It equals only itself, as the events of an array on one line share their origin."""
+    """A message, kept whole in case it is rejected.
+
+    It equals only itself, as the events of an array on one line share their origin.
+    """
 
     value: str | bytes | None
     key: str | bytes | None
@@ -38,7 +41,10 @@ class RejectableEvent:
 
 
 class RejectedEvents:
-    """The origin of each pending change that it sifts is a `Letter`."""
+    """The events that are rejected before the next commit.
+
+    Each pending change that it sifts has a `RejectableEvent` as its origin.
+    """
 
     def __init__(self, catalog: Catalog, name: str, origin_table: str) -> None:
         check_dead_letter_name(name, origin_table)

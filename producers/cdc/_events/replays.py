@@ -17,9 +17,7 @@ import msgspec
 
 from producers.cdc._events.event import TRUNCATE, Event, Origin
 
-_SEQUENCE = re.compile(
-    r'\[(?:null|"(\d{1,20})"),"(\d{1,20})"\]'
-)  # the last commit's LSN, and the change's own
+_SEQUENCE = re.compile(r'\[(?:null|"(\d{1,20})"),"(\d{1,20})"\]')  # the last commit's LSN, and its own
 _GTID = re.compile(r"(.+):(\d{1,20})")
 _BINLOG_FILE = re.compile(r"(.+)\.(\d{1,20})")
 
@@ -59,7 +57,10 @@ class _PartitionProgress(msgspec.Struct, gc=False, omit_defaults=True):
 
 
 class Replays:
-    """A shallow copy goes on from the same point, and leaves the original where it was."""
+    """A filter for the events that Debezium repeats.
+
+    A shallow copy goes on from the same point, and leaves the original where it was.
+    """
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self._partitions = msgspec.convert(saved.get("partitions", {}), dict[str, _PartitionProgress])

@@ -26,10 +26,11 @@ _UNKNOWN = "*"  # stands for the tables that a pattern matched before they were 
 
 
 class _TruncationState(msgspec.Struct, omit_defaults=True):
-    """`tables` are those whose rows were taken, and `dropped` is one that the source has dropped since.
+    """What is stored about truncations.
 
-    `latest` is the event that was sent last, and `truncation` the last one that was applied. `reread_ms` is when
-    that was sent, if it has deleted rows that came after it in the log.
+    `tables` are those whose rows were taken, and `dropped` is one that the source has dropped since. `latest` is
+    the event that was sent last, and `truncation` the last one that was applied. `reread_ms` is when that was
+    sent, if it has deleted rows that came after it in the log.
     """
 
     tables: tuple[str, ...] = ()
@@ -40,9 +41,10 @@ class _TruncationState(msgspec.Struct, omit_defaults=True):
 
 
 class Truncations:
-    """`markers` gives the latest marker of each of the table's producers, as others may merge tables into it too.
+    """A filter that turns truncations and DDL into what they mean for the table.
 
-    A reader that sets `can_reread` goes back to `reread_ms` whenever there is one, and then calls `reread`.
+    `markers` gives the latest marker of each of the table's producers, as others may merge tables into it too. A
+    reader that sets `can_reread` goes back to `reread_ms` whenever there is one, and then calls `reread`.
     """
 
     def __init__(self, marker: Marker, markers: Callable[[], Iterable[Any]]) -> None:
@@ -104,12 +106,11 @@ class Truncations:
                 self._say(
                     f"The source has dropped {table}. Its rows stay until a table of that name has one."
                 )
-        elif table == state.dropped:
-            state.dropped = None
-            if self._has_every_row(table, "dropped"):
-                return [Event(event.row_schema, TRUNCATE, {}, index=event.index), event]
-            return [event]
         else:
+            if table == state.dropped:  # it has been created again
+                state.dropped = None
+                if self._has_every_row(table, "dropped"):
+                    return [Event(event.row_schema, TRUNCATE, {}, index=event.index), event]
             return [event]
         return []
 
@@ -162,9 +163,7 @@ _kind_of, _sent_ms_of = attrgetter("kind"), attrgetter("sent_ms")
 
 
 def _state_in(marker: Any) -> _TruncationState:
-    if (
-        not isinstance(marker, dict) or "source_table" not in marker
-    ):  # it is new, or another kind of producer's
+    if not isinstance(marker, dict) or "source_table" not in marker:  # new, or another kind of producer's
         return _TruncationState()
     if saved := marker.get("learnt", {}).get("truncations"):
         return msgspec.convert(saved, _TruncationState)
@@ -174,7 +173,10 @@ def _state_in(marker: Any) -> _TruncationState:
 
 
 def _follows(later: EventStamp, earlier: EventStamp) -> bool:
-    """In the log and in sending. A repeat after a crash is sent later, and a restored database commits later."""
+    """Whether it is later in the log, in its commit and in its sending.
+
+    No one of them is enough: a repeat after a crash is sent later, and a restored database commits later.
+    """
     return (
         later.log == earlier.log
         and later.place > earlier.place

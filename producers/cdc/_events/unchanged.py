@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.cdc._apply.target_table import Notify, TargetTable
+from producers.cdc._apply.target_table import Notify, TargetTable, in_columns_of
 from producers.cdc._events.column_chooser import ColumnChooser
 from producers.cdc._events.observed_table import SNAPSHOT
 from producers.cdc._model.errors import SourceError
@@ -27,7 +27,7 @@ _MAX_MOVING_ROWS = 64
 
 
 class UnchangedValues:
-    """Fills in the rows of each commit.
+    """The step that fills each commit's rows in with the unchanged values that Debezium left out.
 
     A changed key is a delete and an insert, and a commit may fall between them. So the deleted row is kept: with
     the position if a header says that an insert follows, and otherwise in memory until the next commit.
@@ -41,12 +41,8 @@ class UnchangedValues:
         toast_nulls: str | None,
         notify: Notify,
     ) -> None:
-        self._target, self._chooser, self._toast_nulls, self._notify = (
-            target,
-            chooser,
-            toast_nulls,
-            notify,
-        )
+        self._target, self._chooser = target, chooser
+        self._toast_nulls, self._notify = toast_nulls, notify
         self._moving = list(map(_from_text, saved.get("moving", ())))  # one row each
         self._last_deleted: list[pa.Table] = []
 
@@ -115,7 +111,7 @@ class UnchangedValues:
     def _other_halves(self, pending: PendingChanges) -> dict[int, pa.Table]:
         if not (runs := pending.other_keys):
             return {}
-        merged = PendingChanges()  # so that rows of one shape are converted together
+        merged = PendingChanges()  # so that rows of one row schema are converted together
         for row_schema, rows in runs.values():
             merged.rows_for(row_schema).extend(rows)
         placed = self._chooser.placed(merged.runs, self._target.key)
@@ -205,14 +201,9 @@ def _bytes_in_postgres(column: pa.ChunkedArray, index: int) -> int:
 
 def _with_columns(rows: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table may have gained or widened columns since the rows were kept."""
-    own = dict(zip(rows.column_names, rows.columns, strict=True))
-    columns = [
-        own[field.name].cast(field.type)
-        if field.name in own and is_widening(own[field.name].type, field.type)
-        else pa.nulls(len(rows), field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
+    types = dict(zip(schema.names, schema.types, strict=True))
+    kept = [one.name for one in rows.schema if one.name in types and is_widening(one.type, types[one.name])]
+    return in_columns_of(rows.select(kept), schema)
 
 
 def _to_text(rows: pa.Table) -> str:

@@ -39,7 +39,10 @@ _MILLISECONDS_BELOW = 10**13  # the year 2286, or as microseconds April 1970
 
 
 class UntypedSchema:
-    """With `decimal_text`, a decimal may be Debezium's: the base64 of its unscaled value, or `{scale, value}`."""
+    """The row schema of bare JSON.
+
+    With `decimal_text`, a decimal may be Debezium's: the base64 of its unscaled value, or `{scale, value}`.
+    """
 
     def __init__(self, decimal_text: DecimalText | None = None) -> None:
         self._decimal_text = decimal_text

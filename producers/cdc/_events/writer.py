@@ -24,7 +24,6 @@ from queue_tables.engine import (
     check_type,
     checked_name,
     checked_names,
-    store_of,
 )
 
 _USUAL_ID = "changes"
@@ -43,7 +42,7 @@ class Applied:
 
 
 class ChangeWriter:
-    """Keeps a primary-key table equal to the source of some change events: `add` them in order, then `commit`.
+    """A writer that keeps a primary-key table equal to a source: `add` its change events in order, then `commit`.
 
     It blocks, and fences any earlier writer with its `producer_id`. After an error, make a new one.
 
@@ -110,19 +109,16 @@ class ChangeWriter:
         self._has_matched, self._has_warned = marker.get("source_table") == source_table, False
         self.position: Any = marker.get("position")
         self.applied = Applied()
-        key = given or self._target.key
         saved = marker.get("learnt", {})
-        source = ObservedTable(saved, is_key_chosen=bool(given))
         self._buffer = EventBuffer(
             format,
-            key,
+            given or self._target.key,
             source_table,
-            marker.get("table"),
             self._dead_letters,
             decimal_encoding,
-            source,
-            Truncations(marker, self._markers),
-            saved,
+            ObservedTable(saved, is_key_chosen=bool(given)),
+            Truncations(marker, self._target.all_markers),
+            marker,
         )
         self._dropped = self._buffer.truncations.dropped  # as it is stored
         self._chooser = ColumnChooser(saved)
@@ -188,10 +184,6 @@ class ChangeWriter:
             applied.changes += len(pending)
             applied.snapshot, applied.created = target.snapshot_id, target.is_new
         buffer.clear()
-
-    def _markers(self) -> list[Any]:
-        table = self._target.table
-        return [] if table is None else [one.marker for one in store_of(table).latest()[1].producers.values()]
 
     def _learnt(self) -> Any:
         """What the next run has to know of the events so far."""

@@ -20,7 +20,9 @@ class Switches(NamedTuple):
 
 
 class Times(NamedTuple):
-    """In seconds since 1970. `written_at` is 0 until the first write after a truncation or a restart.
+    """When the server says that a table was last defined and written, in seconds since 1970.
+
+    `written_at` is 0 until the first write after a truncation or a restart.
 
     `switches` were read before the times.
     """

@@ -12,7 +12,10 @@ Find = Callable[[pa.Table], pa.Table]  # from keys to the rows that have them, i
 
 
 class Omission(NamedTuple):
-    """`is_moved`: the key changed, and the row before this one deletes the old key."""
+    """The columns whose values the log left out of one row.
+
+    If it `is_moved`, its key changed, and the row before it deletes the old key.
+    """
 
     columns: Sequence[str]
     is_moved: bool
@@ -32,9 +35,9 @@ def fill_omitted(
     old_keys: Mapping[int, pa.Table] | None = None,
     deleted_rows: Sequence[pa.Table] = (),
 ) -> tuple[pa.Table, list[int]]:
-    """The rows with their gaps filled, and the indexes of those for which nothing was found.
+    """The rows with their omitted values filled in, and the indexes of those for which nothing was found.
 
-    A value comes from the source if the gap asks for that, or else from the key's last row among `rows`, or
+    A value comes from the source if the omission asks for that, or else from the key's last row among `rows`, or
     else from the table. The source is the last resort, as it may be ahead of the log.
 
     `old_keys` has the earlier key of each moved row whose delete came by itself. If the new key has a row

@@ -14,10 +14,11 @@ INSERT, UPDATE, DELETE = "+I", "+U", "-D"
 
 
 class Change(msgspec.Struct, gc=False):
-    """`before` need only hold the key columns that changed. `gaps` names the columns that the log left out.
+    """An insert, update or delete of one row.
 
-    `is_partial`: the log had no old row for it, so a null may also be a value that was left out.
-    `other_key`: it is one half of a changed key that comes as a delete and an insert, and this is the other's.
+    `before` need only hold the key columns that changed. `omitted` names the columns that the log left out. If it
+    `is_partial`, the log had no old row, so a null may also be a value that was left out. If it is one half of a
+    changed key, which comes as a delete and an insert, `other_key` is the other half's.
     """
 
     row_schema: RowSchema
@@ -30,13 +31,15 @@ class Change(msgspec.Struct, gc=False):
 
 
 class RowRun(NamedTuple):
-    """Neighbouring rows of one shape."""
+    """Neighbouring rows that have one row schema."""
 
     row_schema: RowSchema
     rows: list[Row]
 
 
 class PendingChanges:
+    """The changes of the next commit, in order. Its lists and dicts go by a row's index among all the runs."""
+
     def __init__(self) -> None:
         self.runs: list[RowRun] = []
         self.kinds: list[str] = []
@@ -49,7 +52,7 @@ class PendingChanges:
         return len(self.kinds)
 
     def extend(self, changes: Sequence[Change], key: Sequence[str], origins: Sequence[object]) -> None:
-        """The same as `add` for each. Only those that have gaps or may change their key need it."""
+        """The same as `add` for each. Only those that omit values or may change their key need it."""
         special = {at for at, change in enumerate(changes) if change.omitted or change.other_key}
         for name in key:
             special.update(

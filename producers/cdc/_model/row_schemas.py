@@ -23,6 +23,8 @@ _RESERVED |= {"_sequence_number", "_value_kind", "_value_count", "_level", "_row
 
 
 class BadValueError(Exception):
+    """A value that its column cannot hold, in the row at `index`."""
+
     def __init__(self, index: int, problem: str) -> None:
         self.index, self.problem = index, problem
 
@@ -50,12 +52,14 @@ class ColumnTypes(dict[str, pa.DataType]):
 
 
 class RowSchema(Protocol):
+    """A way to turn a source's rows into Arrow columns."""
+
     def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         """The rows' columns, under their names in the table, whose types so far are `stored`."""
 
 
 class SourceColumn(NamedTuple):
-    """`parse` turns a value that is not null into one that Arrow takes for `type`."""
+    """A source column's Arrow type. `parse` turns a value that is not null into one that Arrow takes for it."""
 
     type: pa.DataType
     parse: Callable[[Any], Any] | None = None
@@ -89,7 +93,7 @@ class SourceColumn(NamedTuple):
 
 
 def _is_taken_unchanged(values: Sequence[Any], kind: pa.DataType) -> bool:
-    """Arrow refuses most misfits itself. But it cuts off fractions, splits text into lists and drops members."""
+    """Arrow refuses most bad values, but it cuts off fractions, splits text into lists and drops members."""
     types = pa.types
     if types.is_integer(kind) or types.is_temporal(kind):
         return {float, Decimal, bool}.isdisjoint(map(type, values))
@@ -118,11 +122,11 @@ def _is_taken_unchanged(values: Sequence[Any], kind: pa.DataType) -> bool:
 
 
 class ExplainedError(ValueError):
-    """Raised by a `parse` whose reason is worth showing."""
+    """An error from a `parse` whose reason is worth showing to the user."""
 
 
 class TypedSchema:
-    """For a source that declares its columns."""
+    """The row schema of a source that declares its columns."""
 
     def __init__(self, columns: Mapping[str, SourceColumn]) -> None:
         self.columns = columns

@@ -3,13 +3,14 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from producers._address import Address
 from producers.cdc._model.activity import Times
-from producers.cdc._model.errors import SourceError
+from producers.cdc._model.errors import SourceError, SourceUnavailableError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.pending import Change
 from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, column_name
@@ -21,19 +22,20 @@ CONNECT_SECONDS = 15
 
 
 class StoppedError(Exception):
-    """The sync was asked to stop while it waited for the source."""
+    """A request to stop, which came while the sync waited for the source."""
 
 
 class TableError(SourceError):
-    """One table cannot be synced as it is. The others can go on."""
+    """A fault that keeps one table from being synced. The others can go on."""
 
 
 class SourceTable(NamedTuple):
-    """`signature` changes whenever rows may have changed without the log saying so, as with a new column.
+    """A table as its database describes it.
 
-    `refusal` says why the table cannot be followed, and what to do. Until it `is_logged`, by `watch`, a
-    position that it has stored means nothing. Since any of `earlier_signatures`, the log has missed no row.
-    `times` come from a server whose sessions can turn logging off.
+    `signature` changes whenever rows may have changed without the log saying so, as with a new column. `refusal`
+    says why the table cannot be followed, and what to do. Until it `is_logged`, by `watch`, a position that it has
+    stored means nothing. Since any of `earlier_signatures`, the log has missed no row. `times` come from a server
+    whose sessions can turn logging off.
     """
 
     name: str
@@ -53,7 +55,10 @@ class SourceTable(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """Some rows of the tables that it `concerns` may have changed unlogged. `cause` is a sentence for the user."""
+    """A reason to think that rows of the tables that it `concerns` changed unlogged.
+
+    `cause` is a sentence for the user.
+    """
 
     cause: str
     concerns: Callable[[str], bool]
@@ -87,7 +92,7 @@ class Completed(NamedTuple):
 
 
 class Source(ABC):
-    """Methods raise the driver's errors, which `explain` turns into ours."""
+    """A database's tables and log. Its methods raise the driver's errors, which `explain` turns into ours."""
 
     driver_errors: tuple[type[Exception], ...]
     omits_only_unchanged = True  # or else only the source knows a value that the log leaves out
@@ -99,6 +104,7 @@ class Source(ABC):
     ) -> None:
         """`pause` sleeps, or raises StoppedError."""
         self.address, self.notify, self.pause = address, notify, pause
+        self._closers = ExitStack()
 
     @abstractmethod
     def connect(self) -> None:
@@ -129,8 +135,9 @@ class Source(ABC):
     @abstractmethod
     def explain(self, error: Exception) -> SourceError: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        with suppress(*self.driver_errors):  # a lost connection counts as closed already
+            self._closers.close()
 
     def check(self, position: Position) -> None:  # noqa: B027
         """Raise PositionLostError if a table's position, which may be after `start`'s, is from another log."""
@@ -153,6 +160,13 @@ class Source(ABC):
 
     def release(self, position: Position) -> None:  # noqa: B027
         """Let the server discard its log before a position."""
+
+
+def other_failure(said: str, *, may_pass: bool) -> SourceError:
+    """The error for what a server `said`, where no better remedy is known."""
+    if may_pass:
+        return SourceUnavailableError(f"{said} Check the URL, and that the server is running.")
+    return SourceError(f"{said} Correct that, and run the sync again.")
 
 
 def name_clash(columns: Iterable[str]) -> str | None:

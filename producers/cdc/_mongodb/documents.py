@@ -63,6 +63,8 @@ def key_value(text: str) -> Any:
 
 
 class DocumentSchema:
+    """The row schema of documents, whose columns go by the values that they have."""
+
     def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         by_field: dict[str, dict[str, dict[int, Any]]] = defaultdict(lambda: defaultdict(dict))
         for index, row in enumerate(rows):

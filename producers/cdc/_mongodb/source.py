@@ -7,7 +7,6 @@ what a majority has, as the stream does, so neither sees a write that is later r
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -19,7 +18,7 @@ from bson.raw_bson import RawBSONDocument
 from pymongo import MongoClient, errors
 
 from producers._address import PASSWORD_VARIABLE
-from producers.cdc._model.errors import PositionLostError, SourceError, SourceUnavailableError
+from producers.cdc._model.errors import PositionLostError, SourceError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE, Change
 from producers.cdc._model.row_schemas import Row
@@ -31,11 +30,11 @@ from producers.cdc._model.source import (
     Position,
     Source,
     SourceTable,
+    other_failure,
     signature_of,
 )
 from producers.cdc._mongodb.documents import KEY, DocumentSchema, key_value
 from producers.cdc._mongodb.updates import Update, Versions
-from queue_tables.engine import cached_property
 
 _WAIT_MS = 100
 _READ_BYTES = 16 * 2**20
@@ -54,21 +53,16 @@ _PIPELINE: list[Row] = [
 
 
 class MongoDb(Source):
-    driver_errors = (errors.PyMongoError, BSONError)
+    """A MongoDB database, read through its change stream."""
 
-    @cached_property
-    def _closers(self) -> ExitStack:
-        return ExitStack()
+    driver_errors = (errors.PyMongoError, BSONError)
 
     def connect(self) -> None:
         address = self.address
-        given = {name.lower() for name in address.parameters}
-        defaults = (
-            {}
-            if "serverselectiontimeoutms" in given
-            else {"serverSelectionTimeoutMS": 1000 * CONNECT_SECONDS}
-        )
-        query = urlencode(address.parameters | defaults, quote_via=quote)
+        parameters: dict[str, Any] = dict(address.parameters)
+        if "serverselectiontimeoutms" not in map(str.lower, parameters):
+            parameters["serverSelectionTimeoutMS"] = 1000 * CONNECT_SECONDS
+        query = urlencode(parameters, quote_via=quote)
         credentials: dict[str, Any] = (
             {"username": address.user, "password": address.password} if address.user else {}
         )
@@ -165,13 +159,8 @@ class MongoDb(Source):
             )
         if code == _UNAUTHORIZED:
             return SourceError(f"{said} Connect as a user with the role `read` on the database.")
-        if code in _PASSING or isinstance(error, errors.ConnectionFailure):
-            return SourceUnavailableError(f"{said} Check the URL, and that the server is running.")
-        return SourceError(f"{said} Correct that, and run the sync again.")
-
-    def close(self) -> None:
-        with suppress(errors.PyMongoError):
-            self._closers.close()
+        may_pass = code in _PASSING or isinstance(error, errors.ConnectionFailure)
+        return other_failure(said, may_pass=may_pass)
 
     def _majority_time(self) -> Timestamp:
         hello = self._database.command("hello")

@@ -17,13 +17,16 @@ from producers.cdc._mongodb.documents import KEY, document_of, json_text, key_te
 
 FindAsOf = Callable[[Sequence[Any], bson.Timestamp], list[Row] | None]  # None once the server has forgotten
 
-_ENTRIES_PER_LOOKUP = 500
-_MAX_BYTES = 64 * 2**20
+ENTRIES_PER_LOOKUP = 500
+MAX_BYTES = 64 * 2**20
 _REMOVED = object()
 
 
 class Update(Change, gc=False):
-    """Its `row` has only the `_id`. `description` is the event's `updateDescription`, unless that was too large."""
+    """An update whose `row` has only the `_id`.
+
+    `description` is the event's `updateDescription`, unless that was too large.
+    """
 
     description: Any = None
     at: Any = None
@@ -43,8 +46,8 @@ class Versions:
         whole: list[LogEntry] = []
         size_bytes = 0
         for index, entry in enumerate(entries):
-            if index % _ENTRIES_PER_LOOKUP == 0:
-                self._load([one.changes[0] for one in entries[index : index + _ENTRIES_PER_LOOKUP]])
+            if index % ENTRIES_PER_LOOKUP == 0:
+                self._load([one.changes[0] for one in entries[index : index + ENTRIES_PER_LOOKUP]])
             (change,) = entry.changes
             if isinstance(change, Update):
                 whole.append(self._applied(entry, change))
@@ -53,7 +56,7 @@ class Versions:
                 self._documents[key] = None if change.kind == DELETE else change.row
                 self._read_at.pop(key, None)
                 whole.append(entry)
-            if (size_bytes := size_bytes + whole[-1].size_bytes) > _MAX_BYTES:
+            if (size_bytes := size_bytes + whole[-1].size_bytes) > MAX_BYTES:
                 break
         return Completed(whole, self._is_exact)
 

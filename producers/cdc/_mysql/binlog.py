@@ -28,7 +28,7 @@ from producers.cdc._mysql.table_map import table_of
 
 _TRANSACTION_HEADERS = (events.GTID, events.ANONYMOUS_GTID, events.TAGGED_GTID)
 _TABLE_ID_BYTES = 6
-_MAX_HELD_BYTES = 32 * 2**20
+MAX_HELD_BYTES = 32 * 2**20
 
 _CASCADED = (
     "This server does not log what a foreign key's CASCADE or SET NULL does, as MySQL does from 9.6 on."
@@ -56,7 +56,7 @@ def replaced_log(file: str) -> PositionLostError:
 
 @dataclass(frozen=True)
 class FileStamp:
-    """Tells a log file from another of its name, as a reset numbers the files from 1 again.
+    """A mark that tells a log file from another of its name, as a reset numbers the files from 1 again.
 
     `first` is a checksum of the first transaction's header, which has its time in microseconds, or 0 before that.
     """
@@ -98,7 +98,10 @@ class Scope:
 
 @dataclass
 class _XaTransaction:
-    """`entries` has one for each row event and statement; those whose rows are not held mark their table stale."""
+    """An XA transaction that has not ended.
+
+    `entries` has one for each row event and statement; those whose rows are not held mark their table stale.
+    """
 
     start: Position
     entries: list[LogEntry] = field(default_factory=list)
@@ -106,6 +109,8 @@ class _XaTransaction:
 
 
 class Binlog:
+    """A reader of the binary log, which follows its transactions and keeps its position."""
+
     def __init__(
         self,
         settings: Mapping[str, Any],
@@ -143,9 +148,7 @@ class Binlog:
     def _read(self) -> Iterator[tuple[LogEntry, bool]]:
         """Each entry, and whether it only says that the log is silent."""
         for found in self._events:
-            if (
-                not self._logged_at and found.type == events.QUERY
-            ):  # reading began after a transaction's header
+            if not self._logged_at and found.type == events.QUERY:  # reading began inside a transaction
                 self._logged_at = found.timestamp + 1
             if found.type == events.TABLE_MAP:
                 database, table = map(self._scope.fold, table_of(found.body))
@@ -160,7 +163,7 @@ class Binlog:
         held = None if self._open_xid is None else self._undecided[self._open_xid]
         if held is not None and name[0] == self._scope.database:
             # The table may be wanted by the time of the commit.
-            if name not in self._scope.wanted or held.size_bytes >= _MAX_HELD_BYTES:
+            if name not in self._scope.wanted or held.size_bytes >= MAX_HELD_BYTES:
                 entry = self._entry_of(found, name, table_map, None)
                 held.entries.append(entry._replace(stale=lambda one: self._scope.fold(one) == name[1]))
                 return
@@ -267,6 +270,6 @@ class Binlog:
         del self._undecided[xid]
 
     def _advance_within(self, end: int) -> None:
-        """To the event's last byte: a stored position that has its end and no stamp must not sort before this."""
+        """Move to an event's last byte. A stored position with its end and no stamp must not sort before that."""
         number, offset, _, stamp = self._position
         self._position = max(self._position, (number, offset, end - 1, stamp))

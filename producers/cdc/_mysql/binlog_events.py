@@ -1,9 +1,5 @@
-"""The events of MySQL's binary log, as a replica receives them.
+"""The events of MySQL's binary log, as a replica receives them."""
 
-PyMySQL has no public call for a replica's commands, so this module, and no other, uses its packet layer.
-"""
-
-import secrets
 import struct
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -12,7 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pymysql
-from pymysql.constants import COMMAND
+
+from producers.cdc._mysql.replica import dump_packets
 
 QUERY, ROTATE, FORMAT_DESCRIPTION, XID, LOAD_QUERY, TABLE_MAP = 2, 4, 15, 16, 18, 19
 INCIDENT, HEARTBEAT, XA_PREPARE, COMPRESSED_TRANSACTION = 26, 27, 38, 40
@@ -21,7 +18,7 @@ GTID, ANONYMOUS_GTID, TAGGED_GTID = 33, 34, 42
 _HEADER = struct.Struct("<IBIIIH")  # time, type, server, size, end and flags
 FIRST_OFFSET = 4
 # The protocol's offsets wrap at 4 GiB. A file grows past that when one transaction does, as none spans two files.
-_OFFSET_RANGE = 2**32
+OFFSET_RANGE = 2**32
 _CHECKSUM_BYTES = 4
 _HEARTBEAT_NANOSECONDS = 100_000_000
 _PATIENCE_SECONDS = 3600  # of the server, while the sync is busy with a copy or a commit
@@ -34,7 +31,10 @@ _CHARSET_VARIABLE, _DATABASES_VARIABLE, _TOO_MANY_DATABASES = 4, 12, 254
 
 
 class BinlogEvent(NamedTuple):
-    """`end` is the offset in `file` after it. `progress` orders the events of a transaction, even if compressed."""
+    """One event of the binary log.
+
+    `end` is the offset in `file` after it. `progress` orders the events of a transaction, even if compressed.
+    """
 
     type: int
     timestamp: int
@@ -46,7 +46,10 @@ class BinlogEvent(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """`databases` are those that it used, also through triggers, views and functions; none if that is unknown."""
+    """A logged SQL statement.
+
+    `databases` are those that it used, also through triggers, views and functions; none if that is unknown.
+    """
 
     text: bytes
     collation: int | None
@@ -55,7 +58,7 @@ class Statement(NamedTuple):
 
 
 class Cursor:
-    """Reads bytes from left to right."""
+    """A reader of bytes, from left to right."""
 
     def __init__(self, data: bytes, at: int = 0) -> None:
         self._data, self.at = data, at
@@ -83,7 +86,7 @@ class Cursor:
 
 def read_events(settings: Mapping[str, Any], file: str, offset: int) -> Generator[BinlogEvent, None, None]:
     """The log from there on, with a heartbeat whenever it is silent. Closing the iterator disconnects."""
-    if offset < _OFFSET_RANGE:
+    if offset < OFFSET_RANGE:
         yield from _received(settings, file, offset)
         return
     with closing(_received(settings, file, FIRST_OFFSET)) as log:
@@ -99,21 +102,18 @@ def _received(settings: Mapping[str, Any], file: str, offset: int) -> Generator[
                 f"SET @{role}_binlog_checksum = 'NONE', @{role}_heartbeat_period = {_HEARTBEAT_NANOSECONDS}"
             )
         connection.query(f"SET net_write_timeout = {_PATIENCE_SECONDS}")
-        server_id = 2**30 + secrets.randbelow(2**30)  # the server drops a replica whose id another takes
-        request = struct.pack("<IHI", offset, 0, server_id) + file.encode()
-        connection._execute_command(COMMAND.COM_BINLOG_DUMP, request)
         checksum_bytes = 0
-        while (packet := connection._read_packet().get_all_data())[0] == 0:
+        for packet in dump_packets(connection, file, offset):
             timestamp, kind, _, size, end, _ = _HEADER.unpack_from(packet, 1)
             if kind == FORMAT_DESCRIPTION:  # it says whether the events of its file have checksums
                 checksum_bytes = _CHECKSUM_BYTES if packet[-_CHECKSUM_BYTES - 1] else 0
             body, start = packet[1 + _HEADER.size : len(packet) - checksum_bytes], offset
             if kind == ROTATE:
                 offset, file = int.from_bytes(body[:8], "little"), body[8:].decode()
-            elif (offset + size) % _OFFSET_RANGE == end:
+            elif (offset + size) % OFFSET_RANGE == end:
                 offset += size
             elif end:  # a heartbeat is not in the file
-                offset += end - offset % _OFFSET_RANGE
+                offset += end - offset % OFFSET_RANGE
             if kind == COMPRESSED_TRANSACTION:
                 yield from _decompressed(body, file, start, offset)
             else:

@@ -25,7 +25,10 @@ _COLLATIONS = """
 
 
 class Charsets:
-    """Python's codecs for the older sets differ from MySQL's or are missing, so the server is asked."""
+    """A decoder for each of the server's collations.
+
+    Python's codecs for the older sets differ from MySQL's or are missing, so the server is asked.
+    """
 
     def __init__(self, query: Query) -> None:
         self._query = query

@@ -16,12 +16,14 @@ _CACHED_TABLES = 1024
 
 
 class RowReader:
+    """A reader of row events, which caches each table's layout."""
+
     def __init__(self, charsets: Charsets) -> None:
         self._charsets = charsets
         self._layout = lru_cache(_CACHED_TABLES)(self._read_layout)
 
     def changes(self, event: BinlogEvent, table_map: bytes) -> list[Change]:
-        """Columns that a session left out of the log, or logged as a JSON patch, are the changes' gaps."""
+        """Columns that a session left out of the log, or logged as a JSON patch, count as omitted."""
         (columns, row_schema), kind = self._layout(table_map), ROW_KINDS[event.type]
         cursor = Cursor(event.body, 8)
         if event.type >= _FIRST_WITH_EXTRA_DATA:

@@ -21,7 +21,10 @@ _UNLOGGED_THREADS = """
 
 
 class Sessions:
-    """The count only grows, so an old answer delays a comparison and loses none."""
+    """A throttled count of the sessions that turn logging off.
+
+    The count only grows, so an old answer delays a comparison and loses none.
+    """
 
     def __init__(self, query: Query) -> None:
         self._query = query

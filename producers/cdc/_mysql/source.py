@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -11,10 +10,18 @@ from urllib.parse import urlsplit
 import pymysql
 
 from producers._address import PASSWORD_VARIABLE
-from producers.cdc._model.errors import PositionLostError, SourceError, SourceUnavailableError
+from producers.cdc._model.errors import PositionLostError, SourceError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.row_schemas import Row
-from producers.cdc._model.source import CONNECT_SECONDS, LogEntry, Position, Source, SourceTable, TableError
+from producers.cdc._model.source import (
+    CONNECT_SECONDS,
+    LogEntry,
+    Position,
+    Source,
+    SourceTable,
+    TableError,
+    other_failure,
+)
 from producers.cdc._model.values import clock_text
 from producers.cdc._mysql.binlog import Binlog, FileStamp, Scope, file_number, replaced_log, stamp_at
 from producers.cdc._mysql.catalog import quoted, read_cascades, read_tables
@@ -22,13 +29,8 @@ from producers.cdc._mysql.charsets import Charsets
 from producers.cdc._mysql.sessions import Sessions
 from producers.cdc._mysql.types import base_name
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import cached_property
 
-_NEEDED = {
-    "binlog_format": "ROW",
-    "binlog_row_image": "FULL",
-    "binlog_row_metadata": "FULL",
-}
+_NEEDED = {"binlog_format": "ROW", "binlog_row_image": "FULL", "binlog_row_metadata": "FULL"}
 _PARAMETERS = ("ssl_ca", "ssl_cert", "ssl_key", "ssl_verify_identity", "unix_socket")
 _ANSWER_SECONDS = 300
 _SETTLE_SECONDS = 30.0
@@ -57,12 +59,10 @@ _COMMITTING = """
 
 
 class MySql(Source):
+    """A MySQL database, read through its binary log."""
+
     driver_errors = (pymysql.MySQLError, ConnectionError)
     omits_only_unchanged = False
-
-    @cached_property
-    def _closers(self) -> ExitStack:
-        return ExitStack()
 
     def connect(self) -> None:
         self._types: dict[str, dict[str, str]] = {}
@@ -119,9 +119,7 @@ class MySql(Source):
         """A transaction is logged before it is committed. Seeing others' threads takes the PROCESS privilege."""
         committing, give_up_at = set(self._query(_COMMITTING)), time.monotonic() + _SETTLE_SECONDS
         self.pause(0.2)
-        while (
-            committing := committing.intersection(self._query(_COMMITTING))
-        ) and time.monotonic() < give_up_at:
+        while (committing := committing & set(self._query(_COMMITTING))) and time.monotonic() < give_up_at:
             self.pause(0.01)
         # A later change within the same second would not show in a table's times.
         latest = {second for table in tables if table.times for second in table.times[:2]}
@@ -169,13 +167,8 @@ class MySql(Source):
             )
         if code == _NO_DATABASE:
             return SourceError(f"{said} Correct the name at the end of the URL.")
-        if code in _PASSING or isinstance(error, ConnectionError | pymysql.InterfaceError):
-            return SourceUnavailableError(f"{said} Check the URL, and that the server is running.")
-        return SourceError(f"{said} Correct that, and run the sync again.")
-
-    def close(self) -> None:
-        with suppress(pymysql.MySQLError):  # a lost connection counts as closed already
-            self._closers.close()
+        may_pass = code in _PASSING or isinstance(error, ConnectionError | pymysql.InterfaceError)
+        return other_failure(said, may_pass=may_pass)
 
     def _open_session(self) -> None:
         self._sql = pymysql.connect(**self._settings(), database=self.address.name)
@@ -237,7 +230,7 @@ class MySql(Source):
             )
 
     def _checked_stamp(self, position: Position, logs: Mapping[int, tuple[str, int]]) -> FileStamp:
-        """A position of three parts has no stamp to compare."""
+        """The stamp of a position's file, which must be the position's own if that has one."""
         number, offset = position[:2]
         if number not in logs:
             raise PositionLostError(f"Binary log {number} of {self.address} has been purged.", _KEEP_THE_LOG)
@@ -281,9 +274,8 @@ class MySql(Source):
                 f"Table {table.name} has text that is not valid Unicode: {error.object!r:.60}. Correct it in "
                 "the source, and run the sync again."
             ) from None
-        return [dict(zip(types, values, strict=False)) for values in found], found[-1][
-            len(types) :
-        ] if found else ()
+        last = found[-1][len(types) :] if found else ()
+        return [dict(zip(types, values, strict=False)) for values in found], last
 
 
 def _disconnect(connection: Any) -> None:

@@ -47,9 +47,7 @@ def with_effects_of(query: str, statement: Statement, database: str, entry: LogE
         )
     if _DROP_DATABASE.match(plain) and ours in _names_in(plain):
         return entry._replace(stale=lambda _: True)
-    if _WRITES.match(
-        plain
-    ):  # through a trigger, a view or a function it can write tables that it does not name
+    if _WRITES.match(plain):  # triggers, views and functions can write tables that it does not name
         is_ours = not statement.databases or ours in map(str.lower, statement.databases)
         return entry._replace(doubt=Doubt(_AS_STATEMENT, lambda _: True)) if is_ours else entry
     rewrites = _REWRITES.match(plain) and not _alters_no_row(plain)

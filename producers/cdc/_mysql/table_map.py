@@ -34,7 +34,10 @@ _NAMES_START = 8
 
 
 class LoggedColumn(NamedTuple):
-    """A value takes `size` bytes. If it `is_counted`, those give the number of bytes that follow."""
+    """A column as a table map describes it.
+
+    A value takes `size` bytes. If it `is_counted`, those give the number of bytes that follow.
+    """
 
     name: str
     sql_type: str

@@ -217,7 +217,10 @@ class _Publication:
 
 
 class PostgresCatalog:
-    """`alter` runs a statement that changes the publication, or gives up after a while."""
+    """A reader of the tables' descriptions.
+
+    `alter` runs a statement that changes the publication, or gives up after a while.
+    """
 
     def __init__(
         self, query: _Query, alter: Callable[[str], None], publication: str, server_version: int

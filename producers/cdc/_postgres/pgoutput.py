@@ -8,11 +8,11 @@ import select
 import struct
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psycopg
-from psycopg import pq
-from psycopg.errors import error_from_result
+from psycopg import errors, pq
 
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE, Change
@@ -38,7 +38,7 @@ class ExpectedTable(NamedTuple):
 
 
 class _LoggedRelation(NamedTuple):
-    """`identity` names the columns whose old values are logged."""
+    """A table as the log describes it. `identity` names the columns whose old values are logged."""
 
     name: str
     row_schema: TypedSchema
@@ -57,7 +57,10 @@ def table_name(schema: str, name: str) -> str:
 
 
 class ReplicationStream:
-    """psycopg has no replication cursor, so this drives the connection's COPY through its libpq layer."""
+    """A reader of a slot's stream.
+
+    psycopg has no replication cursor, so this drives the connection's COPY through its libpq layer.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class ReplicationStream:
         )
         result = self._libpq.exec_(command.encode())
         if result.status != pq.ExecStatus.COPY_BOTH:
-            raise error_from_result(result)
+            raise _error_of(result)
 
     def expect(self, tables: Mapping[int, ExpectedTable]) -> None:
         """A change that was made to a table in any other state marks it as stale.
@@ -119,7 +122,7 @@ class ReplicationStream:
         if size < 0:
             result = self._libpq.get_result()
             if result is not None and result.status == pq.ExecStatus.FATAL_ERROR:
-                raise error_from_result(result)
+                raise _error_of(result)
             raise psycopg.OperationalError("the server ended the replication stream")
         return bytes(data) if size else None
 
@@ -224,6 +227,15 @@ class ReplicationStream:
                     other in expected.partitions and expected.key <= self._relations[other].identity
                 )
         return () if is_as_expected else (relation.name, expected.name)
+
+
+def _error_of(result: pq.abc.PGresult) -> psycopg.Error:
+    """The error that psycopg would raise for a failed result. One without a known code is a lost connection."""
+    state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()
+    kind: type[psycopg.Error] = psycopg.OperationalError
+    with suppress(KeyError):
+        kind = errors.lookup(state)
+    return kind(pq.error_message(result))
 
 
 def _read_tuple(

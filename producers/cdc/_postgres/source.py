@@ -21,7 +21,14 @@ from producers._address import PASSWORD_VARIABLE, Address
 from producers.cdc._model.errors import PositionLostError, SourceError, SourceUnavailableError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.row_schemas import Row, TypedSchema
-from producers.cdc._model.source import CONNECT_SECONDS, LogEntry, Position, Source, SourceTable
+from producers.cdc._model.source import (
+    CONNECT_SECONDS,
+    LogEntry,
+    Position,
+    Source,
+    SourceTable,
+    other_failure,
+)
 from producers.cdc._postgres.catalog import DescribedTable, PostgresCatalog, settings_for
 from producers.cdc._postgres.guard import FIND_GUARD, create_guard
 from producers.cdc._postgres.pgoutput import ExpectedTable, ReplicationStream, lsn_number
@@ -29,7 +36,7 @@ from producers.cdc._postgres.types import SETTINGS, key_text
 from queue_tables import InvalidArgumentError
 
 _OLDEST_VERSION = 130000
-_SLOT_RELEASE_SECONDS = 5.0
+SLOT_RELEASE_SECONDS = 5.0
 _KEEP_THE_SLOT = "A slot must not be dropped or shared, and `max_slot_wal_keep_size` must cover any downtime."
 
 # Whatever the server, the database or the role has set. Older servers lack some of these.
@@ -61,6 +68,8 @@ _WRITERS = """
 
 
 class Postgres(Source):
+    """A PostgreSQL database, read through a logical replication slot."""
+
     driver_errors = (psycopg.Error,)
 
     def __init__(
@@ -72,7 +81,6 @@ class Postgres(Source):
                 "A slot's name has up to 63 lower-case letters, digits and underscores."
             )
         self._slot, self._blocked = slot, ""
-        self._connections: list[psycopg.Connection[Any]] = []
         self._described: dict[str, DescribedTable] = {}
         self._expected: dict[int, ExpectedTable] = {}
 
@@ -96,7 +104,7 @@ class Postgres(Source):
         )
         system = self._replication.pgconn.exec_(b"IDENTIFY_SYSTEM").get_value(0, 0) or b""
         self.identity = f"postgresql:{system.decode()}/{self.address.name}"
-        give_up_at = time.monotonic() + _SLOT_RELEASE_SECONDS
+        give_up_at = time.monotonic() + SLOT_RELEASE_SECONDS
         while self._query("SELECT 1 FROM pg_replication_slots WHERE slot_name = %s AND active", self._slot):
             if time.monotonic() > give_up_at:
                 raise SourceUnavailableError(
@@ -207,13 +215,10 @@ class Postgres(Source):
             )
         if isinstance(error, errors.ConfigurationLimitExceeded):
             return SourceError(f"{said} Drop an unused slot, or raise max_replication_slots.")
-        if isinstance(error, psycopg.OperationalError | errors.UndefinedTable | errors.UndefinedColumn):
-            return SourceUnavailableError(f"{said} Check the URL, and that the server is running.")
-        return SourceError(f"{said} Correct that, and run the sync again.")
-
-    def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
+        may_pass = isinstance(
+            error, psycopg.OperationalError | errors.UndefinedTable | errors.UndefinedColumn
+        )
+        return other_failure(said, may_pass=may_pass)
 
     def _open(self, **extra: str) -> psycopg.Connection[Any]:
         address = self.address
@@ -228,7 +233,7 @@ class Postgres(Source):
         settings |= {name: value for name, value in credentials.items() if value is not None}
         settings |= {"client_encoding": "UTF8", **extra}
         connection = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
-        self._connections.append(connection)
+        self._closers.callback(connection.close)
         connection.execute("SET statement_timeout = 0")
         connection.execute(_CONFIGURE.format(json.dumps(_SESSION)))
         return connection

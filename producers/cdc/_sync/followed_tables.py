@@ -23,14 +23,17 @@ from queue_tables.engine import common_type, store_of
 
 PRODUCER_ID = "sync"
 
-_RETRY_SECONDS = 60.0  # for a table that has failed
+RETRY_SECONDS = 60.0  # for a table that has failed
 
 _logger = logging.getLogger("queue_tables")
 
 
 @dataclass
 class SyncPlan:
-    """What lasts from one connection to the next. `recopied` names the tables that `recopy` is done with."""
+    """A sync's settings, and the state that lasts from one connection to the next.
+
+    `recopied` names the tables that `recopy` is done with.
+    """
 
     catalog: Catalog
     database: str
@@ -91,7 +94,7 @@ class FollowedTables:
         return name in self._failures and time.monotonic() < self._failures[name].retry_at
 
     def has_table_to_follow(self) -> bool:
-        """Or else all have failed. With no table at all, one may yet be created."""
+        """False if every table has failed. With no table at all it is true, as one may yet be created."""
         return not self._failures or any(
             one.is_in_source and name not in self._failures for name, one in self.followers.items()
         )
@@ -99,7 +102,7 @@ class FollowedTables:
     def fail(self, name: str, error: Exception) -> None:
         if name not in self._failures or str(self._failures[name].error) != str(error):
             _logger.warning("Table %s is left behind, and the others go on. %s", name, error)
-        self._failures[name] = _Failure(error, time.monotonic() + _RETRY_SECONDS)
+        self._failures[name] = _Failure(error, time.monotonic() + RETRY_SECONDS)
 
     def recover(self, name: str) -> None:
         self._failures.pop(name, None)
@@ -176,10 +179,8 @@ class FollowedTables:
         )
 
     def _follower(self, table: SourceTable) -> TableFollower:
-        target, starts_over = (
-            self._new_target(table),
-            self._plan.recopy and table.name not in self._plan.recopied,
-        )
+        target = self._new_target(table)
+        starts_over = self._plan.recopy and table.name not in self._plan.recopied
         if not starts_over:
             self._check_is_ours(target, table)
         _check_key(target, table)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.cdc._apply.target_table import Marker, TargetTable
+from producers.cdc._apply.target_table import Marker, TargetTable, in_columns_of, with_kinds
 from producers.cdc._apply.type_errors import naming_rows, row_name, type_errors_in
 from producers.cdc._model.activity import Activity
 from producers.cdc._model.errors import BadChangeError, SourceUnavailableError
@@ -37,8 +37,9 @@ _VISIBILITY_SECONDS = 30.0
 
 
 class TableFollower:
-    """`copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`.
+    """One source table's part in a sync.
 
+    `copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`.
     `signature` is None while the table may differ from the source in a way that only a new copy mends. A table
     that `is_in_doubt` needs a new copy too, but one that is under way may finish first.
     """
@@ -106,9 +107,7 @@ class TableFollower:
     def take(self, entry: LogEntry) -> None:
         """Take in what an entry says about this table, unless that is stored already."""
         name = self.table.name
-        if (
-            entry.logged_at
-        ):  # also before a first copy, which may have seen the table's times before this change
+        if entry.logged_at:  # also before a first copy, which may have read the table's times before this
             is_redefined = entry.redefined is not None and entry.redefined(name)
             self._activity.note(entry.logged_at, is_write=entry.table == name, is_definition=is_redefined)
         if self.position is None or entry.position <= self.position:
@@ -163,7 +162,7 @@ class TableFollower:
             keys = keys_of(rows, self.target.key)
             touched = set[Key]().union(*(some.intersection(keys) for _, some in self._touched))
             rows = rows.filter(np.array([key not in touched for key in keys], bool))
-            rows = _with_kind(rows, [DELETE] * len(rows)) if is_sweeping else self._differing(rows)
+            rows = with_kinds(rows, [DELETE] * len(rows)) if is_sweeping else self._differing(rows)
             self.copy = following
             self._commit(rows if len(rows) else None)
             self.copied_rows += len(rows)
@@ -185,9 +184,8 @@ class TableFollower:
             self._source.notify(f"Table {self.table.name} will be compared with the source again. {cause}")
 
     def _store(self, entries: Sequence[LogEntry], *, is_exact: bool) -> None:
-        if any(entry.stale and entry.stale(self.table.name) for entry in entries) or not (
-            is_exact or self.copy
-        ):
+        is_stale = any(entry.stale and entry.stale(self.table.name) for entry in entries)
+        if is_stale or not (is_exact or self.copy):
             self.signature = None
         pending = PendingChanges()
         asks_source = self.copy is not None or self.signature is None or not self._source.omits_only_unchanged
@@ -211,13 +209,12 @@ class TableFollower:
         self._commit(rows)
 
     def _find(self, keys: Sequence[Key]) -> list[Row]:
-        return to_dicts(
-            self.target.find(pa.table(list(zip(*keys, strict=True)), names=list(self.target.key)))
-        )
+        wanted = pa.table(list(zip(*keys, strict=True)), names=list(self.target.key))
+        return to_dicts(self.target.find(wanted))
 
     @contextmanager
     def _reading_source(self) -> Iterator[None]:
-        """For a query of this table. If the server refuses it for good, the other tables can still be read."""
+        """Wraps a query of this table. If the server refuses it for good, the other tables can still be read."""
         try:
             yield
         except self._source.driver_errors as error:
@@ -227,10 +224,13 @@ class TableFollower:
             raise TableError(f"Table {self.table.name} cannot be read. {explained}") from None
 
     def _rows_of(self, pending: PendingChanges) -> pa.Table | None:
-        return _with_kind(self._conform(pending.runs), pending.kinds) if pending else None
+        return with_kinds(self._conform(pending.runs), pending.kinds) if pending else None
 
     def _without_type_errors(self, pending: PendingChanges) -> PendingChanges:
-        """The log keeps a bad value for ever. A copy finds the row corrected, or stops until it is."""
+        """Leave out changes whose values do not fit, and ask for a copy.
+
+        The log keeps a bad value for ever, but a copy finds the row corrected, or stops until it is.
+        """
         type_errors = {index: (row, problem) for index, row, problem in type_errors_in(pending.runs)}
         if not type_errors:
             return pending
@@ -287,25 +287,25 @@ class TableFollower:
         key = self.target.key
         stored = self.target.find(rows.select(key))
         if not len(stored):
-            return _with_kind(rows, [INSERT] * len(rows))
-        rows = _in_columns_of(rows, stored.schema)
+            return with_kinds(rows, [INSERT] * len(rows))
+        rows = in_columns_of(rows, stored.schema)
         # Compared as text, so that NaN equals itself.
         old = dict(zip(keys_of(stored, key), map(repr, to_dicts(stored)), strict=True))
         kinds = [
             INSERT if one not in old else UPDATE if old[one] != repr(row) else None
             for one, row in zip(keys_of(rows, key), to_dicts(rows), strict=True)
         ]
-        rows = _with_kind(rows, kinds)
+        rows = with_kinds(rows, kinds)
         return rows.filter(rows[KIND_COLUMN].is_valid())
 
     def _filled(self, rows: pa.Table, pending: PendingChanges) -> pa.Table:
-        """A row that is nowhere to be found has since been deleted or moved, as the log is about to say."""
+        """Fill in omitted values. A row found nowhere is dropped: the log is about to delete or move it."""
         self.target.conform(
             [RowRun(self.table.row_schema, [])]
         )  # so that the source's rows bring no new column
         assert self.target.table is not None
         schema = self.target.table.schema
-        rows = _with_kind(_in_columns_of(rows, schema), pending.kinds)
+        rows = with_kinds(in_columns_of(rows, schema), pending.kinds)
         rows, unfilled = fill_omitted(
             rows, self.target.key, pending.omitted, self.target.find, self._in_source
         )
@@ -338,18 +338,3 @@ class TableFollower:
             with naming_rows(self.target.name, self.target.key, lambda at: to_dicts(given.slice(at, 1))[0]):
                 self.target.commit(rows, marker, range(len(given)), truncates=truncates)
             self._stored = marker
-
-
-def _with_kind(rows: pa.Table, kinds: list[Any]) -> pa.Table:
-    return rows.append_column(KIND_COLUMN, pa.array(kinds, pa.string()))
-
-
-def _in_columns_of(rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Rows that were conformed before the table grew."""
-    columns = [
-        rows[field.name].cast(field.type)
-        if field.name in rows.column_names
-        else pa.nulls(len(rows), field.type)
-        for field in schema
-    ]
-    return pa.Table.from_arrays(columns, names=schema.names)

@@ -1,4 +1,4 @@
-"""Mirroring a database: choosing the driver, and going on after a lost connection."""
+"""Syncing a database: choosing the driver, and going on after a lost connection."""
 
 import logging
 import time

@@ -12,16 +12,16 @@ from producers.cdc._sync.followed_tables import FollowedTables, SyncPlan
 from producers.cdc._sync.follower import TABLE_ERRORS, TableFollower
 from queue_tables import InvalidArgumentError, QueueTablesError
 
-_MAX_PENDING_ROWS = 50_000
+MAX_PENDING_ROWS = 50_000
 _MAX_PENDING_BYTES = 32 * 2**20
 _COMMIT_SECONDS = 0.5
-_LOOK_SECONDS = 2.0  # for new tables and columns, which not every log announces
-_CHECKPOINT_SECONDS = 60.0  # tables without changes store their position too, or the log would outrun them
-_REST_FACTOR = 10  # tables that are always in doubt are compared a tenth of the time
+LOOK_SECONDS = 2.0  # for new tables and columns, which not every log announces
+CHECKPOINT_SECONDS = 60.0  # tables without changes store their position too, or the log would outrun them
+REST_FACTOR = 10  # tables that are always in doubt are compared a tenth of the time
 
 
 class SyncSession:
-    """Reads the log, and between its reads takes the steps of the copies that are due."""
+    """One connection's sync. It reads the log, and between reads takes the steps of the copies that are due."""
 
     def __init__(self, source: Source, plan: SyncPlan) -> None:
         self._source, self._plan = source, plan
@@ -94,7 +94,7 @@ class SyncSession:
         self._tables.recover(name)
         if name in self._doubted:
             spent_seconds = time.monotonic() - began_at
-            self._rests_until = max(self._rests_until, began_at) + _REST_FACTOR * spent_seconds
+            self._rests_until = max(self._rests_until, began_at) + REST_FACTOR * spent_seconds
         if one.copy is None:
             self._plan.notify(f"Copied {name} to {one.target.name}.")
         return None
@@ -109,7 +109,7 @@ class SyncSession:
         ]
 
     def _is_time_to_look(self) -> bool:
-        return time.monotonic() - self._looked_at > _LOOK_SECONDS or bool(self._due_for_a_copy())
+        return time.monotonic() - self._looked_at > LOOK_SECONDS or bool(self._due_for_a_copy())
 
     def _look(self) -> None:
         """Begin a copy of each table that is new, or whose rows may have changed behind the log's back."""
@@ -134,7 +134,7 @@ class SyncSession:
         name = one.table.name
         if not one.needs_copy:
             self._doubted.add(name)
-            self._rests_until = max(self._rests_until, time.monotonic() + _LOOK_SECONDS)
+            self._rests_until = max(self._rests_until, time.monotonic() + LOOK_SECONDS)
         try:
             one.begin_copy()
         except TABLE_ERRORS as error:
@@ -157,7 +157,7 @@ class SyncSession:
             if entry.table in self.followers:
                 self._pending_rows += len(entry.changes)
                 self._pending_bytes += entry.size_bytes
-            fullness = max(self._pending_rows / _MAX_PENDING_ROWS, self._pending_bytes / _MAX_PENDING_BYTES)
+            fullness = max(self._pending_rows / MAX_PENDING_ROWS, self._pending_bytes / _MAX_PENDING_BYTES)
             if fullness >= (0.5 if entry.ends_transaction else 1):
                 self._commit()
             if entry.ends_transaction and self._plan.should_stop():
@@ -168,7 +168,7 @@ class SyncSession:
         self._commit()
 
     def _commit(self) -> None:
-        if time.monotonic() - self._checkpoint_at > _CHECKPOINT_SECONDS:
+        if time.monotonic() - self._checkpoint_at > CHECKPOINT_SECONDS:
             return self._checkpoint()
         for one in self.followers.values():
             if one.pending:

@@ -64,6 +64,20 @@ class Source:
         target.claim()
         target.commit(None, marker)
 
+    @contextmanager
+    def crashing_once_stored(self, name, rows):
+        """A sync inside the block must die just after the commit that brings the table to so many rows."""
+        commit = TargetTable.commit
+
+        def commit_and_crash(*given, **named):
+            commit(*given, **named)
+            if len(self.mirrored(name)) == rows:
+                raise ZeroDivisionError
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+            patch.setattr(TargetTable, "commit", commit_and_crash)
+            yield
+
     def is_level(self, name):
         return f"{self.name}.{name}" in self.catalog.tables() and self.mirrored(name) == self.rows(name)
 

@@ -39,12 +39,12 @@ def random_lines(chance, format, spell):
 def outcome(tmp_path_factory, monkeypatch):
     """All that shows of applying a file, first when it is half written and then whole."""
     file = tmp_path_factory.mktemp("input") / "events.jsonl"
-    monkeypatch.setattr("producers.cdc._events.buffer._MAX_PENDING_ROWS", 30)
-    monkeypatch.setattr("producers.cdc._events.buffer._MAX_PENDING_BYTES", 9000)
+    monkeypatch.setattr("producers.cdc._events.buffer.MAX_PENDING_ROWS", 30)
+    monkeypatch.setattr("producers.cdc._events.buffer.MAX_PENDING_BYTES", 9000)
 
     def outcome(lines, format, dead_letter, batch_messages, chunk_bytes):
-        monkeypatch.setattr("producers.cdc._events.buffer._BATCH_MESSAGES", batch_messages)
-        monkeypatch.setattr("producers.cdc._events.files._FILE_CHUNK_BYTES", chunk_bytes)
+        monkeypatch.setattr("producers.cdc._events.buffer.BATCH_MESSAGES", batch_messages)
+        monkeypatch.setattr("producers.cdc._events.files.FILE_CHUNK_BYTES", chunk_bytes)
         catalog, said = Catalog(tmp_path_factory.mktemp("warehouse")), []
         options = {"changelog-producer": "input"}
         table = catalog.create_table("items", {"id": int}, primary_key="id", options=options)

@@ -352,7 +352,7 @@ def test_a_changed_key_is_seen_where_the_table_spells_its_column_otherwise(catal
 
 
 def test_a_writer_does_not_wait_for_ever_for_the_insert_after_a_delete(catalog, monkeypatch):
-    monkeypatch.setattr("producers.cdc._events.buffer._MAX_PENDING_BYTES", 100)
+    monkeypatch.setattr("producers.cdc._events.buffer.MAX_PENDING_BYTES", 100)
     writer = ChangeWriter(catalog, "items", "debezium-json", primary_key="id", dead_letter="bad")
 
     writer.add(json.dumps(debezium({"id": 1}, None)))
@@ -363,7 +363,7 @@ def test_a_writer_does_not_wait_for_ever_for_the_insert_after_a_delete(catalog, 
 
 def test_a_repeated_schema_does_not_count_as_held_memory(catalog, monkeypatch):
     texts = [json.dumps(enveloped(debezium(None, {"id": n}))) for n in range(3)]
-    monkeypatch.setattr("producers.cdc._events.buffer._MAX_PENDING_BYTES", sum(map(len, texts)))
+    monkeypatch.setattr("producers.cdc._events.buffer.MAX_PENDING_BYTES", sum(map(len, texts)))
     writer = ChangeWriter(catalog, "items", "debezium-json", primary_key="id")
 
     for text in texts:

@@ -96,13 +96,13 @@ def test_a_damaged_replication_message_gives_no_row(damaged):
 
 
 def test_a_position_from_a_newer_version_is_refused_and_its_writer_is_not_fenced(catalog, monkeypatch):
-    monkeypatch.setattr("producers.cdc._apply.target_table._MARKER_VERSION", 2)
+    monkeypatch.setattr("producers.cdc._apply.target_table.MARKER_VERSION", 2)
     newer = ChangeWriter(catalog, "items", "maxwell-json", primary_key="id")
     newer.add(json.dumps(maxwell(None, {"id": 1})))
     newer.commit()
 
     with monkeypatch.context() as older:
-        older.setattr("producers.cdc._apply.target_table._MARKER_VERSION", 1)
+        older.setattr("producers.cdc._apply.target_table.MARKER_VERSION", 1)
         with pytest.raises(UnsupportedFeatureError, match="newer version"):
             ChangeWriter(catalog, "items", "maxwell-json")
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from producers.cdc._events import buffer as _intake
+from producers.cdc._events import buffer
 from queue_tables import Catalog
 from tests.producers.cdc.events.messages import debezium, enveloped, lines, maxwell, stored
 from tests.queue_cli.running import feed, finish, wait_until
@@ -64,7 +64,7 @@ def test_a_file_gives_the_same_table_however_it_was_saved(qtab, catalog, file, c
 def test_a_load_goes_on_after_a_bad_line_is_corrected_and_after_the_file_grows(
     qtab, catalog, file, monkeypatch
 ):
-    monkeypatch.setattr(_intake, "_MAX_PENDING_ROWS", 2)
+    monkeypatch.setattr(buffer, "MAX_PENDING_ROWS", 2)
     file.write_text(lines(inserts(1, 2, 3)) + "oops\n")
     message = qtab.error("produce", "items", file, *FLAGS)
     assert f"line 4 of {file}" in message
@@ -325,7 +325,7 @@ def test_input_that_does_not_go_on_from_the_last_is_applied_whole_with_a_notice(
 
 @pytest.mark.parametrize("content", [CLEAN, json.dumps(EVENTS), json.dumps(EVENTS, indent=1)])
 def test_events_are_found_wherever_the_file_is_cut(qtab, catalog, file, content, monkeypatch):
-    monkeypatch.setattr("producers.cdc._events.files._FILE_CHUNK_BYTES", 7)
+    monkeypatch.setattr("producers.cdc._events.files.FILE_CHUNK_BYTES", 7)
     file.write_bytes(content.replace("\n", "\r\n").encode())
 
     qtab("produce", "items", file, *FLAGS)

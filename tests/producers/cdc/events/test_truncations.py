@@ -8,6 +8,7 @@ from threading import Event
 import pytest
 
 from producers.cdc import ChangeWriter, apply_kafka
+from producers.cdc._apply.target_table import TargetTable
 from tests.producers.cdc.events.messages import apply, canal, debezium, maxwell, stored
 from tests.producers.cdc.events.test_event_order import KEYS_BY_BUCKET, event, record
 from tests.queue_cli.running import wait_until
@@ -64,11 +65,11 @@ def test_a_truncation_spares_the_table_that_another_producer_has_merged(catalog)
 
 @pytest.mark.parametrize(("pattern", "left"), [("items*", [1]), ("items", [])])
 def test_a_truncation_spares_what_a_pattern_may_have_merged_before_tables_were_recorded(
-    catalog, monkeypatch, pattern, left
+    catalog, pattern, left
 ):
-    with monkeypatch.context() as patch:
-        patch.setattr(ChangeWriter, "_learnt", lambda _: {})
-        apply(catalog, DEBEZIUM, debezium(None, {"id": 1}), source_table=pattern)
+    apply(catalog, DEBEZIUM, debezium(None, {"id": 1}), source_table=pattern)
+    target = TargetTable(catalog, "items", "changes", None, print)
+    target.commit(None, target.claim() | {"learnt": {}})
 
     assert ids(apply(catalog, DEBEZIUM, debezium(None, None, "t"), source_table=pattern)) == left
 

@@ -6,11 +6,11 @@ import bson
 import pytest
 from bson import Decimal128, Int64, ObjectId
 from bson.raw_bson import RawBSONDocument
+from pymongo.database import Database
 from pymongo.errors import WriteError
 
 from producers.cdc import PositionLostError, SourceError, sync
-from producers.cdc._mongodb import source as _mongodb
-from producers.cdc._mongodb import updates as _mongodb_updates
+from producers.cdc._mongodb import updates
 from tests.producers.cdc.sources import by_key
 from tests.support.databases import HOST, MongoDb, running
 
@@ -119,8 +119,8 @@ def sync_keeping_every_change(mongo):
 
 
 def test_without_post_images_each_update_arrives_once_as_it_was(mongo, monkeypatch):
-    monkeypatch.setattr(_mongodb_updates, "_ENTRIES_PER_LOOKUP", 2)
-    monkeypatch.setattr(_mongodb_updates, "_MAX_BYTES", 100)
+    monkeypatch.setattr(updates, "ENTRIES_PER_LOOKUP", 2)
+    monkeypatch.setattr(updates, "MAX_BYTES", 100)
     mongo.insert("t", 1)
     sync_keeping_every_change(mongo)
     for version in (1, 2, 3):
@@ -144,11 +144,14 @@ def test_without_post_images_a_transaction_brings_each_of_its_updates(mongo):
 @contextmanager
 def history_forgotten():
     """The server keeps five minutes of history, so a sync's reads of it are answered as if those had passed."""
+    ask = Database.cursor_command
+
+    def ask_long_ago(database, command, **named):
+        concern = command["readConcern"] | {"atClusterTime": bson.Timestamp(1, 1)}
+        return ask(database, command | {"readConcern": concern}, **named)
+
     with pytest.MonkeyPatch.context() as patch:
-        find_as_of = _mongodb.MongoDb._find_as_of
-        patch.setattr(
-            _mongodb.MongoDb, "_find_as_of", lambda *given: find_as_of(*given[:-1], bson.Timestamp(1, 1))
-        )
+        patch.setattr(Database, "cursor_command", ask_long_ago)
         yield
 
 

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from producers.cdc import BadChangeError, SourceError, sync
-from producers.cdc._sync import session as _session
+from producers.cdc._sync import session
 from tests.support.databases import PASSWORD, MySql, running
 
 pytestmark = pytest.mark.xdist_group("my")
@@ -285,9 +285,8 @@ def test_a_compressed_transaction_is_read_and_can_be_resumed_in_its_middle(my, m
     for number in range(25):
         my.insert("t", number)
     my.run("COMMIT", "XA START 'x'", "DELETE FROM t WHERE id = 1", "XA END 'x'", "XA COMMIT 'x' ONE PHASE")
-    monkeypatch.setattr(_session, "_MAX_PENDING_ROWS", 10)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(_session.SyncSession, "_release", lambda _: 1 / (len(my.mirrored("t")) - 10))
+    monkeypatch.setattr(session, "MAX_PENDING_ROWS", 10)
+    with my.crashing_once_stored("t", rows=10):
         my.sync()
 
     result = my.sync()["t"]

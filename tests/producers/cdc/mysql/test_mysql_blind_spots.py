@@ -3,8 +3,8 @@
 import pytest
 
 from producers.cdc import SourceError, sync
-from producers.cdc._mysql import source as _mysql
-from producers.cdc._sync import session as _session
+from producers.cdc._mysql import source as mysql_source
+from producers.cdc._sync import session
 from tests.producers.cdc.sources import MySqlSource
 from tests.support.databases import HOST, PASSWORD, MySql, running
 
@@ -104,7 +104,7 @@ def test_an_unlogged_write_arrives_though_a_logged_one_hides_it(watchful, is_off
 
 
 def test_a_following_sync_finds_the_hidden_writes_of_a_session_that_keeps_logging_off(watchful, monkeypatch):
-    monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(session, "LOOK_SECONDS", 0.1)
     watchful.create("t", rows=3)
     with watchful.following() as wait_for, watchful.server.connect(watchful.name) as unlogged:
         wait_for(lambda: watchful.is_level("t"))
@@ -132,10 +132,10 @@ def test_a_user_who_may_not_read_the_performance_schema_can_sync(watchful):
 
 def test_a_logged_write_just_before_a_first_copy_is_not_taken_for_an_unlogged_one(my, monkeypatch):
     my.create("t")
-    watch, ids = _mysql.MySql.watch, [1]
+    watch, ids = mysql_source.MySql.watch, [1]
     with monkeypatch.context() as patch:
         patch.setattr(
-            _mysql.MySql, "watch", lambda *given: (ids and my.insert("t", ids.pop())) or watch(*given)
+            mysql_source.MySql, "watch", lambda *given: (ids and my.insert("t", ids.pop())) or watch(*given)
         )
         my.sync()
 
@@ -244,20 +244,20 @@ def test_what_foreign_keys_cascade_to_arrives_even_from_a_table_that_is_not_sync
 
 
 def test_cascades_without_end_let_a_copy_finish(unusual, monkeypatch):
-    monkeypatch.setattr(_session, "_REST_FACTOR", 10_000)
+    monkeypatch.setattr(session, "REST_FACTOR", 10_000)
     unusual.create("parents", rows=500)
     unusual.run(
         "CREATE TABLE t (id INT PRIMARY KEY, FOREIGN KEY (id) REFERENCES parents (id) ON DELETE CASCADE)",
         "INSERT INTO t SELECT id FROM parents",
     )
-    doomed, chunk = iter(range(20)), _mysql.MySql.chunk
+    doomed, chunk = iter(range(20)), mysql_source.MySql.chunk
 
     def delete_and_read(*given):
         unusual.delete("parents", next(doomed))
         return chunk(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_mysql.MySql, "chunk", delete_and_read)
+        patch.setattr(mysql_source.MySql, "chunk", delete_and_read)
         unusual.sync("t", chunk_rows=200)
 
     unusual.sync("t")

@@ -1,12 +1,10 @@
 """Going on from a stored position in MySQL's log: across XA transactions, resets and purges."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from producers.cdc import PositionLostError
-from producers.cdc._mysql import binlog as _binlog
-from producers.cdc._mysql import binlog_events as _binlog_events
+from producers.cdc._mysql import binlog, binlog_events
+from producers.cdc._mysql.replica import dump_packets
 from tests.queue_cli.running import wait_until
 
 pytestmark = pytest.mark.xdist_group("my")
@@ -17,14 +15,15 @@ def prepare_xa(my, *statements):
 
 
 def test_a_transaction_that_outgrows_the_protocols_offsets_is_read_whole_and_resumed_after(my, monkeypatch):
-    header, limit = _binlog_events._HEADER, 2**14
+    limit = 2**14
 
-    def wrapped(packet, at):
-        *first, end, flags = header.unpack_from(packet, at)
-        return *first, end % limit, flags
+    def with_wrapped_ends(*given):
+        for packet in dump_packets(*given):
+            end = int.from_bytes(packet[14:18], "little") % limit
+            yield packet[:14] + end.to_bytes(4, "little") + packet[18:]
 
-    monkeypatch.setattr(_binlog_events, "_OFFSET_RANGE", limit)
-    monkeypatch.setattr(_binlog_events, "_HEADER", SimpleNamespace(size=header.size, unpack_from=wrapped))
+    monkeypatch.setattr(binlog_events, "OFFSET_RANGE", limit)
+    monkeypatch.setattr(binlog_events, "dump_packets", with_wrapped_ends)
     my.run("FLUSH BINARY LOGS")
     my.create("t")
     my.sync()
@@ -66,7 +65,7 @@ def test_an_xa_transaction_shows_only_once_it_is_committed_and_outlasts_a_restar
 
 
 def test_an_xa_transaction_too_large_to_hold_arrives_by_a_comparison(my, monkeypatch):
-    monkeypatch.setattr(_binlog, "_MAX_HELD_BYTES", 1)
+    monkeypatch.setattr(binlog, "MAX_HELD_BYTES", 1)
     my.create("t", rows=2)
     my.sync()
     prepare_xa(my, "DELETE FROM t WHERE id = 0", "UPDATE t SET version = 1")
@@ -113,7 +112,7 @@ def test_a_position_without_a_stamp_is_resumed_even_inside_a_transaction(my):
     file, offset, *_ = my.run("SHOW BINARY LOG STATUS")[0].values()
     my.run("BEGIN", "INSERT INTO t (id) VALUES (1)", "INSERT INTO t (id) VALUES (2)", "COMMIT")
     _, begin, _, first_insert, *_ = my.run(f"SHOW BINLOG EVENTS IN '{file}' FROM {offset}")
-    position = [_binlog.file_number(file), begin["Pos"], first_insert["End_log_pos"]]
+    position = [binlog.file_number(file), begin["Pos"], first_insert["End_log_pos"]]
     my.store_marker("t", my.marker("t") | {"position": position})
 
     my.sync()

@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 
 from producers.cdc import PositionLostError, SourceError, sync
-from producers.cdc._postgres import source as _postgres
-from producers.cdc._sync import session as _session
+from producers.cdc._postgres import source as postgres_source
+from producers.cdc._sync import session
 from tests.queue_cli.running import finish, objects_in, wait_until
 from tests.support.databases import PASSWORD, Postgres, running
 
@@ -122,7 +122,7 @@ def test_other_schemas_and_partitioned_tables_are_synced(pg):
 
 
 def test_the_slot_moves_on_while_the_tables_are_idle_but_never_past_them(pg, monkeypatch):
-    monkeypatch.setattr(_session, "_CHECKPOINT_SECONDS", 0.1)
+    monkeypatch.setattr(session, "CHECKPOINT_SECONDS", 0.1)
     pg.create("t", rows=1)
     pg.sync("t")
     with pg.following("t") as wait_for:
@@ -169,7 +169,7 @@ def test_a_slot_that_lost_changes_is_explained_and_a_recopy_mends_the_table(pg, 
 
 
 def test_a_second_sync_on_one_slot_is_refused_and_the_first_goes_on(pg, monkeypatch):
-    monkeypatch.setattr(_postgres, "_SLOT_RELEASE_SECONDS", 0.1)
+    monkeypatch.setattr(postgres_source, "SLOT_RELEASE_SECONDS", 0.1)
     pg.create("t", rows=1)
     with pg.following() as wait_for:
         wait_for(lambda: pg.is_level("t"))

@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from producers.cdc import BadChangeError, SourceError
-from producers.cdc._sync import session as _session
+from producers.cdc._sync import session
 
 pytestmark = pytest.mark.xdist_group("pg")
 
@@ -50,7 +50,7 @@ def test_a_deferrable_key_is_refused_whatever_its_replica_identity(pg):
 
 
 def test_a_key_that_becomes_deferrable_under_a_following_sync_costs_no_row(pg, monkeypatch):
-    monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(session, "LOOK_SECONDS", 0.1)
     pg.create("t", rows=3)
     pg.run("ALTER TABLE t REPLICA IDENTITY FULL")
     with pg.following() as wait_for:

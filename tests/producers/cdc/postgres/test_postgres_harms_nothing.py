@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from producers.cdc import SourceError, sync
-from producers.cdc._sync import session as _session
+from producers.cdc._sync import session
 from tests.producers.cdc.sources import PostgresSource
 from tests.queue_cli.running import wait_until
 from tests.support.databases import Postgres, running
@@ -88,7 +88,7 @@ def test_another_owners_publication_that_makes_writes_fail_gets_the_statement_th
 
 
 def test_a_following_sync_unpublishes_a_table_that_gains_a_virtual_column(pg, monkeypatch):
-    monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(session, "LOOK_SECONDS", 0.1)
     create_full(pg, "t")
     with pg.following() as wait_for:
         wait_for(lambda: pg.is_level("t"))
@@ -229,7 +229,7 @@ def test_a_server_that_would_wait_for_the_sync_as_for_a_standby_is_refused(catal
 
 
 def test_a_following_sync_does_not_hold_up_the_servers_shutdown(catalog, monkeypatch):
-    monkeypatch.setattr(_session, "_CHECKPOINT_SECONDS", 3600)
+    monkeypatch.setattr(session, "CHECKPOINT_SECONDS", 3600)
     with running(Postgres) as server, PostgresSource(server, catalog) as pg:
         pg.create("t", rows=1)
         with pg.following("t") as wait_for:

@@ -3,7 +3,7 @@
 import pytest
 
 from producers.cdc import BadChangeError, SourceError
-from producers.cdc._sync import followed_tables as _enrolment
+from producers.cdc._sync import followed_tables
 from queue_tables import InvalidArgumentError
 from tests.producers.cdc.sources import on_each_database, on_sql_databases
 from tests.queue_cli.running import wait_until
@@ -29,7 +29,7 @@ def test_columns_that_differ_only_in_case_leave_their_table_out_until_one_is_ren
 
 @in_postgres
 def test_a_following_sync_goes_on_past_a_bad_value_and_takes_its_correction(pg, monkeypatch, caplog):
-    monkeypatch.setattr(_enrolment, "_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(followed_tables, "RETRY_SECONDS", 0.2)
     pg.run("CREATE TABLE bad (id int PRIMARY KEY, price numeric(9, 2))", "INSERT INTO bad VALUES (1, 'NaN')")
     pg.create("good", rows=1)
 

@@ -14,7 +14,7 @@ import pytest
 
 from producers._address import PASSWORD_VARIABLE
 from producers.cdc import SourceError, SourceUnavailableError, sync
-from producers.cdc._sync import session as _session
+from producers.cdc._sync import session
 from queue_tables import InvalidArgumentError, MissingDependencyError
 from tests.producers.cdc.sources import on_each_database, on_sql_databases
 from tests.queue_cli.running import finish, objects_in, wait_until
@@ -25,7 +25,7 @@ KEEP_ALL_CHANGES = ("-o", "changelog-producer=input", "-o", "snapshot.time-retai
 
 @pytest.fixture(autouse=True)
 def _look_often(monkeypatch):
-    monkeypatch.setattr(_session, "_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(session, "LOOK_SECONDS", 0.2)
 
 
 def write_at_random(source, tables, rows, turns):
@@ -286,10 +286,9 @@ def test_a_transaction_too_large_to_hold_is_resumed_in_its_middle(source, monkey
     for number in range(25):
         source.insert("items", number)
     source.run("COMMIT")
-    monkeypatch.setattr(_session, "_MAX_PENDING_ROWS", 10)
+    monkeypatch.setattr(session, "MAX_PENDING_ROWS", 10)
 
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(_session.SyncSession, "_release", lambda _: 1 / (len(source.mirrored("items")) - 10))
+    with source.crashing_once_stored("items", rows=10):
         source.sync()
 
     assert source.sync()["items"].changes == 15
