@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from producers.parsing import JsonColumns, Notify, ScalarParser, Values
+from producers.parsing import JsonColumns, Values
 from queue_tables.engine import Definition
 
 MAX_VALUES = 10_000_000
@@ -17,16 +17,17 @@ _leaf_counts = WeakKeyDictionary[Definition, int]()
 
 
 class ValueLimitError(Exception):
+    """Records that stand for too many values. `problem` continues "The request ..." or "The record ..."."""
+
     def __init__(self) -> None:
-        super().__init__(f"more than {MAX_VALUES:,} values, counting the fields that are left out")
+        self.problem = f"has more than {MAX_VALUES:,} values, counting the fields that are left out."
+        super().__init__(self.problem)
 
 
 class CountedColumns(JsonColumns):
-    """Raises ValueLimitError once all that it has built would pass MAX_VALUES."""
+    """A builder of columns that raises ValueLimitError once all that it has built would pass MAX_VALUES."""
 
-    def __init__(self, parser: ScalarParser, notify: Notify) -> None:
-        super().__init__(parser, notify)
-        self._count = 0
+    _count = 0
 
     def column(self, values: Values, field: pa.Field, path: str) -> pa.Array:
         # The structs that are there are counted through their fields.

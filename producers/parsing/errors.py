@@ -1,4 +1,4 @@
-"""Wording that every complaint about a file shares: it names the line, and quotes the value briefly."""
+"""The errors of parsing. Each that a user sees names the line, and quotes the value briefly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,26 +17,42 @@ Reject = Callable[[int, InvalidRecordError, str], None]
 _SHOWN_CHARS = 60
 
 
-class MisfitError(ValueError):
-    """A parser met a value that it cannot take. It never leaves this package, which adds the place.
+class ParseError(ValueError):
+    """A value that cannot be read as its type. Whoever knows its place turns it into a `LineError`.
 
-    The message continues "has 'value', which ...".
+    `problem` continues "has 'value', which ...". `flag_hint` names a flag of `qtab produce` that may help.
     """
+
+    def __init__(self, problem: str, flag_hint: str = "") -> None:
+        super().__init__(f"{problem} ({flag_hint})" if flag_hint else problem)
+        self.problem, self.flag_hint = problem, flag_hint
+
+
+class NotANumberError(ParseError):
+    """A value that is no number in the style that was tried, but may be one in another."""
+
+
+class LossError(ParseError):
+    """A value that could be read, but would lose something, as 007 does in a column of numbers."""
 
 
 class LineError(InvalidRecordError):
-    """A fault on a line. `fault` is the problem without its place, for callers that count in another way."""
+    """A fault on a line of the input.
 
-    def __init__(self, field: str | None, line: int, fault: str) -> None:
+    `fault` is the problem without its place, for callers that count in another way. `fault_without_flags` also
+    lacks the advice on flags, for callers whose users cannot pass any.
+    """
+
+    def __init__(self, field: str | None, line: int, fault: str, fault_without_flags: str = "") -> None:
         super().__init__(field, f"on line {line} {fault}")
-        self.line, self.fault = int(line), fault
+        self.line, self.fault, self.fault_without_flags = int(line), fault, fault_without_flags or fault
 
     def __reduce__(self) -> tuple[Any, ...]:
         return InvalidRecordError, (self.field, self.problem)
 
 
 class AmbiguityError(LineError):
-    """The input has two readings, and only a flag can settle it."""
+    """A value with two readings, between which only a flag can choose."""
 
 
 class BadValuesError(LineError):
@@ -45,7 +61,7 @@ class BadValuesError(LineError):
     def __init__(
         self, first: LineError, lines: Lines, find_all: Callable[[], dict[int, InvalidRecordError]]
     ) -> None:
-        super().__init__(first.field, first.line, first.fault)
+        super().__init__(first.field, first.line, first.fault, first.fault_without_flags)
         self.lines, self.find_all = lines, find_all
 
 
@@ -57,8 +73,9 @@ def bad_record(line: int, problem: str) -> LineError:
     return LineError(None, line, problem)
 
 
-def bad_value(column: str, line: int, value: str, problem: str) -> LineError:
-    return LineError(column, line, f"has {shown(value)}, which {problem}")
+def bad_value(column: str, line: int, value: str, problem: str, without_flags: str = "") -> LineError:
+    start = f"has {shown(value)}, which "
+    return LineError(column, line, start + problem, start + (without_flags or problem))
 
 
 def record_too_long(line: int) -> InvalidRecordError:

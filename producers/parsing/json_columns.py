@@ -1,10 +1,10 @@
 """Build typed columns from JSON values.
 
-Invariant: a value of the wrong kind is refused, except that a text column keeps it as JSON, with a notice.
+Invariant: a value of the wrong kind is refused, except that a text column may keep it as JSON.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from types import NoneType
@@ -18,6 +18,9 @@ from producers.parsing.errors import BadValuesError, LineError, Lines, Notify, b
 from producers.parsing.json_rows import Number, Values, to_text
 from producers.parsing.names import Names, join_path
 from producers.parsing.scalars import ScalarParser, is_number, is_text
+
+OnNonStrings = Callable[[Values, str], None]
+"""Is told the values and the path of a text column that is given other JSON than strings. It may raise."""
 
 _FLOAT_WORDS = ("NaN", "Infinity", "-Infinity")
 
@@ -61,9 +64,17 @@ def check_required(column: pa.Array, field: pa.Field, path: str, lines: Lines) -
     raise BadValuesError(fault(nulls[0]), lines, lambda: {index: fault(index) for index in nulls})
 
 
+def announcing(notify: Notify) -> OnNonStrings:
+    return lambda _, path: notify(
+        f"Column {path!r} is text, so its values that are not strings are kept as JSON text."
+    )
+
+
 class JsonColumns:
-    def __init__(self, parser: ScalarParser, notify: Notify) -> None:
-        self._parser, self._notify = parser, notify
+    """A builder of Arrow columns from parsed JSON."""
+
+    def __init__(self, parser: ScalarParser, on_non_strings: OnNonStrings) -> None:
+        self._parser, self._on_non_strings = parser, on_non_strings
 
     def fields(self, objects: Values, fields: list[pa.Field], parent: str = "") -> list[pa.Array]:
         """One column for each field, from objects of which none is null."""
@@ -105,7 +116,7 @@ class JsonColumns:
     def _text(self, values: Values, kinds: set[type], type_: pa.DataType, path: str) -> pa.Array:
         if kinds == {str}:
             return pa.array(values.items, type_)
-        self._notify(f"Column {path!r} is text, so its values that are not strings are kept as JSON text.")
+        self._on_non_strings(values, path)
         texts = [item if item is None or type(item) is str else to_text(item) for item in values.items]
         return pa.array(texts, type_)
 

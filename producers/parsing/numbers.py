@@ -9,7 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.parsing.errors import MisfitError
+from producers.parsing.errors import NotANumberError, ParseError
 
 # The ways to write a number. Only under COMMA does 1.234 mean a thousand and more.
 PLAIN, POINT, COMMA, COMMA_FRACTION = "plain", "point", "comma", "comma-fraction"
@@ -41,7 +41,7 @@ def to_plain(texts: pa.Array, style: str) -> pa.Array:
     digits = rf"(?:\d+(?:{mark}\d*)?|{mark}\d+){_EXPONENT}|{_WORDS}"
     if not all_match(texts, f"-?(?:{digits})"):
         if not all_match(texts, f"[+\u2212-]?(?:{digits}|{_GROUPED.get(style, digits)})"):
-            raise MisfitError("is not a number")
+            raise NotANumberError("is not a number")
         grouping = "." if mark == "," else ","
         texts = pc.replace_substring_regex(texts, rf"^\+|[{grouping}{_SPACES}]", "")
         texts = pc.replace_substring(texts, "\u2212", "-")
@@ -53,7 +53,7 @@ def parse_integers(texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
         texts = pc.replace_substring_regex(to_plain(texts, style), r"\.0*$", "")
         # No exponents: 1.23457E+15 is what a spreadsheet leaves of a long id.
         if not all_match(texts, r"-?\d+"):
-            raise MisfitError("is not a whole number in plain digits")
+            raise ParseError("is not a whole number in plain digits")
     return _cast(texts, type_)
 
 
@@ -61,7 +61,7 @@ def parse_floats(texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
     texts = to_plain(texts, style)
     values = _cast(texts, type_)
     if any_match(texts.filter(pc.is_inf(values)), r"\d"):
-        raise MisfitError(f"does not fit in {type_}")
+        raise ParseError(f"does not fit in {type_}")
     return values
 
 
@@ -75,7 +75,7 @@ def parse_decimals(texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
     try:
         return pa.array([_exact_decimal(text, type_) for text in texts.to_pylist()], type_)
     except pa.ArrowInvalid:
-        raise MisfitError(f"does not fit in {type_}") from None
+        raise ParseError(f"does not fit in {type_}") from None
 
 
 def _exact_decimal(text: str, type_: pa.DataType) -> Decimal:
@@ -84,14 +84,14 @@ def _exact_decimal(text: str, type_: pa.DataType) -> Decimal:
         rounded = Decimal(f"{value:.{max(type_.scale, 0)}f}")
         if rounded == value:
             return rounded
-    raise MisfitError(f"does not fit in {type_} without losing digits")
+    raise ParseError(f"does not fit in {type_} without losing digits")
 
 
 def _cast(texts: pa.Array, type_: pa.DataType) -> pa.Array:
     try:
         return texts.cast(type_)
     except pa.ArrowInvalid:
-        raise MisfitError(f"does not fit in {type_}") from None
+        raise ParseError(f"does not fit in {type_}") from None
 
 
 def loss_in(texts: pa.Array, type_: pa.DataType, style: str) -> str | None:

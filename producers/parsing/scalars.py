@@ -14,11 +14,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.parsing import numbers, times
-from producers.parsing.errors import AmbiguityError, BadValuesError, Lines, MisfitError, Notify, bad_value
+from producers.parsing.errors import (
+    AmbiguityError,
+    BadValuesError,
+    LineError,
+    Lines,
+    LossError,
+    NotANumberError,
+    Notify,
+    ParseError,
+    bad_value,
+    shown,
+)
 from producers.parsing.options import DATE_ORDERS, ReadOptions
 from producers.parsing.plain import plain_values
 from queue_tables import InvalidRecordError, UnsupportedFeatureError
 
+_Parse = Callable[[pa.Array], pa.Array]
+
+_DEFAULTS = ReadOptions()
 _HEXADECIMAL = re.compile(r"(?=.{20})(?:0x)?(?:[0-9a-f]++|[0-9A-F]++)")
 _TRUE = ("true", "t", "yes", "y", "1")
 _FALSE = ("false", "f", "no", "n", "0")
@@ -36,7 +50,9 @@ def is_text(type_: pa.DataType) -> bool:
     return bool(pa.types.is_string(type_) or pa.types.is_large_string(type_))
 
 
-def number_styles(delimiter: str, options: ReadOptions) -> list[str]:
+def _number_styles(delimiter: str | None, options: ReadOptions) -> list[str]:
+    if delimiter is None:
+        return [numbers.PLAIN]
     if options.decimal_comma is not None:
         return [numbers.COMMA if options.decimal_comma else numbers.POINT]
     # Semicolons are the mark of a locale that writes 1.234 for a thousand and more.
@@ -55,57 +71,60 @@ def first_difference(one: pa.Array, other: pa.Array) -> int | None:
     return None if index < 0 else int(index)
 
 
-def ambiguity(column: str, line: int, value: str, type_: pa.DataType) -> InvalidRecordError:
+def ambiguity(column: str, line: int, value: str, type_: pa.DataType) -> AmbiguityError:
     if is_moment(type_):
-        problem = "could have the day or the month first. Pass --date-order dmy or --date-order mdy."
+        doubt, flags = "the day or the month first", "--date-order dmy or --date-order mdy"
     else:
-        problem = (
-            "could have decimals or a thousands separator. "
-            "Pass --decimal-comma for 1.234,5 or --no-decimal-comma for 1,234.5."
-        )
-    return AmbiguityError(column, line, bad_value(column, line, value, problem).fault)
+        doubt = "decimals or a thousands separator"
+        flags = "--decimal-comma for 1.234,5 or --no-decimal-comma for 1,234.5"
+    fault = f"has {shown(value)}, which could have {doubt}."
+    return AmbiguityError(column, line, f"{fault} Pass {flags}.", fault)
 
 
-def first_misfit(parse: Callable[[pa.Array], object], texts: pa.Array, error: MisfitError) -> tuple[int, str]:
+def first_refused(parse: _Parse, values: pa.Array, error: ParseError) -> tuple[int, ParseError]:
     """Find by halving the first value that `parse` refuses, given its `error` for all of them."""
-    good, bad = 0, len(texts)
+    good, bad = 0, len(values)
     while bad - good > 1:
         middle = (good + bad) // 2
         try:
-            parse(texts[good:middle])
+            parse(values[good:middle])
             good = middle
-        except MisfitError:
+        except ParseError:
             bad = middle
     try:
-        parse(texts[good:bad])
-    except MisfitError as exact:
+        parse(values[good:bad])
+    except ParseError as exact:
         error = exact
-    return good, str(error)
+    return good, error
 
 
-def _all_misfits(parse: Callable[[pa.Array], object], texts: pa.Array, start: int = 0) -> dict[int, str]:
+def _all_refused(parse: _Parse, texts: pa.Array, start: int = 0) -> dict[int, ParseError]:
     try:
         parse(texts)
-    except MisfitError as error:
+    except ParseError as error:
         if len(texts) == 1:
-            return {start: str(error)}
+            # A copy, as the frames of its traceback would be kept for each bad value.
+            return {start: type(error)(error.problem, error.flag_hint)}
         step = 1 if len(texts) <= 8 else len(texts) // 4
-        parts = (_all_misfits(parse, texts[at : at + step], start + at) for at in range(0, len(texts), step))
-        return {index: problem for part in parts for index, problem in part.items()}
+        parts = (_all_refused(parse, texts[at : at + step], start + at) for at in range(0, len(texts), step))
+        return {index: error for part in parts for index, error in part.items()}
     return {}
 
 
 class ScalarParser:
-    """Parses the columns of one input, remembering the styles that each has left.
+    """A parser for the columns of one input, which remembers the styles that each has left.
 
     A number that loses something, such as 007, is announced. In a `guarded` column it is refused.
     """
 
-    def __init__(self, options: ReadOptions, number_styles: list[str], notify: Notify | None = None) -> None:
+    def __init__(
+        self, options: ReadOptions = _DEFAULTS, notify: Notify | None = None, delimiter: str | None = None
+    ) -> None:
+        """`delimiter` is that of a CSV file. Without one, numbers are written as in JSON."""
         self.options = options
         self.settled: dict[str, list[str]] = {}
         self.guarded: frozenset[str] = frozenset()
-        self._number_styles, self._notify = number_styles, notify
+        self._number_styles, self._notify = _number_styles(delimiter, options), notify
 
     @property
     def has_guessed_date_order(self) -> bool:
@@ -123,21 +142,19 @@ class ScalarParser:
             return pa.nulls(len(texts), type_)
         encoded = texts.dictionary_encode()
         distinct = encoded.dictionary
-        readings, errors = {}, {}
-        for style in self.settled.get(column) or self.styles(type_):
+        readers, readings, errors = self._readers(type_, column), {}, {}
+        for style, read in readers.items():
             try:
-                readings[style] = self._reader(type_, style, column)(distinct)
-            except MisfitError as error:
+                readings[style] = read(distinct)
+            except ParseError as error:
                 errors[style] = error
         if not readings:
-            index, problem = max(
-                first_misfit(self._reader(type_, style, column), distinct, error)
-                for style, error in errors.items()
-            )
+            refusals = (first_refused(readers[style], distinct, error) for style, error in errors.items())
+            index, cause = max(
+                refusals, key=lambda one: (one[0], one[1].problem)
+            )  # of the style that got furthest
             value = distinct[index]
-            first = bad_value(
-                column, line_of(value, texts, lines), value.as_py(), self._advice(problem, value)
-            )
+            first = self._fault(column, line_of(value, texts, lines), value.as_py(), cause)
             raise BadValuesError(first, lines, partial(self._faults, encoded, type_, column, lines))
         self.settled[column] = list(readings)
         values, *others = readings.values()
@@ -153,7 +170,7 @@ class ScalarParser:
         return plain_values(texts, type_, self.settled.get(column) or self.styles(type_))
 
     def parse_as(self, texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
-        """Parse texts that hold no nulls, or raise `MisfitError`."""
+        """Parse texts that hold no nulls, or raise `ParseError`."""
         if pa.types.is_integer(type_):
             return numbers.parse_integers(texts, type_, style)
         if pa.types.is_floating(type_):
@@ -170,67 +187,67 @@ class ScalarParser:
             return _parse_base64(texts, type_)
         raise UnsupportedFeatureError(f"A column of type {type_} cannot be read from text. Use Parquet.")
 
-    def _reader(self, type_: pa.DataType, style: str, column: str) -> Callable[[pa.Array], pa.Array]:
+    def _readers(self, type_: pa.DataType, column: str) -> dict[str, _Parse]:
+        """A parser for each style that the column has left."""
         is_guarded = is_number(type_) and any(
             f"{column}.".startswith((f"{name}.", f"{name}[")) for name in self.guarded
         )
 
-        def read(texts: pa.Array) -> pa.Array:
+        def read(style: str, texts: pa.Array) -> pa.Array:
             values = self.parse_as(texts, type_, style)
             if is_guarded and (loss := numbers.loss_in(texts, type_, style)):
-                raise MisfitError(
-                    f"would be changed: earlier rows made the column {type_}, which does not keep {loss}. "
-                    "To keep them, create the table with a text column. To store the number, pass --as-numbers"
+                raise LossError(
+                    f"would be changed: earlier rows made the column {type_}, which does not keep {loss}"
                 )
             return values
 
-        return read
+        return {style: partial(read, style) for style in self.settled.get(column) or self.styles(type_)}
 
     def _faults(
         self, encoded: pa.DictionaryArray, type_: pa.DataType, column: str, lines: Lines
     ) -> dict[int, InvalidRecordError]:
         """Every value that the best style refuses. Where each style has values of its own, none is best."""
         distinct = encoded.dictionary
-        parsers = {
-            style: self._reader(type_, style, column)
-            for style in self.settled.get(column) or self.styles(type_)
-        }
-        best, *others = sorted(parsers, key=lambda style: len(_all_misfits(parsers[style], distinct[:32])))
-        misfits, self.settled[column] = _all_misfits(parsers[best], distinct), [best]
+        parsers = self._readers(type_, column)
+        best, *others = sorted(parsers, key=lambda style: len(_all_refused(parsers[style], distinct[:32])))
+        causes, self.settled[column] = _all_refused(parsers[best], distinct), [best]
         for style in others:
-            refused = list(misfits)
-            again = _all_misfits(parsers[style], distinct.take(refused))
-            still = {refused[at]: problem for at, problem in again.items()}
+            refused = list(causes)
+            again = _all_refused(parsers[style], distinct.take(refused))
+            still = {refused[at]: error for at, error in again.items()}
             try:
                 if len(refused) < len(distinct):
                     parsers[style](distinct.take(np.delete(np.arange(len(distinct)), refused)))
-            except MisfitError:
-                if contested := misfits.keys() - still.keys():
+            except ParseError:
+                if contested := causes.keys() - still.keys():
                     row = pc.index(encoded.indices, min(contested)).as_py()
                     raise ambiguity(column, lines[row], encoded[row].as_py(), type_) from None
             else:
-                self.settled[column] = [best, style] if len(still) == len(misfits) else [style]
-                misfits = still
+                self.settled[column] = [best, style] if len(still) == len(causes) else [style]
+                causes = still
         faults: dict[int, InvalidRecordError] = {}
-        for row in pc.indices_nonzero(pc.is_in(encoded.indices, pa.array(misfits, pa.int32()))).to_pylist():
-            value = distinct[index := encoded.indices[row].as_py()]
-            faults[row] = bad_value(column, lines[row], value.as_py(), self._advice(misfits[index], value))
+        for row in pc.indices_nonzero(pc.is_in(encoded.indices, pa.array(causes, pa.int32()))).to_pylist():
+            index = encoded.indices[row].as_py()
+            faults[row] = self._fault(column, lines[row], distinct[index].as_py(), causes[index])
         return faults
 
-    def _advice(self, problem: str, value: pa.Scalar) -> str:
-        if problem.startswith("would be changed"):
-            return f"{problem}."
-        if self._number_styles == [numbers.PLAIN] or "--" in problem:
-            return f"{problem}. Correct the value."
-        if problem == "is not a number" and re.fullmatch(r"[+-]?[\d.,]+", value.as_py()):
-            problem += " in this column's style (see --decimal-comma)"
-        return f"{problem}. Correct the value, or name it with --null if it stands for none."
+    def _fault(self, column: str, line: int, value: str, cause: ParseError) -> LineError:
+        problem, remedy = str(cause), "Correct the value"
+        if isinstance(cause, LossError):
+            remedy = (
+                "To keep them, create the table with a text column. To store the number, pass --as-numbers"
+            )
+        elif self._number_styles != [numbers.PLAIN] and not cause.flag_hint:  # a cell of a delimited file
+            remedy += ", or name it with --null if it stands for none"
+            if isinstance(cause, NotANumberError) and re.fullmatch(r"[+-]?[\d.,]+", value):
+                problem += " in this column's style (see --decimal-comma)"
+        return bad_value(column, line, value, f"{problem}. {remedy}.", f"{cause.problem}. Correct the value.")
 
 
 def _parse_booleans(texts: pa.Array) -> pa.Array:
     positions = pc.index_in(pc.ascii_lower(texts), pa.array(_TRUE + _FALSE))
     if positions.null_count:
-        raise MisfitError("is not true or false")
+        raise ParseError("is not true or false")
     return pc.less(positions, len(_TRUE))
 
 
@@ -241,8 +258,8 @@ def _is_hexadecimal(text: str) -> bool:
 
 def _parse_base64(texts: pa.Array, type_: pa.DataType) -> pa.Array:
     if any(map(_is_hexadecimal, values := texts.to_pylist())):
-        raise MisfitError("is hexadecimal, not base64")
+        raise ParseError("is hexadecimal, not base64")
     try:
         return pa.array([base64.b64decode(text, validate=True) for text in values], type_)
     except ValueError:
-        raise MisfitError("is not base64") from None
+        raise ParseError("is not base64") from None

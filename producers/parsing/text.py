@@ -44,6 +44,10 @@ def _with_whole_line_ends(texts: Iterator[str]) -> Iterator[str]:
         yield held
 
 
+def with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
 def count_lines(text: str | bytes) -> int:
     """The number of line ends, be they LF, CRLF or CR. Bytes are UTF-8, and faster."""
     data = text.encode() if isinstance(text, str) else text

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.parsing.errors import MisfitError
+from producers.parsing.errors import ParseError
 from producers.parsing.numbers import any_match
 from producers.parsing.options import ReadOptions
 
@@ -27,10 +27,8 @@ _MOMENT = (
     r"(?:(?:t|,? +)(?P<clock>\d[\d:.,]+(?:[ \x{202f}]?[ap]m)?)"
     r" ?(?P<zone>z|utc|gmt|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?)?$"
 )
-_NOT_A_DATE = (
-    "is not a date such as 2025-03-31, 31/03/2025 or 31 Mar 2025, with or without a time "
-    "(a two-digit year needs --date-order; a spreadsheet's day number must be saved as a date)"
-)
+_NOT_A_DATE = "is not a date such as 2025-03-31, 31/03/2025 or 31 Mar 2025, with or without a time"
+_DATE_HINT = "a two-digit year needs --date-order; a spreadsheet's day number must be saved as a date"
 
 
 def parse_times(texts: pa.Array, type_: pa.DataType) -> pa.Array:
@@ -40,20 +38,22 @@ def parse_times(texts: pa.Array, type_: pa.DataType) -> pa.Array:
 def parse_moments(texts: pa.Array, type_: pa.DataType, order: str, options: ReadOptions) -> pa.Array:
     """Parse dates or timestamps. `order` says which of day and month leads when the year comes last."""
     if pc.any(pc.starts_with(texts, "0000")).as_py():
-        raise MisfitError(f"is before {date.min}")
+        raise ParseError(f"is before {date.min}")
     # Arrow takes strict ISO 8601 by itself, but a failing cast is slow, so one value goes first.
     with suppress(pa.ArrowInvalid):
         texts[:1].cast(type_)
         return texts.cast(type_)
-    parts = _extract(_year_first(pc.ascii_lower(texts), order, options), _MOMENT, _NOT_A_DATE)
+    parts = pc.extract_regex(_year_first(pc.ascii_lower(texts), order, options), _MOMENT)
+    if parts.null_count:
+        raise ParseError(_NOT_A_DATE, _DATE_HINT)
     days = _days(parts)
     clock = _microseconds(_or_else(parts.field("clock"), "0:00"))
     zones = parts.field("zone")
     if getattr(type_, "tz", None) is None and any_match(zones, "."):
-        raise MisfitError(f"has a time zone, but a {type_} column keeps none")
+        raise ParseError(f"has a time zone, but a {type_} column keeps none")
     if pa.types.is_date(type_):
         if pc.max(clock).as_py():
-            raise MisfitError("has a time of day, but the column keeps only dates")
+            raise ParseError("has a time of day, but the column keeps only dates")
         return days.cast(type_)
     local = pc.add(days.cast(pa.timestamp("us")), clock.cast(pa.duration("us")))
     return _to_unit(local if type_.tz is None else _to_utc(local, zones, options.timezone), type_)
@@ -81,25 +81,27 @@ def _days(parts: pa.Array) -> pa.Array:
     month, day = (pc.ascii_lpad(parts.field(name), 2, "0") for name in ("month", "day"))
     iso = pc.binary_join_element_wise(parts.field("year"), month, day, "-")
     if pc.any(pc.starts_with(iso, "0000")).as_py():
-        raise MisfitError(f"is before {date.min}")
+        raise ParseError(f"is before {date.min}")
     try:
         return iso.cast(pa.date32())
     except pa.ArrowInvalid:
-        raise MisfitError("is not on the calendar (see --date-order if day and month are swapped)") from None
+        raise ParseError("is not on the calendar", "see --date-order if day and month are swapped") from None
 
 
 def _microseconds(clocks: pa.Array) -> pa.Array:
     problem = "has no valid time of day, such as 14:30, 14:30:05.250 or 2:30 PM"
-    parts = _extract(clocks, _CLOCK, problem)
+    parts = pc.extract_regex(clocks, _CLOCK)
+    if parts.null_count:
+        raise ParseError(problem)
     hour, minute, second = (_integers(parts.field(name)) for name in ("hour", "minute", "second"))
     halved = pc.not_equal(parts.field("half"), "")
     if pc.any(pc.greater(hour, pc.if_else(halved, 12, 23))).as_py():
-        raise MisfitError(problem)
+        raise ParseError(problem)
     hour = pc.if_else(pc.and_(halved, pc.equal(hour, 12)), 0, hour)
     hour = pc.if_else(pc.equal(parts.field("half"), "pm"), pc.add(hour, 12), hour)
     fraction = pc.ascii_rpad(pc.ascii_rtrim(parts.field("fraction"), "0"), 6, "0")
     if any_match(fraction, r"\d{7}"):
-        raise MisfitError("is finer than a microsecond")
+        raise ParseError("is finer than a microsecond")
     seconds = (hour.to_numpy() * 60 + minute.to_numpy()) * 60 + second.to_numpy()
     return pa.array(seconds * 1_000_000 + _integers(fraction).to_numpy())
 
@@ -114,7 +116,7 @@ def _to_utc(local: pa.Array, zones: pa.Array, timezone: str | None) -> pa.Array:
     if not pc.any(zoneless).as_py():
         return stated.cast(utc)
     if timezone is None:
-        raise MisfitError("has no time zone, but the column needs one (name it with --timezone, such as UTC)")
+        raise ParseError("has no time zone, but the column needs one", "name it with --timezone, such as UTC")
     assumed = zone_offsets(pc.if_else(zoneless, local, None), timezone)
     return pc.coalesce(pc.subtract(local, assumed), stated).cast(utc)
 
@@ -131,17 +133,10 @@ def _offsets_in(zone: ZoneInfo, local: pa.Array) -> pa.Array:
     for moment in local.to_pylist():
         offsets.append(zone.utcoffset(moment))
         if offsets[-1] != zone.utcoffset(moment.replace(fold=1)):
-            raise MisfitError(
+            raise ParseError(
                 f"is skipped or repeated when clocks change in {zone}, and so needs an offset such as +01:00"
             )
     return pa.array(offsets, pa.duration("us"))
-
-
-def _extract(texts: pa.Array, pattern: str, problem: str) -> pa.Array:
-    parts = pc.extract_regex(texts, pattern)
-    if parts.null_count:
-        raise MisfitError(problem)
-    return parts
 
 
 def _or_else(texts: pa.Array, default: str) -> pa.Array:
@@ -156,4 +151,4 @@ def _to_unit(values: pa.Array, type_: pa.DataType) -> pa.Array:
     try:
         return values.cast(type_)
     except pa.ArrowInvalid:
-        raise MisfitError(f"is finer than {type_} can hold") from None
+        raise ParseError(f"is finer than {type_} can hold") from None

@@ -10,11 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from producers.parsing import PLAIN, ReadOptions, ScalarParser
+from producers.parsing import ScalarParser
 from queue_tables import QueueTablesError
 from queue_tables.engine import KIND_COLUMN, Numbers, numbers_of
 
-_OPTIONS = ReadOptions()
 _SPACE = b" \t\r\n"
 
 
@@ -74,7 +73,7 @@ def _parsed(text: bytes, fields: list[pa.Field]) -> pa.Array:
 
 
 def _typed(records: pa.Array, fields: list[pa.Field]) -> pa.Table | None:
-    parser, rows, columns = ScalarParser(_OPTIONS, [PLAIN]), np.arange(len(records)), []
+    parser, rows, columns = ScalarParser(), np.arange(len(records)), []
     for field, column in zip(fields, records.flatten(), strict=True):
         if pa.types.is_floating(field.type) and not _are_ordinary(numbers_of(column)):
             return None

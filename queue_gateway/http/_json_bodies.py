@@ -3,7 +3,6 @@
 Invariant: a body gives the same rows whether it is converted alone or along with others.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -12,15 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from producers.parsing import (
-    PLAIN,
     LineError,
-    ReadOptions,
+    ParseError,
     ScalarParser,
-    TooManyValuesError,
     Values,
     bad_value,
-    is_text,
-    kinds_of,
     read_objects,
     record_slices,
     to_text,
@@ -32,23 +27,9 @@ from queue_tables.engine import KIND_COLUMN
 
 Records = list[dict[str, Any]]
 
-_ADVICE_ON_FLAGS = re.compile(r" \([^()]*--[a-z][^()]*\)| Pass --date-order.*")
-_OPTIONS = ReadOptions()
-
 
 class GuessedDateOrderError(Exception):
-    """Some dates told whether day or month comes first, which must not decide it for another request."""
-
-
-class _StrictColumns(CountedColumns):
-    def column(self, values: Values, field: pa.Field, path: str) -> pa.Array:
-        """A file's reader keeps other values in a text column, with a notice. Here nobody would see that."""
-        if is_text(field.type) and kinds_of(values) - {str}:
-            item, row = next(
-                pair for pair in zip(*values, strict=True) if type(pair[0]) not in (str, type(None))
-            )
-            raise bad_value(path, row, to_text(item), "is not a JSON string. Put it in quotes.")
-        return super().column(values, field, path)
+    """A sign that one request's dates settled the order of day and month, which must not bind another's."""
 
 
 def parse_records(body: bytes, max_records: int) -> Records:
@@ -58,7 +39,7 @@ def parse_records(body: bytes, max_records: int) -> Records:
 
 def to_columns(bodies: Sequence[Records], schema: pa.Schema) -> pa.Table:
     """All the bodies' records, and their `_kind` if any has one. Required values are checked by the engine."""
-    parser = ScalarParser(_OPTIONS, [PLAIN])
+    parser = ScalarParser()
     columns = _columns(list(chain.from_iterable(bodies)), 0, schema, parser)
     if len(bodies) > 1 and parser.has_guessed_date_order:
         raise GuessedDateOrderError
@@ -67,7 +48,7 @@ def to_columns(bodies: Sequence[Records], schema: pa.Schema) -> pa.Table:
 
 def read_in_batches(body: bytes, schema: pa.Schema, max_records: int) -> Iterator[pa.Table]:
     """What `to_columns` gives for one body, with only a part of it parsed at a time."""
-    parser, first_row = ScalarParser(_OPTIONS, [PLAIN]), 0
+    parser, first_row = ScalarParser(), 0
     for records in _batches(body, max_records):
         yield _columns(records, first_row, schema, parser)
         first_row += len(records)
@@ -81,8 +62,8 @@ def _batches(body: bytes, max_records: int) -> Iterator[Records]:
             if (count := count + len(batch.items)) > max_records:
                 raise too_large(f"The request has more than {max_records:,} records.")
             yield batch.items
-    except TooManyValuesError as error:
-        raise InvalidRecordError(None, str(error), count) from None
+    except ParseError as error:
+        raise InvalidRecordError(None, error.problem, count) from None
 
 
 def _texts(body: bytes) -> Iterator[str]:
@@ -102,9 +83,15 @@ def _columns(records: Records, first_row: int, schema: pa.Schema, parser: Scalar
     # Rows stand in for lines, since an array of records is often all on one line.
     rows = np.arange(first_row, first_row + len(records))
     try:
-        columns = _StrictColumns(parser, lambda notice: None).fields(Values(records, rows), fields)
+        columns = CountedColumns(parser, _refuse_non_strings).fields(Values(records, rows), fields)
     except LineError as error:
-        raise InvalidRecordError(error.field, _ADVICE_ON_FLAGS.sub("", error.fault), error.line) from None
+        raise InvalidRecordError(error.field, error.fault_without_flags, error.line) from None
     except ValueLimitError as error:
-        raise too_large(f"The request has {error}.") from None
+        raise too_large(f"The request {error.problem}") from None
     return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+
+
+def _refuse_non_strings(values: Values, path: str) -> None:
+    """A file's reader keeps them in a text column, with a notice. Here nobody would see that."""
+    item, row = next(pair for pair in zip(*values, strict=True) if type(pair[0]) not in (str, type(None)))
+    raise bad_value(path, row, to_text(item), "is not a JSON string. Put it in quotes.")

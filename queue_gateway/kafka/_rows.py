@@ -17,12 +17,9 @@ from kio.schema.errors import ErrorCode
 from producers.kafka import KafkaRecords
 from producers.kafka._records import Headers
 from producers.parsing import (
-    PLAIN,
     LineError,
-    MisfitError,
-    ReadOptions,
+    ParseError,
     ScalarParser,
-    TooManyValuesError,
     Values,
     check_value_count,
     parse_cell,
@@ -127,7 +124,7 @@ def _converted_in_pieces(convert: Callable[[int, int], pa.Table], start: int, en
         return
     except ValueLimitError as error:
         if end - start == 1:
-            raise InvalidRecordError(None, f"has {error}. Split it.", start) from None
+            raise InvalidRecordError(None, f"{error.problem} Split it.", start) from None
     middle = (start + end) // 2
     yield from _converted_in_pieces(convert, start, middle)
     yield from _converted_in_pieces(convert, middle, end)
@@ -199,8 +196,8 @@ def _json_rows(definition: Definition, records: KafkaRecords) -> pa.Table:
     ]
     if not all(type(one) is dict for one in objects):
         raise InvalidRecordError(None, f"is not a JSON object, as table {definition.name} needs.")
-    parser = ScalarParser(ReadOptions(), [PLAIN])
-    arrays = CountedColumns(parser, _refuse_to_coerce).fields(
+    parser = ScalarParser()
+    arrays = CountedColumns(parser, _refuse_non_strings).fields(
         Values(objects, np.arange(len(objects))), list(schema)
     )
     if parser.has_guessed_date_order:  # by its neighbours in the batch, whom timing chose
@@ -231,8 +228,8 @@ def _parsed(data: bytes) -> Any:
     try:
         check_value_count(data)
         return parse_cell(_text(data).strip(" \t\r\n\ufeff"))
-    except (MisfitError, TooManyValuesError) as error:
-        raise InvalidRecordError(None, str(error)) from None
+    except ParseError as error:
+        raise InvalidRecordError(None, error.problem) from None
 
 
 def _text(data: bytes) -> str:
@@ -242,9 +239,8 @@ def _text(data: bytes) -> str:
         raise InvalidRecordError(None, "is not UTF-8 text. Send JSON, or use a Kafka-shaped topic.") from None
 
 
-def _refuse_to_coerce(notice: str) -> NoReturn:
+def _refuse_non_strings(values: Values, path: str) -> NoReturn:
     """A file may put a number in a text column, with a notice. A Kafka client would never see one."""
-    column = notice.partition(" is text")[0].removeprefix("Column ")
     raise InvalidRecordError(
-        None, f"has a value that is not a string for the text column {column}. Quote it."
+        None, f"has a value that is not a string for the text column {path!r}. Quote it."
     )

@@ -17,7 +17,7 @@ from producers._ingest.sources import Source, expand, is_file
 from producers.cdc._events.event import Messages
 from producers.cdc._events.framing import split_events
 from producers.cdc._events.writer import Applied, ChangeWriter, buffer_of, check_writer, notifier_of
-from producers.parsing import ReadOptions
+from producers.parsing.options import ReadOptions
 from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
 from queue_tables.engine import check_flags, check_required_functions

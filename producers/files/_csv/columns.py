@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.files._csv.rows import Cells, Header
-from producers.parsing.errors import Lines, MisfitError, Notify, bad_value, shown
-from producers.parsing.json_columns import JsonColumns, check_required
+from producers.parsing.errors import Lines, Notify, ParseError, bad_value, shown
+from producers.parsing.json_columns import JsonColumns, announcing, check_required
 from producers.parsing.json_rows import Values, parse_cell
 from producers.parsing.names import Names
-from producers.parsing.numbers import PLAIN
 from producers.parsing.options import ReadOptions
 from producers.parsing.scalars import ScalarParser, is_text
 from queue_tables import InvalidRecordError
@@ -54,7 +53,7 @@ class CsvColumns:
     ) -> None:
         """`in_path` are the columns that the file's folders give."""
         self._header, self._schema, self._parser, self._notify = header, schema, parser, notify
-        self._json = JsonColumns(ScalarParser(parser.options, [PLAIN]), notify)
+        self._json = JsonColumns(ScalarParser(parser.options), announcing(notify))
         self._positions = self._match_header(in_path)
         self._unnamed = sorted(set(range(len(header.names))) - set(self._positions.values()))
 
@@ -142,6 +141,6 @@ class CsvColumns:
         for text, line in zip(texts.to_pylist(), lines, strict=True):
             try:
                 items.append(None if text is None else parse_cell(text))
-            except MisfitError as error:
-                raise bad_value(field.name, line, text, str(error)) from None
+            except ParseError as error:
+                raise bad_value(field.name, line, text, error.problem) from None
         return self._json.column(Values(items, lines), field, field.name)

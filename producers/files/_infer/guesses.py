@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.parsing import numbers
-from producers.parsing.errors import Lines, MisfitError, Notify, bad_record, shown
+from producers.parsing.errors import Lines, LossError, Notify, ParseError, bad_record, shown
 from producers.parsing.json_columns import as_texts, flatten, keys_of, kinds_of, present
 from producers.parsing.json_rows import Number, Values
 from producers.parsing.names import join_path
@@ -23,7 +23,7 @@ from producers.parsing.scalars import (
     ScalarParser,
     ambiguity,
     first_difference,
-    first_misfit,
+    first_refused,
     is_moment,
     is_number,
     line_of,
@@ -87,7 +87,7 @@ class ScalarGuess:
             try:
                 self._read(distinct[:1], reading)  # Most readings fail at once, and cheaply.
                 results[reading] = self._read(distinct, reading)
-            except MisfitError as error:
+            except ParseError as error:
                 errors[reading] = error
         if not results:
             self._explain_text(distinct, errors, texts, lines)
@@ -133,11 +133,11 @@ class ScalarGuess:
     def _read(self, texts: pa.Array, reading: Reading) -> pa.Array:
         values = self._parser.parse_as(texts, reading.type, reading.style)
         if not _keeps_meaning(texts, reading):
-            raise MisfitError("would be changed")
+            raise LossError("would be changed")
         return values
 
     def _explain_text(
-        self, distinct: pa.Array, errors: dict[Reading, MisfitError], texts: pa.Array, lines: Lines
+        self, distinct: pa.Array, errors: dict[Reading, ParseError], texts: pa.Array, lines: Lines
     ) -> None:
         """Where a column looks typed, say which value makes it text."""
         if (
@@ -145,8 +145,8 @@ class ScalarGuess:
             and pc.match_substring_regex(texts, _LIKE_A_VALUE).true_count * 2 < pc.count(texts).as_py()
         ):
             return
-        index, _ = max(
-            first_misfit(partial(self._read, reading=reading), distinct, error)
+        index = max(
+            first_refused(partial(self._read, reading=reading), distinct, error)[0]
             for reading, error in errors.items()
         )
         value = distinct[index]

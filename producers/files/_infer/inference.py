@@ -23,7 +23,7 @@ from producers.parsing.errors import AmbiguityError, Notify
 from producers.parsing.json_columns import keys_of
 from producers.parsing.json_rows import Values
 from producers.parsing.names import Names
-from producers.parsing.numbers import PLAIN, any_match
+from producers.parsing.numbers import any_match
 from producers.parsing.options import ReadOptions
 from producers.parsing.scalars import ScalarParser, is_number
 from queue_tables import InvalidArgumentError
@@ -175,7 +175,7 @@ def _folder_type(values: list[str | None], options: ReadOptions) -> pa.DataType:
     texts = pa.array(values, pa.string())
     if not texts.equals(filled_cells(texts, options)) or any_match(texts, _VERSION):
         return pa.string()
-    guess = ScalarGuess("", CSV_TYPES, ScalarParser(options, [PLAIN]))
+    guess = ScalarGuess("", CSV_TYPES, ScalarParser(options))
     guess.observe(texts, np.arange(len(values)))
     try:
         return guess.settle(lambda _: None)

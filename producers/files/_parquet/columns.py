@@ -20,7 +20,8 @@ from producers.files._parquet.footer import (
     variant_names,
 )
 from producers.files._schemas import named_like
-from producers.parsing.errors import Lines, MisfitError, Notify
+from producers.parsing.errors import Lines, Notify, ParseError
+from producers.parsing.scalars import first_refused
 from producers.parsing.times import zone_offsets
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from queue_tables.engine import (
@@ -204,13 +205,13 @@ def _in_utc(timezone: str | None, path: str, local: pa.Array) -> pa.Array:
     try:
         return pc.subtract_checked(local, zone_offsets(local, timezone)).cast(zoned)
     except (OverflowError, pa.ArrowInvalid):
-        raise MisfitError("is too far from today to be given a time zone") from None
+        raise ParseError("is too far from today to be given a time zone") from None
 
 
 def _unless_julian(convert: _Convert | None, array: pa.Array) -> pa.Array:
     first = _FIRST_SURE_DATE if pa.types.is_date(array.type) else _FIRST_SURE_TIME
     if (numbers_of(array) < (first - EPOCH_DATE).days * NS_PER_UNIT["D"] // tick_ns(array.type)).any():
-        raise MisfitError(
+        raise ParseError(
             f"lies before {first}, where Spark's legacy calendar differs (write the file again with the "
             "rebase modes set to CORRECTED)"
         )
@@ -218,12 +219,8 @@ def _unless_julian(convert: _Convert | None, array: pa.Array) -> pa.Array:
 
 
 def _converted(convert: _Convert, column: pa.Array, name: str, rows: Lines) -> pa.Array:
-    """A fault does not say in which row it is, so halve to find that."""
     try:
         return convert(column)
-    except MisfitError as misfit:
-        if len(column) > 1:
-            half = len(column) // 2
-            _converted(convert, column[:half], name, rows[:half])
-            _converted(convert, column[half:], name, rows[half:])
-        raise InvalidRecordError(name, f"in row {rows[0]} has a time that {misfit}.") from None
+    except ParseError as error:
+        index, cause = first_refused(convert, column, error)
+        raise InvalidRecordError(name, f"in row {rows[index]} has a time that {cause.problem}.") from None

@@ -38,12 +38,11 @@ from producers.files._read.bad_rows import B, Sieve
 from producers.files._read.records import Columns, Records
 from producers.files._read.replay import Replay
 from producers.parsing.errors import Notify, Reject
-from producers.parsing.json_columns import JsonColumns
+from producers.parsing.json_columns import JsonColumns, announcing
 from producers.parsing.json_rows import Values, read_objects
 from producers.parsing.names import Names
-from producers.parsing.numbers import PLAIN
 from producers.parsing.options import MAX_RECORD_CHARS, ReadOptions, check_read_arguments
-from producers.parsing.scalars import ScalarParser, number_styles
+from producers.parsing.scalars import ScalarParser
 from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
 from queue_tables.engine import check_functions, checked_seconds
@@ -202,7 +201,7 @@ class Input:
             schema, texts = sketch.settle(self._notify), self._read_again()
         parser.guarded = self._guarded(wanted)
         hive = self._hive_columns(schema, wanted)
-        columns, blocks = JsonColumns(parser, self._notify), self._objects(texts, self._reject)
+        columns, blocks = JsonColumns(parser, announcing(self._notify)), self._objects(texts, self._reject)
 
         def grow(objects: Values) -> Values:
             nonlocal schema
@@ -271,10 +270,10 @@ class Input:
         return read_objects(texts, 1 + (self._options.skip_rows or 0), reject)
 
     def _json_parser(self) -> ScalarParser:
-        return ScalarParser(self._options, [PLAIN], self._notify)
+        return ScalarParser(self._options, self._notify)
 
     def _csv_parser(self, header: Header) -> ScalarParser:
-        return ScalarParser(self._options, number_styles(header.delimiter, self._options), self._notify)
+        return ScalarParser(self._options, self._notify, header.delimiter)
 
     @property
     def _is_live(self) -> bool:
