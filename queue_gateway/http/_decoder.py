@@ -14,9 +14,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import pyarrow as pa
 
+from producers.parsing import leaf_count
 from queue_async.threads import off_loop
 from queue_gateway._appender import Appender
-from queue_gateway._counted_columns import leaf_count
 from queue_gateway.http._arrow_bodies import read_stream
 from queue_gateway.http._errors import too_large
 from queue_gateway.http._flat_json import read_flat

@@ -11,16 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from producers.parsing import (
+    CountedColumns,
     LineError,
     ParseError,
     ScalarParser,
+    ValueLimitError,
     Values,
     bad_value,
     read_objects,
     record_slices,
     to_text,
 )
-from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway.http._errors import too_large
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from queue_tables.engine import KIND_COLUMN

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from queue_gateway._counted_columns import MAX_VALUES
+from producers.parsing import MAX_VALUES
 
 MAX_RECORDS_PER_REQUEST = 100_000
 MAX_VALUES_PER_REQUEST = MAX_VALUES  # records times columns, since a value that is left out takes memory too

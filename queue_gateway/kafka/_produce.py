@@ -15,10 +15,10 @@ import numpy as np
 from kio.schema.errors import ErrorCode
 
 from producers.kafka import KafkaRecords
+from producers.parsing import leaf_count
 from queue_async.threads import off_loop
 from queue_gateway._appended import Appended
 from queue_gateway._appender import REQUEST_BYTES, Appender
-from queue_gateway._counted_columns import leaf_count
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables

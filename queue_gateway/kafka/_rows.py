@@ -17,14 +17,15 @@ from kio.schema.errors import ErrorCode
 from producers.kafka import KafkaRecords
 from producers.kafka._records import Headers
 from producers.parsing import (
+    CountedColumns,
     LineError,
     ParseError,
     ScalarParser,
+    ValueLimitError,
     Values,
     check_value_count,
     parse_cell,
 )
-from queue_gateway._counted_columns import CountedColumns, ValueLimitError
 from queue_gateway._errors import without_frames
 from queue_gateway.kafka._errors import RefusalError
 from queue_tables import InvalidRecordError

@@ -157,6 +157,23 @@ async def test_a_bad_row_rejects_its_own_request_with_row_and_field(api, catalog
     assert (before.status, after.status, sorted(stored_ids(table))) == (200, 200, [1, 2])
 
 
+@pytest.mark.parametrize(
+    ("day", "ending"),
+    [
+        ("soon (see --help)", "with or without a time. Correct the value."),
+        ("2025-02-30", "is not on the calendar. Correct the value."),
+        ("03/04/2025", "could have the day or the month first."),
+    ],
+)
+async def test_a_refusal_quotes_the_whole_value_and_advises_no_flag(api, catalog, day, ending):
+    catalog.create_table("orders", {"day": "DATE"})
+
+    message = (await api.post(RECORDS, [{"day": day}]))["message"]
+
+    assert message.startswith(f"Row 0: Field 'day' has {day!r}, which ")
+    assert message.endswith(ending)
+
+
 async def test_a_bad_arrow_row_is_named_too(api, orders):
     refused = await api.post_bytes(arrow_stream(pa.table({"id": pa.array([1, 2**63], pa.uint64())})), ARROW)
 

@@ -6,7 +6,7 @@ import socket
 import pyarrow as pa
 import pytest
 
-from queue_gateway import _counted_columns
+from producers.parsing import counted_columns
 from queue_gateway.kafka import _connection, _memory, _produce
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._memory import Pool, Share
@@ -189,7 +189,7 @@ def test_a_large_batch_keeps_its_headers(wire, topic):
 
 
 def test_sparse_json_is_converted_in_pieces_and_refused_only_past_the_limits(wire, catalog, monkeypatch):
-    monkeypatch.setattr(_counted_columns, "MAX_VALUES", 10_000)
+    monkeypatch.setattr(counted_columns, "MAX_VALUES", 10_000)
     monkeypatch.setattr(_produce, "MAX_ROWS_BYTES", 2**20)
     wide = pa.struct([(f"f{n}", pa.int64()) for n in range(100)])
     table = catalog.create_table("t", pa.schema({"id": pa.int64(), "one": wide, "many": pa.list_(wide)}))

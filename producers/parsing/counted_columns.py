@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from producers.parsing import JsonColumns, Values
+from producers.parsing.json_columns import JsonColumns
+from producers.parsing.json_rows import Values
 from queue_tables.engine import Definition
 
 MAX_VALUES = 10_000_000
