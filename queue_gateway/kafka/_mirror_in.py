@@ -25,13 +25,13 @@ from producers.kafka import (
 from queue_async.threads import commit_in_thread, off_loop
 from queue_gateway.kafka._rows import is_kafka_shaped, to_rows
 from queue_tables import Catalog, InvalidRecordError, NotFoundError, Table
-from queue_tables.core.write.routing import ANY_BUCKET, Integers
-from queue_tables.core.write.staging import Staged
-from queue_tables.core.write.writer import Writer
 from queue_tables.engine import (
+    ANY_BUCKET,
     DEFAULT_TIMEOUT_SECONDS,
     CommitDeadline,
     Definition,
+    Integers,
+    TableWriter,
     maintenance_of,
     store_of,
 )
@@ -59,7 +59,7 @@ async def mirror_from_kafka(
         raise NotFoundError(f"Kafka at {cluster.servers} has no topic {cluster.topic!r}.")
     table = await off_loop(_table_or_new_topic, catalog, name, partitions)
     producer_id = f"mirror:{cluster_id}:{cluster.topic}"
-    writer = Writer(store_of(table), producer_id)
+    writer = TableWriter(store_of(table), producer_id)
     await _committing(writer, partial(_take_over, writer))
     maintenance = maintenance_of(table).in_background()
     try:
@@ -80,23 +80,23 @@ def _table_or_new_topic(catalog: Catalog, name: str, partitions: int) -> Table:
     return catalog.create_topic(name, partitions, exist_ok=True)
 
 
-async def _committing(writer: Writer, work: Callable[[CommitDeadline], None]) -> None:
+async def _committing(writer: TableWriter, work: Callable[[CommitDeadline], None]) -> None:
     deadline = CommitDeadline(writer.store)
     await commit_in_thread(writer.store, partial(work, deadline), deadline)
 
 
-def _take_over(writer: Writer, deadline: CommitDeadline) -> None:
+def _take_over(writer: TableWriter, deadline: CommitDeadline) -> None:
     """Fence an earlier mirror, unless its position is in a newer version's form."""
-    writer.store.latest()[1].marker_of(writer.name or "", _MARKER_VERSION)
+    writer.read_marker(_MARKER_VERSION)
     writer.claim(deadline)
 
 
 class _Mirror:
     """One run's copy of a topic, which makes a commit of each fetch."""
 
-    def __init__(self, cluster: Cluster, writer: Writer) -> None:
+    def __init__(self, cluster: Cluster, writer: TableWriter) -> None:
         self._topic, self._writer, self._count = cluster.topic, writer, 0
-        self._position = TopicPosition(writer.mark.marker or {})
+        self._position = TopicPosition(writer.committed.marker or {})
         self._reader = TopicReader(
             cluster, self._position, self._starts, stall_seconds=_STALL_SECONDS, client_id="qtab-mirror"
         )
@@ -131,15 +131,15 @@ class _Mirror:
 
     def _commit(self, records: Sequence[Any], offsets: dict[str, int], deadline: CommitDeadline) -> None:
         """Store the records. If one does not fit, store those before it, and raise."""
-        stager, staged = self._writer.follow_schema(), Staged()
+        stager, staged = self._writer.stager, None
         try:
             if records:
                 rows = to_rows(
                     stager.definition,
                     KafkaRecords.of(records),
-                    lambda rows: pa.concat_tables(stager.conform(rows)),
+                    lambda rows: pa.concat_tables(stager.check_rows(rows)),
                 )
-                stager.add(staged, rows, self._buckets(stager.definition, records))
+                staged = stager.stage_table(rows, self._buckets(stager.definition, records))
         except InvalidRecordError as error:
             good, bad = records[: error.row or 0], records[error.row or 0]
             passed = {str(record.partition): record.offset + 1 for record in good}
@@ -147,8 +147,7 @@ class _Mirror:
             where = f"at offset {bad.offset} of partition {bad.partition}"
             raise InvalidRecordError(error.field, f"{where} {error.problem}") from None
         self._position.advance(records, offsets)
-        marker = {"version": _MARKER_VERSION, **self._position.to_json()}
-        self._writer.commit(staged, deadline, prepare=lambda _: marker)
+        self._writer.append(staged, deadline, marker={"version": _MARKER_VERSION, **self._position.to_json()})
 
     def _buckets(self, definition: Definition, records: Sequence[Any]) -> Integers | None:
         """With another number of buckets than partitions, keys go by their hash and the rest stay in order."""

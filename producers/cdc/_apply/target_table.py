@@ -26,9 +26,15 @@ from queue_tables import (
     Table,
     UnsupportedFeatureError,
 )
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.writer import Writer
-from queue_tables.engine import KIND_COLUMN, common_type, maintenance_of, store_of
+from queue_tables.engine import (
+    KIND_COLUMN,
+    Markers,
+    Stager,
+    TableWriter,
+    common_type,
+    maintenance_of,
+    store_of,
+)
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]
@@ -53,17 +59,13 @@ class TargetTable:
         self.table: Table | None = None
         self.snapshot_id: int | None = None
         self.is_new = False
-        self._writer: Writer | None = None
+        self._writer: TableWriter | None = None
         with suppress(NotFoundError):
             self._adopt(catalog.table(name))
 
     def stored_marker(self) -> Marker:
         """What was last stored under the producer ID. Until `claim`, another process may store more."""
-        if self.table is None:
-            return {}
-        mark = store_of(self.table).latest()[1].producers.get(self._producer_id)
-        marker = None if mark is None else mark.marker
-        if marker is None:
+        if (marker := self.all_markers().get(self._producer_id)) is None:
             return {}
         if isinstance(marker, dict) and marker.get("version", MARKER_VERSION) != MARKER_VERSION:
             raise UnsupportedFeatureError(
@@ -76,31 +78,30 @@ class TargetTable:
             )
         return marker
 
-    def all_markers(self) -> list[Any]:
-        """The latest marker of each of the table's producers."""
-        return (
-            []
-            if self.table is None
-            else [one.marker for one in store_of(self.table).latest()[1].producers.values()]
-        )
+    def all_markers(self) -> dict[str, Any]:
+        """The latest marker under each of the table's producer IDs."""
+        stored = Markers.latest(store_of(self.table)).items() if self.table is not None else ()
+        return {producer_id: state.marker for producer_id, state in stored}
 
     def claim(self) -> Marker:
         """Fence earlier writers under the producer ID, and return their last marker. Only the first call fences."""
         if self.table is not None and self._writer is None:
             self.stored_marker()  # refuses an ID that is not ours to fence
-            self._writer = Writer(store_of(self.table), self._producer_id)
-            self._writer.claim(CommitDeadline(self._writer.store))
+            self._writer = TableWriter(store_of(self.table), self._producer_id)
+            self._writer.claim()
         return self.stored_marker()
 
-    def conform(self, runs: Sequence[RowRun], origins: Sequence[object] = ()) -> pa.Table:
+    def convert(self, runs: Sequence[RowRun], origins: Sequence[object] = ()) -> pa.Table:
         """The rows in the table's columns, after creating or growing the table to hold them."""
-        types, pieces, start = ColumnTypes(self.table), [], 0
+        types, parts, start = ColumnTypes(self.table), [], 0
         try:
             for row_schema, rows in runs:
-                pieces.append((start, len(rows), self._fitted(row_schema.arrays(rows, types), types)))
+                parts.append(
+                    (start, len(rows), self._named_and_widened(row_schema.arrays(rows, types), types))
+                )
                 start += len(rows)
             tables = []
-            for start, count, arrays in pieces:  # noqa: B007 (the handler below uses `start`)
+            for start, count, arrays in parts:  # noqa: B007 (the handler below uses `start`)
                 tables.append(self._cast(arrays, count, types))
         except BadValueError as error:
             index = start + error.index
@@ -114,7 +115,7 @@ class TargetTable:
         return pa.concat_tables(tables)
 
     def rows_of(self, pending: PendingChanges) -> pa.Table:
-        return with_kinds(self.conform(pending.runs, pending.origins), pending.kinds)
+        return with_kinds(self.convert(pending.runs, pending.origins), pending.kinds)
 
     def find(self, keys: pa.Table) -> pa.Table:
         """The stored rows that have these keys."""
@@ -132,20 +133,24 @@ class TargetTable:
         """With `truncates`, the same commit first deletes every row, in a way that consumers see."""
         assert self.table is not None
         assert self._writer is not None
-        writer, stored = self._writer, {"version": MARKER_VERSION, **marker}
-        given = [] if rows is None else self.checked(rows, origins)
-        stager = writer.follow_schema()
-        deletions = map(stager.conform, self._deletions_of_all(self.table) if truncates else ())
-        staged = stager.stage(chain(chain.from_iterable(deletions), given), None)
-        self.snapshot_id = writer.commit(
-            staged, CommitDeadline(writer.store), prepare=lambda _: stored
+        stager = self._writer.stager
+        given = [] if rows is None else self._checked(stager, rows, origins)
+        deletions = map(stager.check_rows, self._deletions_of_all(self.table) if truncates else ())
+        staged = stager.stage(chain(chain.from_iterable(deletions), given))
+        self.snapshot_id = self._writer.append(
+            staged, marker={"version": MARKER_VERSION, **marker}
         ).snapshot_id
         maintenance_of(self.table).after_write()
 
-    def checked(self, rows: pa.Table, origins: Sequence[object]) -> list[pa.Table]:
+    def check(self, pending: PendingChanges) -> None:
+        """Raise BadChangeError if a commit would refuse one of these changes."""
+        rows = self.rows_of(pending)  # which may create the table, and so the writer
         assert self._writer is not None
+        self._checked(self._writer.stager, rows, ())
+
+    def _checked(self, stager: Stager, rows: pa.Table, origins: Sequence[object]) -> list[pa.Table]:
         try:
-            return list(self._writer.follow_schema().conform(rows))
+            return list(stager.check_rows(rows))
         except InvalidRecordError as error:
             origin = origins[error.row] if error.row is not None and error.row < len(origins) else self.name
             raise BadChangeError(str(InvalidRecordError(error.field, error.problem)), origin) from None
@@ -187,14 +192,16 @@ class TargetTable:
     def _create_plainly(self, name: str, schema: pa.Schema, key: tuple[str, ...]) -> Table:
         return self._catalog.create_table(name, schema, primary_key=key, exist_ok=True)
 
-    def _fitted(self, arrays: dict[str, pa.Array], types: dict[str, pa.DataType]) -> dict[str, pa.Array]:
+    def _named_and_widened(
+        self, arrays: dict[str, pa.Array], types: dict[str, pa.DataType]
+    ) -> dict[str, pa.Array]:
         """Name the arrays as the table does, which ignores case, and widen `types` to hold them."""
-        spelled, fitted = {name.lower(): name for name in types}, {}
+        spelled, named = {name.lower(): name for name in types}, {}
         for given, array in arrays.items():
             name = spelled.setdefault(given.lower(), given)
-            if name in fitted:
+            if name in named:
                 raise same_but_for_case(0, name, given)
-            fitted[name] = array
+            named[name] = array
             if name not in types:
                 if _NOT_IN_NAMES.search(name):
                     index = max(0, array.is_valid().index(True).as_py())
@@ -211,7 +218,7 @@ class TargetTable:
                 )
             elif name not in self.key:
                 types[name] = wider
-        return fitted
+        return named
 
     def _cast(self, arrays: Mapping[str, pa.Array], count: int, types: Mapping[str, pa.DataType]) -> pa.Table:
         for name in self.key:

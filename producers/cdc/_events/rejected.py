@@ -75,7 +75,7 @@ class RejectedEvents:
         """Rows are converted by the column, which finds one fault at a time, so this halves them."""
         try:
             if pending:
-                target.checked(target.rows_of(pending), ())
+                target.check(pending)
         except BadChangeError as error:
             if len(pending) == 1:
                 return self.reject(pending.origins[0], error.problem)

@@ -5,7 +5,7 @@ pattern has merged, and it takes effect at its place in the source's log, even i
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -47,7 +47,7 @@ class Truncations:
     reader that sets `can_reread` goes back to `reread_ms` whenever there is one, and then calls `reread`.
     """
 
-    def __init__(self, marker: Marker, markers: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, marker: Marker, markers: Callable[[], Mapping[str, Any]]) -> None:
         self._state, self._markers = _state_in(marker), markers
         self.can_reread = False
         self.notices: dict[str, None] = {}
@@ -115,7 +115,9 @@ class Truncations:
         return []
 
     def _has_every_row(self, table: str, verb: str) -> bool:
-        tables = set(self._state.tables).union(*(_state_in(marker).tables for marker in self._markers()))
+        tables = set(self._state.tables).union(
+            *(_state_in(marker).tables for marker in self._markers().values())
+        )
         if not table or tables <= {table}:
             return True
         if table in tables or _UNKNOWN in tables or len(tables) >= _MAX_TABLES:

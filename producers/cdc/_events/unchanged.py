@@ -115,7 +115,7 @@ class UnchangedValues:
         for row_schema, rows in runs.values():
             merged.rows_for(row_schema).extend(rows)
         placed = self._chooser.placed(merged.runs, self._target.key)
-        others = self._target.conform(placed, [pending.origins[index] for index in runs])
+        others = self._target.convert(placed, [pending.origins[index] for index in runs])
         return {index: others.slice(at, 1) for at, index in enumerate(runs)}
 
     def _not_yet_arrived(

@@ -97,7 +97,7 @@ class TableFollower:
     def begin_copy(self) -> None:
         """Compare the whole table with the source, from the first key. The log must have been read to its end."""
         self.commit()
-        self.target.conform([RowRun(self.table.row_schema, [])])
+        self.target.convert([RowRun(self.table.row_schema, [])])
         assert self.target.table is not None
         self._restart({"after": None, "sweep": bool(len(self.target.table.files()))})
         self.position = max(self.position or (), self._source.position)
@@ -224,7 +224,7 @@ class TableFollower:
             raise TableError(f"Table {self.table.name} cannot be read. {explained}") from None
 
     def _rows_of(self, pending: PendingChanges) -> pa.Table | None:
-        return with_kinds(self._conform(pending.runs), pending.kinds) if pending else None
+        return with_kinds(self._convert(pending.runs), pending.kinds) if pending else None
 
     def _without_type_errors(self, pending: PendingChanges) -> PendingChanges:
         """Leave out changes whose values do not fit, and ask for a copy.
@@ -246,13 +246,13 @@ class TableFollower:
         }
         return kept
 
-    def _conform(self, runs: Sequence[RowRun]) -> pa.Table:
+    def _convert(self, runs: Sequence[RowRun]) -> pa.Table:
         def row_at(index: int) -> Row:
             return [row for run in runs for row in run.rows][index]
 
         self._check_columns()
         with naming_rows(self.target.name, self.table.key, row_at):
-            return self.target.conform(runs, range(sum(len(run.rows) for run in runs)))
+            return self.target.convert(runs, range(sum(len(run.rows) for run in runs)))
 
     def _restart(self, copy: dict[str, Any] | None) -> None:
         self.copy, self._leftovers = copy, None
@@ -262,7 +262,7 @@ class TableFollower:
         limit = min(self._chunk_rows, max_rows)
         with self._reading_source():
             found, last = self._source.chunk(self.table, copy["after"], limit)
-        rows = self._conform([RowRun(self.table.row_schema, found)])
+        rows = self._convert([RowRun(self.table.row_schema, found)])
         self._chunk_rows = max(1, _CHUNK_BYTES * len(rows) // max(1, rows.nbytes))
         if len(found) >= limit:
             return rows, copy | {"after": last}
@@ -300,7 +300,7 @@ class TableFollower:
 
     def _filled(self, rows: pa.Table, pending: PendingChanges) -> pa.Table:
         """Fill in omitted values. A row found nowhere is dropped: the log is about to delete or move it."""
-        self.target.conform(
+        self.target.convert(
             [RowRun(self.table.row_schema, [])]
         )  # so that the source's rows bring no new column
         assert self.target.table is not None
@@ -321,7 +321,7 @@ class TableFollower:
                 for start in range(0, len(wanted), _KEYS_PER_QUERY)
                 for row in self._source.fetch(self.table, wanted[start : start + _KEYS_PER_QUERY])
             ]
-        return self._conform([RowRun(self.table.row_schema, found)])
+        return self._convert([RowRun(self.table.row_schema, found)])
 
     def _commit(self, rows: pa.Table | None, *, truncates: bool = False) -> None:
         marker = {

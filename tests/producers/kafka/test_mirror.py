@@ -8,10 +8,7 @@ import pytest
 
 from producers.kafka._fingerprints import SILENCE_SECONDS
 from queue_gateway._tokens import Tokens
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.staging import Staged
-from queue_tables.core.write.writer import Writer
-from queue_tables.table import store_of
+from queue_tables.engine import TableWriter, store_of
 from tests.queue_cli.running import Qtab, finish
 from tests.queue_gateway.kafka.serving import wait_until
 
@@ -209,7 +206,7 @@ def test_a_position_from_a_newer_version_is_refused_and_left_as_it_is(qtab, url,
     copy = catalog.table("copy")
     [stored], store = copy.producers().to_pylist(), store_of(copy)
     newer = {**json.loads(stored["marker"]), "version": 2}
-    Writer(store, stored["producer_id"]).commit(Staged(), CommitDeadline(store), prepare=lambda _: newer)
+    TableWriter(store, stored["producer_id"]).append(marker=newer)
     snapshots = copy.snapshots()
 
     assert "Upgrade queue_tables" in qtab.error("mirror", url, "copy")
