@@ -13,8 +13,7 @@ from consumers._in_hand import Task, acting_task, for_caller, run_for
 from consumers._records import Batch, Record
 from consumers._subscription import Settings, Subscription, wait_until
 from queue_tables import FencedError, InvalidArgumentError, Table
-from queue_tables.core.read.search import Start
-from queue_tables.engine import checked_integer, checked_seconds, to_datetime
+from queue_tables.engine import Start, checked_integer, checked_seconds, to_datetime
 
 _NO_WATERMARK = -(2**62)
 _LOOK_FOR_IDLE_TABLES_SECONDS = 0.25
@@ -214,7 +213,7 @@ class AlignedConsumer:
         tail, now = part.delivery.tail, self._runtime.monotonic()
         if not tail.buckets:  # other members have them all, unless some are on their way here
             return part.coordinator is None or part.coordinator.is_settled
-        news = sum(tail.delivered.values()), tail.watermark_ms, tail.course
+        news = sum(tail.delivered.values()), tail.watermark_ms, tail.fetch_epoch
         if self._last_news.get(part, (None,))[0] != news or not tail.is_caught_up:
             self._last_news[part] = news, now
         is_quiet = self._idle_seconds is not None and now - self._last_news[part][1] > self._idle_seconds

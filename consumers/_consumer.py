@@ -16,14 +16,16 @@ from consumers._transform import Transform
 from consumers._workers import Key, Retries, WorkerPool
 from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.core.read.search import Start, checked_start, earliest_offsets, offsets_at, rows_behind
 from queue_tables.engine import (
     DEFAULT_TIMEOUT_SECONDS,
     MAX_BUCKETS,
     BucketId,
     Pin,
+    Start,
+    TableReader,
     checked_integer,
     checked_seconds,
+    checked_start,
     to_datetime,
 )
 
@@ -123,10 +125,11 @@ class Consumer:
         """Go to an `offset` in one bucket; or, in one bucket or all, `to` a place given like `start`."""
         self._subscription.require_open()
         store, timeout = self._subscription.store, self._subscription.timeout
+        reader = TableReader(store)
         if (offset is None) == (to is None) or (bucket is None and (to is None or partition is not None)):
             raise InvalidArgumentError("`seek` takes a `bucket` and an `offset`, or else `to`.")
         if to is not None:
-            offsets = await in_thread(store, partial(offsets_at, store, checked_start("to", to)), timeout)
+            offsets = await in_thread(store, partial(reader.offsets_at, checked_start("to", to)), timeout)
             self._delivery.settle()
             keys = (
                 {*offsets, *self._delivery.tail.delivered}
@@ -135,13 +138,9 @@ class Consumer:
             )
             self._delivery.seek({key: offsets.get(key, 0) for key in keys})
         elif bucket is not None and offset is not None:
-            starts, (_, state) = await in_thread(
-                store, lambda: (earliest_offsets(store), store.latest()), timeout
-            )
             bucket_id = self._own(bucket, partition)
-            start, end = starts.get(bucket_id, 0), state.range_of(bucket_id).end
-            if checked_integer("offset", offset, 0, end) < start:
-                raise store.offset_gone(bucket_id, offset, start)
+            await in_thread(store, partial(reader.check_offset, bucket_id, offset), timeout)
+            self._own(bucket, partition)  # it may have been revoked meanwhile
             self._delivery.seek({bucket_id: int(offset)})
 
     def position(self, bucket: int, partition: Mapping[str, Any] | None = None) -> int | None:
@@ -156,16 +155,7 @@ class Consumer:
         self._subscription.require_open()
         store, tail = self._subscription.store, self._delivery.tail
         self._delivery.settle()
-        offsets, buckets = dict(tail.delivered), tail.buckets
-
-        def count() -> int:
-            ends = store.latest()[1].ends().items()
-            return sum(
-                rows_behind(store, key, offsets.get(key, 0), end)
-                for key, end in ends
-                if key.bucket in buckets
-            )
-
+        count = partial(TableReader(store).rows_behind, dict(tail.delivered), tail.buckets)
         return await in_thread(store, count, self._subscription.timeout)
 
     def pause(self, *buckets: int) -> None:

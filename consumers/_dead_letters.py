@@ -7,8 +7,15 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables import CommitUnknownError, InvalidArgumentError, OffsetGoneError, Table
-from queue_tables.core.read.row_source import Chunk
-from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, is_widening, store_of, to_datetime, to_dicts
+from queue_tables.engine import (
+    DEFAULT_KIND,
+    KIND_COLUMN,
+    ReadBatch,
+    is_widening,
+    store_of,
+    to_datetime,
+    to_dicts,
+)
 from queue_tables.schema.alterations import add_columns, widen_column
 from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS
 
@@ -31,7 +38,7 @@ class DeadLetters:
         if target.location == source.location:
             raise InvalidArgumentError("A table cannot be its own dead-letter table.")
 
-    def store(self, in_hand: Chunk, error: Exception, attempts: int) -> None:
+    def store(self, in_hand: ReadBatch, error: Exception, attempts: int) -> None:
         """Blocks. `in_hand` is the record's row."""
         store, bucket_id, offset = self._store, in_hand.bucket_id, in_hand.start
         rows = self._whole(in_hand)
@@ -52,7 +59,7 @@ class DeadLetters:
         self._follow(rows.schema)
         self._target.write(row | facts)
 
-    def _whole(self, in_hand: Chunk) -> pa.Table:
+    def _whole(self, in_hand: ReadBatch) -> pa.Table:
         """The row is read again, as the consumer may read only some columns. It may have been removed since."""
         head, store = self._store.snapshots.refresh(), self._store.frozen()
         source, offset = store.kind.row_source(store.definition.visible.names), in_hand.start

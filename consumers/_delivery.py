@@ -3,7 +3,7 @@
 Invariant: rows leave the buffer in the same step that returns them, so a cancelled call loses nothing.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import length_hint
 
 import numpy as np
@@ -11,11 +11,8 @@ import pyarrow as pa
 
 from consumers._in_hand import InHand, Task, acting_task
 from consumers._records import Batch, Record, records_of
-from queue_tables.core.read.row_source import Chunk
-from queue_tables.core.read.search import Offsets
-from queue_tables.core.read.tail import Tail
 from queue_tables.core.write.staging import event_times_ms
-from queue_tables.engine import BucketId, TableStore
+from queue_tables.engine import BucketId, Offsets, ReadBatch, TableReader, TableStore
 
 _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
 
@@ -27,14 +24,14 @@ class Delivery:
         self._event_time = self._definition.options.event_time
         self._reads_extra_column = self._event_time is not None and self._event_time not in names
         extra = [self._event_time] if self._event_time and self._reads_extra_column else []
-        self.tail = Tail(store, None if columns is None else [*names, *extra], prefetch_bytes)
+        self.tail = TableReader(store).follow(None if columns is None else [*names, *extra], prefetch_bytes)
         self.on_room: Callable[[], None] = lambda: None
-        self.on_new_course: Callable[[], None] = lambda: None
+        self.on_new_epoch: Callable[[], None] = lambda: None
         self.on_task_end: Callable[[], None] = lambda: None
         self.records: Iterator[Record] = iter(())  # converted ahead, for `async for`
         self.reader: Task | None = None  # the task that takes from `records` now
         self._left_when_noted = 0  # how many records were left when `in_hand` was last brought up to date
-        self._records_end: tuple[BucketId, int] | None = None  # their bucket, and the offset after them
+        self._record_offsets: tuple[BucketId, Sequence[int]] | None = None  # their bucket and offsets
         self._unsettled = 0  # how many of them the tail does not yet count as delivered
         self.in_hand = InHand(store.name, self._remove_task)
         # Ascending offsets, kept by `run` and `transform`.
@@ -57,9 +54,9 @@ class Delivery:
         """Catch up with what `async for` has taken from `records`."""
         self._set_reader(self.reader)
         left = self.records_left
-        if (count := self._unsettled - left) and (chunk := self.tail.peek()):
+        if (count := self._unsettled - left) and (batch := self.tail.peek()):
             self._unsettled = left
-            self._advance(chunk, count)
+            self._advance(batch, count)
 
     def switch_to(self, task: Task | None) -> bool:
         """Make a task the reader, if it has read before. False if it must go through `next_record`."""
@@ -70,9 +67,9 @@ class Delivery:
     def _set_reader(self, task: Task | None) -> None:
         """Put the last record taken from `records` in its reader's hand, and let `task` take the next ones."""
         left = length_hint(self.records)
-        if left < self._left_when_noted and self.reader is not None and self._records_end is not None:
-            bucket_id, end = self._records_end
-            self.in_hand.by_task[self.reader] = {bucket_id: end - left - 1}
+        if left < self._left_when_noted and self.reader is not None and self._record_offsets is not None:
+            bucket_id, offsets = self._record_offsets
+            self.in_hand.by_task[self.reader] = {bucket_id: offsets[-left - 1]}
         self.reader, self._left_when_noted = task, left
 
     def finish(self, task: Task) -> None:
@@ -90,29 +87,29 @@ class Delivery:
         """There must be rows."""
         if not self.records_left:
             self.settle()
-            if chunk := self.tail.peek():
-                chunk = self._visible(chunk, _RECORDS_AT_ONCE)
-                self.records = iter(records_of(self._definition, chunk))
+            if batch := self.tail.peek():
+                batch = self._visible(batch, _RECORDS_AT_ONCE)
+                self.records = iter(records_of(self._definition, batch))
                 self._unsettled = self._left_when_noted = self.records_left
-                self._records_end = chunk.bucket_id, chunk.end
+                self._record_offsets = batch.bucket_id, batch.row_offsets()
         self.in_hand.watch(task)
         self._set_reader(task)
         return next(self.records)
 
     def take(self, max_records: int) -> Batch:
         self.put_back()
-        chunks, late_before, schema = [], self.late_rows, None
+        batches, late_before, schema = [], self.late_rows, None
         in_hand = self.in_hand.watch(acting_task())
         # A batch has one schema, so it ends where the table's changes.
-        while max_records and (chunk := self.tail.peek()) and schema in (None, chunk.rows.schema):
-            schema = chunk.rows.schema
-            chunks.append(self._visible(chunk, max_records))
-            max_records -= len(chunks[-1].rows)
-            in_hand.setdefault(chunk.bucket_id, chunk.start)
-            self._advance(chunk, len(chunks[-1].rows))
+        while max_records and (batch := self.tail.peek()) and schema in (None, batch.rows.schema):
+            schema = batch.rows.schema
+            batches.append(self._visible(batch, max_records))
+            max_records -= len(batches[-1].rows)
+            in_hand.setdefault(batch.bucket_id, batch.start)
+            self._advance(batch, len(batches[-1].rows))
         hidden = self._event_time if self._reads_extra_column else None
         visible = pa.schema(field for field in schema or self.tail.schema if field.name != hidden)
-        return Batch(self._definition, visible, chunks, self.tail.watermark_ms, self.late_rows - late_before)
+        return Batch(self._definition, visible, batches, self.tail.watermark_ms, self.late_rows - late_before)
 
     def done_offsets(self) -> dict[BucketId, int]:
         """For each bucket, the offset before which every row is done."""
@@ -133,7 +130,7 @@ class Delivery:
     def assign(self, buckets: Collection[int], offsets: Offsets) -> None:
         self.put_back()
         self.tail.assign(buckets, offsets)
-        self.on_new_course()
+        self.on_new_epoch()
 
     def count_shared_buckets(self, count: int) -> None:
         if self.tail.shared_buckets not in (None, count):
@@ -144,14 +141,14 @@ class Delivery:
         self.put_back()
         self.tail.revoke(buckets)
         self._forget(lambda key: key.bucket in buckets)
-        self.on_new_course()
+        self.on_new_epoch()
 
     def seek(self, offsets: Offsets) -> None:
         self.put_back()
         self.tail.seek(offsets)
         self.marked_done = {**self.marked_done, **offsets}
         self._forget(lambda key: key in offsets)
-        self.on_new_course()
+        self.on_new_epoch()
 
     def rewind(self) -> None:
         """Deliver again whatever is not done."""
@@ -166,7 +163,7 @@ class Delivery:
         if self.paused | self._leaving != before:
             self.put_back()
             self.tail.set_paused(self.paused | self._leaving)
-            self.on_new_course()
+            self.on_new_epoch()
 
     def put_back(self) -> None:
         self.settle()
@@ -182,19 +179,17 @@ class Delivery:
         self.in_hand.forget(is_affected)
         self.unfinished = {key: left for key, left in self.unfinished.items() if not is_affected(key)}
 
-    def _visible(self, chunk: Chunk, max_rows: int) -> Chunk:
-        rows = chunk.rows if len(chunk.rows) <= max_rows else chunk.rows.slice(0, max_rows)
-        return Chunk(
-            chunk.bucket_id,
-            chunk.start,
-            rows.drop_columns(self._event_time) if self._reads_extra_column else rows,
-        )
+    def _visible(self, batch: ReadBatch, max_rows: int) -> ReadBatch:
+        batch = batch.slice(0, max_rows)
+        if self._reads_extra_column:
+            return batch._replace(rows=batch.rows.drop_columns(self._event_time))
+        return batch
 
-    def _advance(self, chunk: Chunk, count: int) -> None:
+    def _advance(self, batch: ReadBatch, count: int) -> None:
         watermark_ms = self.tail.watermark_ms
         if watermark_ms is not None and self._event_time is not None:
-            times = event_times_ms(chunk.rows.column(self._event_time).slice(0, count))
+            times = event_times_ms(batch.rows.column(self._event_time).slice(0, count))
             self.late_rows += int(np.count_nonzero(times < watermark_ms))
         self.tail.advance(count)
-        if count == len(chunk.rows) and self.tail.is_waiting_for_room and self.tail.has_room:
+        if count == len(batch.rows) and self.tail.is_waiting_for_room and self.tail.has_room:
             self.on_room()

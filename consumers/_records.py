@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.core.read.row_source import Chunk, offsets_of
-from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, Definition, array_of, to_datetime, to_dicts
+from queue_tables.engine import (
+    DEFAULT_KIND,
+    KIND_COLUMN,
+    Definition,
+    ReadBatch,
+    array_of,
+    to_datetime,
+    to_dicts,
+)
 
 _new_record: Any = tuple.__new__  # several times faster than calling the class
 
@@ -28,16 +35,16 @@ class Record(NamedTuple):
     table: str
 
 
-def records_of(definition: Definition, chunk: Chunk) -> list[Record]:
-    rows, kinds = chunk.rows, repeat(DEFAULT_KIND)
+def records_of(definition: Definition, batch: ReadBatch) -> list[Record]:
+    rows, kinds = batch.rows, repeat(DEFAULT_KIND)
     if definition.is_keyed:
         rows, kinds = rows.drop_columns(KIND_COLUMN), rows.column(KIND_COLUMN).to_pylist()
     fields = zip(
         to_dicts(rows),
-        repeat(chunk.bucket_id.bucket),
-        repeat(None) if chunk.start < 0 else range(chunk.start, chunk.end),
+        repeat(batch.bucket_id.bucket),
+        repeat(None) if batch.is_initial_state else batch.row_offsets(),
         kinds,
-        repeat(definition.partition_of(chunk.bucket_id)),
+        repeat(definition.partition_of(batch.bucket_id)),
         repeat(definition.name),
     )
     return list(map(_new_record, repeat(Record), fields))
@@ -54,11 +61,11 @@ class Batch:
         self,
         definition: Definition,
         schema: pa.Schema,
-        chunks: Sequence[Chunk],
+        batches: Sequence[ReadBatch],
         watermark_ms: int | None,
         late_rows: int,
     ) -> None:
-        self._definition, self._schema, self._chunks = definition, schema, chunks
+        self._definition, self._schema, self._batches = definition, schema, batches
         self.table = definition.name
         self.watermark: datetime | None = to_datetime(watermark_ms)
         self.late_rows = late_rows
@@ -67,21 +74,23 @@ class Batch:
         return f"<Batch of {len(self)} records from {self.table}>"
 
     def __len__(self) -> int:
-        return sum(chunk.end - chunk.start for chunk in self._chunks)
+        return sum(len(batch.rows) for batch in self._batches)
 
     def __iter__(self) -> Iterator[Record]:
-        for chunk in self._chunks:
-            yield from records_of(self._definition, chunk)
+        for batch in self._batches:
+            yield from records_of(self._definition, batch)
 
     def to_arrow(self, *, offsets: bool = False) -> pa.Table:
         """The rows, with `_kind` if the table has a primary key. `offsets` adds `_bucket` and `_offset`."""
         rows = pa.Table.from_batches(
-            [batch for chunk in self._chunks for batch in chunk.rows.to_batches()], self._schema
+            [part for batch in self._batches for part in batch.rows.to_batches()], self._schema
         )
         if not offsets:
             return rows
-        buckets = [array_of(np.full(len(one.rows), one.bucket_id.bucket), pa.int32()) for one in self._chunks]
-        numbers = [offsets_of(chunk) for chunk in self._chunks]
+        buckets = [
+            array_of(np.full(len(one.rows), one.bucket_id.bucket), pa.int32()) for one in self._batches
+        ]
+        numbers = [batch.offset_column() for batch in self._batches]
         rows = rows.append_column("_bucket", pa.chunked_array(buckets, pa.int32()))
         return rows.append_column("_offset", pa.chunked_array(numbers, pa.int64()))
 
@@ -89,5 +98,5 @@ class Batch:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
 
-def chunks_of(batch: Batch) -> Sequence[Chunk]:
-    return batch._chunks
+def read_batches_of(batch: Batch) -> Sequence[ReadBatch]:
+    return batch._batches

@@ -150,7 +150,7 @@ class Subscription:
         try:
             offsets = await in_thread(self.store, self._find_start, self.timeout)
             self._fetcher = fetcher = Fetcher(self.store, self.delivery.tail, self.timeout, self._notify)
-            self.delivery.on_room, self.delivery.on_new_course = fetcher.wake, fetcher.retry
+            self.delivery.on_room, self.delivery.on_new_epoch = fetcher.wake, fetcher.retry
             self.is_open = True
             if self.coordinator is not None:
                 await self.coordinator.start(self._commit_interval)
@@ -322,7 +322,7 @@ class Subscription:
             offsets = offsets_at(self.store, self.settings.start)
         self.delivery.tail.fetch()  # with no buckets yet, this only settles which columns the names mean
         if not self.settings.follow:
-            self.delivery.tail.end_at(self.store.snapshots.refresh())
+            self.delivery.tail.end_at(self.store.head())
         return offsets
 
 

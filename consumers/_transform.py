@@ -7,7 +7,7 @@ from typing import Any
 
 from consumers._failures import call_user
 from consumers._in_hand import acting_task
-from consumers._records import Batch, chunks_of
+from consumers._records import Batch, read_batches_of
 from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import FencedError, InvalidArgumentError, Table
@@ -47,7 +47,7 @@ class Transform:
             subscription.store, self._member.consumer_id, self._generation, self._output
         )
         self._adapter = Adapter(self._transactions.writer, keeps_names=True, adds_columns=add_columns)
-        self._checked_course = -1
+        self._checked_epoch = -1
         self._passed_watermark_ms: int | None = None
 
     async def run(self, max_records: int) -> None:
@@ -72,7 +72,7 @@ class Transform:
             raise FencedError(
                 f"Consumer ID {self._member.consumer_id.name!r} has been reset. Open the consumer again."
             )
-        if subscription.is_ready() and tail.course != self._checked_course:
+        if subscription.is_ready() and tail.fetch_epoch != self._checked_epoch:
             return "check"
         is_finished = subscription.is_finished  # asked first, as the last watermark arrives with the end
         has_new_watermark = tail.watermark_ms not in (None, self._passed_watermark_ms)
@@ -83,16 +83,16 @@ class Transform:
     async def _skip_what_is_stored(self) -> None:
         """The consumer ID's own position trails the one in the output, by up to a commit interval."""
         tail = self._delivery.tail
-        course = tail.course
+        fetch_epoch = tail.fetch_epoch
         stored = await in_thread(self._output, self._transactions.stored_offsets, self._subscription.timeout)
-        is_same_course = course == tail.course
+        is_same_epoch = fetch_epoch == tail.fetch_epoch
         if ahead := {
             key: at
             for key, at in stored.items()
             if key.bucket in tail.buckets and at > tail.delivered.get(key, 0)
         }:
             self._delivery.seek(ahead)
-        self._checked_course = tail.course if is_same_course else -1
+        self._checked_epoch = tail.fetch_epoch if is_same_epoch else -1
         self._passed_watermark_ms = None
 
     async def _transform(self, max_records: int) -> None:
@@ -107,7 +107,7 @@ class Transform:
             await self._commit(results, step)
         except AlreadyTransformedError:
             delivery.rewind()
-            self._checked_course = -1
+            self._checked_epoch = -1
         else:
             self._passed_watermark_ms = step.watermark_ms
             delivery.unfinished.clear()
@@ -129,7 +129,7 @@ class Transform:
 def _bounds(batch: Batch) -> tuple[Offsets, Offsets]:
     starts: dict[BucketId, int] = {}
     ends: dict[BucketId, int] = {}
-    for chunk in chunks_of(batch):
-        starts.setdefault(chunk.bucket_id, chunk.start)
-        ends[chunk.bucket_id] = chunk.end
+    for part in read_batches_of(batch):
+        starts.setdefault(part.bucket_id, part.start)
+        ends[part.bucket_id] = part.next_offset
     return starts, ends

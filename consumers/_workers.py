@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 from consumers._dead_letters import DeadLetters
 from consumers._failures import call_user
 from consumers._in_hand import acting_task
-from consumers._records import Batch, Record, chunks_of, records_of
+from consumers._records import Batch, Record, read_batches_of, records_of
 from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.core.read.row_source import Chunk
-from queue_tables.engine import ThreadStartError, checked_columns
+from queue_tables.engine import ReadBatch, ThreadStartError, checked_columns
 
 Key = str | Iterable[str] | Callable[[Record], Hashable]
 
@@ -37,13 +36,12 @@ class Retries(NamedTuple):
 class _Job(NamedTuple):
     record: Record
     position: int  # its offset, or its place in a primary-key table's initial state
-    chunk: Chunk  # the rows that it came with
+    part: ReadBatch  # the rows that it came with
     unfinished: dict[int, None]  # its bucket's, as of when it was taken
 
     @property
-    def row(self) -> Chunk:
-        rows = self.chunk.rows.slice(self.position - self.chunk.start, 1)
-        return self.chunk._replace(start=self.position, rows=rows)
+    def row(self) -> ReadBatch:
+        return self.part.slice(self.part.rows_before(self.position), 1)
 
 
 class WorkerPool:
@@ -108,12 +106,14 @@ class WorkerPool:
 
     def _jobs(self, batch: Batch) -> list[_Job]:
         jobs = []
-        for chunk in chunks_of(batch):
-            unfinished = self._delivery.unfinished.setdefault(chunk.bucket_id, {})
-            unfinished.update(dict.fromkeys(range(chunk.start, chunk.end)))
+        for part in read_batches_of(batch):
+            unfinished = self._delivery.unfinished.setdefault(part.bucket_id, {})
+            unfinished.update(dict.fromkeys(part.row_offsets()))
             jobs += [
-                _Job(record, position, chunk, unfinished)
-                for position, record in enumerate(records_of(self._store.definition, chunk), chunk.start)
+                _Job(record, position, part, unfinished)
+                for position, record in zip(
+                    part.row_offsets(), records_of(self._store.definition, part), strict=True
+                )
             ]
         self._delivery.finish(acting_task())  # from here on, `unfinished` decides
         return jobs
@@ -169,7 +169,7 @@ class WorkerPool:
 
     async def _attempt(self, job: _Job, record: Record) -> bool:
         async with self._workers:
-            is_ours = self._delivery.unfinished.get(job.chunk.bucket_id) is job.unfinished
+            is_ours = self._delivery.unfinished.get(job.part.bucket_id) is job.unfinished
             if self._failure is not None or not is_ours:
                 return False
             await call_user(self._store, self._handler, record)

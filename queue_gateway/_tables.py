@@ -17,10 +17,10 @@ from typing import TypeVar
 from queue_async.threads import off_loop
 from queue_gateway._appender import Appender
 from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
-from queue_gateway._feed import BlockBudget, Feed, Head
+from queue_gateway._feed import CacheBudget, Feed
 from queue_gateway._shared_calls import SharedCalls
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
-from queue_tables.engine import BackgroundMaintenance, maintenance_of, store_of
+from queue_tables.engine import BackgroundMaintenance, Head, maintenance_of, store_of
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ _LAST_MAINTENANCE_SECONDS = 5.0
 class _ServedTable:
     """One open table, with the feed, appender and maintenance thread that serve it."""
 
-    def __init__(self, table: Table, budget: BlockBudget) -> None:
+    def __init__(self, table: Table, budget: CacheBudget) -> None:
         self.table, self.store = table, store_of(table)
         self.feed = Feed(self.store, budget)
         self.appender: Appender | None = None
@@ -80,7 +80,7 @@ class ServedTables:
         self._open: OrderedDict[str, _ServedTable] = OrderedDict()
         self._opening = SharedCalls[_ServedTable]()
         self._closing: set[asyncio.Task[None]] = set()
-        self._budget = BlockBudget()
+        self._budget = CacheBudget()
         self._appending = Counter[str]()  # how many hold each table's appender
 
     async def table(self, name: str, *, fresh: bool = False) -> Table:

@@ -29,6 +29,17 @@ from queue_tables.writer.planning import Overwrite, SchemaChangedError, Written
 from queue_tables.writer.table_writer import TableWriter
 
 # isort: split
+# Reading.
+from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
+from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.state import OffsetRange
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
+from queue_tables.core.read.batches import ReadBatch
+from queue_tables.core.read.search import Offsets, Start, checked_start
+from queue_tables.core.read.tail import Tail
+from queue_tables.query.table_reader import TableReader
+
+# isort: split
 # Helpers that touch no table: argument checks, Arrow and JSON conversion, clocks and threads.
 from queue_tables.arguments import (
     check_choice,

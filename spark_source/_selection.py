@@ -8,7 +8,7 @@ import pyarrow as pa
 from queue_tables import AggregateError, InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.read.row_source import Chunk, offsets_of
+from queue_tables.core.read.batches import ReadBatch
 from queue_tables.core.read.scan import Scan
 from queue_tables.engine import DEFAULT_KIND, KIND_COLUMN, TableStore, array_of, checked_columns
 from queue_tables.query.increments import read_part
@@ -86,37 +86,37 @@ class Selection:
         if not self.is_keyed:
             chunks = self._appended(work)
         elif work.start == work.end:  # it stands for its files' merged rows
-            chunks = (Chunk(work.bucket_id, _NO_OFFSET, rows) for rows in self.scan().pieces(work))
+            chunks = (ReadBatch.of(work.bucket_id, _NO_OFFSET, rows) for rows in self.scan().pieces(work))
         else:
             chunks = self._state_or_changes(work)
         return map(self._with_positions, chunks)
 
-    def _appended(self, span: Span) -> Iterator[Chunk]:
+    def _appended(self, span: Span) -> Iterator[ReadBatch]:
         offset = span.start
         for rows in FileReader(self._store, self._store.definition, self._stored).read_as_planned(span):
-            yield Chunk(span.bucket_id, offset, rows)
+            yield ReadBatch.of(span.bucket_id, offset, rows)
             offset += rows.num_rows
 
-    def _state_or_changes(self, span: Span) -> Iterator[Chunk]:
+    def _state_or_changes(self, span: Span) -> Iterator[ReadBatch]:
         store, position = self._store, span.start
         source, head = store.kind.row_source(self._stored), store.snapshots.head
         while position < span.end:
             for chunk in source.read(head, span.bucket_id, position, span.end, None):
                 if len(chunk.rows):
-                    yield chunk._replace(rows=chunk.rows.slice(0, min(span.end, chunk.end) - chunk.start))
-                elif chunk.start < 0 and (initial := InitialPosition.of(position)):
+                    yield chunk.slice(0, chunk.rows_before(span.end))
+                elif chunk.next_offset < 0 and (initial := InitialPosition.of(position)):
                     raise state_expired(
                         store, initial.snapshot_id
                     )  # a later one would not fit the checkpoint
-                position = chunk.end
+                position = chunk.next_offset
                 if position >= span.end:
                     return
 
-    def _with_positions(self, chunk: Chunk) -> pa.Table:
+    def _with_positions(self, chunk: ReadBatch) -> pa.Table:
         rows, count = chunk.rows, len(chunk.rows)
         builders = {
             "_bucket": lambda: array_of(np.full(count, chunk.bucket_id.bucket, np.int32), pa.int32()),
-            "_offset": lambda: offsets_of(chunk),
+            "_offset": lambda: chunk.offset_column(),
             KIND_COLUMN: lambda: pa.repeat(DEFAULT_KIND, count),
         }
         for field in self.schema:

@@ -104,7 +104,7 @@ async def _tables(_: Connection, warehouse: str, count: int, trips: int, idle_se
 
 async def _count_woken(warehouse: str, names: list[str]) -> int:
     """How many consumers hear of another process's commit, when the poll behind file events is put off."""
-    with patch("consumers._fetcher._LOCAL_POLL_SECONDS", 3600):
+    with patch("queue_tables.core.read.head_watcher.LOCAL_POLL_SECONDS", 3600):
         async with _opened(Catalog(warehouse), names) as topics:
             polls = [asyncio.create_task(topic.consumers[0].poll(None)) for topic in topics]
             with child(_write_to_each, warehouse, names) as writer:

@@ -25,7 +25,14 @@ from queue_tables import FencedError, InvalidArgumentError, NotFoundError
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.read.anchors import check_anchor
 from queue_tables.core.read.search import Offsets, Start
-from queue_tables.engine import BucketId, ConsumerGroup, GroupState, TableStore, store_of
+from queue_tables.engine import (
+    BucketId,
+    ConsumerGroup,
+    GroupState,
+    TableReader,
+    TableStore,
+    store_of,
+)
 from queue_tables.format.binary_row import EMPTY_ROW
 
 routes = Routes()
@@ -115,7 +122,7 @@ def bucket_named(store: TableStore, state: QueueState, place: Mapping[str, Any])
 def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     group, state, generation = ConsumerGroup(store, name), store.latest()[1], None
     if "position" in given:
-        position = ReadPosition.decode(given["position"], store)
+        position = ReadPosition.decode(given["position"], TableReader(store))
         check_anchor(store, position.anchor, *MISMATCH_WORDS)
         offsets = position.offsets
         _check_reached(state, offsets)

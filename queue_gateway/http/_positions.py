@@ -10,12 +10,17 @@ from functools import cached_property
 
 from queue_gateway.http._shapes import TEXT, about
 from queue_tables import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
-from queue_tables.core.metadata.changes import InitialPosition
-from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
-from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.read.anchors import Anchor
-from queue_tables.core.read.search import Start
-from queue_tables.engine import BucketId, Definition, TableStore
+from queue_tables.engine import (
+    Anchor,
+    BucketId,
+    Definition,
+    Head,
+    Start,
+    TableReader,
+    TableStore,
+    offsets_from_json,
+    offsets_to_json,
+)
 
 START_FORMS = "earliest, latest, a snapshot id, or a time with its zone such as 2025-03-31T14:30:00Z"
 PARTITION = about(
@@ -32,7 +37,7 @@ _WINDOW_BITS = 10  # a full-size compressor takes longer to set up than to run
 
 @dataclass
 class ReadPosition:
-    """A selected bucket that has no offset here is read from 0."""
+    """An HTTP client's place in a table. A selected bucket that has no offset here is read from 0."""
 
     table_identity: str
     offsets: dict[BucketId, int]
@@ -46,17 +51,17 @@ class ReadPosition:
             self.partition is None or definition.partition_text(bucket_id) == self.partition
         )
 
-    def check_table(self, store: TableStore) -> None:
-        if self.table_identity != store.schemas.identity:
+    def check_table(self, reader: TableReader) -> None:
+        if self.table_identity != reader.table_identity:
             raise NotFoundError(
-                f"The position is not one in {store.name}: it is another table's, or the table was dropped and "
-                "created again. Start without it."
+                f"The position is not one in {reader.store.name}: it is another table's, or the table was "
+                "dropped and created again. Start without it."
             )
 
-    def check_reached(self, store: TableStore, state: QueueState) -> None:
+    def check_reached(self, store: TableStore, head: Head) -> None:
         """A position without an anchor shows a restore only for as long as the table has not regrown."""
         if not self.anchor.snapshot_id and any(
-            offset > state.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
+            offset > head.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
         ):
             what, remedy = MISMATCH_WORDS
             raise HistoryMismatchError(
@@ -79,8 +84,8 @@ class ReadPosition:
         return _VERSION + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
     @classmethod
-    def decode(cls, text: str, store: TableStore) -> "ReadPosition":
-        """The log must have looked for its latest snapshot since the position was given out.
+    def decode(cls, text: str, reader: TableReader) -> "ReadPosition":
+        """The reader must have looked for the head since the position was given out.
 
         The caller checks the anchor, which may need to read.
         """
@@ -102,13 +107,11 @@ class ReadPosition:
                 None if consumer is None else (str(consumer[0]), int(consumer[1])),
                 Anchor.from_json(json.loads(unpacker.unused_data or "null")),
             )
-            position.check_table(store)
+            position.check_table(reader)
             for partition_row in {bucket_id.partition for bucket_id in position.offsets}:
-                store.definition.partition_text(BucketId(partition_row, 0))
-            latest_id = max(store.snapshots.head.id, position.anchor.snapshot_id)
-            for initial in filter(None, map(InitialPosition.of, position.offsets.values())):
-                if not store.definition.is_keyed or not 1 <= initial.snapshot_id <= latest_id:
-                    raise ValueError(text)
+                reader.store.definition.partition_text(BucketId(partition_row, 0))
+            if not all(reader.could_have_given(one, position.anchor) for one in position.offsets.values()):
+                raise ValueError(text)
         except NotFoundError:
             raise
         except (*_MALFORMED, CorruptFileError):

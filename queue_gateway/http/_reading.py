@@ -11,7 +11,7 @@ from aiohttp import web
 
 from queue_async.threads import off_loop
 from queue_gateway._errors import MAY_BE_REPLACED
-from queue_gateway._feed import Feed, Head
+from queue_gateway._feed import Feed
 from queue_gateway._tokens import Permission
 from queue_gateway.http._consumers import bucket_named, position_of
 from queue_gateway.http._errors import described
@@ -35,8 +35,7 @@ from queue_gateway.http._shapes import (
     or_null,
 )
 from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError, Table
-from queue_tables.core.read.search import offsets_at
-from queue_tables.engine import KINDS, TableStore, plain_rows
+from queue_tables.engine import KINDS, Head, TableReader, plain_rows
 
 routes = Routes()
 
@@ -87,11 +86,11 @@ async def read_records(call: Call) -> web.Response:
     """
     loop = asyncio.get_running_loop()
     ends_at = loop.time() + call.arguments["timeout"]
-    reader = await _Reader.open(call, call.arguments)
-    page = await reader.page()
+    cursor = await _Cursor.open(call, call.arguments)
+    page = await cursor.page()
     while not page.record_count and loop.time() < ends_at and not call.context.is_draining:
-        await reader.wait(ends_at - loop.time())
-        page = await reader.page()
+        await cursor.wait(ends_at - loop.time())
+        page = await cursor.page()
     return web.Response(body=bytes(page.body), content_type=JSON)
 
 
@@ -110,8 +109,8 @@ async def follow_records(call: Call) -> web.StreamResponse:
     comes at once, even if it is empty. An event of type `failure` holds an error, and ends the stream.
     """
     resumed = call.arguments.get(_LAST_EVENT_ID)
-    reader = await _Reader.open(call, {"position": resumed} if resumed else call.arguments)
-    page = await reader.page()
+    cursor = await _Cursor.open(call, {"position": resumed} if resumed else call.arguments)
+    page = await cursor.page()
     response = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM, "X-Accel-Buffering": "no"})
 
     async def send(event: bytes) -> None:
@@ -123,13 +122,13 @@ async def follow_records(call: Call) -> web.StreamResponse:
         await send(b"retry: 1000\n" + page.event)
         while not call.context.is_draining:
             if page.is_caught_up:
-                await reader.wait(_HEARTBEAT_SECONDS)
+                await cursor.wait(_HEARTBEAT_SECONDS)
             else:
                 await asyncio.sleep(0)  # a fast client must not keep the loop to itself
-            page = await reader.page()
+            page = await cursor.page()
             if page.record_count:
                 await send(page.event)
-            elif reader.is_heartbeat_due():
+            elif cursor.is_heartbeat_due():
                 await send(b":\n\n")
     except QueueTablesError as error:
         with suppress(TimeoutError, ConnectionError):
@@ -153,8 +152,8 @@ async def get_row(call: Call) -> dict[str, Any]:
     return {"value": await off_loop(_row, await call.table(), call.arguments.get("key", ""))}
 
 
-class _Reader:
-    """One request's way through a table. It goes on only in the history that its position counts in."""
+class _Cursor:
+    """One request's place in a table. It goes on only in the history that its position counts in."""
 
     def __init__(self, call: Call, feed: Feed, head: Head, position: ReadPosition) -> None:
         self._call, self._feed, self._head, self._position = call, feed, head, position
@@ -162,14 +161,14 @@ class _Reader:
         self._spoke_at = feed.store.runtime.monotonic()
 
     @classmethod
-    async def open(cls, call: Call, where: Mapping[str, Any]) -> "_Reader":
+    async def open(cls, call: Call, where: Mapping[str, Any]) -> "_Cursor":
         feed, head = await call.context.tables.latest(call.name, fresh=True)
         if "position" in where:
-            position = ReadPosition.decode(where["position"], feed.store)
-            position.check_reached(feed.store, head.state)
+            position = ReadPosition.decode(where["position"], feed.reader)
+            position.check_reached(feed.store, head)
             await feed.check_anchor(position.anchor, *MISMATCH_WORDS)
         else:
-            position = await off_loop(_first_position, feed.store, where, call.permission)
+            position = await off_loop(_first_position, feed.reader, where, call.permission)
         return cls(call, feed, head, position)
 
     async def page(self) -> Page:
@@ -177,7 +176,7 @@ class _Reader:
             await self._open_again()
         max_records = self._call.arguments["max_records"]
         page = await self._call.context.pages.result(
-            (self._feed, self._head.snapshot.id, self._position.text, max_records),
+            (self._feed, self._head.commit_number, self._position.text, max_records),
             partial(read_page, self._feed, self._head, self._position, max_records),
         )
         self._position = page.position
@@ -189,7 +188,7 @@ class _Reader:
     async def wait(self, seconds: float) -> None:
         if await self._has_present_feed() and not self._call.context.is_draining:
             try:
-                self._head = await self._feed.after(self._head.snapshot.id, seconds)
+                self._head = await self._feed.after(self._head.commit_number, seconds)
             except MAY_BE_REPLACED:
                 await self._open_again()
 
@@ -199,7 +198,7 @@ class _Reader:
 
     async def _open_again(self) -> None:
         self._feed, self._head = await self._call.context.tables.latest(self._call.name, fresh=True)
-        self._position.check_table(self._feed.store)
+        self._position.check_table(self._feed.reader)
         await self._feed.check_anchor(self._position.anchor, *MISMATCH_WORDS)
 
     def is_heartbeat_due(self) -> bool:
@@ -209,13 +208,13 @@ class _Reader:
         return is_due
 
 
-def _first_position(store: TableStore, where: Mapping[str, Any], permission: Permission) -> ReadPosition:
-    definition, buckets = store.definition, where.get("bucket")
+def _first_position(reader: TableReader, where: Mapping[str, Any], permission: Permission) -> ReadPosition:
+    store, definition, buckets = reader.store, reader.store.definition, where.get("bucket")
     for bucket in buckets or ():
         definition.checked_bucket(bucket)
     if where.get("partition") and not definition.schema.partition_keys:
         raise InvalidArgumentError(f"Table {store.name} has no partitions. Leave `partition` out.")
-    position = ReadPosition(store.schemas.identity, {}, buckets, where.get("partition") or None)
+    position = ReadPosition(reader.table_identity, {}, buckets, where.get("partition") or None)
     start = parse_start("start", where.get("start", "earliest"))
     if "offset" in where:
         is_one_bucket = len(buckets) == 1 if buckets else definition.bucket_limit == 1
@@ -229,7 +228,7 @@ def _first_position(store: TableStore, where: Mapping[str, Any], permission: Per
         stored = position_of(store, where["consumer_id"], start, may_create=permission >= Permission.WRITE)
         offsets, position.consumer = dict(stored.offsets), (where["consumer_id"], stored.generation)
     else:
-        offsets = offsets_at(store, start)
+        offsets = reader.offsets_at(start)
     position.offsets = {key: offset for key, offset in offsets.items() if position.selects(definition, key)}
     return position
 

@@ -12,20 +12,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_gateway.http._responses import json_bytes
-from queue_tables.core.read.row_source import Chunk, offsets_of
-from queue_tables.engine import KIND_COLUMN, Definition, json_lines, plain_rows, running_total
+from queue_tables.engine import KIND_COLUMN, Definition, ReadBatch, json_lines, plain_rows, running_total
 
 # Every character that needs an escape begins with one of these bytes in UTF-8.
 _MAY_NEED_ESCAPE = bytes([*range(0x20), *b'"\\', 0x7F, 0xC2, 0xE2])
 
 
-def record_texts(definition: Definition, chunk: Chunk) -> pa.Array:
-    """A string array. The chunk must have rows."""
-    rows, kinds = chunk.rows, _text(b"+I")
+def record_texts(definition: Definition, batch: ReadBatch) -> pa.Array:
+    """A string array. The batch must have rows."""
+    rows, kinds = batch.rows, _text(b"+I")
     if definition.is_keyed:
         rows, kinds = rows.drop_columns(KIND_COLUMN), rows[KIND_COLUMN].combine_chunks()
-    place = {"partition": definition.partition_text(chunk.bucket_id), "bucket": chunk.bucket_id.bucket}
-    parts = [_text(json_bytes(place)[:-1] + b',"offset":'), offsets_of(chunk).cast(pa.string())]
+    place = {"partition": definition.partition_text(batch.bucket_id), "bucket": batch.bucket_id.bucket}
+    parts = [_text(json_bytes(place)[:-1] + b',"offset":'), batch.offset_column().cast(pa.string())]
     parts += [_text(b',"kind":"'), kinds, _text(b'","value":{')]
     by_arrow = {name: _by_arrow(rows[name]) for name in rows.column_names}
     for is_left, names in groupby(by_arrow, lambda name: by_arrow[name] is None):

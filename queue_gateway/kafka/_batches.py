@@ -4,6 +4,7 @@ The codec is given only batches whose length and checksum are right, and that ha
 """
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from crc32c import crc32c
@@ -14,7 +15,13 @@ from kio.serial.readers import read_signed_varlong
 from producers.kafka import KafkaRecords
 from queue_gateway.kafka._compression import decompressed, too_large
 from queue_gateway.kafka._errors import RefusalError
-from queue_gateway.kafka._record_codec import OVERRUN_BYTES, READ_ERRORS, read_records, write_batches
+from queue_gateway.kafka._record_codec import (
+    MAX_OFFSET_DELTA,
+    OVERRUN_BYTES,
+    READ_ERRORS,
+    read_records,
+    write_batches,
+)
 
 MAX_BATCH_BYTES = 32 * 2**20  # decompressed
 MAX_BATCH_RECORDS = 1_000_000  # as many as librdkafka can be set to send
@@ -107,18 +114,14 @@ def _check_header_count(batch: memoryview, end: int, record_count: int) -> None:
         at = next_record
 
 
-def encode_batches(start: int, records: KafkaRecords) -> list[Encoded]:
+def encode_batches(offsets: Sequence[int], records: KafkaRecords) -> list[Encoded]:
     """Small batches, because a consumer is sent the whole of the one that has its offset."""
-    batches = []
-    for count, data in write_batches(records, _ENCODED_BATCH_BYTES):
-        data[:8] = start.to_bytes(8)  # the base offset, which is outside the checksum
-        batches.append(Encoded(start := start + count, bytes(data)))
-    return batches
+    return [Encoded(*batch) for batch in write_batches(offsets, records, _ENCODED_BATCH_BYTES)]
 
 
 def encode_gap(start: int, end: int) -> Encoded:
     """A batch with no records, such as compaction leaves in Kafka, which moves a consumer on towards `end`."""
-    end = min(end, start + 2**31)
+    end = min(end, start + MAX_OFFSET_DELTA + 1)
     header = BatchHeader(start, last_offset_delta=end - start - 1)
     checksum = crc32c(_HEADER.pack(*header)[_CHECKSUM_COVERS_FROM:])
     return Encoded(end, _HEADER.pack(*header._replace(checksum=checksum)))

@@ -1,6 +1,6 @@
 """Fetch, with long polling, and ListOffsets.
 
-Rows are encoded once per block of the table's feed, so every consumer of those offsets gets the same bytes.
+Each cached batch is encoded once, so every consumer of those offsets gets the same bytes.
 """
 
 import asyncio
@@ -13,18 +13,16 @@ from operator import attrgetter
 from kio.schema.errors import ErrorCode
 
 from queue_async.threads import off_loop
-from queue_gateway._feed import Block, Feed, Head
+from queue_gateway._feed import CachedBatch, Feed
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._batches import Encoded, encode_batches, encode_gap
 from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name
-from queue_gateway.kafka._rows import is_kafka_shaped, readable_bucket, to_records
+from queue_gateway.kafka._rows import YEAR_10000_MS, is_kafka_shaped, readable_bucket, to_records
 from queue_gateway.kafka._session import Session
-from queue_gateway.kafka._timestamps import commit_times_ms, first_at_time
 from queue_gateway.kafka._wire import Message
 from queue_tables import QueueTablesError
-from queue_tables.core.read.search import earliest_offsets
-from queue_tables.engine import TableStore
+from queue_tables.engine import Head
 
 MAX_FETCH_BYTES = 32 * 2**20
 MAX_WAIT_SECONDS = 30.0
@@ -33,7 +31,9 @@ _LATEST, _EARLIEST = -1, -2
 
 
 @dataclass
-class _Partition:
+class _PartitionFetch:
+    """One partition of a fetch request, and what has been gathered for it."""
+
     index: int
     offset: int  # after what has been gathered
     room_bytes: int
@@ -45,11 +45,13 @@ class _Partition:
 
 
 @dataclass
-class _Topic:
+class _TopicFetch:
+    """One topic of a fetch request."""
+
     name: str
-    partitions: list[_Partition]
+    partitions: list[_PartitionFetch]
     feed: Feed | None = None
-    snapshot_id: int = 0  # the one that has been read
+    commit_number: int = 0  # of the head that has been read
 
 
 async def fetch(tables: ServedTables, session: Session, request: Message) -> Message:
@@ -60,6 +62,8 @@ async def fetch(tables: ServedTables, session: Session, request: Message) -> Mes
 
 
 class _Fetch:
+    """A fetch request, which gathers records until it has enough or its time is up."""
+
     def __init__(self, tables: ServedTables, session: Session, request: Message) -> None:
         self._tables, self._share, self._fetched = tables, session.response, session.fetched
         self._loop = asyncio.get_running_loop()
@@ -68,10 +72,10 @@ class _Fetch:
         self._size_bytes, self._is_due = 0, False
         self._lacking_bytes = 0  # the size of a batch for which the server had no memory
         self._topics = [
-            _Topic(
+            _TopicFetch(
                 topic["topic"],
                 [
-                    _Partition(part["partition"], part["fetch_offset"], part["partition_max_bytes"])
+                    _PartitionFetch(part["partition"], part["fetch_offset"], part["partition_max_bytes"])
                     for part in topic["partitions"]
                 ],
             )
@@ -115,58 +119,55 @@ class _Fetch:
             for task in tasks:
                 task.cancel()
 
-    async def _wait_for(self, topic: _Topic, seconds: float) -> None:
+    async def _wait_for(self, topic: _TopicFetch, seconds: float) -> None:
         try:
-            await (topic.feed.after(topic.snapshot_id, seconds) if topic.feed else asyncio.sleep(seconds))
+            await (topic.feed.after(topic.commit_number, seconds) if topic.feed else asyncio.sleep(seconds))
         except QueueTablesError:
             self._is_due = True  # the next request meets the same error, with the partitions that it concerns
 
-    async def _gather(self, topic: _Topic) -> None:
+    async def _gather(self, topic: _TopicFetch) -> None:
         try:
             name = table_name(topic.name)
             if topic.feed is None:
                 feed, head = await self._tables.latest(name)
             elif (feed := await self._tables.feed(name)) is topic.feed:
-                head = await feed.after(topic.snapshot_id, 0)
+                head = await feed.after(topic.commit_number, 0)
             else:  # opened again, perhaps with another history than that of what has been gathered
                 self._is_due = True
                 return
         except QueueTablesError as error:
             self._fail(topic.partitions, error)
             return
-        topic.feed, topic.snapshot_id = feed, head.snapshot.id
+        topic.feed, topic.commit_number = feed, head.commit_number
         for part in topic.partitions:
             try:
                 await self._gather_partition(feed, head, part)
             except QueueTablesError as error:
                 self._fail([part], error)
 
-    async def _gather_partition(self, feed: Feed, head: Head, part: _Partition) -> None:
-        store = feed.store
-        bucket_id = readable_bucket(store, part.index)
+    async def _gather_partition(self, feed: Feed, head: Head, part: _PartitionFetch) -> None:
+        bucket_id = readable_bucket(feed.store, part.index)
         await self._fetched.check(feed, bucket_id, part.offset)
-        start, end = head.state.range_of(bucket_id)
+        start, end = head.range_of(bucket_id)
         if not part.batches and not start <= part.offset <= end:
             raise RefusalError(ErrorCode.offset_out_of_range)
-        gaps = head.state.gaps_of(bucket_id)
         has_room = self._size_bytes < self._max_bytes or not self._size_bytes
         while part.offset < end and has_room:
             # A client may stand anywhere in what a rollback took back, and an error would reset its offset.
-            if gap := next((one for one in gaps if one.start <= part.offset < one.end), None):
+            if gap := head.gap_at(bucket_id, part.offset):
                 batches = [encode_gap(part.offset, gap.end)]
             else:
-                block = await feed.block(head, bucket_id, part.offset)
-                batches = await _encoded(store, block) or [encode_gap(part.offset, block.chunk.start)]
-            has_room = all(
-                self._take(part, batch)
-                for batch in batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]
-            )
+                cached = await feed.read(head, bucket_id, part.offset)
+                batches = await _encoded(feed, cached)
+                batches = batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]
+                batches = batches or [encode_gap(part.offset, cached.batch.next_offset)]
+            has_room = all(self._take(part, batch) for batch in batches)
         await self._fetched.note(feed, head, bucket_id, part.offset)
         self._is_due = self._is_due or part.offset < end
         end = max(end, part.offset)
         part.fields = {"high_watermark": end, "last_stable_offset": end, "log_start_offset": start}
 
-    def _take(self, part: _Partition, batch: Encoded) -> bool:
+    def _take(self, part: _PartitionFetch, batch: Encoded) -> bool:
         """A batch larger than the limits is sent if it is the first, or its consumer would be stuck."""
         size_bytes = len(batch.data)
         if part.batches and size_bytes > part.room_bytes:
@@ -181,24 +182,24 @@ class _Fetch:
         self._size_bytes += size_bytes
         return True
 
-    def _fail(self, parts: list[_Partition], error: QueueTablesError) -> None:
+    def _fail(self, parts: list[_PartitionFetch], error: QueueTablesError) -> None:
         self._is_due = True
         for part in parts:
             if not part.batches:  # otherwise those go first
                 part.fields = {"high_watermark": -1, **failure(error)}
 
 
-async def _encoded(store: TableStore, block: Block) -> list[Encoded]:
-    chunk = block.chunk
+async def _encoded(feed: Feed, cached: CachedBatch) -> list[Encoded]:
+    batch = cached.batch
 
     def encode() -> list[Encoded]:
-        times = partial(commit_times_ms, store, chunk.bucket_id, chunk.start, chunk.end)
-        return encode_batches(chunk.start, to_records(block.definition, chunk.rows, times))
+        times = partial(feed.reader.commit_times_ms, batch)
+        return encode_batches(batch.row_offsets(), to_records(cached.definition, batch.rows, times))
 
-    if "kafka" not in block.encoded and len(chunk.rows):
-        is_quick = is_kafka_shaped(block.definition) and chunk.held_bytes <= _ENCODED_IN_THREAD_ABOVE_BYTES
-        block.encoded["kafka"] = encode() if is_quick else await off_loop(encode)
-    batches: list[Encoded] = block.encoded.get("kafka", [])
+    if "kafka" not in cached.encoded and len(batch.rows):
+        is_quick = is_kafka_shaped(cached.definition) and batch.held_bytes <= _ENCODED_IN_THREAD_ABOVE_BYTES
+        cached.encoded["kafka"] = encode() if is_quick else await off_loop(encode)
+    batches: list[Encoded] = cached.encoded.get("kafka", [])
     return batches
 
 
@@ -223,13 +224,18 @@ async def list_offsets(tables: ServedTables, session: Session, request: Message)
 
 async def _offset_at(tables: ServedTables, name: str, partition: int, time_ms: int) -> Message:
     feed, head = await tables.latest(name)
-    store = feed.store
-    bucket_id = readable_bucket(store, partition)
+    reader, bucket_id = feed.reader, readable_bucket(feed.store, partition)
     if time_ms == _LATEST:
-        return {"offset": head.state.range_of(bucket_id).end}
+        return {"offset": head.range_of(bucket_id).end}
     if time_ms == _EARLIEST:
-        return {"offset": (await off_loop(earliest_offsets, store)).get(bucket_id, 0)}
+        return {"offset": (await off_loop(reader.earliest_offsets)).get(bucket_id, 0)}
     if time_ms < 0:
         raise RefusalError(ErrorCode.unsupported_version)
-    found = await off_loop(first_at_time, store, bucket_id, time_ms)
+    if time_ms >= YEAR_10000_MS:
+        return {}
+    # A Kafka-shaped topic's record has the time that its producer gave it. Any other has that of its commit.
+    if is_kafka_shaped(feed.store.definition):
+        found = await off_loop(reader.first_stamped_since, bucket_id, time_ms, "timestamp")
+    else:
+        found = await off_loop(reader.first_committed_since, bucket_id, time_ms)
     return {} if found is None else {"offset": found.offset, "timestamp": found.time_ms}

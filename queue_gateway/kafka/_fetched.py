@@ -12,13 +12,14 @@ from weakref import ReferenceType, ref
 from kio.schema.errors import ErrorCode
 
 from queue_async.threads import off_loop
-from queue_gateway._feed import Feed, Head
+from queue_gateway._feed import Feed
 from queue_gateway.kafka._errors import RefusalError, logger
-from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, is_in_history
-from queue_tables.engine import BucketId
+from queue_tables.engine import NO_ANCHOR, Anchor, BucketId, Head
 
 
-class _Place(NamedTuple):
+class _FetchEnd(NamedTuple):
+    """The offset at which a fetch ended, and the history in which it counts."""
+
     offset: int
     table_identity: str
     anchor: Anchor
@@ -29,43 +30,43 @@ class _Place(NamedTuple):
         """Whether the offset counts in the history that the table has now."""
         if self.feed() is feed:
             return True
-        is_same_table = self.table_identity == feed.store.schemas.identity
-        return is_same_table and await off_loop(is_in_history, feed.store, self.anchor)
+        is_same_table = self.table_identity == feed.reader.table_identity
+        return is_same_table and await off_loop(feed.reader.is_in_history, self.anchor)
 
 
 class Fetched:
     """The offset at which a connection's last fetch from each partition ended, even one that found nothing."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[str, BucketId], _Place] = {}
+        self._ends: dict[tuple[str, BucketId], _FetchEnd] = {}
 
-    def place(self, feed: Feed, bucket_id: BucketId) -> _Place | None:
-        return self._places.get((feed.store.name, bucket_id))
+    def end_of(self, feed: Feed, bucket_id: BucketId) -> _FetchEnd | None:
+        return self._ends.get((feed.store.name, bucket_id))
 
     async def note(self, feed: Feed, head: Head, bucket_id: BucketId, offset: int) -> None:
         """The client has the records before `offset`, or is about to be sent them."""
-        store, last = feed.store, self.place(feed, bucket_id)
+        store, last = feed.store, self.end_of(feed, bucket_id)
         if not offset:  # the start of any history
-            self._places.pop((store.name, bucket_id), None)
+            self._ends.pop((store.name, bucket_id), None)
             return
         if last is None or last.feed() is not feed:
             # The head may be much later than this partition's rows, and a copy without it may have them all.
-            anchor = await off_loop(anchor_for, store, {bucket_id: offset}, NO_ANCHOR)
+            anchor = await off_loop(feed.reader.anchor_for, {bucket_id: offset})
         elif last.offset != offset:
             anchor = await feed.anchor_for(head, {bucket_id: offset}, NO_ANCHOR)
         else:
             return
-        self._places[store.name, bucket_id] = _Place(offset, store.schemas.identity, anchor, ref(feed))
+        self._ends[store.name, bucket_id] = _FetchEnd(offset, feed.reader.table_identity, anchor, ref(feed))
 
     async def check(self, feed: Feed, bucket_id: BucketId, offset: int) -> None:
         """Refuse, once, to go on from an offset of another history. A client that has moved is believed."""
-        place = self.place(feed, bucket_id)
-        if place is None or place.offset != offset or place.was_refused:
+        last = self.end_of(feed, bucket_id)
+        if last is None or last.offset != offset or last.was_refused:
             return
-        if await place.is_in(feed):
-            self._places[feed.store.name, bucket_id] = place._replace(feed=ref(feed))
+        if await last.is_in(feed):
+            self._ends[feed.store.name, bucket_id] = last._replace(feed=ref(feed))
             return
-        self._places[feed.store.name, bucket_id] = place._replace(was_refused=True)
+        self._ends[feed.store.name, bucket_id] = last._replace(was_refused=True)
         raise _refusal(feed, offset, "It goes on as its `auto.offset.reset` says.")
 
 
@@ -75,9 +76,9 @@ async def check_commit(connections: Iterable[Fetched], feed: Feed, bucket_id: Bu
     A client commits on one connection and fetches on another, and clients may share a name. So one that has
     reached the offset in this history is enough.
     """
-    places = (connection.place(feed, bucket_id) for connection in connections)
-    reached = [place for place in places if place is not None and 0 < offset <= place.offset]
-    if reached and not any([await place.is_in(feed) for place in reached]):
+    ends = (connection.end_of(feed, bucket_id) for connection in connections)
+    reached = [last for last in ends if last is not None and 0 < offset <= last.offset]
+    if reached and not any([await last.is_in(feed) for last in reached]):
         raise _refusal(feed, offset, "It was not committed.")
 
 

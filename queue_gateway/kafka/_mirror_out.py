@@ -13,15 +13,13 @@ from typing import Any
 from aiokafka import AIOKafkaProducer
 
 from consumers import Consumer
-from consumers._records import chunks_of
+from consumers._records import read_batches_of
 from producers.kafka import Cluster, KafkaRecords, connected, find_topic
 from queue_async.threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
 from queue_gateway.kafka._rows import to_records
-from queue_gateway.kafka._timestamps import commit_times_ms
 from queue_tables import Table
-from queue_tables.core.read.row_source import Chunk
-from queue_tables.engine import TableStore, store_of
+from queue_tables.engine import ReadBatch, TableReader, TableStore, store_of
 
 _POLL_SECONDS = 0.25
 _BATCH_BYTES = 512 * 2**10
@@ -56,8 +54,8 @@ async def mirror_to_kafka(
     async with connected(cluster, AIOKafkaProducer, **settings) as producer, consumer:
         while not consumer.finished and not should_stop():
             acks = []
-            for chunk in chunks_of(await consumer.poll(_POLL_SECONDS)):
-                bucket, records = chunk.bucket_id.bucket, await off_loop(_records_of, store, chunk)
+            for part in read_batches_of(await consumer.poll(_POLL_SECONDS)):
+                bucket, records = part.bucket_id.bucket, await off_loop(_records_of, store, part)
                 for key, value, headers, time_ms in zip(*records, strict=True):
                     # With other counts than the table's, keys go by hash and the rest stay in order.
                     partition = bucket % partitions if key is None or partitions == buckets else None
@@ -69,13 +67,13 @@ async def mirror_to_kafka(
     return count
 
 
-def _records_of(store: TableStore, chunk: Chunk) -> KafkaRecords:
+def _records_of(store: TableStore, part: ReadBatch) -> KafkaRecords:
     def times() -> Sequence[int | None]:
-        if chunk.start < 0:  # a primary-key table's initial rows
-            return [None] * len(chunk.rows)
-        return commit_times_ms(store, chunk.bucket_id, chunk.start, chunk.end)
+        if part.is_initial_state:
+            return [None] * len(part.rows)
+        return TableReader(store).commit_times_ms(part)
 
-    return to_records(store.definition, chunk.rows, times)
+    return to_records(store.definition, part.rows, times)
 
 
 async def _acknowledged(acks: list[asyncio.Future[Any]]) -> None:

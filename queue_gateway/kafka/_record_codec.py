@@ -4,7 +4,7 @@ aiokafka does not document it, so this module, and no other, uses it. There is n
 a timestamp's milliseconds, and any codec in Python takes over ten times as long.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from producers.kafka import KafkaRecords
 from producers.undocumented import undocumented_part_of
@@ -14,6 +14,7 @@ with undocumented_part_of("aiokafka"):
     from aiokafka.record.default_records import DefaultRecordBatch, DefaultRecordBatchBuilder
 
 READ_ERRORS = (CorruptRecordException, ValueError, OverflowError, MemoryError, SystemError)
+MAX_OFFSET_DELTA = 2**31 - 1  # from a batch's base offset
 OVERRUN_BYTES = 20  # the codec checks where a varint starts, but not where it ends
 
 
@@ -22,23 +23,32 @@ def read_records(batch: memoryview) -> KafkaRecords:
     return KafkaRecords.of(DefaultRecordBatch(batch))
 
 
-def write_batches(records: KafkaRecords, batch_bytes: int) -> Iterator[tuple[int, bytearray]]:
-    """Uncompressed batches of about that size, each with its number of records, and a base offset of 0."""
+def write_batches(
+    offsets: Sequence[int], records: KafkaRecords, batch_bytes: int
+) -> Iterator[tuple[int, bytes]]:
+    """Uncompressed batches of about that size, each with the offset after its last record."""
     settings = 2, 0, 0, -1, -1, -1, batch_bytes  # format 2, with no compression, transaction or producer
-    builder, count = DefaultRecordBatchBuilder(*settings), 0
-    for key, value, headers, timestamp_ms in zip(*records, strict=True):
-        if builder.append(count, timestamp_ms, key, value, headers) is None:
-            yield count, builder.build()
-            builder, count = DefaultRecordBatchBuilder(*settings), 0
-            builder.append(count, timestamp_ms, key, value, headers)  # the first always fits
-        count += 1
-    yield count, builder.build()
+    builder, start, last = DefaultRecordBatchBuilder(*settings), offsets[0], 0
+
+    def finished() -> tuple[int, bytes]:
+        data = builder.build()
+        data[:8] = start.to_bytes(8)  # the base offset, which is outside the checksum
+        return last + 1, bytes(data)
+
+    for offset, key, value, headers, timestamp_ms in zip(offsets, *records, strict=True):
+        delta = offset - start
+        if delta > MAX_OFFSET_DELTA or builder.append(delta, timestamp_ms, key, value, headers) is None:
+            yield finished()
+            builder, start = DefaultRecordBatchBuilder(*settings), offset
+            builder.append(0, timestamp_ms, key, value, headers)  # the first always fits
+        last = offset
+    yield finished()
 
 
 def check_codec() -> None:
     """Raise MissingDependencyError unless a record comes back as it was written."""
     sample = KafkaRecords([b"key"], [b"value"], [[("header", None)]], [1001])
     with undocumented_part_of("aiokafka"):
-        ((_, batch),) = write_batches(sample, 1000)
+        ((_, batch),) = write_batches([0], sample, 1000)
         if read_records(memoryview(batch + bytes(OVERRUN_BYTES))[: len(batch)]) != sample:
             raise TypeError("its codec changes a record")

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from queue_tables.core.metadata.changes import InitialPosition, change_files
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.row_source import Chunk
+from queue_tables.core.read.batches import ReadBatch
 from queue_tables.core.read.search import earliest_offsets
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
@@ -20,17 +20,14 @@ _PREFETCHED_SNAPSHOTS = 64
 
 
 class ChangeSource:
-    """A primary-key table's records by offset.
-
-    Chunks have the columns `names` and then `_kind`. A chunk with no rows moves the position to its start.
-    """
+    """The row source of a primary-key table. Its batches have the columns `names` and then `_kind`."""
 
     def __init__(self, store: TableStore, names: Sequence[str]) -> None:
         self._store, self._reader = store, RecordReader(store, names)
         self.schema = store.definition.change_schema_of(names).append(
             pa.field(KIND_COLUMN, pa.string(), nullable=False)
         )
-        self._open_states: dict[BucketId, tuple[int, Iterator[Chunk]]] = {}  # with the position reached
+        self._open_states: dict[BucketId, tuple[int, Iterator[ReadBatch]]] = {}  # with the position reached
         self._last_found: dict[BucketId, tuple[int, int]] = {}  # a snapshot, and the offset at its start
 
     def priority(self, bucket_id: BucketId) -> int:
@@ -39,7 +36,7 @@ class ChangeSource:
 
     def read(
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
-    ) -> Iterator[Chunk]:
+    ) -> Iterator[ReadBatch]:
         if initial := InitialPosition.of(start):
             return self._read_state(head, bucket_id, initial)
         self._open_states.pop(bucket_id, None)
@@ -59,23 +56,27 @@ class ChangeSource:
                         yield as_rows(self._reader.row_group(file, opened, index).slice(skip), self.schema)
                     skip = max(0, skip - count)
 
-    def _read_state(self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition) -> Iterator[Chunk]:
-        position, chunks = self._open_states.pop(bucket_id, (0, iter(())))
+    def _read_state(
+        self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition
+    ) -> Iterator[ReadBatch]:
+        position, batches = self._open_states.pop(bucket_id, (0, iter(())))
         if position != initial.offset:
-            chunks = self._state_chunks(head, bucket_id, initial)
-        for chunk in chunks:
-            if len(chunk.rows):
-                self._open_states[bucket_id] = chunk.end, chunks
-            yield chunk
+            batches = self._state_batches(head, bucket_id, initial)
+        for batch in batches:
+            if len(batch.rows):
+                self._open_states[bucket_id] = batch.next_offset, batches
+            yield batch
             self._open_states.pop(bucket_id, None)
 
-    def _state_chunks(self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition) -> Iterator[Chunk]:
+    def _state_batches(
+        self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition
+    ) -> Iterator[ReadBatch]:
         store, options, position = self._store, self._store.definition.options, initial.offset
         if initial.snapshot_id > store.snapshots.head.id:  # another member chose it
             store.snapshots.refresh()
         snapshot = store.snapshots.get(initial.snapshot_id)
         if not initial.rows_read and initial.snapshot_id < store.snapshots.gate.intent:  # it may soon expire
-            yield self._later_state(bucket_id)
+            yield self._later_state(bucket_id, position)
             return
         try:
             if snapshot is None:
@@ -93,7 +94,7 @@ class ChangeSource:
                 if skip < len(records):
                     records = records.slice(skip)
                     rows = as_rows(with_numbers(records, KIND, np.full(len(records), INSERT)), self.schema)
-                    yield Chunk(bucket_id, position, rows)
+                    yield ReadBatch.of(bucket_id, position, rows)
                     position, skip = position + len(rows), 0
                 else:
                     skip -= len(records)
@@ -105,25 +106,25 @@ class ChangeSource:
                     f"Snapshot {initial.snapshot_id} of {store.name} expired while its rows were being read. Seek "
                     'to "earliest" to read them as they are now, and use a `consumer_id`, which keeps the snapshot.'
                 ) from None
-            yield self._later_state(bucket_id)
+            yield self._later_state(bucket_id, position)
         else:
-            yield self._jump(bucket_id, end)
+            yield self._move(bucket_id, position, end)
 
-    def _later_state(self, bucket_id: BucketId) -> Chunk:
+    def _later_state(self, bucket_id: BucketId, position: int) -> ReadBatch:
         """While nothing of a bucket has been read, a later state does just as well."""
-        return self._jump(bucket_id, InitialPosition(self._store.snapshots.refresh().id, 0).offset)
+        return self._move(bucket_id, position, InitialPosition(self._store.snapshots.refresh().id, 0).offset)
 
-    def _jump(self, bucket_id: BucketId, offset: int) -> Chunk:
-        return Chunk(bucket_id, offset, pa.Table.from_batches([], self.schema))
+    def _move(self, bucket_id: BucketId, start: int, next_offset: int) -> ReadBatch:
+        return ReadBatch(bucket_id, start, pa.Table.from_batches([], self.schema), next_offset)
 
     def _read_changes(
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
-    ) -> Iterator[Chunk]:
+    ) -> Iterator[ReadBatch]:
         store, position = self._store, start
         try:
             files, first = self._plan(head, bucket_id, start, end, max_files)
             for rows in self.rows_of(files, start - first):
-                yield Chunk(bucket_id, position, rows.slice(0, min(len(rows), end - position)))
+                yield ReadBatch.of(bucket_id, position, rows.slice(0, min(len(rows), end - position)))
                 position += len(rows)
                 if position >= end:
                     return

@@ -13,7 +13,11 @@ from tests.producers.faults import FaultyDisk
 
 class CountingDisk(Disk):
     def __init__(self):
-        self.data_files_read = []
+        self.data_files_read, self.listeners = [], {}
+
+    def watch(self, folder, on_file):
+        self.listeners[Path(folder).name] = on_file
+        return super().watch(folder, on_file)
 
     def read(self, path):
         if path.endswith(".parquet"):
@@ -34,12 +38,12 @@ async def race(catalog):
         yield table, consumer, producer, reading, writing
 
 
-async def read_ahead(consumer, table, reading):
+async def read_ahead(table, reading):
     """A temporary file's event can come before its content, so it is repeated."""
 
     def has_read():
         for staged in Path(table.location, "snapshot").glob(".*.tmp"):
-            consumer._subscription._fetcher._expect(f"snapshot/{staged.name}")
+            reading.listeners["snapshot"](staged.name)
         return reading.data_files_read
 
     await until(has_read)
@@ -49,7 +53,7 @@ async def test_rows_that_were_read_ahead_wait_for_their_commit_and_are_not_read_
     table, consumer, producer, reading, writing = race
     with writing.hanging("link", "snapshot-"):
         await producer.send({"n": 100})
-        await read_ahead(consumer, table, reading)
+        await read_ahead(table, reading)
         assert len(await consumer.poll(0.05)) == 0
 
     assert [(one.offset, one.value) for one in await take(consumer, 1)] == [(1, {"n": 100})]
@@ -60,7 +64,7 @@ async def test_rows_that_were_read_ahead_get_the_offsets_of_the_attempt_that_win
     table, consumer, producer, reading, writing = race
     with writing.hanging("link", "snapshot-"):
         await producer.send({"n": 100})
-        await read_ahead(consumer, table, reading)
+        await read_ahead(table, reading)
         append(table, 2)
         assert [one.value["n"] for one in await take(consumer, 2)] == [1, 2]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from consumers import Consumer, _fetcher
+from consumers import Consumer
+from queue_tables.core.read import head_watcher
 from queue_tables.errors import DeadlineExceededError, StorageError
 from queue_tables.storage.disk import Disk
 from tests.consumers.helpers import (
@@ -77,7 +78,7 @@ async def receives_each_row_after_waiting(table, consumer):
 
 
 async def test_file_events_wake_a_consumer_that_does_not_poll(catalog, monkeypatch):
-    monkeypatch.setattr(_fetcher, "_LOCAL_POLL_SECONDS", 3600)
+    monkeypatch.setattr(head_watcher, "LOCAL_POLL_SECONDS", 3600)
     table = numbers(catalog)
     async with Consumer(catalog.table("numbers")) as consumer:
         await receives_each_row_after_waiting(table, consumer)

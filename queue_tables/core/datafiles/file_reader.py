@@ -49,11 +49,31 @@ def plan_span(
     """The files for a range of offsets that `live` has reached, cut short after `max_files` or at a gap."""
     files = live.holding(bucket_id, start, end, max_files)
     if start < end and (not files or files[0].start > start):
-        state = store.latest()[1]
-        after_gap = (gap.end for gap in state.gaps_of(bucket_id) if gap.start <= start < gap.end)
-        raise store.offset_gone(bucket_id, start, next(after_gap, state.range_of(bucket_id).start))
+        head = store.head()
+        gap = head.gap_at(bucket_id, start)
+        raise store.offset_gone(bucket_id, start, gap.end if gap else head.range_of(bucket_id).start)
     files = next(adjacent_runs(files), ())
     return Span(bucket_id, start, min(end, files[-1].end) if files else start, files)
+
+
+def plan_spans(
+    store: TableStore,
+    live: LiveFiles,
+    bucket_id: BucketId,
+    start: int,
+    end: int,
+    max_files: int | None = None,
+) -> tuple[list[Span], int]:
+    """The spans in a range of offsets that `live` has reached, across its gaps, and the offset after them.
+
+    A reader that stands inside a rollback's gap has read rows that were taken back, so that raises
+    OffsetGoneError, as does an offset that has been removed.
+    """
+    spans, state = [], store.head_at(live.snapshot).state
+    while start < end and max_files != 0 and (start := state.past_gaps(bucket_id, start)) < end:
+        spans.append(span := plan_span(store, live, bucket_id, start, end, max_files))
+        start, max_files = span.end, max_files and max_files - len(span.files)
+    return spans, start
 
 
 def adjacent_runs(files: Sequence[DataFile]) -> Iterator[Sequence[DataFile]]:

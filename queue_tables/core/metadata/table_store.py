@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import decode_document
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.manifests import Manifests
 from queue_tables.core.metadata.schemas import Schemas
@@ -82,14 +83,27 @@ class TableStore:
             self._shared.writer = WriterIdentity(self.runtime.token())
         return self._shared.writer
 
-    def latest(self) -> tuple[Snapshot, QueueState]:
-        """The latest snapshot and its state."""
-        head = self.snapshots.refresh()
+    @property
+    def known_commit_number(self) -> int:
+        """That of the last head that this process has seen."""
+        return self.snapshots.head.id
+
+    def head(self) -> Head:
+        """The latest head. It holds every commit that was acknowledged before this call."""
+        return self.head_at(self.snapshots.refresh())
+
+    def head_at(self, snapshot: Snapshot) -> Head:
+        """The table as of a snapshot, or as of a later one if it expires under us."""
         while True:
             try:
-                return head, self.state(head)
+                return Head(snapshot, self.state(snapshot))
             except MissingFileError as error:
-                head = self._newer_than(head, error)
+                snapshot = self._newer_than(snapshot, error)
+
+    def latest(self) -> tuple[Snapshot, QueueState]:
+        """The latest snapshot and its state."""
+        head = self.head()
+        return head.snapshot, head.state
 
     def known_state(self) -> QueueState:
         """The state of the last known snapshot, which usually takes no request."""

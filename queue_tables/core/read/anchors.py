@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import HistoryMismatchError, MissingFileError
 from queue_tables.format.manifest import BucketId
@@ -24,6 +25,10 @@ class Anchor(NamedTuple):
     @classmethod
     def at(cls, snapshot: Snapshot) -> "Anchor":
         return cls(snapshot.id, snapshot.fingerprint) if snapshot.id else cls()
+
+    @classmethod
+    def of(cls, head: Head) -> "Anchor":
+        return cls.at(head.snapshot)
 
     @classmethod
     def from_json(cls, value: object) -> "Anchor":

@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.metadata.changes import InitialPosition, change_files
-from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.clock import Timeline, timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
@@ -34,7 +34,7 @@ def checked_start(what: str, start: Start) -> Start:
 def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
     """Where to begin, so as to read the given snapshot, or the first commit at or after the given time."""
     if isinstance(start, datetime):
-        return surviving_expiry(store, lambda: _offsets_at_time(store, to_ms("start", start)))
+        return offsets_at_time(store, to_ms("start", start))
     head, state = store.latest()
     store.require_offsets(state)
     if start == "earliest" and store.definition.is_keyed:
@@ -44,6 +44,10 @@ def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
     if start == "latest" or start == head.id + 1:
         return state.ends()
     return surviving_expiry(store, lambda: offsets_before(store, store.snapshots.require(int(start))))
+
+
+def offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
+    return surviving_expiry(store, lambda: _offsets_at_time(store, time_ms))
 
 
 def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]:
@@ -80,6 +84,11 @@ def snapshot_at_time(store: TableStore, time_ms: int) -> Snapshot:
             "use tags or raise `snapshot.time-retained`."
         )
     return snapshot
+
+
+def first_snapshot_since(store: TableStore, timeline: Timeline, time_ms: int, low: int, high: int) -> int:
+    """The first id from `low` to `high` that was committed at this time or later, or else `high + 1`."""
+    return store.snapshots.first(lambda snapshot: timeline.snapshot_ms(snapshot) >= time_ms, low, high)
 
 
 def first_reaching_watermark(store: TableStore, watermark_ms: int, low: int, high: int) -> Snapshot | None:
@@ -156,9 +165,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     head, state = store.latest()
     store.require_offsets(state)
     timeline = timeline_of(store, head, sought_ms=time_ms)
-    later = store.snapshots.first(
-        lambda snapshot: timeline.snapshot_ms(snapshot) >= time_ms, store.snapshots.earliest_id(), head.id
-    )
+    later = first_snapshot_since(store, timeline, time_ms, store.snapshots.earliest_id(), head.id)
     before = store.snapshots.get(later - 1)
     if before is not None and timeline.snapshot_ms(before) < time_ms:
         ends = store.state(before).ends()

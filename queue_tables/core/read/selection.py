@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.row_source import Chunk
+from queue_tables.core.read.batches import ReadBatch
 from queue_tables.format.row_kinds import KIND_COLUMN
 
 
@@ -44,14 +44,14 @@ class Selection:
             for name in [*ids, *([KIND_COLUMN] if definition.is_keyed else [])]
         )
 
-    def shaped(self, chunk: Chunk) -> Chunk:
-        """A chunk from `source` with the columns of `schema`."""
+    def shaped(self, batch: ReadBatch) -> ReadBatch:
+        """A batch from `source` with the columns of `schema`."""
         if self._ids is None or list(self._ids) == list(self._present.values()) == list(self._present):
-            return chunk
+            return batch
         columns = [
-            chunk.rows[self._present.get(field.name, field.name)]
+            batch.rows[self._present.get(field.name, field.name)]
             if field.name in self._present or field.name == KIND_COLUMN
-            else pa.nulls(len(chunk.rows), field.type)
+            else pa.nulls(len(batch.rows), field.type)
             for field in self.schema
         ]
-        return chunk._replace(rows=pa.Table.from_arrays(columns, schema=self.schema))
+        return batch._replace(rows=pa.Table.from_arrays(columns, schema=self.schema))

@@ -5,25 +5,25 @@ never repeats a row. A watermark enters the buffer only behind all the rows comm
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple, cast
 
 import pyarrow as pa
 
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
+from queue_tables.core.read.batches import ReadBatch, gather
 from queue_tables.core.read.rescales import Rescales
-from queue_tables.core.read.row_source import Chunk
 from queue_tables.core.read.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
 from queue_tables.core.read.selection import Selection
 from queue_tables.errors import MissingFileError, QueueTablesError
 from queue_tables.forks import Lock
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.rows.buffers import concatenated
 from queue_tables.runtime import CPU_WIDTH
 
 _FILES_PER_FETCH = 256
@@ -61,7 +61,7 @@ class Tail:
         self._every_bucket = 0  # how many that was, for a reader of all
         self._lock = Lock()
         self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
-        self._buffer: deque[Chunk | _Progress] = deque()
+        self._buffer: deque[ReadBatch | _Progress] = deque()
         self._buffered_bytes = 0
         self._reached = _NO_PROGRESS
         self._served: dict[BucketId, int] = {}
@@ -73,7 +73,7 @@ class Tail:
         self.delivered: dict[BucketId, int] = {}
         self.shared_buckets: int | None = None  # how many its group has shared out, if it may get more
         self.is_waiting_for_room = False
-        self.course = 0  # counts the changes of assignment, pause and position
+        self.fetch_epoch = 0  # counts the changes of assignment, pause and position
 
     @property
     def schema(self) -> pa.Schema:
@@ -101,8 +101,8 @@ class Tail:
     def has_room(self) -> bool:
         return self._buffered_bytes <= self._prefetch_bytes // 2
 
-    def end_at(self, snapshot: Snapshot) -> None:
-        self._end = snapshot
+    def end_at(self, head: Head) -> None:
+        self._end = head.snapshot
 
     def end_at_watermark(self, watermark_ms: int) -> None:
         """End with the first snapshot whose watermark is at least this."""
@@ -138,25 +138,21 @@ class Tail:
     def seek(self, offsets: Offsets) -> None:
         self.assign(self._cursor.buckets, offsets)
 
-    def peek(self) -> Chunk | None:
+    def peek(self) -> ReadBatch | None:
         """The next rows, which stay next until `advance`."""
         with self._lock:
             front = self._buffer[0] if self._buffer else None
-            return front if isinstance(front, Chunk) else None
+            return front if isinstance(front, ReadBatch) else None
 
     def advance(self, count: int) -> None:
-        """Mark the first rows of the chunk from `peek` as delivered."""
+        """Mark the first rows of the batch from `peek` as delivered."""
         with self._lock:
-            chunk = cast(Chunk, self._buffer.popleft())
-            self.delivered[chunk.bucket_id] = chunk.start + count
-            if count < chunk.rows.num_rows:
-                self._buffer.appendleft(
-                    chunk._replace(
-                        start=chunk.start + count, rows=chunk.rows.slice(count, len(chunk.rows) - count)
-                    )
-                )
+            batch = cast(ReadBatch, self._buffer.popleft())
+            self.delivered[batch.bucket_id] = batch.offset_of(count)
+            if count < len(batch.rows):
+                self._buffer.appendleft(batch.slice(count, len(batch.rows)))
             else:
-                self._buffered_bytes -= chunk.held_bytes
+                self._buffered_bytes -= batch.held_bytes
                 self._pass_progress()
 
     def fetch(self) -> bool:
@@ -188,8 +184,8 @@ class Tail:
         }
         wanted = {key: end for key, end in unread.items() if key.bucket not in cursor.paused}
         in_order = self._rescales.limited(cursor.offsets, wanted, head)
-        chunks = self._read(head, in_order, cursor.offsets) if in_order else []
-        offsets = {**cursor.offsets, **{chunk.bucket_id: chunk.end for chunk in chunks}}
+        batches = self._read(head, in_order, cursor.offsets) if in_order else []
+        offsets = {**cursor.offsets, **{batch.bucket_id: batch.next_offset for batch in batches}}
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
         progress = before = self._after_resets(cursor.progress)
         if not may_gain:
@@ -203,13 +199,13 @@ class Tail:
                     progress=progress,
                     caught_up_with=state if is_caught_up else cursor.caught_up_with,
                 )
-                self._buffer.extend(chunks if before == cursor.progress else [before, *chunks])
-                self._buffered_bytes += sum(chunk.held_bytes for chunk in chunks)
+                self._buffer.extend(batches if before == cursor.progress else [before, *batches])
+                self._buffered_bytes += sum(batch.held_bytes for batch in batches)
                 if self._buffer and isinstance(self._buffer[-1], _Progress):
                     self._buffer.pop()
                 self._buffer.append(progress)
                 self._pass_progress()
-                return bool(chunks) or progress != cursor.progress
+                return bool(batches) or progress != cursor.progress
         return True
 
     @property
@@ -264,7 +260,7 @@ class Tail:
         self._stop = stop_ms, limit.id, found
         return found
 
-    def _read(self, head: Snapshot, wanted: Offsets, offsets: Offsets) -> list[Chunk]:
+    def _read(self, head: Snapshot, wanted: Offsets, offsets: Offsets) -> list[ReadBatch]:
         store, source = self._store, self._selection.source
         self._fetches += 1
         keys = sorted(wanted, key=lambda key: (source.priority(key), self._served.get(key, 0), key))[
@@ -277,20 +273,19 @@ class Tail:
         if len(keys) > 1 and not store.definition.is_keyed:
             store.files_from(head)  # once, rather than in each thread
 
-        def read(key: BucketId) -> list[Chunk]:
+        def read(key: BucketId) -> list[ReadBatch]:
             start = offsets.get(key, 0)
-            return _gather(
-                source.read(head, key, start, wanted[key], max_files), room if start < 0 else quota
-            )
+            found = source.read(head, key, start, wanted[key], max_files)
+            return list(gather(found, room if start < 0 else quota))
 
-        chunks: list[Chunk] = []
+        batches: list[ReadBatch] = []
         while keys and room > 0:
             wave, keys = keys[:width], keys[width:]
-            for chunk in chain.from_iterable(store.runtime.map(read, wave)):
-                self._served[chunk.bucket_id] = self._fetches
-                chunks.append(self._selection.shaped(chunk))
-                room -= chunk.held_bytes
-        return chunks
+            for batch in chain.from_iterable(store.runtime.map(read, wave)):
+                self._served[batch.bucket_id] = self._fetches
+                batches.append(self._selection.shaped(batch))
+                room -= batch.held_bytes
+        return batches
 
     def _progress(
         self, cursor: _Cursor, offsets: Offsets, target: Snapshot, *, is_end: bool, is_caught_up: bool
@@ -314,33 +309,16 @@ class Tail:
         return progress._replace(watermark_ms=watermark_ms)
 
     def _restart(self, buckets: frozenset[int], paused: frozenset[int], reached: _Progress) -> None:
-        self.course += 1
+        self.fetch_epoch += 1
         self._buffer.clear()
         self._buffered_bytes = 0
         self._reached = reached._replace(is_end=False)
         self._cursor = _Cursor(buckets, paused, dict(self.delivered), self._reached)
 
     def _pass_progress(self) -> None:
-        while self._buffer and (isinstance(front := self._buffer[0], _Progress) or front.start == front.end):
+        while self._buffer and (isinstance(front := self._buffer[0], _Progress) or not len(front.rows)):
             if isinstance(front, _Progress):
                 self._reached = front
             else:
-                self.delivered[front.bucket_id] = front.start
+                self.delivered[front.bucket_id] = front.next_offset
             self._buffer.popleft()
-
-
-def _gather(chunks: Iterator[Chunk], quota_bytes: int) -> list[Chunk]:
-    """About `quota_bytes` of consecutive rows as one chunk, and the jump after them if there is one."""
-    taken, jumps, size_bytes = [], [], 0
-    for chunk in chunks:
-        if chunk.start == chunk.end:
-            jumps.append(chunk)
-            break
-        taken.append(chunk)
-        size_bytes += chunk.rows.get_total_buffer_size()
-        if size_bytes >= quota_bytes:
-            break
-    if not taken:
-        return jumps
-    rows = concatenated([chunk.rows for chunk in taken])
-    return [taken[0]._replace(rows=rows, held_bytes=size_bytes), *jumps]

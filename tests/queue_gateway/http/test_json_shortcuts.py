@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from queue_gateway.http._flat_json import read_flat
 from queue_gateway.http._json_bodies import GuessedDateOrderError, parse_records, to_columns
 from queue_gateway.http._record_text import record_texts
-from queue_tables.core.read.row_source import Chunk
+from queue_tables.core.read.batches import ReadBatch
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.rows.json_text import json_lines, plain_rows
@@ -151,7 +151,7 @@ def test_records_are_spelled_as_qtab_spells_them(catalog):
             {"partition": "", "bucket": 2, "offset": offset, "kind": "+I", "value": value}
             for offset, value in enumerate(plain_rows(table), 7)
         ]
-        found = record_texts(definition, Chunk(BucketId(EMPTY_ROW, 2), 7, table)).to_pylist()
+        found = record_texts(definition, ReadBatch.of(BucketId(EMPTY_ROW, 2), 7, table)).to_pylist()
         assert "".join(text[:-1] + "\n" for text in found).encode() == json_lines(expected), json.dumps(
             tuples
         )

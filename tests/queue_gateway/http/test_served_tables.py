@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
-from queue_gateway._feed import BlockBudget, Feed
+from queue_gateway._feed import CacheBudget, Feed
 from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
 from queue_tables import NotFoundError
@@ -42,22 +42,22 @@ async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monk
         await until(lambda: watches)
 
         orders.write(rows(1, 2))
-        blocks = await asyncio.gather(*[feed.block(head, *head.state.offsets, 0) for head in await waiting])
+        batches = await asyncio.gather(*[feed.read(head, *head.ends(), 0) for head in await waiting])
 
-    assert (len(watches), len(set(blocks)), len(blocks[0].chunk.rows)) == (1, 1, 2)
+    assert (len(watches), len(set(batches)), len(batches[0].batch.rows)) == (1, 1, 2)
 
 
-async def test_blocks_beyond_the_budget_are_dropped_and_read_again(orders):
-    feed, blocks = Feed(store_of(orders), BlockBudget(40_000)), []
+async def test_batches_beyond_the_budget_are_dropped_and_read_again(orders):
+    feed, batches = Feed(store_of(orders), CacheBudget(40_000)), []
     for offset in range(5):
         orders.write(rows(offset))
         head = await feed.latest()
-        blocks.append(await feed.block(head, *head.state.offsets, offset))
+        batches.append(await feed.read(head, *head.ends(), offset))
 
-    kept = [feed.block_at_hand(head, *head.state.offsets, offset) for offset in range(5)]
+    kept = [feed.cached(head, *head.ends(), offset) for offset in range(5)]
 
-    assert kept == [None, None, None, *blocks[3:]]
-    assert (await feed.read(head, *head.state.offsets, 0)).rows["id"][0].as_py() == 0
+    assert kept == [None, None, None, *batches[3:]]
+    assert (await feed.read(head, *head.ends(), 0)).batch.rows["id"][0].as_py() == 0
 
 
 async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works(catalog):
@@ -66,7 +66,7 @@ async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works
         first, *_ = [await tables.feed(name) for name in names]
         catalog.table("a").write(rows(1))
 
-        assert ((await first.latest()).snapshot.id, list(tables.open_names)) == (1, names[1:])
+        assert ((await first.latest()).commit_number, list(tables.open_names)) == (1, names[1:])
 
 
 async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(catalog, orders, disk):
@@ -105,7 +105,7 @@ async def test_a_table_that_is_created_while_maintenance_lists_the_others_keeps_
 @pytest.mark.parametrize("step", ["watch", "poll"])
 async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(orders, monkeypatch, step):
     store = store_of(orders)
-    feed = Feed(store, BlockBudget())
+    feed = Feed(store, CacheBudget())
     with monkeypatch.context() as patch:
         patch.setattr(store.storage if step == "watch" else store.snapshots, step, lack_threads)
         with pytest.raises(RuntimeError, match="new thread"):
@@ -113,7 +113,7 @@ async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(order
 
     orders.write(rows(1))
 
-    assert (await feed.after(0, 60)).snapshot.id == 1
+    assert (await feed.after(0, 60)).commit_number == 1
     await feed.close()
 
 

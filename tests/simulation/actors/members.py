@@ -91,20 +91,20 @@ class Transformer(Member):
         self._transactions = Transactions(
             self.store, self.member.consumer_id, self.member.membership.generation, self._output
         )
-        self._checked_course, self._passed_watermark_ms = -1, None
+        self._checked_epoch, self._passed_watermark_ms = -1, None
 
     def handle(self):
         tail = self.reader.tail
-        if tail.course != self._checked_course:
+        if tail.fetch_epoch != self._checked_epoch:
             self._skip_what_is_stored()
-        chunks = self.reader.take()
-        if not chunks and tail.watermark_ms in (None, self._passed_watermark_ms):
+        batches = self.reader.take()
+        if not batches and tail.watermark_ms in (None, self._passed_watermark_ms):
             return
         if not self.world.is_calm and self.process.random.random() < 0.15:
             self.process.sleep(2)  # so that another member takes over, and transforms the same rows
-        starts = {chunk.bucket_id: chunk.start for chunk in reversed(chunks)}
-        ends = {chunk.bucket_id: chunk.end for chunk in chunks}
-        staged = self._transactions.writer.stager.stage(chunk.rows for chunk in chunks)
+        starts = {batch.bucket_id: batch.start for batch in reversed(batches)}
+        ends = {batch.bucket_id: batch.next_offset for batch in batches}
+        staged = self._transactions.writer.stager.stage(batch.rows for batch in batches)
         deadline = CommitDeadline(self._output, self.world.timeout(self.process))
         try:
             self._transactions.commit(staged, Step(starts, ends, tail.buckets, tail.watermark_ms), deadline)
@@ -123,7 +123,7 @@ class Transformer(Member):
             if key.bucket in tail.buckets and offset > tail.delivered.get(key, 0)
         }:
             self.reader.seek(ahead)
-        self._checked_course, self._passed_watermark_ms = tail.course, None
+        self._checked_epoch, self._passed_watermark_ms = tail.fetch_epoch, None
 
 
 def consume(world, process, consumer_id, pin, after_snapshots=0):

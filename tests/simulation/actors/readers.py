@@ -1,6 +1,7 @@
 """Readers that no consumer ID protects: tails, scans and lookups."""
 
 from contextlib import suppress
+from itertools import groupby
 
 from queue_tables.core.read.search import offsets_at
 from queue_tables.core.read.tail import Tail
@@ -14,7 +15,7 @@ from tests.simulation.scheduler import Killed
 
 
 class CheckedTail:
-    """A Tail whose every change of course and delivery is told to the checker."""
+    """A Tail whose every new fetch epoch and delivery is told to the checker."""
 
     def __init__(self, store, check, names=None):
         self._store, self._random, self.check = store, store.runtime.random, check
@@ -37,17 +38,20 @@ class CheckedTail:
             self.tail.fetch()
 
     def take(self):
-        """Some of the buffered chunks, the last of them perhaps in part."""
-        chunks, room = [], self._random.choice((2, 100))
-        while room and (chunk := self.tail.peek()):
-            chunks.append(chunk._replace(rows=chunk.rows.slice(0, room)))
-            given = chunks[-1].rows.to_pylist()
-            self.check.delivered(chunk.bucket_id, chunk.start, given)
+        """Some of the buffered batches, the last of them perhaps in part."""
+        batches, room = [], self._random.choice((2, 100))
+        while room and (batch := self.tail.peek()):
+            batches.append(batch.slice(0, room))
+            given = batches[-1].rows.to_pylist()
+            numbered = enumerate(batches[-1].row_offsets())
+            for _, run in groupby(numbered, lambda pair: pair[1] - pair[0]):  # of consecutive offsets
+                (first, start), *rest = run
+                self.check.delivered(batch.bucket_id, start, given[first : first + 1 + len(rest)])
             self.tail.advance(len(given))
             self._report()
             room -= len(given)
         self._report()
-        return chunks
+        return batches
 
     def _report(self):
         self.check.stands_at(self.tail.delivered)

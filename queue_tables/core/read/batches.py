@@ -1,0 +1,106 @@
+"""Rows as they are read by offset."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from queue_tables.format.manifest import BucketId
+from queue_tables.rows.buffers import array_of, concatenated
+
+
+class ReadBatch(NamedTuple):
+    """Rows of one bucket in offset order, which take a reader from the offset `start` to `next_offset`.
+
+    The first row is at `start`. Offsets may be missing between the rows and after the last one, so never work
+    an offset out by counting rows. A batch without rows only moves the reader, as over a gap.
+    """
+
+    bucket_id: BucketId
+    start: int
+    rows: pa.Table
+    next_offset: int
+    offsets: NDArray[np.int64] | None = None  # one for each row, or None if they are consecutive
+    held_bytes: int = 0  # the memory that it keeps in use
+
+    @classmethod
+    def of(cls, bucket_id: BucketId, start: int, rows: pa.Table) -> "ReadBatch":
+        """A batch of consecutive rows."""
+        return cls(bucket_id, start, rows, start + len(rows))
+
+    @property
+    def is_initial_state(self) -> bool:
+        """Whether these are a keyed table's rows rather than its changes. Their offsets are not shown to users."""
+        return self.start < 0
+
+    def row_offsets(self) -> Sequence[int]:
+        if self.offsets is None:
+            return range(self.start, self.start + len(self.rows))
+        offsets: list[int] = self.offsets.tolist()
+        return offsets
+
+    def offset_column(self) -> pa.Array:
+        """The offsets as users see them."""
+        if self.is_initial_state:
+            return pa.nulls(len(self.rows), pa.int64())
+        return array_of(_offset_array(self), pa.int64())
+
+    def rows_before(self, offset: int) -> int:
+        if self.offsets is None:
+            return min(max(offset - self.start, 0), len(self.rows))
+        return int(np.searchsorted(self.offsets, offset))
+
+    def offset_of(self, index: int) -> int:
+        """Where a reader stands after the first `index` rows."""
+        if index >= len(self.rows):
+            return self.next_offset
+        return self.start + index if self.offsets is None else int(self.offsets[index])
+
+    def slice(self, first: int, count: int) -> "ReadBatch":
+        """At most `count` rows, from the one with the index `first`."""
+        last = min(first + count, len(self.rows))
+        if last - first == len(self.rows):
+            return self
+        rows = self.rows.slice(first, last - first)
+        offsets = None if self.offsets is None else self.offsets[first:last]
+        return ReadBatch(
+            self.bucket_id, self.offset_of(first), rows, self.offset_of(last), offsets, self.held_bytes
+        )
+
+
+def gather(batches: Iterable[ReadBatch], quota_bytes: int) -> Iterator[ReadBatch]:
+    """About `quota_bytes` of a source's batches as one, with the gaps between them and after them.
+
+    Two kinds of move stay batches of their own: one that comes before the first row, and one that leaves a keyed
+    table's initial state, as the numbers between its two ends are not a gap.
+    """
+    taken, size_bytes = list[ReadBatch](), 0
+    for batch in batches:
+        if len(batch.rows) or (taken and not batch.is_initial_state):
+            taken.append(batch)
+            size_bytes += batch.rows.get_total_buffer_size()
+            if size_bytes >= quota_bytes:
+                break
+        else:
+            if taken:
+                yield _joined(taken, size_bytes)
+            taken = []
+            yield batch
+    if taken:
+        yield _joined(taken, size_bytes)
+
+
+def _joined(batches: Sequence[ReadBatch], held_bytes: int) -> ReadBatch:
+    first, with_rows = batches[0], [batch for batch in batches if len(batch.rows)]
+    rows, last = concatenated([batch.rows for batch in with_rows]), with_rows[-1]
+    is_consecutive = last.offset_of(len(last.rows) - 1) - first.start == len(rows) - 1
+    offsets = None if is_consecutive else np.concatenate([_offset_array(batch) for batch in with_rows])
+    return ReadBatch(first.bucket_id, first.start, rows, batches[-1].next_offset, offsets, held_bytes)
+
+
+def _offset_array(batch: ReadBatch) -> NDArray[np.int64]:
+    if batch.offsets is not None:
+        return batch.offsets
+    return np.arange(batch.start, batch.start + len(batch.rows), dtype=np.int64)

@@ -1,0 +1,88 @@
+"""Waiting for a table's next commit.
+
+On a disk, file events end the wait. They can be lost, and network file systems and object stores never send
+any, so there is always a poll behind them.
+"""
+
+import threading
+from collections.abc import Callable
+
+from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.tail import Tail
+from queue_tables.forks import Lock
+
+LOCAL_POLL_SECONDS = 0.25
+REMOTE_POLL_SECONDS = (0.025, 1.0)
+
+_STAGED_WAIT_SECONDS = 0.003
+_STAGED_POLL_SECONDS = 0.0001
+
+_awaiting_staged = Lock()  # one thread at a time, as many would only take the GIL from each other
+
+
+class HeadWatcher:
+    """One reader's wait for commits. One thread waits, and any thread may wake it.
+
+    An object store charges for each poll. There the pause is a tenth of the time since the last commit, within
+    the bounds `remote_poll_seconds`.
+    """
+
+    def __init__(self, store: TableStore, remote_poll_seconds: tuple[float, float]) -> None:
+        self._store, self._remote_poll_seconds = store, remote_poll_seconds
+        self._woken = threading.Event()
+        self._unwatch: Callable[[], None] | None = None
+        self._tail: Tail | None = None
+        self._staged_path: str | None = None
+        self._commit_number, self._changed_at = 0, store.runtime.monotonic()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def watch(self, tail: Tail | None) -> None:
+        if self._unwatch is None:
+            self._tail, on_staged = tail, self._on_staged if tail else None
+            self._unwatch = self._store.storage.watch(SNAPSHOT_FOLDER, self.wake, on_staged)
+            self.wake()  # a commit may have come just before the watch
+
+    def stop_watching(self) -> None:
+        unwatch, self._unwatch = self._unwatch, None
+        if unwatch is not None:
+            unwatch()
+
+    def wait(self, after: int, timeout: float) -> Head:
+        store = self._store
+        if timeout > 0 and store.known_commit_number <= after:
+            self._woken.wait(min(timeout, self._pause_seconds()))
+        self._woken.clear()
+        self._await_staged_commit()
+        return store.head_at(store.snapshots.poll(self._tail.read_ahead if self._tail else None))
+
+    def _pause_seconds(self) -> float:
+        if not self._store.storage.remote:
+            return LOCAL_POLL_SECONDS
+        now = self._store.runtime.monotonic()
+        if self._commit_number != self._store.known_commit_number:
+            self._commit_number, self._changed_at = self._store.known_commit_number, now
+        shortest, longest = self._remote_poll_seconds
+        return min(max((now - self._changed_at) / 10, shortest), longest)
+
+    def _on_staged(self, path: str) -> None:
+        self._staged_path = path
+        self.wake()
+
+    def _await_staged_commit(self) -> None:
+        """Read a commit's files while its writer syncs them, then poll for it, which is quicker than its event."""
+        store, tail, path, self._staged_path = self._store, self._tail, self._staged_path, None
+        if not (path and tail and tail.can_read_ahead and _awaiting_staged.acquire(blocking=False)):
+            return
+        try:
+            if coming := store.snapshots.staged(path):
+                tail.read_ahead([coming])
+                runtime, final_path = store.runtime, snapshot_path(coming.id)
+                ends = runtime.monotonic() + _STAGED_WAIT_SECONDS
+                while store.storage.read(final_path) is None and runtime.monotonic() < ends:
+                    runtime.sleep(_STAGED_POLL_SECONDS)
+        finally:
+            _awaiting_staged.release()

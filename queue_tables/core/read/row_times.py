@@ -1,0 +1,121 @@
+"""When rows were committed, and which rows go with a time.
+
+Data files know when their rows were committed, so for an append table the answers outlive its snapshots. For a
+primary-key table they reach only as far back as its snapshots do.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from queue_tables.core.datafiles.commit_times import TimeMark
+from queue_tables.core.datafiles.file_reader import FileReader, Span
+from queue_tables.core.metadata.clock import timeline_of
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.scan import Scan
+from queue_tables.core.read.search import (
+    Offsets,
+    earliest_offsets,
+    first_snapshot_since,
+    first_unconsumed,
+    offsets_at_time,
+    surviving_expiry,
+)
+from queue_tables.errors import NotFoundError
+from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.rows.buffers import numbers_of
+from queue_tables.times import to_datetime
+
+
+def commit_times_ms(store: TableStore, bucket_id: BucketId, row_offsets: Sequence[int]) -> list[int]:
+    """A time for each of some ascending offsets."""
+    start, end = row_offsets[0], row_offsets[-1] + 1
+    find = _marks_in_snapshots if store.definition.is_keyed else _marks_in_files
+    marks = surviving_expiry(store, lambda: list(find(store, bucket_id, start, end)))
+    offsets, times = zip(*marks or [TimeMark(start, store.runtime.now_ms())], strict=True)
+    positions = np.maximum(np.searchsorted(offsets, row_offsets, "right") - 1, 0)
+    found: list[int] = np.array(times)[positions].tolist()
+    return found
+
+
+def first_committed_since(store: TableStore, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
+    try:
+        offsets = offsets_at_time(store, time_ms)
+    except NotFoundError:  # the changes of that time have expired
+        offsets = earliest_offsets(store)
+    offset = offsets.get(bucket_id, 0)
+    if offset >= store.head().range_of(bucket_id).end:
+        return None
+    return TimeMark(offset, commit_times_ms(store, bucket_id, [offset])[0])
+
+
+def first_stamped_since(store: TableStore, bucket_id: BucketId, time_ms: int, column: str) -> TimeMark | None:
+    definition = store.definition
+    scan = Scan(store, definition, (), pc.field(column) >= to_datetime(time_ms))
+    reader = FileReader(store, definition, [column])
+    for file in filter(scan.may_match, store.latest_files().by_bucket.get(bucket_id, ())):
+        offset = file.start
+        for rows in reader.read_span(Span.of([file])):
+            times_ms = numbers_of(rows[column].combine_chunks()) // 1000
+            if len(late := np.flatnonzero(times_ms >= time_ms)):
+                return TimeMark(offset + int(late[0]), int(times_ms[late[0]]))
+            offset += len(rows)
+    return None
+
+
+def ends_before(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
+    search = _ends_by_snapshots if store.definition.is_keyed else _ends_by_files
+    return surviving_expiry(store, lambda: search(store, times_ms))
+
+
+def _marks_in_files(store: TableStore, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
+    reader, live = FileReader(store, store.definition, ()), store.files_from(store.snapshots.head)
+    timeline = timeline_of(store, live.snapshot)
+    for file in live.holding(bucket_id, start, end):
+        for offset, time_ms in reader.commit_times(file):
+            yield TimeMark(offset, timeline.stored_ms(time_ms))
+
+
+def _marks_in_snapshots(store: TableStore, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
+    head, low = store.snapshots.head, 1
+    ends, timeline = store.state(head).ends(), timeline_of(store, head)
+    while start < end:
+        snapshot = store.snapshots.get(first_unconsumed(store, {**ends, bucket_id: start}, low, head))
+        if snapshot is None:
+            return
+        yield TimeMark(start, timeline.snapshot_ms(snapshot))
+        start, low = store.state(snapshot).range_of(bucket_id).end, snapshot.id + 1
+
+
+def _ends_by_snapshots(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
+    head = store.snapshots.refresh()
+    low = max(1, store.snapshots.earliest_id())
+    timeline = timeline_of(store, head)
+    time_of = timeline.snapshot_ms
+    ends: list[Offsets | None] = []
+    for time_ms in times_ms:
+        following = store.snapshots.get(low)
+        if following is not None and time_of(following) < time_ms:
+            low = first_snapshot_since(store, timeline, time_ms, low, head.id)
+        before = store.snapshots.get(low - 1)
+        is_known = before is not None and time_of(before) < time_ms
+        ends.append(store.state(before).ends() if before and is_known else {} if low == 1 else None)
+    return ends
+
+
+def _ends_by_files(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
+    live, reader = store.latest_files(), FileReader(store, store.definition, ())
+    state, time_of = store.state(live.snapshot), timeline_of(store, live.snapshot).stored_ms
+    recent: list[DataFile] = [file for file in live if time_of(file.creation_ms or 0) >= times_ms[0]]
+    marks: dict[BucketId, list[tuple[int, int]]] = {bucket_id: [] for bucket_id in state.offsets}
+    found = store.runtime.map(reader.commit_times, recent, 16 if store.storage.remote else 1)
+    for file, file_marks in zip(recent, found, strict=True):
+        marks[file.bucket_id] += [(time_of(mark.time_ms), mark.offset) for mark in file_marks]
+
+    def end_before(bucket_id: BucketId, time_ms: int) -> int:
+        index = bisect_left(marks[bucket_id], (time_ms, 0))
+        return marks[bucket_id][index][1] if index < len(marks[bucket_id]) else state.range_of(bucket_id).end
+
+    return [{bucket_id: end_before(bucket_id, time_ms) for bucket_id in marks} for time_ms in times_ms]

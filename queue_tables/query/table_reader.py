@@ -1,0 +1,162 @@
+"""The way in which our other packages read a table."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from queue_tables.arguments import checked_integer
+from queue_tables.core.datafiles.commit_times import TimeMark
+from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read import anchors, row_times, search
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
+from queue_tables.core.read.batches import ReadBatch, gather
+from queue_tables.core.read.head_watcher import REMOTE_POLL_SECONDS, HeadWatcher
+from queue_tables.core.read.row_source import RowSource
+from queue_tables.core.read.search import Offsets, Start
+from queue_tables.core.read.tail import Tail
+from queue_tables.format.manifest import BucketId
+
+_BATCH_BYTES = 2 * 2**20
+_FILES_PER_BATCH = 64
+
+
+class TableReader:
+    """A reader of one table: its head, its rows by offset, and the offsets that go with a start or a time.
+
+    Making one costs no I/O. Its methods block, and its properties do not.
+    """
+
+    def __init__(
+        self, store: TableStore, *, remote_poll_seconds: tuple[float, float] = REMOTE_POLL_SECONDS
+    ) -> None:
+        self.store = store
+        self._watcher = HeadWatcher(store, remote_poll_seconds)
+        self._source: tuple[Definition, RowSource] | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the table is on an object store, where each request takes time and costs money."""
+        return self.store.storage.remote
+
+    @property
+    def table_identity(self) -> str:
+        """Tells this table from an earlier or later one of the same name."""
+        return self.store.schemas.identity
+
+    @property
+    def known_commit_number(self) -> int:
+        return self.store.known_commit_number
+
+    def head(self) -> Head:
+        """The latest head. It holds every commit that was acknowledged before this call."""
+        return self.store.head()
+
+    def known_head(self) -> Head:
+        """The last head that this process has seen, which usually takes no request."""
+        return self.store.head_at(self.store.snapshots.head)
+
+    def wait_for_head(self, after: int, timeout: float = math.inf) -> Head:
+        """Wait until there may be a commit past the number `after`, then look for the head once.
+
+        The wait also ends at `wake` and whenever a poll is due, so the head need not be new. Call it in a loop.
+        """
+        return self._watcher.wait(after, timeout)
+
+    def watch(self, tail: Tail | None = None) -> None:
+        """Let file events end waits, until `stop_watching`. A `tail` reads commits' files ahead during waits."""
+        self._watcher.watch(tail)
+
+    def stop_watching(self) -> None:
+        self._watcher.stop_watching()
+
+    def wake(self) -> None:
+        """End the present wait, or the next one. Any thread may call it, and it does not block."""
+        self._watcher.wake()
+
+    def require_offsets(self, head: Head) -> None:
+        """Raise UnsupportedFeatureError if the table cannot be used as a queue. It does not block."""
+        self.store.require_offsets(head.state)
+
+    def bucket_count(self) -> int:
+        return self.store.bucket_count()
+
+    def read(
+        self,
+        head: Head,
+        bucket_id: BucketId,
+        start: int,
+        end: int | None = None,
+        *,
+        definition: Definition | None = None,
+    ) -> ReadBatch:
+        """A few MiB of rows, from `start` towards `end` or the bucket's end, which must lie beyond it.
+
+        They have all the columns of `definition`, or else of the present one. Raises OffsetGoneError if `start`
+        has been removed, or is inside a rollback's gap.
+        """
+        definition, source = definition or self.store.definition, self._source
+        if source is None or source[0] is not definition:
+            rows = self.store.frozen(definition).kind.row_source(definition.visible.names)
+            source = self._source = definition, rows
+        end = head.range_of(bucket_id).end if end is None else end
+        return next(
+            gather(source[1].read(head.snapshot, bucket_id, start, end, _FILES_PER_BATCH), _BATCH_BYTES)
+        )
+
+    def follow(self, names: Sequence[str] | None, prefetch_bytes: int) -> Tail:
+        """A tail of these columns, or of all, which has no buckets yet. It does not block."""
+        return Tail(self.store, names, prefetch_bytes)
+
+    def offsets_at(self, start: Start) -> dict[BucketId, int]:
+        """Where a reader with this `start` begins."""
+        return search.offsets_at(self.store, start)
+
+    def earliest_offsets(self) -> dict[BucketId, int]:
+        return search.earliest_offsets(self.store)
+
+    def check_offset(self, bucket_id: BucketId, offset: int) -> None:
+        """Raise unless a reader can go to this offset: OffsetGoneError if it has been removed."""
+        earliest = self.earliest_offsets().get(bucket_id, 0)
+        if checked_integer("offset", offset, 0, self.head().range_of(bucket_id).end) < earliest:
+            raise self.store.offset_gone(bucket_id, offset, earliest)
+
+    def rows_behind(self, offsets: Offsets, buckets: Collection[int]) -> int:
+        """How many rows these buckets have after `offsets`."""
+        ends = ((key, end) for key, end in self.head().ends().items() if key.bucket in buckets)
+        return sum(search.rows_behind(self.store, key, offsets.get(key, 0), end) for key, end in ends)
+
+    def commit_times_ms(self, batch: ReadBatch) -> list[int]:
+        """When each of a batch's rows was committed. A keyed table's initial state has no such times."""
+        return row_times.commit_times_ms(self.store, batch.bucket_id, batch.row_offsets())
+
+    def first_committed_since(self, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
+        """A bucket's first row that was committed at this time or later."""
+        return row_times.first_committed_since(self.store, bucket_id, time_ms)
+
+    def first_stamped_since(self, bucket_id: BucketId, time_ms: int, column: str) -> TimeMark | None:
+        """An append table's first row in a bucket with this time or a later one in a column of microseconds."""
+        return row_times.first_stamped_since(self.store, bucket_id, time_ms, column)
+
+    def ends_before(self, times_ms: Sequence[int]) -> list[Offsets | None]:
+        """The end offsets just before each of some ascending times, or None where they are no longer known."""
+        return row_times.ends_before(self.store, times_ms)
+
+    def could_have_given(self, offset: int, anchor: Anchor) -> bool:
+        """False for a place in an initial state that this table never had. It does not block."""
+        if (initial := InitialPosition.of(offset)) is None:
+            return True
+        latest_id = max(self.store.snapshots.head.id, anchor.snapshot_id)
+        return self.store.definition.is_keyed and 1 <= initial.snapshot_id <= latest_id
+
+    def anchor_for(self, offsets: Offsets, previous: Anchor = NO_ANCHOR) -> Anchor:
+        """What to store with these offsets, so as to notice if the table is later restored from an older copy."""
+        return anchors.anchor_for(self.store, offsets, previous)
+
+    def is_in_history(self, anchor: Anchor) -> bool:
+        return anchors.is_in_history(self.store, anchor)
+
+    def check_anchor(self, anchor: Anchor, what: str, remedy: str) -> None:
+        """Raise HistoryMismatchError unless the table's history has the anchor. `what` names the position."""
+        anchors.check_anchor(self.store, anchor, what, remedy)
