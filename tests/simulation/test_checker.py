@@ -140,7 +140,7 @@ def test_without_the_stored_position_a_transform_repeats_a_result(monkeypatch):
     assert_some_seed_breaks("A transform yields each result once", EVERYWHERE)
 
 
-def test_without_the_hold_before_a_tag_expiry_takes_its_files(monkeypatch):
+def test_without_the_lease_before_a_tag_expiry_takes_its_files(monkeypatch):
     monkeypatch.setattr(tags, "SnapshotLease", lambda *_, **__: mock.Mock(has_lapsed=lambda: False))
 
     assert_some_seed_breaks("A tag has its files", EVERYWHERE, roles=[PRODUCER, TAGGER, TAGGER, EXPIRER])
