@@ -13,7 +13,7 @@ from queue_tables.schema.alterations import add_columns
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 
 
-class Target:
+class LoadTarget:
     def __init__(self, catalog: Catalog, name: str, create: Create | None) -> None:
         self._catalog, self._name = catalog, name
         self._create = create or (lambda name, schema, _: catalog.create_table(name, schema))
@@ -36,7 +36,7 @@ class Target:
         """None while the table is missing."""
         return None if self._table is None else self._table.schema
 
-    def fit(self, schema: pa.Schema) -> list[pa.Field]:
+    def ensure_columns(self, schema: pa.Schema) -> list[pa.Field]:
         """Create the table with these columns, or else add those that it lacks and return them."""
         if self._table is None:
             try:

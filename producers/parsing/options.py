@@ -55,7 +55,7 @@ class ReadOptions:
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         if self.delimiter in ("\\t", "tab"):
             object.__setattr__(self, "delimiter", "\t")
-        object.__setattr__(self, "null", _checked_markers(self.null))
+        object.__setattr__(self, "null", _checked_null_words(self.null))
         if self.delimiter is not None:
             _check_delimiter(self.delimiter)
         if self.encoding is not None:
@@ -72,7 +72,7 @@ def check_read_arguments(read_options: object, schema: object) -> None:
     check_type("schema", schema, pa.Schema, "a pyarrow.Schema")
 
 
-def _checked_markers(given: str | Iterable[str]) -> tuple[str, ...]:
+def _checked_null_words(given: str | Iterable[str]) -> tuple[str, ...]:
     markers = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
     for marker in markers:
         if not isinstance(marker, str) or _HALF_A_CHARACTER.search(marker):

@@ -6,9 +6,7 @@ from aiohttp import web
 
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._responses import json_response
-from queue_gateway.http._routing import Call, Routes
-from queue_gateway.http._shapes import (
+from queue_gateway.http._json_schemas import (
     BOOLEAN,
     INTEGER,
     TEXT,
@@ -20,6 +18,8 @@ from queue_gateway.http._shapes import (
     map_of,
     or_null,
 )
+from queue_gateway.http._responses import json_response
+from queue_gateway.http._routing import Call, Routes
 from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, Table
 from queue_tables.description import description
 

@@ -8,9 +8,7 @@ from typing import Any
 
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
-from queue_gateway.http._routing import Call, Routes
-from queue_gateway.http._shapes import (
+from queue_gateway.http._json_schemas import (
     BOOLEAN,
     INTEGER,
     OFFSET,
@@ -21,6 +19,8 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
+from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
+from queue_gateway.http._routing import Call, Routes
 from queue_tables import FencedError, InvalidArgumentError, NotFoundError
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.read.anchors import check_anchor

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from queue_gateway._tokens import Permission
+from queue_gateway.http._json_schemas import INTEGER, TEXT, JsonSchema, about, answer, or_null
 from queue_gateway.http._responses import JSON
 from queue_gateway.http._routing import Route
-from queue_gateway.http._shapes import INTEGER, TEXT, Shape, about, answer, or_null
 from queue_tables import __version__
 
 _IN_PATHS = {
@@ -94,7 +94,7 @@ def _operation(route: Route) -> dict[str, Any]:
     return operation
 
 
-def _parameter(name: str, place: str, shape: Shape) -> dict[str, Any]:
+def _parameter(name: str, place: str, shape: JsonSchema) -> dict[str, Any]:
     schema = {key: value for key, value in shape.items() if key != "description"}
     return {
         "name": name,

@@ -7,9 +7,9 @@ from aiohttp import web
 
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
+from queue_gateway.http._json_schemas import INTEGER, TEXT, about, answer
 from queue_gateway.http._metrics import Sample, samples_of
 from queue_gateway.http._routing import Call, Routes
-from queue_gateway.http._shapes import INTEGER, TEXT, about, answer
 from queue_tables import __version__
 
 routes = Routes()

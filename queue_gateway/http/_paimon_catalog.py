@@ -15,9 +15,9 @@ from aiohttp import web
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._errors import RefusedError, described
+from queue_gateway.http._json_schemas import ANY_OBJECT
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Call, Handler, Routes
-from queue_gateway.http._shapes import ANY_OBJECT
 from queue_tables import InvalidArgumentError, NotFoundError, Table
 from queue_tables.engine import store_of
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from queue_gateway.http._shapes import TEXT, about
+from queue_gateway.http._json_schemas import TEXT, about
 from queue_tables import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.engine import (
     Anchor,

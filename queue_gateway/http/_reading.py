@@ -16,12 +16,7 @@ from queue_gateway._tokens import Permission
 from queue_gateway.http._consumers import bucket_named, position_of
 from queue_gateway.http._errors import described
 from queue_gateway.http._json_bodies import parse_records, to_columns
-from queue_gateway.http._limits import MAX_WAIT_SECONDS
-from queue_gateway.http._pages import Page, read_page
-from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
-from queue_gateway.http._responses import JSON, json_bytes
-from queue_gateway.http._routing import Call, Routes
-from queue_gateway.http._shapes import (
+from queue_gateway.http._json_schemas import (
     ANY_OBJECT,
     BOOLEAN,
     INTEGER,
@@ -34,6 +29,11 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
+from queue_gateway.http._limits import MAX_WAIT_SECONDS
+from queue_gateway.http._pages import Page, read_page
+from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
+from queue_gateway.http._responses import JSON, json_bytes
+from queue_gateway.http._routing import Call, Routes
 from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError, Table
 from queue_tables.engine import KINDS, Head, TableReader, plain_rows
 

@@ -12,9 +12,9 @@ from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._context import Context
 from queue_gateway.http._errors import RefusedError
+from queue_gateway.http._json_schemas import JsonSchema, check
 from queue_gateway.http._limits import MAX_ARGUMENT_BYTES
 from queue_gateway.http._responses import JSON, json_response
-from queue_gateway.http._shapes import Shape, check
 from queue_tables import InvalidArgumentError, Table
 
 _NUMBER_PATTERNS = {"integer": r"-?[0-9]{1,19}", "number": r"-?[0-9]{1,19}(\.[0-9]+)?([eE][-+]?[0-9]+)?"}
@@ -46,11 +46,13 @@ class Route:
     path: str
     handler: Handler
     needs: Permission
-    gives: Shape
-    query: Mapping[str, Shape] = field(default_factory=dict)
-    headers: Mapping[str, Shape] = field(default_factory=dict)
-    takes: Shape | None = None
-    raw_bodies: Mapping[str, Shape] = field(default_factory=dict)  # by media type; the handler reads these
+    gives: JsonSchema
+    query: Mapping[str, JsonSchema] = field(default_factory=dict)
+    headers: Mapping[str, JsonSchema] = field(default_factory=dict)
+    takes: JsonSchema | None = None
+    raw_bodies: Mapping[str, JsonSchema] = field(
+        default_factory=dict
+    )  # by media type; the handler reads these
     media_type: str = JSON
     statuses: tuple[int, ...] = (200,)
     is_ours: bool = True  # False for another project's protocol, whose clients may send more than we know
@@ -93,7 +95,7 @@ class Routes(list[Route]):
         return register
 
 
-def _parsed(texts: list[str], shape: Shape, name: str) -> Any:
+def _parsed(texts: list[str], shape: JsonSchema, name: str) -> Any:
     if shape["type"] == "array":
         return [_parsed([text], shape["items"], name) for text in texts]
     if len(texts) > 1:
@@ -107,7 +109,7 @@ def _parsed(texts: list[str], shape: Shape, name: str) -> Any:
     return value
 
 
-async def _from_body(request: web.Request, context: Context, shape: Shape) -> dict[str, Any]:
+async def _from_body(request: web.Request, context: Context, shape: JsonSchema) -> dict[str, Any]:
     if request.content_type != JSON:
         raise RefusedError(415, "MediaTypeError", f"Send the body with `Content-Type: {JSON}`.")
     async with held_body(request, context, min(MAX_ARGUMENT_BYTES, context.limits.body_bytes)) as body:

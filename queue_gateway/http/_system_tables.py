@@ -8,22 +8,22 @@ import pyarrow as pa
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
 from queue_gateway.http._history import history
-from queue_gateway.http._positions import PARTITION
-from queue_gateway.http._routing import Call, Routes
-from queue_gateway.http._shapes import (
+from queue_gateway.http._json_schemas import (
     ANY_OBJECT,
     INTEGER,
     NUMBER,
     OFFSET,
     TEXT,
     TIME,
-    Shape,
+    JsonSchema,
     about,
     answer,
     array_of,
     map_of,
     or_null,
 )
+from queue_gateway.http._positions import PARTITION
+from queue_gateway.http._routing import Call, Routes
 from queue_tables import Table
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.engine import TableStore, plain_rows, store_of, to_datetime
@@ -70,7 +70,7 @@ _PARTITION = answer(
 )
 
 
-def _add_listing(read: Callable[[Table], pa.Table], row: Shape) -> None:
+def _add_listing(read: Callable[[Table], pa.Table], row: JsonSchema) -> None:
     """A route with the name and the summary of a method of `Table`."""
     name = read.__name__
 

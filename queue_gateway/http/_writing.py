@@ -16,10 +16,7 @@ from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._decoder import arrow_rows, json_rows
 from queue_gateway.http._errors import RefusedError
-from queue_gateway.http._positions import PARTITION
-from queue_gateway.http._responses import JSON
-from queue_gateway.http._routing import Call, Routes
-from queue_gateway.http._shapes import (
+from queue_gateway.http._json_schemas import (
     ANY_OBJECT,
     BOOLEAN,
     INTEGER,
@@ -30,6 +27,9 @@ from queue_gateway.http._shapes import (
     array_of,
     or_null,
 )
+from queue_gateway.http._positions import PARTITION
+from queue_gateway.http._responses import JSON
+from queue_gateway.http._routing import Call, Routes
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from queue_tables.engine import Definition, store_of
 

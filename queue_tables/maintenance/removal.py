@@ -26,7 +26,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.rewriting import replace_records
 from queue_tables.maintenance.append_merger import AppendMerger
-from queue_tables.maintenance.load_receipts import note_removal, restore_receipts
+from queue_tables.maintenance.load_markers import note_removal, restore_load_markers
 
 Scope = Callable[[BucketId], bool]
 
@@ -96,7 +96,7 @@ def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: 
                     replace_records(store, draft, rewrites, now, target)
                 else:
                     _restore_rows(store, draft, rewrites, target, force=force)
-            restore_receipts(draft, store.state(target.snapshot))
+            restore_load_markers(draft, store.state(target.snapshot))
             lease.renew()
 
         with Rewrites(store, deadline) as rewrites:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files._csv.rows import Cells, Header
+from producers.files._csv.rows import Cells, CsvHeader
 from producers.parsing.errors import Lines, Notify, ParseError, bad_value, shown
 from producers.parsing.json_columns import JsonColumns, announcing, check_required
 from producers.parsing.json_rows import Values, parse_cell
@@ -23,7 +23,7 @@ NO_VALUE = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "Null", "None", 
 _TOTAL = re.compile(r"(?i)totals?|grand total|sum|\(\d+ rows?(?: affected)?\)")
 
 
-def column_names(header: Header) -> list[str]:
+def column_names(header: CsvHeader) -> list[str]:
     return [name or f"column_{number}" for number, name in enumerate(header.names, start=1)]
 
 
@@ -49,7 +49,12 @@ def _is_among(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
 
 class CsvColumns:
     def __init__(
-        self, header: Header, schema: pa.Schema, parser: ScalarParser, notify: Notify, in_path: frozenset[str]
+        self,
+        header: CsvHeader,
+        schema: pa.Schema,
+        parser: ScalarParser,
+        notify: Notify,
+        in_path: frozenset[str],
     ) -> None:
         """`in_path` are the columns that the file's folders give."""
         self._header, self._schema, self._parser, self._notify = header, schema, parser, notify

@@ -17,7 +17,7 @@ _NOT_WITH_A_BACKSLASH = (
 )
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     """A row's cells, the line on which it starts, and the position in the text after its end."""
 
     line: int
@@ -33,7 +33,7 @@ def split_rows(
     reject: Reject | None = None,
     *,
     quoting: bool = True,
-) -> Iterator[Row]:
+) -> Iterator[CsvRow]:
     """Yield the complete rows at the start of `text`: those with a line end, and no quote left open."""
     mark = re.escape(delimiter)
     space = "" if delimiter == " " else " *+"
@@ -47,13 +47,13 @@ def split_rows(
                 if reject is None:
                     raise
                 reject(line, error, whole[1])
-                row = Row(line, whole.end(), [])
+                row = CsvRow(line, whole.end(), [])
             if row is None:
                 return
             line += count_lines(text[start : row.end])
         else:
             cells = whole[1].split(delimiter)
-            row = Row(line, whole.end(), [cell.strip(" ") for cell in cells] if padded else cells)
+            row = CsvRow(line, whole.end(), [cell.strip(" ") for cell in cells] if padded else cells)
             line += 1
         if row.end - start > MAX_RECORD_CHARS:
             raise record_too_long(row.line)
@@ -63,7 +63,7 @@ def split_rows(
 
 def _quoted_row(
     text: str, position: int, line: int, cell: re.Pattern[str], delimiter: str, padded: bool
-) -> Row | None:
+) -> CsvRow | None:
     cells = []
     while match := cell.match(text, position):
         quoted, closed, bare = match.groups()
@@ -75,7 +75,7 @@ def _quoted_row(
         else:
             cells.append(bare.strip(" ") if padded else bare)
         if text[position] in "\r\n":
-            return Row(line, position + 1 + text.startswith("\r\n", position), cells)
+            return CsvRow(line, position + 1 + text.startswith("\r\n", position), cells)
         if text[position] != delimiter:
             is_escaped = text.endswith('\\"', 0, position)
             raise bad_record(

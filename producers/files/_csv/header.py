@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from producers.files._csv.columns import NO_VALUE
-from producers.files._csv.grammar import LINE, Row, split_rows
+from producers.files._csv.grammar import LINE, CsvRow, split_rows
 from producers.files._csv.quotes import OFTEN_UNQUOTED
-from producers.files._csv.rows import Header, one_column_advice
+from producers.files._csv.rows import CsvHeader, one_column_advice
 from producers.parsing.errors import Notify, bad_record, record_too_long, shown
 from producers.parsing.names import Names
 from producers.parsing.options import MAX_COLUMNS, MAX_RECORD_CHARS, ReadOptions
@@ -37,7 +37,7 @@ _SAY_WHERE = "Pass --skip-rows with the number of lines above the header (0 if i
 
 def read_header(
     texts: Iterator[str], names: Names | None, options: ReadOptions, notify: Notify
-) -> tuple[Header, int, Iterator[str]] | None:
+) -> tuple[CsvHeader, int, Iterator[str]] | None:
     """The header, the number of the next line, and the text from there on. None for a blank input.
 
     `texts` starts below the lines that the options skip. With the table's `names`, this reads no
@@ -45,7 +45,7 @@ def read_header(
     """
     text, line = "", 1 + (options.skip_rows or 0)
     delimiters = options.delimiter or ("\t" if options.format == "tsv" else _DELIMITERS)
-    samples: dict[str, list[Row]] = {}
+    samples: dict[str, list[CsvRow]] = {}
     found = None
     for more in texts:
         text += more
@@ -84,7 +84,7 @@ def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
             yield text[start:]
 
 
-def _quoting(written: str, header: Row, delimiter: str, options: ReadOptions) -> bool | None:
+def _quoting(written: str, header: CsvRow, delimiter: str, options: ReadOptions) -> bool | None:
     """Whether quotes enclose cells, as far as the header tells. `written` is its text."""
     if options.quoting is not None:
         return options.quoting
@@ -92,7 +92,7 @@ def _quoting(written: str, header: Row, delimiter: str, options: ReadOptions) ->
     return True if is_quoted or delimiter not in OFTEN_UNQUOTED else None
 
 
-def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> list[Row]:
+def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> list[CsvRow]:
     """The first rows. Where quoting is in doubt, they are read in the way that gives more of one width."""
     rows = _first_rows(text, line, delimiter, quoting=options.quoting is not False)
     if options.quoting is None and delimiter in OFTEN_UNQUOTED and '"' in text and delimiter in text:
@@ -101,12 +101,12 @@ def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> list[
     return rows
 
 
-def _count_of_one_width(rows: list[Row]) -> int:
+def _count_of_one_width(rows: list[CsvRow]) -> int:
     return max(Counter(len(row.cells) for row in rows if len(row.cells) > 1).values(), default=0)
 
 
-def _first_rows(text: str, line: int, delimiter: str, *, quoting: bool) -> list[Row]:
-    rows: list[Row] = []
+def _first_rows(text: str, line: int, delimiter: str, *, quoting: bool) -> list[CsvRow]:
+    rows: list[CsvRow] = []
     # With the wrong delimiter quotes seem misplaced. With the right one the fault is met again later.
     with suppress(InvalidRecordError):
         for row in split_rows(text, line, delimiter, quoting=quoting):
@@ -122,12 +122,12 @@ def _no_complete_row(text: str, line: int) -> InvalidRecordError:
     return bad_record(line, f"is blank or has a misplaced quote: {shown(text)}. {_SAY_WHERE}")
 
 
-def _extent(row: Row) -> int:
+def _extent(row: CsvRow) -> int:
     """The number of cells up to the last that holds something."""
     return next((index for index in range(len(row.cells), 0, -1) if row.cells[index - 1].strip()), 0)
 
 
-def _by_names(samples: dict[str, list[Row]], names: Names) -> tuple[str, Row] | None:
+def _by_names(samples: dict[str, list[CsvRow]], names: Names) -> tuple[str, CsvRow] | None:
     """The first of the rows that name the most columns."""
     best, best_score = None, (0, 0)
     for delimiter, rows in samples.items():
@@ -138,7 +138,7 @@ def _by_names(samples: dict[str, list[Row]], names: Names) -> tuple[str, Row] | 
     return best
 
 
-def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str, Row]:
+def _by_shape(samples: dict[str, list[CsvRow]], options: ReadOptions) -> tuple[str, CsvRow]:
     delimiter = _most_regular(samples)
     filled = [row for row in samples[delimiter] if _extent(row)]
     if options.skip_rows is not None:
@@ -161,7 +161,7 @@ def _by_shape(samples: dict[str, list[Row]], options: ReadOptions) -> tuple[str,
     return delimiter, row
 
 
-def _not_a_header(row: Row, delimiter: str) -> InvalidArgumentError:
+def _not_a_header(row: CsvRow, delimiter: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"Line {row.line} does not look like a header that names each column: "
         f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
@@ -169,7 +169,12 @@ def _not_a_header(row: Row, delimiter: str) -> InvalidArgumentError:
 
 
 def _check_is_no_record(
-    header: Row, rows: list[Row], delimiter: str, names: Names | None, options: ReadOptions, notify: Notify
+    header: CsvRow,
+    rows: list[CsvRow],
+    delimiter: str,
+    names: Names | None,
+    options: ReadOptions,
+    notify: Notify,
 ) -> None:
     """A name above numbers or dates shows a header. Without one, the line may be the first record."""
     own = {cell.strip().casefold() for cell in header.cells}
@@ -204,7 +209,9 @@ def _is_code_like(name: str, cells: set[str]) -> bool:
     return bool(cells) and len(forms) == 1 and bool(_DIGITS.search(name))
 
 
-def _check_is_not_one_column(filled: list[Row], header: Row, delimiter: str, options: ReadOptions) -> None:
+def _check_is_not_one_column(
+    filled: list[CsvRow], header: CsvRow, delimiter: str, options: ReadOptions
+) -> None:
     """Lone cells right above a header are its title only if numbers or dates below it show that it is one."""
     above = [row for row in filled if row.line < header.line]
     if options.delimiter or delimiter == "\t" or any(len(row.cells) > 1 for row in above):
@@ -227,7 +234,7 @@ def _commonest(counts: list[int]) -> int:
     return max(tally, key=lambda count: (tally[count], count))
 
 
-def _most_regular(samples: dict[str, list[Row]]) -> str:
+def _most_regular(samples: dict[str, list[CsvRow]]) -> str:
     """The delimiter that splits the most rows into the same number of cells."""
     scores = {}
     for delimiter, rows in samples.items():
@@ -245,7 +252,7 @@ def _most_regular(samples: dict[str, list[Row]]) -> str:
     return best[0]
 
 
-def _below_title(rows: list[Row], width: int) -> Row | None:
+def _below_title(rows: list[CsvRow], width: int) -> CsvRow | None:
     """Above the first full row, pass over whatever a blank row sets apart, and over lone cells."""
     header = None
     for row in rows:
@@ -259,7 +266,9 @@ def _below_title(rows: list[Row], width: int) -> Row | None:
     return None
 
 
-def _below_wide_title(filled: list[Row], rows: list[Row], delimiter: str, options: ReadOptions) -> Row:
+def _below_wide_title(
+    filled: list[CsvRow], rows: list[CsvRow], delimiter: str, options: ReadOptions
+) -> CsvRow:
     """The first of `filled`, unless a later one has the better claim. A title may be as wide as the table."""
     first, above_blank = (
         filled[0],
@@ -287,7 +296,7 @@ def _below_wide_title(filled: list[Row], rows: list[Row], delimiter: str, option
     return first
 
 
-def _is_all_names(row: Row, options: ReadOptions) -> bool:
+def _is_all_names(row: CsvRow, options: ReadOptions) -> bool:
     cells = [cell.strip() for cell in row.cells[: _extent(row)]]
     return len(set(cells)) == len(cells) and all(
         cell.lstrip("_")[:1].isalpha() and cell.casefold() not in _VALUE_WORDS and cell not in options.null
@@ -295,19 +304,19 @@ def _is_all_names(row: Row, options: ReadOptions) -> bool:
     )
 
 
-def _typed_columns(rows: list[Row], width: int, options: ReadOptions) -> int:
+def _typed_columns(rows: list[CsvRow], width: int, options: ReadOptions) -> int:
     """How many hold only numbers or dates."""
     columns = _filled_columns(rows, width, options)
     return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
 
 
-def _filled_columns(rows: list[Row], width: int, options: ReadOptions) -> Iterator[set[str]]:
+def _filled_columns(rows: list[CsvRow], width: int, options: ReadOptions) -> Iterator[set[str]]:
     blank = {"", *NO_VALUE, *options.null}
     return ({row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in range(width))
 
 
-def _header(row: Row, delimiter: str, quoting: bool | None) -> Header:
+def _header(row: CsvRow, delimiter: str, quoting: bool | None) -> CsvHeader:
     if len(row.cells) > MAX_COLUMNS:
         raise bad_record(row.line, f"has more than the limit of {MAX_COLUMNS:,} columns. Split the file.")
     padded = len(row.cells) > 1 and any(cell.startswith(" ") for cell in row.cells[1:])
-    return Header(row.line, [cell.strip() for cell in row.cells], delimiter, padded, quoting)
+    return CsvHeader(row.line, [cell.strip() for cell in row.cells], delimiter, padded, quoting)

@@ -23,14 +23,14 @@ def shows_quoting(text: str, delimiter: str, width: int, notify: Notify, *, is_a
     end = rows[-1].end if rows else 0
     if not _has_leading_quote(text[:end], delimiter):  # so the first quote is still open
         lines = _plain_rows(text[end:], delimiter)
-        if _misfits(lines, width):
+        if _ragged_rows(lines, width):
             return True
         return False if is_all or (width > 1 and len(lines) >= _ROWS_AFTER_AN_OPEN_QUOTE) else None
     lines = _plain_rows(text[:end], delimiter)
     if '\\"' in text or any(_has_doubled_quote(cell) for cells in lines for cell in cells):
         return True
-    quoted_faults = len(broken) + _misfits([row.cells for row in rows], width)
-    if quoted_faults != (plain_faults := _misfits(lines, width)):
+    quoted_faults = len(broken) + _ragged_rows([row.cells for row in rows], width)
+    if quoted_faults != (plain_faults := _ragged_rows(lines, width)):
         return quoted_faults < plain_faults
     joins_rows = width > 1 and len(lines) > len(rows)
     is_quoted = not joins_rows and (delimiter != "\t" or _is_quoted_by_rule(lines))
@@ -47,7 +47,7 @@ def _plain_rows(text: str, delimiter: str) -> list[list[str]]:
     return [line.split(delimiter) for line in LINE.findall(text)]
 
 
-def _misfits(rows: list[list[str]], width: int) -> int:
+def _ragged_rows(rows: list[list[str]], width: int) -> int:
     return sum(len(cells) != width and any(map(str.strip, cells)) for cells in rows)
 
 

@@ -7,19 +7,19 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.files._csv.rows import Cells, Header
+from producers.files._csv.rows import Cells, CsvHeader
 from producers.parsing.errors import Lines, Notify, bad_record
 from producers.parsing.options import ReadOptions
 
-_MARK = "\ufeff"  # the byte-order mark of the file that follows
+_BYTE_ORDER_MARK = "\ufeff"  # the byte-order mark of the file that follows
 
 
 def without_repeated_headers(
-    blocks: Iterator[Cells], header: Header, options: ReadOptions, notify: Notify
+    blocks: Iterator[Cells], header: CsvHeader, options: ReadOptions, notify: Notify
 ) -> Iterator[Cells]:
     named = {position: name.casefold() for position, name in enumerate(header.names) if name}
     cases = {case(name) for name in header.names if name for case in (str, str.lower, str.upper, str.title)}
-    forms = ("{}", _MARK + "{}", _MARK + '"{}"')
+    forms = ("{}", _BYTE_ORDER_MARK + "{}", _BYTE_ORDER_MARK + '"{}"')
     spellings = pa.array([form.format(name) for name in cases for form in forms], pa.string())
     starts = np.zeros(256, bool)
     starts[[text.encode()[0] for text in spellings.to_pylist()]] = True
@@ -31,11 +31,13 @@ def without_repeated_headers(
                 rows = rows[pc.indices_nonzero(is_name).to_numpy()]
         for row in rows:
             written = [cells.columns[position][row].as_py() for position in named]
-            found = [text.removeprefix(_MARK).strip('"').casefold() for text in written]
+            found = [text.removeprefix(_BYTE_ORDER_MARK).strip('"').casefold() for text in written]
             if sorted(found) != sorted(named.values()):
                 continue
             # In a single column the name may well be a value, and --skip-rows says where the header is.
-            if options.skip_rows is not None or (len(named) == 1 and not written[0].startswith(_MARK)):
+            if options.skip_rows is not None or (
+                len(named) == 1 and not written[0].startswith(_BYTE_ORDER_MARK)
+            ):
                 notify("A row that repeats the header is read as a record. If it is none, remove it.")
             elif found == list(named.values()):
                 repeats.append(row)
@@ -58,5 +60,5 @@ def _starting_with(texts: pa.Array, starts: npt.NDArray[np.bool_]) -> Lines:
     return np.flatnonzero(starts.take(np.frombuffer(data, np.uint8).take(firsts, mode="clip")))
 
 
-def _keeping(header: Header) -> str:
+def _keeping(header: CsvHeader) -> str:
     return f"--skip-rows {header.line - 1}"

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from producers.files._csv.grammar import Row, split_rows
+from producers.files._csv.grammar import CsvRow, split_rows
 from producers.files._csv.quotes import shows_quoting
 from producers.parsing.errors import Lines, Notify, Reject, bad_record, record_too_long, shown
 from producers.parsing.options import MAX_RECORD_CHARS
@@ -44,7 +44,7 @@ class Cells(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     line: int
     names: list[str]
     """Empty where a column has no name."""
@@ -56,7 +56,7 @@ class Header:
 
 
 def read_cells(
-    texts: Iterator[str], line: int, header: Header, notify: Notify, reject: Reject | None = None
+    texts: Iterator[str], line: int, header: CsvHeader, notify: Notify, reject: Reject | None = None
 ) -> Iterator[Cells]:
     """Yield the rows below the header, each block as soon as its text arrives. Blank rows are left out."""
     pending = ""
@@ -92,14 +92,14 @@ def read_cells(
         )
 
 
-def _with_quoting_of(block: str, header: Header, notify: Notify, *, is_all: bool) -> Header:
+def _with_quoting_of(block: str, header: CsvHeader, notify: Notify, *, is_all: bool) -> CsvHeader:
     quoting = shows_quoting(block, header.delimiter, len(header.names), notify, is_all=is_all)
     if quoting is False:
         notify("Quotes are kept as part of the values. If they enclose cells, pass --quoting.")
     return replace(header, quoting=quoting)
 
 
-def _parse_regular(block: str, data: bytes, line_count: int, header: Header) -> list[pa.Array] | None:
+def _parse_regular(block: str, data: bytes, line_count: int, header: CsvHeader) -> list[pa.Array] | None:
     if header.padded or not 0 < len(block) <= MAX_RECORD_CHARS or block.startswith("\ufeff"):
         return None
     is_quoted = header.quoting is not False
@@ -128,7 +128,7 @@ def _well_quoted(block: str, delimiter: str) -> bool:
     return bool(pc.match_substring_regex(block, rf"^(?:{cell}[{mark}\r\n])*$").as_py())
 
 
-def _parse_irregular(block: str, line: int, header: Header, reject: Reject | None) -> tuple[Cells, int]:
+def _parse_irregular(block: str, line: int, header: CsvHeader, reject: Reject | None) -> tuple[Cells, int]:
     rows, lines, end = [], [], 0
     width = len(header.names)
     for row in split_rows(
@@ -137,7 +137,7 @@ def _parse_irregular(block: str, line: int, header: Header, reject: Reject | Non
         start, end = end, row.end
         try:
             if len(row.cells) == width or any(map(str.strip, row.cells)):
-                rows.append(row.cells if len(row.cells) == width else _fit_width(row, header))
+                rows.append(row.cells if len(row.cells) == width else _to_width(row, header))
                 lines.append(row.line)
         except InvalidRecordError as error:
             if reject is None:
@@ -152,7 +152,7 @@ def one_column_advice(delimiter: str) -> str:
     return f"If the file has one column whose values hold {delimiter!r}, pass --delimiter {other!r}."
 
 
-def _fit_width(row: Row, header: Header) -> list[str]:
+def _to_width(row: CsvRow, header: CsvHeader) -> list[str]:
     """Allow for spare delimiters at the end of the row or of the header, and nothing else."""
     width, count = len(header.names), len(row.cells)
     if any(map(str.strip, row.cells[width:])) or any(header.names[count:]):

@@ -29,14 +29,14 @@ def checking_thousands(
     blocks: Iterator[Cells], fields: dict[int, pa.Field], options: ReadOptions
 ) -> Iterator[Cells]:
     """`fields` are by position. Between semicolons the parser itself weighs both readings."""
-    check = _Check(fields, options)
+    check = _ThousandsCheck(fields, options)
     for cells in blocks:
         if options.decimal_comma is None and cells.delimiter != ";":
             check.observe(cells)
         yield cells
 
 
-class _Check:
+class _ThousandsCheck:
     def __init__(self, fields: dict[int, pa.Field], options: ReadOptions) -> None:
         self._options = options
         # A column leaves once it has nothing more to tell, so that a clean file costs next to nothing.

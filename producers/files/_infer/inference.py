@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from producers.files._csv.columns import bare_cells, column_names, filled_cells
-from producers.files._csv.rows import Cells, Header
+from producers.files._csv.rows import Cells, CsvHeader
 from producers.files._hive import HiveFolder
 from producers.files._infer.csv_guess import CsvGuess
 from producers.files._infer.guesses import CSV_TYPES, JsonGuess, ScalarGuess
-from producers.files._parquet.rows import Parquet
+from producers.files._parquet.rows import ParquetInput
 from producers.files._schemas import declarable, merged
 from producers.parsing.errors import AmbiguityError, Notify
 from producers.parsing.json_columns import keys_of
@@ -32,7 +32,7 @@ _KIND = "_kind"  # says what a row does to a keyed table, and is no column
 _VERSION = r"^\d+\.\d+0$"  # no program writes a float that way
 
 
-class Sketch:
+class Inference:
     """What has been seen of the columns that are not in `known`, the schema of the table if there is one."""
 
     def __init__(self, known: pa.Schema | None) -> None:
@@ -70,7 +70,7 @@ class Sketch:
         return frozenset(one.name for one in fields if is_number(one.type) or pa.types.is_nested(one.type))
 
     def observe_csv(
-        self, path: Path | None, header: Header, blocks: Iterator[Cells], parser: ScalarParser
+        self, path: Path | None, header: CsvHeader, blocks: Iterator[Cells], parser: ScalarParser
     ) -> None:
         self.csv_styles[path], self._widest = parser.settled, max(self._widest, len(header.names))
         earlier, written = Names(self._csv), column_names(header)
@@ -107,7 +107,7 @@ class Sketch:
                 objects = Values(items, objects.lines[: len(items)])
             self._json.observe(objects)
 
-    def observe_parquet(self, file: Parquet) -> None:
+    def observe_parquet(self, file: ParquetInput) -> None:
         self.has_rows = True  # or at least types that are no guess
         self._text_columns |= file.text_columns
         fields = [field for field in file.schema if self._is_new(field.name)]

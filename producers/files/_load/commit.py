@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from producers.files._load.input_state import InputState
+from producers.files._load.marker_search import MarkerSearch
 from producers.files._load.partitions import partition_of_each, partitions_of
-from producers.files._load.receipt_search import Receipts
-from producers.files._load.receipts import Receipt
 from producers.files._load.versions import FILE_PREFIX, path_in
 from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, Table
 from queue_tables.core.commit.draft import Draft
@@ -30,7 +30,7 @@ class Overwrite(NamedTuple):
     force: bool
 
 
-class Entry:
+class LoadCommit:
     """One commit of rows and their receipts."""
 
     def __init__(self, table: Table) -> None:
@@ -41,7 +41,7 @@ class Entry:
     def checked(self, data: Any) -> Iterator[pa.Table]:
         return self._writer.stager.conform(data)
 
-    def noting_partitions(self, pieces: Iterator[pa.Table], receipt: Receipt) -> Iterator[pa.Table]:
+    def noting_partitions(self, pieces: Iterator[pa.Table], receipt: InputState) -> Iterator[pa.Table]:
         definition = self._writer.stager.definition
         for piece in pieces:
             if receipt.file and definition.schema.partition_keys:
@@ -49,7 +49,7 @@ class Entry:
             yield piece
 
     def store(
-        self, pieces: Iterable[pa.Table], receipts: Sequence[Receipt], overwrite: Overwrite | None = None
+        self, pieces: Iterable[pa.Table], receipts: Sequence[InputState], overwrite: Overwrite | None = None
     ) -> int | None:
         """`pieces` come from `checked`. Returns the snapshot's id, or None if there was nothing to store."""
         store, partition = store_of(self._table), overwrite.partition if overwrite else None
@@ -70,7 +70,7 @@ class Entry:
                 raise InvalidRecordError(
                     None, f"lies outside the partition {partition} that is being overwritten."
                 )
-            now = Receipts(draft.state.producers)
+            now = MarkerSearch(draft.state.producers)
             for name, receipt in named.items():
                 if now.have_overtaken(receipt):
                     raise FencedError(
@@ -101,7 +101,7 @@ class Entry:
 
 def partitions_in(table: Table, batch: pa.RecordBatch) -> list[str]:
     """The key of each row's partition."""
-    return partition_of_each(Entry(table).checked(batch), store_of(table).definition)
+    return partition_of_each(LoadCommit(table).checked(batch), store_of(table).definition)
 
 
 def _forget_old_files(draft: Draft) -> None:

@@ -16,24 +16,24 @@ import pyarrow.compute as pc
 
 from producers._ingest.chunks import explaining_lack_of_room, spool
 from producers._ingest.dead_letters import dead_letter, escaped, open_dead_letter_table
-from producers.files._load.commit import Entry
-from producers.files._load.receipt_search import Receipts
-from producers.files._load.receipts import Receipt
+from producers.files._load.commit import LoadCommit
+from producers.files._load.input_state import InputState
+from producers.files._load.marker_search import MarkerSearch
 from producers.files._load.versions import path_in
 from producers.files._read.bad_rows import BadRow
 from queue_tables import Catalog, Table
 
 
-class DeadLetters:
+class RejectedRows:
     """The bad rows of one input. They wait in a temporary file; the table is created for the first."""
 
     def __init__(
-        self, catalog: Catalog, name: str, origin: Receipt, cleanup: ExitStack, *, again: bool
+        self, catalog: Catalog, name: str, origin: InputState, cleanup: ExitStack, *, again: bool
     ) -> None:
         self._catalog, self._name, self._origin, self._again = catalog, name, origin, again
         self._waiting = spool((), cleanup)
         self._table: Table | None = None
-        self._receipt: Receipt | None = None
+        self._receipt: InputState | None = None
         self._recorded: Counter[bytes] | None = None
 
     def add(self, row: BadRow) -> None:
@@ -47,15 +47,15 @@ class DeadLetters:
         table = self._table = self._table or open_dead_letter_table(self._catalog, self._name)
         if self._receipt is None:
             name = self._origin.id and f"{self._origin.id}#{origin_table}"
-            self._receipt = Receipts.read(table).of(name, self._origin.file, again=self._again)
-        entry = Entry(table)
-        entry.store(entry.checked(self._new_records(table, self._receipt, origin_table)), [self._receipt])
-        entry.maintain()
+            self._receipt = MarkerSearch.read(table).of(name, self._origin.file, again=self._again)
+        commit = LoadCommit(table)
+        commit.store(commit.checked(self._new_records(table, self._receipt, origin_table)), [self._receipt])
+        commit.maintain()
         self._waiting.seek(0)
         self._waiting.truncate()
-        return entry.rows
+        return commit.rows
 
-    def _new_records(self, table: Table, receipt: Receipt, origin_table: str) -> Iterator[dict[str, Any]]:
+    def _new_records(self, table: Table, receipt: InputState, origin_table: str) -> Iterator[dict[str, Any]]:
         file = str(receipt.file.path.absolute()) if receipt.file else None
         reached = receipt.reached = receipt.reached or {
             "rows": receipt.rows_before,
@@ -76,7 +76,7 @@ class DeadLetters:
             yield record
 
 
-def _paths(receipt: Receipt) -> list[str]:
+def _paths(receipt: InputState) -> list[str]:
     """What `_file` may say in this input's records."""
     if receipt.file is None:
         return []
@@ -84,7 +84,7 @@ def _paths(receipt: Receipt) -> list[str]:
     return sorted(set(map(escaped, [*earlier, str(receipt.file.path.absolute())])))
 
 
-def _recorded(table: Table, receipt: Receipt, origin_table: str, first_line: int) -> Counter[bytes]:
+def _recorded(table: Table, receipt: InputState, origin_table: str, first_line: int) -> Counter[bytes]:
     """The rows that earlier loads of this input have set aside, from that line on."""
     file, line = pc.field("_file"), pc.field("_line")
     wanted = (pc.field("_origin_table") == origin_table) & (line >= first_line)

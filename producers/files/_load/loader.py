@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from producers._ingest.sources import Source, expand
-from producers._ingest.target import Target
+from producers._ingest.target import LoadTarget
 from producers.files._load.commit import Overwrite
-from producers.files._load.receipt_search import Receipts
-from producers.files._load.receipts import Receipt
+from producers.files._load.input_state import InputState
+from producers.files._load.marker_search import MarkerSearch
 from producers.files._load.run import Load, LoadResult
 from producers.files._load.settings import LoadSettings
-from producers.files._load.watching import Inbox
+from producers.files._load.watching import WatchedFolder
 from queue_tables import (
     AlreadyExistsError,
     FencedError,
@@ -86,28 +86,28 @@ class FileLoader(LoadSettings):
             raise InvalidArgumentError(f"`folder` must be a path, not {folder!r:.80}.")
         check_required_functions(should_stop=should_stop)
         check_functions(on_error=on_error)
-        inbox = Inbox(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
-        return self._watch(inbox, on_error)
+        watched = WatchedFolder(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
+        return self._watch(watched, on_error)
 
     def _watch(
-        self, inbox: Inbox, on_error: Callable[[QueueTablesError], None] | None
+        self, watched: WatchedFolder, on_error: Callable[[QueueTablesError], None] | None
     ) -> Iterator[LoadResult]:
-        newest: Receipt | None = None  # a rollback or a restore that takes any file's rows takes this too
-        with inbox:
+        newest: InputState | None = None  # a rollback or a restore that takes any file's rows takes this too
+        with watched:
             while True:
                 with self.interruptible():
-                    path = inbox.next_file()
+                    path = watched.next_file()
                 if path is None:
                     return
                 if newest and not self._receipts().still_have(newest):
                     newest = None
-                    inbox.offer_all_again()
+                    watched.offer_all_again()
                     continue
                 try:
                     load = Load(self, again=False, is_watching=True)
                     result = load.run([path], None)
                 except FencedError:  # another watcher was quicker, perhaps with an older version of the file
-                    inbox.offer_again(path)
+                    watched.offer_again(path)
                 except _FAULTS_OF_A_FILE as error:
                     if on_error is None:
                         raise
@@ -120,6 +120,6 @@ class FileLoader(LoadSettings):
                     if result.files:
                         yield result
 
-    def _receipts(self) -> Receipts:
-        target = Target(self.catalog, self.table, None)
-        return Receipts.read(target.table if target.exists else None)
+    def _receipts(self) -> MarkerSearch:
+        target = LoadTarget(self.catalog, self.table, None)
+        return MarkerSearch.read(target.table if target.exists else None)

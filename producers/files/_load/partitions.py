@@ -8,7 +8,7 @@ import pyarrow as pa
 from producers.parsing.errors import Lines
 from queue_tables.engine import Definition
 from queue_tables.format.binary_row import encode_row
-from queue_tables.maintenance.load_receipts import partition_key
+from queue_tables.maintenance.load_markers import partition_key
 
 
 def partitions_of(rows: pa.Table, definition: Definition) -> tuple[list[str], Lines]:

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from producers.files._load.receipts import Marker
+from producers.files._load.input_state import Marker
 from producers.files._load.rotation import (
     uncompressed,
     without_counter,

@@ -35,13 +35,13 @@ _UNFINISHED_ENDS = (
 _NOT_DATA = re.compile(r"(?i)readme(\.txt|\.rst)?|thumbs\.db|desktop\.ini|.*\.(md|md5|sha\d+|crc)")
 
 
-class _State(NamedTuple):
+class _FileStatus(NamedTuple):
     modified_ns: int
     changed_ns: int
     size_bytes: int
 
 
-class Inbox:
+class WatchedFolder:
     def __init__(
         self, folder: str | os.PathLike[str], settle_seconds: float, should_stop: Callable[[], bool]
     ) -> None:
@@ -52,8 +52,8 @@ class Inbox:
         self._folder, self._settle_seconds, self._should_stop = Path(folder), settle_seconds, should_stop
         self._changed = threading.Event()
         self._unwatch: Callable[[], None] = lambda: None
-        self._seen: dict[str, tuple[_State, float]] = {}  # and since when, by our own clock
-        self._offered: dict[str, _State] = {}
+        self._seen: dict[str, tuple[_FileStatus, float]] = {}  # and since when, by our own clock
+        self._offered: dict[str, _FileStatus] = {}
         self._ready: deque[str] = deque()
 
     def __enter__(self) -> Self:
@@ -118,11 +118,11 @@ class Inbox:
         return min([_POLL_SECONDS, *(wait for wait in waits.values() if wait > 0)])
 
 
-def _state_of(path: Path) -> _State | None:
+def _state_of(path: Path) -> _FileStatus | None:
     """None unless it is a file with something in it."""
     try:
         status = path.stat()
     except OSError:
         return None
     is_filled = stat.S_ISREG(status.st_mode) and status.st_size
-    return _State(status.st_mtime_ns, status.st_ctime_ns, status.st_size) if is_filled else None
+    return _FileStatus(status.st_mtime_ns, status.st_ctime_ns, status.st_size) if is_filled else None

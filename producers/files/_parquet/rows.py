@@ -28,14 +28,14 @@ _UNKNOWN_VALUE_BYTES = 32 * 1024
 _FEW_ROWS = 1024
 
 
-class Rows(NamedTuple):
+class ParquetRows(NamedTuple):
     """Rows, and their numbers in the file, which stand in for lines."""
 
     batch: pa.RecordBatch
     lines: Lines
 
-    def take(self, rows: Lines) -> "Rows":
-        return Rows(self.batch.take(rows), self.lines[rows])
+    def take(self, rows: Lines) -> "ParquetRows":
+        return ParquetRows(self.batch.take(rows), self.lines[rows])
 
     def text_of(self, row: int) -> str:
         try:
@@ -49,12 +49,12 @@ class Rows(NamedTuple):
             return str(self.batch.slice(row, 1))
 
 
-class Parquet(NamedTuple):
+class ParquetInput(NamedTuple):
     """An open file: its rows as pyarrow reads them, and the function that brings those to `schema`."""
 
     schema: pa.Schema
-    blocks: Iterator[Rows]
-    convert: Callable[[Rows], pa.RecordBatch]
+    blocks: Iterator[ParquetRows]
+    convert: Callable[[ParquetRows], pa.RecordBatch]
     has_only_nulls: Callable[[str], bool]
     """Such a column's type says little: pandas writes it as floats, whatever it is meant for."""
     text_columns: set[str]
@@ -67,7 +67,7 @@ def read_parquet(
     timezone: str | None,
     on_read: Callable[[int, int], None],
     notify: Notify,
-) -> Parquet:
+) -> ParquetInput:
     """`known` is the table's schema, if there is one. `on_read` is told the rows so far and the rows in all."""
     with _explaining_damage():
         metadata = _read_metadata(stream)
@@ -80,7 +80,7 @@ def read_parquet(
             coerce_int96_timestamp_unit=int96_unit(stream, metadata, _BUFFER_BYTES),
         )
         columns = ParquetColumns(file, known, timezone, notify)
-        return Parquet(
+        return ParquetInput(
             columns.schema,
             _batches(stream, file, on_read),
             lambda rows: columns.convert(*rows),
@@ -105,7 +105,9 @@ def _has_only_nulls(file: pq.ParquetFile, name: str) -> bool:
         return all(column.null_count == len(column) for batch in batches for column in batch.columns)
 
 
-def _batches(stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int], None]) -> Iterator[Rows]:
+def _batches(
+    stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int], None]
+) -> Iterator[ParquetRows]:
     total, done = row_count(file.metadata), 0
     with _explaining_damage():
         sizes = _batch_rows(stream, file.metadata)
@@ -114,7 +116,7 @@ def _batches(stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int
             for batch in _gathered(batches) if rows < _FEW_ROWS else batches:
                 done += len(batch)
                 on_read(done, max(done, total, 1))
-                yield Rows(batch, np.arange(done - len(batch), done) + 1)
+                yield ParquetRows(batch, np.arange(done - len(batch), done) + 1)
 
 
 def _batch_rows(stream: BinaryIO, metadata: pq.FileMetaData) -> list[int]:

@@ -23,17 +23,17 @@ class BadRow(NamedTuple):
     text: str
 
 
-class Block(Protocol):
+class RawBatch(Protocol):
     @property
     def lines(self) -> Lines: ...
     def take(self, rows: Lines) -> Self: ...
     def text_of(self, row: int) -> str: ...
 
 
-B = TypeVar("B", bound=Block)
+B = TypeVar("B", bound=RawBatch)
 
 
-class Sieve:
+class BadRowFilter:
     """`on_bad_row` is told a row's number among all the rows, from 1, and the row.
 
     `check` may refuse a batch for reasons that only the table knows.
@@ -56,7 +56,7 @@ class Sieve:
         """A batch for each block, perhaps empty, once the block's bad rows have been reported."""
         passed = 0
         for block in blocks:
-            good, bad = self._sift(block, convert)
+            good, bad = self._separate(block, convert)
             held, self._held = self._held, []
             # Each bad row, with the number of the block's rows above it. Those that were held are in no block.
             found = [(int(np.searchsorted(block.lines, one.line, "right")), False, one) for one in held]
@@ -70,7 +70,7 @@ class Sieve:
             else:
                 yield good[0] if good else convert(block.take(np.arange(0)))
 
-    def _sift(
+    def _separate(
         self, block: B, convert: Callable[[B], pa.RecordBatch]
     ) -> tuple[list[pa.RecordBatch], dict[int, InvalidRecordError]]:
         good: dict[int, pa.RecordBatch] = {}

@@ -28,14 +28,14 @@ from producers._ingest.sources import Source, checked_source, is_file
 from producers.files._csv.columns import CsvColumns
 from producers.files._csv.header import read_header, skip_lines
 from producers.files._csv.repeats import without_repeated_headers
-from producers.files._csv.rows import Cells, Header, read_cells
+from producers.files._csv.rows import Cells, CsvHeader, read_cells
 from producers.files._csv.thousands import checking_thousands
 from producers.files._hive import HiveColumns, hive_folders
-from producers.files._infer.inference import Sketch
-from producers.files._parquet.rows import MAGIC, Parquet, read_parquet
+from producers.files._infer.inference import Inference
+from producers.files._parquet.rows import MAGIC, ParquetInput, read_parquet
 from producers.files._read.ahead import read_ahead
-from producers.files._read.bad_rows import B, Sieve
-from producers.files._read.records import Columns, Records
+from producers.files._read.bad_rows import B, BadRowFilter
+from producers.files._read.records import Records, WantedColumns
 from producers.files._read.replay import Replay
 from producers.parsing.errors import Notify, Reject
 from producers.parsing.json_columns import JsonColumns, announcing
@@ -83,8 +83,8 @@ def open_records(
     if infer_within is not None:
         infer_within = checked_seconds("infer_within", infer_within, allow_zero=True)
     with ExitStack() as cleanup:
-        input_ = Input(checked_source(source), read_options, cleanup, on_progress, on_notice)
-        yield input_.open(Columns(schema, Sketch(None) if schema is None else None), infer_within)
+        reader = InputReader(checked_source(source), read_options, cleanup, on_progress, on_notice)
+        yield reader.open(WantedColumns(schema, Inference(None) if schema is None else None), infer_within)
 
 
 def format_named_by(source: Path | BinaryIO) -> str | None:
@@ -92,7 +92,7 @@ def format_named_by(source: Path | BinaryIO) -> str | None:
     return extension[1] if extension else None
 
 
-class Input:
+class InputReader:
     """One reading of a source: `open` or `survey`. With a `sieve`, bad rows go there instead of stopping it."""
 
     def __init__(
@@ -102,14 +102,16 @@ class Input:
         cleanup: ExitStack,
         on_progress: Progress | None,
         on_notice: Notify | None,
-        sieve: Sieve | None = None,
+        row_filter: BadRowFilter | None = None,
     ) -> None:
         self._path = source if isinstance(source, os.PathLike) else None
         self._stream = cleanup.enter_context(open_path(source)) if isinstance(source, os.PathLike) else source
-        self._options, self._cleanup, self._sieve = options, cleanup, sieve
+        self._options, self._cleanup, self._row_filter = options, cleanup, row_filter
         self._on_progress, self._on_notice = on_progress, on_notice
-        self._reject = sieve.reject if sieve else None
-        self._pass_over: Reject | None = (lambda *_: None) if sieve else None  # for the first of two passes
+        self._reject = row_filter.reject if row_filter else None
+        self._pass_over: Reject | None = (
+            (lambda *_: None) if row_filter else None
+        )  # for the first of two passes
         self._extension = format_named_by(source)
         self._folders = hive_folders(self._path, options) if self._path and is_file(self._path) else []
         self._size = size_of(self._stream)
@@ -117,28 +119,28 @@ class Input:
         self._notices: set[str] = set()
         self._replay: Replay | None = None
 
-    def survey(self, schema: pa.Schema | None, sketch: Sketch) -> None:
+    def survey(self, schema: pa.Schema | None, inference: Inference) -> None:
         """Only add to a sketch that several files share."""
-        sketch.observe_folders(self._folders, self._options)
+        inference.observe_folders(self._folders, self._options)
         if (chunks := self._text_chunks()[0]) is None:
-            sketch.observe_parquet(self._read_parquet(schema))
+            inference.observe_parquet(self._read_parquet(schema))
             return
         is_json, texts = self._sniff(self._texts(chunks))
         if is_json:
-            sketch.observe_json(self._objects(texts, self._pass_over), self._json_parser())
+            inference.observe_json(self._objects(texts, self._pass_over), self._json_parser())
         elif found := read_header(texts, schema and Names(schema.names), self._options, self._notify):
             header, line, texts = found
             cells = self._cells(texts, line, header, self._pass_over)
-            sketch.observe_csv(self._path, header, self._ahead(cells), self._csv_parser(header))
+            inference.observe_csv(self._path, header, self._ahead(cells), self._csv_parser(header))
 
-    def open(self, wanted: Columns, infer_within: float | None = None) -> Records:
+    def open(self, wanted: WantedColumns, infer_within: float | None = None) -> Records:
         chunks, is_compressed = self._text_chunks()
-        if wanted.sketch:
-            wanted.sketch.observe_folders(self._folders, self._options)
+        if wanted.inference:
+            wanted.inference.observe_folders(self._folders, self._options)
         if chunks is None:
             return self._open_parquet(wanted)
-        self._passes = 2 if wanted.sketch else 1
-        if wanted.sketch and self._size is None:
+        self._passes = 2 if wanted.inference else 1
+        if wanted.inference and self._size is None:
             self._replay = Replay(
                 self._stream, chunks, None if is_compressed else infer_within, self._cleanup
             )
@@ -157,12 +159,12 @@ class Input:
             self._spool(chunks)
         return None, compressed
 
-    def _open_parquet(self, wanted: Columns) -> Records:
+    def _open_parquet(self, wanted: WantedColumns) -> Records:
         file = self._read_parquet(wanted.schema)
         fields, known = list(file.schema), wanted.schema
-        if wanted.sketch and self._folders:
-            wanted.sketch.observe_parquet(file)
-            known = wanted.sketch.settle(self._notify)
+        if wanted.inference and self._folders:
+            wanted.inference.observe_parquet(file)
+            known = wanted.inference.settle(self._notify)
         for folder in self._folders:
             is_in_file = Names(field.name for field in fields).find(folder.column) is not None
             if not is_in_file and known and (name := Names(known.names).find(folder.column)):
@@ -171,7 +173,7 @@ class Input:
         hive = self._hive_columns(schema, wanted)
         return Records(schema, self._converted(file.blocks, lambda rows: hive.fill(file.convert(rows))))
 
-    def _read_parquet(self, known: pa.Schema | None) -> Parquet:
+    def _read_parquet(self, known: pa.Schema | None) -> ParquetInput:
         """The file's own columns, with their names spelled as in `known`."""
         for_text = replace(self._options, format=None, timezone=None, hive_partitioning=True)
         if for_text != _DEFAULTS and not self._folders:
@@ -185,27 +187,27 @@ class Input:
             self._notify,
         )
 
-    def _hive_columns(self, schema: pa.Schema, wanted: Columns) -> HiveColumns:
+    def _hive_columns(self, schema: pa.Schema, wanted: WantedColumns) -> HiveColumns:
         parser = self._json_parser()
         parser.guarded = self._guarded(wanted)
         return HiveColumns(self._folders, schema, parser)
 
-    def _open_json(self, texts: Iterator[str], wanted: Columns) -> Records:
-        schema, sketch, styles = wanted.schema, wanted.sketch, wanted.styles
+    def _open_json(self, texts: Iterator[str], wanted: WantedColumns) -> Records:
+        schema, inference, styles = wanted.schema, wanted.inference, wanted.styles
         parser = self._json_parser()
         parser.settled = dict(styles.json_styles if styles else {})
         if self._options.delimiter or self._options.null or self._options.decimal_comma:
             self._notify("--delimiter, --null and --decimal-comma have no effect on JSON.")
-        if sketch:
-            sketch.observe_json(self._sample(self._objects(texts, self._pass_over)), parser)
-            schema, texts = sketch.settle(self._notify), self._read_again()
+        if inference:
+            inference.observe_json(self._sample(self._objects(texts, self._pass_over)), parser)
+            schema, texts = inference.settle(self._notify), self._read_again()
         parser.guarded = self._guarded(wanted)
         hive = self._hive_columns(schema, wanted)
         columns, blocks = JsonColumns(parser, announcing(self._notify)), self._objects(texts, self._reject)
 
         def grow(objects: Values) -> Values:
             nonlocal schema
-            later = Sketch(schema)
+            later = Inference(schema)
             later.observe_json(iter([objects]), self._json_parser())
             schema = later.settle(self._notify)
             parser.guarded |= frozenset() if self._options.as_numbers else later.inferred
@@ -218,8 +220,8 @@ class Input:
         blocks = map(grow, blocks) if wanted.may_grow and self._is_live else blocks
         return Records(schema, self._converted(blocks, convert), self._is_live)
 
-    def _open_csv(self, texts: Iterator[str], wanted: Columns) -> Records:
-        schema, sketch, styles = wanted.schema, wanted.sketch, wanted.styles
+    def _open_csv(self, texts: Iterator[str], wanted: WantedColumns) -> Records:
+        schema, inference, styles = wanted.schema, wanted.inference, wanted.styles
         names, replay = None if schema is None else Names(schema.names), self._replay
         found = read_header(replay.for_header(texts) if replay else texts, names, self._options, self._notify)
         if found is None:
@@ -230,11 +232,11 @@ class Input:
         header, line, texts = found
         parser = self._csv_parser(header)
         parser.settled = dict(styles.csv_styles.get(self._path, {}) if styles else {})
-        if sketch:
+        if inference:
             texts = replay.below_header(texts) if replay else texts
             cells = self._sample(self._cells(texts, line, header, self._pass_over))
-            sketch.observe_csv(self._path, header, self._ahead(cells), parser)
-            schema = sketch.settle(self._notify)
+            inference.observe_csv(self._path, header, self._ahead(cells), parser)
+            schema = inference.settle(self._notify)
             texts = skip_lines(self._read_again(), line - 1 - (self._options.skip_rows or 0))
         parser.guarded = self._guarded(wanted)
         hive = self._hive_columns(schema, wanted)
@@ -246,21 +248,27 @@ class Input:
         )
 
     def _cells(
-        self, texts: Iterator[str], line: int, header: Header, reject: Reject | None
+        self, texts: Iterator[str], line: int, header: CsvHeader, reject: Reject | None
     ) -> Iterator[Cells]:
         blocks = read_cells(texts, line, header, self._notify, reject)
         return without_repeated_headers(blocks, header, self._options, self._notify)
 
-    def _guarded(self, wanted: Columns) -> frozenset[str]:
+    def _guarded(self, wanted: WantedColumns) -> frozenset[str]:
         """Inference has seen only the first rows of a live pipe."""
         if self._options.as_numbers:
             return frozenset()
-        return wanted.guarded | (wanted.sketch.inferred if wanted.sketch and self._is_live else frozenset())
+        return wanted.guarded | (
+            wanted.inference.inferred if wanted.inference and self._is_live else frozenset()
+        )
 
     def _converted(
         self, blocks: Iterator[B], convert: Callable[[B], pa.RecordBatch]
     ) -> Iterator[pa.RecordBatch]:
-        return self._sieve.batches(blocks, convert) if self._sieve else self._ahead(map(convert, blocks))
+        return (
+            self._row_filter.batches(blocks, convert)
+            if self._row_filter
+            else self._ahead(map(convert, blocks))
+        )
 
     def _ahead(self, items: Iterator[T]) -> Iterator[T]:
         is_large_file = self._size is not None and self._size > _READ_AHEAD_ABOVE_BYTES
@@ -272,7 +280,7 @@ class Input:
     def _json_parser(self) -> ScalarParser:
         return ScalarParser(self._options, self._notify)
 
-    def _csv_parser(self, header: Header) -> ScalarParser:
+    def _csv_parser(self, header: CsvHeader) -> ScalarParser:
         return ScalarParser(self._options, self._notify, header.delimiter)
 
     @property

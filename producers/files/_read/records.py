@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from producers.files._infer.inference import Sketch
+from producers.files._infer.inference import Inference
 
 
 class Records:
@@ -27,13 +27,13 @@ class Records:
         return pa.Table.from_batches(self, self.schema)
 
 
-class Columns(NamedTuple):
+class WantedColumns(NamedTuple):
     """The columns to read text into."""
 
     schema: pa.Schema | None
-    sketch: Sketch | None = None
+    inference: Inference | None = None
     """A new one, if a first pass is to make the schema or add to it."""
-    styles: Sketch | None = None
+    styles: Inference | None = None
     """A settled one, which knows how the columns' dates and numbers are written."""
     may_grow: bool = False
     """Each batch from a live pipe of JSON may add to the schema."""

@@ -7,7 +7,7 @@ import pytest
 
 from producers._ingest import chunks as _source
 from producers.files import FileLoader, ReadOptions
-from producers.files._load.dead_letters import DeadLetters
+from producers.files._load.dead_letters import RejectedRows
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from tests.producers.files.reading import Trickle, parquet_bytes, stored
 
@@ -109,7 +109,7 @@ def test_every_row_ends_up_in_one_table_and_in_order(catalog, monkeypatch):
 def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loader, inbox, save, monkeypatch):
     save("a.csv", "id\n1\nx\n")
     save("b.csv", "id\n2\ny\n")
-    store = DeadLetters.store
+    store = RejectedRows.store
 
     def store_and_die(letters, origin):
         count = store(letters, origin)
@@ -118,7 +118,7 @@ def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loade
         return count
 
     with monkeypatch.context() as patch:
-        patch.setattr(DeadLetters, "store", store_and_die)
+        patch.setattr(RejectedRows, "store", store_and_die)
         with pytest.raises(KeyboardInterrupt):
             loader.load(inbox / "*")
     assert stored(catalog) == [1]

@@ -218,7 +218,7 @@ def test_a_large_file_is_read_ahead_in_order_and_leaves_no_thread(catalog, loade
 def test_a_receipt_from_a_newer_version_is_refused(catalog, tmp_path, monkeypatch, name):
     (file := tmp_path / "a.csv").write_text("id\n1\n")
     with monkeypatch.context() as newer:
-        newer.setattr("producers.files._load.receipts._VERSION", 2)
+        newer.setattr("producers.files._load.input_state._VERSION", 2)
         FileLoader(catalog, "items").load(file)
 
     with pytest.raises(UnsupportedFeatureError, match="newer version"):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from producers.files import FileLoader
-from producers.files._load import receipts as _receipts
+from producers.files._load import input_state as _receipts
 from producers.files._load import versions as _versions
 from queue_tables import FencedError
 from tests.producers.files.reading import stored
@@ -67,10 +67,12 @@ def test_of_two_loads_of_one_file_under_two_names_only_one_stores_it(catalog, lo
 
 def test_receipts_that_count_only_good_rows_are_honoured(catalog, save, monkeypatch):
     catalog.create_table("t", {"id": int})
-    loader, marker = FileLoader(catalog, "t", dead_letter="bad"), _receipts.Receipt.marker
+    loader, marker = FileLoader(catalog, "t", dead_letter="bad"), _receipts.InputState.marker
     keys = "version", "rows", "last", "inode", "size", "modified_ns", "changed_ns", "sha256"
     with monkeypatch.context() as older:
-        older.setattr(_receipts.Receipt, "marker", lambda *given: {key: marker(*given)[key] for key in keys})
+        older.setattr(
+            _receipts.InputState, "marker", lambda *given: {key: marker(*given)[key] for key in keys}
+        )
         loader.load(save("a.csv", "id\nx\n5\n5\n"))
 
     loader.load(save("a.csv", "id\nx\n5\n5\ny\n5\n"))

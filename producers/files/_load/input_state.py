@@ -17,7 +17,7 @@ from producers.files._load.versions import FileVersion
 from producers.parsing.errors import Lines
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.core.metadata.state import ProducerState
-from queue_tables.maintenance.load_receipts import ALL_PARTITIONS, last_place, listed_partitions
+from queue_tables.maintenance.load_markers import ALL_PARTITIONS, last_place, listed_partitions
 
 Marker = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ _OF_THE_PATH = ("former", "inferred")
 
 
 @dataclass
-class Receipt:
+class InputState:
     """How far a table has got with one input. Without an `id`, nothing is remembered.
 
     A row's place is its number among all the input's rows, good or bad, so that no flag moves it.

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from producers.files._load.receipts import Marker, Receipt, checked_marker, files_in, is_all_removed
+from producers.files._load.input_state import InputState, Marker, checked_marker, files_in, is_all_removed
 from producers.files._load.rotated_files import RotatedFiles, is_no_older, may_be_copy_of
 from producers.files._load.rotation import (
     uncompressed,
@@ -24,7 +24,7 @@ from producers.files._load.versions import FILE_PREFIX, FileVersion, path_in, te
 from queue_tables import Table
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.engine import cached_property, store_of
-from queue_tables.maintenance.load_receipts import ALL_PARTITIONS
+from queue_tables.maintenance.load_markers import ALL_PARTITIONS
 
 
 class _Candidate(NamedTuple):
@@ -46,7 +46,7 @@ class _Name(NamedTuple):
     uncounted: str
 
 
-class Receipts:
+class MarkerSearch:
     """Those among a table's producers."""
 
     def __init__(self, marks: Mapping[str, ProducerState]) -> None:
@@ -54,7 +54,7 @@ class Receipts:
         self.rotated_files = RotatedFiles()
 
     @classmethod
-    def read(cls, table: Table | None) -> "Receipts":
+    def read(cls, table: Table | None) -> "MarkerSearch":
         return cls({} if table is None else store_of(table).latest()[1].producers)
 
     @property
@@ -64,13 +64,13 @@ class Receipts:
 
     def of(
         self, name: str | None, file: FileVersion | None, *, again: bool, restores: bool = True
-    ) -> Receipt:
+    ) -> InputState:
         """`restores` says whether rows that were removed since they were stored are to be stored again."""
         if name is None:
-            return Receipt(None, file)
+            return InputState(None, file)
         mark = self._marks.get(name)
         own = None if mark is None else _Candidate(name, checked_marker(name, mark))
-        receipt = Receipt(name, file, mark, is_again=again)
+        receipt = InputState(name, file, mark, is_again=again)
         if not again and (found := self._furthest(name, file, own) if file else own):
             receipt.found = found.marker
             receipt.was_removed = restores and "removed" in found.marker
@@ -78,7 +78,7 @@ class Receipts:
                 receipt.earlier, receipt.earlier_id = found.marker, found.id
         return receipt
 
-    def original_of(self, receipt: Receipt, loaded_with: Collection[str]) -> Path | None:
+    def original_of(self, receipt: InputState, loaded_with: Collection[str]) -> Path | None:
         """The file beside this copy that holds all its rows, if those are stored or are about to be.
 
         `loaded_with` are the IDs of all the files of the load.
@@ -101,12 +101,12 @@ class Receipts:
                 return beside
         return None
 
-    def still_have(self, receipt: Receipt) -> bool:
+    def still_have(self, receipt: InputState) -> bool:
         """Whether a stored receipt is as it was. A note of an overwrite does not count as a change."""
         now, then = self._marks.get(receipt.id or ""), receipt.mark
         return bool(now and then and (now.snapshot_id, now.rows) == (then.snapshot_id, then.rows))
 
-    def have_overtaken(self, receipt: Receipt) -> bool:
+    def have_overtaken(self, receipt: InputState) -> bool:
         """Whether what the table has of that input has changed since, be it under another name."""
         if receipt.id is None:
             return False

@@ -5,15 +5,15 @@ from typing import Any
 
 from queue_tables import InvalidArgumentError
 
-Shape = dict[str, Any]
+JsonSchema = dict[str, Any]
 
-TEXT: Shape = {"type": "string"}
-INTEGER: Shape = {"type": "integer"}
-NUMBER: Shape = {"type": "number"}
-BOOLEAN: Shape = {"type": "boolean"}
-TIME: Shape = {"type": "string", "format": "date-time"}
-ANY_OBJECT: Shape = {"type": "object"}
-OFFSET: Shape = {"type": "integer", "minimum": 0, "maximum": 2**63 - 1}
+TEXT: JsonSchema = {"type": "string"}
+INTEGER: JsonSchema = {"type": "integer"}
+NUMBER: JsonSchema = {"type": "number"}
+BOOLEAN: JsonSchema = {"type": "boolean"}
+TIME: JsonSchema = {"type": "string", "format": "date-time"}
+ANY_OBJECT: JsonSchema = {"type": "object"}
+OFFSET: JsonSchema = {"type": "integer", "minimum": 0, "maximum": 2**63 - 1}
 
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "string": ((str,), "a string"),
@@ -27,28 +27,28 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def about(shape: Shape, description: str, **more: Any) -> Shape:
+def about(shape: JsonSchema, description: str, **more: Any) -> JsonSchema:
     return {**shape, "description": description, **more}
 
 
-def or_null(shape: Shape) -> Shape:
+def or_null(shape: JsonSchema) -> JsonSchema:
     return {**shape, "type": [shape["type"], "null"]}
 
 
-def array_of(shape: Shape) -> Shape:
+def array_of(shape: JsonSchema) -> JsonSchema:
     return {"type": "array", "items": shape}
 
 
-def map_of(shape: Shape) -> Shape:
+def map_of(shape: JsonSchema) -> JsonSchema:
     return {"type": "object", "additionalProperties": shape}
 
 
-def answer(**members: Shape) -> Shape:
+def answer(**members: JsonSchema) -> JsonSchema:
     """An object that we send. It has all these members, and a later version may add more."""
     return {"type": "object", "properties": members, "required": list(members)}
 
 
-def arguments(*required: str, **members: Shape) -> Shape:
+def arguments(*required: str, **members: JsonSchema) -> JsonSchema:
     """An object that we take. An unknown member is refused, so that none is ever ignored."""
     return {
         "type": "object",
@@ -58,7 +58,7 @@ def arguments(*required: str, **members: Shape) -> Shape:
     }
 
 
-def check(value: Any, shape: Shape, name: str) -> None:
+def check(value: Any, shape: JsonSchema, name: str) -> None:
     kinds = [_TYPES[kind] for kind in (shape["type"] if isinstance(shape["type"], list) else [shape["type"]])]
     if not any(type(value) in types for types, _ in kinds):
         raise _misfit(name, " or ".join(words for _, words in kinds), value)
@@ -73,14 +73,14 @@ def check(value: Any, shape: Shape, name: str) -> None:
         raise _misfit(name, f"from {shape['minimum']} to {shape['maximum']}", value)
 
 
-def _check_text(text: str, shape: Shape, name: str) -> None:
+def _check_text(text: str, shape: JsonSchema, name: str) -> None:
     if _SURROGATE.search(text):
         raise _misfit(name, "valid Unicode", text)
     if "maxLength" in shape and not shape["minLength"] <= len(text) <= shape["maxLength"]:
         raise _misfit(name, f"{shape['minLength']} to {shape['maxLength']} characters long", text)
 
 
-def _check_members(members: dict[str, Any], shape: Shape, name: str) -> None:
+def _check_members(members: dict[str, Any], shape: JsonSchema, name: str) -> None:
     known = shape.get("properties", {})
     for key in shape.get("required", ()):
         if key not in members:

@@ -55,7 +55,7 @@ def note_removal(draft: Draft, partitions: Collection[bytes] | None, *, is_table
             draft.editor.put("producers", name, mark._replace(marker=marker))
 
 
-def restore_receipts(draft: Draft, then: QueueState) -> None:
+def restore_load_markers(draft: Draft, then: QueueState) -> None:
     """Go back to the receipts of an earlier state. Which columns a file chose is kept, as the columns are."""
     now, earlier = _receipts(draft.state), _receipts(then)
     for name in sorted(now.keys() | (earlier.keys() - draft.state.producers.keys())):
