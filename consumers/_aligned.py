@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from consumers._in_hand import Task, acting_task, for_caller, run_for
 from consumers._records import Batch, Record
-from consumers._subscription import Settings, Subscription, wait_until
+from consumers._subscription import ConsumerSettings, Subscription, wait_until
 from queue_tables import FencedError, InvalidArgumentError, Table
 from queue_tables.engine import Start, checked_integer, checked_seconds, to_datetime
 
@@ -41,7 +41,7 @@ class AlignedConsumer:
     ) -> None:
         self._drift_ms = int(1000 * checked_seconds("max_drift", max_drift, allow_zero=True))
         self._idle_seconds = None if idle_timeout is None else checked_seconds("idle_timeout", idle_timeout)
-        settings = Settings(
+        settings = ConsumerSettings(
             consumer_id=consumer_id,
             start=start,
             auto_commit=auto_commit,

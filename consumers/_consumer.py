@@ -7,11 +7,11 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from consumers._hooks import Hook, Hooks
+from consumers._hooks import Hook
 from consumers._in_hand import for_caller
 from consumers._iterator import RecordIterator
 from consumers._records import Batch, Record
-from consumers._subscription import DEFAULT_PREFETCH_BYTES, Settings, Subscription
+from consumers._subscription import DEFAULT_PREFETCH_BYTES, ConsumerSettings, Subscription
 from consumers._transform import Transform
 from consumers._workers import Key, Retries, WorkerPool
 from queue_async.threads import in_thread
@@ -65,7 +65,7 @@ class Consumer:
         prefetch_bytes: int = DEFAULT_PREFETCH_BYTES,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
-        settings = Settings(
+        settings = ConsumerSettings(
             consumer_id=consumer_id,
             start=start,
             auto_commit=auto_commit,
@@ -75,7 +75,8 @@ class Consumer:
             follow=follow,
             until_watermark=until_watermark,
             pin=pin,
-            hooks=Hooks(on_assign, on_revoke),
+            on_assign=on_assign,
+            on_revoke=on_revoke,
             commit_interval=commit_interval,
             prefetch_bytes=prefetch_bytes,
             timeout=timeout,
@@ -222,14 +223,8 @@ class Consumer:
         policy = Retries(
             checked_integer("retries", retries, 0), checked_seconds("backoff", backoff, allow_zero=True)
         )
-        await WorkerPool(
-            self._subscription,
-            handler,
-            checked_integer("concurrency", concurrency, 1),
-            key,
-            policy,
-            dead_letter,
-        ).run()
+        concurrency = checked_integer("concurrency", concurrency, 1)
+        await WorkerPool(self._subscription, handler, concurrency, key, policy, dead_letter).run()
 
     @for_caller
     async def transform(

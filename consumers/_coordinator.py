@@ -10,20 +10,19 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from consumers._assigner import Assigner
 from consumers._delivery import Delivery
-from consumers._failures import failure_of
 from consumers._heartbeat import Heartbeat
 from consumers._hooks import HookCaller
 from queue_async.threads import ended, in_thread, notifier
 from queue_tables import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
-from queue_tables.core.read.search import Offsets
-from queue_tables.engine import GroupMember, Membership, TableStore
+from queue_tables.engine import GroupMember, Membership, Offsets, TableStore
 
 _logger = logging.getLogger("queue_tables")
 
 
-class Coordinator:
-    """No record may be handed out unless `is_ready`; `on_change` tells when that may have changed."""
+class ConsumerCoordinator(Assigner):
+    """The assigner of a consumer with a consumer ID. It follows its member's leases, and commits under them."""
 
     def __init__(
         self,
@@ -34,26 +33,20 @@ class Coordinator:
         timeout: float,
         on_change: Callable[[], None],
     ) -> None:
-        self._store, self.member, self._delivery = store, member, delivery
-        self._hooks = hooks
-        self._timeout, self._on_change = timeout, on_change
+        super().__init__(delivery, hooks, on_change)
+        self._store, self.member, self._timeout = store, member, timeout
         self._monotonic = store.runtime.monotonic
         self._lapsed_at: float | None = None  # when a read first found that the leases had run out
         self.auto_commit = False
-        self.needs_attention = False
         self.is_settled = False
-        self._held: dict[int, int] = {}  # epochs by bucket
-        self._released: dict[int, int] = {}
+        self._epochs: dict[int, int] = {}  # of the leases under which it reads, by bucket
+        self._released: dict[int, int] = {}  # the same, for those that it has offered to give up
         self._fenced: dict[int, bool] = {}  # lost since the last commit, and whether progress was lost too
-        self._unannounced: set[int] = set()
-        self._is_waiting_to_release = self._is_closing = False
-        self._hook_error: Exception | None = None
+        self._unannounced: set[int] = set()  # lost, and `on_revoke` has yet to hear of it
+        self._is_waiting_to_release = False
         self._woken = asyncio.Event()
-        self.heartbeat: Heartbeat | None = None
-        self._task: asyncio.Task[None] | None = None
 
     def is_ready(self) -> bool:
-        """`RecordIterator` has a copy of this condition."""
         heartbeat, monotonic = self.heartbeat, self._monotonic
         return (
             heartbeat is not None
@@ -80,17 +73,14 @@ class Coordinator:
             self._store, self.member, commit_interval, ask_for_attention, notifier(self._on_change)
         )
         await self._reconcile()
-        self._task = asyncio.create_task(self._run())
-        self._task.add_done_callback(lambda _: self._on_change())
+        self._watch(asyncio.create_task(self._run()))
 
     def before_handing_out(self) -> None:
         if self.heartbeat is not None and self.heartbeat.error is not None:
             raise self.heartbeat.error
-        if not self._is_closing and (error := failure_of(self._task)):
-            raise error
-        self._raise_hook_error()
+        super().before_handing_out()
         self._raise_if_lapsed_for_long()
-        if self._fenced:  # only a user who commits by hand is still to be told, and only of lost progress
+        if self._fenced:  # from here on, only lost progress matters, and only to a user who commits by hand
             self._fenced = {
                 bucket: True for bucket, lost in self._fenced.items() if lost and not self.auto_commit
             }
@@ -101,7 +91,7 @@ class Coordinator:
             self._woken.set()
 
     def offer_progress(self) -> None:
-        self.member.offer(self._delivery.done_offsets(), self._held)
+        self.member.offer(self._delivery.done_offsets(), self._epochs)
 
     async def commit(self) -> None:
         # A hook cannot vouch for what the user's loop is working on, or has finished since the hook began.
@@ -109,7 +99,7 @@ class Coordinator:
             self._delivery.finish_for_commit()
         if self.auto_commit or not self._hooks.is_calling_task:
             self._delivery.mark_done()
-        self.member.offer(self._delivery.marked_done, self._held)
+        self.member.offer(self._delivery.marked_done, self._epochs)
         await in_thread(self._store, self.member.flush, self._timeout, self._unknown_outcome)
         self._drop_lost()
         self.release_if_waiting()
@@ -119,14 +109,10 @@ class Coordinator:
 
     async def close(self, *, interrupt_hook: bool) -> None:
         """However this ends, the heartbeat stops and the member leaves."""
-        self._is_closing = True
         self._woken.set()
         try:
-            if self._task is not None:
-                if interrupt_hook:
-                    self._task.cancel()
-                await asyncio.gather(self._task, return_exceptions=True)
-            await self._hooks.revoke(frozenset({*self._held, *self._unannounced}))
+            await self._end_task(cancel=interrupt_hook)
+            await self._hooks.revoke(frozenset({*self._epochs, *self._unannounced}))
         finally:
             await asyncio.shield(self._leave())
         if not interrupt_hook:
@@ -178,11 +164,11 @@ class Coordinator:
             bucket: epoch
             for bucket, epoch in membership.epochs.items()
             if bucket in membership.planned
-            and bucket not in self._held
+            and bucket not in self._epochs
             and self._released.get(bucket) != epoch
         }
-        self._held.update(gained)
-        self.is_settled = membership.is_settled and membership.planned <= self._held.keys()
+        self._epochs.update(gained)
+        self.is_settled = membership.is_settled and membership.planned <= self._epochs.keys()
         if gained:
             self._delivery.assign(gained, membership.offsets)
         self._delivery.count_shared_buckets(membership.shared_buckets)
@@ -199,7 +185,7 @@ class Coordinator:
         ready = frozenset(leaving) - self._delivery.busy_buckets()
         self._is_waiting_to_release = len(ready) < len(leaving)
         try:
-            await self._hooks.revoke(ready.intersection(self._held))
+            await self._hooks.revoke(ready.intersection(self._epochs))
         finally:
             done = self._offer_if_automatic()
             self.member.offer({}, leaving, release=ready)
@@ -213,7 +199,7 @@ class Coordinator:
 
     def _offer_if_automatic(self) -> Offsets:
         done = self._delivery.done_offsets() if self.auto_commit else {}
-        self.member.offer(done, self._held)
+        self.member.offer(done, self._epochs)
         return done
 
     def _raise_if_lapsed_for_long(self) -> None:
@@ -230,15 +216,10 @@ class Coordinator:
                 f"It goes on trying, so you can read again. {cause}"
             )
 
-    def _raise_hook_error(self) -> None:
-        if error := self._hook_error:
-            self._hook_error = None
-            raise error
-
     def _drop_lost(self) -> None:
         membership = self.member.membership  # never an earlier view, which would lack the leases gained since
         lost = frozenset(
-            bucket for bucket, epoch in self._held.items() if membership.epochs.get(bucket) != epoch
+            bucket for bucket, epoch in self._epochs.items() if membership.epochs.get(bucket) != epoch
         )
         if lost:
             _logger.warning(
@@ -255,8 +236,8 @@ class Coordinator:
             self._woken.set()
 
     def _drop(self, buckets: frozenset[int]) -> None:
-        if not buckets.isdisjoint(self._held):
-            self._held = {bucket: epoch for bucket, epoch in self._held.items() if bucket not in buckets}
+        if not buckets.isdisjoint(self._epochs):
+            self._epochs = {bucket: epoch for bucket, epoch in self._epochs.items() if bucket not in buckets}
             self._delivery.revoke(buckets)
 
     def _fenced_error(self, buckets: list[int]) -> FencedError:

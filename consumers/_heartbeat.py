@@ -13,7 +13,7 @@ _logger = logging.getLogger("queue_tables")
 
 
 class Heartbeat:
-    """Calls `notify` when the group has changed, on an error, and every `commit_interval`.
+    """A member's thread. It calls `notify` when the group has changed, on an error, and every `commit_interval`.
 
     `leases_last_until` and `confirmed_at` rise only after any change that was seen by then has been notified.
     `on_renewal` tells those who wait for them.
@@ -31,8 +31,8 @@ class Heartbeat:
         self._notify, self._on_renewal = notify, on_renewal
         self._woken = threading.Event()
         self._is_closed = self._must_confirm = False
-        self._told: object = None
-        self._told_at = store.runtime.monotonic()
+        self._notified: object = None
+        self._notified_at = store.runtime.monotonic()
         self.leases_last_until = member.leases_last_until
         self.confirmed_at = float("-inf")  # when the last write that `confirm` asked for began
         self.error: Exception | None = None  # one that has ended the thread
@@ -55,7 +55,7 @@ class Heartbeat:
                 stack.callback(self._member.watch(self.wake))
                 while not self._is_closed:
                     self._step()
-                    next_news = self._told_at + self._commit_interval - self._store.runtime.monotonic()
+                    next_news = self._notified_at + self._commit_interval - self._store.runtime.monotonic()
                     self._woken.wait(min(self._member.tick_seconds, next_news))
                     self._woken.clear()
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
@@ -68,8 +68,8 @@ class Heartbeat:
         self._write_or_look(member.flush if is_confirming else member.tick)
         last_until, now = member.leases_last_until, member.membership  # in this order, as a commit also beats
         news = now.epochs, now.planned, now.is_settled, now.shared_buckets
-        if news != self._told or monotonic() - self._told_at >= self._commit_interval:
-            self._told, self._told_at = news, monotonic()
+        if news != self._notified or monotonic() - self._notified_at >= self._commit_interval:
+            self._notified, self._notified_at = news, monotonic()
             self._notify()
         before, self.leases_last_until = self.leases_last_until, last_until
         if is_confirming and self.passing_error is None:

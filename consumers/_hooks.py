@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 from consumers._failures import outcome_of
 from queue_tables import InvalidArgumentError
@@ -12,21 +12,19 @@ Hook = Callable[[frozenset[int]], Any]
 _enclosing_call: ContextVar[object] = ContextVar("enclosing_call")
 
 
-class Hooks(NamedTuple):
-    on_assign: Hook | None
-    on_revoke: Hook | None
-
-
 class HookCaller:
-    """Makes one call at a time, and none for no buckets."""
+    """The caller of a consumer's `on_assign` and `on_revoke`. It makes no call for an empty set of buckets."""
 
-    def __init__(self, hooks: Hooks, before_call: Callable[[], None]) -> None:
-        for name, hook in hooks._asdict().items():
+    def __init__(
+        self, on_assign: Hook | None, on_revoke: Hook | None, before_call: Callable[[], None]
+    ) -> None:
+        for name, hook in (("on_assign", on_assign), ("on_revoke", on_revoke)):
             if hook is not None and not callable(hook):
                 raise InvalidArgumentError(
                     f"`{name}` must be a function of a set of buckets, not {hook!r:.80}."
                 )
-        self._hooks, self._before_call = hooks, before_call
+        self._on_assign, self._on_revoke, self._before_call = on_assign, on_revoke, before_call
+        self.has_on_assign = on_assign is not None
         self._running: object = None
 
     @property
@@ -35,10 +33,10 @@ class HookCaller:
         return self._running is not None and _enclosing_call.get(None) is self._running
 
     async def assign(self, buckets: frozenset[int]) -> None:
-        await self._call(self._hooks.on_assign, buckets)
+        await self._call(self._on_assign, buckets)
 
     async def revoke(self, buckets: frozenset[int]) -> None:
-        await self._call(self._hooks.on_revoke, buckets)
+        await self._call(self._on_revoke, buckets)
 
     async def _call(self, hook: Hook | None, buckets: frozenset[int]) -> None:
         if hook is None or not buckets:

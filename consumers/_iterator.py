@@ -21,7 +21,7 @@ class RecordIterator:
 
     def __init__(self, subscription: Subscription) -> None:
         self._subscription, self._delivery = subscription, subscription.delivery
-        self._coordinator, self._monotonic = subscription.coordinator, subscription.store.runtime.monotonic
+        self._assigner, self._monotonic = subscription.assigner, subscription.store.runtime.monotonic
         self._owner = calling_task()
         coroutine = None if self._owner is None else self._owner.get_coro()
         self._coroutine: Any = coroutine if inspect.iscoroutine(coroutine) else _NEVER_RUNNING
@@ -39,17 +39,11 @@ class RecordIterator:
         return self._wait_for_record() if self._owner is None else self._next()
 
     async def _next(self) -> Record:
-        delivery, coordinator, monotonic = self._delivery, self._coordinator, self._monotonic
+        delivery, assigner, monotonic = self._delivery, self._assigner, self._monotonic
         if delivery.reader is self._owner or delivery.switch_to(self._owner):
-            if coordinator is None or (heartbeat := coordinator.heartbeat) is None:
-                is_ready = self._subscription.is_ready()
-            else:  # the same, written out, as each call would add 6%
-                is_ready = (
-                    monotonic() < heartbeat.leases_last_until
-                    and not coordinator.needs_attention
-                    and not self._subscription.is_stopped
-                )
-            if is_ready:
+            # This is `Subscription.is_ready` written out, as each call would add 6%.
+            is_leased = (heartbeat := assigner.heartbeat) is None or monotonic() < heartbeat.leases_last_until
+            if is_leased and not assigner.needs_attention and not self._subscription.is_stopped:
                 for record in delivery.records:
                     return record
         return await run_for(self._owner, self._wait_for_record)

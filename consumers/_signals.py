@@ -47,12 +47,12 @@ def _handle(number: int, frame: FrameType | None) -> None:
         _program_handler(number, frame)
 
 
-def _hold_back_sigterm() -> None:
-    """One that reached a child before its handler was put back would be lost."""
+def _block_sigterm() -> None:
+    """A SIGTERM that reached a child before its handler was put back would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def _let_sigterm_through() -> None:
+def _unblock_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
@@ -60,9 +60,7 @@ def _forget_listeners() -> None:
     """A forked child has no consumer to stop, so it takes SIGTERM as the program would."""
     _listeners.clear()
     _restore_program_handler()
-    _let_sigterm_through()
+    _unblock_sigterm()
 
 
-os.register_at_fork(
-    before=_hold_back_sigterm, after_in_parent=_let_sigterm_through, after_in_child=_forget_listeners
-)
+os.register_at_fork(before=_block_sigterm, after_in_parent=_unblock_sigterm, after_in_child=_forget_listeners)

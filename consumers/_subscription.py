@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
-from consumers._coordinator import Coordinator
+from consumers._assigner import LoneAssigner
+from consumers._coordinator import ConsumerCoordinator
 from consumers._delivery import Delivery
 from consumers._fetcher import Fetcher
-from consumers._hooks import HookCaller, Hooks
+from consumers._hooks import Hook, HookCaller
 from consumers._in_hand import Task, acting_task
-from consumers._new_buckets import NewBuckets
 from consumers._signals import on_sigterm
 from queue_async.threads import ended, in_thread, notifier
 from queue_tables import (
@@ -24,18 +24,21 @@ from queue_tables import (
     QueueTablesError,
     Table,
 )
-from queue_tables.core.read.search import Offsets, Start, checked_start, offsets_at
 from queue_tables.engine import (
     DEFAULT_TIMEOUT_SECONDS,
     ConsumerGroup,
     Definition,
+    Offsets,
     Pin,
+    Start,
+    TableReader,
     ThreadStartError,
     after_fork,
     check_choice,
     check_flags,
     checked_integer,
     checked_seconds,
+    checked_start,
     opened_by_parent,
     store_of,
     to_ms,
@@ -48,7 +51,7 @@ DEFAULT_PREFETCH_BYTES = 32 * 2**20
 _logger = logging.getLogger("queue_tables")
 
 
-class Settings(NamedTuple):
+class ConsumerSettings(NamedTuple):
     """A consumer's arguments; `Consumer` explains them."""
 
     consumer_id: str | None
@@ -60,16 +63,20 @@ class Settings(NamedTuple):
     buckets: Iterable[int] | None = None
     until_watermark: datetime | None = None
     pin: Pin = "snapshot"
-    hooks: Hooks = Hooks(None, None)
+    on_assign: Hook | None = None
+    on_revoke: Hook | None = None
     commit_interval: float = 1.0
     prefetch_bytes: int = DEFAULT_PREFETCH_BYTES
     timeout: float = DEFAULT_TIMEOUT_SECONDS
 
 
 class Subscription:
-    """`changed` is set whenever `has_rows`, `is_finished` or the watermark may give a new answer."""
+    """One consumer's reading of one table: its fetcher, its delivery and its assigner.
 
-    def __init__(self, table: Table, settings: Settings, changed: asyncio.Event) -> None:
+    `changed` is set whenever `has_rows`, `is_finished` or the watermark may give a new answer.
+    """
+
+    def __init__(self, table: Table, settings: ConsumerSettings, changed: asyncio.Event) -> None:
         self.table, self.settings, self.changed = table, settings, changed
         self.store = store = store_of(table)
         self.timeout = checked_seconds("timeout", settings.timeout)
@@ -88,7 +95,7 @@ class Subscription:
         self._checked(Definition.select, columns)
         self.delivery = Delivery(store, columns, prefetch_bytes)
         self.delivery.on_task_end = self._after_task_end
-        self._hooks = HookCaller(settings.hooks, self.delivery.mark_done)
+        hooks = HookCaller(settings.on_assign, settings.on_revoke, self.delivery.mark_done)
         until = settings.until_watermark
         end_ms = (
             store.definition.options.bounded_watermark if until is None else to_ms("until_watermark", until)
@@ -96,17 +103,17 @@ class Subscription:
         if end_ms is not None:
             self.delivery.tail.end_at_watermark(end_ms)
         self._is_bounded = end_ms is not None or not settings.follow
-        self.coordinator: Coordinator | None = None
+        self.coordinator: ConsumerCoordinator | None = None
         if settings.consumer_id is not None:
             group = ConsumerGroup(store, settings.consumer_id)
             member = group.member(session_seconds, self._buckets, self.timeout)
-            self.coordinator = Coordinator(
-                store, member, self.delivery, self._hooks, self.timeout, changed.set
+            self.coordinator = ConsumerCoordinator(
+                store, member, self.delivery, hooks, self.timeout, changed.set
             )
             self.coordinator.auto_commit = settings.auto_commit
             self.delivery.tail.shared_buckets = 0 if self._buckets is None else None
+        self.assigner = self.coordinator or LoneAssigner(self.delivery, hooks, changed.set)
         self._fetcher: Fetcher | None = None
-        self._new_buckets: NewBuckets | None = None
         self._notify: Callable[[], None] = lambda: None  # sets `changed` from any thread
         self._was_opened = self._is_driven = self._is_parents = self.is_open = self.is_stopped = False
 
@@ -120,8 +127,7 @@ class Subscription:
         return is_settled and (tail.is_at_end or not tail.buckets)
 
     def is_ready(self) -> bool:
-        assigner = self.coordinator or self._new_buckets
-        return not self.is_stopped and (assigner is None or assigner.is_ready())
+        return not self.is_stopped and self.assigner.is_ready()
 
     def checked_buckets(self, buckets: Iterable[int]) -> tuple[int, ...]:
         if not isinstance(buckets, Iterable):
@@ -134,7 +140,7 @@ class Subscription:
         if not self.is_open:
             raise ClosedError("The consumer is not open. Use it inside `async with`.")
 
-    def require_coordinator(self, action: str) -> Coordinator:
+    def require_coordinator(self, action: str) -> ConsumerCoordinator:
         self.require_open()
         if self.coordinator is None:
             raise InvalidArgumentError(
@@ -152,10 +158,11 @@ class Subscription:
             self._fetcher = fetcher = Fetcher(self.store, self.delivery.tail, self.timeout, self._notify)
             self.delivery.on_room, self.delivery.on_new_epoch = fetcher.wake, fetcher.retry
             self.is_open = True
-            if self.coordinator is not None:
-                await self.coordinator.start(self._commit_interval)
+            if isinstance(self.assigner, LoneAssigner):
+                buckets = frozenset(self._buckets or range(self.store.definition.bucket_limit))
+                await self.assigner.start(buckets, offsets, takes_new_buckets=self._buckets is None)
             else:
-                await self._read_alone(offsets)
+                await self.assigner.start(self._commit_interval)
         except BaseException as error:
             if self.is_open:
                 await self.close(error)
@@ -174,10 +181,7 @@ class Subscription:
         if error is None:
             self.delivery.finish_for_commit()
         try:
-            if self.coordinator is not None:
-                await self.coordinator.close(interrupt_hook=error is not None)
-            else:
-                await self._stop_reading_alone(interrupt_hook=error is not None)
+            await self.assigner.close(interrupt_hook=error is not None)
         except QueueTablesError as failure:
             if error is None:
                 raise
@@ -196,21 +200,18 @@ class Subscription:
         """A task wants more records, which makes its earlier ones done."""
         self.require_open()
         self.delivery.finish(task)
-        self._release_if_waiting()
+        self.assigner.release_if_waiting()
 
     def finish_returned(self) -> None:
         """A read that is waiting counts as the next one, for tasks that have returned a result since it began."""
         if self.delivery.in_hand.finish_returned():
-            self._release_if_waiting()
+            self.assigner.release_if_waiting()
 
     def has_rows(self) -> bool:
         """Whether rows can be handed out now. Raises what has gone wrong in the background."""
-        if self.coordinator is not None and not self.is_stopped:
-            self.coordinator.before_handing_out()
-        elif self._new_buckets is not None and not self.is_stopped:
-            self._new_buckets.before_handing_out()
         if self.is_stopped:
             return False
+        self.assigner.before_handing_out()
         if self.delivery.has_rows:
             return self.is_ready()
         self._raise_fetch_error()
@@ -254,12 +255,8 @@ class Subscription:
         if self._fetcher is not None:
             self._fetcher.wake()
 
-    def _release_if_waiting(self) -> None:
-        if self.coordinator is not None:
-            self.coordinator.release_if_waiting()
-
     def _after_task_end(self) -> None:
-        self._release_if_waiting()
+        self.assigner.release_if_waiting()
         self.changed.set()
 
     def _raise_fetch_error(self) -> None:
@@ -269,7 +266,7 @@ class Subscription:
         may_be_anothers = isinstance(failure.error, OffsetGoneError | MissingFileError)
         if may_be_anothers and self.coordinator and not self.coordinator.has_confirmed_since(failure.at):
             return
-        if (assigner := self.coordinator or self._new_buckets) is None or not assigner.needs_attention:
+        if not self.assigner.needs_attention:
             self._fetcher.retry()
             raise failure.error
 
@@ -286,26 +283,6 @@ class Subscription:
             self.store.schemas.refresh()
         return check(self.store.definition, argument)
 
-    async def _read_alone(self, offsets: Offsets) -> None:
-        buckets = frozenset(self._buckets or range(self.store.definition.bucket_limit))
-        self.delivery.assign(buckets, offsets)
-        if self._buckets is None:
-            if self.settings.hooks.on_assign is not None:
-                self._new_buckets = NewBuckets(self.delivery, self._hooks, self.changed.set)
-            self.delivery.tail.take_new_buckets()
-        await self._hooks.assign(buckets)
-        if self._new_buckets is not None:
-            self._new_buckets.start()
-
-    async def _stop_reading_alone(self, *, interrupt_hook: bool) -> None:
-        if self._new_buckets is None:
-            await self._hooks.revoke(self.delivery.tail.buckets)
-            return
-        await self._new_buckets.close(interrupt_hook=interrupt_hook)
-        await self._hooks.revoke(self._new_buckets.announced)
-        if not interrupt_hook:
-            self._new_buckets.raise_hook_error()
-
     def _require_not_driven(self) -> None:
         if self._is_driven:
             raise InvalidArgumentError(
@@ -319,10 +296,10 @@ class Subscription:
         if self.coordinator is not None:
             self.coordinator.member.join(self.settings.start, self.settings.pin)
         else:
-            offsets = offsets_at(self.store, self.settings.start)
+            offsets = TableReader(self.store).offsets_at(self.settings.start)
         self.delivery.tail.fetch()  # with no buckets yet, this only settles which columns the names mean
         if not self.settings.follow:
-            self.delivery.tail.end_at(self.store.head())
+            self.delivery.tail.end_at(TableReader(self.store).head())
         return offsets
 
 

@@ -29,11 +29,15 @@ _LONGEST_BACKOFF_SECONDS = 30.0
 
 
 class Retries(NamedTuple):
+    """How often a failed call is tried again, and the wait before the first retry."""
+
     times: int
     backoff_seconds: float
 
 
 class _Job(NamedTuple):
+    """One record that waits for its handler."""
+
     record: Record
     position: int  # its offset, or its place in a primary-key table's initial state
     part: ReadBatch  # the rows that it came with
@@ -45,6 +49,8 @@ class _Job(NamedTuple):
 
 
 class WorkerPool:
+    """One call of `Consumer.run`: a queue and a task for each key that has records waiting."""
+
     def __init__(
         self,
         subscription: Subscription,
@@ -63,11 +69,8 @@ class WorkerPool:
             raise InvalidArgumentError(
                 f"`handler` must be a function of a record without `yield`, not {handler!r:.80}."
             )
-        self._subscription, self._delivery, self._store = (
-            subscription,
-            subscription.delivery,
-            subscription.store,
-        )
+        self._subscription, self._store = subscription, subscription.store
+        self._delivery = subscription.delivery
         self._handler, self._retries, self._key_of = handler, retries, _key_function(subscription, key)
         self._dead_letters = (
             None
@@ -76,7 +79,7 @@ class WorkerPool:
         )
         self._workers = asyncio.Semaphore(concurrency)
         self._room = concurrency * _TAKEN_PER_WORKER
-        self._lines: dict[Hashable, deque[_Job]] = {}
+        self._queues: dict[Hashable, deque[_Job]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._has_failed = asyncio.Event()
@@ -86,7 +89,7 @@ class WorkerPool:
             try:
                 while await wait_until(self._subscription.changed, self._next_step, None) == "take":
                     for job in self._jobs(self._delivery.take(self._room)):
-                        self._queue(job)
+                        self._enqueue(job)
             except Exception as error:  # noqa: BLE001 - raised below, once the running calls have ended
                 self._fail(error)
             except BaseException as error:
@@ -118,32 +121,32 @@ class WorkerPool:
         self._delivery.finish(acting_task())  # from here on, `unfinished` decides
         return jobs
 
-    def _queue(self, job: _Job) -> None:
+    def _enqueue(self, job: _Job) -> None:
         key = self._key_of(job.record)
         key = object() if key is None else key
         self._room -= 1
-        if key not in self._lines:
-            self._lines[key] = deque()
+        if key not in self._queues:
+            self._queues[key] = deque()
             task = asyncio.create_task(self._work_through(key))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        self._lines[key].append(job)
+        self._queues[key].append(job)
 
     async def _work_through(self, key: Hashable) -> None:
-        line, coordinator = self._lines[key], self._subscription.coordinator
+        queue = self._queues[key]
         try:
-            while line and self._failure is None:
-                job = line.popleft()
+            while queue and self._failure is None:
+                job = queue.popleft()
                 if await self._process(job):
                     del job.unfinished[job.position]
                 self._room += 1
-                if coordinator is not None and not job.unfinished:
-                    coordinator.release_if_waiting()
+                if not job.unfinished:
+                    self._subscription.assigner.release_if_waiting()
                 self._subscription.changed.set()
         except BaseException as error:  # noqa: BLE001 - raised by `run`; the key's later records must not run
             self._fail(error)
         finally:
-            del self._lines[key]
+            del self._queues[key]
 
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
