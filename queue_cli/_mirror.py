@@ -34,8 +34,8 @@ def mirror(
     # Slow to import, and only this command needs them.
     import asyncio
 
-    from producers.kafka import Cluster
-    from queue_gateway.kafka import mirror_from_kafka, mirror_to_kafka
+    from producers.kafka import Cluster, mirror_from_kafka
+    from queue_gateway.kafka import mirror_to_kafka
 
     is_inward = source.startswith(_SCHEME)
     if is_inward == destination.startswith(_SCHEME) or "://" in (destination if is_inward else source):

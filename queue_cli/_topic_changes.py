@@ -16,8 +16,7 @@ from producers.cdc import ChangeWriter
 from producers.cdc.topics import Offsets, TopicApplier, TopicRecord
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import plain_rows, store_of, to_json
-from queue_tables.schema.new_tables import KAFKA_SCHEMA
+from queue_tables.engine import KAFKA_SCHEMA, plain_rows, store_of, to_json
 
 _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000

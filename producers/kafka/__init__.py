@@ -7,14 +7,16 @@ from queue_tables import MissingDependencyError
 if not find_spec("aiokafka"):
     raise MissingDependencyError.for_extra("Reading Kafka", "kafka")
 
-from producers.kafka._clients import ClusterError, KafkaRequestError, connected, find_topic
+from producers.kafka._clients import KafkaRequestError, connected, find_topic
 from producers.kafka._cluster import Cluster
+from producers.kafka._mirror import mirror_from_kafka
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
 from producers.kafka._records import KafkaRecords
+from producers.kafka._rows import YEAR_10000_MS, is_kafka_shaped, row_pieces, to_records
 
 __all__ = [
+    "YEAR_10000_MS",
     "Cluster",
-    "ClusterError",
     "KafkaRecords",
     "KafkaRequestError",
     "LostOffsetError",
@@ -22,4 +24,8 @@ __all__ = [
     "TopicReader",
     "connected",
     "find_topic",
+    "is_kafka_shaped",
+    "mirror_from_kafka",
+    "row_pieces",
+    "to_records",
 ]

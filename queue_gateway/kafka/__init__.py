@@ -7,8 +7,7 @@ from queue_tables import MissingDependencyError
 if not all(map(find_spec, ("aiokafka", "cramjam", "crc32c", "kio"))):
     raise MissingDependencyError.for_extra("Kafka's protocol", "kafka")
 
-from queue_gateway.kafka._mirror_in import mirror_from_kafka
 from queue_gateway.kafka._mirror_out import mirror_to_kafka
 from queue_gateway.kafka._server import KafkaServer
 
-__all__ = ["KafkaServer", "mirror_from_kafka", "mirror_to_kafka"]
+__all__ = ["KafkaServer", "mirror_to_kafka"]

@@ -4,15 +4,16 @@ The codec is given only batches whose length and checksum are right, and that ha
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
 from crc32c import crc32c
 from kio.schema.errors import ErrorCode
 from kio.serial.errors import SerialError
 from kio.serial.readers import read_signed_varlong
 
-from producers.kafka import KafkaRecords
+from producers.kafka import KafkaRecords, is_kafka_shaped, row_pieces
 from queue_gateway.kafka._compression import decompressed, too_large
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._record_codec import (
@@ -22,6 +23,7 @@ from queue_gateway.kafka._record_codec import (
     read_records,
     write_batches,
 )
+from queue_tables.engine import Definition
 
 MAX_BATCH_BYTES = 32 * 2**20  # decompressed
 MAX_BATCH_RECORDS = 1_000_000  # as many as librdkafka can be set to send
@@ -88,6 +90,23 @@ def decode_batch(header: BatchHeader, data: bytes, limit_bytes: int) -> DecodedB
     except (*READ_ERRORS, SerialError) as error:
         raise RefusalError(ErrorCode.invalid_record, f"A record cannot be parsed: {error!r:.200}") from None
     return DecodedBatch(records, len(body))
+
+
+def to_rows(
+    definition: Definition, records: KafkaRecords, check: Callable[[pa.Table], pa.Table], limit_bytes: int
+) -> pa.Table:
+    """A batch's checked rows. `limit_bytes` is for a typed table's, as the others are no larger than the batch."""
+    if is_kafka_shaped(definition):
+        return next(row_pieces(definition, records, check))
+    pieces, size_bytes = [], 0
+    for piece in row_pieces(definition, records, check):
+        pieces.append(piece)
+        if (size_bytes := size_bytes + piece.nbytes) > limit_bytes:
+            raise RefusalError(
+                ErrorCode.message_too_large,
+                f"A batch takes over {limit_bytes:,} bytes in the table's types. Lower `batch.size`.",
+            )
+    return pa.concat_tables(pieces)
 
 
 def _check_header_count(batch: memoryview, end: int, record_count: int) -> None:

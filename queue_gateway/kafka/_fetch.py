@@ -12,13 +12,14 @@ from operator import attrgetter
 
 from kio.schema.errors import ErrorCode
 
+from producers.kafka import YEAR_10000_MS, is_kafka_shaped, to_records
 from queue_async.threads import off_loop
 from queue_gateway._feed import CachedBatch, Feed
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._batches import Encoded, encode_batches, encode_gap
 from queue_gateway.kafka._errors import RefusalError, failure
 from queue_gateway.kafka._names import table_name
-from queue_gateway.kafka._rows import YEAR_10000_MS, is_kafka_shaped, readable_bucket, to_records
+from queue_gateway.kafka._partitions import readable_bucket
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message
 from queue_tables import QueueTablesError

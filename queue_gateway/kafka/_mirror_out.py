@@ -14,10 +14,9 @@ from aiokafka import AIOKafkaProducer
 
 from consumers import Consumer
 from consumers._records import read_batches_of
-from producers.kafka import Cluster, KafkaRecords, connected, find_topic
+from producers.kafka import Cluster, KafkaRecords, connected, find_topic, to_records
 from queue_async.threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
-from queue_gateway.kafka._rows import to_records
 from queue_tables import Table
 from queue_tables.engine import ReadBatch, TableReader, TableStore, store_of
 

@@ -12,8 +12,8 @@ from queue_gateway.kafka._errors import RefusalError, failure, group_failure
 from queue_gateway.kafka._fetched import check_commit
 from queue_gateway.kafka._group import Group, State
 from queue_gateway.kafka._names import consumer_id_name, group_name, table_name
+from queue_gateway.kafka._partitions import readable_bucket
 from queue_gateway.kafka._positions import commit_if_idle, committed_offsets
-from queue_gateway.kafka._rows import readable_bucket
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._topics import by_topic
 from queue_gateway.kafka._wire import Message

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from kio.schema.errors import ErrorCode
 
-from producers.kafka import KafkaRecords
+from producers.kafka import KafkaRecords, is_kafka_shaped
 from producers.parsing import leaf_count
 from queue_async.threads import off_loop
 from queue_gateway._appended import Appended
@@ -22,11 +22,11 @@ from queue_gateway._appender import REQUEST_BYTES, Appender
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
-from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch
+from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch, to_rows
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._names import table_name
-from queue_gateway.kafka._rows import check_partition, is_kafka_shaped, may_choose, to_rows
+from queue_gateway.kafka._partitions import check_partition, may_choose
 from queue_gateway.kafka._sequences import Sequenced, first_offset
 from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._wire import Message

@@ -13,17 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.kafka import (
-    Cluster,
-    ClusterError,
-    KafkaRecords,
-    LostOffsetError,
-    TopicPosition,
-    TopicReader,
-    find_topic,
-)
+from producers.kafka._clients import MIRROR_CLIENT_ID, ClusterError, find_topic
+from producers.kafka._cluster import Cluster
+from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
+from producers.kafka._records import KafkaRecords
+from producers.kafka._rows import is_kafka_shaped, row_pieces
 from queue_async.threads import commit_in_thread, off_loop
-from queue_gateway.kafka._rows import is_kafka_shaped, to_rows
 from queue_tables import Catalog, InvalidRecordError, NotFoundError, Table
 from queue_tables.engine import (
     ANY_BUCKET,
@@ -31,6 +26,7 @@ from queue_tables.engine import (
     CommitDeadline,
     Definition,
     Integers,
+    Stager,
     TableWriter,
     maintenance_of,
     store_of,
@@ -91,6 +87,10 @@ def _take_over(writer: TableWriter, deadline: CommitDeadline) -> None:
     writer.claim(deadline)
 
 
+def _checked(stager: Stager, rows: pa.Table) -> pa.Table:
+    return pa.concat_tables(stager.check_rows(rows))
+
+
 class _Mirror:
     """One run's copy of a topic, which makes a commit of each fetch."""
 
@@ -98,7 +98,7 @@ class _Mirror:
         self._topic, self._writer, self._count = cluster.topic, writer, 0
         self._position = TopicPosition(writer.committed.marker or {})
         self._reader = TopicReader(
-            cluster, self._position, self._starts, stall_seconds=_STALL_SECONDS, client_id="qtab-mirror"
+            cluster, self._position, self._starts, stall_seconds=_STALL_SECONDS, client_id=MIRROR_CLIENT_ID
         )
 
     async def run(self, follow: bool, should_stop: Callable[[], bool]) -> int:
@@ -134,11 +134,8 @@ class _Mirror:
         stager, staged = self._writer.stager, None
         try:
             if records:
-                rows = to_rows(
-                    stager.definition,
-                    KafkaRecords.of(records),
-                    lambda rows: pa.concat_tables(stager.check_rows(rows)),
-                )
+                pieces = row_pieces(stager.definition, KafkaRecords.of(records), partial(_checked, stager))
+                rows = pa.concat_tables(pieces)
                 staged = stager.stage_table(rows, self._buckets(stager.definition, records))
         except InvalidRecordError as error:
             good, bad = records[: error.row or 0], records[error.row or 0]

@@ -4,7 +4,6 @@ A Kafka-shaped topic stores a record as it is. Any other table's record is its r
 checked on the way in as strictly as a file is.
 """
 
-import math
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,10 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
-from kio.schema.errors import ErrorCode
 
-from producers.kafka import KafkaRecords
-from producers.kafka._records import Headers
+from producers.kafka._records import Headers, KafkaRecords
 from producers.parsing import (
     CountedColumns,
     LineError,
@@ -26,85 +23,50 @@ from producers.parsing import (
     check_value_count,
     parse_cell,
 )
-from queue_gateway._errors import without_frames
-from queue_gateway.kafka._errors import RefusalError
 from queue_tables import InvalidRecordError
 from queue_tables.engine import (
     DELETE,
+    KAFKA_SCHEMA,
     KIND_COLUMN,
     KINDS,
-    BucketId,
     Definition,
-    TableStore,
     array_builder,
     numbers_of,
     plain_rows,
     to_json,
 )
-from queue_tables.format.binary_row import EMPTY_ROW
-from queue_tables.schema.new_tables import KAFKA_SCHEMA
 
 YEAR_10000_MS = 253_402_300_800_000
 _PARSED_AT_ONCE_BYTES, _RECORD_BYTES = 2**20, 16
 _BUILDERS = [array_builder(field.type) for field in KAFKA_SCHEMA]
-
-Conform = Callable[[pa.Table], pa.Table]
 
 
 def is_kafka_shaped(definition: Definition) -> bool:
     return definition.options.routing == "kafka"
 
 
-def check_partition(store: TableStore, partition: int) -> None:
-    if not 0 <= partition < store.bucket_count():
-        raise RefusalError(ErrorCode.unknown_topic_or_partition, f"{store.name} has no bucket {partition}.")
+def row_pieces(
+    definition: Definition, records: KafkaRecords, check: Callable[[pa.Table], pa.Table]
+) -> Iterator[pa.Table]:
+    """The records' rows, once they have passed `check`. An InvalidRecordError's `row` is the first bad record.
 
-
-def may_choose(definition: Definition, partition: int) -> bool:
-    """Not where a key decides, nor a bucket that is only still read since the table was made smaller."""
-    return definition.has_route_column and partition < definition.options.buckets
-
-
-def readable_bucket(store: TableStore, partition: int) -> BucketId:
-    if store.definition.schema.partition_keys:
-        raise RefusalError(
-            ErrorCode.invalid_topic_exception,
-            f"{store.name} has partition columns, so a bucket has several sequences of offsets, and Kafka's "
-            "clients cannot read it. Use a Python consumer, or copy it to a topic with `qtab mirror`.",
-        )
-    check_partition(store, partition)
-    return BucketId(EMPTY_ROW, partition)
-
-
-def to_rows(
-    definition: Definition, records: KafkaRecords, conform: Conform, limit_bytes: float = math.inf
-) -> pa.Table:
-    """Rows that `conform` has checked. An InvalidRecordError's `row` is the first record that does not fit.
-
-    `limit_bytes` is for a typed table's rows, which can be far larger than their JSON.
+    A typed table's rows can be far larger than their JSON, so they come in pieces, which a caller can count.
     """
 
     def convert(start: int, end: int) -> pa.Table:
         part = KafkaRecords._make(column[start:end] for column in records)
         if not is_kafka_shaped(definition):
-            return conform(_json_rows(definition, part))
+            return check(_json_rows(definition, part))
         rows = _raw_rows(part)
         # The check would take longer than all the rest for a small batch, and could find nothing in it.
         is_small = rows.get_total_buffer_size() < definition.options.max_record_bytes // 2
-        return rows if is_small and definition.visible.equals(KAFKA_SCHEMA) else conform(rows)
+        return rows if is_small and definition.visible.equals(KAFKA_SCHEMA) else check(rows)
 
     if is_kafka_shaped(definition):
-        return _converted(convert, 0, len(records.values))
-    pieces, size_bytes = [], 0
-    for span in _spans(records.values):
-        for piece in _converted_in_pieces(convert, *span):
-            pieces.append(piece)
-            if (size_bytes := size_bytes + piece.nbytes) > limit_bytes:
-                raise RefusalError(
-                    ErrorCode.message_too_large,
-                    f"A batch takes over {limit_bytes:,} bytes in the table's types. Lower `batch.size`.",
-                )
-    return pa.concat_tables(pieces)
+        yield _converted(convert, 0, len(records.values))
+    else:
+        for span in _spans(records.values):
+            yield from _converted_in_pieces(convert, *span)
 
 
 def _spans(values: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
@@ -136,17 +98,20 @@ def _converted(convert: Callable[[int, int], pa.Table], good: int, bad: int) -> 
     try:
         return convert(good, bad)
     except InvalidRecordError as error:
-        fault = without_frames(error)
+        fault = _fault_of(error)
     while bad - good > 1:
         middle = (good + bad) // 2
         try:
             convert(good, middle)
             good = middle
         except InvalidRecordError as error:
-            bad, fault = middle, without_frames(error)
-    raise InvalidRecordError(
-        fault.field, fault.fault if isinstance(fault, LineError) else fault.problem, good
-    )
+            bad, fault = middle, _fault_of(error)
+    raise InvalidRecordError(*fault, good)
+
+
+def _fault_of(error: InvalidRecordError) -> tuple[str | None, str]:
+    """The field and the problem. Keeping the error itself would hold the records in a cycle of references."""
+    return error.field, error.fault if isinstance(error, LineError) else error.problem
 
 
 def to_records(
