@@ -1,79 +1,79 @@
 """The acknowledgements of single records, which are made only for those who ask.
 
-A future and an Ack for every record would take a third of a send's time, mostly in the garbage collector.
+A future and an Ack for every record would take a third of a send's time, mostly in the garbage collector. So `send`
+returns a light stand-in, and a real future is made behind it only when one is needed.
 """
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextvars import Context
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from producers._acks import Ack
+from queue_async.group_commit import answer
 from queue_tables import QueueTablesError
+from queue_tables.engine import Placement
 
 _new_ack: Any = tuple.__new__  # several times faster than calling the class
 
 
-class Places:
-    """Where a parcel's records were stored, by record."""
-
-    __slots__ = ("buckets", "offsets", "partitions", "snapshot")
-
-    def __init__(
-        self, partitions: list[dict[str, Any]], buckets: list[int], offsets: list[int | None], snapshot: int
-    ) -> None:
-        self.partitions, self.buckets, self.offsets, self.snapshot = partitions, buckets, offsets, snapshot
-
-
-class Outcome:
-    """What becomes of one parcel's records."""
-
-    __slots__ = ("_error", "_loop", "futures", "places")
+class RecordAcks:
+    """The outcome of each record in one batch, and the futures of those records that someone waits for."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._error: QueueTablesError | None = None
-        self.places: Places | None = None
+        self.snapshot_id: int | None = None  # once the batch is stored
         self.futures: dict[int, asyncio.Future[Ack]] = {}  # by record
 
     @property
     def is_settled(self) -> bool:
-        return self.places is not None or self._error is not None
+        return self.snapshot_id is not None or self._error is not None
 
-    def settle(self, result: Places | QueueTablesError) -> None:
+    def succeed(
+        self, snapshot_id: int, placement: Placement, buckets: Sequence[tuple[dict[str, Any], int]]
+    ) -> None:
+        """`buckets` has the partition and the number of each of the placement's buckets."""
         if not self.is_settled:
-            self.places, self._error = (result, None) if isinstance(result, Places) else (None, result)
-            for index in sorted(self.futures):
-                self._tell(index)
+            self.snapshot_id, self._buckets = snapshot_id, buckets
+            # Unlike an array, its memoryview gives Python's own integers.
+            self._bucket_of_row = placement.bucket_of_row.data
+            self._offsets = None if placement.offsets is None else placement.offsets.data
+            self._answer_all()
+
+    def fail(self, error: QueueTablesError) -> None:
+        if not self.is_settled:
+            self._error = error
+            self._answer_all()
+
+    def refuse(self, index: int, error: QueueTablesError) -> bool:
+        """Fail one record, ahead of the others' outcome. True if someone was waiting to hear of it."""
+        is_awaited = index in self.futures and not self.futures[index].done()
+        answer(self.future(index), error)
+        return is_awaited
 
     def leave_to_parent(self, error: QueueTablesError) -> None:
-        """In a forked child, which will never hear the result. The futures belong to the parent's event loop."""
+        """In a forked child, which will never hear the outcome. The futures belong to the parent's event loop."""
         if not self.is_settled:
             self._error, self.futures = error, {}
 
-    def refuse(self, index: int, error: QueueTablesError) -> bool:
-        """Fail one record, ahead of the others' result. True if someone was waiting to hear of it."""
-        is_asked, future = index in self.futures, self.future(index)
-        if future.done():
-            return False
-        future.set_exception(error)
-        future.exception()
-        return is_asked
+    def ack(self, index: int) -> Ack:
+        partition, bucket = self._buckets[self._bucket_of_row[index]]
+        offset = None if self._offsets is None else self._offsets[index]
+        ack: Ack = _new_ack(Ack, (partition, bucket, offset, self.snapshot_id))
+        return ack
 
     def future(self, index: int) -> asyncio.Future[Ack]:
         if index not in self.futures:
             self.futures[index] = self._loop.create_future()
-            self._tell(index)
+            if self.is_settled:
+                answer(self.futures[index], self._error or self.ack(index))
         return self.futures[index]
 
-    def _tell(self, index: int) -> None:
-        future = self.futures[index]
-        if self.places is not None and not future.done():
-            at = self.places
-            future.set_result(Ack(at.partitions[index], at.buckets[index], at.offsets[index], at.snapshot))
-        elif self._error is not None and not future.done():
-            future.set_exception(self._error)
-            future.exception()  # `flush` and closing report it, so asyncio need not log it per record
+    def _answer_all(self) -> None:
+        for index in sorted(self.futures):
+            answer(self.futures[index], self._error or self.ack(index))
 
 
 class PendingAck:
@@ -82,26 +82,23 @@ class PendingAck:
     Cancelling it does not take the record back.
     """
 
-    __slots__ = ("_index", "_outcome")
+    __slots__ = ("_acks", "_index")
+    _acks: RecordAcks
     _index: int
-    _outcome: Outcome
-    _asyncio_future_blocking = False  # what `asyncio.isfuture` looks for
+    # The documentation of `asyncio.isfuture` names this as the sign of a future-like object.
+    _asyncio_future_blocking = False
 
     def __await__(self) -> Generator[Any, None, Ack]:
-        index, outcome = self._index, self._outcome
-        places = outcome.places
-        if places is None or index in outcome.futures:
-            return (yield from outcome.future(index))
-        ack: Ack = _new_ack(
-            Ack, (places.partitions[index], places.buckets[index], places.offsets[index], places.snapshot)
-        )
-        return ack
+        acks, index = self._acks, self._index
+        if acks.snapshot_id is None or index in acks.futures:
+            return (yield from acks.future(index))
+        return acks.ack(index)
 
     def __repr__(self) -> str:
         return f"<PendingAck {'done' if self.done() else 'pending'}>"
 
     def done(self) -> bool:
-        return self._outcome.is_settled or self.cancelled()
+        return self._acks.is_settled or (self._index in self._acks.futures and self._future().done())
 
     def result(self) -> Ack:
         return self._future().result()
@@ -113,7 +110,7 @@ class PendingAck:
         return self._future().cancel(msg)
 
     def cancelled(self) -> bool:
-        return self._index in self._outcome.futures and self._future().cancelled()
+        return self._index in self._acks.futures and self._future().cancelled()
 
     def add_done_callback(
         self, callback: Callable[["PendingAck"], object], *, context: Context | None = None
@@ -126,24 +123,24 @@ class PendingAck:
     def get_loop(self) -> asyncio.AbstractEventLoop:
         return self._future().get_loop()
 
-    def _make_cancelled_error(self) -> asyncio.CancelledError:
-        """`asyncio.gather` asks a cancelled future for this, or for `_cancel_message`."""
-        return asyncio.CancelledError()
+    if not TYPE_CHECKING:  # or users' type checkers would accept any name
 
-    _cancel_message = None
+        def __getattr__(self, name: str) -> Any:
+            """Whatever a version of asyncio asks of its own futures in private, the real future answers."""
+            if name.startswith("_") and not name.startswith("__") and hasattr(asyncio.Future, name):
+                return getattr(self._future(), name)
+            raise AttributeError(f"'PendingAck' object has no attribute {name!r}", name=name, obj=self)
 
     def _future(self) -> asyncio.Future[Ack]:
-        return self._outcome.future(self._index)
+        return self._acks.future(self._index)
 
 
+@dataclass(slots=True)
 class _Callback:
-    """Gives a callback what it was added to, rather than the future behind that."""
+    """A user's callback, which is given the PendingAck that it was added to rather than the future behind that."""
 
-    def __init__(self, function: Callable[[PendingAck], object], pending: PendingAck) -> None:
-        self._function, self._pending = function, pending
+    function: Callable[[PendingAck], object]
+    pending: PendingAck = field(compare=False)
 
     def __call__(self, _: object) -> None:
-        self._function(self._pending)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Callback) and self._function == other._function
+        self.function(self.pending)

@@ -9,13 +9,12 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
+from producers._accumulator import RecordAccumulator
 from producers._acks import Ack, BatchAck, LastCommit
-from producers._batches import pack_batch
-from producers._line import Line
-from producers._outbox import Outbox
-from producers._parcels import Parcel
+from producers._batch import ProducerBatch
+from producers._batch_input import read_batch
 from producers._pending import PendingAck
-from queue_async.threads import result_within
+from queue_async.threads import commit_in_thread, result_within
 from queue_tables import (
     ClosedError,
     DeadlineExceededError,
@@ -25,14 +24,14 @@ from queue_tables import (
     StorageError,
     Table,
 )
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.staging import Stager
-from queue_tables.core.write.writer import Writer
 from queue_tables.engine import (
     DEFAULT_KIND,
     DEFAULT_TIMEOUT_SECONDS,
     BackgroundMaintenance,
+    CommitDeadline,
     Deadline,
+    Stager,
+    TableWriter,
     after_fork,
     check_flags,
     checked_integer,
@@ -42,7 +41,6 @@ from queue_tables.engine import (
     store_of,
     to_ms,
 )
-from queue_tables.schema.adapting import Adapter
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
 _NO_ROOM = 2**62
@@ -80,38 +78,38 @@ class Producer:
     ) -> None:
         check_flags(auto_watermark=auto_watermark, add_columns=add_columns)
         name = None if producer_id is None else checked_name("producer ID", producer_id)
-        self._writer = Writer(store_of(table), name, follows_event_time=auto_watermark)
-        self._maintainer = maintenance_of(table)
+        self._writer = TableWriter(
+            store_of(table),
+            name,
+            follows_event_time=auto_watermark,
+            follows_renames=True,
+            adds_columns=add_columns,
+        )
+        self._maintenance = maintenance_of(table)
         self._timeout = checked_seconds("timeout", timeout)
         self._buffer_bytes = checked_integer("buffer_bytes", buffer_bytes, 1)
-        self._adapter = Adapter(self._writer, keeps_names=True, adds_columns=add_columns)
-        self._schemas, self._monotonic = self._writer.store.schemas, self._writer.store.runtime.monotonic
+        linger = checked_seconds("linger", linger, allow_zero=True)
+        self._accumulator = RecordAccumulator(self._writer, self._buffer_bytes, self._timeout, linger)
+        self._schema, self._monotonic = self._writer.known_schema, self._writer.store.runtime.monotonic
         self._use(self._writer.stager)
-        self._outbox = Outbox(
-            self._writer,
-            self._timeout,
-            checked_seconds("linger", linger, allow_zero=True),
-            self._buffer_bytes,
-        )
-        self._line = Line(self._outbox)
-        self._maintenance: BackgroundMaintenance | None = None
+        self._background: BackgroundMaintenance | None = None
         self._has_flushed_last = False
 
     @property
     def last_commit(self) -> LastCommit | None:
         """What has been committed under this `producer_id`, by this producer or an earlier one."""
-        if self._writer.name is None or self._maintenance is None:
+        if self._writer.producer_id is None or self._background is None:
             raise InvalidArgumentError("`last_commit` needs a producer that was opened with a `producer_id`.")
-        mark = self._writer.mark
-        return LastCommit(mark.snapshot_id, mark.rows, mark.marker) if mark.snapshot_id else None
+        last = self._writer.committed
+        return LastCommit(last.snapshot_id, last.rows, last.marker) if last.snapshot_id else None
 
     async def __aenter__(self) -> Self:
-        if self._maintenance is not None:
+        if self._background is not None:
             raise ClosedError("A producer can be opened only once. Create a new one.")
-        if self._writer.name is not None:
+        if self._writer.producer_id is not None:
             await self._claim_the_id()
-        self._maintenance = self._maintainer.in_background()
-        self._line.is_open = True
+        self._background = self._maintenance.in_background()
+        self._accumulator.is_open = True
         after_fork(self._leave_to_parent)
         return self
 
@@ -142,29 +140,27 @@ class Producer:
         `bucket` routes a record of a table without a bucket key. `marker` is any JSON value, stored with the
         record for `last_commit`, such as how far the source has been read.
         """
-        parcel, size_bytes, schemas = self._outbox.open_parcel, _NO_ROOM, self._schemas
+        # The fast path: a plain insert joins the open batch, while the schema that checks it is still trusted.
+        batch, size_bytes, schema = self._accumulator.open_batch, _NO_ROOM, self._schema
         if (
-            parcel is not None
+            batch is not None
             and kind is DEFAULT_KIND
             and bucket is None
             and marker is None
-            and self._monotonic() < schemas.trusted_until
-            and parcel.definition is schemas.definition
+            and self._monotonic() < schema.trusted_until
+            and batch.definition is schema.definition
         ):
             try:
                 values, size_bytes = self._check_insert(record)
             except (InvalidRecordError, InvalidArgumentError):
-                parcel = None
-        if (
-            parcel is None
-            or (size_bytes := parcel.size_bytes + size_bytes + _RECORD_BYTES) > parcel.max_bytes
-        ):
-            parcel, values, size_bytes = await self._admit(record, kind, bucket, marker)
+                batch = None
+        if batch is None or (size_bytes := batch.size_bytes + size_bytes + _RECORD_BYTES) > batch.max_bytes:
+            batch, values, size_bytes = await self._admit(record, kind, bucket, marker)
         pending = PendingAck()  # an `__init__` would be a tenth of a send
-        pending._outcome, pending._index = parcel.outcome, parcel.records
-        parcel.records += 1
-        parcel.values += values
-        parcel.size_bytes = size_bytes
+        pending._acks, pending._index = batch.acks, batch.record_count
+        batch.record_count += 1
+        batch.values += values
+        batch.size_bytes = size_bytes
         return pending
 
     async def send_and_wait(
@@ -188,61 +184,52 @@ class Producer:
         yours to change.
         """
         marker = self._checked_marker(marker)
-        async with self._line.joined():
-            await self._outbox.wait_for_room(0)  # a failed producer must not use up the caller's stream
-            parcel, rows = await pack_batch(
-                self._writer.store, self._adapter, data, kind, bucket, self._buffer_bytes // 2, self._timeout
+        async with self._accumulator.turn():
+            await self._accumulator.wait_for_room(0)  # a failed producer must not use up the caller's stream
+            batch, rows = await read_batch(
+                self._writer, data, kind, bucket, self._buffer_bytes // 2, self._timeout
             )
-            parcel.marker = marker
+            batch.marker = marker
             try:
-                await self._outbox.wait_for_room(parcel.size_bytes)
+                await self._accumulator.wait_for_room(batch.size_bytes)
             except BaseException:
-                self._outbox.discard(parcel)
+                self._accumulator.discard(batch)
                 raise
-        snapshot_id = await self._outbox.deliver(parcel)
-        return BatchAck(rows, snapshot_id if parcel.changes_the_table else None)
+        snapshot_id = await self._accumulator.deliver(batch)
+        return BatchAck(rows, snapshot_id if batch.changes_the_table else None)
 
     async def advance_watermark(self, watermark: datetime) -> None:
         """Declare that this producer has sent everything before a time. An earlier time changes nothing."""
-        parcel = Parcel(watermark_ms=to_ms("watermark", watermark))
-        async with self._line.joined():
-            await self._outbox.wait_for_room(0)
-        await self._outbox.deliver(parcel)
+        batch = ProducerBatch(watermark_ms=to_ms("watermark", watermark))
+        async with self._accumulator.turn():
+            await self._accumulator.wait_for_room(0)
+        await self._accumulator.deliver(batch)
 
     async def flush(self) -> None:
         """Wait until everything sent so far is durable. Raises if any of it is not."""
-        self._outbox.require_own()
-        async with self._line.lock:
-            failure = self._outbox.failure
-        try:
-            if failure is None:
-                await self._outbox.deliver(Parcel(is_urgent=True))
-        except QueueTablesError:
-            failure = self._outbox.failure
-        if (failure := failure or self._outbox.take_unheard_refusal()) is not None:
-            raise failure
+        await self._accumulator.flush()
 
     async def close(self) -> None:
         """Flush and stop. Leaving the `async with` block does this."""
-        if self._maintenance is None or self._has_flushed_last:
+        if self._background is None or self._has_flushed_last:
             return
-        if not self._line.is_open:  # another call is still waiting, or was cancelled
+        if not self._accumulator.is_open:  # another call is still waiting, or was cancelled
             await self._flush_last()
             return
-        self._line.is_open = False
+        self._accumulator.is_open = False
         maintenance_seconds = 0.0
         try:
             await self._flush_last()
             await self._stop_holding_the_watermark()
-            maintenance_seconds = self._timeout if self._outbox.failure is None else 0.0
+            maintenance_seconds = self._timeout if self._accumulator.failure is None else 0.0
         finally:
-            closing = self._maintenance.close_in_thread(maintenance_seconds)
+            closing = self._background.close_in_thread(maintenance_seconds)
         await asyncio.shield(asyncio.wrap_future(closing))
 
     def _leave_to_parent(self) -> None:
         """In a forked child, sending raises and closing does nothing."""
-        self._line.is_open, self._has_flushed_last = False, True
-        self._outbox.leave_to_parent()
+        self._has_flushed_last = True
+        self._accumulator.leave_to_parent()
 
     async def _flush_last(self) -> None:
         try:
@@ -254,68 +241,67 @@ class Producer:
 
     async def _admit(
         self, record: Mapping[str, Any], kind: str, bucket: int | None, marker: Any
-    ) -> tuple[Parcel, tuple[Any, ...], int]:
-        """For a record that cannot simply join the open parcel. Gives its parcel, its values and the new size."""
-        outbox, line, stager, parcel = self._outbox, self._line, self._stager, self._outbox.open_parcel
+    ) -> tuple[ProducerBatch, tuple[Any, ...], int]:
+        """The slow path of `send`. Returns the batch to join, the record's values, and the batch's new size."""
+        accumulator, stager, batch = self._accumulator, self._stager, self._accumulator.open_batch
         try:
-            values, size_bytes = _checked(stager, record, kind, bucket)
-            fits = self._schemas.is_trusted and stager.definition is self._schemas.definition
+            values, size_bytes = stager.check_record(record, kind, bucket)
+            fits = self._schema.is_trusted and stager.definition is self._schema.definition
         except (InvalidRecordError, InvalidArgumentError):
             size_bytes, fits = _NO_ROOM, False
-        marker = None if marker is None else self._checked_marker(marker)
-        room_bytes = line.allowance if parcel is None else parcel.max_bytes - parcel.size_bytes
+        marker = self._checked_marker(marker)
+        room_bytes = accumulator.allowance_bytes if batch is None else batch.max_bytes - batch.size_bytes
         needed_bytes = size_bytes + _RECORD_BYTES
-        if has_waited := not fits or (needed_bytes > room_bytes and not line.lets_pass(needed_bytes)):
-            async with line.joined(is_busy=True):
+        if has_waited := not fits or (needed_bytes > room_bytes and not accumulator.lets_pass(needed_bytes)):
+            async with accumulator.turn(is_busy=True):
                 if not fits:
                     values, size_bytes = await self._check_afresh(record, kind, bucket)
                     stager, needed_bytes = self._stager, size_bytes + _RECORD_BYTES
-                await outbox.wait_for_room(needed_bytes)
-        parcel = outbox.open_parcel
-        if parcel is None or parcel.stager is not stager:
-            parcel = outbox.put(Parcel(stager, stager.definition))
-        if has_waited or not parcel.records:
-            parcel.max_bytes = parcel.size_bytes + line.allowance
+                await accumulator.wait_for_room(needed_bytes)
+        batch = accumulator.open_batch
+        if batch is None or batch.stager is not stager:
+            batch = accumulator.start_batch(ProducerBatch(stager, stager.definition))
+        if has_waited or not batch.record_count:
+            batch.max_bytes = batch.size_bytes + accumulator.allowance_bytes
         if bucket is not None:
-            parcel.buckets[parcel.records] = bucket
+            batch.buckets[batch.record_count] = bucket
         if marker is not None:
-            parcel.marker = marker
-        return parcel, values, parcel.size_bytes + needed_bytes
+            batch.marker = marker
+        return batch, values, batch.size_bytes + needed_bytes
 
     async def _claim_the_id(self) -> None:
         store = self._writer.store
         deadline = CommitDeadline(store, self._timeout)
-        work = store.runtime.submit(partial(self._writer.claim, deadline))
         try:
-            await result_within(work, self._timeout, deadline.abandon)
+            await commit_in_thread(store, partial(self._writer.claim, deadline), deadline)
         except asyncio.CancelledError:
             deadline.abandon()  # or it could fence a producer that is opened later
             raise
 
     async def _stop_holding_the_watermark(self) -> None:
         """A named producer is expected back, so it holds the watermark until it counts as idle."""
-        if self._writer.name is None and self._writer.watermark_ms is not None:
+        if self._writer.producer_id is None and self._writer.holds_watermark:
             try:
-                await self._outbox.deliver(Parcel(is_last=True, is_urgent=True))
+                await self._accumulator.deliver(ProducerBatch(is_last=True, is_urgent=True))
             except QueueTablesError as error:
                 _logger.warning(
                     "The watermark will wait until this closed producer counts as idle: %s", error
                 )
 
     async def _check_afresh(self, record: Mapping[str, Any], kind: str, bucket: int | None) -> Checked:
-        """For a record that does not fit: it may have a column's former name, or one that is yet to be heard of."""
-        if not self._schemas.is_trusted and self._outbox.failure is None:
+        """Check a record against the latest schema: it may name a column that was just renamed or added."""
+        if not self._schema.is_trusted and self._accumulator.failure is None:
             await self._look_at_the_schema()
         try:
-            return _checked(self._use(self._adapter.follow()), self._adapter.renamed(record), kind, bucket)
+            return self._use(self._writer.stager).check_record(self._writer.renamed(record), kind, bucket)
         except (InvalidRecordError, InvalidArgumentError) as error:
             refusal = error
-        looking = self._writer.store.runtime.submit(partial(self._adapter.fit, [record], looks_afresh=True))
+        looking = self._writer.store.runtime.submit(partial(self._writer.adapt, [record], looks_afresh=True))
         try:
             stager, [record] = await result_within(looking, self._timeout, lambda: refusal)
         except StorageError:
             raise refusal from None
-        return _checked(self._use(stager), record, kind, bucket)
+        return self._use(stager).check_record(record, kind, bucket)
 
     async def _look_at_the_schema(self) -> None:
         store = self._writer.store
@@ -326,35 +312,20 @@ class Producer:
                 "Send it again."
             )
 
-        look = partial(self._schemas.refresh_within, Deadline(store.runtime, self._timeout))
+        look = partial(self._schema.refresh_within, Deadline(store.runtime, self._timeout))
         await result_within(store.runtime.submit(look), self._timeout, too_slow)
 
     def _use(self, stager: Stager) -> Stager:
-        needs_more = stager.definition.is_keyed or stager.router.text_partitions
-        self._stager = stager
-        self._check_insert = partial(_checked, stager) if needs_more else stager.definition.checker.check
+        self._stager, self._check_insert = stager, stager.check_insert
         return stager
 
     def _checked_marker(self, marker: Any) -> Any:
-        if marker is not None and self._writer.name is None:
+        if marker is not None and self._writer.producer_id is None:
             raise InvalidArgumentError("A `marker` is stored under a producer ID. Pass `producer_id`.")
-        return _copy_of_marker(marker)
-
-
-def _checked(
-    stager: Stager, record: Mapping[str, Any], kind: str = DEFAULT_KIND, bucket: int | None = None
-) -> Checked:
-    checked = stager.check_record(record, kind)
-    if bucket is not None:
-        stager.router.checked_bucket(bucket)
-    if stager.router.text_partitions:
-        stager.router.check_record(checked[0])
-    return checked
+        return None if marker is None else _copy_of_marker(marker)
 
 
 def _copy_of_marker(marker: Any) -> Any:
-    if marker is None:
-        return None
     try:
         text = json.dumps(marker, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:

@@ -156,7 +156,7 @@ def _split(rows: pa.Table, counts: list[int]) -> list[pa.Table]:
 def _conform(appender: Appender, rows: pa.Table) -> pa.Table:
     if not appender.definition.is_keyed and KIND_COLUMN in rows.column_names:
         rows = _with_default_kind(rows)
-    pieces = _within_limit(appender.conform_in_pieces(rows))
+    pieces = _within_limit(appender.check_in_pieces(rows))
     return pa.concat_tables(pieces) if pieces else rows
 
 

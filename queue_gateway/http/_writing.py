@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from queue_gateway._appended import Appended
+from queue_gateway._append_requests import Appended, CheckedRows
 from queue_gateway._appender import Appender
 from queue_gateway._errors import MAY_BE_REPLACED, without_frames
-from queue_gateway._shared_commit import Rows
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._decoder import arrow_rows, json_rows
@@ -46,7 +45,9 @@ _BODIES = {
 
 
 @dataclass(frozen=True)
-class _IdempotencyKey:
+class _KeyCheck:
+    """The idempotency check of an `Idempotency-Key`. It stores the body's fingerprint and the first answer."""
+
     key: str
     fingerprint: str
 
@@ -62,7 +63,7 @@ class _IdempotencyKey:
             )
         return Appended.from_json(stored[1])
 
-    def record(self, stored: Any | None, appended: Appended) -> Any:
+    def new_value(self, stored: Any | None, appended: Appended) -> Any:
         return [self.fingerprint, appended.to_json()]
 
 
@@ -104,21 +105,21 @@ async def send_records(call: Call) -> dict[str, Any]:
         except (InvalidArgumentError, InvalidRecordError, *MAY_BE_REPLACED):
             if store_of(await call.table()).definition is definition:
                 raise
-        async with tables.appender(call.name) as appender:  # another process had just changed or replaced it
+        async with tables.appender(call.name) as appender:  # another process had just changed or rechecked it
             return await _store(call, appender, body)
 
 
 async def _store(call: Call, appender: Appender, body: bytes) -> dict[str, Any]:
     context, bucket, key = call.context, call.arguments.get("bucket"), call.arguments.get(_IDEMPOTENCY_KEY)
-    once = None if key is None else _IdempotencyKey(f"http/{_digest(key.encode())}", _digest(body, bucket))
+    idempotency = None if key is None else _KeyCheck(f"http/{_digest(key.encode())}", _digest(body, bucket))
     is_arrow, limit_bytes = call.request.content_type == _ARROW, context.limits.body_bytes
 
-    def placed(definition: Definition, table: pa.Table) -> Rows:
-        return Rows(definition, table, None if bucket is None else np.full(len(table), bucket))
+    def checked(definition: Definition, table: pa.Table) -> CheckedRows:
+        return CheckedRows(definition, table, None if bucket is None else np.full(len(table), bucket))
 
-    def read_again() -> Rows:
+    def read_again() -> CheckedRows:
         definition = appender.definition
-        return placed(
+        return checked(
             definition, arrow_rows(appender, body, limit_bytes) if is_arrow else json_rows(appender, body)
         )
 
@@ -127,11 +128,11 @@ async def _store(call: Call, appender: Appender, body: bytes) -> dict[str, Any]:
         table = await (
             decoder.from_arrow(appender, body, limit_bytes) if is_arrow else decoder.from_json(appender, body)
         )
-        stored: Awaitable[Appended] = appender.submit(placed(definition, table), read_again, once=once)
+        stored: Awaitable[Appended] = appender.submit(checked(definition, table), read_again, idempotency)
     except (InvalidArgumentError, InvalidRecordError) as error:
-        if once is None:
+        if idempotency is None:
             raise
-        stored = appender.refuse_unless_stored(once, without_frames(error))
+        stored = appender.refuse_unless_stored(idempotency, without_frames(error))
     appended = await stored
     return _acknowledgement(appender.definition, appended)
 
@@ -143,17 +144,17 @@ def _digest(data: bytes, bucket: int | None = None) -> str:
 
 
 def _acknowledgement(definition: Definition, appended: Appended) -> dict[str, Any]:
-    bucket_ids = [run.bucket_id for run in appended.runs]
-    partitions = buckets = None
+    placement, partitions, buckets = appended.placement, None, None
     if definition.schema.partition_keys:
-        partitions = appended.for_each_row([definition.partition_text(one) for one in bucket_ids])
+        partitions = placement.for_each_row(definition.partition_text)
     if not definition.is_dynamic:
-        buckets = appended.for_each_row([one.bucket for one in bucket_ids])
+        buckets = placement.for_each_row(lambda bucket_id: bucket_id.bucket)
+    offsets = None if definition.is_keyed or placement.offsets is None else placement.offsets.tolist()
     return {
         "snapshot_id": appended.snapshot_id,
-        "rows": appended.row_count,
+        "rows": placement.row_count,
         "duplicate": appended.is_duplicate,
         "partitions": partitions,
         "buckets": buckets,
-        "offsets": None if definition.is_keyed else appended.offsets(),
+        "offsets": offsets,
     }

@@ -17,21 +17,20 @@ from kio.schema.errors import ErrorCode
 from producers.kafka import KafkaRecords, is_kafka_shaped
 from producers.parsing import leaf_count
 from queue_async.threads import off_loop
-from queue_gateway._appended import Appended
+from queue_gateway._append_requests import Appended, CheckedRows
 from queue_gateway._appender import REQUEST_BYTES, Appender
 from queue_gateway._errors import OverloadedError, without_frames
-from queue_gateway._shared_commit import Rows
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch, to_rows
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._memory import Share
 from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._partitions import check_partition, may_choose
-from queue_gateway.kafka._sequences import Sequenced, first_offset
+from queue_gateway.kafka._sequences import SequenceCheck
 from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._wire import Message
 from queue_tables import CorruptFileError, InvalidRecordError, QueueTablesError
-from queue_tables.engine import Definition, TableStore, store_of
+from queue_tables.engine import Definition, store_of
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
 MAX_ROWS_BYTES = 256 * 2**20  # of one batch, in a typed table's types
@@ -44,8 +43,8 @@ _MAX_UNSTORED = 10_000
 Answer = Callable[[], Awaitable[Message]]
 
 
-class _Batch(NamedTuple):
-    """One partition's data, as it was sent."""
+class _PartitionData(NamedTuple):
+    """One partition's record batch, as it was sent."""
 
     header: BatchHeader
     data: bytes
@@ -61,7 +60,7 @@ async def init_producer_id(session: Session, request: Message) -> Message:
 
 
 class Produce:
-    """One request."""
+    """One Produce request: `submit` queues its batches in order, and `response` waits for their commits."""
 
     def __init__(self, tables: ServedTables, session: Session, request: Message) -> None:
         self._tables, self._session, self._request = tables, session, request
@@ -95,7 +94,7 @@ class Produce:
         self._check_request()
         name, header, unstored = table_name(topic), checked_header(data), self._session.unstored
         stream = name, partition, header.producer_id, header.producer_epoch
-        once = self._sequenced(stream, header, partition)  # first, as any later step can fail
+        idempotency = self._sequence_check(stream, header, partition)  # first, as any later step can fail
         store = store_of(await self._tables.table(name))
         check_partition(store, partition)
 
@@ -105,13 +104,13 @@ class Produce:
 
         async with self._tables.appender(name) as appender:
             try:
-                stored = await self._append(store, appender, _Batch(header, data, partition), once)
+                stored = await self._append(appender, _PartitionData(header, data, partition), idempotency)
             except (InvalidRecordError, RefusalError) as refusal:
                 forget_batch()
-                if once is None or not isinstance(refusal, InvalidRecordError):
+                if idempotency is None or not isinstance(refusal, InvalidRecordError):
                     raise
                 # It may be a retry of a batch that was stored before the table's columns changed.
-                appended = await appender.refuse_unless_stored(once, without_frames(refusal))
+                appended = await appender.refuse_unless_stored(idempotency, without_frames(refusal))
                 return _at_once(_acknowledgement(appended, partition))
 
         async def answer() -> Message:
@@ -120,36 +119,36 @@ class Produce:
             except QueueTablesError as error:
                 if isinstance(error, InvalidRecordError):
                     forget_batch()
-                return _refusal(_retriable_if_restored(store, error))
+                return _refusal(_retriable_if_restored(appender, error))
             unstored.pop(stream, None)
             return _acknowledgement(appended, partition)
 
         return answer
 
     async def _append(
-        self, store: TableStore, appender: Appender, batch: _Batch, once: Sequenced | None
+        self, appender: Appender, batch: _PartitionData, idempotency: SequenceCheck | None
     ) -> asyncio.Future[Appended]:
         share = Share(self._session.memory.rows)
         try:
             await share.take(_expected_bytes(appender.definition, batch))
-            rows = await self._rows(store, appender, batch)
+            rows = await self._rows(appender, batch)
             share.resize(len(batch.data) + rows.table.get_total_buffer_size() + REQUEST_BYTES)
             read_again = partial(_read_again, appender, batch)
-            stored = await _with_room(partial(appender.submit, rows, read_again, once=once))
+            stored = await _with_room(partial(appender.submit, rows, read_again, idempotency))
         except BaseException:
             share.release()
             raise
         stored.add_done_callback(lambda _: share.release())
         return stored
 
-    def _sequenced(self, stream: Stream, header: BatchHeader, partition: int) -> Sequenced | None:
+    def _sequence_check(self, stream: Stream, header: BatchHeader, partition: int) -> SequenceCheck | None:
         if header.producer_id < 0:
             return None
         unstored = self._session.unstored
         if len(unstored) > _MAX_UNSTORED:
             del unstored[next(iter(unstored))]
         first = unstored.setdefault(stream, header.base_sequence)
-        return Sequenced(header, partition, follows_unstored=first < header.base_sequence)
+        return SequenceCheck(header, partition, follows_unstored=first < header.base_sequence)
 
     def _check_request(self) -> None:
         self._session.require_write()
@@ -158,15 +157,13 @@ class Produce:
         if self._request["acks"] not in (-1, 0, 1):
             raise RefusalError(ErrorCode.invalid_required_acks)
 
-    async def _rows(self, store: TableStore, appender: Appender, batch: _Batch) -> Rows:
+    async def _rows(self, appender: Appender, batch: _PartitionData) -> CheckedRows:
         header, data, partition = batch
         is_small = len(data) <= _DECODED_IN_THREAD_ABOVE_BYTES and not header.codec
         if is_small and is_kafka_shaped(appender.definition):
             with suppress(InvalidRecordError):  # only a look at the latest schema can refuse it
                 return _read(appender, self._records(header, data), partition)
-        return await off_loop(
-            lambda: _rows_as_of_now(store, appender, self._records(header, data), partition)
-        )
+        return await off_loop(lambda: _rows_as_of_now(appender, self._records(header, data), partition))
 
     def _records(self, header: BatchHeader, data: bytes) -> KafkaRecords:
         room_bytes = self._room_bytes
@@ -177,32 +174,32 @@ class Produce:
         return batch.records
 
 
-def _expected_bytes(definition: Definition, batch: _Batch) -> int:
+def _expected_bytes(definition: Definition, batch: _PartitionData) -> int:
     """What a batch will take as it was sent and as rows, going by its header."""
     record_bytes = max(_DECODED_RECORD_BYTES, _VALUE_BYTES * leaf_count(definition))
     size_bytes = MAX_BATCH_BYTES if batch.header.codec else 2 * len(batch.data)
     return max(size_bytes, min(batch.header.record_count * record_bytes, MAX_ROWS_BYTES))
 
 
-def _read(appender: Appender, records: KafkaRecords, partition: int) -> Rows:
+def _read(appender: Appender, records: KafkaRecords, partition: int) -> CheckedRows:
     definition = appender.definition
-    table = to_rows(definition, records, appender.conform, MAX_ROWS_BYTES)
-    return Rows(
+    table = to_rows(definition, records, appender.check, MAX_ROWS_BYTES)
+    return CheckedRows(
         definition, table, np.full(len(table), partition) if may_choose(definition, partition) else None
     )
 
 
-def _read_again(appender: Appender, batch: _Batch) -> Rows:
+def _read_again(appender: Appender, batch: _PartitionData) -> CheckedRows:
     return _read(appender, decode_batch(batch.header, batch.data, MAX_BATCH_BYTES).records, batch.partition)
 
 
-def _rows_as_of_now(store: TableStore, appender: Appender, records: KafkaRecords, partition: int) -> Rows:
+def _rows_as_of_now(appender: Appender, records: KafkaRecords, partition: int) -> CheckedRows:
     """A record is not refused for a column that was added a moment ago."""
     known = appender.definition
     try:
         return _read(appender, records, partition)
     except InvalidRecordError:
-        if store.schemas.refresh() is known:
+        if appender.latest_definition() is known:
             raise
     return _read(appender, records, partition)
 
@@ -225,13 +222,13 @@ def _at_once(response: Message) -> Answer:
 
 
 def _acknowledgement(appended: Appended, partition: int) -> Message:
-    offset = first_offset(appended, partition)
+    offset = appended.placement.first_offset_in(partition)
     return {"base_offset": -1 if offset is None else offset}
 
 
-def _retriable_if_restored(store: TableStore, error: QueueTablesError) -> QueueTablesError:
+def _retriable_if_restored(appender: Appender, error: QueueTablesError) -> QueueTablesError:
     """A restore looks like damage until the table is opened again, which the client's next try does."""
-    if isinstance(error, CorruptFileError) and store.snapshots.has_lost_head:
+    if isinstance(error, CorruptFileError) and appender.has_lost_head:
         return RefusalError(ErrorCode.not_leader_or_follower, str(error))
     return error
 

@@ -9,22 +9,22 @@ from typing import Any
 
 from kio.schema.errors import ErrorCode
 
-from queue_gateway._appended import Appended
+from queue_gateway._append_requests import Appended
 from queue_gateway.kafka._batches import BatchHeader
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.engine import BucketId
-from queue_tables.format.binary_row import EMPTY_ROW
+from queue_tables.engine import Placement
 
 _REMEMBERED_BATCHES = 5  # as many as a client may have in flight
 _SEQUENCES = 2**31
 
 
 @dataclass(frozen=True)
-class Sequenced:
-    """A receipt is the producer's epoch, then the sequence, size and first offset of each recent batch.
+class SequenceCheck:
+    """The idempotency check of one batch, by its producer's epoch and sequence number.
 
-    A producer without a receipt may start at any sequence, as its receipt may have expired or the topic have
-    been created anew, unless it is known to have sent an earlier batch that may not have been stored.
+    The stored value is the epoch, then the sequence, size and first offset of each recent batch. A producer without
+    one may start at any sequence, as its key may have expired or the topic have been created anew, unless it is
+    known to have sent an earlier batch that may not have been stored.
     """
 
     header: BatchHeader
@@ -48,7 +48,7 @@ class Sequenced:
         else:
             for sequence, count, offset in stored[1]:
                 if (sequence, count) == (header.base_sequence, header.record_count):
-                    return Appended.in_one_bucket(0, self.partition, offset, count)
+                    return Appended(0, Placement.in_one_bucket(self.partition, offset, count))
             sequence, count, _ = stored[1][-1]
             is_next = header.base_sequence == (sequence + count) % _SEQUENCES
         if not is_next:
@@ -57,14 +57,12 @@ class Sequenced:
             )
         return None
 
-    def record(self, stored: Any | None, appended: Appended, /) -> Any:
+    def new_value(self, stored: Any | None, appended: Appended, /) -> Any:
         header = self.header
         earlier = stored[1] if stored is not None and stored[0] == header.producer_epoch else []
-        batch = [header.base_sequence, header.record_count, first_offset(appended, self.partition)]
+        batch = [
+            header.base_sequence,
+            header.record_count,
+            appended.placement.first_offset_in(self.partition),
+        ]
         return [header.producer_epoch, [*earlier, batch][-_REMEMBERED_BATCHES:]]
-
-
-def first_offset(appended: Appended, partition: int) -> int | None:
-    """None unless the rows have consecutive offsets in the partition that the client chose."""
-    run, *others = appended.runs
-    return run.offset if not others and run.bucket_id == BucketId(EMPTY_ROW, partition) else None

@@ -61,6 +61,16 @@ class TableWriter(SchemaFollower):
         """Whether it has reported a watermark, which the table's waits for until a write that `is_last`."""
         return self._reported[1] is not None
 
+    @property
+    def known_snapshot_id(self) -> int:
+        """The newest snapshot that this process has seen, which answers a write of no rows. Makes no request."""
+        return self.store.snapshots.head.id
+
+    @property
+    def has_lost_head(self) -> bool:
+        """Whether a commit that this process has seen is gone, through a restore or damage. Makes no request."""
+        return self.store.snapshots.has_lost_head
+
     def read_marker(self, version: int) -> dict[str, Any]:
         """The producer ID's latest marker, or an empty one. Until `claim`, others may store a later one."""
         return Markers.latest(self.store).marker(self.producer_id or "", version)

@@ -90,6 +90,33 @@ async def test_a_wait_that_times_out_cancels_only_its_own_ack_and_no_record(prod
     assert ack.offset == 1
 
 
+async def test_asyncio_takes_an_ack_as_a_future_and_needs_no_task_for_it(producer):
+    [pending] = await send(producer, 1)
+
+    assert asyncio.isfuture(pending)
+    assert asyncio.ensure_future(pending) is pending
+    assert not hasattr(pending, "set_result")
+
+
+async def test_gather_reports_a_cancelled_ack_as_it_does_a_cancelled_future(producer, disk):
+    """`gather` asks for private attributes here, and which ones depends on the version of Python."""
+
+    async def reports(make):
+        listed, raised = await make(), await make()
+        assert listed.cancel("too late")
+        assert raised.cancel("too late")
+        [first] = await asyncio.gather(listed, return_exceptions=True)
+        with pytest.raises(asyncio.CancelledError) as second:
+            await asyncio.gather(raised)
+        return repr(first), repr(second.value)
+
+    async def real_future():
+        return asyncio.get_running_loop().create_future()
+
+    with disk.hanging("link"):
+        assert await reports(lambda: producer.send({"n": 1})) == await reports(real_future)
+
+
 async def test_a_failure_reaches_those_who_ask_before_and_after_it(tmp_path, disk):
     table = catalog_with(tmp_path, disk).create_table("events", {"n": int})
     producer = await Producer(table).__aenter__()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import pyarrow as pa
 
-from queue_gateway._shared_commit import Rows
+from queue_gateway._append_requests import CheckedRows
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
 from queue_gateway.http import HttpServer, Limits
@@ -121,11 +121,11 @@ def rows(*ids):
     return [{"id": one} for one in ids]
 
 
-def submit_records(appender, records, *, buckets=None, once=None):
+def submit_records(appender, records, *, buckets=None, idempotency=None):
     def read():
-        return Rows(appender.definition, appender.conform(records), buckets)
+        return CheckedRows(appender.definition, appender.check(records), buckets)
 
-    return appender.submit(read(), read, once=once)
+    return appender.submit(read(), read, idempotency)
 
 
 def ids_in(page):

@@ -9,9 +9,7 @@ import pyarrow as pa
 import pytest
 
 from queue_gateway import _tables
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.staging import Staged
-from queue_tables.core.write.writer import Writer
+from queue_tables.engine import TableWriter
 from queue_tables.table import store_of
 from tests.producers.faults import until
 from tests.queue_gateway.http.client import (
@@ -287,10 +285,7 @@ async def test_a_bucket_that_another_process_adds_can_be_used_at_once(api, order
 
 
 async def test_idempotency_keys_from_a_newer_version_are_refused(api, orders):
-    store = store_of(orders)
-    Writer(store, "gateway-receipts").commit(
-        Staged(), CommitDeadline(store), prepare=lambda _: {"version": 2}
-    )
+    TableWriter(store_of(orders), "gateway-receipts").append(marker={"version": 2})
 
     reply = await api.post(RECORDS, rows(1), {"Idempotency-Key": "a"})
 

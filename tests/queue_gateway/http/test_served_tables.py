@@ -8,9 +8,7 @@ from queue_gateway._feed import CacheBudget, Feed
 from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
 from queue_tables import NotFoundError
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.writer import Writer
-from queue_tables.engine import Maintenance
+from queue_tables.engine import Maintenance, TableWriter
 from queue_tables.table import store_of
 from tests.producers.faults import until
 from tests.queue_gateway.http.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
@@ -184,9 +182,9 @@ async def test_a_served_table_is_merged_in_the_background(api, orders):
 
 
 async def test_tables_that_nobody_asks_for_are_maintained_and_dropped_ones_let_go(api, catalog, orders):
-    writer = Writer(store_of(orders))  # which does no maintenance
+    writer = TableWriter(store_of(orders))  # which does no maintenance
     for number in range(40):
-        writer.commit(writer.stager.stage(writer.stager.conform(rows(number))), CommitDeadline(writer.store))
+        writer.append(writer.stager.stage(writer.stager.check_rows(rows(number))))
     await api.tables.table(catalog.create_table("gone", {"id": int}).name)
     catalog.drop_table("gone")
 

@@ -1,18 +1,16 @@
 import logging
 import ssl
 import subprocess
-import threading
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
 
 from queue_gateway._appender import Appender
-from queue_gateway._shared_commit import SharedCommits
 from queue_gateway.kafka import _group
-from queue_tables import CommitFailedError
+from tests.producers.faults import FaultyDisk, catalog_with
 from tests.queue_gateway.kafka.clients import CLIENTS
-from tests.queue_gateway.kafka.serving import PATIENCE_SECONDS, Gateway
+from tests.queue_gateway.kafka.serving import Gateway
 from tests.queue_gateway.kafka.wire import Wire
 
 
@@ -20,6 +18,16 @@ from tests.queue_gateway.kafka.wire import Wire
 def no_gathering(monkeypatch):
     """A new group's pause would only make tests wait. `monkeypatch.undo()` brings it back."""
     monkeypatch.setattr(_group, "GATHERING_SECONDS", 0)
+
+
+@pytest.fixture
+def disk():
+    return FaultyDisk()
+
+
+@pytest.fixture
+def catalog(tmp_path, disk):
+    return catalog_with(tmp_path, disk)
 
 
 @pytest.fixture
@@ -74,26 +82,15 @@ def certificate(tmp_path_factory):
 
 
 @pytest.fixture
-def held_commits(monkeypatch):
-    """Commits wait until `released` is set, and the first `failures` of them fail."""
-    commit, submit = SharedCommits.commit, Appender.submit
+def held_commits(disk, topic, monkeypatch):
+    """Commits of rows wait until `released` is set. `submitted` counts the batches that were offered meanwhile."""
+    submit = Appender.submit
 
-    class Held:
-        def __init__(self):
-            self.released, self.submitted, self.failures = threading.Event(), 0, 0
-
-    def held_commit(self, requests, deadline):
-        assert held.released.wait(PATIENCE_SECONDS)
-        if held.failures:
-            held.failures -= 1
-            return {requests[0]: CommitFailedError("The disk is full.")}
-        return commit(self, requests, deadline)
-
-    def counted_submit(*arguments, **named):
+    def counted_submit(*arguments):
         held.submitted += 1
-        return submit(*arguments, **named)
+        return submit(*arguments)
 
-    held = Held()
-    monkeypatch.setattr(SharedCommits, "commit", held_commit)
-    monkeypatch.setattr(Appender, "submit", counted_submit)
-    return held
+    with disk.hanging("create", "/bucket-") as fault:
+        held = SimpleNamespace(released=fault.lifted, submitted=0)
+        monkeypatch.setattr(Appender, "submit", counted_submit)
+        yield held

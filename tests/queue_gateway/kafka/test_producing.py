@@ -1,5 +1,6 @@
 """Produce: durability, order, idempotence and limits."""
 
+import errno
 import gzip
 import select
 import struct
@@ -8,7 +9,7 @@ import cramjam
 import pytest
 from kio.schema.errors import ErrorCode
 
-from queue_gateway._appender import Appender
+from queue_gateway import _appender
 from queue_gateway.kafka import _produce
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
@@ -44,12 +45,11 @@ def test_requests_in_flight_wait_for_durability_share_commits_and_keep_their_ord
     assert topic.snapshots()["kind"].to_pylist().count("APPEND") <= 2
 
 
-def test_a_batch_does_not_overtake_a_producers_first_one_whose_commit_failed(wire, topic, held_commits):
+def test_a_batch_does_not_overtake_a_producers_first_one_whose_commit_failed(wire, topic, disk):
     first, second = batch(A, producer=(7, 0, 0)), batch(B, producer=(7, 0, 2))
-    held_commits.failures = 1
-    held_commits.released.set()
 
-    refused = [outcome(wire.produce("t", data))[0] for data in (first, second)]
+    with disk.failing("create", "/bucket-", errno.EACCES):
+        refused = [outcome(wire.produce("t", data))[0] for data in (first, second)]
     retried = [outcome(wire.produce("t", data)) for data in (first, second)]
 
     assert refused == ["kafka_storage_error", "out_of_order_sequence_number"]
@@ -98,7 +98,7 @@ def test_sequences_have_no_gaps_and_a_new_epoch_fences_the_old(wire, topic):
         ((7, 1, 2), B, "out_of_order_sequence_number"),
         ((7, 1, 0), B, "none"),
         ((7, 0, 2), C, "invalid_producer_epoch"),
-        ((8, 0, 2**31 - 1), A, "none"),  # whose receipt has expired
+        ((8, 0, 2**31 - 1), A, "none"),  # whose key has expired
         ((8, 0, 1), C, "none"),
     ]
 
@@ -117,7 +117,7 @@ def test_acks_0_gets_no_response_and_its_failure_closes_the_connection(wire, top
 
 
 def test_a_full_buffer_slows_the_producer_down_and_refuses_nothing(wire, topic, held_commits, monkeypatch):
-    monkeypatch.setitem(Appender.__init__.__kwdefaults__, "buffer_bytes", 1)
+    monkeypatch.setattr(_appender, "BUFFER_BYTES", 1)
     for data in (A, B, C):
         wire.send(Api.PRODUCE, **producing("t", batch(data)))
     wait_until(lambda: held_commits.submitted > 3)

@@ -1,0 +1,144 @@
+"""What waits in a producer's buffer, and how a group of it becomes one commit."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from producers._pending import RecordAcks
+from queue_async.group_commit import answer
+from queue_tables import AggregateError, QueueTablesError
+from queue_tables.engine import (
+    ANY_BUCKET,
+    CommitDeadline,
+    Definition,
+    Integers,
+    Placement,
+    Staged,
+    Stager,
+    TableWriter,
+    array_of,
+    rows_concerned,
+)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class ProducerBatch:
+    """One entry of a producer's buffer: records from `send`, or the data of one `send_batch`.
+
+    With neither, it carries a watermark or marks a flush's place in the order.
+    """
+
+    stager: Stager | None = None  # the one that checked its rows
+    # From `send`:
+    definition: Definition | None = None  # the stager's
+    values: list[Any] = field(default_factory=list)  # of all its records, end to end
+    record_count: int = 0
+    acks: RecordAcks = field(default_factory=RecordAcks)
+    buckets: dict[int, int] = field(default_factory=dict)  # by record, where the caller chose one
+    max_bytes: int = 0  # records join it without waiting for a turn until it is this large
+    # From `send_batch`:
+    table: pa.Table | None = None
+    table_bucket: int = ANY_BUCKET
+    staged: Staged | None = None  # instead of a table that is too large for the buffer
+    # From any call:
+    size_bytes: int = 0
+    marker: Any = None
+    watermark_ms: int | None = None
+    is_last: bool = False  # the producer stops holding the watermark back
+    is_urgent: bool = False  # its commit does not linger
+    done: asyncio.Future[int | None] | None = None  # gives the snapshot id
+    refused: dict[int, AggregateError] = field(default_factory=dict)  # by record, or at 0 for `send_batch`
+
+    @property
+    def buffered_rows(self) -> int:
+        return self.record_count if self.table is None else len(self.table)
+
+    @property
+    def changes_the_table(self) -> bool:
+        has_rows = self.buffered_rows > 0 or self.staged is not None
+        return has_rows or self.is_last or self.marker is not None or self.watermark_ms is not None
+
+    def fail(self, error: QueueTablesError) -> None:
+        self.acks.fail(error)
+        if self.done is not None:
+            answer(self.done, error)
+
+    def refuse(self, index: int, error: AggregateError) -> bool:
+        """Fail one record, or the whole of a `send_batch`. True if someone was waiting to hear of it."""
+        if self.record_count:
+            return self.acks.refuse(index, error)
+        is_awaited = self.done is not None and not self.done.done()
+        self.fail(error)
+        return is_awaited
+
+
+def commit_batches(
+    writer: TableWriter, batches: Sequence[ProducerBatch], deadline: CommitDeadline
+) -> tuple[int, Placement | None]:
+    """Blocks. Returns the snapshot id and, if there are single records, where all the buffered rows went.
+
+    Keys whose aggregates overflow are left out, and noted in their batches' `refused`. A producer with an ID
+    fails instead, as its marker would claim their records.
+    """
+    stager = next((batch.stager for batch in batches if batch.stager), writer.stager)
+    tables = [stager.to_arrow(batch.values) if batch.record_count else batch.table for batch in batches]
+    rows = pa.concat_tables(table for table in tables if table) if any(tables) else None
+    marker = next((batch.marker for batch in reversed(batches) if batch.marker is not None), None)
+    watermark_ms = max((one.watermark_ms for one in batches if one.watermark_ms is not None), default=None)
+    staged, is_kept = batches[0].staged, np.ones(len(rows or ()), bool)
+    while True:
+        if rows is not None and is_kept.any():
+            kept = rows if is_kept.all() else rows.take(array_of(np.flatnonzero(is_kept), pa.int64()))
+            staged = stager.stage_table(kept, _chosen_buckets(batches))
+        try:
+            written = writer.append(
+                staged, deadline, marker=marker, watermark_ms=watermark_ms, is_last=batches[-1].is_last
+            )
+            break
+        except AggregateError as error:
+            if writer.producer_id is not None:
+                raise
+            staged = None
+            _leave_out(batches, is_kept, is_kept if rows is None else rows_concerned(error, rows), error)
+    if not (is_kept.any() and any(batch.record_count for batch in batches)):
+        return written.snapshot_id, None
+    if is_kept.all():
+        return written.snapshot_id, written.placement
+    # Only a primary-key table leaves rows out, and it has no offsets. Nobody asks for those rows' buckets.
+    bucket_of_row = np.zeros(len(is_kept), np.int64)
+    bucket_of_row[is_kept] = written.placement.bucket_of_row
+    return written.snapshot_id, written.placement._replace(bucket_of_row=bucket_of_row)
+
+
+def _leave_out(
+    batches: Sequence[ProducerBatch],
+    is_kept: NDArray[np.bool_],
+    is_concerned: NDArray[np.bool_],
+    error: AggregateError,
+) -> None:
+    """Take the rows concerned out of `is_kept`, and with them the rest of their `send_batch` calls."""
+    bounds = accumulate((batch.buffered_rows for batch in batches), initial=0)
+    for batch, (start, stop) in zip(batches, pairwise(bounds), strict=True):
+        indexes = np.flatnonzero(is_concerned[start:stop] & is_kept[start:stop])
+        if batch.record_count:
+            batch.refused |= dict.fromkeys(indexes.tolist(), error)
+            is_kept[start + indexes] = False
+        elif len(indexes) or batch.staged is not None:
+            batch.refused[0], is_kept[start:stop] = error, False
+
+
+def _chosen_buckets(batches: Sequence[ProducerBatch]) -> Integers | None:
+    if not any(batch.buckets or batch.table_bucket != ANY_BUCKET for batch in batches):
+        return None
+    parts = []
+    for batch in batches:
+        parts.append(np.full(batch.buffered_rows, batch.table_bucket))
+        if batch.buckets:
+            parts[-1][list(batch.buckets)] = list(batch.buckets.values())
+    return np.concatenate(parts)
