@@ -1,6 +1,7 @@
 """The one door into the engine for our other packages. It is not for users, and may change in any release."""
 
 # An open table, which the objects below are made from.
+from queue_tables.catalog import open_table_at
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
@@ -28,6 +29,7 @@ from queue_tables.core.write.placement import Placement
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
 from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to
 from queue_tables.keyed.aggregate_errors import rows_concerned
+from queue_tables.writer.empty_batches import EmptyBatches
 from queue_tables.writer.planning import Overwrite, SchemaChangedError, Written
 from queue_tables.writer.table_writer import TableWriter
 
@@ -40,6 +42,11 @@ from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch
 from queue_tables.core.read.search import Offsets, Start, checked_start
 from queue_tables.core.read.tail import Tail
+from queue_tables.query.as_of import AsOf, Point
+from queue_tables.query.splits.limits import BatchLimits
+from queue_tables.query.splits.model import METADATA_COLUMNS, ScanSpec
+from queue_tables.query.splits.tasks import ReadTask, SplitScan, SplitsExpiredError
+from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
 from queue_tables.query.table_reader import TableReader
 
 # isort: split

@@ -8,18 +8,22 @@ Spark replays only its last batch, with the same input. An earlier batch, or the
 shows that the checkpoint has gone back instead. Skipping that batch would lose the rows that are new in it.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from queue_tables import HistoryMismatchError
-from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.state import QueueState
-from queue_tables.engine import TableStore
+from queue_tables import HistoryMismatchError, QueueTablesError
+from queue_tables.engine import EmptyBatches, MarkerRule, Markers, TableStore
 
 _MARKER_VERSION = 1
-_EMPTY_BATCHES_FOLDER = "queue/spark"
 
 
-class MicroBatch(NamedTuple):
+class AlreadyStoredError(QueueTablesError):
+    """The table has this batch, so its commit is called off."""
+
+
+@dataclass(frozen=True)
+class MicroBatch(MarkerRule):
+    """One batch of a query. As the rule of a commit, it lets that commit store the batch only once."""
+
     query_id: str
     id: int
 
@@ -30,13 +34,18 @@ class MicroBatch(NamedTuple):
     def marker(self, row_count: int) -> dict[str, int]:
         return {"version": _MARKER_VERSION, "batch": self.id, "rows": row_count}
 
-    def last_stored_id(self, state: QueueState) -> int:
+    def check(self, stored: Markers) -> None:
+        if self.last_stored_id(stored) >= self.id:
+            raise AlreadyStoredError
+
+    def last_stored_id(self, stored: Markers) -> int:
         """Of this query's batches with rows; -1 if there is none."""
-        return int(state.marker_of(self.producer_id, _MARKER_VERSION).get("batch", -1))
+        return int(stored.marker(self.producer_id, _MARKER_VERSION).get("batch", -1))
 
     def check_follows(self, store: TableStore, remedy: str, *, may_start_late: bool) -> None:
         """Raise HistoryMismatchError unless the table has had the batch before this one."""
-        stored_id, empty_id = self.last_stored_id(store.latest()[1]), self._last_empty_id(store)
+        empty_batches = EmptyBatches(store, self.query_id)
+        stored_id, empty_id = self.last_stored_id(Markers.latest(store)), empty_batches.last_id()
         last_id = max(stored_id, -1 if empty_id is None else empty_id)
         # With rows but no file, it was written by a version that kept no record of empty batches.
         cannot_tell = may_start_late if stored_id < 0 else empty_id is None
@@ -46,11 +55,11 @@ class MicroBatch(NamedTuple):
                 f"restore from an older copy, or if it is a new table. Use a new checkpointLocation, or {remedy}."
             )
         if empty_id is None:
-            self._record_empty(store, -1)
+            empty_batches.record(-1)
 
     def check_is_new_or_replayed(self, store: TableStore, row_count: int, remedy: str) -> None:
         """Raise HistoryMismatchError if the table would skip this batch, though it is not a replay."""
-        stored = store.latest()[1].marker_of(self.producer_id, _MARKER_VERSION)
+        stored = Markers.latest(store).marker(self.producer_id, _MARKER_VERSION)
         last_id, stored_rows = stored.get("batch", -1), stored.get("rows", row_count)
         if self.id < last_id or (self.id == last_id and row_count > stored_rows):
             raise HistoryMismatchError(
@@ -60,18 +69,4 @@ class MicroBatch(NamedTuple):
             )
 
     def record_as_empty(self, store: TableStore) -> None:
-        self._record_empty(store, self.id)
-
-    @property
-    def _path(self) -> str:
-        return f"{_EMPTY_BATCHES_FOLDER}/{self.query_id}"
-
-    def _record_empty(self, store: TableStore, batch_id: int) -> None:
-        store.storage.replace(self._path, encode_document({"empty_batch": batch_id}), durable=True)
-
-    def _last_empty_id(self, store: TableStore) -> int | None:
-        if (data := store.storage.read(self._path)) is None:
-            return None
-        return decode_document(
-            data, store.storage.describe(self._path), lambda body: int(body["empty_batch"])
-        )
+        EmptyBatches(store, self.query_id).record(self.id)

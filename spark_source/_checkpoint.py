@@ -7,29 +7,28 @@ asks for it again on a replay, so that one is a constant, and the first batch's 
 from typing import Any, NamedTuple
 
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
-from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
-from queue_tables.core.read.search import Offsets
-from queue_tables.engine import BucketId, TableStore
+from queue_tables.engine import NO_ANCHOR, Anchor, Offsets, TableReader, offsets_from_json, offsets_to_json
 
-Document = dict[str, Any]
+OffsetJson = dict[str, Any]
 
 _VERSION = 1
-INITIAL: Document = {"version": _VERSION}
+INITIAL: OffsetJson = {"version": _VERSION}
 
 
 class Checkpoint(NamedTuple):
+    """A stream's position between two batches. Spark calls it an offset."""
+
     offsets: Offsets  # the next to read
     began_at: Offsets | None = None  # only at the end of the first batch
     anchor: Anchor = NO_ANCHOR  # when encoding, that of the batch before
 
-    def encode(self, store: TableStore) -> Document:
-        document = {**INITIAL, "table": store.schemas.identity, "offsets": _canonical(self.offsets)}
-        document["anchor"] = list(anchor_for(store, self.offsets, self.anchor))
+    def encode(self, table: TableReader) -> OffsetJson:
+        document = {**INITIAL, "table": table.table_identity, "offsets": _canonical(self.offsets)}
+        document["anchor"] = list(table.anchor_for(self.offsets, self.anchor))
         return document if self.began_at is None else {**document, "began_at": _canonical(self.began_at)}
 
     @classmethod
-    def decode(cls, store: TableStore, document: Document) -> "Checkpoint":
+    def decode(cls, table: TableReader, document: OffsetJson) -> "Checkpoint":
         try:
             if document["version"] > _VERSION:
                 raise UnsupportedFeatureError(
@@ -43,22 +42,21 @@ class Checkpoint(NamedTuple):
                 f"The checkpoint is damaged or belongs to another source: it holds {document!r:.200}. "
                 "Use a new checkpointLocation."
             ) from error
-        if identity != store.schemas.identity:
+        if identity != table.table_identity:
             raise InvalidArgumentError(
-                f"The checkpoint belongs to another table, or {store.name} was dropped and created again. "
+                f"The checkpoint belongs to another table, or {table.store.name} was dropped and created again. "
                 "Use a new checkpointLocation."
             )
-        check_anchor(store, anchor, "The checkpoint", "Use a new checkpointLocation, and choose its `start`.")
+        table.check_anchor(anchor, "The checkpoint", "Use a new checkpointLocation, and choose its `start`.")
         return cls(offsets, began_at, anchor)
 
 
-def batch_range(store: TableStore, start: Document, end: Document) -> tuple[Offsets, Offsets]:
-    last = Checkpoint.decode(store, end)
+def batch_range(table: TableReader, start: OffsetJson, end: OffsetJson) -> tuple[Offsets, Offsets]:
+    last = Checkpoint.decode(table, end)
     if start == INITIAL and last.began_at is not None:
         return last.began_at, last.offsets
-    return Checkpoint.decode(store, start).offsets, last.offsets
+    return Checkpoint.decode(table, start).offsets, last.offsets
 
 
 def _canonical(offsets: Offsets) -> dict[str, int]:
-    moved: dict[BucketId, int] = {key: offset for key, offset in offsets.items() if offset}
-    return offsets_to_json(moved)
+    return offsets_to_json({key: offset for key, offset in offsets.items() if offset})

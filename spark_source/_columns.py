@@ -4,23 +4,32 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from queue_tables.engine import KIND_COLUMN, TableStore
+from queue_tables.engine import KIND_COLUMN, Definition, TableReader
 
 
 class ColumnMap:
-    """A name that the table no longer has means the column that last had it, from `oldest_schema_id` on.
+    """The present names of a DataFrame's columns.
 
-    So a running query's values follow a renamed column, and with `discards`, are left out for a dropped one.
+    A name that the table no longer has means the column that last had it, from `oldest_schema_id` on. So a running
+    query's values follow a renamed column, and with `discards`, are left out for a dropped one.
     """
 
     def __init__(
-        self, store: TableStore, oldest_schema_id: int, names: Sequence[str], *, discards: bool
+        self,
+        table: TableReader,
+        definition: Definition,
+        oldest_schema_id: int,
+        names: Sequence[str],
+        *,
+        discards: bool,
     ) -> None:
-        latest = store.definition.schema
+        latest = definition.schema
         self.former: dict[str, str | None] = {}  # with the present name, or None if dropped
         for name in names:
             if name not in latest.field_ids and name != KIND_COLUMN:
-                history = map(store.schemas.get, reversed(range(oldest_schema_id, latest.id)))
+                history = (
+                    table.definition_of(id_).schema for id_ in reversed(range(oldest_schema_id, latest.id))
+                )
                 field_id = next((one.field_ids[name] for one in history if name in one.field_ids), None)
                 if field_id in latest.columns_by_id:
                     self.former[name] = latest.columns_by_id[field_id].name

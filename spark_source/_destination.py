@@ -6,22 +6,23 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, InvalidRecordError, NotFoundError, Table
-from queue_tables.catalog import open_table_at
 from queue_tables.engine import (
     DEFAULT_KIND,
     KIND_COLUMN,
     Definition,
     RecordChecker,
+    TableReader,
+    TableWriter,
     conform,
+    open_table_at,
     options_to_store,
     same_option,
     store_of,
 )
-from queue_tables.schema.alterations import add_columns
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle
 from spark_source._options import Options
-from spark_source._sink import Plan, Sink
+from spark_source._sink import Sink, WriteMode
 
 
 def open_destination(
@@ -37,23 +38,23 @@ def open_destination(
     return table
 
 
-def prepare_sink(handle: TableHandle, oldest_schema_id: int, given: pa.Schema, plan: Plan) -> Sink:
+def prepare_sink(handle: TableHandle, oldest_schema_id: int, given: pa.Schema, mode: WriteMode) -> Sink:
     """A sink for one commit, if the columns fit. With `adds_columns`, the missing ones are added first."""
-    store = handle.store
-    store.schemas.refresh()
-    definition = store.frozen().kind.stager().definition  # refuses a table that cannot be written
-    if plan.overwrite == "partitions" and not definition.schema.partition_keys:
-        raise InvalidArgumentError(f"Table {store.name} has no partitions to overwrite. Overwrite it whole.")
-    columns = ColumnMap(
-        store.frozen(definition), oldest_schema_id, given.names, discards=not plan.adds_columns
-    )
+    table = handle.reader
+    definition = table.latest_definition()
+    writer = TableWriter(handle.store)  # refuses a table that cannot be written
+    if mode.overwrite is not None and mode.overwrite.only_written and not definition.schema.partition_keys:
+        raise InvalidArgumentError(
+            f"Table {definition.name} has no partitions to overwrite. Overwrite it whole."
+        )
+    columns = ColumnMap(table, definition, oldest_schema_id, given.names, discards=not mode.adds_columns)
     schema, known = columns.schema(given), {*definition.visible.names, KIND_COLUMN}
-    new = [field for field in schema if plan.adds_columns and field.name not in known]
+    new = [field for field in schema if mode.adds_columns and field.name not in known]
     _check_fits(definition, pa.schema(field for field in schema if field not in new))
     if new:
-        add_columns(store, {field.name: _nullable(field).type for field in new}, {}, exist_ok=True)
-        return prepare_sink(handle, oldest_schema_id, given, plan)
-    return Sink(handle, definition.schema.id, columns, plan)
+        writer.add_columns({field.name: _nullable(field).type for field in new})
+        return prepare_sink(handle, oldest_schema_id, given, mode)
+    return Sink(handle, definition.schema.id, columns, mode)
 
 
 def _check_fits(definition: Definition, schema: pa.Schema) -> None:
@@ -137,13 +138,15 @@ def _nullable(field: pa.Field) -> pa.Field:
 
 def _check_shape(table: Table, options: Options, oldest_schema_id: int) -> None:
     """Options for a new table are not ignored when it exists: they must have described it during the write."""
-    asked, schemas = options.table_options, store_of(table).schemas
+    asked, reader = options.table_options, TableReader(store_of(table))
     options_to_store(asked, has_primary_key=bool(table.primary_key))  # refuses unknown keys and bad values
-    versions = range(schemas.definition.schema.id, oldest_schema_id - 1, -1)
+    versions = range(reader.store.definition.schema.id, oldest_schema_id - 1, -1)
     differences = [
         f"{key} is {table.options.get(key)!r}, not {value!r}"
         for key, value in asked.items()
-        if not any(same_option(key, schemas.get(version).options, asked) for version in versions)
+        if not any(
+            same_option(key, reader.definition_of(version).schema.options, asked) for version in versions
+        )
     ]
     if options.partition_by is not None and tuple(options.partition_by) != table.partition_by:
         differences.append(f"it is partitioned by {list(table.partition_by)}, not {options.partition_by}")

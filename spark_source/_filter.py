@@ -39,11 +39,15 @@ _COMPARISONS = {
 
 
 class Filter(NamedTuple):
+    """A parsed filter, and the columns that it names."""
+
     expression: pc.Expression
     columns: frozenset[str]
 
 
 class _Token(NamedTuple):
+    """A word, constant or symbol. Its kind is a group's name in `_TOKEN`, or "end"."""
+
     kind: str
     text: str
     position: int
@@ -52,10 +56,12 @@ class _Token(NamedTuple):
 def parse_filter(text: str, schema: pa.Schema) -> Filter:
     if len(text) > MAX_CHARACTERS:
         raise InvalidArgumentError(f"Option 'filter' takes at most {MAX_CHARACTERS} characters. Use `where`.")
-    return _Parser(text, schema).parse()
+    return _FilterParser(text, schema).parse()
 
 
-class _Parser:
+class _FilterParser:
+    """A recursive-descent parser for one filter."""
+
     def __init__(self, text: str, schema: pa.Schema) -> None:
         tokens = [_Token(one.lastgroup or "", one[0], one.start()) for one in _TOKEN.finditer(text)]
         self._tokens = [_Token("end", "", len(text)), *reversed(tokens)]

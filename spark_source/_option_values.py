@@ -6,9 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-from queue_tables.core.read.search import Start
-from queue_tables.engine import to_datetime
-from queue_tables.query.as_of import Point
+from queue_tables.engine import Point, Start, to_datetime
 
 
 def parse_whole_number(text: str) -> int:

@@ -5,12 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from queue_tables import InvalidArgumentError
-from queue_tables.core.read.search import Start
-from queue_tables.engine import checked_name, parse_size_bytes
-from queue_tables.query import system_tables
-from queue_tables.query.as_of import AsOf, Point
+from queue_tables.engine import SYSTEM_TABLES, AsOf, BatchLimits, Point, Start, checked_name, parse_size_bytes
 from spark_source._batch_ids import MicroBatch
-from spark_source._limits import Limits
 from spark_source._option_values import (
     parse_boolean,
     parse_changes,
@@ -23,7 +19,7 @@ from spark_source._option_values import (
     parse_time_range,
     parse_whole_number,
 )
-from spark_source._sink import Overwrite
+from spark_source._sink import OverwriteMode
 
 T = TypeVar("T")
 
@@ -71,7 +67,7 @@ _ALL = (*BATCH_READ, *SYSTEM_READ, *STREAM_READ, *BATCH_WRITE, *STREAM_WRITE)
 
 
 class Options:
-    """Keys are compared without regard to case, as everywhere in Spark."""
+    """The options of one read or write. Keys are compared without regard to case, as everywhere in Spark."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = {key.lower(): value for key, value in given.items()}
@@ -120,13 +116,13 @@ class Options:
         """Where a stream begins."""
         self._at_most_one("start", "scan.mode")
         self._at_most_one("start", *_PAIMON_START)
-        moment = self.moment
-        point = moment.snapshot or moment.timestamp
+        as_of = self.as_of
+        point = as_of.snapshot or as_of.timestamp
         is_latest = self._given.get("scan.mode", "").lower() == "latest"
         return self._parsed("start", parse_start) or point or ("latest" if is_latest else "earliest")
 
     @property
-    def moment(self) -> AsOf:
+    def as_of(self) -> AsOf:
         """The point in the table's history that a batch reads."""
         self._check_scan_mode()
         return AsOf(
@@ -138,7 +134,7 @@ class Options:
 
     @property
     def may_be_a_start(self) -> bool:
-        """Paimon's names for a moment also say where a stream begins."""
+        """Paimon's names for a point in history also say where a stream begins."""
         return any(key in self._given for key in _PAIMON_START)
 
     @property
@@ -153,15 +149,15 @@ class Options:
 
     @property
     def system_table(self) -> str | None:
-        return self._parsed("system-table", parse_choice(*system_tables.NAMES))
+        return self._parsed("system-table", parse_choice(*SYSTEM_TABLES))
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> BatchLimits:
         def limit(key: str, parse: Callable[[str], int]) -> int | None:
             self._at_most_one(key, _PAIMON_LIMIT + key)
             return self._parsed(key, parse) or self._parsed(_PAIMON_LIMIT + key, parse)
 
-        return Limits(*map(limit, _LIMITS, (parse_count, parse_count, parse_size_bytes)))
+        return BatchLimits(*map(limit, _LIMITS, (parse_count, parse_count, parse_size_bytes)))
 
     @property
     def consumer_id(self) -> str | None:
@@ -186,7 +182,7 @@ class Options:
     def adds_columns(self) -> bool:
         return bool(self._parsed("add-columns", parse_boolean))
 
-    def overwrite(self, *, is_on: bool) -> Overwrite:
+    def overwrite(self, *, is_on: bool) -> OverwriteMode:
         is_dynamic = self._parsed("partitionOverwriteMode", parse_choice("static", "dynamic")) == "dynamic"
         if is_dynamic and not is_on:
             raise InvalidArgumentError("`partitionOverwriteMode` applies only to overwriting. Leave it out.")

@@ -4,9 +4,9 @@ Spark builds a reader once to plan and once more, in another process, for the ta
 nothing in the table, and a task learns what to read only from its partition.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
-from typing import NamedTuple
+import math
+from collections.abc import Iterator
+from functools import cached_property
 
 import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, DataSourceStreamReader, InputPartition
@@ -18,97 +18,71 @@ from pyspark.sql.streaming.datasource import (
 )
 from pyspark.sql.types import StructType
 
-from queue_tables import InvalidArgumentError, MissingFileError, NotFoundError
-from queue_tables.core.read.rescales import Rescales
-from queue_tables.core.read.search import Offsets, offsets_at, surviving_expiry
-from queue_tables.engine import INSERT, KIND_COLUMN
-from queue_tables.query.as_of import Point
-from queue_tables.query.increments import Rows, plan_changes
-from spark_source._changes import keyed_batch_end, keyed_spans
-from spark_source._checkpoint import INITIAL, Checkpoint, Document, batch_range
+from queue_tables import AggregateError, InvalidArgumentError, NotFoundError, UnsupportedFeatureError
+from queue_tables.engine import KIND_COLUMN, BatchLimits, Offsets, ReadTask, SplitScan, SplitsExpiredError
+from spark_source._checkpoint import INITIAL, Checkpoint, OffsetJson, batch_range
 from spark_source._executors import settle_worker
 from spark_source._handle import TableHandle
-from spark_source._holding import Held, hold
-from spark_source._limits import Limits
 from spark_source._options import Options
-from spark_source._packing import Work, pack
-from spark_source._planning import batch_end, latest_offsets, stream_spans
-from spark_source._progress import Progress
-from spark_source._selection import Selection
+from spark_source._progress import QueryProgress
+from spark_source._request import ReadRequest
 from spark_source._spark_internals import arrow_schema
 from spark_source._types import check_same_types, spark_batches
 
-_REMOTE_POLL_SECONDS = 0.25
 
+class _TaskReader:
+    """The part of both readers that runs in the tasks."""
 
-class _Task(NamedTuple):
-    work: Sequence[Work]
-    held: Held | None
-
-
-class _Reader:
     def __init__(self, handle: TableHandle, schema_id: int, options: Options, schema: StructType) -> None:
-        self._handle, self._task_bytes, self._changes = handle, options.task_bytes, options.changes
-        self._selection = Selection(handle, schema_id, options, schema.names)
-        check_same_types(schema, self._selection.schema)
-        self._schema = arrow_schema(schema)
+        stored, self._spec = ReadRequest.checked(handle.reader, schema_id, options, schema.names)
+        check_same_types(schema, stored)
+        self._handle, self._task_bytes, self._schema = handle, options.task_bytes, arrow_schema(schema)
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
         settle_worker()
-        store, (work, held) = self._handle.store, partition.value
-        if held is not None:
-            held.renew(store)
+        name = self._handle.store.name
         try:
-            yield from spark_batches(self._selection.read(work), self._schema)
-        except MissingFileError as error:
-            if held is None or not self._has_lost_snapshots(held):
-                raise
+            yield from spark_batches(self._scan().read(partition.value), self._schema)
+        except SplitsExpiredError as error:
             raise NotFoundError(
-                f"Snapshots of {store.name} that this DataFrame reads have expired. Call `load` again, or use tags."
+                f"Snapshots of {name} that this DataFrame reads have expired. Call `load` again, or use tags."
+            ) from error
+        except (AggregateError, UnsupportedFeatureError) as error:
+            cause = f"field {error.field!r}" if isinstance(error, AggregateError) else error.__cause__
+            is_overflow = isinstance(cause, str | pa.ArrowException)
+            if not is_overflow or self._handle.latest_schema_id() <= self._spec.schema_id:
+                raise
+            raise UnsupportedFeatureError(
+                f"A column of {name} was widened after `load`, and now has a value that its old type cannot "
+                f"hold ({cause}). Call `load` again; a stream goes on from its checkpoint."
             ) from error
 
-    def _has_lost_snapshots(self, held: Held) -> bool:
-        """Changes are read from the snapshots before the held one too."""
-        return self._handle.store.snapshots.gate.look() > (1 if self._changes else held.snapshot.id)
-
-    def _tasks(self, work: Sequence[Work], held: Held | None = None) -> list[InputPartition]:
-        return [InputPartition(_Task(task, held)) for task in pack(work, self._task_bytes)]
+    def _scan(self) -> SplitScan:
+        return self._handle.reader.split_scan(self._spec, self._task_bytes)
 
 
-class BatchReader(_Reader, DataSourceReader):
-    """There is no `pushFilters`: Spark would apply one scan's filter to every scan from the same `load`."""
+class BatchReader(_TaskReader, DataSourceReader):
+    """The source of a batch DataFrame.
+
+    There is no `pushFilters`: Spark would apply one scan's filter to every scan from the same `load`.
+    """
 
     def __init__(self, handle: TableHandle, schema_id: int, options: Options, schema: StructType) -> None:
         super().__init__(handle, schema_id, options, schema)
-        self._moment = options.moment
+        self._as_of, self._changes = options.as_of, options.changes
 
     def partitions(self) -> list[InputPartition]:
-        plan = self._plan_rows if self._changes is None else partial(self._plan_changes, *self._changes)
-        return surviving_expiry(self._handle.store, plan) or [InputPartition(_Task([], None))]
-
-    def _plan_rows(self) -> list[InputPartition]:
-        store, moment, held = self._handle.store, self._moment, None
-        live = store.files(moment.find(store))
-        if live.by_bucket and (self._selection.is_keyed or not moment.is_now):
-            live, held = hold(store, live, may_move_on=moment.is_now)
-        return self._tasks(self._selection.scan().plan(live), held)
-
-    def _plan_changes(self, start: Point, end: Point | None) -> list[InputPartition]:
-        store, held = self._handle.store, None
-        if self._selection.is_keyed and (live := store.latest_files()).snapshot.id:
-            live, held = hold(store, live, may_move_on=True)
-            end = live.snapshot.id if end is None else end
-        parts = plan_changes(store, start, end)
-        # Plain spans can be cut.
-        return self._tasks(
-            [one.span if isinstance(one, Rows) and one.kind == INSERT else one for one in parts], held
-        )
+        scan = self._scan()
+        tasks = scan.plan_rows(self._as_of) if self._changes is None else scan.plan_changes(*self._changes)
+        return [InputPartition(task) for task in tasks or [ReadTask()]]  # Spark runs one task in any case
 
 
-class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow):
+class StreamReader(_TaskReader, DataSourceStreamReader, SupportsTriggerAvailableNow):
+    """The source of a streaming query. The one on the driver lives as long as the query runs."""
+
     def __init__(self, handle: TableHandle, schema_id: int, options: Options, schema: StructType) -> None:
         super().__init__(handle, schema_id, options, schema)
-        if self._selection.is_keyed and KIND_COLUMN not in schema.names:
+        if handle.table.primary_key and KIND_COLUMN not in schema.names:
             raise InvalidArgumentError(
                 f"A stream of {handle.store.name} has updates and deletes, which only `_kind` tells from inserts. "
                 "Name it in `columns`, and `drop` it afterwards if you do not need it."
@@ -116,9 +90,9 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         self._start, self._limits = options.start, options.limits
         self._consumer_id, self._commit_only = options.consumer_id, options.commit_only
         self._target: Offsets | None = None  # where an availableNow run ends
-        self._idle_at: tuple[Document, int] | None = None  # an offset, and a snapshot with nothing after it
+        self._idle_at: tuple[OffsetJson, int] | None = None  # an offset, and a commit with nothing after it
 
-    def initialOffset(self) -> Document:  # noqa: N802
+    def initialOffset(self) -> OffsetJson:  # noqa: N802
         return dict(INITIAL)
 
     def getDefaultReadLimit(self) -> ReadLimit:  # noqa: N802
@@ -126,58 +100,50 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         return ReadMaxRows(self._limits.rows or 2**63 - 1) if any(self._limits) else ReadAllAvailable()
 
     def prepareForTriggerAvailableNow(self) -> None:  # noqa: N802
-        self._target = latest_offsets(self._handle.store)
+        self._target = self._latest_offsets()
 
-    def latestOffset(self, start: Document, limit: ReadLimit) -> Document:  # noqa: N802
-        store = self._handle.store
-        limits = Limits() if isinstance(limit, ReadAllAvailable) else self._limits
+    def latestOffset(self, start: OffsetJson, limit: ReadLimit) -> OffsetJson:  # noqa: N802
+        table = self._handle.reader
+        limits = BatchLimits() if isinstance(limit, ReadAllAvailable) else self._limits
         if start == INITIAL:
-            first = self._progress.open(self._start) if self._progress else offsets_at(store, self._start)
-            return Checkpoint(self._batch_end(first, limits), began_at=first).encode(store)
-        finished, _, anchor = Checkpoint.decode(store, start)
+            first = self._progress.open(self._start) if self._progress else table.offsets_at(self._start)
+            return Checkpoint(self._batch_end(first, limits), began_at=first).encode(table)
+        finished, _, anchor = Checkpoint.decode(table, start)
         if self._progress:
             self._progress.resume(finished)
             if not self._commit_only:
                 # Spark never calls `commit` for its last batch, but it does ask what comes after that.
                 self._progress.advance(finished)
             self._progress.renew()
-        head_id = self._poll(start)
-        end = finished if self._idle_at == (start, head_id) else self._batch_end(finished, limits)
+        idle_commit = self._idle_at[1] if self._idle_at and self._idle_at[0] == start else None
+        # An idle query asks a hundred times a second, and an object store charges for each request.
+        timeout = math.inf if table.is_remote and idle_commit is not None else 0
+        commit_number = table.wait_for_head(idle_commit or 0, timeout).commit_number
+        end = finished if commit_number == idle_commit else self._batch_end(finished, limits)
         if any(offset > finished.get(key, 0) for key, offset in end.items()):
-            return Checkpoint(end, anchor=anchor).encode(store)
-        self._idle_at = start, head_id
+            return Checkpoint(end, anchor=anchor).encode(table)
+        self._idle_at = start, commit_number
         return start
 
-    def partitions(self, start: Document, end: Document) -> list[InputPartition]:
-        store = self._handle.store
-        first, last = batch_range(store, start, end)
+    def partitions(self, start: OffsetJson, end: OffsetJson) -> list[InputPartition]:
+        first, last = batch_range(self._handle.reader, start, end)
         if self._progress:
             self._progress.resume(first)  # a replay comes before any other call, and needs the pin too
-        if self._selection.is_keyed:
-            return self._tasks(keyed_spans(store, first, last))
-        return self._tasks(stream_spans(store, self._selection.scan(), first, last))
+        return [InputPartition(task) for task in self._scan().plan_batch(first, last)]
 
-    def commit(self, end: Document) -> None:
+    def commit(self, end: OffsetJson) -> None:
         if self._progress:
-            finished = Checkpoint.decode(self._handle.store, end).offsets
+            finished = Checkpoint.decode(self._handle.reader, end).offsets
             self._progress.resume(finished)
             self._progress.advance(finished)
 
     @cached_property
-    def _progress(self) -> Progress | None:
-        return None if self._consumer_id is None else Progress(self._handle.store, self._consumer_id)
+    def _progress(self) -> QueryProgress | None:
+        return None if self._consumer_id is None else QueryProgress(self._handle.store, self._consumer_id)
 
-    def _batch_end(self, start: Offsets, limits: Limits) -> Offsets:
-        store = self._handle.store
-        target = latest_offsets(store) if self._target is None else self._target
-        unread = {key: end for key, end in target.items() if end > start.get(key, 0)}
-        if (in_order := Rescales(store).limited(start, unread, store.snapshots.head)) != unread:
-            target = in_order
-        return (keyed_batch_end if self._selection.is_keyed else batch_end)(store, start, target, limits)
+    def _batch_end(self, start: Offsets, limits: BatchLimits) -> Offsets:
+        target = self._latest_offsets() if self._target is None else self._target
+        return self._handle.reader.batch_end(start, target, limits)
 
-    def _poll(self, start: Document) -> int:
-        """An idle query asks a hundred times a second, and an object store charges for each request."""
-        store = self._handle.store
-        if store.storage.remote and self._idle_at is not None and self._idle_at[0] == start:
-            store.runtime.sleep(_REMOTE_POLL_SECONDS)
-        return store.snapshots.poll().id
+    def _latest_offsets(self) -> Offsets:
+        return self._handle.reader.offsets_at("latest")

@@ -13,62 +13,51 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from queue_tables import InvalidArgumentError, QueueTablesError
-from queue_tables.core.commit.draft import Draft
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.commit.rewrites import Rewrites
-from queue_tables.core.read.search import surviving_expiry
-from queue_tables.core.write.staging import Staged
-from queue_tables.core.write.writer import Writer
-from queue_tables.engine import BucketId, maintenance_of
-from queue_tables.format.manifest import DataFile
-from queue_tables.keyed.ahead import Attempt, by_target, needs_whole_buckets, number_ahead
-from queue_tables.keyed.staging import KeyedStager
-from queue_tables.maintenance.removal import remove_rows
-from spark_source._batch_ids import MicroBatch
+from queue_tables import InvalidArgumentError
+from queue_tables.engine import CommitDeadline, Overwrite, Staged, Stager, TableWriter, maintenance_of
+from spark_source._batch_ids import AlreadyStoredError, MicroBatch
 from spark_source._columns import ColumnMap
 from spark_source._handle import TableHandle
 
-Overwrite = bool | Literal["partitions"]  # the latter: only those that get rows
+OverwriteMode = bool | Literal["partitions"]  # the latter: only those that get rows
 
 _COMMIT_SECONDS = 120.0  # giving up throws a whole job's work away
 
 
-class Plan(NamedTuple):
-    """How a write treats what the table has."""
+class WriteMode(NamedTuple):
+    """The way in which a write treats the rows and columns that the table has."""
 
-    overwrite: Overwrite
-    force: bool
-    adds_columns: bool
+    overwrite: Overwrite | None = None
+    adds_columns: bool = False
 
     @classmethod
-    def checked(cls, overwrite: Overwrite, force: bool, adds_columns: bool) -> "Plan":
+    def checked(cls, overwrite: OverwriteMode, force: bool, adds_columns: bool) -> "WriteMode":
         if not isinstance(overwrite, bool) and overwrite != "partitions":
             raise InvalidArgumentError(
                 f'`overwrite` must be True, False or "partitions", not {overwrite!r:.80}.'
             )
         if force and not overwrite:
             raise InvalidArgumentError("`force` applies only to overwriting and complete mode. Leave it out.")
-        return cls(overwrite, force, adds_columns)
+        scope = Overwrite(only_written=overwrite == "partitions", force=force)
+        return cls(scope if overwrite else None, adds_columns)
 
 
 class TaskOutput(NamedTuple):
+    """The rows that one task has staged, or that all have."""
+
     table_identity: str
     staged: Staged
-    numbered: Sequence[Attempt] = ()
     input_rows: int = 0  # before a key's records are merged, so however the tasks were cut
-
-
-class _AlreadyCommittedError(QueueTablesError):
-    pass
 
 
 @dataclass(frozen=True)
 class Sink:
+    """One write of a DataFrame to a table. It travels from the driver to the tasks."""
+
     handle: TableHandle
     schema_id: int  # all tasks stage under it, and the commit brings their files up to date if need be
     columns: ColumnMap
-    plan: Plan
+    mode: WriteMode
 
     def stage(self, batches: Iterable[pa.RecordBatch]) -> TaskOutput:
         """Write one task's rows to durable files that nothing refers to yet."""
@@ -76,94 +65,69 @@ class Sink:
         first = next(rest, None)
         if first is None:
             return TaskOutput(self.handle.identity, Staged())
-        stager, columns = self.handle.log_under(self.schema_id).kind.stager(), self.columns
-        row_counts = []
+        stager, row_counts = self._stager(), []
 
         def counted() -> Iterator[pa.RecordBatch]:
             for batch in chain([first], rest):
                 row_counts.append(batch.num_rows)
-                yield columns.batch(batch)
+                yield self.columns.batch(batch)
 
-        rows = pa.RecordBatchReader.from_batches(columns.schema(first.schema), counted())
-        staged = stager.stage(stager.conform(rows))
+        rows = pa.RecordBatchReader.from_batches(self.columns.schema(first.schema), counted())
+        staged = stager.stage(stager.check_rows(rows))
         stager.write_out(staged)
-        return TaskOutput(self.handle.identity, staged, input_rows=sum(row_counts))
+        return TaskOutput(self.handle.identity, staged, sum(row_counts))
 
     def finish_task(self, output: TaskOutput, task_index: int) -> TaskOutput:
         """Number a task's keyed records at once, if that needs no other task's."""
-        store = self.handle.store
-        if not store.definition.is_keyed or needs_whole_buckets(store):
+        if (stager := self._stager()).numbers_ahead != "task":
             return output
-        numbered = [self.number(files, task_index) for files in by_target(output.staged.files)]
-        return output._replace(numbered=numbered)
+        return output._replace(staged=stager.number_ahead(output.staged, task_index))
 
     def can_number_ahead(self) -> bool:
         """Not a lookup against rows that the same commit removes, nor under a schema that is out of date."""
-        store = self.handle.store
-        if not store.definition.is_keyed or (self.plan.overwrite and needs_whole_buckets(store)):
+        unit = self._stager().numbers_ahead
+        if unit is None or (unit == "bucket" and self.mode.overwrite is not None):
             return False
         return self.handle.latest_schema_id() == self.schema_id
 
-    def number(self, files: Sequence[DataFile], place: int = 0) -> Attempt:
-        """The heavy part of a keyed table's commit, for one bucket's staged files."""
-        store = self.handle.log_under(self.schema_id)
-        return surviving_expiry(store, lambda: number_ahead(store, files, place))
+    def number_ahead(self, bucket: Staged) -> Staged:
+        """Do the heavy part of a keyed table's commit, for all that the tasks have staged for one bucket."""
+        return self._stager().number_ahead(bucket)
+
+    def joined(self, outputs: Sequence[TaskOutput]) -> TaskOutput:
+        staged = Staged.join([output.staged for output in outputs])
+        return TaskOutput(self.handle.identity, staged, sum(output.input_rows for output in outputs))
 
     def commit(self, outputs: Sequence[TaskOutput], batch: MicroBatch | None) -> None:
         """Publish the tasks' files in the tasks' order, unless the batch is a replay."""
-        store = self.handle.store
-        if any(output.table_identity != self.handle.identity for output in outputs):
-            raise store.schemas.dropped()
-        store.schemas.refresh()
-        whole = together(self.handle, outputs)
-        if whole.staged.files or (self.plan.overwrite is True and store.latest_files().by_bucket):
-            with suppress(_AlreadyCommittedError):  # the writer has deleted this attempt's files
+        table, overwrite = self.handle.reader, self.mode.overwrite
+        for output in outputs:
+            table.check_identity(output.table_identity)
+        table.latest_definition()
+        whole = self.joined(outputs)
+        replaces_all = overwrite is not None and not overwrite.only_written
+        if whole.staged.row_count or (replaces_all and not table.is_empty()):
+            with suppress(AlreadyStoredError):  # the writer has deleted this attempt's files
                 self._publish(whole, batch)
         elif batch is not None:
-            batch.record_as_empty(store)
+            batch.record_as_empty(table.store)
         maintenance_of(self.handle.table).after_write()
 
     def discard(self, outputs: Sequence[TaskOutput]) -> None:
         """Only for files that no commit has been attempted with."""
-        store, whole = self.handle.store, together(self.handle, outputs)
-        store.kind.stager().discard(whole.staged)
-        if store.definition.is_keyed:
-            store.storage.discard([path for one in whole.numbered for path in one.numbered.paths(store)])
+        self._stager().discard(self.joined(outputs).staged)
 
     def _publish(self, whole: TaskOutput, batch: MicroBatch | None) -> None:
-        store, staged = self.handle.store, whole.staged
-        writer = Writer(store, None if batch is None else batch.producer_id)
-        if store.definition.is_keyed:
-            writer.stager = KeyedStager(
-                store.frozen(store.schemas.definition_of(self.schema_id)), whole.numbered
+        store, staged, is_last = self.handle.store, whole.staged, batch is None
+        writer = TableWriter(store, None if batch is None else batch.producer_id)
+        deadline = CommitDeadline(store, _COMMIT_SECONDS)
+        marker = None if batch is None else batch.marker(whole.input_rows)
+        if self.mode.overwrite is None:
+            writer.append(staged, deadline, marker=marker, rule=batch, is_last=is_last)
+        else:
+            writer.overwrite(
+                staged, self.mode.overwrite, deadline, marker=marker, rule=batch, is_last=is_last
             )
-        deadline, partitions = (
-            CommitDeadline(store, _COMMIT_SECONDS),
-            {key.partition for key in staged.buckets},
-        )
 
-        def is_replaced(bucket_id: BucketId) -> bool:
-            return self.plan.overwrite is True or bucket_id.partition in partitions
-
-        def prepare(draft: Draft) -> dict[str, int] | None:
-            if batch is not None and batch.last_stored_id(draft.state) >= batch.id:
-                raise _AlreadyCommittedError
-            if self.plan.overwrite:
-                remove_rows(store, draft, rewrites, is_replaced, force=self.plan.force)
-            return None if batch is None else batch.marker(whole.input_rows)
-
-        with Rewrites(store, deadline) as rewrites:
-            writer.commit(staged, deadline, prepare=prepare, is_last=batch is None)
-
-
-def together(handle: TableHandle, outputs: Sequence[TaskOutput]) -> TaskOutput:
-    parts = [output.staged for output in outputs]
-    staged = Staged(
-        files=[file for part in parts for file in part.files],
-        max_event_ms=max(
-            (part.max_event_ms for part in parts if part.max_event_ms is not None), default=None
-        ),
-        late_rows=sum(part.late_rows for part in parts),
-    )
-    numbered = [one for output in outputs for one in output.numbered]
-    return TaskOutput(handle.identity, staged, numbered, sum(output.input_rows for output in outputs))
+    def _stager(self) -> Stager:
+        return TableWriter(self.handle.store).stager_at(self.schema_id)

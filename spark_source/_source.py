@@ -9,14 +9,13 @@ from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
 from queue_tables import NotFoundError
-from queue_tables.catalog import open_table_at
-from queue_tables.engine import checked_columns
+from queue_tables.engine import checked_columns, open_table_at
 from spark_source._destination import open_destination, prepare_sink
 from spark_source._handle import TableHandle
 from spark_source._options import BATCH_READ, BATCH_WRITE, STREAM_READ, STREAM_WRITE, SYSTEM_READ, Options
 from spark_source._readers import BatchReader, StreamReader
-from spark_source._selection import Selection
-from spark_source._sink import Plan, Sink
+from spark_source._request import ReadRequest
+from spark_source._sink import Sink, WriteMode
 from spark_source._spark_internals import arrow_schema
 from spark_source._system import SystemReader, system_table
 from spark_source._types import spark_schema
@@ -24,6 +23,8 @@ from spark_source._writers import BatchWriter, StreamWriter
 
 
 class QueueTablesSource(DataSource):
+    """The format. Spark makes one for each `load`, each batch write and each batch of a streaming write."""
+
     fixed_table: ClassVar[TableHandle | None] = None  # takes the place of `path` and the S3 options
 
     def __init__(self, options: MutableMapping[str, str]) -> None:
@@ -42,12 +43,10 @@ class QueueTablesSource(DataSource):
         handle, options = self._open(), self._options
         if options.system_table is not None:
             return spark_schema(system_table(handle, options.system_table).schema)
-        if not options.moment.is_now and not options.may_be_a_start:
-            self._schema_id = options.moment.definition(
-                handle.store, options.moment.find(handle.store)
-            ).schema.id
+        if not options.as_of.is_now and not options.may_be_a_start:
+            self._schema_id = handle.reader.definition_at(options.as_of).schema.id
         columns = options.columns if self.fixed_table is None else ["*"]  # a view is no stream
-        return spark_schema(Selection(handle, self._schema_id, options, columns).schema)
+        return spark_schema(ReadRequest.checked(handle.reader, self._schema_id, options, columns).schema)
 
     def reader(self, schema: StructType) -> BatchReader | SystemReader:
         if self._options.system_table is not None:
@@ -84,31 +83,29 @@ class QueueTablesSource(DataSource):
     def _open_for(self, schema: StructType) -> TableHandle:
         """A schema that the user gives chooses among the `columns`."""
         handle = self._open()
-        if self._identity not in ("", handle.identity):
-            raise handle.store.schemas.dropped()
-        if self._options.columns is not None:
-            checked_columns(
-                "schema",
-                schema.names,
-                Selection(handle, self._schema_id, self._options, self._options.columns).schema.names,
-            )
+        handle.reader.check_identity(self._identity or handle.identity)
+        if (columns := self._options.columns) is not None:
+            offered = ReadRequest.checked(handle.reader, self._schema_id, self._options, columns).schema
+            checked_columns("schema", schema.names, offered.names)
         return handle
 
     def _sink(
         self, schema: StructType, overwrite: bool, oldest_schema_id: int, may_create: bool = True
     ) -> Sink:
         columns, options = arrow_schema(schema), self._options
-        plan = Plan.checked(options.overwrite(is_on=overwrite), options.force, options.adds_columns)
+        mode = WriteMode.checked(options.overwrite(is_on=overwrite), options.force, options.adds_columns)
         handle = self.fixed_table or TableHandle.of(
             open_destination(options, columns, oldest_schema_id, may_create=may_create)
         )
-        return prepare_sink(handle, oldest_schema_id, columns, plan)
+        return prepare_sink(handle, oldest_schema_id, columns, mode)
 
 
 def register_format(spark: SparkSession, handle: TableHandle) -> str:
     """Name a format for one table, so that its credentials need not pass through Spark's options and plans."""
 
     class OneTableSource(QueueTablesSource):
+        """The format, for this table alone."""
+
         fixed_table = handle
 
     spark.dataSource.register(OneTableSource)

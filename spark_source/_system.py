@@ -17,6 +17,8 @@ def system_table(handle: TableHandle, name: str) -> pa.Table:
 
 
 class SystemReader(DataSourceReader):
+    """The source of a DataFrame of one system table."""
+
     def __init__(self, handle: TableHandle, name: str, schema: StructType) -> None:
         self._handle, self._name, self._schema = handle, name, schema
 

@@ -19,17 +19,21 @@ Messages = Sequence[WriterCommitMessage | None]
 
 
 @dataclass
-class _Message(WriterCommitMessage):
+class _TaskMessage(WriterCommitMessage):
+    """A task's report to the driver."""
+
     output: TaskOutput
     query_id: str = ""
 
 
 class BatchWriter(DataSourceArrowWriter):
+    """The sink of a batch write."""
+
     def __init__(self, sink: Sink, batch: MicroBatch | None) -> None:
         self._sink, self._batch = sink, batch
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
-        return _Message(_write(self._sink, iterator))
+        return _TaskMessage(_write(self._sink, iterator))
 
     def commit(self, messages: Messages) -> None:
         self._sink.commit(_outputs(messages), self._batch)
@@ -39,9 +43,9 @@ class BatchWriter(DataSourceArrowWriter):
 
 
 class StreamWriter(DataSourceStreamArrowWriter):
-    """Spark makes one for each batch, before it says which. Only the first may create the table.
+    """The sink of a streaming query. Spark makes one for each batch, before it says which.
 
-    `open_sink` takes whether it may do so.
+    Only the first batch may create the table. `open_sink` is told whether it may do so.
     """
 
     def __init__(self, options: Options, open_sink: Callable[[bool], Sink]) -> None:
@@ -59,10 +63,10 @@ class StreamWriter(DataSourceStreamArrowWriter):
                 f"Table {sink.handle.store.name} has dropped or renamed {', '.join(map(repr, former))}, and "
                 "nothing was written. A new query must use the present columns."
             )
-        return _Message(_write(sink, iterator), query_id)
+        return _TaskMessage(_write(sink, iterator), query_id)
 
     def commit(self, messages: Messages, batchId: int) -> None:  # noqa: N803
-        query_id = next((one.query_id for one in messages if isinstance(one, _Message)), None)
+        query_id = next((one.query_id for one in messages if isinstance(one, _TaskMessage)), None)
         sink = self._sink_for(is_first=batchId == 0)
         batch = None if query_id is None else MicroBatch(query_id, batchId)
         if batch is not None and self._fails_on_data_loss:
@@ -94,7 +98,7 @@ def _write(sink: Sink, batches: Iterator[pa.RecordBatch]) -> TaskOutput:
 
 
 def _outputs(messages: Messages) -> list[TaskOutput]:
-    return [message.output for message in messages if isinstance(message, _Message)]
+    return [message.output for message in messages if isinstance(message, _TaskMessage)]
 
 
 def _abort(sink: Sink, messages: Messages) -> None:

@@ -7,19 +7,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import TableStore, checked_name
-from queue_tables.keyed.ahead import by_target
+from queue_tables.engine import Markers, Staged, TableStore, checked_name
 from spark_source._batch_ids import MicroBatch
 from spark_source._destination import prepare_sink
 from spark_source._executors import reduce_tasks, run_tasks
 from spark_source._handle import TableHandle
-from spark_source._sink import Overwrite, Plan, together
+from spark_source._sink import OverwriteMode, WriteMode
 from spark_source._spark_internals import arrow_schema, running_query_id, running_run_id
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-_ROWS_WORTH_A_JOB = 50_000  # the driver numbers fewer records sooner than Spark starts the tasks
+ROWS_WORTH_A_JOB = 50_000  # the driver numbers fewer records sooner than Spark starts the tasks
 
 # For each table and query, the run and batch that this process last wrote.
 _last_written: dict[tuple[str, str], tuple[str | None, int]] = {}
@@ -29,7 +28,7 @@ def write(
     frame: "DataFrame",
     table: Table,
     *,
-    overwrite: Overwrite = False,
+    overwrite: OverwriteMode = False,
     force: bool = False,
     add_columns: bool = False,
 ) -> None:
@@ -38,14 +37,14 @@ def write(
     `overwrite` replaces all the table's rows, or with "partitions", those of the partitions that get rows.
     """
     handle = TableHandle.of(table)
-    _store(frame, handle, handle.latest_schema_id(), Plan.checked(overwrite, force, add_columns), None)
+    _store(frame, handle, handle.latest_schema_id(), WriteMode.checked(overwrite, force, add_columns), None)
 
 
 def foreach_batch(
     table: Table,
     transform: "Callable[[DataFrame], DataFrame] | None" = None,
     *,
-    overwrite: Overwrite = False,
+    overwrite: OverwriteMode = False,
     force: bool = False,
     add_columns: bool = False,
     query_id: str | None = None,
@@ -56,7 +55,7 @@ def foreach_batch(
     query may use this once per table. Spark Connect hides the query's id, so there give a `query_id`, and a
     new one with each new checkpoint.
     """
-    plan, handle = Plan.checked(overwrite, force, add_columns), TableHandle.of(table)
+    mode, handle = WriteMode.checked(overwrite, force, add_columns), TableHandle.of(table)
     oldest_schema_id = handle.latest_schema_id()
     if query_id is not None:
         checked_name("query ID", query_id)
@@ -72,40 +71,39 @@ def foreach_batch(
                 f"This batch has been written to {store.name} already, so these rows would pass for a replay. "
                 "Join them with `union`, or give each `foreach_batch` a `query_id` of its own."
             )
-        if (
-            run_id is None or _last_written.get(key, (None,))[0] != run_id
-        ):  # later, a gap is the caller's choice
+        # Only a run's first batch is checked. After that, a gap is the caller's choice.
+        if run_id is None or _last_written.get(key, (None,))[0] != run_id:
             remedy = f"go on without them after `delete_producer({batch.producer_id!r})`"
             batch.check_follows(store, remedy, may_start_late=True)
         # A replayed batch is computed too: Spark requires that of a query with state.
-        _store(frame if transform is None else transform(frame), handle, oldest_schema_id, plan, batch)
+        _store(frame if transform is None else transform(frame), handle, oldest_schema_id, mode, batch)
         _last_written[key] = run_id, batch_id
 
     return write_batch
 
 
 def _store(
-    frame: "DataFrame", handle: TableHandle, oldest_schema_id: int, plan: Plan, batch: MicroBatch | None
+    frame: "DataFrame", handle: TableHandle, oldest_schema_id: int, mode: WriteMode, batch: MicroBatch | None
 ) -> None:
     if frame.isStreaming:
         raise InvalidArgumentError("This DataFrame is a stream. Use `writeStream`, or `foreach_batch`.")
-    sink = prepare_sink(handle, oldest_schema_id, arrow_schema(frame.schema), plan)
-    whole = together(sink.handle, reduce_tasks(frame, sink.stage))
+    sink = prepare_sink(handle, oldest_schema_id, arrow_schema(frame.schema), mode)
+    whole = sink.joined(reduce_tasks(frame, sink.stage))
     if batch is not None:
         batch.check_is_new_or_replayed(handle.store, whole.input_rows, "leave it out in your own function")
-    if sink.can_number_ahead() and whole.staged.row_count >= _ROWS_WORTH_A_JOB:
+    if sink.can_number_ahead() and whole.staged.row_count >= ROWS_WORTH_A_JOB:
         try:
-            numbered = run_tasks(frame.sparkSession, sink.number, by_target(whole.staged.files))
+            numbered = run_tasks(frame.sparkSession, sink.number_ahead, whole.staged.by_bucket())
         except BaseException:
             sink.discard([whole])
             raise
-        whole = whole._replace(numbered=numbered)
+        whole = whole._replace(staged=Staged.join(numbered))
     sink.commit([whole], batch)
 
 
 def _check_same_checkpoint(store: TableStore, batch: MicroBatch) -> None:
     """Spark replays only its last batch. An earlier id is a new checkpoint's, whose rows must not be skipped."""
-    if (last_id := batch.last_stored_id(store.latest()[1])) > batch.id:
+    if (last_id := batch.last_stored_id(Markers.latest(store))) > batch.id:
         raise InvalidArgumentError(
             f"Table {store.name} has batch {last_id} of query {batch.query_id!r}, but this is batch {batch.id}. "
             "A new checkpoint needs a new `query_id`."

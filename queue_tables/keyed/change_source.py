@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.core.metadata.changes import InitialPosition, change_files
+from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.batches import ReadBatch
-from queue_tables.core.read.search import earliest_offsets
+from queue_tables.core.read.search import changes_in, earliest_offsets
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
@@ -143,23 +143,18 @@ class ChangeSource:
         low, position, first = low if low_offset <= start else 1, start, start
         while position < end and (max_files is None or len(files) < max_files):
             snapshot = self._next_with_changes(bucket_id, position, low, head)
-            found = (
-                []
-                if snapshot is None
-                else change_files(store.manifests, store.definition, snapshot).get(bucket_id, [])
-            )
-            reached = position if snapshot is None else store.state(snapshot).range_of(bucket_id).end
-            offset = reached - sum(file.row_count for file in found)
-            if snapshot is None or offset > position:
+            found = None if snapshot is None else changes_in(store, snapshot).get(bucket_id)
+            if snapshot is None or found is None or found.start > position:
                 if files:
                     break
+                earliest = earliest_offsets(store).get(bucket_id, 0)
                 raise store.offset_gone(
-                    bucket_id, position, max(offset, earliest_offsets(store).get(bucket_id, 0))
+                    bucket_id, position, max(found.start if found else position, earliest)
                 )
-            self._last_found[bucket_id] = snapshot.id, offset
-            first = first if files else offset
-            files += found
-            position, low = reached, snapshot.id + 1
+            self._last_found[bucket_id] = snapshot.id, found.start
+            first = first if files else found.start
+            files += found.files
+            position, low = found.end, snapshot.id + 1
         return files, first
 
     def _next_with_changes(

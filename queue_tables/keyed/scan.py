@@ -1,12 +1,12 @@
 """Reading a primary-key table's rows: bucket by bucket in key order, merged as they are read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
@@ -15,14 +15,18 @@ from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import as_rows
 from queue_tables.keyed.runs import sections
 
-_SPAN_BYTES = 16 * 2**20
+_SPLIT_BYTES = 16 * 2**20
 
 
-class KeyedScan(Scan):
-    """A scan of a primary-key table.
+class MergeSplit(NamedTuple):
+    """Files of one bucket that hold all the records of their keys. Merged by key, they give those keys' rows."""
 
-    Its spans cannot be planned again, so a long read takes a lease on its snapshot.
-    """
+    bucket_id: BucketId
+    files: Sequence[DataFile]
+
+
+class KeyedScan(Scan[MergeSplit]):
+    """A scan of a primary-key table. Its splits cannot be planned again, so a long read leases its snapshot."""
 
     def __init__(
         self,
@@ -32,31 +36,30 @@ class KeyedScan(Scan):
         filter: pc.Expression | None,
     ) -> None:
         super().__init__(store, definition, columns, filter)
-        self._keyed = store
         self._records = RecordReader(store, self._read_names)
         self._read_schema = definition.schema_of(self._read_names)
 
-    def plan(self, files: Iterable[DataFile]) -> list[Span]:
+    def plan(self, files: Iterable[DataFile]) -> list[MergeSplit]:
         # A filter on values applies to merged rows, so among overlapping files only the keys can rule one out.
         by_bucket: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
         for file in files:
             by_keys = file._replace(
-                value_stats=file.key_stats, stats_columns=self._keyed.definition.key_names
+                value_stats=file.key_stats, stats_columns=self._store.definition.key_names
             )
             if self.may_match(by_keys, is_merged=True):
                 by_bucket[file.bucket_id].append(file)
-        spans = []
+        splits = []
         for bucket_id, candidates in by_bucket.items():
             packed: list[DataFile] = []
-            for section in sections(self._keyed, candidates):
+            for section in sections(self._store, candidates):
                 if len(section) > 1 or self.may_match(section[0]):
                     packed += section
-                if sum(file.size_bytes for file in packed) >= _SPAN_BYTES:
-                    spans.append(Span(bucket_id, 0, 0, packed))
+                if sum(file.size_bytes for file in packed) >= _SPLIT_BYTES:
+                    splits.append(MergeSplit(bucket_id, packed))
                     packed = []
             if packed:
-                spans.append(Span(bucket_id, 0, 0, packed))
-        return spans
+                splits.append(MergeSplit(bucket_id, packed))
+        return splits
 
-    def _rows(self, span: Span) -> Iterator[pa.Table]:
-        return (as_rows(records, self._read_schema) for records in self._records.read_rows(span.files))
+    def _unfiltered(self, split: MergeSplit) -> Iterator[pa.Table]:
+        return (as_rows(records, self._read_schema) for records in self._records.read_rows(split.files))

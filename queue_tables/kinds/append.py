@@ -9,7 +9,7 @@ from queue_tables.core.kind import Merger, TableKind
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import STATE_PROPERTY, OffsetRange, QueueState
 from queue_tables.core.read.row_source import AppendSource, RowSource
-from queue_tables.core.read.scan import Scan
+from queue_tables.core.read.scan import AppendScan
 from queue_tables.core.write.restaging import restage_rows
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.format.manifest import DataFile
@@ -31,8 +31,8 @@ class AppendKind(TableKind):
 
     def scan(
         self, definition: Definition, columns: str | Iterable[str] | None, filter: pc.Expression | None
-    ) -> Scan:
-        return Scan(self.store, definition, columns, filter)
+    ) -> AppendScan:
+        return AppendScan(self.store, definition, columns, filter)
 
     def merger(self) -> Merger:
         return AppendMerger(self.store)

@@ -10,7 +10,6 @@ from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import STATE_PROPERTY, KeyedBucket, OffsetRange, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import RowSource
-from queue_tables.core.read.scan import Scan
 from queue_tables.core.write.staging import Staged, Stager
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
@@ -42,7 +41,7 @@ class KeyedKind(TableKind):
 
     def scan(
         self, definition: Definition, columns: str | Iterable[str] | None, filter: pc.Expression | None
-    ) -> Scan:
+    ) -> KeyedScan:
         return KeyedScan(self.store.frozen(definition), definition, columns, filter)
 
     def merger(self) -> Merger:

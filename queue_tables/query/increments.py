@@ -6,76 +6,45 @@ states, which needs none of the snapshots between them, and so is the same befor
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from queue_tables.arguments import checked_integer
-from queue_tables.core.datafiles.file_reader import FileReader, Span
+from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, offsets_at, surviving_expiry
 from queue_tables.errors import InvalidArgumentError, NotFoundError
-from queue_tables.format.manifest import DataFile
-from queue_tables.format.row_kinds import DELETE, INSERT, KIND_COLUMN, kind_texts
+from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
-from queue_tables.keyed.change_source import ChangeSource
-from queue_tables.keyed.differences import Comparison, comparisons, difference, merged_in_step
-from queue_tables.keyed.records import as_rows
+from queue_tables.keyed.differences import comparisons
 from queue_tables.query.as_of import AsOf, Point
+from queue_tables.query.splits.model import ChangeFiles, RemovedRows, ScanSpec, Split
+from queue_tables.query.splits.reading import SplitReader
 from queue_tables.runtime import CPU_WIDTH
 from queue_tables.times import to_datetime, to_ms
-
-_KIND = pa.field(KIND_COLUMN, pa.string(), nullable=False)
-
-
-class Rows(NamedTuple):
-    """Some of an append table's rows, which came or went."""
-
-    span: Span
-    kind: int
-
-
-class Records(NamedTuple):
-    """A primary-key table's change records, in one bucket and snapshot."""
-
-    files: Sequence[DataFile]
-
-
-Part = Rows | Records | Comparison  # can be pickled, and read anywhere
 
 
 def read_changes(store: TableStore, start: Point, end: Point | None) -> pa.Table:
     def read() -> pa.Table:
-        parts, definition = plan_changes(store, start, end), store.schemas.refresh()
-        names = definition.visible.names
-        pieces = store.runtime.map(
-            lambda part: list(read_part(store, definition, names, part)), parts, CPU_WIDTH
-        )
-        batches = [batch for piece in pieces for rows in piece for batch in rows.to_batches()]
-        return pa.Table.from_batches(batches, changes_schema(definition, names))
+        splits, reader = plan_changes(store, start, end), _reader_of_changes(store)
+        parts = store.runtime.map(lambda split: list(reader.read(split)), splits, CPU_WIDTH)
+        batches = [batch for part in parts for rows in part for batch in rows.to_batches()]
+        return pa.Table.from_batches(batches, reader.change_schema)
 
     return surviving_expiry(store, read)
 
 
 def stream_changes(store: TableStore, start: Point, end: Point | None) -> pa.RecordBatchReader:
-    parts, definition = plan_changes(store, start, end), store.schemas.refresh()
-    names = definition.visible.names
-    pieces = (rows for part in parts for rows in read_part(store, definition, names, part))
-    batches = (batch for rows in pieces for batch in rows.to_batches())
-    return pa.RecordBatchReader.from_batches(changes_schema(definition, names), batches)
+    splits, reader = plan_changes(store, start, end), _reader_of_changes(store)
+    batches = (batch for split in splits for rows in reader.read(split) for batch in rows.to_batches())
+    return pa.RecordBatchReader.from_batches(reader.change_schema, batches)
 
 
-def changes_schema(definition: Definition, names: Sequence[str]) -> pa.Schema:
-    return definition.change_schema_of(names).append(_KIND)
-
-
-def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence[Part]:
-    """The parts in order. The changes to one key must be applied in that order."""
+def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence[Split]:
+    """The splits in order. The changes to one key must be applied in that order."""
     head = store.snapshots.refresh()
     _check_points(start, end)
     if isinstance(start, str) or isinstance(end, str):
@@ -92,17 +61,9 @@ def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence
     return list(_committed(store, range(_snapshot_id_at(store, "start", start, last) + 1, last + 1)))
 
 
-def read_part(
-    store: TableStore, definition: Definition, names: Sequence[str], part: Part
-) -> Iterator[pa.Table]:
-    if isinstance(part, Rows):
-        for rows in FileReader(store, definition, names).read_as_planned(part.span):
-            yield rows.append_column(_KIND, kind_texts(np.full(len(rows), part.kind)))
-    elif store.definition.is_keyed and isinstance(part, Records):
-        yield from ChangeSource(store.frozen(definition), names).rows_of(part.files)
-    elif store.definition.is_keyed and isinstance(part, Comparison):
-        for before, after in merged_in_step(store.frozen(definition), part.before, part.after):
-            yield as_rows(difference(before, after), changes_schema(definition, names))
+def _reader_of_changes(store: TableStore) -> SplitReader:
+    definition = store.schemas.refresh()
+    return SplitReader(store, ScanSpec(definition.schema.id, [*definition.visible.names, KIND_COLUMN]))
 
 
 def _check_points(start: Point, end: Point | None) -> None:
@@ -137,19 +98,19 @@ def _snapshot_id_at(store: TableStore, what: str, point: int | datetime, most: i
     return later - 1
 
 
-def _committed(store: TableStore, snapshot_ids: range) -> Iterator[Part]:
+def _committed(store: TableStore, snapshot_ids: range) -> Iterator[Split]:
     if snapshot_ids:
         store.snapshots.require(snapshot_ids[0])
     for snapshot_id in snapshot_ids:
         snapshot = store.snapshots.get(snapshot_id) or store.snapshots.require(snapshot_id)
         for _, files in sorted(change_files(store.manifests, store.definition, snapshot).items()):
             if store.definition.is_keyed:
-                yield Records(files)
+                yield ChangeFiles(files)
             else:
-                yield from (Rows(Span.of([file]), INSERT) for file in files)
+                yield from (Span.of([file]) for file in files)
 
 
-def _rows_between(store: TableStore, start: int | datetime, end: int | datetime) -> list[Part]:
+def _rows_between(store: TableStore, start: int | datetime, end: int | datetime) -> list[Split]:
     """An append table's files know when their rows were committed, so this outlasts the snapshots."""
 
     def offsets_after(what: str, point: int | datetime) -> Offsets:
@@ -159,26 +120,26 @@ def _rows_between(store: TableStore, start: int | datetime, end: int | datetime)
 
     starts, ends, live = offsets_after("start", start), offsets_after("end", end), store.latest_files()
     return [
-        Rows(Span(key, max(low, file.start), min(high, file.end), [file]), INSERT)
+        Span(key, max(low, file.start), min(high, file.end), [file])
         for key, high in sorted(ends.items())
         for low in [starts.get(key, 0)]
         for file in live.holding(key, low, high)
     ]
 
 
-def _net_difference(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Part]:
+def _net_difference(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
     if store.definition.is_keyed:
         return comparisons(store, before, after)
     store.require_offsets(store.state(after.snapshot))
-    return [*_only_in(before, after, DELETE), *_only_in(after, before, INSERT)]
+    return [*map(RemovedRows, _only_in(before, after)), *_only_in(after, before)]
 
 
-def _only_in(one: LiveFiles, other: LiveFiles, kind: int) -> Iterator[Rows]:
+def _only_in(one: LiveFiles, other: LiveFiles) -> Iterator[Span]:
     """An offset always means the same row, so offsets are all there is to compare."""
     for file in one:
         position = file.start
         shared = [(twin.start, twin.end) for twin in other.holding(file.bucket_id, file.start, file.end)]
         for start, end in [*shared, (file.end, file.end)]:
             if position < start:
-                yield Rows(Span(file.bucket_id, position, start, [file]), kind)
+                yield Span(file.bucket_id, position, start, [file])
             position = end

@@ -13,18 +13,21 @@ from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.query.as_of import AsOf
 
-_READ_AT_ONCE_BYTES = 4 * 2**20  # quicker than writing a hold
+_READ_AT_ONCE_BYTES = 4 * 2**20  # quicker than writing a lease
 
 
 class Read:
-    """An append table's read is planned again if its files go. A keyed table's holds its snapshot instead."""
+    """One read of a table's rows.
+
+    If an append table's files go meanwhile, it finds their offsets again. A keyed table's snapshot is leased.
+    """
 
     def __init__(
-        self, store: TableStore, columns: Iterable[str] | None, filter: pc.Expression | None, moment: AsOf
+        self, store: TableStore, columns: Iterable[str] | None, filter: pc.Expression | None, as_of: AsOf
     ) -> None:
-        self._store, self._moment, self._is_latest = store, moment, moment.is_now
+        self._store, self._as_of, self._is_latest = store, as_of, as_of.is_now
         self._live = surviving_expiry(store, self._find_files)
-        self._scan = store.kind.scan(moment.definition(store, self._live.snapshot), columns, filter)
+        self._scan = store.kind.scan(as_of.definition(store, self._live.snapshot), columns, filter)
 
     def table(self) -> pa.Table:
         try:
@@ -32,46 +35,46 @@ class Read:
         except MissingFileError:
             if not self._store.definition.is_keyed:
                 raise
-        with self._held(surviving_expiry(self._store, self._find_files)) as hold:
-            return self._scan.read(self._scan.plan(hold.live))
+        with self._leased(surviving_expiry(self._store, self._find_files)) as lease:
+            return self._scan.read(self._scan.plan(lease.live))
 
     def stream(self) -> pa.RecordBatchReader:
-        spans = self._scan.plan(self._live)
+        splits = self._scan.plan(self._live)
         if not self._store.definition.is_keyed:
-            return pa.RecordBatchReader.from_batches(self._scan.schema, self._scan.batches(spans))
-        if sum(file.size_bytes for span in spans for file in span.files) <= _READ_AT_ONCE_BYTES:
+            return pa.RecordBatchReader.from_batches(self._scan.schema, self._scan.batches(splits))
+        if sum(file.size_bytes for split in splits for file in split.files) <= _READ_AT_ONCE_BYTES:
             return self.table().to_reader()
-        batches = self._held_batches()
-        next(batches)  # takes the hold now, and makes closing the generator release it
+        batches = self._leased_batches()
+        next(batches)  # takes the lease now, and makes closing the generator release it
         return pa.RecordBatchReader.from_batches(self._scan.schema, batches)
 
-    def _held_batches(self) -> Iterator[pa.RecordBatch | None]:
-        with self._held(self._live) as hold:
+    def _leased_batches(self) -> Iterator[pa.RecordBatch | None]:
+        with self._leased(self._live) as lease:
             yield None
-            for batch in self._scan.batches(self._scan.plan(hold.live)):
-                hold.renew()
+            for batch in self._scan.batches(self._scan.plan(lease.live)):
+                lease.renew()
                 yield batch
 
     @contextmanager
-    def _held(self, live: LiveFiles) -> Iterator[SnapshotLease]:
-        hold = SnapshotLease(self._store, live, may_move_on=self._is_latest)
+    def _leased(self, live: LiveFiles) -> Iterator[SnapshotLease]:
+        lease = SnapshotLease(self._store, live, may_move_on=self._is_latest)
         try:
-            if not self._is_latest:  # raises if it went just before the hold
-                AsOf(None if self._moment.tag else live.snapshot.id, self._moment.tag).find(self._store)
-            yield hold
+            if not self._is_latest:  # raises if it went just before the lease
+                AsOf(None if self._as_of.tag else live.snapshot.id, self._as_of.tag).find(self._store)
+            yield lease
         except MissingFileError as error:
-            if hold.live.snapshot.id >= self._store.snapshots.gate.look() or not hold.has_lapsed():
+            if lease.live.snapshot.id >= self._store.snapshots.gate.look() or not lease.has_lapsed():
                 raise
             raise NotFoundError(
-                f"Snapshot {hold.live.snapshot.id} of {self._store.name} expired during this read, which paused "
+                f"Snapshot {lease.live.snapshot.id} of {self._store.name} expired during this read, which paused "
                 "for hours, or whose clock jumped. Read again."
             ) from error
         finally:
-            hold.release()
+            lease.release()
 
     def _find_files(self) -> LiveFiles:
         return (
             self._store.latest_files()
             if self._is_latest
-            else self._store.files(self._moment.find(self._store))
+            else self._store.files(self._as_of.find(self._store))
         )

@@ -17,6 +17,11 @@ from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.core.read.tail import Tail
 from queue_tables.format.manifest import BucketId
+from queue_tables.query.as_of import AsOf
+from queue_tables.query.joins import LookupJoin
+from queue_tables.query.splits.limits import BatchLimits
+from queue_tables.query.splits.model import ScanSpec
+from queue_tables.query.splits.tasks import SplitScan, batch_end
 
 _BATCH_BYTES = 2 * 2**20
 _FILES_PER_BATCH = 64
@@ -48,6 +53,29 @@ class TableReader:
     @property
     def known_commit_number(self) -> int:
         return self.store.known_commit_number
+
+    @property
+    def has_lost_head(self) -> bool:
+        """Whether a commit that this store has seen is gone, as after a restore. Then open the table again."""
+        return self.store.snapshots.has_lost_head
+
+    def check_identity(self, table_identity: str) -> None:
+        """Raise NotFoundError if the identity is that of a table which this one replaced. It does not block."""
+        if table_identity != self.table_identity:
+            raise self.store.schemas.dropped()
+
+    def latest_definition(self) -> Definition:
+        return self.store.schemas.refresh()
+
+    def definition_of(self, schema_id: int) -> Definition:
+        return self.store.schemas.definition_of(schema_id)
+
+    def definition_at(self, as_of: AsOf) -> Definition:
+        return as_of.definition(self.store, as_of.find(self.store))
+
+    def is_empty(self) -> bool:
+        """Whether the table has no data at all. A primary-key table with only deletes has some."""
+        return not self.store.latest_files().by_bucket
 
     def head(self) -> Head:
         """The latest head. It holds every commit that was acknowledged before this call."""
@@ -108,6 +136,17 @@ class TableReader:
     def follow(self, names: Sequence[str] | None, prefetch_bytes: int) -> Tail:
         """A tail of these columns, or of all, which has no buckets yet. It does not block."""
         return Tail(self.store, names, prefetch_bytes)
+
+    def split_scan(self, spec: ScanSpec, task_bytes: int | None = None) -> SplitScan:
+        """A read that is planned as tasks, which any process can then run."""
+        return SplitScan(self.store, spec, task_bytes)
+
+    def batch_end(self, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
+        """How far towards `target` a stream's batch goes within its limits, if it begins at `start`."""
+        return batch_end(self.store, start, target, limits)
+
+    def lookup_join(self, spec: ScanSpec, on: Sequence[str]) -> LookupJoin:
+        return LookupJoin(self.store, spec, on)
 
     def offsets_at(self, start: Start) -> dict[BucketId, int]:
         """Where a reader with this `start` begins."""

@@ -19,7 +19,7 @@ from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
-from queue_tables.core.read.scan import Scan
+from queue_tables.core.read.scan import AppendScan
 from queue_tables.errors import (
     AggregateError,
     AlreadyExistsError,
@@ -290,7 +290,7 @@ def _check_name_is_free(draft: Draft, name: str, but_for: str | None = None) -> 
 def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
     beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
     may_round = any(
-        map(Scan(store, draft.definition, [name], beyond).may_match, _readable_files(store, draft))
+        map(AppendScan(store, draft.definition, [name], beyond).may_match, _readable_files(store, draft))
     )
     rule = rules_of(store).fields.get(name) if store.definition.is_keyed else None
     if (

@@ -69,6 +69,10 @@ class SchemaFollower:
         """The stager for a certain schema. A commit brings its files up to date if need be."""
         return self.store.frozen(self.store.schemas.definition_of(schema_id)).kind.stager()
 
+    def add_columns(self, types: Mapping[str, pa.DataType]) -> None:
+        """Add those of these columns that the table does not have by now."""
+        add_columns(self.store, types, {}, exist_ok=True)
+
     def check(self, data: Any, kind: str = DEFAULT_KIND) -> tuple[Stager, Iterator[pa.Table]]:
         """Adapt a user's data and check it, piece by piece. The pieces must be staged by this stager."""
         stager, data = self.adapt(data)
@@ -123,7 +127,7 @@ class SchemaFollower:
             name: _type_of(data, name, limit_bytes) for name in _names_in(data) or () if name not in known
         }
         if new := {name: kind for name, kind in types.items() if kind is not None}:
-            add_columns(self.store, new, {}, exist_ok=True)
+            self.add_columns(new)
         if untyped := types.keys() - new.keys():
             return _relabelled(data, lambda names: [None if name in untyped else name for name in names])
         return data

@@ -14,6 +14,7 @@ from queue_tables.core.groups.group_state import GroupState, Lease, Member
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.documents import encode_document
 from queue_tables.core.read.search import checked_start, offsets_at
+from queue_tables.engine import TableReader
 from queue_tables.table import store_of
 from spark_source._checkpoint import Checkpoint
 from spark_source._options import Options
@@ -83,13 +84,14 @@ def _over_http(random, store):
 
 
 def _in_a_checkpoint(random, store):
+    table = TableReader(store)
     checkpoint = Checkpoint(_offsets(random, store), random.choice([None, _offsets(random, store)]))
-    decoded = Checkpoint.decode(store, checkpoint.encode(store))
+    decoded = Checkpoint.decode(table, checkpoint.encode(table))
     assert (decoded.offsets, decoded.began_at) == (checkpoint.offsets, checkpoint.began_at)
     if (
-        read := outcome(Checkpoint.decode, store, damaged_json(random, checkpoint.encode(store)))
+        read := outcome(Checkpoint.decode, table, damaged_json(random, checkpoint.encode(table)))
     ) is not None:
-        read.encode(store)
+        read.encode(table)
 
 
 def _as_typed(random, store):
@@ -98,8 +100,8 @@ def _as_typed(random, store):
     if options := outcome(Options, dict.fromkeys(random.sample(_SPARK_POINTS, random.randint(1, 2)), text)):
         outcome(lambda: options.changes)
         starts.append(outcome(lambda: options.start))
-        if (moment := outcome(lambda: options.moment)) is not None:
-            outcome(moment.find, store)
+        if (as_of := outcome(lambda: options.as_of)) is not None:
+            outcome(as_of.find, store)
     for start in filter(None, starts):
         assert start in ("earliest", "latest") or isinstance(start, int | datetime)
         outcome(lambda start=start: offsets_at(store, checked_start("start", start)))

@@ -8,7 +8,7 @@ from pyspark.sql.types import StructType
 
 import spark_source
 from queue_tables import CommitUnknownError, InvalidArgumentError
-from queue_tables.core.write.writer import Writer
+from queue_tables.engine import TableWriter
 from queue_tables.maintenance import merging
 from spark_source import _compaction
 from tests.interop.samples import EVERY_TYPE, exactly, rows_of
@@ -120,11 +120,11 @@ def test_abort_deletes_files_after_a_failed_task_but_never_after_a_commit(events
     writer.abort([writer.write(iter(batches)), None])
     assert not data_files(events)
 
-    def lose_the_reply(*args, real=Writer.commit, **kwargs):
+    def lose_the_reply(*args, real=TableWriter.append, **kwargs):
         real(*args, **kwargs)
         raise CommitUnknownError
 
-    monkeypatch.setattr(Writer, "commit", lose_the_reply)
+    monkeypatch.setattr(TableWriter, "append", lose_the_reply)
     messages = [writer.write(iter(batches))]
     with pytest.raises(CommitUnknownError):
         writer.commit(messages)

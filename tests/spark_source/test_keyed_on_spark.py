@@ -41,7 +41,7 @@ def test_executors_number_the_rows_and_the_last_row_of_a_key_wins(spark, catalog
     frame = spark.range(0, 3000, numPartitions=3).selectExpr(
         "id % 100 AS id", "id AS n", "IF(id = 2901, '-D', '+I') AS _kind"
     )
-    monkeypatch.setattr(_writing, "_ROWS_WORTH_A_JOB", 1)
+    monkeypatch.setattr(_writing, "ROWS_WORTH_A_JOB", 1)
     on_the_driver = numbered_by_the_commit(monkeypatch)
 
     if way == "format":

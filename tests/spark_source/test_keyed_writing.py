@@ -7,15 +7,12 @@ import pytest
 
 import spark_source
 from queue_tables import AggregateError, InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.staging import Staged
-from queue_tables.core.write.writer import Writer
-from queue_tables.keyed.ahead import by_target
+from queue_tables.engine import Staged, TableWriter
 from queue_tables.keyed.locator import Locator
 from queue_tables.table import store_of
 from spark_source._destination import prepare_sink
 from spark_source._handle import TableHandle
-from spark_source._sink import Plan, together
+from spark_source._sink import WriteMode
 from tests.spark_source.driving import (
     Stream,
     batch_writer,
@@ -107,12 +104,10 @@ def test_a_changelog_computed_ahead_is_used_only_against_its_own_parent(catalog,
         TableHandle.of(table),
         0,
         table.schema.append(pa.field("_kind", pa.string())),
-        Plan(False, False, False),
+        WriteMode(),
     )
-    whole = together(
-        sink.handle, [sink.stage(pa.Table.from_pylist(put(range(40), n)).to_batches()) for n in (2, 3)]
-    )
-    whole = whole._replace(numbered=[sink.number(files) for files in by_target(whole.staged.files)])
+    whole = sink.joined([sink.stage(pa.Table.from_pylist(put(range(40), n)).to_batches()) for n in (2, 3)])
+    whole = whole._replace(staged=Staged.join([sink.number_ahead(part) for part in whole.staged.by_bucket()]))
     before = table.write(put([7], 9)) if event == "rival" else 1
     redone = numbered_by_the_commit(monkeypatch)
 
@@ -199,7 +194,7 @@ def test_a_retried_shuffle_sends_each_row_to_the_same_lookup_task(catalog, shape
 def test_no_lookup_is_done_ahead_under_a_schema_that_changed_while_the_tasks_ran(catalog):
     columns = pa.schema({"id": pa.int64(), "n": pa.int32()})
     table = catalog.create_table("t", columns, primary_key="id", options={"changelog-producer": "lookup"})
-    sink = prepare_sink(TableHandle.of(table), 0, columns, Plan(False, False, False))
+    sink = prepare_sink(TableHandle.of(table), 0, columns, WriteMode())
     output = sink.stage(pa.table({"id": [1], "n": [2]}, columns).to_batches())
     assert sink.can_number_ahead()
     table.widen_column("n", int)
@@ -223,10 +218,7 @@ def test_a_query_s_marker_from_a_newer_version_is_refused_and_nothing_is_stored(
     table = keyed(catalog)
     write_batch(table, [put([1], 1)], {"query-id": "q", "batch-id": "0"})
     assert table.producers()["marker"].to_pylist() == ['{"version": 1, "batch": 0, "rows": 1}']
-    store = store_of(table)
-    Writer(store, "spark:q").commit(
-        Staged(), CommitDeadline(store), prepare=lambda _: {"version": 2, "batch": 0}
-    )
+    TableWriter(store_of(table), "spark:q").append(marker={"version": 2, "batch": 0})
 
     with pytest.raises(UnsupportedFeatureError, match="Upgrade"):
         write_batch(table, [put([2], 2)], {"query-id": "q", "batch-id": "1"})

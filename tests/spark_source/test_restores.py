@@ -8,6 +8,7 @@ from pyspark.errors import StreamingQueryException
 from queue_tables import HistoryMismatchError
 from queue_tables.table import store_of
 from spark_source._batch_ids import MicroBatch
+from spark_source._handle import forget_open_tables
 from tests.spark_source.driving import (
     FORMAT,
     Stream,
@@ -32,17 +33,9 @@ def write_micro_batch(table, batch_id, task, options=None):
     writer.commit(run_write_tasks(writer, [task], batch_id=batch_id), batch_id)
 
 
-@pytest.fixture
-def fresh_workers():
-    """Spark's workers keep a table open, and a restore needs a new session."""
-    from spark_source import _handle
-
-    return lambda: (_handle._opened.cache_clear(), _handle._opened_under.cache_clear())
-
-
 @pytest.mark.parametrize("expires", [False, True])
 def test_a_checkpoint_is_refused_by_a_restored_table_that_has_grown_past_it(
-    catalog, events, tmp_path, fresh_workers, expires
+    catalog, events, tmp_path, expires
 ):
     events.write(rows(0, 5))
     backup = shutil.copytree(events.location, tmp_path / "backup")
@@ -56,21 +49,19 @@ def test_a_checkpoint_is_refused_by_a_restored_table_that_has_grown_past_it(
         events.write(rows(start, start + 50))
     if expires:
         events.expire_snapshots(retain=1)
-    fresh_workers()
+    forget_open_tables()  # Spark's workers keep a table open, and a restore needs a new session
 
     with pytest.raises(HistoryMismatchError, match="new checkpointLocation"):
         Stream(events, position=first.position).rest()
     assert len(ids(Stream(events, position=before_the_copy).rest())) == 150
 
 
-def test_a_sink_that_has_lost_batches_stops_the_query_unless_told_to_go_on(
-    catalog, events, tmp_path, fresh_workers
-):
+def test_a_sink_that_has_lost_batches_stops_the_query_unless_told_to_go_on(catalog, events, tmp_path):
     write_micro_batch(events, 0, rows(0, 2))
     backup = shutil.copytree(events.location, tmp_path / "backup")
     write_micro_batch(events, 1, rows(2, 4))
     events = restored(catalog, events, backup)
-    fresh_workers()
+    forget_open_tables()  # Spark's workers keep a table open, and a restore needs a new session
 
     with pytest.raises(HistoryMismatchError, match="lacks batches 1 to 1"):
         write_micro_batch(events, 2, rows(4, 6))

@@ -14,7 +14,7 @@ from queue_tables.core.datafiles.commit_times import TimeMark
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.scan import Scan
+from queue_tables.core.read.scan import AppendScan
 from queue_tables.core.read.search import (
     Offsets,
     earliest_offsets,
@@ -53,7 +53,7 @@ def first_committed_since(store: TableStore, bucket_id: BucketId, time_ms: int) 
 
 def first_stamped_since(store: TableStore, bucket_id: BucketId, time_ms: int, column: str) -> TimeMark | None:
     definition = store.definition
-    scan = Scan(store, definition, (), pc.field(column) >= to_datetime(time_ms))
+    scan = AppendScan(store, definition, (), pc.field(column) >= to_datetime(time_ms))
     reader = FileReader(store, definition, [column])
     for file in filter(scan.may_match, store.latest_files().by_bucket.get(bucket_id, ())):
         offset = file.start

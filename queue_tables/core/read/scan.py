@@ -1,6 +1,8 @@
 """Reading a snapshot's rows, bucket by bucket in offset order, skipping what a filter rules out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +16,12 @@ from queue_tables.runtime import CPU_WIDTH
 _FILES_PER_SPAN = 16
 
 
-class Scan:
+SplitT = TypeVar("SplitT")
+
+
+class Scan(ABC, Generic[SplitT]):
+    """A read of some columns, and of the rows that match a filter. It plans splits, and then reads them."""
+
     def __init__(
         self,
         store: TableStore,
@@ -22,7 +29,7 @@ class Scan:
         columns: str | Iterable[str] | None,
         filter: pc.Expression | None,
     ) -> None:
-        self._store, self._expression = store, filter
+        self._store, self._definition, self._expression = store, definition, filter
         self._names = definition.select(columns)
         self.schema = definition.schema_of(self._names)
         self._filter = None
@@ -32,17 +39,10 @@ class Scan:
             self._filter = FileFilter(filter, definition.schema)
         needed = sorted(self._filter.columns - set(self._names)) if self._filter else []
         self._read_names = [*self._names, *definition.select(needed)]
-        self._reader = FileReader(store, definition, self._read_names)
 
-    def plan(self, files: Iterable[DataFile]) -> list[Span]:
-        runs: list[list[DataFile]] = []
-        for file in filter(self.may_match, files):
-            last = runs[-1][-1] if runs and len(runs[-1]) < _FILES_PER_SPAN else None
-            if last is not None and (last.bucket_id, last.end) == (file.bucket_id, file.start):
-                runs[-1].append(file)
-            else:
-                runs.append([file])
-        return [Span.of(run) for run in runs]
+    @abstractmethod
+    def plan(self, files: Iterable[DataFile]) -> list[SplitT]:
+        """The splits that hold the files' rows, without the files that the filter rules out."""
 
     def may_match(self, file: DataFile, *, is_merged: bool = False) -> bool:
         return self._filter is None or self._filter.may_match(
@@ -56,19 +56,37 @@ class Scan:
             is_merged=is_merged,
         )
 
-    def pieces(self, span: Span) -> Iterator[pa.Table]:
-        for rows in self._rows(span):
+    def rows_of(self, split: SplitT) -> Iterator[pa.Table]:
+        for rows in self._unfiltered(split):
             yield rows if self._expression is None else rows.filter(self._expression).select(self._names)
 
-    def batches(self, spans: list[Span]) -> Iterator[pa.RecordBatch]:
-        for span in spans:
-            for rows in self.pieces(span):
+    def batches(self, splits: list[SplitT]) -> Iterator[pa.RecordBatch]:
+        for split in splits:
+            for rows in self.rows_of(split):
                 yield from (batch for batch in rows.to_batches() if batch.num_rows)
 
-    def read(self, spans: list[Span]) -> pa.Table:
+    def read(self, splits: list[SplitT]) -> pa.Table:
         width = 4 * CPU_WIDTH if self._store.storage.remote else CPU_WIDTH
-        parts = self._store.runtime.map(lambda span: list(self.batches([span])), spans, width)
+        parts = self._store.runtime.map(lambda split: list(self.batches([split])), splits, width)
         return pa.Table.from_batches([batch for part in parts for batch in part], self.schema)
 
-    def _rows(self, span: Span) -> Iterator[pa.Table]:
-        return self._reader.read_as_planned(span)
+    @abstractmethod
+    def _unfiltered(self, split: SplitT) -> Iterator[pa.Table]:
+        """The split's rows, with the columns that the filter needs too."""
+
+
+class AppendScan(Scan[Span]):
+    """A scan of an append table. Its splits are ranges of offsets, so they outlast merges."""
+
+    def plan(self, files: Iterable[DataFile]) -> list[Span]:
+        runs: list[list[DataFile]] = []
+        for file in filter(self.may_match, files):
+            last = runs[-1][-1] if runs and len(runs[-1]) < _FILES_PER_SPAN else None
+            if last is not None and (last.bucket_id, last.end) == (file.bucket_id, file.start):
+                runs[-1].append(file)
+            else:
+                runs.append([file])
+        return [Span.of(run) for run in runs]
+
+    def _unfiltered(self, split: Span) -> Iterator[pa.Table]:
+        return FileReader(self._store, self._definition, self._read_names).read_as_planned(split)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Literal, TypeVar
 
-from queue_tables.core.datafiles.file_reader import FileReader
+from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.changes import InitialPosition, change_files
 from queue_tables.core.metadata.clock import Timeline, timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -50,11 +50,19 @@ def offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     return surviving_expiry(store, lambda: _offsets_at_time(store, time_ms))
 
 
+def changes_in(store: TableStore, snapshot: Snapshot) -> dict[BucketId, Span]:
+    """The offsets and the files of a snapshot's new records, in each bucket that has some."""
+    state = store.state(snapshot)
+    return {
+        bucket_id: Span(bucket_id, end - sum(file.row_count for file in files), end, files)
+        for bucket_id, files in change_files(store.manifests, store.definition, snapshot).items()
+        for end in [state.range_of(bucket_id).end]
+    }
+
+
 def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]:
-    offsets = store.state(snapshot).ends()
-    for bucket_id, files in change_files(store.manifests, store.definition, snapshot).items():
-        offsets[bucket_id] -= sum(file.row_count for file in files)
-    return offsets
+    starts = {bucket_id: span.start for bucket_id, span in changes_in(store, snapshot).items()}
+    return store.state(snapshot).ends() | starts
 
 
 def earliest_offsets(store: TableStore) -> dict[BucketId, int]:

@@ -1,25 +1,29 @@
-"""The limits on one batch of a stream, and spending them on commits, a fair share to each bucket."""
+"""The limits on one batch of a stream, and spending them on commits.
+
+Rows are taken in the order of their commits, and each bucket gets a fair share of a commit that does not fit. So
+no bucket runs ahead of the others and makes their rows late for the reader's watermark.
+"""
 
 import heapq
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from queue_tables.core.datafiles.file_reader import Span
-from queue_tables.engine import BucketId
-from queue_tables.format.manifest import DataFile
+from queue_tables.format.manifest import BucketId, DataFile
 
 _UNLIMITED = 2**63
 
 
-class Limits(NamedTuple):
-    """The most that one batch takes. It always takes at least one row."""
+class BatchLimits(NamedTuple):
+    """The most that one batch of a stream takes. It always takes at least one row."""
 
     rows: int | None = None
     files: int | None = None
     size_bytes: int | None = None
 
 
-class Piece(NamedTuple):
+class FileSlice(NamedTuple):
     """The rows of a file that one commit wrote."""
 
     time_ms: int
@@ -36,7 +40,7 @@ def stored_bytes(file: DataFile, start: int, end: int) -> float:
 class Budget:
     """What is left of one batch's limits."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: BatchLimits) -> None:
         self._rows, self._max_files, size_bytes = (limit or _UNLIMITED for limit in limits)
         self._bytes = float(size_bytes)
         self._files: set[str] = set()
@@ -50,8 +54,17 @@ class Budget:
             <= self._bytes
         )
 
-    def spend(self, commit: list[Piece]) -> dict[BucketId, int]:
-        """The offset that each bucket reaches in a commit, by taking all its rows or an equal fraction."""
+    def spend(self, commits: Iterable[list[FileSlice]]) -> dict[BucketId, int]:
+        """The offset that each bucket reaches, by taking commits until the budget is spent."""
+        reached: dict[BucketId, int] = {}
+        for commit in commits:
+            reached |= self._take(commit)
+            if self.is_spent:
+                break
+        return reached
+
+    def _take(self, commit: list[FileSlice]) -> dict[BucketId, int]:
+        """Take all of a commit's rows, or an equal fraction in each bucket."""
         least = 0 if self._files else 1
         wanted: Counter[BucketId] = Counter()
         size_bytes = 0.0
@@ -64,7 +77,7 @@ class Budget:
         affordable = total if size_bytes <= self._bytes else int(total * self._bytes / size_bytes)
         taken = max(least, min(affordable, self._rows))
         self._rows, self._bytes = self._rows - taken, self._bytes - size_bytes
-        self.is_spent = taken < sum(piece.end - piece.start for piece in commit) or self._bytes <= 0
+        self.is_spent = taken < sum(one.end - one.start for one in commit) or self._bytes <= 0
         shares, reached = _shared_out(taken, wanted), {}
         for _, file, start, end in commit:
             if rows := min(end - start, shares.get(file.bucket_id, 0)):

@@ -1,0 +1,66 @@
+"""The batches of an append table's stream: where each ends, and the spans that hold it."""
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, groupby
+from operator import attrgetter
+
+from queue_tables.core.datafiles.commit_times import TimeMark
+from queue_tables.core.datafiles.file_reader import FileReader, Span, plan_spans
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.scan import Scan
+from queue_tables.core.read.search import Offsets
+from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.query.splits.limits import BatchLimits, Budget, FileSlice
+
+
+def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
+    spans, reached = _spans(store, start, target)
+    if (budget := Budget(limits)).covers(spans):
+        return reached
+    by_bucket = groupby(spans, attrgetter("bucket_id"))
+    streams = [chain(*(_slices(store, span) for span in group)) for _, group in by_bucket]
+    commits = groupby(heapq.merge(*streams, key=attrgetter("time_ms")), attrgetter("time_ms"))
+    return {**start, **budget.spend(list(slices) for _, slices in commits)}
+
+
+def batch_splits(store: TableStore, scan: Scan[Span], start: Offsets, end: Offsets) -> list[Span]:
+    """Without the files that the scan's filter rules out."""
+    return [
+        part._replace(start=max(part.start, whole.start), end=min(part.end, whole.end))
+        for whole in _spans(store, start, end)[0]
+        for part in scan.plan(whole.files)
+    ]
+
+
+def _spans(store: TableStore, start: Offsets, end: Offsets) -> tuple[list[Span], dict[BucketId, int]]:
+    """The spans in a range, and the offsets after them. Raises OffsetGoneError if rows have been removed."""
+    spans, reached = [], dict(start)
+    for key in sorted(key for key in end if end[key] > start.get(key, 0)):
+        live = store.files_from(store.snapshots.head)
+        found, reached[key] = plan_spans(store, live, key, start.get(key, 0), end[key])
+        spans += found
+    return spans, reached
+
+
+def _slices(store: TableStore, span: Span) -> Iterator[FileSlice]:
+    for file in span.files:
+        marks = _commit_times(store, file)
+        first = max(0, bisect_right(marks, span.start, key=attrgetter("offset")) - 1)
+        for index in range(first, len(marks)):
+            start = max(span.start, marks[index].offset)
+            end = min(span.end, marks[index + 1].offset if index + 1 < len(marks) else file.end)
+            if start < end:
+                yield FileSlice(marks[index].time_ms, file, start, end)
+
+
+def _commit_times(store: TableStore, file: DataFile) -> list[TimeMark]:
+    return _merged_commit_times(store, file) if file.source else [TimeMark(file.start, file.creation_ms or 0)]
+
+
+@lru_cache(maxsize=1024)
+def _merged_commit_times(store: TableStore, file: DataFile) -> list[TimeMark]:
+    """From the file's footer, which many batches in a row may need."""
+    return FileReader(store, store.definition, ()).commit_times(file)
