@@ -231,7 +231,7 @@ def _commit_schema(
 
     store.schemas.refresh()
     try:
-        snapshot_id, must_reach_writers = commit(store, announce, deadline)
+        _, snapshot_id, must_reach_writers = commit(store, announce, deadline)
     except _NoChangeError:
         return
     _store_schema_file(store, snapshot_id)

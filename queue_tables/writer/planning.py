@@ -1,4 +1,4 @@
-"""A write as a value, and how it is planned: turned into the changes of one commit, on the latest head.
+"""A write as a value, and how it is planned: turned into the delta of one commit, on the latest head.
 
 Invariant: everything that a write depends on is checked against the very head that its commit follows. That is its
 producer ID's owner, the schema, its rule's markers, and the rows that it replaces. The loser of a race plans again.
@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from queue_tables.core.commit.delta import Delta
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
@@ -90,13 +92,13 @@ class WritePlanner:
         self.unwritten = dict(write.rows.unwritten)
         self.placer = stager.placer(write.rows, self.unwritten, deadline)
 
-    def plan(self, draft: Draft) -> Written:
-        """Put the write into a draft. The result holds if that draft is committed."""
-        write = self.write
+    def plan(self, head: Head) -> tuple[Delta, Written]:
+        """The write's delta on this head, and the result that holds if that delta is committed."""
+        write, draft = self.write, Draft(self._store, head)
         self._check_owner(draft)
         self._check_schema(draft)
         if write.rule is not None:
-            write.rule.check(Markers(draft.id - 1, draft.state))
+            write.rule.check(Markers(head.commit_number, head.state))
         if write.overwrite is not None:
             self._remove_rows(draft, write.overwrite)
         ends = {file.bucket_id: draft.state.range_of(file.bucket_id).end for file in write.rows.files}
@@ -104,7 +106,9 @@ class WritePlanner:
         self._store_markers(draft, locate)
         watermark_ms = self._report_watermark(draft)
         self.placer.place(draft)
-        return Written(draft.id, draft.id, Markers(draft.id, draft.state), watermark_ms, locate)
+        return draft.finish(), Written(
+            draft.id, draft.id, Markers(draft.id, draft.state), watermark_ms, locate
+        )
 
     def _check_owner(self, draft: Draft) -> None:
         producer_id, owner = self.write.producer_id, self.write.owner
@@ -147,7 +151,7 @@ class WritePlanner:
             )
         for producer_id, state in changes.others.items():
             draft.editor.put("producers", producer_id, state)
-        draft.files.update(changes.files)
+        draft.other_files = changes.files
         if changes.watermark_reset is not None:
             draft.reset_watermark(changes.watermark_reset.watermark_ms)
         if changes.watermark_ms is not None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from queue_tables.core.commit.draft import Draft
-from queue_tables.core.commit.protocol import CommitDeadline, commit
+from queue_tables.core.commit.protocol import CommitDeadline, commit, commit_plan
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.metadata.table_store import TableStore
@@ -132,14 +132,14 @@ class TableWriter(SchemaFollower):
         return Write(staged, report, self.producer_id, owner, marker, rule)
 
     def _commit(self, write: Write, deadline: CommitDeadline | None) -> Written:
-        """`commit` retries races and faults. This loop is for repairs, which must not hold up other writers."""
+        """`commit_plan` retries races and faults. This loop is for repairs, which must not hold up other writers."""
         store, deadline = self.store, deadline or CommitDeadline(self.store)
         started = store.runtime.monotonic()
         with Rewrites(store, deadline) as rewrites:
             planner = WritePlanner(store, write, self._newest_stager(), rewrites, deadline)
             while True:
                 try:
-                    written = commit(store, planner.plan, deadline, planner.unwritten).result
+                    written = commit_plan(store, planner.plan, deadline, planner.unwritten).result
                     break
                 except CommitUnknownError:
                     raise

@@ -1,9 +1,11 @@
-"""The next snapshot while it is being put together. Nothing here writes to storage."""
+"""Planning a commit step by step, which ends in its delta. Nothing here writes to storage."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from queue_tables.core.commit.delta import Delta
 from queue_tables.core.metadata.clock import next_commit_time
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.schemas import NEXT_SCHEMA_PROPERTY
 from queue_tables.core.metadata.snapshots import PARENT_PROPERTY, TABLE_PROPERTY
 from queue_tables.core.metadata.state import (
@@ -13,7 +15,7 @@ from queue_tables.core.metadata.state import (
     StateEditor,
     WatermarkReset,
     WatermarkSource,
-    WriterMark,
+    WriterState,
 )
 from queue_tables.core.metadata.sweep_fence import is_behind_fence
 from queue_tables.core.metadata.table_store import TableStore
@@ -26,30 +28,26 @@ from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import CommitKind, Snapshot
 
 _REMEMBER_WRITERS_MS = 15 * 60_000
-_MAX_WRITERS = 1000
+MAX_WRITERS = 1000
 _MAX_WATERMARK_RESETS = 16
 _WATERMARK_SKEW_MS = 15 * 60_000  # machines whose clocks differ by less must not make the watermark go back
 _CLOSED_SOURCES = ""  # one watermark stands for all the writers that have closed
 
 
-class Sealed(NamedTuple):
-    snapshot: Snapshot
-    state: QueueState
-    metadata: dict[str, bytes]  # the manifests, lists and side file that only this snapshot names
-
-
 class Draft:
-    def __init__(self, store: TableStore, parent: Snapshot) -> None:
-        self._store, self.parent = store, parent
-        self.id = parent.id + 1
+    """The next commit while it is being planned on `head`. Later steps see the changes of earlier ones."""
+
+    def __init__(self, store: TableStore, head: Head) -> None:
+        self._store, self.parent = store, head.snapshot
+        self.id = head.commit_number + 1
         self._now_ms = store.runtime.now_ms()
-        self.watermark = parent.watermark  # before this commit's rows
+        self.watermark = head.watermark_ms  # before this commit's rows
         self.kind: CommitKind = "APPEND"
-        self.editor = StateEditor(store.state(parent))
+        self.editor = StateEditor(head.state)
         self.index_files: Sequence[IndexFile] | None = None  # None keeps the parent's
-        self.definition = store.schemas.definition  # a view of the log may have an older one
+        self.definition = store.schemas.definition  # a frozen store may have an older one
         self.next_schema: TableSchema | None = None
-        self.files: dict[str, bytes] = {}  # by path: other files that only this commit names
+        self.other_files: Mapping[str, bytes] = {}
         self._entries: list[ManifestEntry] = []
         self._changelog: list[ManifestEntry] = []
         store.require_offsets(self.state)
@@ -97,6 +95,7 @@ class Draft:
         self._entries.append(ManifestEntry(file, is_delete=True))
 
     def move(self, file: DataFile, level: int) -> None:
+        """Put a file of a primary-key table on another level, without rewriting it."""
         if file.level != level:
             self._entries += [ManifestEntry(file, is_delete=True), ManifestEntry(file._replace(level=level))]
 
@@ -110,6 +109,7 @@ class Draft:
                 self._changelog.append(ManifestEntry(file))
 
     def report_watermark(self, source: str, watermark_ms: int, *, is_closing: bool) -> None:
+        """Raise a source's watermark. One that is closing no longer holds the table's back."""
         if earlier := self.state.watermarks.get(source):
             watermark_ms = max(watermark_ms, earlier.watermark_ms)
         if is_closing and source != _CLOSED_SOURCES:
@@ -151,46 +151,30 @@ class Draft:
         if max(reported) > most_ms:
             self.reset_watermark(last_watermark_up_to(self._store, self.parent, most_ms))
 
-    def seal(self, writer: str, sequence: int) -> Sealed:
-        store, parent, definition = self._store, self.parent, self.definition
+    def finish(self) -> Delta:
+        """Add what every commit records: its writer's sequence number, and the table's new watermark."""
+        writer = self._store.writer
         self._forget_old_writers()
-        self.editor.put("writers", writer, WriterMark(sequence, self.id, self._now_ms))
-        watermark = self._settle_watermark()
-        metadata = dict(self.files)
-        state, state_text = self.editor.finish(store.runtime, metadata)
-        base = store.manifests.merged(store.manifests.of(parent), definition, metadata)
-        delta = store.manifests.new_manifests(self._entries, definition, metadata)
-        changelog = store.manifests.new_manifests(self._changelog, definition, metadata)
-        added_rows = sum(
-            -one.file.row_count if one.is_delete else one.file.row_count for one in self._entries
-        )
-        properties = {TABLE_PROPERTY: store.schemas.identity, STATE_PROPERTY: state_text}
-        if parent.id:
-            properties[PARENT_PROPERTY] = str(parent.fingerprint)
-        if self.next_schema is not None:
-            properties[NEXT_SCHEMA_PROPERTY] = self.next_schema.to_json().decode()
-        snapshot = Snapshot(
-            id=self.id,
-            schema_id=definition.schema.id,
-            base_manifest_list=store.manifests.new_list(base, metadata),
-            delta_manifest_list=store.manifests.new_list(delta, metadata),
-            commit_user=writer,
-            commit_identifier=sequence,
-            commit_kind=self.kind,
+        self.editor.put("writers", writer.id, WriterState(writer.sequence, self.id, self._now_ms))
+        return Delta(
+            commit_number=self.id,
+            writer=writer.id,
+            sequence=writer.sequence,
+            kind=self.kind,
             time_ms=self.time_ms,
-            total_record_count=parent.total_record_count + added_rows,
-            delta_record_count=added_rows,
-            watermark=watermark,
-            changelog_manifest_list=store.manifests.new_list(changelog, metadata) if changelog else None,
-            changelog_record_count=sum(entry.file.row_count for entry in self._changelog) or None,
-            index_manifest=parent.index_manifest
-            if self.index_files is None
-            else store.manifests.new_index_manifest(self.index_files, metadata),
-            properties=properties,
+            watermark_ms=self._settle_watermark(),
+            definition=self.definition,
+            next_schema=self.next_schema,
+            data_files=self._entries,
+            changelog_files=self._changelog,
+            index_files=self.index_files,
+            other_files=self.other_files,
+            entries=self.editor.entries,
+            counters=self.editor.counters,
         )
-        return Sealed(snapshot, state, metadata)
 
     def check_not_swept(self, name: str) -> None:
+        """Refuse a file so old that orphan clean-up may have deleted it."""
         if is_behind_fence(self.state, written_ms(name) or 0):
             raise CommitFailedError(
                 f"Nothing was stored in {self._store.name}: the data files waited so long for their commit that "
@@ -211,15 +195,15 @@ class Draft:
         return time_ms
 
     def _forget_old_writers(self) -> None:
-        """In batches. A writer that is forgotten with an attempt in doubt reports an unknown outcome."""
-        cutoff_ms, marks = self._now_ms - _REMEMBER_WRITERS_MS, self.state.writers
-        if self.id % 64 and len(marks) < 1.1 * _MAX_WRITERS:
+        """Done in batches. A writer that is forgotten with an attempt in doubt reports an unknown outcome."""
+        cutoff_ms, writers = self._now_ms - _REMEMBER_WRITERS_MS, self.state.writers
+        if self.id % 64 and len(writers) < 1.1 * MAX_WRITERS:
             return
-        newest_first = sorted(marks.items(), key=lambda item: -item[1].snapshot_id)
-        for rank, (writer, mark) in enumerate(newest_first):
-            if mark.time_ms < cutoff_ms or rank >= _MAX_WRITERS:
+        newest_first = sorted(writers.items(), key=lambda item: -item[1].commit_number)
+        for rank, (writer, last) in enumerate(newest_first):
+            if last.time_ms < cutoff_ms or rank >= MAX_WRITERS:
                 self.editor.put("writers", writer, None)
-                self.editor.raise_counter("forgotten_through", mark.snapshot_id)
+                self.editor.raise_counter("forgotten_through", last.commit_number)
 
     def _settle_watermark(self) -> int | None:
         idle_ms = self.definition.options.watermark_idle_ms

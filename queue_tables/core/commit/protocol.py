@@ -3,7 +3,7 @@
 Invariant: a commit is reported only once a durable snapshot in the table's history holds it, and at most one
 does. An id can be created once, so of racing writers one wins and the rest build on its snapshot. The
 exception is an id that has expired, which is why a put counts only if it is not below the expiry boundary.
-Every other attempt is in doubt until the latest snapshot, which carries each writer's last sequence number,
+Every other attempt is in doubt until the latest head, which carries each writer's last sequence number,
 settles it. A put also counts only if the folder still holds the table that the commit was built on.
 Files are deleted only when no attempt that names them can have landed.
 """
@@ -14,7 +14,9 @@ from contextlib import ExitStack, contextmanager
 from operator import call
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from queue_tables.core.commit.draft import Draft, Sealed
+from queue_tables.core.commit.delta import Delta, EncodedCommit, encode_commit
+from queue_tables.core.commit.draft import Draft
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.snapshots import snapshot_path
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
@@ -36,6 +38,9 @@ _SHARED_FOR_SECONDS = 60.0
 
 
 class Committed(NamedTuple, Generic[T]):
+    """A commit that has landed. `number` orders it among the others; `snapshot_id` is for time travel and pins."""
+
+    number: int
     snapshot_id: int
     result: T
 
@@ -57,7 +62,7 @@ class CommitDeadline(Deadline):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Time spent on the rows themselves follows their number, so the first few rounds of it are free."""
+        """Work on the rows takes as long as there are rows, so its first few rounds do not count as time."""
         started = self._runtime.monotonic()
         yield
         if self._free_rounds:
@@ -75,6 +80,7 @@ class CommitDeadline(Deadline):
             return not self._is_abandoned
 
     def leave_doubt(self) -> None:
+        """Called once every attempt so far is known to have lost."""
         self._is_in_doubt = False
 
     def abandon(self, cause: Exception | None = None) -> CommitFailedError | CommitUnknownError:
@@ -95,38 +101,60 @@ class CommitDeadline(Deadline):
 
 
 def commit(
-    store: TableStore,
-    build: Callable[[Draft], T],
-    deadline: CommitDeadline | None = None,
-    unwritten: dict[str, bytes] | None = None,
+    store: TableStore, edit: Callable[[Draft], T], deadline: CommitDeadline | None = None
 ) -> Committed[T]:
-    """Apply `build` to a draft on the latest snapshot and publish it, along with the `unwritten` files.
+    """Like `commit_plan`, for a change that `edit` makes to a draft."""
 
-    `build` runs again for each attempt, may add to `unwritten`, and may raise to give up.
-    Any error of ours but CommitUnknownError
-    means that nothing was stored.
+    def plan(head: Head) -> tuple[Delta, T]:
+        draft = Draft(store, head)
+        result = edit(draft)
+        return draft.finish(), result
+
+    return commit_plan(store, plan, deadline or CommitDeadline(store), {})
+
+
+def commit_plan(
+    store: TableStore,
+    plan: Callable[[Head], tuple[Delta, T]],
+    deadline: CommitDeadline,
+    unwritten: dict[str, bytes],
+) -> Committed[T]:
+    """Commit the delta that `plan` makes for the latest head, and return the result that came with it.
+
+    `plan` runs again for each attempt, and may raise to give up. `unwritten` has files that the commit needs,
+    by path: `plan` may add to it, and they leave it once they are durable. Any error of ours but
+    CommitUnknownError means that nothing was stored.
     """
-    deadline, writer = deadline or CommitDeadline(store), store.writer
+    writer = store.writer
     if not writer.lock.acquire(timeout=deadline.remaining):
         raise deadline.abandon()
     try:
         writer.sequence += 1
-        return _Commit(store, build, deadline, {} if unwritten is None else unwritten).run()
+        return _Commit(store, plan, deadline, unwritten).run()
     finally:
         writer.lock.release()
 
 
+class _Attempt(NamedTuple, Generic[T]):
+    """One try at a commit, and what to report if it is the one that lands."""
+
+    encoded: EncodedCommit
+    committed: Committed[T]
+
+
 class _Commit(Generic[T]):
+    """One commit's attempts, until one lands, one fails for good, or the deadline passes."""
+
     def __init__(
         self,
         store: TableStore,
-        build: Callable[[Draft], T],
+        plan: Callable[[Head], tuple[Delta, T]],
         deadline: CommitDeadline,
-        files: dict[str, bytes],
+        unwritten: dict[str, bytes],
     ) -> None:
         self._writer, self._store, self._storage = store.writer, store, store.storage
-        self._build, self._deadline, self._unwritten = build, deadline, files
-        self._in_doubt: list[tuple[Sealed, T]] = []
+        self._plan, self._deadline, self._unwritten = plan, deadline, unwritten
+        self._in_doubt: list[_Attempt[T]] = []
         self._attempts = self._losses = 0
         self._has_queued = False
         self._turn = ExitStack()
@@ -155,22 +183,25 @@ class _Commit(Generic[T]):
         self._attempts += 1
         self._queue_if_crowded()
         if self._in_doubt:
-            parent, state = self._store.latest()
-            if committed := self._settle(parent, state):
+            head = self._store.head()
+            if committed := self._settle(head):
                 return committed
+            parent = head.snapshot
         else:
-            parent = self._likely_head()
+            parent = self._likely_parent()
         self._store.schemas.store_announced(parent)
         try:
-            draft = Draft(self._store, parent)
-            result = self._build(draft)
-            sealed = draft.seal(self._writer.id, self._writer.sequence)
+            head = self._store.head_at(parent)
+            delta, result = self._plan(head)
+            encoded = encode_commit(self._store, parent, head.state, delta)
         except QueueTablesError as error:
             may_be_outdated = isinstance(error, MissingFileError) or self._attempts == 1
             if may_be_outdated and self._store.snapshots.refresh().id != parent.id:
                 return None
             raise
-        return self._publish(parent, sealed, result)
+        return self._publish(
+            parent, _Attempt(encoded, Committed(delta.commit_number, encoded.snapshot.id, result))
+        )
 
     def _queue_if_crowded(self) -> None:
         queue = self._store.snapshots.commit_queue
@@ -184,7 +215,7 @@ class _Commit(Generic[T]):
     def _forget_turn(self) -> None:
         self._has_queued, self._deadline.keep_turn = False, lambda: None
 
-    def _likely_head(self) -> Snapshot:
+    def _likely_parent(self) -> Snapshot:
         snapshots = self._store.snapshots
         is_shared = self._store.runtime.monotonic() - self._writer.lost_a_race_at < _SHARED_FOR_SECONDS
         # On an object store a lone writer saves a round trip by trusting its own last snapshot.
@@ -192,16 +223,17 @@ class _Commit(Generic[T]):
             return snapshots.head
         return snapshots.poll()
 
-    def _publish(self, parent: Snapshot, sealed: Sealed, result: T) -> Committed[T] | None:
-        snapshots, snapshot = self._store.snapshots, sealed.snapshot
-        staged = self._stage(parent, sealed)
+    def _publish(self, parent: Snapshot, attempt: _Attempt[T]) -> Committed[T] | None:
+        """None if the attempt lost, or is in doubt."""
+        snapshots, encoded, snapshot = self._store.snapshots, attempt.encoded, attempt.encoded.snapshot
+        staged = self._stage(parent, encoded)
         if staged is None:
             return None
         try:
             if not self._deadline.enter_doubt():
-                self._storage.discard(list(sealed.metadata))
+                self._storage.discard(list(encoded.files))
                 return None
-            self._in_doubt.append((sealed, result))
+            self._in_doubt.append(attempt)
             if snapshot.id in snapshots.foreign_ids:
                 snapshots.take_over(snapshot)
                 return None
@@ -211,9 +243,9 @@ class _Commit(Generic[T]):
                 return None
         finally:
             staged.discard()
-        self._store.remember_state(snapshot, sealed.state)
+        self._store.remember_state(snapshot, encoded.state)
         snapshots.adopt(snapshot)
-        return Committed(snapshot.id, result)
+        return attempt.committed
 
     def _counts(self, parent: Snapshot) -> bool:
         """Whether the snapshot just put after `parent` is in the table's history."""
@@ -222,10 +254,10 @@ class _Commit(Generic[T]):
         gate.check_identity()
         return parent.id + 1 >= boundary
 
-    def _stage(self, parent: Snapshot, sealed: Sealed) -> StagedFile | None:
+    def _stage(self, parent: Snapshot, encoded: EncodedCommit) -> StagedFile | None:
         """Write all that the snapshot names. None if its parent has expired or the table has gone."""
-        snapshots, snapshot = self._store.snapshots, sealed.snapshot
-        files = {**self._unwritten, **sealed.metadata}
+        snapshots, snapshot = self._store.snapshots, encoded.snapshot
+        files = {**self._unwritten, **encoded.files}
 
         def stage() -> StagedFile:
             staged = self._storage.stage(snapshot_path(snapshot.id), snapshot.to_json(), files)
@@ -234,7 +266,7 @@ class _Commit(Generic[T]):
 
         steps: list[Callable[[], Any]] = [stage, lambda: snapshots.is_intact(parent)]
         with ExitStack() as undo:
-            undo.callback(self._storage.discard, list(sealed.metadata))
+            undo.callback(self._storage.discard, list(encoded.files))
             # On a disk the check comes second, so that it vouches for the folder that holds the staged file.
             staged, is_intact = self._store.runtime.map(call, steps, width=2 if self._storage.remote else 1)
             self._unwritten.clear()
@@ -244,36 +276,38 @@ class _Commit(Generic[T]):
         snapshots.refresh()
         return None
 
-    def _settle(self, head: Snapshot, state: QueueState) -> Committed[T] | None:
+    def _settle(self, head: Head) -> Committed[T] | None:
         """Find out what became of the attempts in doubt, as of `head`."""
-        mark = state.writers.get(self._writer.id)
-        if mark is not None and mark.sequence == self._writer.sequence:
-            result = next(
-                result for sealed, result in self._in_doubt if sealed.snapshot.id == mark.snapshot_id
-            )
-            return Committed(mark.snapshot_id, result)
-        if mark is None and any(one.snapshot.id <= state.forgotten_through for one, _ in self._in_doubt):
+        last, numbers = (
+            head.state.writers.get(self._writer.id),
+            [one.committed.number for one in self._in_doubt],
+        )
+        if last is not None and last.sequence == self._writer.sequence:
+            return self._in_doubt[numbers.index(last.commit_number)].committed
+        if last is None and min(numbers) <= head.state.forgotten_through:
             raise QueueTablesError(
                 "It was held up for so long that the table no longer remembers this writer."
             )
-        # A put whose id is still free may yet arrive, so it stays in doubt.
-        lost = [sealed for sealed, _ in self._in_doubt if sealed.snapshot.id <= head.id]
-        self._in_doubt = [attempt for attempt in self._in_doubt if attempt[0].snapshot.id > head.id]
+        # A put whose number is still free may yet arrive, so it stays in doubt.
+        lost = [one.encoded for one in self._in_doubt if one.committed.number <= head.commit_number]
+        self._in_doubt = [one for one in self._in_doubt if one.committed.number > head.commit_number]
         if not self._in_doubt:
             self._deadline.leave_doubt()
-        for sealed in lost:
-            self._withdraw(sealed)
+        for encoded in lost:
+            self._withdraw(encoded)
         return None
 
-    def _withdraw(self, sealed: Sealed) -> None:
-        snapshots, snapshot = self._store.snapshots, sealed.snapshot
+    def _withdraw(self, encoded: EncodedCommit) -> None:
+        """Delete a lost attempt's files, and its snapshot if that took an expired id."""
+        snapshots, snapshot = self._store.snapshots, encoded.snapshot
         if snapshot.id < snapshots.gate.boundary and snapshots.peek(snapshot.id) == snapshot:
             self._storage.discard([snapshot_path(snapshot.id)])
-        self._storage.discard(list(sealed.metadata))
+        self._storage.discard(list(encoded.files))
 
     def _give_up(self, cause: StorageError | None) -> Committed[T]:
+        """Raise, unless one last look shows that an attempt in doubt has landed."""
         try:
-            if self._in_doubt and (committed := self._settle(*self._store.latest())):
+            if self._in_doubt and (committed := self._settle(self._store.head())):
                 return committed
         except QueueTablesError as error:
             raise self._deadline.abandon(error) from error

@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Rewrites:
-    """Put the commit in its `with` block, and the work on each draft in that of `attempt`."""
+    """The files that a commit's attempts have written, so that each is written once and none is left over.
+
+    Put the commit in its `with` block, and the work on each draft in that of `attempt`.
+    """
 
     def __init__(self, store: TableStore, deadline: CommitDeadline) -> None:
         self._store, self._deadline, self.keep_alive = store, deadline, deadline.keep_alive
@@ -52,7 +55,9 @@ class Rewrites:
         return cast(T, self._results[key])
 
     def wrote(self, paths: Iterable[str]) -> None:
+        """Called from the `write` of `once`, with the files that it has made."""
         self._current.extend(paths)
 
     def on_failure(self, undo: Callable[[], None]) -> None:
+        """Called from the `write` of `once`, with what to do if it then raises."""
         self._undo.callback(undo)

@@ -32,11 +32,11 @@ class KeyedBucket(NamedTuple):
     compacted_writes: int = 0  # the table's count of writes when this bucket was last fully compacted
 
 
-class WriterMark(NamedTuple):
+class WriterState(NamedTuple):
     """A writer's last commit, by which it settles an attempt whose outcome it did not see."""
 
     sequence: int
-    snapshot_id: int
+    commit_number: int
     time_ms: int
 
 
@@ -83,7 +83,7 @@ _SECTIONS: dict[str, Any] = {
     "offsets": OffsetRange,
     "gaps": lambda *gaps: tuple(OffsetRange(*gap) for gap in gaps),
     "keyed": KeyedBucket,
-    "writers": WriterMark,
+    "writers": WriterState,
     "producers": ProducerState,
     "watermarks": WatermarkSource,
     "watermark_resets": WatermarkReset,
@@ -101,13 +101,13 @@ class QueueState(NamedTuple):
     offsets: Mapping[BucketId, OffsetRange] = {}
     gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = {}  # left by rollbacks
     keyed: Mapping[BucketId, KeyedBucket] = {}
-    writers: Mapping[str, WriterMark] = {}
+    writers: Mapping[str, WriterState] = {}
     producers: Mapping[str, ProducerState] = {}
     watermarks: Mapping[str, WatermarkSource] = {}
     watermark_resets: Mapping[int, WatermarkReset] = {}  # by snapshot id
     clock_steps: Mapping[int, ClockStep] = {}  # by snapshot id
     open_spans: Mapping[int, OpenSpan] = {}  # by their start
-    forgotten_through: int = 0  # the newest snapshot whose writer's mark has been dropped
+    forgotten_through: int = 0  # the newest commit whose writer has been dropped from `writers`
     swept_before_ms: int = 0  # uncommitted files written before this may have been deleted
     late_rows: int = 0
     writes: int = 0  # to a primary-key table
@@ -170,17 +170,18 @@ class QueueState(NamedTuple):
                 editor.put(section, _parsed_key(section, text), None if values is None else kind(*values))
         counters: dict[str, Any] = {name: int(body.get(name, 0)) for name in _COUNTERS}
         return editor.state._replace(
-            **counters, side_file=body.get("side_file"), recent=tuple(editor.touched)
+            **counters, side_file=body.get("side_file"), recent=tuple(editor.entries)
         )
 
 
 class StateEditor:
-    """The next snapshot's state, while it is being put together."""
+    """A copy of a state that can be changed, and a record of the changes."""
 
     def __init__(self, parent: QueueState) -> None:
         self._sections: dict[str, Any] = {section: dict(getattr(parent, section)) for section in _SECTIONS}
         self.state = parent._replace(**self._sections)
-        self.touched: dict[tuple[str, Any], None] = {}
+        self.entries: dict[tuple[str, Any], Any] = {}  # those put, by section and key
+        self.counters: dict[str, int] = {}  # those raised
 
     def put(self, section: str, key: Any, value: Any) -> None:
         """Set an entry, or remove it with None."""
@@ -188,7 +189,7 @@ class StateEditor:
             self._sections[section].pop(key, None)
         else:
             self._sections[section][key] = value
-        self.touched[section, key] = None
+        self.entries[section, key] = value
 
     def put_all(self, section: str, entries: Mapping[Any, Any]) -> None:
         """Make these the section's only entries."""
@@ -200,19 +201,23 @@ class StateEditor:
     def raise_counter(self, name: str, value: int) -> None:
         if value > getattr(self.state, name):
             counter: dict[str, Any] = {name: value}
-            self.state = self.state._replace(**counter)
+            self.state, self.counters[name] = self.state._replace(**counter), value
 
-    def finish(self, runtime: Runtime, unwritten: dict[str, bytes]) -> tuple[QueueState, str]:
-        """The state and its property. A new side file, if one is due, is added to `unwritten`."""
-        recent = tuple(dict.fromkeys(self.state.recent) | self.touched)
-        state = self.state._replace(recent=recent)
-        if len(recent) - len(self.touched) > MAX_COLD_ENTRIES:
-            data = encode_document(_entries(state, state.all_keys()))
-            name = new_name("state", data, runtime)
-            unwritten[f"{STATE_FOLDER}/{name}"] = data
-            state = state._replace(side_file=name, recent=())
-        scalars = {name: value for name in (*_COUNTERS, "side_file") if (value := getattr(state, name))}
-        return state, encode_document(scalars | _entries(state, state.recent)).decode()
+
+def encode_state(
+    state: QueueState, changed: int, runtime: Runtime, unwritten: dict[str, bytes]
+) -> tuple[QueueState, str]:
+    """The state as it is stored, and its property. A new side file, if one is due, is added to `unwritten`.
+
+    `changed` is how many of its recent entries are from its own commit. The others are cold.
+    """
+    if len(state.recent) - changed > MAX_COLD_ENTRIES:
+        data = encode_document(_entries(state, state.all_keys()))
+        name = new_name("state", data, runtime)
+        unwritten[f"{STATE_FOLDER}/{name}"] = data
+        state = state._replace(side_file=name, recent=())
+    scalars = {name: value for name in (*_COUNTERS, "side_file") if (value := getattr(state, name))}
+    return state, encode_document(scalars | _entries(state, state.recent)).decode()
 
 
 def _parsed_key(section: str, text: str) -> Any:

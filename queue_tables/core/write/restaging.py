@@ -44,7 +44,7 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
             problem = f"Nothing was stored in {store.name}, as its schema changed before the commit. {error}"
             raise CommitFailedError(problem) from error
         if isinstance(error, MissingFileError):
-            draft = Draft(store, store.latest()[0])
+            draft = Draft(store, store.head())
             for file in staged.files:
                 draft.check_not_swept(file.name)
         raise

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from queue_tables.core.commit.draft import Draft
-from queue_tables.core.commit.protocol import CommitDeadline, Committed, commit
+from queue_tables.core.commit.protocol import CommitDeadline, Committed, commit, commit_plan
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
@@ -93,11 +93,16 @@ class Writer:
             self._note_commit(draft, staged, marker, watermark_ms, is_last=is_last)
             return placing.place(draft), self.mark_in(draft), watermark_ms
 
+        def plan(head: Any) -> Any:
+            draft = Draft(self.store, head)
+            result = build(draft)
+            return draft.finish(), result
+
         while True:
             try:
                 try:
-                    snapshot_id, (starts, self.mark, reported_ms) = commit(
-                        self.store, build, deadline, staged.unwritten
+                    _, snapshot_id, (starts, self.mark, reported_ms) = commit_plan(
+                        self.store, plan, deadline, staged.unwritten
                     )
                 except _OutdatedError:
                     stager = self.store.frozen().kind.stager()
@@ -117,7 +122,7 @@ class Writer:
             self.store.schemas.confirm(started)  # the new snapshot is built on every change before it
             self._raised_ms, self._reported = None, (snapshot_id, reported_ms)
             placing.clean_up(is_committed=True)
-            return Committed(snapshot_id, starts)
+            return Committed(snapshot_id, snapshot_id, starts)
 
     def _become_another(self) -> None:
         """In a forked child: it has a watermark of its own, and is fenced until it claims the name itself."""
