@@ -132,7 +132,7 @@ class TableWriter(SchemaFollower):
         return Write(staged, report, self.producer_id, owner, marker, rule)
 
     def _commit(self, write: Write, deadline: CommitDeadline | None) -> Written:
-        """`commit_plan` retries races and faults. This loop is for repairs, which must not hold up other writers."""
+        """`commit_plan` retries races and faults. This loop is for repairs, which must not hold up others."""
         store, deadline = self.store, deadline or CommitDeadline(self.store)
         started = store.runtime.monotonic()
         with Rewrites(store, deadline) as rewrites:

@@ -4,7 +4,7 @@ import json
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import decode_document, encode_document
-from queue_tables.core.metadata.state import OffsetRange, ProducerState, QueueState, StateEditor
+from queue_tables.core.metadata.state import OffsetRange, ProducerState, QueueState, StateEditor, encode_state
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.schema import TableSchema
@@ -44,13 +44,13 @@ def _state(random):
     editor.put("offsets", BucketId(EMPTY_ROW, 0), OffsetRange(1, 9))
     editor.put("gaps", BucketId(EMPTY_ROW, 0), (OffsetRange(2, 4),))
     editor.put("producers", "loader", ProducerState("owner", 3, 9, {"line": 9}))
-    data = editor.finish(Runtime(), {})[1].encode()
+    data = encode_state(editor.state._replace(recent=tuple(editor.entries)), 0, Runtime(), {})[1].encode()
     if random.random() < 0.3:
         data = damaged_file(random, data)
     else:  # with a checksum that fits
         data = encode_document(damaged_json(random, json.loads(data)["body"]))
     if (state := outcome(decode_document, data, "state", QueueState().overlaid)) is not None:
-        StateEditor(state).finish(Runtime(), {})
+        encode_state(state, 0, Runtime(), {})
 
 
 def try_one(random):

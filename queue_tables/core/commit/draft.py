@@ -1,15 +1,11 @@
 """Planning a commit step by step, which ends in its delta. Nothing here writes to storage."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from queue_tables.core.commit.delta import Delta
 from queue_tables.core.metadata.clock import next_commit_time
 from queue_tables.core.metadata.head import Head
-from queue_tables.core.metadata.schemas import NEXT_SCHEMA_PROPERTY
-from queue_tables.core.metadata.snapshots import PARENT_PROPERTY, TABLE_PROPERTY
 from queue_tables.core.metadata.state import (
-    STATE_PROPERTY,
     OffsetRange,
     QueueState,
     StateEditor,
@@ -25,7 +21,7 @@ from queue_tables.format.file_names import written_ms
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile, ManifestEntry
 from queue_tables.format.schema import TableSchema
-from queue_tables.format.snapshot import CommitKind, Snapshot
+from queue_tables.format.snapshot import CommitKind
 
 _REMEMBER_WRITERS_MS = 15 * 60_000
 MAX_WRITERS = 1000

@@ -18,7 +18,6 @@ from queue_tables.core.commit.delta import Delta, EncodedCommit, encode_commit
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.snapshots import snapshot_path
-from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import (
     CommitFailedError,

@@ -84,7 +84,7 @@ def _send(world, process, writer, number, *, is_last, overwrites=False):
     deadline = CommitDeadline(writer.store, world.timeout(process))
     try:
         with Rewrites(writer.store, deadline) as rewrites:
-            snapshot_id, starts = writer.commit(staged, deadline, prepare=prepare, is_last=is_last)
+            _, snapshot_id, starts = writer.commit(staged, deadline, prepare=prepare, is_last=is_last)
     except CommitUnknownError:
         world.note("commit unknown")
         raise
