@@ -22,6 +22,7 @@ from queue_tables.maintenance.merging import MergeTask, MergeTaskResult
 
 # isort: split
 # Writing: `TableWriter`, and the values that it takes and gives.
+from queue_tables.catalog import drop_if_never_used
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.write.idempotency_keys import IdempotencyKeys
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
@@ -29,6 +30,13 @@ from queue_tables.core.write.placement import Placement
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
 from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to
 from queue_tables.keyed.aggregate_errors import rows_concerned
+from queue_tables.maintenance.load_markers import (
+    ALL_PARTITIONS,
+    last_place,
+    listed_partitions,
+    rows_by_partition_key,
+)
+from queue_tables.schema.alterations import add_columns
 from queue_tables.writer.empty_batches import EmptyBatches
 from queue_tables.writer.planning import Overwrite, SchemaChangedError, Written
 from queue_tables.writer.table_writer import TableWriter
@@ -42,6 +50,7 @@ from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch
 from queue_tables.core.read.search import Offsets, Start, checked_start
 from queue_tables.core.read.tail import Tail
+from queue_tables.description import description
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.splits.limits import BatchLimits
 from queue_tables.query.splits.model import METADATA_COLUMNS, ScanSpec
@@ -65,6 +74,7 @@ from queue_tables.arguments import (
     is_name,
 )
 from queue_tables.forks import Lock, after_fork, cached_property, opened_by_parent
+from queue_tables.format import thrift
 from queue_tables.format.logical_types import check_logical_types, unsupported_type, value_type
 from queue_tables.format.row_kinds import DEFAULT_KIND, DELETE, INSERT, KIND_COLUMN, KINDS
 from queue_tables.format.widening import common_type, is_widening
@@ -99,4 +109,5 @@ from queue_tables.rows.instants import EPOCH_DATE, NS_PER_UNIT, tick_ns
 from queue_tables.rows.json_text import Row, json_lines, plain_rows, to_json
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, Runtime, ThreadStartError, start_thread
+from queue_tables.storage.watching import watch
 from queue_tables.times import to_datetime, to_ms

@@ -56,26 +56,26 @@ def read_chunks(
     position, ended, max_bytes = 0, False, max_bytes or CHUNK_BYTES
     while not ended:
         with _explaining_failed_read():
-            pieces = [_checked(read(max_bytes))]
-            size, ended = len(pieces[0]), not pieces[0]
+            reads = [_checked(read(max_bytes))]
+            size, ended = len(reads[0]), not reads[0]
             # A pipe holds only 64 KiB, which would make a fast writer's batches tiny.
             deadline = time.monotonic() + _GATHER_SECONDS
             while not ended and size < max_bytes and time.monotonic() < deadline and is_ready(stream):
-                pieces.append(_checked(read(max_bytes - size)))
-                size, ended = size + len(pieces[-1]), not pieces[-1]
+                reads.append(_checked(read(max_bytes - size)))
+                size, ended = size + len(reads[-1]), not reads[-1]
         position += size
         if on_read:
             on_read(position)
         if size:
-            yield b"".join(pieces)
+            yield b"".join(reads)
 
 
-def _checked(piece: object) -> bytes:
-    if not isinstance(piece, bytes | bytearray | memoryview):
+def _checked(data: object) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidArgumentError(
-            f"The stream gave {piece!r:.40} instead of bytes. Open it in binary mode, and let it block."
+            f"The stream gave {data!r:.40} instead of bytes. Open it in binary mode, and let it block."
         )
-    return bytes(piece)
+    return bytes(data)
 
 
 @contextmanager
@@ -139,6 +139,8 @@ def explaining_lack_of_room() -> Iterator[None]:
 
 
 class _ChunkFile(io.RawIOBase):
+    """Chunks as a file, which Arrow can decompress."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._current = chunks, io.BytesIO()
 

@@ -1,4 +1,4 @@
-"""The table that a load goes to, which may have yet to be created, or to be given columns."""
+"""The table that an input goes to, and how a missing one is created."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,14 +6,14 @@ from contextlib import suppress
 import pyarrow as pa
 
 from queue_tables import AlreadyExistsError, Catalog, NotFoundError, Table
-from queue_tables.catalog import drop_if_never_used
-from queue_tables.engine import store_of
-from queue_tables.schema.alterations import add_columns
+from queue_tables.engine import KIND_COLUMN, add_columns, drop_if_never_used, store_of
 
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 
 
 class LoadTarget:
+    """The table of a load, which may have yet to be created, or to be given columns."""
+
     def __init__(self, catalog: Catalog, name: str, create: Create | None) -> None:
         self._catalog, self._name = catalog, name
         self._create = create or (lambda name, schema, _: catalog.create_table(name, schema))
@@ -47,7 +47,7 @@ class LoadTarget:
                 except NotFoundError:
                     raise error from None
             return []
-        known = {*self._table.schema.names, "_kind"}
+        known = {*self._table.schema.names, KIND_COLUMN}
         new = [field for field in schema if field.name not in known]
         if new:  # together, and even if another load has just added some
             add_columns(store_of(self._table), {field.name: field.type for field in new}, {}, exist_ok=True)

@@ -25,6 +25,8 @@ _TO_IGNORE = "To ignore the folders' names, pass --no-hive-partitioning."
 
 
 class HiveFolder(NamedTuple):
+    """A folder such as `day=mon` in a file's path."""
+
     name: str
     column: str
     value: str | None
@@ -52,7 +54,7 @@ def hive_folders(path: Path, options: ReadOptions) -> list[HiveFolder]:
 
 
 class HiveColumns:
-    """Puts the folders' values into batches of `schema`. A file that has such a column too must agree."""
+    """The folders' values, to be put into batches of `schema`. A file that has such a column too must agree."""
 
     def __init__(self, folders: list[HiveFolder], schema: pa.Schema, parser: ScalarParser) -> None:
         self._schema, self._parser = schema, parser

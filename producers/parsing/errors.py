@@ -1,6 +1,7 @@
 """The errors of parsing. Each that a user sees names the line, and quotes the value briefly."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,11 @@ class BadValuesError(LineError):
     ) -> None:
         super().__init__(first.field, first.line, first.fault, first.fault_without_flags)
         self.lines, self.find_all = lines, find_all
+
+
+def once_each(notify: Notify | None) -> Notify:
+    """Pass on only the first of equal notices."""
+    return cache(lambda notice: notify(notice) if notify else None)
 
 
 def shown(text: str) -> str:

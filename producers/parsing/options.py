@@ -21,7 +21,7 @@ _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # how Python passes on an arg
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Each field is the `qtab produce` flag of the same name. None leaves it to be read off the file."""
+    """How to read a file. Each field is the `qtab produce` flag of that name; None leaves it to be detected."""
 
     format: str | None = None
     """csv, tsv, json, jsonl or parquet."""
@@ -73,11 +73,11 @@ def check_read_arguments(read_options: object, schema: object) -> None:
 
 
 def _checked_null_words(given: str | Iterable[str]) -> tuple[str, ...]:
-    markers = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
-    for marker in markers:
-        if not isinstance(marker, str) or _HALF_A_CHARACTER.search(marker):
-            raise InvalidArgumentError(f"--null takes text such as NA, not {marker!r:.80}.")
-    return markers
+    words = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+    for word in words:
+        if not isinstance(word, str) or _HALF_A_CHARACTER.search(word):
+            raise InvalidArgumentError(f"--null takes text such as NA, not {word!r:.80}.")
+    return words
 
 
 def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:

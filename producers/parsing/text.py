@@ -11,7 +11,7 @@ import webencodings
 
 from producers.parsing.errors import bad_record
 
-_SHORT_BYTES, _PIECE_BYTES = 4096, 131_072
+_SHORT_BYTES, COUNTED_AT_ONCE_BYTES = 4096, 131_072
 ENCODING_ADVICE = "Name its encoding with --encoding, such as cp1252 or utf-16-le, or save it as UTF-8."
 
 
@@ -54,11 +54,11 @@ def count_lines(text: str | bytes) -> int:
     if len(data) < _SHORT_BYTES:
         return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
     codes, has_returns, count = np.frombuffer(data, np.uint8), b"\r" in data, int(data.endswith(b"\r"))
-    # numpy counts several times faster than `bytes.count`, if each piece stays in the processor's cache.
-    for start in range(0, len(codes), _PIECE_BYTES):
-        piece = codes[start : start + _PIECE_BYTES + 1]  # with the byte that may complete a CRLF
-        feeds = piece == ord("\n")
-        count += int(np.count_nonzero(feeds[:_PIECE_BYTES]))
+    # numpy counts several times faster than `bytes.count`, if each chunk stays in the processor's cache.
+    for start in range(0, len(codes), COUNTED_AT_ONCE_BYTES):
+        chunk = codes[start : start + COUNTED_AT_ONCE_BYTES + 1]  # with the byte that may complete a CRLF
+        feeds = chunk == ord("\n")
+        count += int(np.count_nonzero(feeds[:COUNTED_AT_ONCE_BYTES]))
         if has_returns:
-            count += int(np.count_nonzero((piece[:-1] == ord("\r")) > feeds[1:]))
+            count += int(np.count_nonzero((chunk[:-1] == ord("\r")) > feeds[1:]))
     return count

@@ -1,6 +1,6 @@
-"""Keep the file loader's receipts true when rows are removed on request.
+"""Keep the file loader's markers true when rows are removed on request.
 
-A receipt is a producer's mark that says how many rows of an input are stored (see `producers/files`).
+Such a marker says how many rows of an input are stored (see `producers/files`).
 Invariant: it changes in the commit that removes those rows. Retention changes none, as its rows were delivered.
 """
 
@@ -8,15 +8,26 @@ import hashlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from queue_tables.core.commit.draft import Draft
+from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import ProducerState, QueueState
+from queue_tables.core.write.routing import Integers, shares_of
 
 ALL_PARTITIONS = "*"
 
 
-def partition_key(partition: bytes) -> str:
-    """A partition's short name in a receipt."""
+def _partition_key(partition: bytes) -> str:
+    """A partition's short name in a marker."""
     return hashlib.sha256(partition).hexdigest()[:12]
+
+
+def rows_by_partition_key(rows: pa.Table, definition: Definition) -> dict[str, Integers]:
+    """The indexes of checked rows, under their partitions' short names."""
+    shares = shares_of(rows, np.zeros(len(rows), np.int32), definition) if len(rows) else []
+    return {_partition_key(share.bucket_id.partition): share.rows for share in shares}
 
 
 def last_place(marker: Mapping[str, Any]) -> int:
@@ -30,11 +41,11 @@ def listed_partitions(marker: Mapping[str, Any]) -> list[str] | None:
 
 
 def note_removal(draft: Draft, partitions: Collection[bytes] | None, *, is_table_emptied: bool) -> None:
-    """Mark the receipts that count rows of these partitions, or with None of any.
+    """Note a removal in the markers that count rows of these partitions, or with None of any.
 
     A marker's `removed` maps a partition to the place up to which the input's rows in it are gone.
     """
-    keys = set(map(partition_key, partitions or ()))
+    keys = set(map(_partition_key, partitions or ()))
 
     def noted(marker: Mapping[str, Any]) -> dict[str, Any]:
         listed = listed_partitions(marker)
@@ -47,19 +58,19 @@ def note_removal(draft: Draft, partitions: Collection[bytes] | None, *, is_table
             "removed": marker.get("removed", {}) | dict.fromkeys(sorted(hit), last_place(marker)),
         }
 
-    for name, mark in _receipts(draft.state).items():
-        marker = noted(mark.marker)
+    for name, stored in _load_markers(draft.state).items():
+        marker = noted(stored.marker)
         if "former" in marker:
             marker["former"] = list(map(noted, marker["former"]))
-        if marker != mark.marker:
-            draft.editor.put("producers", name, mark._replace(marker=marker))
+        if marker != stored.marker:
+            draft.editor.put("producers", name, stored._replace(marker=marker))
 
 
 def restore_load_markers(draft: Draft, then: QueueState) -> None:
-    """Go back to the receipts of an earlier state. Which columns a file chose is kept, as the columns are."""
-    now, earlier = _receipts(draft.state), _receipts(then)
+    """Go back to the markers of an earlier state. Which columns a file chose is kept, as the columns are."""
+    now, earlier = _load_markers(draft.state), _load_markers(then)
     for name in sorted(now.keys() | (earlier.keys() - draft.state.producers.keys())):
-        mark = earlier.get(name)
+        stored = earlier.get(name)
         if name in now and (inferred := now[name].marker.get("inferred")):
             no_file = {
                 "version": now[name].marker["version"],
@@ -68,17 +79,17 @@ def restore_load_markers(draft: Draft, then: QueueState) -> None:
                 "size": 0,
                 "sha256": "",
             }
-            mark = mark or ProducerState("", draft.id, 0, no_file)
-            mark = mark._replace(marker={**mark.marker, "inferred": inferred})
-        if mark != now.get(name):
-            draft.editor.put("producers", name, mark)
+            stored = stored or ProducerState("", draft.id, 0, no_file)
+            stored = stored._replace(marker={**stored.marker, "inferred": inferred})
+        if stored != now.get(name):
+            draft.editor.put("producers", name, stored)
 
 
-def _receipts(state: QueueState) -> dict[str, ProducerState]:
+def _load_markers(state: QueueState) -> dict[str, ProducerState]:
     return {
-        name: mark
-        for name, mark in state.producers.items()
-        if not mark.owner
-        and isinstance(mark.marker, dict)
-        and mark.marker.keys() >= {"version", "rows", "last"}
+        name: stored
+        for name, stored in state.producers.items()
+        if not stored.owner
+        and isinstance(stored.marker, dict)
+        and stored.marker.keys() >= {"version", "rows", "last"}
     }

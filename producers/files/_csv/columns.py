@@ -37,9 +37,9 @@ def bare_cells(cells: pa.Array, options: ReadOptions) -> pa.Array:
     return _null_where(cells, ("", *options.null))
 
 
-def _null_where(cells: pa.Array, markers: tuple[str, ...]) -> pa.Array:
-    marked = _is_among(cells, markers)
-    return pc.if_else(marked, pa.scalar(None, pa.string()), cells) if marked.true_count else cells
+def _null_where(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
+    is_null = _is_among(cells, words)
+    return pc.if_else(is_null, pa.scalar(None, pa.string()), cells) if is_null.true_count else cells
 
 
 def _is_among(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
@@ -48,6 +48,8 @@ def _is_among(cells: pa.Array, words: tuple[str, ...]) -> pa.Array:
 
 
 class CsvColumns:
+    """A converter from one file's cells to the columns of a schema, which it matches by name."""
+
     def __init__(
         self,
         header: CsvHeader,
@@ -72,11 +74,11 @@ class CsvColumns:
         columns = [self._column(cells, field) for field in self._schema]
         return pa.RecordBatch.from_arrays(columns, schema=self._schema)
 
-    def noting_totals(self, blocks: Iterator[Cells]) -> Iterator[Cells]:
+    def noting_totals(self, batches: Iterator[Cells]) -> Iterator[Cells]:
         cells = None
-        for block in blocks:
-            cells = block if len(block.lines) else cells
-            yield block
+        for batch in batches:
+            cells = batch if len(batch.lines) else cells
+            yield batch
         if cells and _TOTAL.fullmatch((label := cells.columns[0][-1].as_py()).strip(" :")):
             self._notify(
                 f"The last row, on line {cells.lines[-1]}, starts with {shown(label)} and is read as a "
@@ -132,8 +134,8 @@ class CsvColumns:
     def _text(self, texts: pa.Array, field: pa.Field) -> pa.Array:
         if pc.starts_with(texts, " ").true_count or pc.ends_with(texts, " ").true_count:
             self._notify(f"Column {field.name!r} has values that start or end with spaces, which are kept.")
-        if markers := self._parser.options.null:
-            return _null_where(texts, markers).cast(field.type)
+        if words := self._parser.options.null:
+            return _null_where(texts, words).cast(field.type)
         for word in texts.filter(_is_among(texts, NO_VALUE)).unique().to_pylist():
             self._notify(
                 f"Column {field.name!r} is text, so {word} is kept as written. "

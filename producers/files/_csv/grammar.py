@@ -35,9 +35,9 @@ def split_rows(
     quoting: bool = True,
 ) -> Iterator[CsvRow]:
     """Yield the complete rows at the start of `text`: those with a line end, and no quote left open."""
-    mark = re.escape(delimiter)
+    escaped = re.escape(delimiter)
     space = "" if delimiter == " " else " *+"
-    cell = re.compile(rf'{space}"((?:[^"]++|"")*+)("?){space}|([^{mark}\r\n]*+)')
+    cell = re.compile(rf'{space}"((?:[^"]++|"")*+)("?){space}|([^{escaped}\r\n]*+)')
     start = 0
     while whole := LINE.match(text, start):
         if quoting and '"' in whole[1]:

@@ -53,7 +53,7 @@ def read_header(
             text, line, delimiters = text[hint.end() :], line + 1, options.delimiter or hint[1]
         samples = {delimiter: _sample(text, line, delimiter, options) for delimiter in delimiters}
         if options.skip_rows is not None and names:
-            samples = {mark: list(filter(_extent, rows))[:1] for mark, rows in samples.items()}
+            samples = {one: list(filter(_extent, rows))[:1] for one, rows in samples.items()}
         found = _by_names(samples, names) if names else None
         if found or count_lines(text) >= _SAMPLE_ROWS or len(text) > MAX_RECORD_CHARS:
             break

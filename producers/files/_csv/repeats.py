@@ -11,11 +11,11 @@ from producers.files._csv.rows import Cells, CsvHeader
 from producers.parsing.errors import Lines, Notify, bad_record
 from producers.parsing.options import ReadOptions
 
-_BYTE_ORDER_MARK = "\ufeff"  # the byte-order mark of the file that follows
+_BYTE_ORDER_MARK = "\ufeff"  # of the file that follows
 
 
 def without_repeated_headers(
-    blocks: Iterator[Cells], header: CsvHeader, options: ReadOptions, notify: Notify
+    batches: Iterator[Cells], header: CsvHeader, options: ReadOptions, notify: Notify
 ) -> Iterator[Cells]:
     named = {position: name.casefold() for position, name in enumerate(header.names) if name}
     cases = {case(name) for name in header.names if name for case in (str, str.lower, str.upper, str.title)}
@@ -23,7 +23,7 @@ def without_repeated_headers(
     spellings = pa.array([form.format(name) for name in cases for form in forms], pa.string())
     starts = np.zeros(256, bool)
     starts[[text.encode()[0] for text in spellings.to_pylist()]] = True
-    for cells in blocks:
+    for cells in batches:
         rows, repeats = _starting_with(cells.columns[min(named)], starts) if named else np.arange(0), []
         for position in named:
             if len(rows):

@@ -1,6 +1,6 @@
 """Split delimited text into rows of cells that know their line.
 
-Invariant: `split_rows` defines the grammar. Arrow parses a block only when it must give the same cells:
+Invariant: `split_rows` defines the grammar. Arrow parses a chunk only when it must give the same cells:
 every line is one well-quoted row of the right width.
 """
 
@@ -45,6 +45,8 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class CsvHeader:
+    """A delimited file's header, and what it shows about how the file is written."""
+
     line: int
     names: list[str]
     """Empty where a column has no name."""
@@ -58,27 +60,27 @@ class CsvHeader:
 def read_cells(
     texts: Iterator[str], line: int, header: CsvHeader, notify: Notify, reject: Reject | None = None
 ) -> Iterator[Cells]:
-    """Yield the rows below the header, each block as soon as its text arrives. Blank rows are left out."""
+    """Yield the rows below the header, each batch as soon as its text arrives. Blank rows are left out."""
     pending = ""
     for text in itertools.chain(texts, [None]):
         pending += text or ""
         end = pending.rfind("\n") + 1
-        block = pending[: max(end, pending.rfind("\r", end) + 1)]
+        chunk = pending[: max(end, pending.rfind("\r", end) + 1)]
         if header.quoting is None:
-            header = _with_quoting_of(block, header, notify, is_all=text is None)
-        if header.delimiter == "\t" and not header.quoting and "\\" in block and _ESCAPE.search(block):
+            header = _with_quoting_of(chunk, header, notify, is_all=text is None)
+        if header.delimiter == "\t" and not header.quoting and "\\" in chunk and _ESCAPE.search(chunk):
             notify(
                 r"\t, \n, \r and \\ are kept as written. If they are escapes, as PostgreSQL's COPY and mysql "
                 "write them, export CSV instead."
             )
-        data = block.encode()
+        data = chunk.encode()
         line_count = count_lines(data)
-        if columns := _parse_regular(block, data, line_count, header):
+        if columns := _parse_regular(chunk, data, line_count, header):
             cells = Cells(columns, np.arange(line, line + line_count), header.delimiter)
         else:
-            cells, end = _parse_irregular(block, line, header, reject)
-            block, line_count = block[:end], count_lines(block[:end])
-        pending, line = pending[len(block) :], line + line_count
+            cells, end = _parse_irregular(chunk, line, header, reject)
+            chunk, line_count = chunk[:end], count_lines(chunk[:end])
+        pending, line = pending[len(chunk) :], line + line_count
         cells = _without_empty_rows(cells, notify)
         if len(cells.lines) or (reject and line_count):
             yield cells
@@ -92,18 +94,18 @@ def read_cells(
         )
 
 
-def _with_quoting_of(block: str, header: CsvHeader, notify: Notify, *, is_all: bool) -> CsvHeader:
-    quoting = shows_quoting(block, header.delimiter, len(header.names), notify, is_all=is_all)
+def _with_quoting_of(chunk: str, header: CsvHeader, notify: Notify, *, is_all: bool) -> CsvHeader:
+    quoting = shows_quoting(chunk, header.delimiter, len(header.names), notify, is_all=is_all)
     if quoting is False:
         notify("Quotes are kept as part of the values. If they enclose cells, pass --quoting.")
     return replace(header, quoting=quoting)
 
 
-def _parse_regular(block: str, data: bytes, line_count: int, header: CsvHeader) -> list[pa.Array] | None:
-    if header.padded or not 0 < len(block) <= MAX_RECORD_CHARS or block.startswith("\ufeff"):
+def _parse_regular(chunk: str, data: bytes, line_count: int, header: CsvHeader) -> list[pa.Array] | None:
+    if header.padded or not 0 < len(chunk) <= MAX_RECORD_CHARS or chunk.startswith("\ufeff"):
         return None
     is_quoted = header.quoting is not False
-    if is_quoted and '"' in block and not _well_quoted(block, header.delimiter):
+    if is_quoted and '"' in chunk and not _well_quoted(chunk, header.delimiter):
         return None
     names = [str(index) for index in range(len(header.names))]
     try:
@@ -122,17 +124,17 @@ def _parse_regular(block: str, data: bytes, line_count: int, header: CsvHeader) 
     )
 
 
-def _well_quoted(block: str, delimiter: str) -> bool:
-    mark = f"\\x{ord(delimiter):02x}"
-    cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{mark}\r\n]*)'
-    return bool(pc.match_substring_regex(block, rf"^(?:{cell}[{mark}\r\n])*$").as_py())
+def _well_quoted(chunk: str, delimiter: str) -> bool:
+    escaped = f"\\x{ord(delimiter):02x}"
+    cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{escaped}\r\n]*)'
+    return bool(pc.match_substring_regex(chunk, rf"^(?:{cell}[{escaped}\r\n])*$").as_py())
 
 
-def _parse_irregular(block: str, line: int, header: CsvHeader, reject: Reject | None) -> tuple[Cells, int]:
+def _parse_irregular(chunk: str, line: int, header: CsvHeader, reject: Reject | None) -> tuple[Cells, int]:
     rows, lines, end = [], [], 0
     width = len(header.names)
     for row in split_rows(
-        block, line, header.delimiter, header.padded, reject, quoting=header.quoting is not False
+        chunk, line, header.delimiter, header.padded, reject, quoting=header.quoting is not False
     ):
         start, end = end, row.end
         try:
@@ -142,7 +144,7 @@ def _parse_irregular(block: str, line: int, header: CsvHeader, reject: Reject | 
         except InvalidRecordError as error:
             if reject is None:
                 raise
-            reject(row.line, error, block[start:end].rstrip("\r\n"))
+            reject(row.line, error, chunk[start:end].rstrip("\r\n"))
     columns = [pa.array([cells[index] for cells in rows], pa.string()) for index in range(width)]
     return Cells(columns, np.array(lines, np.int64), header.delimiter), end
 

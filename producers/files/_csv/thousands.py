@@ -26,17 +26,19 @@ _AMOUNT = r"[^\pL\d]{0,3}\d[\d. \x{a0}]*(?:,\d+)?[^\pL\d]{0,3}"  # also with a s
 
 
 def checking_thousands(
-    blocks: Iterator[Cells], fields: dict[int, pa.Field], options: ReadOptions
+    batches: Iterator[Cells], fields: dict[int, pa.Field], options: ReadOptions
 ) -> Iterator[Cells]:
     """`fields` are by position. Between semicolons the parser itself weighs both readings."""
     check = _ThousandsCheck(fields, options)
-    for cells in blocks:
+    for cells in batches:
         if options.decimal_comma is None and cells.delimiter != ";":
             check.observe(cells)
         yield cells
 
 
 class _ThousandsCheck:
+    """The evidence so far on whether a file's points are decimal points."""
+
     def __init__(self, fields: dict[int, pa.Field], options: ReadOptions) -> None:
         self._options = options
         # A column leaves once it has nothing more to tell, so that a clean file costs next to nothing.

@@ -17,6 +17,8 @@ _NAMES_A_VERSION = re.compile(r"(?i:(?<![a-z])(?:version|ver|release|firmware))$
 
 
 class CsvGuess:
+    """The types that one column may still have, given all the delimited files so far."""
+
     def __init__(self, column: str) -> None:
         self._column = column
         self._types = list(CSV_TYPES)

@@ -47,6 +47,8 @@ _LIKE_A_VALUE = r"^[^\pL\d]{0,2}\d[\d.,:/TZ +-]*\pL?[^\pL\d]{0,2}$"
 
 
 class Reading(NamedTuple):
+    """A way to read text: as a type, in a style such as day first."""
+
     type: pa.DataType
     style: str
 

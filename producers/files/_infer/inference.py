@@ -27,17 +27,17 @@ from producers.parsing.numbers import any_match
 from producers.parsing.options import ReadOptions
 from producers.parsing.scalars import ScalarParser, is_number
 from queue_tables import InvalidArgumentError
+from queue_tables.engine import KIND_COLUMN
 
-_KIND = "_kind"  # says what a row does to a keyed table, and is no column
 _VERSION = r"^\d+\.\d+0$"  # no program writes a float that way
 
 
 class Inference:
-    """What has been seen of the columns that are not in `known`, the schema of the table if there is one."""
+    """The evidence on the types of the columns that are not in `known`, the table's schema if there is one."""
 
     def __init__(self, known: pa.Schema | None) -> None:
         self._known = known
-        self._known_names = Names([] if known is None else [*known.names, _KIND])
+        self._known_names = Names([] if known is None else [*known.names, KIND_COLUMN])
         self._csv: dict[str, CsvGuess] = {}
         self._unused: set[str] = set()  # columns with neither a name nor a value
         self._json: JsonGuess | None = None
@@ -56,7 +56,7 @@ class Inference:
 
     @property
     def has_new_text_columns(self) -> bool:
-        """Once settled, like the next two: whether CSV or JSON has given any."""
+        """Whether CSV or JSON has given any columns. Like the next two, it holds only after `settle`."""
         return bool(self._from_text)
 
     @property
@@ -70,7 +70,7 @@ class Inference:
         return frozenset(one.name for one in fields if is_number(one.type) or pa.types.is_nested(one.type))
 
     def observe_csv(
-        self, path: Path | None, header: CsvHeader, blocks: Iterator[Cells], parser: ScalarParser
+        self, path: Path | None, header: CsvHeader, batches: Iterator[Cells], parser: ScalarParser
     ) -> None:
         self.csv_styles[path], self._widest = parser.settled, max(self._widest, len(header.names))
         earlier, written = Names(self._csv), column_names(header)
@@ -86,7 +86,7 @@ class Inference:
                 self._csv[name] = CsvGuess(name)
                 self._unused |= set() if header.names[position] else {name}
         guesses = {at: self._csv[name].begin(path, header.delimiter, parser) for at, name in names.items()}
-        for cells in blocks if names else ():
+        for cells in batches if names else ():
             self.has_rows |= bool(len(cells.lines))
             for position, guess in guesses.items():
                 texts = cells.columns[position]
@@ -96,10 +96,10 @@ class Inference:
                     if filled.null_count < len(filled):
                         self._unused.discard(guess.column)
 
-    def observe_json(self, blocks: Iterator[Values], parser: ScalarParser) -> None:
+    def observe_json(self, batches: Iterator[Values], parser: ScalarParser) -> None:
         parser.settled = self.json_styles
         self._json = self._json or JsonGuess("", parser)
-        for objects in blocks:
+        for objects in batches:
             self.has_rows |= bool(objects.items)
             if self._known is not None:
                 new = set(filter(self._is_new, keys_of(objects)))

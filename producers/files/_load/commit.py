@@ -1,117 +1,115 @@
-"""Commit rows together with their receipts, unless another load has changed one since it was read."""
+"""Commit rows together with their inputs' markers, unless another load has changed one since it was read."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from producers.files._load.input_state import InputState
 from producers.files._load.marker_search import MarkerSearch
-from producers.files._load.partitions import partition_of_each, partitions_of
 from producers.files._load.versions import FILE_PREFIX, path_in
-from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, Table
-from queue_tables.core.commit.draft import Draft
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.commit.rewrites import Rewrites
-from queue_tables.core.metadata.state import ProducerState
-from queue_tables.core.write.writer import Writer
-from queue_tables.engine import maintenance_of, store_of
-from queue_tables.maintenance.removal import remove_rows
+from queue_tables import FencedError, InvalidArgumentError, Table
+from queue_tables.engine import (
+    MarkerChanges,
+    MarkerRule,
+    Markers,
+    NextCommit,
+    Overwrite,
+    ProducerState,
+    TableWriter,
+    rows_by_partition_key,
+    store_of,
+)
 
-_REMEMBERED_FILES = 10_000
-_COMMITS_BETWEEN_FORGETTING = 64
-
-
-class Overwrite(NamedTuple):
-    """The rows that a commit replaces: all, or those of a partition."""
-
-    partition: Mapping[str, Any] | None
-    force: bool
+REMEMBERED_FILES = 10_000
+COMMITS_BETWEEN_FORGETTING = 64
 
 
 class LoadCommit:
-    """One commit of rows and their receipts."""
+    """One commit of a load: its rows, and the markers of their inputs."""
 
     def __init__(self, table: Table) -> None:
-        self._table, self._writer = table, Writer(store_of(table))
+        self._table, self._writer = table, TableWriter(store_of(table))
+        self._stager = self._writer.stager
         self.rows = 0
-        self.has_begun_commit = False
+        self.has_begun = False
 
-    def checked(self, data: Any) -> Iterator[pa.Table]:
-        return self._writer.stager.conform(data)
+    def checked(self, data: Any, state: InputState | None = None) -> Iterator[pa.Table]:
+        """The rows in the table's columns. A file's `state` notes their partitions, for a later removal."""
+        definition = self._stager.definition
+        for rows in self._stager.check_rows(data):
+            if state and state.file and definition.schema.partition_keys:
+                state.partitions = (state.partitions or set()).union(rows_by_partition_key(rows, definition))
+            yield rows
 
-    def noting_partitions(self, pieces: Iterator[pa.Table], receipt: InputState) -> Iterator[pa.Table]:
-        definition = self._writer.stager.definition
-        for piece in pieces:
-            if receipt.file and definition.schema.partition_keys:
-                receipt.partitions = (receipt.partitions or set()).union(partitions_of(piece, definition)[0])
-            yield piece
+    def partition_of_each(self, batch: pa.RecordBatch) -> list[str]:
+        keys, start = np.empty(len(batch), object), 0
+        for rows in self.checked(batch):
+            for key, indexes in rows_by_partition_key(rows, self._stager.definition).items():
+                keys[start + indexes] = key
+            start += len(rows)
+        return list(keys)
 
     def store(
-        self, pieces: Iterable[pa.Table], receipts: Sequence[InputState], overwrite: Overwrite | None = None
+        self, checked: Iterable[pa.Table], states: Sequence[InputState], overwrite: Overwrite | None = None
     ) -> int | None:
-        """`pieces` come from `checked`. Returns the snapshot's id, or None if there was nothing to store."""
-        store, partition = store_of(self._table), overwrite.partition if overwrite else None
-        scope = None if partition is None else store.definition.partition_test(partition)
-        staged = self._writer.stager.stage(pieces)
+        """Returns the snapshot's id, or None if there was nothing to store."""
+        if overwrite and overwrite.partition is not None:
+            self._stager.definition.partition_test(overwrite.partition)  # refuses a bad one before any work
+        staged = self._stager.stage(checked)
         self.rows = staged.row_count
         if overwrite and not self.rows:
             raise InvalidArgumentError("The input has no rows, so it replaces none. Check its source.")
-        if not self.rows and not any(receipt.file for receipt in receipts):
+        if not self.rows and not any(state.file for state in states):
             return None
-        named = {one.id: one for one in receipts if one.id}
-        for receipt in named.values():  # a marker needs its file's hashes, which must not hold up the commit
-            receipt.marker(receipt.mark.marker if receipt.mark else {})
-        marks: dict[str, ProducerState] = {}
+        rule = _InputMarkers(self._table.name, {state.id: state for state in states if state.id})
+        for (
+            state
+        ) in rule.states.values():  # a marker needs its file's hashes, which must not hold up the commit
+            state.marker(state.stored)
+        self.has_begun = True
+        if overwrite:
+            written = self._writer.overwrite(staged, overwrite, rule=rule, is_last=True)
+        else:
+            written = self._writer.append(staged, rule=rule, is_last=True)
+        for name, state in rule.states.items():
+            state.stored = written.markers[name]
+        return written.snapshot_id
 
-        def record(draft: Draft) -> None:
-            if scope is not None and not all(map(scope, staged.buckets)):
-                raise InvalidRecordError(
-                    None, f"lies outside the partition {partition} that is being overwritten."
+
+@dataclass(frozen=True)
+class _InputMarkers(MarkerRule):
+    """The rule that each input's marker is still as the load found it, and is replaced along with the rows."""
+
+    table: str
+    states: Mapping[str, InputState]
+
+    def check(self, stored: Markers) -> None:
+        now = MarkerSearch(stored)
+        for name, state in self.states.items():
+            if now.has_overtaken(state):
+                raise FencedError(
+                    f"Another load has stored rows of {name.removeprefix(FILE_PREFIX)} in {self.table} "
+                    "meanwhile, or its rows were removed. Run this one again to store what is left."
                 )
-            now = MarkerSearch(draft.state.producers)
-            for name, receipt in named.items():
-                if now.have_overtaken(receipt):
-                    raise FencedError(
-                        f"Another load has stored rows of {name.removeprefix(FILE_PREFIX)} in {self._table.name} "
-                        "meanwhile, or its rows were removed. Run this one again to store what is left."
-                    )
-            if overwrite:
-                remove_rows(store, draft, rewrites, scope, force=overwrite.force)
-            if draft.id % _COMMITS_BETWEEN_FORGETTING == 0:
-                _forget_old_files(draft)
-            for name, receipt in named.items():
-                replaced = draft.state.producers.get(name)
-                marker = receipt.marker(replaced.marker if replaced else {})
-                marks[name] = ProducerState("", draft.id, marker["rows"], marker)
-                draft.editor.put("producers", name, marks[name])
 
-        self.has_begun_commit = True
-        deadline = CommitDeadline(store)
-        with Rewrites(store, deadline) as rewrites:
-            snapshot_id = self._writer.commit(staged, deadline, prepare=record, is_last=True).snapshot_id
-        for name, receipt in named.items():
-            receipt.mark = marks[name]
-        return snapshot_id
-
-    def maintain(self) -> None:
-        maintenance_of(self._table).after_write()
+    def changes(self, commit: NextCommit) -> MarkerChanges:
+        is_due = commit.commit_number % COMMITS_BETWEEN_FORGETTING == 0
+        others: dict[str, ProducerState | None] = dict.fromkeys(_forgotten(commit.markers) if is_due else ())
+        for name, state in self.states.items():
+            marker = state.marker(commit.markers.get(name))
+            others[name] = ProducerState("", commit.snapshot_id, marker["rows"], marker)
+        return MarkerChanges(others=others)
 
 
-def partitions_in(table: Table, batch: pa.RecordBatch) -> list[str]:
-    """The key of each row's partition."""
-    return partition_of_each(LoadCommit(table).checked(batch), store_of(table).definition)
-
-
-def _forget_old_files(draft: Draft) -> None:
+def _forgotten(stored: Markers) -> Iterator[str]:
     """Beyond the newest, only files that are still there, or that chose columns' types, are remembered."""
     files = [
-        (mark.snapshot_id, name)
-        for name, mark in draft.state.producers.items()
-        if name.startswith(FILE_PREFIX)
+        (one.snapshot_id, name, one.marker) for name, one in stored.items() if name.startswith(FILE_PREFIX)
     ]
-    for _, name in sorted(files, reverse=True)[_REMEMBERED_FILES:]:
-        marker = draft.state.producers[name].marker
+    for _, name, marker in sorted(files, reverse=True)[REMEMBERED_FILES:]:
         if not os.path.exists(path_in(name)) and not (isinstance(marker, dict) and "inferred" in marker):
-            draft.editor.put("producers", name, None)
+            yield name

@@ -1,8 +1,8 @@
 """Bad rows on their way to a dead-letter table.
 
-Invariant: a bad row is committed before the good rows around it, under a receipt of its own. So a load that
+Invariant: a bad row is committed before the good rows around it, under a marker of its own. So a load that
 dies between the two commits loses none, and its next run repeats none. Which rows are bad depends on the
-flags, so the receipt only says where to look: a row is left out if the table has its line and its text.
+flags, so the marker only says where to look: a row is left out if the table has its line and its text.
 """
 
 import hashlib
@@ -22,6 +22,7 @@ from producers.files._load.marker_search import MarkerSearch
 from producers.files._load.versions import path_in
 from producers.files._read.bad_rows import BadRow
 from queue_tables import Catalog, Table
+from queue_tables.engine import maintenance_of
 
 
 class RejectedRows:
@@ -33,7 +34,7 @@ class RejectedRows:
         self._catalog, self._name, self._origin, self._again = catalog, name, origin, again
         self._waiting = spool((), cleanup)
         self._table: Table | None = None
-        self._receipt: InputState | None = None
+        self._state: InputState | None = None
         self._recorded: Counter[bytes] | None = None
 
     def add(self, row: BadRow) -> None:
@@ -45,30 +46,30 @@ class RejectedRows:
         if not self._waiting.tell():
             return 0
         table = self._table = self._table or open_dead_letter_table(self._catalog, self._name)
-        if self._receipt is None:
+        if self._state is None:
             name = self._origin.id and f"{self._origin.id}#{origin_table}"
-            self._receipt = MarkerSearch.read(table).of(name, self._origin.file, again=self._again)
+            self._state = MarkerSearch.read(table).state_of(name, self._origin.file, again=self._again)
         commit = LoadCommit(table)
-        commit.store(commit.checked(self._new_records(table, self._receipt, origin_table)), [self._receipt])
-        commit.maintain()
+        commit.store(commit.checked(self._new_records(table, self._state, origin_table)), [self._state])
+        maintenance_of(table).after_write()
         self._waiting.seek(0)
         self._waiting.truncate()
         return commit.rows
 
-    def _new_records(self, table: Table, receipt: InputState, origin_table: str) -> Iterator[dict[str, Any]]:
-        file = str(receipt.file.path.absolute()) if receipt.file else None
-        reached = receipt.reached = receipt.reached or {
-            "rows": receipt.rows_before,
-            "last": receipt.earlier.get("last") or 0,
-            "paths": _paths(receipt),
+    def _new_records(self, table: Table, state: InputState, origin_table: str) -> Iterator[dict[str, Any]]:
+        file = str(state.file.path.absolute()) if state.file else None
+        reached = state.reached = state.reached or {
+            "rows": state.rows_before,
+            "last": state.earlier.get("last") or 0,
+            "paths": _paths(state),
         }
         with explaining_lack_of_room():
             self._waiting.seek(0)
         for text in self._waiting:
             record = dead_letter(origin_table, file, json.loads(text))
-            if record["_line"] <= (receipt.earlier.get("last") or 0):
+            if record["_line"] <= (state.earlier.get("last") or 0):
                 if self._recorded is None:
-                    self._recorded = _recorded(table, receipt, origin_table, record["_line"])
+                    self._recorded = _recorded(table, state, origin_table, record["_line"])
                 if self._recorded[key := _key(record)]:
                     self._recorded[key] -= 1
                     continue
@@ -76,20 +77,20 @@ class RejectedRows:
             yield record
 
 
-def _paths(receipt: InputState) -> list[str]:
+def _paths(state: InputState) -> list[str]:
     """What `_file` may say in this input's records."""
-    if receipt.file is None:
+    if state.file is None:
         return []
-    earlier = receipt.earlier.get("paths") or ([path_in(receipt.earlier_id)] if receipt.earlier_id else [])
-    return sorted(set(map(escaped, [*earlier, str(receipt.file.path.absolute())])))
+    earlier = state.earlier.get("paths") or ([path_in(state.earlier_id)] if state.earlier_id else [])
+    return sorted(set(map(escaped, [*earlier, str(state.file.path.absolute())])))
 
 
-def _recorded(table: Table, receipt: InputState, origin_table: str, first_line: int) -> Counter[bytes]:
+def _recorded(table: Table, state: InputState, origin_table: str, first_line: int) -> Counter[bytes]:
     """The rows that earlier loads of this input have set aside, from that line on."""
     file, line = pc.field("_file"), pc.field("_line")
     wanted = (pc.field("_origin_table") == origin_table) & (line >= first_line)
-    wanted &= file.isin(_paths(receipt)) if receipt.file else file.is_null()
-    with table.scan(columns=["_line", "_text"], filter=wanted & (line <= receipt.earlier["last"])) as batches:
+    wanted &= file.isin(_paths(state)) if state.file else file.is_null()
+    with table.scan(columns=["_line", "_text"], filter=wanted & (line <= state.earlier["last"])) as batches:
         return Counter(_key(record) for batch in batches for record in batch.to_pylist())
 
 

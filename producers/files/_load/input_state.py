@@ -1,7 +1,8 @@
 """What a table remembers of the inputs that it has taken.
 
-Invariant: a receipt is stored in the same snapshot as the rows that it counts, as a named producer's marker,
-and only if no other load has changed it since it was read. So no row is stored twice, whenever a load dies.
+Each input has a producer ID, whose marker counts its stored rows and identifies its file.
+Invariant: a marker is stored in the same commit as the rows that it counts, and only if no other load has changed
+it since it was read. So no row is stored twice, whenever a load dies.
 """
 
 import hashlib
@@ -16,12 +17,11 @@ import pyarrow as pa
 from producers.files._load.versions import FileVersion
 from producers.parsing.errors import Lines
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.core.metadata.state import ProducerState
-from queue_tables.maintenance.load_markers import ALL_PARTITIONS, last_place, listed_partitions
+from queue_tables.engine import ALL_PARTITIONS, ProducerState, last_place, listed_partitions
 
 Marker = Mapping[str, Any]
 
-_VERSION = 1
+MARKER_VERSION = 1
 _FORMER_FILES = 16
 _LISTED_PARTITIONS = 1000
 _NO_INODE = -1
@@ -31,14 +31,14 @@ _OF_THE_PATH = ("former", "inferred")
 
 @dataclass
 class InputState:
-    """How far a table has got with one input. Without an `id`, nothing is remembered.
+    """One input, and how far a table has got with it. Without an `id`, nothing is remembered.
 
     A row's place is its number among all the input's rows, good or bad, so that no flag moves it.
     """
 
     id: str | None
     file: FileVersion | None = None
-    mark: ProducerState | None = None  # as the table has it
+    stored: ProducerState | None = None  # what the table has under the ID
     earlier: Marker = field(default_factory=dict)  # the marker, if it is about this same input
     earlier_id: str | None = None  # under which that was found
     found: Marker = field(default_factory=dict)  # the same, even if all its rows have been removed
@@ -54,8 +54,12 @@ class InputState:
 
     @property
     def is_under_another_name(self) -> bool:
-        is_own = self.mark is not None and self.mark.marker is self.earlier
+        is_own = self.stored is not None and self.stored.marker is self.earlier
         return bool(self.earlier) and not is_own and not self.original
+
+    @property
+    def size_bytes(self) -> int:
+        return self.file.status["size"] if self.file else 0
 
     @property
     def rows_before(self) -> int:
@@ -68,7 +72,7 @@ class InputState:
         return bool(self.file and self.earlier and not self.was_removed and self.file.equals(self.earlier))
 
     def note_bad_row(self, place: int) -> bool:
-        """Ahead of the batch that lacks it. False if an earlier load went past it, and so has dealt with it."""
+        """Call it before `new_rows` gets the rest of the row's batch. False if an earlier load dealt with it."""
         self._bad_places.append(place)
         return bool(place > self.earlier.get("place", 0))
 
@@ -101,10 +105,11 @@ class InputState:
         if not is_found:
             raise self._not_the_same(f"it has only {good:,}")
 
-    def marker(self, replaced: Marker) -> dict[str, Any]:
-        """Never behind the earlier one. `replaced` is what the table has under this ID."""
+    def marker(self, stored: ProducerState | None) -> dict[str, Any]:
+        """The marker to store, which is never behind the earlier one. `stored` is what this ID has now."""
+        replaced = stored.marker if stored else {}
         earlier = {"is_copy": True} if self.original else _of_the_file(self.earlier)
-        marker = {"rows": 0, "last": None, **earlier, "version": _VERSION, **self.reached}
+        marker = {"rows": 0, "last": None, **earlier, "version": MARKER_VERSION, **self.reached}
         if self.was_removed:
             marker.pop("removed", None)
         if self.file is None:
@@ -130,7 +135,7 @@ class InputState:
             elif not (goes_on and file.starts_with(one)):  # it was truncated, so that content is a copy's
                 former.append({**_of_the_file(one), "inode": _NO_INODE})
         if self.copy and all(one["sha256"] != self.copy.sha256 for one in former):
-            no_rows = {"version": _VERSION, "rows": 0, "last": None, "is_copy": True}
+            no_rows = {"version": MARKER_VERSION, "rows": 0, "last": None, "is_copy": True}
             former.insert(0, {**no_rows, **self.copy.identity(), "inode": _NO_INODE})
         return former[:_FORMER_FILES]
 
@@ -171,14 +176,14 @@ def _of_the_file(marker: Marker) -> Marker:
     return {key: value for key, value in marker.items() if key not in _OF_THE_PATH}
 
 
-def checked_marker(name: str, mark: ProducerState) -> Marker:
-    if mark.owner or not isinstance(mark.marker, dict) or "version" not in mark.marker:
+def checked_marker(name: str, stored: ProducerState) -> Marker:
+    if stored.owner or not isinstance(stored.marker, dict) or "version" not in stored.marker:
         raise InvalidArgumentError(
             f"The producer ID {name!r} belongs to another kind of producer. Choose another."
         )
-    if mark.marker["version"] != _VERSION:
+    if stored.marker["version"] != MARKER_VERSION:
         raise UnsupportedFeatureError(f"A newer version of queue_tables loaded {name!r}. Upgrade this one.")
-    return mark.marker
+    return stored.marker
 
 
 def _digest(batch: pa.RecordBatch, row: int) -> str:

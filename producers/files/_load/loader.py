@@ -7,7 +7,6 @@ from typing import Any
 
 from producers._ingest.sources import Source, expand
 from producers._ingest.target import LoadTarget
-from producers.files._load.commit import Overwrite
 from producers.files._load.input_state import InputState
 from producers.files._load.marker_search import MarkerSearch
 from producers.files._load.run import Load, LoadResult
@@ -22,6 +21,7 @@ from queue_tables import (
     UnsupportedFeatureError,
 )
 from queue_tables.engine import (
+    Overwrite,
     check_flags,
     check_functions,
     check_required_functions,
@@ -34,7 +34,7 @@ _FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError
 
 @dataclass(frozen=True)
 class FileLoader(LoadSettings):
-    """Stores CSV, TSV, JSON, JSON Lines and Parquet in the table called `table`. Its calls block."""
+    """A loader of CSV, TSV, JSON, JSON Lines and Parquet into the table called `table`. Its calls block."""
 
     def load(
         self,
@@ -66,8 +66,8 @@ class FileLoader(LoadSettings):
             raise InvalidArgumentError(
                 "--overwrite needs one commit, but --dead-letter makes one for each file. Leave one out."
             )
-        replacing = Overwrite(partition, force) if overwrite else None
-        return Load(self, again=again or overwrite, overwrite=replacing).run(found, producer_id)
+        replacing = Overwrite(partition, force=force) if overwrite else None
+        return Load(self, found, again=again or overwrite, overwrite=replacing).run(producer_id)
 
     def watch(
         self,
@@ -99,13 +99,13 @@ class FileLoader(LoadSettings):
                     path = watched.next_file()
                 if path is None:
                     return
-                if newest and not self._receipts().still_have(newest):
+                if newest and not self._markers().still_has(newest):
                     newest = None
                     watched.offer_all_again()
                     continue
                 try:
-                    load = Load(self, again=False, is_watching=True)
-                    result = load.run([path], None)
+                    load = Load(self, [path], is_watching=True)
+                    result = load.run()
                 except FencedError:  # another watcher was quicker, perhaps with an older version of the file
                     watched.offer_again(path)
                 except _FAULTS_OF_A_FILE as error:
@@ -113,13 +113,13 @@ class FileLoader(LoadSettings):
                         raise
                     on_error(error)
                 else:
-                    stored = [one for one in (newest, *load.receipts) if one and one.mark]
+                    states = [one for one in (newest, *load.states) if one and one.stored]
                     newest = max(
-                        stored, key=lambda one: one.mark.snapshot_id if one.mark else 0, default=None
+                        states, key=lambda one: one.stored.snapshot_id if one.stored else 0, default=None
                     )
                     if result.files:
                         yield result
 
-    def _receipts(self) -> MarkerSearch:
+    def _markers(self) -> MarkerSearch:
         target = LoadTarget(self.catalog, self.table, None)
         return MarkerSearch.read(target.table if target.exists else None)

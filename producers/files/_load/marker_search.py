@@ -1,8 +1,8 @@
-"""Find the receipt that says how much of an input a table has.
+"""Find the marker that says how much of an input a table has.
 
-Invariant: a receipt counts for a file only if the file starts with the receipt's very content, and is the same
+Invariant: a marker counts for a file only if the file starts with the marker's very content, and is the same
 file by its path or its inode, or a rotated copy by its name. A later log that starts alike does not take the
-receipt of one that lies rotated beside it.
+marker of one that lies rotated beside it.
 """
 
 import os
@@ -22,9 +22,7 @@ from producers.files._load.rotation import (
 )
 from producers.files._load.versions import FILE_PREFIX, FileVersion, path_in, text_in
 from queue_tables import Table
-from queue_tables.core.metadata.state import ProducerState
-from queue_tables.engine import cached_property, store_of
-from queue_tables.maintenance.load_markers import ALL_PARTITIONS
+from queue_tables.engine import ALL_PARTITIONS, Markers, ProducerState, cached_property, store_of
 
 
 class _Candidate(NamedTuple):
@@ -47,43 +45,43 @@ class _Name(NamedTuple):
 
 
 class MarkerSearch:
-    """Those among a table's producers."""
+    """A search among a table's markers for those of an input, under whatever name it had."""
 
-    def __init__(self, marks: Mapping[str, ProducerState]) -> None:
-        self._marks = marks
+    def __init__(self, stored: Mapping[str, ProducerState]) -> None:
+        self._stored = stored
         self.rotated_files = RotatedFiles()
 
     @classmethod
     def read(cls, table: Table | None) -> "MarkerSearch":
-        return cls({} if table is None else store_of(table).latest()[1].producers)
+        return cls({} if table is None else Markers.latest(store_of(table)))
 
     @property
     def inferred(self) -> frozenset[str]:
         """The columns whose types a file has chosen."""
         return frozenset(name for _, marker in self._of_files() for name in marker.get("inferred", ()))
 
-    def of(
+    def state_of(
         self, name: str | None, file: FileVersion | None, *, again: bool, restores: bool = True
     ) -> InputState:
         """`restores` says whether rows that were removed since they were stored are to be stored again."""
         if name is None:
             return InputState(None, file)
-        mark = self._marks.get(name)
-        own = None if mark is None else _Candidate(name, checked_marker(name, mark))
-        receipt = InputState(name, file, mark, is_again=again)
+        stored = self._stored.get(name)
+        own = None if stored is None else _Candidate(name, checked_marker(name, stored))
+        state = InputState(name, file, stored, is_again=again)
         if not again and (found := self._furthest(name, file, own) if file else own):
-            receipt.found = found.marker
-            receipt.was_removed = restores and "removed" in found.marker
+            state.found = found.marker
+            state.was_removed = restores and "removed" in found.marker
             if not (restores and is_all_removed(found.marker)):
-                receipt.earlier, receipt.earlier_id = found.marker, found.id
-        return receipt
+                state.earlier, state.earlier_id = found.marker, found.id
+        return state
 
-    def original_of(self, receipt: InputState, loaded_with: Collection[str]) -> Path | None:
+    def original_of(self, state: InputState, loaded_with: Collection[str]) -> Path | None:
         """The file beside this copy that holds all its rows, if those are stored or are about to be.
 
         `loaded_with` are the IDs of all the files of the load.
         """
-        if (copy := receipt.file) is None:
+        if (copy := state.file) is None:
             return None
         own = _name_in(copy.id)
         for name in [own.plain] * own.is_compressed + own.originals:
@@ -96,27 +94,27 @@ class MarkerSearch:
                 continue
             if original.id in loaded_with:
                 return beside
-            stored = self.of(original.id, original, again=receipt.is_again)
+            stored = self.state_of(original.id, original, again=state.is_again)
             if stored.earlier and not stored.was_removed and text_in(stored.earlier).size >= text.size:
                 return beside
         return None
 
-    def still_have(self, receipt: InputState) -> bool:
-        """Whether a stored receipt is as it was. A note of an overwrite does not count as a change."""
-        now, then = self._marks.get(receipt.id or ""), receipt.mark
+    def still_has(self, state: InputState) -> bool:
+        """Whether a stored marker is as it was. A note of an overwrite does not count as a change."""
+        now, then = self._stored.get(state.id or ""), state.stored
         return bool(now and then and (now.snapshot_id, now.rows) == (then.snapshot_id, then.rows))
 
-    def have_overtaken(self, receipt: InputState) -> bool:
+    def has_overtaken(self, state: InputState) -> bool:
         """Whether what the table has of that input has changed since, be it under another name."""
-        if receipt.id is None:
+        if state.id is None:
             return False
-        if self._marks.get(receipt.id) != receipt.mark:
+        if self._stored.get(state.id) != state.stored:
             return True
-        if receipt.file is None or receipt.is_again or receipt.original:
+        if state.file is None or state.is_again or state.original:
             return False
-        now = self.of(receipt.id, receipt.file, again=False).found
-        # A receipt of no rows, such as a bare header's, changes nothing.
-        return any(one.get("rows") for one in (now, receipt.found)) and _rank(now) != _rank(receipt.found)
+        now = self.state_of(state.id, state.file, again=False).found
+        # A marker of no rows, such as a bare header's, changes nothing.
+        return any(one.get("rows") for one in (now, state.found)) and _rank(now) != _rank(state.found)
 
     def _furthest(self, name: str, file: FileVersion, own: _Candidate | None) -> _Candidate | None:
         if own and "removed" not in own.marker and file.is_unchanged_since(own.marker):
@@ -125,7 +123,7 @@ class MarkerSearch:
         candidates = [own] if own else []
         for other in (*self._by_identity(file), *self._rotated_into(name, file)):
             if other.id.partition("#")[2] == origin_table:
-                checked_marker(other.id, self._marks[other.id])
+                checked_marker(other.id, self._stored[other.id])
                 candidates.append(other)
         file.hash_starts([one.marker for one in candidates])
         for one in sorted(candidates, key=lambda one: _rank(one.marker), reverse=True):
@@ -149,12 +147,12 @@ class MarkerSearch:
         return (one for one in self._by_inode.get(file.status["inode"], ()) if file.is_same_file(one.marker))
 
     def _rotated_into(self, own_id: str, file: FileVersion) -> Iterator[_Candidate]:
-        """The receipts of the files that rotation may have made this one from, or from this one."""
+        """The markers of the files that rotation may have made this one from, or from this one."""
         name = _name_in(own_id)
 
         def under(*key: object, must_have_left: bool = False) -> Iterator[_Candidate]:
             for other in self._by_name.get(key, ()):
-                for marker in files_in(self._marks[other].marker) if other != own_id else ():
+                for marker in files_in(self._stored[other].marker) if other != own_id else ():
                     yield _Candidate(other, marker, must_have_left)
 
         def older(candidates: Iterator[_Candidate]) -> Iterator[_Candidate]:
@@ -176,9 +174,9 @@ class MarkerSearch:
                 yield copy
 
     def _of_files(self) -> Iterator[tuple[str, Marker]]:
-        for name, mark in self._marks.items():
-            if name.startswith(FILE_PREFIX) and isinstance(mark.marker, dict):
-                yield name, mark.marker
+        for name, stored in self._stored.items():
+            if name.startswith(FILE_PREFIX) and isinstance(stored.marker, dict):
+                yield name, stored.marker
 
     @cached_property
     def _by_inode(self) -> dict[int, list[_Candidate]]:
@@ -190,15 +188,14 @@ class MarkerSearch:
 
     @cached_property
     def _by_name(self) -> dict[tuple[object, ...], list[str]]:
-        """The IDs of files' receipts, under each key by which `_rotated_into` looks for them."""
+        """The IDs of files' markers, under each key by which `_rotated_into` looks for them."""
         found: dict[tuple[object, ...], list[str]] = defaultdict(list)
         for id_, marker in self._of_files():
             name = _name_in(id_)
             found["path", name.folder, name.plain].append(id_)
             found["name", name.hive_folders, name.plain].append(id_)
-            found[
-                "status", name.hive_folders, name.plain, marker.get("size"), marker.get("modified_ns")
-            ].append(id_)
+            size, time = marker.get("size"), marker.get("modified_ns")
+            found["status", name.hive_folders, name.plain, size, time].append(id_)
             if not name.is_compressed and name.uncounted != name.plain:
                 found["counted", name.hive_folders, name.uncounted].append(id_)
             for original in name.originals:
@@ -206,9 +203,9 @@ class MarkerSearch:
         return found
 
 
-@lru_cache(2**14)  # every commit looks through all the receipts
-def _name_in(receipt_id: str) -> _Name:
-    folder, name = os.path.split(path_in(receipt_id))
+@lru_cache(2**14)  # every commit looks through all the markers
+def _name_in(producer_id: str) -> _Name:
+    folder, name = os.path.split(path_in(producer_id))
     hive_folders, plain = tuple(part for part in folder.split(os.sep) if "=" in part), uncompressed(name)
     return _Name(
         folder, hive_folders, plain, plain != name, without_last_stamp(plain), without_counter(plain)

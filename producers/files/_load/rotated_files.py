@@ -1,4 +1,4 @@
-"""The files that rotation has left beside a log. They tell what a receipt alone cannot."""
+"""The files that rotation has left beside a log. They tell what a marker alone cannot."""
 
 import bisect
 import itertools
@@ -32,7 +32,7 @@ def may_be_copy_of(copy: Marker, original: FileVersion) -> bool:
 
 
 class RotatedFiles:
-    """Lists each folder once. A file that vanishes or cannot be read counts as absent."""
+    """The rotated files beside logs. Each folder is listed once, and an unreadable file counts as absent."""
 
     def __init__(self) -> None:
         self._listings: dict[Path, list[str]] = {}

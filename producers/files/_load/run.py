@@ -16,7 +16,7 @@ from producers._ingest.dead_letters import existing_dead_letter_table
 from producers._ingest.sources import is_file
 from producers._ingest.target import LoadTarget
 from producers.files._infer.inference import Inference
-from producers.files._load.commit import LoadCommit, Overwrite, partitions_in
+from producers.files._load.commit import LoadCommit
 from producers.files._load.dead_letters import RejectedRows
 from producers.files._load.input_state import InputState
 from producers.files._load.marker_search import MarkerSearch
@@ -27,12 +27,16 @@ from producers.files._read.bad_rows import BadRow, BadRowFilter
 from producers.files._read.reader import InputReader, format_named_by
 from producers.files._read.records import Records, WantedColumns
 from producers.files._schemas import declarable
+from producers.parsing.errors import once_each
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
+from queue_tables.engine import Overwrite, maintenance_of
 
 _INFER_WITHIN_SECONDS = 2.0
 
 
 class LoadResult(NamedTuple):
+    """What a load has done."""
+
     table: Table
     rows: int
     bad_rows: int
@@ -45,75 +49,63 @@ class LoadResult(NamedTuple):
     """Those that the table had taken before."""
 
 
-class _Input(NamedTuple):
-    source: Path | BinaryIO
-    receipt: InputState
-
-    @property
-    def size_bytes(self) -> int:
-        return self.receipt.file.status["size"] if self.receipt.file else 0
-
-
-def _described(receipt: InputState) -> str | None:
+def _described(state: InputState) -> str | None:
     """What will be done with an input, unless it is simply new."""
-    if receipt.original:
+    if state.original:
         return (
-            f"is skipped, as it is a copy of {receipt.original}. To add its rows, load it alone with --again."
+            f"is skipped, as it is a copy of {state.original}. To add its rows, load it alone with --again."
         )
-    if receipt.is_complete:
-        other = (
-            f" as {path_in(receipt.earlier_id)}"
-            if receipt.earlier_id and receipt.earlier_id != receipt.id
-            else ""
-        )
+    if state.is_complete:
+        other = f" as {path_in(state.earlier_id or '')}" if state.earlier_id not in (None, state.id) else ""
         return f"is skipped, as it was loaded before{other}. To add its rows again, pass --again."
-    if receipt.was_removed:
+    if state.was_removed:
         return "has rows that an overwrite or a dropped partition has removed, which are stored again."
-    if receipt.rows_before:
-        return f"goes on after the {receipt.rows_before:,} row(s) stored before."
-    if receipt.mark and receipt.mark.rows and not receipt.earlier and not receipt.is_again:
+    if state.rows_before:
+        return f"goes on after the {state.rows_before:,} row(s) stored before."
+    if state.stored and state.stored.rows and not state.earlier and not state.is_again:
         return "has changed since it was loaded, so all its rows are added."
     return None
 
 
-def _set_aside(receipt: InputState, rejected: RejectedRows, place: int, row: BadRow) -> None:
-    if receipt.note_bad_row(place):
+def _set_aside(state: InputState, rejected: RejectedRows, place: int, row: BadRow) -> None:
+    if state.note_bad_row(place):
         rejected.add(row)
 
 
 class Load:
+    """One call of `FileLoader.load`, or one file of a watched folder. A source that is no file comes alone."""
+
     def __init__(
         self,
         settings: LoadSettings,
+        sources: list[Path | BinaryIO],
         *,
-        again: bool,
+        again: bool = False,
         is_watching: bool = False,
         overwrite: Overwrite | None = None,
     ) -> None:
-        self._overwrite = overwrite
-        self._settings, self._again, self._is_watching = settings, again, is_watching
+        self._settings, self._sources, self._overwrite = settings, sources, overwrite
+        self._again, self._is_watching = again, is_watching
         self._target = LoadTarget(settings.catalog, settings.table, settings.create)
-        self._rows = self._bad_rows = self._earlier_rows = 0
-        self._snapshot_id: int | None = None
-        self._open_commit: LoadCommit | None = None  # the commit under way
-        self._names_files = is_watching
-        self._notices: set[str] = set()
-        self._done_bytes = self._total_bytes = 0
+        self._notify = once_each(settings.on_notice)
+        self._names_files = is_watching or len(sources) > 1
+        self._rows = self._bad_rows = self._earlier_rows = self._done_bytes = self._total_bytes = 0
         self._passes = 1
+        self._snapshot_id: int | None = None
+        self._open_commit: LoadCommit | None = None
         self._inference: Inference | None = None
         self._guarded: frozenset[str] = frozenset()
-        self._sources: list[Path | BinaryIO] = []
-        self.receipts: list[InputState] = []
+        self.states: list[InputState] = []
 
-    def run(self, sources: list[Path | BinaryIO], producer_id: str | None) -> LoadResult:
+    def run(self, producer_id: str | None = None) -> LoadResult:
         try:
-            return self._run(sources, producer_id)
+            return self._run(producer_id)
         except BaseException as error:
             rows = self._rows and self._rows + self._earlier_rows
             stored = f"The input's first {rows:,} rows were" if rows else "Nothing was"
             stored = "The input's first row was" if rows == 1 else stored
             is_certain = isinstance(error, QueueTablesError) and not isinstance(error, CommitUnknownError)
-            if self._open_commit and self._open_commit.has_begun_commit and not is_certain:
+            if self._open_commit and self._open_commit.has_begun and not is_certain:
                 doubt = f"the commit of {self._open_commit.rows:,} more may have landed"
                 error.add_note(f"{stored} stored for certain; {doubt}.")
             else:
@@ -124,139 +116,136 @@ class Load:
                 error.add_note(f"{self._bad_rows:,} bad row(s) went to {self._settings.dead_letter}.")
             raise
 
-    def _run(self, sources: list[Path | BinaryIO], producer_id: str | None) -> LoadResult:
-        settings = self._settings
-        self._sources = sources
-        self._names_files |= len(sources) > 1
+    def _run(self, producer_id: str | None) -> LoadResult:
+        settings, target = self._settings, self._target
         if settings.dead_letter is not None:
             existing_dead_letter_table(settings.catalog, settings.dead_letter)
-        if not self._target.exists and settings.schema is not None:
-            self._target.ensure_columns(settings.schema)
+        if not target.exists and settings.schema is not None:
+            target.ensure_columns(settings.schema)
         with settings.interruptible():
-            parts = self._plan(sources, producer_id)
-        self.receipts = [part.receipt for part in parts]
-        self._earlier_rows = sum(part.receipt.rows_before for part in parts[:1] if not part.receipt.file)
-        skipped = [part for part in parts if part.receipt.is_complete]
-        if renamed := [part.receipt for part in skipped if part.receipt.is_under_another_name]:
-            LoadCommit(self._target.table).store((), renamed)
-        if parts := [part for part in parts if not part.receipt.is_complete]:
-            self._store(parts)
-        if copies := [part.receipt for part in skipped if part.receipt.original]:
-            LoadCommit(self._target.table).store((), copies)  # only now that their originals are stored
-        paths = (
-            tuple(one.receipt.file.path for one in some if one.receipt.file) for some in (parts, skipped)
+            self.states = self._plan(producer_id)
+        self._earlier_rows = 0 if self.states[0].file else self.states[0].rows_before
+        skipped = [state for state in self.states if state.is_complete]
+        if renamed := [state for state in skipped if state.is_under_another_name]:
+            LoadCommit(target.table).store((), renamed)
+        if loaded := [state for state in self.states if not state.is_complete]:
+            self._store(loaded)
+        if copies := [state for state in skipped if state.original]:
+            LoadCommit(target.table).store((), copies)  # only now that their originals are stored
+        paths = (tuple(one.file.path for one in some if one.file) for some in (loaded, skipped))
+        return LoadResult(
+            target.table, self._rows, self._bad_rows, self._snapshot_id, target.is_created, *paths
         )
-        table, created = self._target.table, self._target.is_created
-        return LoadResult(table, self._rows, self._bad_rows, self._snapshot_id, created, *paths)
 
-    def _plan(self, sources: list[Path | BinaryIO], producer_id: str | None) -> list[_Input]:
-        receipts, parts = MarkerSearch.read(self._target.table if self._target.exists else None), []
-        self._guarded = receipts.inferred
-        for source in sources:
+    def _plan(self, producer_id: str | None) -> list[InputState]:
+        search, states = MarkerSearch.read(self._target.table if self._target.exists else None), []
+        self._guarded = search.inferred
+        for source in self._sources:
             file = FileVersion(source) if isinstance(source, Path) and is_file(source) else None
             if file and producer_id is not None:
                 raise InvalidArgumentError("A file is known by its path, so leave out --producer-id.")
             # A watcher that restarts must not undo an overwrite, or bring a dropped partition back.
             name, restores = file.id if file else producer_id, not self._is_watching
-            parts.append(_Input(source, receipts.of(name, file, again=self._again, restores=restores)))
-        ids = {part.receipt.id for part in parts if part.receipt.id}
-        for source, receipt in parts:
-            if not receipt.is_complete:
-                receipt.original = receipts.original_of(receipt, ids)
-            if receipt.file and not receipt.is_complete:
-                receipt.copy = receipts.rotated_files.latest_copy_of(receipt.file)
-            if (plan := _described(receipt)) and not (self._is_watching and receipt.is_complete):
-                self._notify(f"{source if receipt.file else 'The input'} {plan}")
-        refuse_half_written_lines(one.file for _, one in parts if one.file and not one.is_complete)
-        return parts
+            states.append(search.state_of(name, file, again=self._again, restores=restores))
+        ids = {state.id for state in states if state.id}
+        for state in states:
+            if not state.is_complete:
+                state.original = search.original_of(state, ids)
+            if state.file and not state.is_complete:
+                state.copy = search.rotated_files.latest_copy_of(state.file)
+            if (plan := _described(state)) and not (self._is_watching and state.is_complete):
+                self._notify(f"{state.file.path if state.file else 'The input'} {plan}")
+        refuse_half_written_lines(one.file for one in states if one.file and not one.is_complete)
+        return states
 
-    def _store(self, parts: list[_Input]) -> None:
+    def _store(self, states: list[InputState]) -> None:
         schema, settings = self._target.schema, self._settings
-        self._total_bytes = sum(part.size_bytes for part in parts)
-        if file := parts[0].receipt.file:
+        self._total_bytes = sum(state.size_bytes for state in states)
+        if file := states[0].file:
             file.start_hashing()
         inference = self._inference = Inference(schema) if schema is None or settings.add_columns else None
         wanted = WantedColumns(schema, inference, may_grow=settings.add_columns and not self._overwrite)
-        if inference and parts[0].receipt.file and (schema is not None or len(parts) > 1):
-            wanted = self._survey(parts, inference)
+        if inference and states[0].file and (schema is not None or len(states) > 1):
+            wanted = self._survey(states, inference)
         wanted = wanted._replace(guarded=self._guarded)
-        if len(parts) == 1 or settings.dead_letter is not None:
-            for part in parts:
-                self._store_alone(part, wanted)
+        if len(states) == 1 or settings.dead_letter is not None:
+            for state in states:
+                self._store_alone(state, wanted)
             return
         commit = LoadCommit(self._target.table)
-        pieces = (piece for part in parts for piece in self._pieces(part, wanted, commit))
-        self._commit(commit, pieces, parts)
+        checked = (rows for state in states for rows in self._rows_of(state, wanted, commit))
+        self._commit(commit, checked, states)
 
-    def _survey(self, parts: list[_Input], inference: Inference) -> WantedColumns:
+    def _survey(self, states: list[InputState], inference: Inference) -> WantedColumns:
         """Settle the columns for all the files, and give them to the table."""
         self._passes, before = 2, self._target.schema
-        for part in parts:
+        for state in states:
             row_filter = None if self._settings.dead_letter is None else BadRowFilter(lambda *_: None)
-            with self._input(part, row_filter) as reader, self._settings.interruptible():
+            with self._reader(state, row_filter) as reader, self._settings.interruptible():
                 reader.survey(before, inference)
         wanted = WantedColumns(inference.settle(self._notify), styles=inference, guarded=self._guarded)
         if before is not None and wanted.schema != before and self._settings.dead_letter is None:
             self._passes = 3
-            for part in parts:  # a bad row must not leave new columns behind
-                with self._input(part) as reader, self._settings.interruptible():
+            for state in states:  # a bad row must not leave new columns behind
+                with self._reader(state) as reader, self._settings.interruptible():
                     for _ in reader.open(wanted):
                         pass
         self._ensure_columns(wanted.schema)
         return wanted
 
-    def _pieces(self, part: _Input, wanted: WantedColumns, commit: LoadCommit) -> Iterator[pa.Table]:
-        with self._input(part) as reader:
+    def _rows_of(self, state: InputState, wanted: WantedColumns, commit: LoadCommit) -> Iterator[pa.Table]:
+        with self._reader(state) as reader:
             records = self._open(reader, wanted)
-            yield from self._checked(commit, part, records.schema, self._batches(part, records))
+            yield from self._checked(commit, state, records.schema, self._batches(state, records))
 
-    def _store_alone(self, part: _Input, wanted: WantedColumns) -> None:
+    def _store_alone(self, state: InputState, wanted: WantedColumns) -> None:
         settings = self._settings
         with ExitStack() as stack:
             rejected, row_filter = None, None
             if settings.dead_letter is not None:
                 rejected = RejectedRows(
-                    settings.catalog, settings.dead_letter, part.receipt, stack, again=self._again
+                    settings.catalog, settings.dead_letter, state, stack, again=self._again
                 )
-                row_filter = BadRowFilter(partial(_set_aside, part.receipt, rejected), self._check)
-            records = self._open(stack.enter_context(self._input(part, row_filter)), wanted)
+                row_filter = BadRowFilter(partial(_set_aside, state, rejected), self._check)
+            records = self._open(stack.enter_context(self._reader(state, row_filter)), wanted)
             self._check(pa.Table.from_batches([], records.schema))
 
-            def then_bad_rows(pieces: Iterator[pa.Table]) -> Iterator[pa.Table]:
-                yield from pieces
+            def then_bad_rows(checked: Iterator[pa.Table]) -> Iterator[pa.Table]:
+                yield from checked
                 self._bad_rows += rejected.store(self._target.table.name) if rejected else 0
 
-            batches = self._batches(part, records)
+            batches = self._batches(state, records)
             live = ((batch.schema, [batch]) for batch in batches)
             for schema, some in (
                 live if records.is_live and not self._overwrite else [(records.schema, batches)]
             ):
                 self._ensure_columns(schema)
                 commit = LoadCommit(self._target.table)
-                self._commit(commit, then_bad_rows(self._checked(commit, part, schema, some)), [part])
+                self._commit(commit, then_bad_rows(self._checked(commit, state, schema, some)), [state])
 
     def _open(self, reader: InputReader, wanted: WantedColumns) -> Records:
         with self._settings.interruptible():
             return reader.open(wanted, _INFER_WITHIN_SECONDS)
 
-    def _batches(self, part: _Input, records: Records) -> Iterator[pa.RecordBatch]:
-        batches = part.receipt.new_rows(records, lambda batch: partitions_in(self._target.table, batch))
+    def _batches(self, state: InputState, records: Records) -> Iterator[pa.RecordBatch]:
+        batches = state.new_rows(
+            records, lambda batch: LoadCommit(self._target.table).partition_of_each(batch)
+        )
         while True:
             with self._settings.interruptible():
                 batch = next(batches, None)
             if batch is None:
                 break
             yield batch
-        if part.receipt.file:
-            part.receipt.file.check_unchanged()
+        if state.file:
+            state.file.check_unchanged()
 
     def _checked(
-        self, commit: LoadCommit, part: _Input, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+        self, commit: LoadCommit, state: InputState, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
     ) -> Iterator[pa.Table]:
-        rows_before = part.receipt.rows_before + (0 if part.receipt.file else self._rows)
+        rows_before = state.rows_before + (0 if state.file else self._rows)
         try:
-            pieces = commit.checked(pa.RecordBatchReader.from_batches(schema, batches))
-            yield from commit.noting_partitions(pieces, part.receipt)
+            yield from commit.checked(pa.RecordBatchReader.from_batches(schema, batches), state)
         except InvalidRecordError as error:
             if error.row is None:
                 raise
@@ -289,48 +278,41 @@ class Load:
                 f"{self._sources[0]} is one column of text, and may be a note. If it is data, pass --format csv."
             )
 
-    def _commit(self, commit: LoadCommit, pieces: Iterator[pa.Table], parts: list[_Input]) -> None:
+    def _commit(self, commit: LoadCommit, checked: Iterator[pa.Table], states: list[InputState]) -> None:
         self._open_commit = commit
         if self._inference and not self._snapshot_id:
-            parts[0].receipt.inferred = self._inference.inferred
-        snapshot_id = commit.store(pieces, [part.receipt for part in parts], self._overwrite)
-        self._open_commit, self._rows, self._snapshot_id = (
-            None,
-            self._rows + commit.rows,
-            snapshot_id or self._snapshot_id,
-        )
+            states[0].inferred = self._inference.inferred
+        snapshot_id = commit.store(checked, states, self._overwrite)
+        self._open_commit, self._rows = None, self._rows + commit.rows
         if snapshot_id:
-            commit.maintain()
+            self._snapshot_id = snapshot_id
+            maintenance_of(self._target.table).after_write()
 
     @contextmanager
-    def _input(self, part: _Input, row_filter: BadRowFilter | None = None) -> Iterator[InputReader]:
-        prefix = f"{part.source}: " if self._names_files else ""
+    def _reader(self, state: InputState, row_filter: BadRowFilter | None = None) -> Iterator[InputReader]:
+        source = state.file.path if state.file else self._sources[0]
+        prefix = f"{source}: " if self._names_files else ""
         try:
             with ExitStack() as cleanup:
                 yield InputReader(
-                    part.source,
+                    source,
                     self._settings.read_options,
                     cleanup,
-                    self._settings.on_progress and self._progress_in(part),
+                    self._settings.on_progress and self._progress_in(state),
                     lambda notice: self._notify(prefix + notice),
                     row_filter,
                 )
         except (InvalidRecordError, InvalidArgumentError) as error:
             if self._names_files:
-                error.add_note(f"The file is {part.source}.")
+                error.add_note(f"The file is {source}.")
             raise
-        self._done_bytes += part.size_bytes
+        self._done_bytes += state.size_bytes
 
-    def _progress_in(self, part: _Input) -> Callable[[int, int | None], None]:
+    def _progress_in(self, state: InputState) -> Callable[[int, int | None], None]:
         def report(done: int, total: int | None) -> None:
-            if part.receipt.file:
+            if state.file:
                 done, total = (self._done_bytes + done) // self._passes, self._total_bytes
             if self._settings.on_progress:
                 self._settings.on_progress(done, total)
 
         return report
-
-    def _notify(self, notice: str) -> None:
-        if self._settings.on_notice and notice not in self._notices:
-            self._notices.add(notice)
-            self._settings.on_notice(notice)

@@ -26,8 +26,8 @@ _AT_EMPTY_PATH, _STATX_BTIME, _STATX_BYTES = 0x1000, 0x800, 256
 _MASK_AND_BIRTH = struct.Struct("=I76xqI")
 
 
-def path_in(receipt_id: str) -> str:
-    return unquote(receipt_id.removeprefix(FILE_PREFIX).partition("#")[0], errors="surrogateescape")
+def path_in(producer_id: str) -> str:
+    return unquote(producer_id.removeprefix(FILE_PREFIX).partition("#")[0], errors="surrogateescape")
 
 
 class Content(NamedTuple):
@@ -45,13 +45,13 @@ def text_in(marker: Mapping[str, Any]) -> Content:
 
 
 class FileVersion:
-    """A file as it was when this was made."""
+    """A file as it was when this was made: its status, and hashes of its content on demand."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = FILE_PREFIX + quote(os.fsencode(os.path.realpath(path)))
         with open_path(path) as file:
-            self.status, self.born_ns = _status(file.fileno()), _born_ns(file.fileno())
+            self.status, self.born_ns = _status(file.fileno()), birth_time_ns(file.fileno())
             self.head = peek(read_chunks(file, max_bytes=_HEAD_BYTES))[0]
         self._codec = codec_of(self.head)
         # The hashes of its first bytes, by their number. None past the end.
@@ -188,7 +188,7 @@ def _status(descriptor: int) -> dict[str, int]:
     }
 
 
-def _born_ns(descriptor: int) -> int | None:
+def birth_time_ns(descriptor: int) -> int | None:
     """When the file was created, if its file system says."""
     if _STATX is None:
         return int(getattr(os.fstat(descriptor), "st_birthtime", 0) * 10**9) or None

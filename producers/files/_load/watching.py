@@ -1,7 +1,7 @@
 """The finished files of a folder.
 
 Invariant: only a listing decides; file events just end the wait early. So a lost event delays a file, and
-never loses it. Which files a table has taken is not kept here, but in its receipts.
+never loses it. Which files a table has taken is not kept here, but in its markers.
 """
 
 import os
@@ -17,31 +17,24 @@ from typing import NamedTuple, Self
 from producers._ingest.sources import name_order
 from producers.files._load.writers import open_for_writing
 from queue_tables import InvalidArgumentError, StorageError
-from queue_tables.storage.watching import watch
+from queue_tables.engine import watch
 
 _POLL_SECONDS = 1.0
-_UNFINISHED_STARTS = (".", "_", "~")
-_UNFINISHED_ENDS = (
-    ".tmp",
-    ".temp",
-    ".part",
-    ".partial",
-    ".filepart",
-    ".crdownload",
-    ".download",
-    ".swp",
-    "~",
-)
+_UNFINISHED = re.compile(r"(?is)[._~].*|.*(\.(te?mp|part(ial)?|filepart|(cr)?download|swp)|~)")
 _NOT_DATA = re.compile(r"(?i)readme(\.txt|\.rst)?|thumbs\.db|desktop\.ini|.*\.(md|md5|sha\d+|crc)")
 
 
 class _FileStatus(NamedTuple):
+    """What changes when a file is written to."""
+
     modified_ns: int
     changed_ns: int
     size_bytes: int
 
 
 class WatchedFolder:
+    """A folder whose files are offered one by one, once each version of them is finished."""
+
     def __init__(
         self, folder: str | os.PathLike[str], settle_seconds: float, should_stop: Callable[[], bool]
     ) -> None:
@@ -75,7 +68,7 @@ class WatchedFolder:
                 wait_seconds = self._look()
                 if not self._ready:
                     self._changed.wait(wait_seconds)
-            elif _state_of(self._folder / (name := self._ready.popleft())) == self._seen[name][0]:
+            elif _status_of(self._folder / (name := self._ready.popleft())) == self._seen[name][0]:
                 self._offered[name] = self._seen[name][0]
                 return self._folder / name
         return None
@@ -95,20 +88,17 @@ class WatchedFolder:
             raise StorageError(f"Cannot list {self._folder}: {error.strerror}. Restore it.") from error
         now, before, self._seen = time.monotonic(), self._seen, {}
         for name in names:
-            is_temporary = name.startswith(_UNFINISHED_STARTS) or name.lower().endswith(_UNFINISHED_ENDS)
-            if (
-                not is_temporary
-                and not _NOT_DATA.fullmatch(name)
-                and (state := _state_of(self._folder / name))
-            ):
+            if _UNFINISHED.fullmatch(name) or _NOT_DATA.fullmatch(name):
+                continue
+            if status := _status_of(self._folder / name):
                 self._seen[name] = (
-                    before[name] if name in before and before[name][0] == state else (state, now)
+                    before[name] if name in before and before[name][0] == status else (status, now)
                 )
-        self._offered = {name: state for name, state in self._offered.items() if name in self._seen}
+        self._offered = {name: status for name, status in self._offered.items() if name in self._seen}
         waits = {
             name: since + self._settle_seconds - now
-            for name, (state, since) in self._seen.items()
-            if self._offered.get(name) != state
+            for name, (status, since) in self._seen.items()
+            if self._offered.get(name) != status
         }
         quiet = {os.path.realpath(self._folder / name): name for name, wait in waits.items() if wait <= 0}
         finished = [quiet[path] for path in quiet.keys() - open_for_writing(quiet)]
@@ -118,7 +108,7 @@ class WatchedFolder:
         return min([_POLL_SECONDS, *(wait for wait in waits.values() if wait > 0)])
 
 
-def _state_of(path: Path) -> _FileStatus | None:
+def _status_of(path: Path) -> _FileStatus | None:
     """None unless it is a file with something in it."""
     try:
         status = path.stat()

@@ -50,7 +50,10 @@ _FIRST_SURE_DATE, _FIRST_SURE_TIME = date(1582, 10, 15), date(1900, 1, 1)
 
 
 class ParquetColumns:
-    """`known` is the table's schema, if there is one. `timezone` is for times that have no zone."""
+    """A converter from the columns that pyarrow reads to those that the file means.
+
+    `known` is the table's schema, if there is one. `timezone` is for times that have no zone.
+    """
 
     def __init__(
         self, file: pq.ParquetFile, known: pa.Schema | None, timezone: str | None, notify: Notify

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_tables import InvalidRecordError
-from queue_tables.engine import is_any_list, items_of, numbers_of, unsupported_type
-from queue_tables.format import thrift
+from queue_tables.engine import is_any_list, items_of, numbers_of, thrift, unsupported_type
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_VERSION = b"org.apache.spark.version"

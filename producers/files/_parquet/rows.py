@@ -40,12 +40,7 @@ class ParquetRows(NamedTuple):
     def text_of(self, row: int) -> str:
         try:
             return to_json(plain_rows(self.batch.slice(row, 1))[0])
-        except (
-            ValueError,
-            TypeError,
-            OverflowError,
-            UnsupportedFeatureError,
-        ):  # Python cannot hold the value
+        except (ValueError, TypeError, OverflowError, UnsupportedFeatureError):  # Python cannot hold it
             return str(self.batch.slice(row, 1))
 
 
@@ -53,7 +48,7 @@ class ParquetInput(NamedTuple):
     """An open file: its rows as pyarrow reads them, and the function that brings those to `schema`."""
 
     schema: pa.Schema
-    blocks: Iterator[ParquetRows]
+    batches: Iterator[ParquetRows]
     convert: Callable[[ParquetRows], pa.RecordBatch]
     has_only_nulls: Callable[[str], bool]
     """Such a column's type says little: pandas writes it as floats, whatever it is meant for."""

@@ -16,6 +16,8 @@ from queue_tables import InvalidRecordError
 
 
 class BadRow(NamedTuple):
+    """A row that was rejected, and why."""
+
     line: int
     """Where the row starts. In Parquet, the row's number from 1."""
     column: str | None
@@ -24,6 +26,8 @@ class BadRow(NamedTuple):
 
 
 class RawBatch(Protocol):
+    """Rows of any format as they were read, before they are converted."""
+
     @property
     def lines(self) -> Lines: ...
     def take(self, rows: Lines) -> Self: ...
@@ -34,9 +38,10 @@ B = TypeVar("B", bound=RawBatch)
 
 
 class BadRowFilter:
-    """`on_bad_row` is told a row's number among all the rows, from 1, and the row.
+    """A filter that takes the bad rows out of an input's batches.
 
-    `check` may refuse a batch for reasons that only the table knows.
+    `on_bad_row` is told a row's number among all the rows, from 1, and the row. `check` may refuse a batch for
+    reasons that only the table knows.
     """
 
     def __init__(
@@ -51,35 +56,35 @@ class BadRowFilter:
         self._held.append(_bad_row(line, error, text))
 
     def batches(
-        self, blocks: Iterator[B], convert: Callable[[B], pa.RecordBatch]
+        self, batches: Iterator[B], convert: Callable[[B], pa.RecordBatch]
     ) -> Iterator[pa.RecordBatch]:
-        """A batch for each block, perhaps empty, once the block's bad rows have been reported."""
+        """A converted batch for each raw one, perhaps empty, once its bad rows have been reported."""
         passed = 0
-        for block in blocks:
-            good, bad = self._separate(block, convert)
+        for raw in batches:
+            good, bad = self._separate(raw, convert)
             held, self._held = self._held, []
-            # Each bad row, with the number of the block's rows above it. Those that were held are in no block.
-            found = [(int(np.searchsorted(block.lines, one.line, "right")), False, one) for one in held]
-            found += [(row, True, _bad_row(block.lines[row], bad[row], block.text_of(row))) for row in bad]
-            for rows_above, is_in_block, bad_row in sorted(found, key=lambda one: (*one[:2], one[2].line)):
+            # Each bad row, with the number of the batch's rows above it. Those that were held are in no batch.
+            found = [(int(np.searchsorted(raw.lines, one.line, "right")), False, one) for one in held]
+            found += [(row, True, _bad_row(raw.lines[row], bad[row], raw.text_of(row))) for row in bad]
+            for rows_above, is_in_batch, bad_row in sorted(found, key=lambda one: (*one[:2], one[2].line)):
                 self._on_bad_row(passed + int(rows_above) + 1, bad_row)
-                passed += not is_in_block
-            passed += len(block.lines)
+                passed += not is_in_batch
+            passed += len(raw.lines)
             if len(good) > 1:
                 yield pa.concat_batches(good)
             else:
-                yield good[0] if good else convert(block.take(np.arange(0)))
+                yield good[0] if good else convert(raw.take(np.arange(0)))
 
     def _separate(
-        self, block: B, convert: Callable[[B], pa.RecordBatch]
+        self, raw: B, convert: Callable[[B], pa.RecordBatch]
     ) -> tuple[list[pa.RecordBatch], dict[int, InvalidRecordError]]:
         good: dict[int, pa.RecordBatch] = {}
         bad: dict[int, InvalidRecordError] = {}
-        parts, ambiguous_in_a_row = deque([np.arange(len(block.lines))]), 0
+        parts, ambiguous_in_a_row = deque([np.arange(len(raw.lines))]), 0
         while parts:
             if not len(rows := parts.popleft()):
                 continue
-            part = block if len(rows) == len(block.lines) else block.take(rows)
+            part = raw if len(rows) == len(raw.lines) else raw.take(rows)
             try:
                 self._check(batch := convert(part))
                 good[rows[0]] = batch
@@ -98,7 +103,7 @@ class BadRowFilter:
 
 
 def _bad_row(line: int, error: InvalidRecordError, text: str) -> BadRow:
-    message = str(InvalidRecordError(error.field, error.problem))  # its row counts within a block
+    message = str(InvalidRecordError(error.field, error.problem))  # its row counts within a batch
     return BadRow(int(line), error.field, message, text)
 
 

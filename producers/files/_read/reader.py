@@ -37,7 +37,7 @@ from producers.files._read.ahead import read_ahead
 from producers.files._read.bad_rows import B, BadRowFilter
 from producers.files._read.records import Records, WantedColumns
 from producers.files._read.replay import Replay
-from producers.parsing.errors import Notify, Reject
+from producers.parsing.errors import Notify, Reject, once_each
 from producers.parsing.json_columns import JsonColumns, announcing
 from producers.parsing.json_rows import Values, read_objects
 from producers.parsing.names import Names
@@ -50,7 +50,7 @@ from queue_tables.engine import check_functions, checked_seconds
 T = TypeVar("T")
 Progress = Callable[[int, int | None], None]
 
-_READ_AHEAD_ABOVE_BYTES = 16 * 2**20
+READ_AHEAD_ABOVE_BYTES = 16 * 2**20
 _READ_AHEAD_BATCHES = 16
 _DEFAULTS = ReadOptions()
 _EXTENSION = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)(?:\.(?:gz|gzip|zst|zstd|bz2))?$")
@@ -83,7 +83,7 @@ def open_records(
     if infer_within is not None:
         infer_within = checked_seconds("infer_within", infer_within, allow_zero=True)
     with ExitStack() as cleanup:
-        reader = InputReader(checked_source(source), read_options, cleanup, on_progress, on_notice)
+        reader = InputReader(checked_source(source), read_options, cleanup, on_progress, once_each(on_notice))
         yield reader.open(WantedColumns(schema, Inference(None) if schema is None else None), infer_within)
 
 
@@ -92,8 +92,12 @@ def format_named_by(source: Path | BinaryIO) -> str | None:
     return extension[1] if extension else None
 
 
+def _pass_over(*_: object) -> None:
+    """The first of two passes leaves bad rows for the second to report."""
+
+
 class InputReader:
-    """One reading of a source: `open` or `survey`. With a `sieve`, bad rows go there instead of stopping it."""
+    """One reading of a source: `open` or `survey`. Bad rows stop it, unless a `row_filter` takes them."""
 
     def __init__(
         self,
@@ -101,26 +105,23 @@ class InputReader:
         options: ReadOptions,
         cleanup: ExitStack,
         on_progress: Progress | None,
-        on_notice: Notify | None,
+        notify: Notify,
         row_filter: BadRowFilter | None = None,
     ) -> None:
         self._path = source if isinstance(source, os.PathLike) else None
         self._stream = cleanup.enter_context(open_path(source)) if isinstance(source, os.PathLike) else source
         self._options, self._cleanup, self._row_filter = options, cleanup, row_filter
-        self._on_progress, self._on_notice = on_progress, on_notice
+        self._on_progress, self._notify = on_progress, notify
         self._reject = row_filter.reject if row_filter else None
-        self._pass_over: Reject | None = (
-            (lambda *_: None) if row_filter else None
-        )  # for the first of two passes
+        self._pass_over = _pass_over if row_filter else None
         self._extension = format_named_by(source)
         self._folders = hive_folders(self._path, options) if self._path and is_file(self._path) else []
         self._size = size_of(self._stream)
         self._position, self._passes, self._passes_done = 0, 1, 0
-        self._notices: set[str] = set()
         self._replay: Replay | None = None
 
     def survey(self, schema: pa.Schema | None, inference: Inference) -> None:
-        """Only add to a sketch that several files share."""
+        """Only add to an inference that several files share."""
         inference.observe_folders(self._folders, self._options)
         if (chunks := self._text_chunks()[0]) is None:
             inference.observe_parquet(self._read_parquet(schema))
@@ -171,7 +172,7 @@ class InputReader:
                 fields.append(known.field(name))
         schema = pa.schema(fields, file.schema.metadata)
         hive = self._hive_columns(schema, wanted)
-        return Records(schema, self._converted(file.blocks, lambda rows: hive.fill(file.convert(rows))))
+        return Records(schema, self._converted(file.batches, lambda rows: hive.fill(file.convert(rows))))
 
     def _read_parquet(self, known: pa.Schema | None) -> ParquetInput:
         """The file's own columns, with their names spelled as in `known`."""
@@ -203,7 +204,7 @@ class InputReader:
             schema, texts = inference.settle(self._notify), self._read_again()
         parser.guarded = self._guarded(wanted)
         hive = self._hive_columns(schema, wanted)
-        columns, blocks = JsonColumns(parser, announcing(self._notify)), self._objects(texts, self._reject)
+        columns, batches = JsonColumns(parser, announcing(self._notify)), self._objects(texts, self._reject)
 
         def grow(objects: Values) -> Values:
             nonlocal schema
@@ -217,8 +218,8 @@ class InputReader:
             own = hive.file_schema if self._folders else schema
             return hive.fill(pa.RecordBatch.from_arrays(columns.fields(objects, list(own or ())), schema=own))
 
-        blocks = map(grow, blocks) if wanted.may_grow and self._is_live else blocks
-        return Records(schema, self._converted(blocks, convert), self._is_live)
+        batches = map(grow, batches) if wanted.may_grow and self._is_live else batches
+        return Records(schema, self._converted(batches, convert), self._is_live)
 
     def _open_csv(self, texts: Iterator[str], wanted: WantedColumns) -> Records:
         schema, inference, styles = wanted.schema, wanted.inference, wanted.styles
@@ -241,17 +242,17 @@ class InputReader:
         parser.guarded = self._guarded(wanted)
         hive = self._hive_columns(schema, wanted)
         columns = CsvColumns(header, hive.file_schema, parser, self._notify, hive.names)
-        blocks = columns.noting_totals(self._cells(texts, line, header, self._reject))
-        blocks = checking_thousands(blocks, columns.fields, self._options)
+        batches = columns.noting_totals(self._cells(texts, line, header, self._reject))
+        batches = checking_thousands(batches, columns.fields, self._options)
         return Records(
-            schema, self._converted(blocks, lambda cells: hive.fill(columns.convert(cells))), self._is_live
+            schema, self._converted(batches, lambda cells: hive.fill(columns.convert(cells))), self._is_live
         )
 
     def _cells(
         self, texts: Iterator[str], line: int, header: CsvHeader, reject: Reject | None
     ) -> Iterator[Cells]:
-        blocks = read_cells(texts, line, header, self._notify, reject)
-        return without_repeated_headers(blocks, header, self._options, self._notify)
+        batches = read_cells(texts, line, header, self._notify, reject)
+        return without_repeated_headers(batches, header, self._options, self._notify)
 
     def _guarded(self, wanted: WantedColumns) -> frozenset[str]:
         """Inference has seen only the first rows of a live pipe."""
@@ -262,16 +263,16 @@ class InputReader:
         )
 
     def _converted(
-        self, blocks: Iterator[B], convert: Callable[[B], pa.RecordBatch]
+        self, batches: Iterator[B], convert: Callable[[B], pa.RecordBatch]
     ) -> Iterator[pa.RecordBatch]:
         return (
-            self._row_filter.batches(blocks, convert)
+            self._row_filter.batches(batches, convert)
             if self._row_filter
-            else self._ahead(map(convert, blocks))
+            else self._ahead(map(convert, batches))
         )
 
     def _ahead(self, items: Iterator[T]) -> Iterator[T]:
-        is_large_file = self._size is not None and self._size > _READ_AHEAD_ABOVE_BYTES
+        is_large_file = self._size is not None and self._size > READ_AHEAD_ABOVE_BYTES
         return read_ahead(items, _READ_AHEAD_BATCHES, self._cleanup) if is_large_file else items
 
     def _objects(self, texts: Iterator[str], reject: Reject | None) -> Iterator[Values]:
@@ -342,8 +343,3 @@ class InputReader:
     def _report(self, position: int) -> None:
         if self._on_progress:
             self._on_progress((self._passes_done * (self._size or 0) + position) // self._passes, self._size)
-
-    def _notify(self, notice: str) -> None:
-        if self._on_notice and notice not in self._notices:
-            self._notices.add(notice)
-            self._on_notice(notice)

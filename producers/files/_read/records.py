@@ -32,10 +32,10 @@ class WantedColumns(NamedTuple):
 
     schema: pa.Schema | None
     inference: Inference | None = None
-    """A new one, if a first pass is to make the schema or add to it."""
+    """Set if a first pass is to make the schema or add to it."""
     styles: Inference | None = None
-    """A settled one, which knows how the columns' dates and numbers are written."""
+    """An inference that has ended, and so knows how the columns' dates and numbers are written."""
     may_grow: bool = False
     """Each batch from a live pipe of JSON may add to the schema."""
     guarded: frozenset[str] = frozenset()
-    """Those whose types were inferred from other rows, and which refuse a value that they would change."""
+    """The columns whose types were inferred from other rows, and which refuse a value that they would change."""

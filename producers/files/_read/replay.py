@@ -17,11 +17,14 @@ T = TypeVar("T")
 
 
 class _TooSlowError(Exception):
-    """Unlike the end of the input, it does not make the parsers take half a record for a whole one."""
+    """The end of the wait for a pipe. Unlike the end of the input, it leaves half a record unparsed."""
 
 
 class Replay:
-    """`chunks` are what `stream` gives. `patience` is the seconds to wait in all, once there is a record."""
+    """A pipe that can be read twice, as the first pass is copied to a temporary file.
+
+    `chunks` are what `stream` gives. `patience` is the seconds to wait in all, once there is a record.
+    """
 
     def __init__(
         self, stream: BinaryIO, chunks: Iterator[bytes], patience: float | None, cleanup: ExitStack

@@ -92,13 +92,7 @@ class Router:
             buckets = np.zeros(rows.num_rows, np.int32)
         else:
             buckets = bucket_ids([rows.column(name) for name in self._definition.bucket_key], self._buckets)
-        groups = (
-            _group(self._partition_codes(rows, buckets)) if rows.num_rows > 1 else [np.zeros(1, np.int64)]
-        )
-        return rows, [
-            Share(BucketId(self._partition(rows, group[0]), int(buckets[group[0]])), group)
-            for group in groups
-        ]
+        return rows, shares_of(rows, buckets, self._definition)
 
     def _check_partition(self, name: str, value: str | None) -> None:
         _check_folder_name(name, value)
@@ -133,21 +127,24 @@ class Router:
         now = array_of(np.array([self._runtime.now_ms() * 1000]), field.type)[0]
         return rows.set_column(index, field, pc.coalesce(rows.column(index), now))
 
-    def _partition_codes(self, rows: pa.Table, buckets: Integers) -> Integers:
-        """A number that is equal for rows of the same partition and bucket."""
-        codes = buckets
-        for name in self._definition.schema.partition_keys:
-            encoded = pc.dictionary_encode(rows.column(name).combine_chunks(), null_encoding="encode")
-            codes = codes.astype(np.int64) * len(encoded.dictionary) + numbers_of(encoded.indices)
-            if codes.max() >= 2**31:
-                codes = np.unique(codes, return_inverse=True)[1]
-        return codes
 
-    def _partition(self, rows: pa.Table, row: int) -> bytes:
-        keys = self._definition.schema.partition_keys
-        if not keys:
-            return EMPTY_ROW
-        return encode_row([rows.column(name)[row].as_py() for name in keys], self._definition.partition_types)
+def shares_of(rows: pa.Table, buckets: Integers, definition: Definition) -> list[Share]:
+    """Group one or more rows by their partition and by the bucket that is given for each."""
+    keys, codes = definition.schema.partition_keys, buckets
+    for name in keys if rows.num_rows > 1 else ():  # the codes end up equal for the rows of one share
+        encoded = pc.dictionary_encode(rows.column(name).combine_chunks(), null_encoding="encode")
+        codes = codes.astype(np.int64) * len(encoded.dictionary) + numbers_of(encoded.indices)
+        if codes.max() >= 2**31:
+            codes = np.unique(codes, return_inverse=True)[1]
+
+    def bucket_id(row: int) -> BucketId:
+        values = [rows.column(name)[row].as_py() for name in keys]
+        return BucketId(
+            encode_row(values, definition.partition_types) if keys else EMPTY_ROW, int(buckets[row])
+        )
+
+    groups = _group(codes) if rows.num_rows > 1 else [np.zeros(1, np.int64)]
+    return [Share(bucket_id(group[0]), group) for group in groups]
 
 
 def _group(codes: Integers) -> list[Integers]:

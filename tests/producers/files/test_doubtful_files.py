@@ -6,7 +6,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers._ingest import chunks as _source
+from producers._ingest import chunks
 from producers.files import FileLoader, ReadOptions, open_records
 from queue_tables import InvalidArgumentError, InvalidRecordError, QueueTablesError
 from tests.producers.files.reading import read, read_column, stored
@@ -27,7 +27,7 @@ def test_thousands_beside_decimal_commas_are_never_read_as_fractions(mark, schem
 
 @pytest.mark.parametrize("rows", [("1.500\t2", "7\t2,5"), ("7\t2,5", "1.500\t2")])
 def test_the_decimal_comma_may_be_far_from_the_thousand(monkeypatch, rows):
-    monkeypatch.setattr(_source, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 64)
 
     with pytest.raises(InvalidRecordError, match=r"has '1\.500'"):
         read("\n".join(["count\tprice", rows[0], *["1\t1"] * 150, rows[1]]))

@@ -3,7 +3,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from producers._ingest import chunks as _source
+from producers._ingest import chunks
 from queue_tables.errors import InvalidArgumentError
 from tests.producers.files.reading import read, read_column
 
@@ -81,7 +81,7 @@ def test_an_unnamed_column_that_holds_values_is_given_a_name():
 
 
 def test_the_last_row_of_a_pipe_counts_as_much_as_the_first(monkeypatch):
-    monkeypatch.setattr(_source, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
     text = "code,amount,day\n" + "1,2,03/04/2025\n" * 300 + "x,2.5,03/25/2025\n"
 
     table = read(text, step=1000)
@@ -136,7 +136,7 @@ def test_an_empty_input_has_no_rows_and_no_schema_to_infer(text):
 )
 def test_an_odd_value_after_many_clean_ones_is_read_as_it_would_be_among_the_first(monkeypatch, usual, odd):
     expected = [read_column([usual, value, *[usual] * 20]) for value in odd]
-    monkeypatch.setattr(_source, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 64)
 
     found = [read_column([*[usual] * 21, value]) for value in odd]
 

@@ -5,7 +5,7 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers._ingest import chunks as _source
+from producers._ingest import chunks
 from producers.files import FileLoader, ReadOptions
 from producers.files._load.dead_letters import RejectedRows
 from queue_tables import InvalidArgumentError, InvalidRecordError
@@ -94,7 +94,7 @@ def test_inference_passes_over_broken_rows(catalog, save):
 
 
 def test_every_row_ends_up_in_one_table_and_in_order(catalog, monkeypatch):
-    monkeypatch.setattr(_source, "CHUNK_BYTES", 700)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 700)
     catalog.create_table("t", {"id": int, "day": date, "tags": list[int]})
     good, bad = "{},25/03/2025,[1]", ["{},never,[]", "{}x,04/03/2025,", "{},,[true]", "{},,,x"]
     shapes = random.Random(1).choices([good, *bad], [8, 1, 1, 1, 1], k=200)

@@ -6,11 +6,11 @@ from datetime import date
 import pyarrow as pa
 import pytest
 
-from producers._ingest import chunks as _source
+from producers._ingest import chunks
 from producers.cdc import ChangeWriter
 from producers.files import FileLoader
-from producers.files._load import commit as _entry
-from producers.files._read import reader as _reader
+from producers.files._load import commit
+from producers.files._read import reader
 from queue_tables import FencedError, InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
 from tests.producers.files.reading import Trickle, parquet_bytes, stored
 
@@ -157,8 +157,8 @@ def test_a_replayed_pipe_goes_on_where_it_stopped_and_another_is_refused(catalog
 
 
 def test_old_files_are_forgotten_only_once_they_are_gone(catalog, loader, save, monkeypatch):
-    monkeypatch.setattr(_entry, "_REMEMBERED_FILES", 1)
-    monkeypatch.setattr(_entry, "_COMMITS_BETWEEN_FORGETTING", 1)
+    monkeypatch.setattr(commit, "REMEMBERED_FILES", 1)
+    monkeypatch.setattr(commit, "COMMITS_BETWEEN_FORGETTING", 1)
     for name in ("gone", "still here", "newest"):
         path = save(name, f"id\n{name}\n")
         loader.load(path)
@@ -200,14 +200,14 @@ def test_a_bad_row_leaves_no_new_column_behind(catalog, save):
 
 
 def test_a_large_file_is_read_ahead_in_order_and_leaves_no_thread(catalog, loader, save, monkeypatch):
-    monkeypatch.setattr(_source, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(_reader, "_READ_AHEAD_ABOVE_BYTES", 0)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(reader, "READ_AHEAD_ABOVE_BYTES", 0)
     text = "id\n" + "".join(f"{number}\n" for number in range(2000))
     loader.load(save("a.csv", text))
 
     with pytest.raises(InvalidRecordError, match="line 2002"):
         loader.load(save("b.csv", text + "x\n"))
-    with _reader.open_records(save("c.csv", text), schema=None) as records:
+    with reader.open_records(save("c.csv", text), schema=None) as records:
         next(records)
 
     assert stored(catalog) == list(range(2000))
@@ -215,10 +215,10 @@ def test_a_large_file_is_read_ahead_in_order_and_leaves_no_thread(catalog, loade
 
 
 @pytest.mark.parametrize("name", ["a.csv", "renamed.csv"])
-def test_a_receipt_from_a_newer_version_is_refused(catalog, tmp_path, monkeypatch, name):
+def test_a_marker_from_a_newer_version_is_refused(catalog, tmp_path, monkeypatch, name):
     (file := tmp_path / "a.csv").write_text("id\n1\n")
     with monkeypatch.context() as newer:
-        newer.setattr("producers.files._load.input_state._VERSION", 2)
+        newer.setattr("producers.files._load.input_state.MARKER_VERSION", 2)
         FileLoader(catalog, "items").load(file)
 
     with pytest.raises(UnsupportedFeatureError, match="newer version"):
@@ -228,7 +228,7 @@ def test_a_receipt_from_a_newer_version_is_refused(catalog, tmp_path, monkeypatc
 def test_records_are_opened_by_a_path_in_text(tmp_path):
     (file := tmp_path / "a.csv").write_text("id\n1\n")
 
-    with _reader.open_records(str(file)) as records:
+    with reader.open_records(str(file)) as records:
         assert records.read_all().to_pylist() == [{"id": 1}]
 
 

@@ -23,7 +23,7 @@ def ids(catalog):
     return sorted(stored(catalog))
 
 
-def test_a_rollback_takes_the_receipts_back_with_the_rows(catalog, table, loader, inbox, save):
+def test_a_rollback_takes_the_markers_back_with_the_rows(catalog, table, loader, inbox, save):
     start = loader.load(save("a.csv", "id\n1\n")).snapshot
     save("a.csv", "id\n1\n2\n")
     save("b.csv", "id\n3\n")

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from producers.files import FileLoader
-from producers.files._load import input_state as _receipts
-from producers.files._load import versions as _versions
+from producers.files._load import input_state, versions
 from queue_tables import FencedError
 from tests.producers.files.reading import stored
 
@@ -15,7 +14,7 @@ from tests.producers.files.reading import stored
 @pytest.fixture(params=["with birth times", "without"])
 def file_system(request, monkeypatch):
     if request.param == "without":
-        monkeypatch.setattr(_versions, "_born_ns", lambda _: None)
+        monkeypatch.setattr(versions, "birth_time_ns", lambda _: None)
 
 
 @pytest.mark.usefixtures("file_system")
@@ -32,7 +31,7 @@ def test_a_rotated_file_is_stored_once_whichever_comes_first(catalog, loader, in
     assert sorted(stored(catalog)) == ([1, 2, 3] if has_grown else [1, 3])
 
 
-def test_a_file_that_gets_its_old_name_back_goes_on_from_its_furthest_receipt(catalog, loader, inbox, save):
+def test_a_file_that_gets_its_old_name_back_goes_on_from_its_furthest_marker(catalog, loader, inbox, save):
     loader.load(save("a.csv", "id\n1\n"))
     (inbox / "a.csv").rename(inbox / "b.csv")
     loader.load(save("b.csv", "id\n1\n2\n"))
@@ -45,10 +44,10 @@ def test_a_file_that_gets_its_old_name_back_goes_on_from_its_furthest_receipt(ca
 def test_a_new_file_that_is_given_a_deleted_ones_inode_is_stored_whole(
     catalog, loader, inbox, save, monkeypatch
 ):
-    monkeypatch.setattr(_versions, "_born_ns", lambda _: 1)
+    monkeypatch.setattr(versions, "birth_time_ns", lambda _: 1)
     loader.load(save("a.csv", "id\n1\n"))
     (inbox / "a.csv").rename(inbox / "b.csv")
-    monkeypatch.setattr(_versions, "_born_ns", lambda _: 2)
+    monkeypatch.setattr(versions, "birth_time_ns", lambda _: 2)
 
     loader.load(save("b.csv", "id\n1\n2\n"))
 
@@ -65,13 +64,13 @@ def test_of_two_loads_of_one_file_under_two_names_only_one_stores_it(catalog, lo
     assert stored(catalog) == [1]
 
 
-def test_receipts_that_count_only_good_rows_are_honoured(catalog, save, monkeypatch):
+def test_markers_that_count_only_good_rows_are_honoured(catalog, save, monkeypatch):
     catalog.create_table("t", {"id": int})
-    loader, marker = FileLoader(catalog, "t", dead_letter="bad"), _receipts.InputState.marker
+    loader, marker = FileLoader(catalog, "t", dead_letter="bad"), input_state.InputState.marker
     keys = "version", "rows", "last", "inode", "size", "modified_ns", "changed_ns", "sha256"
     with monkeypatch.context() as older:
         older.setattr(
-            _receipts.InputState, "marker", lambda *given: {key: marker(*given)[key] for key in keys}
+            input_state.InputState, "marker", lambda *given: {key: marker(*given)[key] for key in keys}
         )
         loader.load(save("a.csv", "id\nx\n5\n5\n"))
 
@@ -266,7 +265,7 @@ def test_a_new_log_that_starts_with_all_of_the_rotated_one_is_stored_whole(
     assert stored(catalog) == [0, *ids]
 
 
-def test_of_two_rotated_logs_that_start_alike_only_the_older_has_the_receipt(catalog, loader, inbox, save):
+def test_of_two_rotated_logs_that_start_alike_only_the_older_has_the_marker(catalog, loader, inbox, save):
     date_back(log := save("app.log", numbered(0)))
     loader.load(log)
     date_back(save("app.log.2", numbered(0)), save("app.log.1", numbered(0, 1)))
@@ -302,7 +301,7 @@ def test_a_file_that_is_replaced_by_a_longer_version_goes_on(catalog, loader, in
     assert stored(catalog) == [1, 2]
 
 
-def test_a_compressed_log_keeps_its_receipt_when_an_equal_one_takes_its_number(catalog, loader, inbox, save):
+def test_a_compressed_log_keeps_its_marker_when_an_equal_one_takes_its_number(catalog, loader, inbox, save):
     date_back(first := save("app.log.1", numbered(0)))
     loader.load(first)
     first.rename(inbox / ".first")  # which keeps its inode from being used again

@@ -5,10 +5,10 @@ import os
 import pyarrow as pa
 import pytest
 
-from producers._ingest import chunks as _source
+from producers._ingest import chunks
 from producers.files import ReadOptions, open_records
-from producers.parsing import text as _text
 from producers.parsing.options import MAX_COLUMNS, MAX_NESTING, MAX_RECORD_CHARS
+from producers.parsing.text import COUNTED_AT_ONCE_BYTES, count_lines
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError
 from tests.producers.files.reading import parquet_bytes, read
 
@@ -39,7 +39,7 @@ def test_each_line_of_a_pipe_comes_out_before_the_next_is_written(start, line):
 
 @pytest.mark.parametrize("schema", [None, SCHEMA])
 def test_a_file_comes_in_ordered_batches_while_progress_rises_to_its_size(tmp_path, monkeypatch, schema):
-    monkeypatch.setattr(_source, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
     path = tmp_path / "numbers.CSV"
     size = path.write_text("n\n" + "".join(f"{number}\n" for number in range(2000)))
     progress = []
@@ -148,6 +148,6 @@ def test_inference_stops_waiting_for_a_slow_pipe_and_keeps_the_half_record(first
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_line_ends_are_counted_once_wherever_a_long_text_is_cut(end):
-    for length in range(_text._PIECE_BYTES - 5, _text._PIECE_BYTES + 2):
-        assert _text.count_lines(f"é{'x' * length}{end}") == 1
-        assert _text.count_lines(f"{end}{'x' * length}{end}{end}x") == 3
+    for length in range(COUNTED_AT_ONCE_BYTES - 5, COUNTED_AT_ONCE_BYTES + 2):
+        assert count_lines(f"é{'x' * length}{end}") == 1
+        assert count_lines(f"{end}{'x' * length}{end}{end}x") == 3
