@@ -18,6 +18,11 @@ _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
 
 
 class Delivery:
+    """The event loop's side of a tail: it turns fetched rows into records and batches, and tracks which are done.
+
+    `async for` takes converted records straight from `records`, and `settle` tells the tail afterwards.
+    """
+
     def __init__(self, store: TableStore, columns: Iterable[str] | None, prefetch_bytes: int) -> None:
         self._definition = store.definition
         self.names = names = self._definition.select(columns)
@@ -166,6 +171,7 @@ class Delivery:
             self.on_new_epoch()
 
     def put_back(self) -> None:
+        """Drop the converted records that nobody has taken. Their rows stay in the tail."""
         self.settle()
         self.records = iter(())
         self._unsettled = self._left_when_noted = 0

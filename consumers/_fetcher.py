@@ -49,7 +49,7 @@ class Fetcher:
     def close(self) -> None:
         self._is_closed = True
         self._retried.set()
-        self.wake()
+        self._reader.interrupt()
 
     def _run(self) -> None:
         while not self._is_closed:

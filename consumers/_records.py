@@ -96,7 +96,3 @@ class Batch:
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
-
-
-def read_batches_of(batch: Batch) -> Sequence[ReadBatch]:
-    return batch._batches

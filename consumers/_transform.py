@@ -7,7 +7,7 @@ from typing import Any
 
 from consumers._failures import call_user
 from consumers._in_hand import acting_task
-from consumers._records import Batch, read_batches_of
+from consumers._records import Batch
 from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import FencedError, InvalidArgumentError, Table
@@ -20,6 +20,7 @@ from queue_tables.engine import (
     BucketId,
     check_flags,
     maintenance_of,
+    read_batches_of,
     store_of,
 )
 from queue_tables.schema.adapting import Adapter

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from consumers._dead_letters import DeadLetters
 from consumers._failures import call_user
 from consumers._in_hand import acting_task
-from consumers._records import Batch, Record, read_batches_of, records_of
+from consumers._records import Batch, Record, records_of
 from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import ReadBatch, ThreadStartError, checked_columns
+from queue_tables.engine import ReadBatch, ThreadStartError, checked_columns, read_batches_of
 
 Key = str | Iterable[str] | Callable[[Record], Hashable]
 

@@ -82,7 +82,7 @@ class Feed:
         self._heads, self._reads = SharedCalls[Head](), SharedCalls[CachedBatch]()
         self._cached: dict[BucketId, list[CachedBatch]] = {}  # in the order of their starts
         self._head: Head | None = None
-        self._waiters: set[asyncio.Future[None]] = set()
+        self.waiters: set[asyncio.Future[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._waited_at = 0.0
         self._merging = asyncio.Lock()
@@ -99,14 +99,14 @@ class Feed:
             return head
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
-        self._waiters.add(waiter)
+        self.waiters.add(waiter)
         self._watcher = self._watcher or asyncio.create_task(self._watch(head))
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout):
                     await waiter
         finally:
-            self._waiters.discard(waiter)
+            self.waiters.discard(waiter)
             self._waited_at = loop.time()
         return self._head or head
 
@@ -141,7 +141,7 @@ class Feed:
 
     async def check_anchor(self, anchor: Anchor, what: str, remedy: str) -> None:
         """Raise HistoryMismatchError unless the table's history has the anchor."""
-        if anchor.snapshot_id and anchor not in self._recent_anchors:
+        if anchor.is_set and anchor not in self._recent_anchors:
             await off_loop(self.reader.check_anchor, anchor, what, remedy)
 
     def wake(self) -> None:
@@ -149,7 +149,7 @@ class Feed:
         self.reader.wake()
 
     def release_waiters(self, error: Exception | None = None) -> None:
-        waiters, self._waiters = self._waiters, set()
+        waiters, self.waiters = self.waiters, set()
         for waiter in waiters:
             if waiter.done():
                 continue
@@ -162,7 +162,7 @@ class Feed:
         self.release_waiters()
         if watcher := self._watcher:
             watcher.cancel()
-            self.wake()
+            self.reader.interrupt()
             await asyncio.wait([watcher])
 
     def _publish(self, head: Head) -> Head:
@@ -178,7 +178,7 @@ class Feed:
         loop = asyncio.get_running_loop()
         try:
             self.reader.watch()
-            while self._waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
+            while self.waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
                 head = self._publish(await off_loop(self.reader.wait_for_head, head.commit_number))
         except Exception as error:  # noqa: BLE001 - handed to all who wait
             self.release_waiters(error)

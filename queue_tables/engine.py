@@ -47,7 +47,7 @@ from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_j
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.state import OffsetRange
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
-from queue_tables.core.read.batches import ReadBatch
+from queue_tables.core.read.batches import ReadBatch, read_batches_of
 from queue_tables.core.read.search import Offsets, Start, checked_start
 from queue_tables.core.read.tail import Tail
 from queue_tables.description import description

@@ -3,18 +3,14 @@
 from itertools import pairwise
 from typing import Any
 
-from queue_tables.core.groups.consumer_pins import read_consumer_pins
-from queue_tables.core.read.search import surviving_expiry
-from queue_tables.engine import Offsets, TableReader, TableStore, to_datetime
+from queue_tables.engine import ConsumerGroup, Offsets, TableReader, TableStore, to_datetime
 
 
 def history(store: TableStore, step_seconds: int, points: int) -> dict[str, Any]:
     step_ms = 1000 * step_seconds
     last_ms = (store.runtime.now_ms() // step_ms + 1) * step_ms  # aligned, so that a chart holds still
     times_ms = range(last_ms - points * step_ms, last_ms + 1, step_ms)
-    positions = surviving_expiry(
-        store, lambda: {one.consumer_id.name: one.offsets(store) for one in read_consumer_pins(store)}
-    )
+    positions = ConsumerGroup.offsets_by_name(store)
     ends = TableReader(store).ends_before(times_ms)
     return {
         "step": step_seconds,

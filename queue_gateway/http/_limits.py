@@ -19,3 +19,4 @@ class Limits:
     all_bodies_bytes: int = 256 * 2**20
     connections: int = 1024
     patience_seconds: float = 30.0  # for a client to send its headers, or its body, or to take a page
+    heartbeat_seconds: float = 15.0  # of silence in a stream of events, which proxies would take for dead

@@ -56,7 +56,7 @@ class _PageBuilder:
                 if not self._is_full:
                     self._take(cached, max(1, self._room // (len(batches) - index)))
         position = self._position
-        if self._record_count or (not position.anchor.snapshot_id and any(position.offsets.values())):
+        if self._record_count or (not position.anchor.is_set and any(position.offsets.values())):
             position.anchor = await feed.anchor_for(self._head, position.offsets, position.anchor)
         watermark = None if unread else to_datetime(self._head.watermark_ms)
         rest = json_bytes({"position": self._position.text, "caught_up": not unread, "watermark": watermark})

@@ -60,7 +60,7 @@ class ReadPosition:
 
     def check_reached(self, store: TableStore, head: Head) -> None:
         """A position without an anchor shows a restore only for as long as the table has not regrown."""
-        if not self.anchor.snapshot_id and any(
+        if not self.anchor.is_set and any(
             offset > head.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
         ):
             what, remedy = MISMATCH_WORDS
@@ -79,7 +79,7 @@ class ReadPosition:
         ]
         packer = zlib.compressobj(wbits=_WINDOW_BITS, memLevel=2)
         packed = packer.compress(json.dumps(fields, separators=(",", ":")).encode()) + packer.flush()
-        if self.anchor.snapshot_id:  # after the compressed part, where a server of version 0.1 passes over it
+        if self.anchor.is_set:  # after the compressed part, where a server of version 0.1 passes over it
             packed += json.dumps(self.anchor, separators=(",", ":")).encode()
         return _VERSION + base64.urlsafe_b64encode(packed).decode().rstrip("=")
 

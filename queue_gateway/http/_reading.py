@@ -40,7 +40,6 @@ from queue_tables.engine import KINDS, Head, TableReader, plain_rows
 routes = Routes()
 
 _EVENT_STREAM = "text/event-stream"
-_HEARTBEAT_SECONDS = 15.0
 _LAST_EVENT_ID = "Last-Event-ID"
 _WHERE = {
     "position": about(TEXT, "Go on from an earlier response. It overrides the other ways to say where."),
@@ -86,11 +85,11 @@ async def read_records(call: Call) -> web.Response:
     """
     loop = asyncio.get_running_loop()
     ends_at = loop.time() + call.arguments["timeout"]
-    cursor = await _Cursor.open(call, call.arguments)
-    page = await cursor.page()
+    pages = await _PageReader.open(call, call.arguments)
+    page = await pages.page()
     while not page.record_count and loop.time() < ends_at and not call.context.is_draining:
-        await cursor.wait(ends_at - loop.time())
-        page = await cursor.page()
+        await pages.wait(ends_at - loop.time())
+        page = await pages.page()
     return web.Response(body=bytes(page.body), content_type=JSON)
 
 
@@ -109,8 +108,8 @@ async def follow_records(call: Call) -> web.StreamResponse:
     comes at once, even if it is empty. An event of type `failure` holds an error, and ends the stream.
     """
     resumed = call.arguments.get(_LAST_EVENT_ID)
-    cursor = await _Cursor.open(call, {"position": resumed} if resumed else call.arguments)
-    page = await cursor.page()
+    pages = await _PageReader.open(call, {"position": resumed} if resumed else call.arguments)
+    page = await pages.page()
     response = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM, "X-Accel-Buffering": "no"})
 
     async def send(event: bytes) -> None:
@@ -122,13 +121,13 @@ async def follow_records(call: Call) -> web.StreamResponse:
         await send(b"retry: 1000\n" + page.event)
         while not call.context.is_draining:
             if page.is_caught_up:
-                await cursor.wait(_HEARTBEAT_SECONDS)
+                await pages.wait(call.context.limits.heartbeat_seconds)
             else:
                 await asyncio.sleep(0)  # a fast client must not keep the loop to itself
-            page = await cursor.page()
+            page = await pages.page()
             if page.record_count:
                 await send(page.event)
-            elif cursor.is_heartbeat_due():
+            elif pages.is_heartbeat_due():
                 await send(b":\n\n")
     except QueueTablesError as error:
         with suppress(TimeoutError, ConnectionError):
@@ -152,7 +151,7 @@ async def get_row(call: Call) -> dict[str, Any]:
     return {"value": await off_loop(_row, await call.table(), call.arguments.get("key", ""))}
 
 
-class _Cursor:
+class _PageReader:
     """One request's place in a table. It goes on only in the history that its position counts in."""
 
     def __init__(self, call: Call, feed: Feed, head: Head, position: ReadPosition) -> None:
@@ -161,7 +160,7 @@ class _Cursor:
         self._spoke_at = feed.store.runtime.monotonic()
 
     @classmethod
-    async def open(cls, call: Call, where: Mapping[str, Any]) -> "_Cursor":
+    async def open(cls, call: Call, where: Mapping[str, Any]) -> "_PageReader":
         feed, head = await call.context.tables.latest(call.name, fresh=True)
         if "position" in where:
             position = ReadPosition.decode(where["position"], feed.reader)
@@ -203,7 +202,7 @@ class _Cursor:
 
     def is_heartbeat_due(self) -> bool:
         now = self._feed.store.runtime.monotonic()
-        is_due = now - self._spoke_at >= _HEARTBEAT_SECONDS
+        is_due = now - self._spoke_at >= self._call.context.limits.heartbeat_seconds
         self._spoke_at = now if is_due else self._spoke_at
         return is_due
 

@@ -13,12 +13,11 @@ from typing import Any
 from aiokafka import AIOKafkaProducer
 
 from consumers import Consumer
-from consumers._records import read_batches_of
 from producers.kafka import Cluster, KafkaRecords, connected, find_topic, to_records
 from queue_async.threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
 from queue_tables import Table
-from queue_tables.engine import ReadBatch, TableReader, TableStore, store_of
+from queue_tables.engine import ReadBatch, TableReader, TableStore, read_batches_of, store_of
 
 _POLL_SECONDS = 0.25
 _BATCH_BYTES = 512 * 2**10

@@ -17,7 +17,7 @@ Point = int | str | datetime  # a snapshot's id, a tag's name or a time
 
 
 class AsOf(NamedTuple):
-    """At most one of these. With none, it is now."""
+    """A point in a table's history, given by at most one of these fields. With none, it is the present."""
 
     snapshot: int | None = None
     tag: str | None = None

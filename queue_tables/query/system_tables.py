@@ -175,11 +175,11 @@ def producers(store: TableStore) -> pa.Table:
 
 def lag(store: TableStore) -> pa.Table:
     def rows() -> list[tuple[Any, ...]]:
-        claims, live = read_consumer_pins(store), store.latest_files()
+        pins, live = read_consumer_pins(store), store.latest_files()
         return [
-            (claim.consumer_id.name, *_place(store, bucket_id), *figures)
-            for claim in claims
-            for bucket_id, *figures in _lags(store, live, claim)
+            (pin.consumer_id.name, *_place(store, bucket_id), *figures)
+            for pin in pins
+            for bucket_id, *figures in _lags(store, live, pin)
         ]
 
     return _table(
@@ -196,8 +196,8 @@ def lag(store: TableStore) -> pa.Table:
 
 def consumers(store: TableStore) -> pa.Table:
     def rows() -> list[tuple[Any, ...]]:
-        claims, live = read_consumer_pins(store), store.latest_files()
-        return [_consumer_row(store, live, claim) for claim in claims]
+        pins, live = read_consumer_pins(store), store.latest_files()
+        return [_consumer_row(store, live, pin) for pin in pins]
 
     return _table(
         iter(surviving_expiry(store, rows)),
@@ -213,31 +213,31 @@ def consumers(store: TableStore) -> pa.Table:
     )
 
 
-def _consumer_row(store: TableStore, live: LiveFiles, claim: ConsumerPin) -> tuple[Any, ...]:
-    position, pinned = claim.state, claim.pinned_snapshot
-    lags = list(_lags(store, live, claim))
+def _consumer_row(store: TableStore, live: LiveFiles, pin: ConsumerPin) -> tuple[Any, ...]:
+    state, pinned = pin.state, pin.pinned_snapshot
+    lags = list(_lags(store, live, pin))
     unread = (file for key, offset, end, *_ in lags for file in live.holding(key, offset or 0, end))
     held_bytes = 0 if store.definition.is_keyed else sum(file.size_bytes for file in unread)
     if pinned is not None:
         held_bytes += pinned_bytes(store, pinned, live.snapshot.id)
     return (
-        claim.consumer_id.name,
-        len(position.members) if position and position.has_live_members(store.runtime.now_ms()) else 0,
+        pin.consumer_id.name,
+        len(state.members) if state and state.has_live_members(store.runtime.now_ms()) else 0,
         sum(rows for *_, rows, _ in lags),
         max((time for *_, time in lags), default=timedelta()),
         "rows" if pinned is None else "snapshot",
-        position.next_snapshot if position else pinned,
+        state.next_snapshot if state else pinned,
         0 if pinned is None else max(0, live.snapshot.id - pinned + 1),
         held_bytes,
-        claim.updated_ms,
+        pin.updated_ms,
     )
 
 
 def _lags(
-    store: TableStore, live: LiveFiles, claim: ConsumerPin
+    store: TableStore, live: LiveFiles, pin: ConsumerPin
 ) -> Iterator[tuple[BucketId, int | None, int, int, timedelta]]:
     """Each bucket's position, end, rows behind, and how long its oldest unconsumed row has waited."""
-    positions, ends, now_ms = claim.offsets(store), store.state(live.snapshot).ends(), store.runtime.now_ms()
+    positions, ends, now_ms = pin.offsets(store), store.state(live.snapshot).ends(), store.runtime.now_ms()
     for bucket_id, end in sorted(ends.items()):
         offset = positions.get(bucket_id, 0)
         rows = rows_behind(store, bucket_id, offset, end)

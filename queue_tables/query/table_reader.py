@@ -1,6 +1,5 @@
 """The way in which our other packages read a table."""
 
-import math
 from collections.abc import Collection, Sequence
 
 from queue_tables.arguments import checked_integer
@@ -27,7 +26,7 @@ _BATCH_BYTES = 2 * 2**20
 _FILES_PER_BATCH = 64
 
 
-class TableReader:
+class TableReader(HeadWatcher):
     """A reader of one table: its head, its rows by offset, and the offsets that go with a start or a time.
 
     Making one costs no I/O. Its methods block, and its properties do not.
@@ -36,8 +35,7 @@ class TableReader:
     def __init__(
         self, store: TableStore, *, remote_poll_seconds: tuple[float, float] = REMOTE_POLL_SECONDS
     ) -> None:
-        self.store = store
-        self._watcher = HeadWatcher(store, remote_poll_seconds)
+        super().__init__(store, remote_poll_seconds)
         self._source: tuple[Definition, RowSource] | None = None
 
     @property
@@ -83,25 +81,7 @@ class TableReader:
 
     def known_head(self) -> Head:
         """The last head that this process has seen, which usually takes no request."""
-        return self.store.head_at(self.store.snapshots.head)
-
-    def wait_for_head(self, after: int, timeout: float = math.inf) -> Head:
-        """Wait until there may be a commit past the number `after`, then look for the head once.
-
-        The wait also ends at `wake` and whenever a poll is due, so the head need not be new. Call it in a loop.
-        """
-        return self._watcher.wait(after, timeout)
-
-    def watch(self, tail: Tail | None = None) -> None:
-        """Let file events end waits, until `stop_watching`. A `tail` reads commits' files ahead during waits."""
-        self._watcher.watch(tail)
-
-    def stop_watching(self) -> None:
-        self._watcher.stop_watching()
-
-    def wake(self) -> None:
-        """End the present wait, or the next one. Any thread may call it, and it does not block."""
-        self._watcher.wake()
+        return self.store.known_head()
 
     def require_offsets(self, head: Head) -> None:
         """Raise UnsupportedFeatureError if the table cannot be used as a queue. It does not block."""

@@ -70,7 +70,7 @@ def _over_http(random, store):
     position = http.ReadPosition(
         store.schemas.identity, _offsets(random, store), [0, 1], "day=a", ("billing", 3)
     )
-    assert http.ReadPosition.decode(position.text, store) == position
+    assert http.ReadPosition.decode(position.text, TableReader(store)) == position
     version, packed = position.text[0], base64.urlsafe_b64decode(position.text[1:] + "==")
     packed = random.choice(
         [damaged_bytes(random, packed), zlib.compress(damaged_file(random, zlib.decompress(packed)))]
@@ -78,7 +78,7 @@ def _over_http(random, store):
     text = random.choice(
         [damaged_text(random, position.text), version + base64.urlsafe_b64encode(packed).decode()]
     )
-    if (read := outcome(http.ReadPosition.decode, text, store)) is not None:
+    if (read := outcome(http.ReadPosition.decode, text, TableReader(store))) is not None:
         for place in read.offsets:
             read.selects(store.definition, place)
 

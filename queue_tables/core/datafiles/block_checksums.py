@@ -22,7 +22,7 @@ _BLOCK_BYTES = 64 * 2**10
 
 
 class BlockSink:
-    """Passes a file's bytes on, and takes their checksums."""
+    """A file for pyarrow to write to, which passes the bytes on and takes their checksums."""
 
     closed = False
 
@@ -59,7 +59,7 @@ class BlockSink:
                 "would have no checksum. Install an earlier pyarrow."
             )
         footer = mend(ending)
-        self._write(_checksum(footer) + footer)
+        self._write(footer_checksum(footer) + footer)
         self.size_bytes += _CHECKSUM_BYTES + len(footer)
 
 
@@ -70,12 +70,12 @@ def read_footer(file: Any, size_bytes: int, path: str) -> bytes:
     if count <= size_bytes:
         file.seek(size_bytes - count)
         data: bytes = file.read(count)
-        if len(data) == count and data[:_CHECKSUM_BYTES] == _checksum(data[_CHECKSUM_BYTES:]):
+        if len(data) == count and data[:_CHECKSUM_BYTES] == footer_checksum(data[_CHECKSUM_BYTES:]):
             return data[_CHECKSUM_BYTES:]
     raise CorruptFileError(path, "the checksum of its footer is wrong")
 
 
-def _checksum(footer: bytes) -> bytes:
+def footer_checksum(footer: bytes) -> bytes:
     return zlib.crc32(footer).to_bytes(_CHECKSUM_BYTES, "little")
 
 

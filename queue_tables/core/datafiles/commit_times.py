@@ -14,7 +14,7 @@ _MAX_MARKS = 8192
 
 
 class TimeMark(NamedTuple):
-    """The rows from `offset` up to the next mark were committed at `time_ms`, or before if thinned."""
+    """The commit time of the rows from `offset` up to the next mark. If marks were thinned, it may be too late."""
 
     offset: int
     time_ms: int

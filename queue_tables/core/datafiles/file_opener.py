@@ -30,6 +30,8 @@ class Parts(NamedTuple):
 
 
 class FileOpener:
+    """The way into a table's data files. It checks their checksums and row counts."""
+
     def __init__(self, storage: Storage, definition: Definition) -> None:
         self._storage, self._definition = storage, definition
 

@@ -5,7 +5,6 @@ from wherever the latest snapshot keeps them. That is how a long read outlives i
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -52,7 +51,8 @@ def plan_span(
         head = store.head()
         gap = head.gap_at(bucket_id, start)
         raise store.offset_gone(bucket_id, start, gap.end if gap else head.range_of(bucket_id).start)
-    files = next(adjacent_runs(files), ())
+    before_gap = (at for at in range(1, len(files)) if files[at].start > files[at - 1].end)
+    files = files[: next(before_gap, len(files))]
     return Span(bucket_id, start, min(end, files[-1].end) if files else start, files)
 
 
@@ -76,14 +76,8 @@ def plan_spans(
     return spans, start
 
 
-def adjacent_runs(files: Sequence[DataFile]) -> Iterator[Sequence[DataFile]]:
-    """A bucket's files, cut where offsets are missing between them."""
-    cuts = [at for at in range(1, len(files)) if files[at].start > files[at - 1].end]
-    return (files[first:last] for first, last in pairwise([0, *cuts, len(files)] if files else []))
-
-
 class FileReader:
-    """Reads the columns `names` as `definition` has them, whatever schema a file was written under."""
+    """A reader of the columns `names` as `definition` has them, whatever schema a file was written under."""
 
     def __init__(self, store: TableStore, definition: Definition, names: Sequence[str]) -> None:
         self._store, self._opener = store, FileOpener(store.storage, definition)

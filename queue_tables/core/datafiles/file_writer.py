@@ -42,7 +42,7 @@ def _encoded(definition: Definition, rows: pa.Table, *, has_blocks: bool) -> byt
 
 
 class GrowingFile:
-    """An append table's file. Small pieces are held until they make a row group."""
+    """An append table's data file while it is written. Small writes are held until they make a row group."""
 
     def __init__(self, definition: Definition, storage: Storage, bucket_id: BucketId) -> None:
         self._definition, self._bucket_id = definition, bucket_id

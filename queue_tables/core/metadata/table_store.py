@@ -92,6 +92,10 @@ class TableStore:
         """The latest head. It holds every commit that was acknowledged before this call."""
         return self.head_at(self.snapshots.refresh())
 
+    def known_head(self) -> Head:
+        """The last head that this process has seen, which usually takes no request."""
+        return self.head_at(self.snapshots.head)
+
     def head_at(self, snapshot: Snapshot) -> Head:
         """The table as of a snapshot, or as of a later one if it expires under us."""
         while True:

@@ -22,6 +22,10 @@ class Anchor(NamedTuple):
     snapshot_id: int = 0
     fingerprint: int = 0
 
+    @property
+    def is_set(self) -> bool:
+        return self.snapshot_id > 0
+
     @classmethod
     def at(cls, snapshot: Snapshot) -> "Anchor":
         return cls(snapshot.id, snapshot.fingerprint) if snapshot.id else cls()

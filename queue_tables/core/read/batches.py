@@ -1,7 +1,7 @@
 """Rows as they are read by offset."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -68,6 +68,17 @@ class ReadBatch(NamedTuple):
         return ReadBatch(
             self.bucket_id, self.offset_of(first), rows, self.offset_of(last), offsets, self.held_bytes
         )
+
+
+class _MadeOfReadBatches(Protocol):
+    """A consumer's `Batch`, as far as the engine knows it."""
+
+    _batches: Sequence[ReadBatch]
+
+
+def read_batches_of(batch: _MadeOfReadBatches) -> Sequence[ReadBatch]:
+    """What a consumer's `Batch` is made of, for our own packages."""
+    return batch._batches
 
 
 def gather(batches: Iterable[ReadBatch], quota_bytes: int) -> Iterator[ReadBatch]:

@@ -4,6 +4,7 @@ On a disk, file events end the wait. They can be lost, and network file systems 
 any, so there is always a poll behind them.
 """
 
+import math
 import threading
 from collections.abc import Callable
 
@@ -23,27 +24,49 @@ _awaiting_staged = Lock()  # one thread at a time, as many would only take the G
 
 
 class HeadWatcher:
-    """One reader's wait for commits. One thread waits, and any thread may wake it.
+    """The part of a `TableReader` that waits for commits. One thread waits, and any thread may wake it.
 
     An object store charges for each poll. There the pause is a tenth of the time since the last commit, within
     the bounds `remote_poll_seconds`.
     """
 
     def __init__(self, store: TableStore, remote_poll_seconds: tuple[float, float]) -> None:
-        self._store, self._remote_poll_seconds = store, remote_poll_seconds
-        self._woken = threading.Event()
+        self.store, self._remote_poll_seconds = store, remote_poll_seconds
+        self._woken, self._is_interrupted = threading.Event(), False
         self._unwatch: Callable[[], None] | None = None
         self._tail: Tail | None = None
         self._staged_path: str | None = None
         self._commit_number, self._changed_at = 0, store.runtime.monotonic()
 
+    def wait_for_head(self, after: int, timeout: float = math.inf) -> Head:
+        """Wait until there may be a commit past the number `after`, then look for the head once.
+
+        The wait also ends at `wake` and whenever a poll is due, so the head need not be new. Call it in a loop.
+        """
+        store = self.store
+        if timeout > 0 and store.known_commit_number <= after:
+            self._woken.wait(min(timeout, self._pause_seconds()))
+        self._woken.clear()
+        if self._is_interrupted:
+            self._is_interrupted = False
+            return store.known_head()
+        self._await_staged_commit()
+        return store.head_at(store.snapshots.poll(self._tail.read_ahead if self._tail else None))
+
     def wake(self) -> None:
+        """Make the present wait, or the next one, look for the head at once. It does not block."""
         self._woken.set()
 
-    def watch(self, tail: Tail | None) -> None:
+    def interrupt(self) -> None:
+        """End the present wait, or the next one, without a request. It does not block."""
+        self._is_interrupted = True
+        self.wake()
+
+    def watch(self, tail: Tail | None = None) -> None:
+        """Let file events end waits, until `stop_watching`. A `tail` reads commits' files ahead during waits."""
         if self._unwatch is None:
             self._tail, on_staged = tail, self._on_staged if tail else None
-            self._unwatch = self._store.storage.watch(SNAPSHOT_FOLDER, self.wake, on_staged)
+            self._unwatch = self.store.storage.watch(SNAPSHOT_FOLDER, self.wake, on_staged)
             self.wake()  # a commit may have come just before the watch
 
     def stop_watching(self) -> None:
@@ -51,20 +74,12 @@ class HeadWatcher:
         if unwatch is not None:
             unwatch()
 
-    def wait(self, after: int, timeout: float) -> Head:
-        store = self._store
-        if timeout > 0 and store.known_commit_number <= after:
-            self._woken.wait(min(timeout, self._pause_seconds()))
-        self._woken.clear()
-        self._await_staged_commit()
-        return store.head_at(store.snapshots.poll(self._tail.read_ahead if self._tail else None))
-
     def _pause_seconds(self) -> float:
-        if not self._store.storage.remote:
+        if not self.store.storage.remote:
             return LOCAL_POLL_SECONDS
-        now = self._store.runtime.monotonic()
-        if self._commit_number != self._store.known_commit_number:
-            self._commit_number, self._changed_at = self._store.known_commit_number, now
+        now = self.store.runtime.monotonic()
+        if self._commit_number != self.store.known_commit_number:
+            self._commit_number, self._changed_at = self.store.known_commit_number, now
         shortest, longest = self._remote_poll_seconds
         return min(max((now - self._changed_at) / 10, shortest), longest)
 
@@ -74,7 +89,7 @@ class HeadWatcher:
 
     def _await_staged_commit(self) -> None:
         """Read a commit's files while its writer syncs them, then poll for it, which is quicker than its event."""
-        store, tail, path, self._staged_path = self._store, self._tail, self._staged_path, None
+        store, tail, path, self._staged_path = self.store, self._tail, self._staged_path, None
         if not (path and tail and tail.can_read_ahead and _awaiting_staged.acquire(blocking=False)):
             return
         try:

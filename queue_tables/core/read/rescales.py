@@ -15,7 +15,10 @@ from queue_tables.format.snapshot import Snapshot
 
 
 class Rescales:
-    """For one reader of a primary-key table, whose changes last only as long as the rescale's snapshot does."""
+    """The rescales of a primary-key table that one reader has found.
+
+    One whose snapshot has expired no longer matters, as the changes before it have expired too.
+    """
 
     def __init__(self, store: TableStore) -> None:
         self._store = store

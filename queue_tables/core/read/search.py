@@ -61,15 +61,16 @@ def changes_in(store: TableStore, snapshot: Snapshot) -> dict[BucketId, Span]:
 
 
 def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]:
+    """Where a snapshot's own records begin."""
     starts = {bucket_id: span.start for bucket_id, span in changes_in(store, snapshot).items()}
     return store.state(snapshot).ends() | starts
 
 
 def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
     """The first offsets that can be read. A keyed table's change records go with their snapshots."""
-    head, state = store.latest()
-    if not store.definition.is_keyed or not head.id:
-        return state.starts()
+    head = store.head()
+    if not store.definition.is_keyed or not head.has_commits:
+        return head.starts()
 
     def search() -> dict[BucketId, int]:
         while (snapshot := store.snapshots.get(store.snapshots.earliest_id())) is None:
@@ -77,7 +78,7 @@ def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
         return offsets_before(store, snapshot)
 
     kept = surviving_expiry(store, search)
-    return {bucket_id: max(start, kept.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
+    return {bucket_id: max(start, kept.get(bucket_id, 0)) for bucket_id, start in head.starts().items()}
 
 
 def snapshot_at_time(store: TableStore, time_ms: int) -> Snapshot:
@@ -144,9 +145,9 @@ def first_unconsumed(
 
 
 def rows_behind(store: TableStore, bucket_id: BucketId, offset: int, end: int) -> int:
-    """Within a keyed table's initial state this is an estimate, as only merging tells how many rows it has."""
+    """The rows from `offset` up to `end`. In a keyed table's initial state, it is an estimate."""
     if (initial := InitialPosition.of(offset)) is None:
-        return store.state(store.snapshots.head).rows_between(bucket_id, offset, end)
+        return store.known_head().state.rows_between(bucket_id, offset, end)
     files = store.files_from(store.snapshots.head).by_bucket.get(bucket_id, ())
     return max(1, sum(file.row_count for file in files) - initial.rows_read)
 

@@ -9,9 +9,12 @@ from queue_tables.core.read.batches import ReadBatch
 from queue_tables.format.row_kinds import KIND_COLUMN
 
 
-class Selection:
-    """With no `names`, all the columns that the table has at the time. Named columns keep those names: one that is
-    renamed goes on arriving, and one that is dropped becomes null."""
+class ColumnSelection:
+    """The columns that a tail reads, and the row source that reads them.
+
+    With no `names`, they are all the columns that the table has at the time. Named columns keep those names: one
+    that is renamed goes on arriving, and one that is dropped becomes null.
+    """
 
     def __init__(self, store: TableStore, names: Sequence[str] | None) -> None:
         self._store, self._definition = store, store.definition

@@ -19,8 +19,8 @@ from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.read.batches import ReadBatch, gather
 from queue_tables.core.read.rescales import Rescales
 from queue_tables.core.read.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
-from queue_tables.core.read.selection import Selection
-from queue_tables.errors import MissingFileError, QueueTablesError
+from queue_tables.core.read.selection import ColumnSelection
+from queue_tables.errors import QueueTablesError
 from queue_tables.forks import Lock
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
@@ -31,15 +31,16 @@ _THREADS_ABOVE_ROWS = 20_000
 
 
 class _Progress(NamedTuple):
-    """Every row up to this snapshot is ahead of it in the buffer."""
+    """An entry in the buffer which says that every row up to a commit is ahead of it."""
 
-    snapshot_id: int
+    commit_number: int
+    snapshot_id: int  # where searches of the history go on from
     watermark_ms: int | None
     is_end: bool
 
 
 class _Cursor(NamedTuple):
-    """Where fetching stands. Any change of course replaces it, which voids a fetch under way."""
+    """The point up to which rows have been fetched. A new fetch epoch replaces it, which voids a running fetch."""
 
     buckets: frozenset[int]
     paused: frozenset[int]
@@ -48,36 +49,49 @@ class _Cursor(NamedTuple):
     caught_up_with: QueueState | None = None  # every row of this state has been fetched
 
 
-_NO_PROGRESS = _Progress(0, None, is_end=False)
+class _StopSearch(NamedTuple):
+    """The last search for the first snapshot that reaches a watermark."""
+
+    sought_ms: int | None = None
+    searched_to: int = 0
+    found: Snapshot | None = None
+
+
+_NO_PROGRESS = _Progress(0, 0, None, is_end=False)
 
 
 class Tail:
-    """One thread calls `fetch`, which does all the I/O; another may call the rest at the same time."""
+    """A consumer's view of some buckets: its position in each, and the rows that have been fetched beyond it.
+
+    One thread calls `fetch` and `read_ahead`, which do all the I/O. Another may call the rest at the same time.
+    """
 
     def __init__(self, store: TableStore, names: Sequence[str] | None, prefetch_bytes: int) -> None:
         self._store, self._prefetch_bytes = store, prefetch_bytes
-        self._selection = Selection(store, names)
+        self._selection = ColumnSelection(store, names)
         self._rescales = Rescales(store)
-        self._every_bucket = 0  # how many that was, for a reader of all
+        self._every_bucket = 0  # for a reader of all buckets, how many there were when it last looked
         self._lock = Lock()
         self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
         self._buffer: deque[ReadBatch | _Progress] = deque()
         self._buffered_bytes = 0
         self._reached = _NO_PROGRESS
-        self._served: dict[BucketId, int] = {}
+        self._served: dict[
+            BucketId, int
+        ] = {}  # the last fetch that read each bucket, so that they take turns
         self._fetches = 0
-        self._end: Snapshot | None = None
+        self._end: Head | None = None
         self._end_ms: int | None = None
         self._hold_ms: int | None = None
-        self._stop: tuple[int | None, int, Snapshot | None] = (None, 0, None)  # sought, searched up to, found
+        self._stop = _StopSearch()
         self.delivered: dict[BucketId, int] = {}
-        self.shared_buckets: int | None = None  # how many its group has shared out, if it may get more
+        self.shared_buckets: int | None = None  # how many buckets its group has assigned, if it may get more
         self.is_waiting_for_room = False
-        self.fetch_epoch = 0  # counts the changes of assignment, pause and position
+        self.fetch_epoch = 0  # rises whenever the assignment, the paused buckets or the position are changed
 
     @property
     def schema(self) -> pa.Schema:
-        """Of the rows that are fetched now. Those in the buffer may have an earlier one."""
+        """The columns of the rows that are fetched now. Those in the buffer may have an earlier one."""
         return self._selection.schema
 
     @property
@@ -91,7 +105,7 @@ class Tail:
 
     @property
     def is_caught_up(self) -> bool:
-        return not self._buffer and self._reached.snapshot_id >= self._store.snapshots.head.id
+        return not self._buffer and self._reached.commit_number >= self._store.known_commit_number
 
     @property
     def buckets(self) -> frozenset[int]:
@@ -102,7 +116,7 @@ class Tail:
         return self._buffered_bytes <= self._prefetch_bytes // 2
 
     def end_at(self, head: Head) -> None:
-        self._end = head.snapshot
+        self._end = head
 
     def end_at_watermark(self, watermark_ms: int) -> None:
         """End with the first snapshot whose watermark is at least this."""
@@ -156,8 +170,8 @@ class Tail:
                 self._pass_progress()
 
     def fetch(self) -> bool:
-        """Read some of what the last known snapshot has beyond the buffer. False if there was nothing new."""
-        store, head = self._store, self._store.snapshots.head
+        """Read some of what the last known head has beyond the buffer. False if there was nothing new."""
+        store, head = self._store, self._store.known_head()
         self._follow_definition()  # after the head, so that it is at least as new
         # Rows in buckets that nobody has yet may become ours, so no watermark or end passes them.
         may_gain = self.shared_buckets is not None and self.shared_buckets < store.bucket_count()
@@ -169,12 +183,7 @@ class Tail:
         if not cursor.buckets:
             return False
         target, is_end = self._target(head, cursor)
-        try:
-            state = store.state(target)
-        except MissingFileError:
-            if target is not head or store.snapshots.refresh() is head:
-                raise
-            return True  # the head that we knew has expired
+        state = target.state
         store.require_offsets(state)
         ends = state.ends() if cursor.caught_up_with is None else state.ends_since(cursor.caught_up_with)
         unread = {
@@ -183,8 +192,8 @@ class Tail:
             if key.bucket in cursor.buckets and end > cursor.offsets.get(key, 0)
         }
         wanted = {key: end for key, end in unread.items() if key.bucket not in cursor.paused}
-        in_order = self._rescales.limited(cursor.offsets, wanted, head)
-        batches = self._read(head, in_order, cursor.offsets) if in_order else []
+        in_order = self._rescales.limited(cursor.offsets, wanted, head.snapshot)
+        batches = self._read(head.snapshot, in_order, cursor.offsets) if in_order else []
         offsets = {**cursor.offsets, **{batch.bucket_id: batch.next_offset for batch in batches}}
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
         progress = before = self._after_resets(cursor.progress)
@@ -232,9 +241,10 @@ class Tail:
                 cursor, new, self._every_bucket = self._cursor, range(self._every_bucket, limit), limit
                 self._cursor = cursor._replace(buckets=cursor.buckets.union(new), caught_up_with=None)
 
-    def _target(self, head: Snapshot, cursor: _Cursor) -> tuple[Snapshot, bool]:
-        """The snapshot to read up to, and whether reading ends there."""
-        store, limit = self._store, self._end or head
+    def _target(self, head: Head, cursor: _Cursor) -> tuple[Head, bool]:
+        """The commit to read up to, and whether reading ends there."""
+        store, last = self._store, self._end or head
+        limit = last.snapshot
         stop = self._first_to_stop_at(limit)
         if stop is not None and self._hold_ms is not None:
             # What has been consumed is not held back, or a resuming reader would step through it all again.
@@ -244,8 +254,9 @@ class Tail:
             if consumed_id > stop.id:
                 stop = store.snapshots.get(consumed_id) or stop
         if stop is None or (stop.id == limit.id and self._end is not None):
-            return limit, self._end is not None
-        return stop, self._end_ms is not None and (stop.watermark or 0) >= self._end_ms
+            return last, self._end is not None
+        is_end = self._end_ms is not None and (stop.watermark or 0) >= self._end_ms
+        return Head(stop, store.state(stop)), is_end
 
     def _first_to_stop_at(self, limit: Snapshot) -> Snapshot | None:
         """The first snapshot that reaches the watermark to end or hold at. Goes on from the last search."""
@@ -257,7 +268,7 @@ class Tail:
             is_later = sought is not None and sought < stop_ms
             searched, found = ((found.id - 1 if found else searched) if is_later else 0), None
         found = found or first_reaching_watermark(self._store, stop_ms, searched + 1, limit.id)
-        self._stop = stop_ms, limit.id, found
+        self._stop = _StopSearch(stop_ms, limit.id, found)
         return found
 
     def _read(self, head: Snapshot, wanted: Offsets, offsets: Offsets) -> list[ReadBatch]:
@@ -288,20 +299,23 @@ class Tail:
         return batches
 
     def _progress(
-        self, cursor: _Cursor, offsets: Offsets, target: Snapshot, *, is_end: bool, is_caught_up: bool
+        self, cursor: _Cursor, offsets: Offsets, target: Head, *, is_end: bool, is_caught_up: bool
     ) -> _Progress:
-        store, before = self._store, cursor.progress
-        reached: Snapshot | None = target
+        """The latest commit up to `target` whose rows all lie before `offsets`."""
+        store, before, reached = self._store, cursor.progress, target
         if not is_caught_up:
-            if target.watermark is None:
+            if target.watermark_ms is None:
                 return before._replace(is_end=False)  # with no watermark to report, a search is of no use
-            next_id = first_unconsumed(store, offsets, before.snapshot_id + 1, target, cursor.buckets)
-            reached = store.snapshots.get(next_id - 1)
-        if reached is None or not (is_caught_up or is_consumed(store, reached, offsets, cursor.buckets)):
-            return before._replace(is_end=False)
-        reached_ms = watermark_as_of(store.known_state(), reached.id, reached.watermark)
+            next_id = first_unconsumed(
+                store, offsets, before.snapshot_id + 1, target.snapshot, cursor.buckets
+            )
+            snapshot = store.snapshots.get(next_id - 1)
+            if snapshot is None or not is_consumed(store, snapshot, offsets, cursor.buckets):
+                return before._replace(is_end=False)
+            reached = Head(snapshot, store.state(snapshot))
+        reached_ms = watermark_as_of(store.known_state(), reached.snapshot_id, reached.watermark_ms)
         watermark_ms = highest(before.watermark_ms, reached_ms)
-        return _Progress(reached.id, watermark_ms, is_end and reached is target)
+        return _Progress(reached.commit_number, reached.snapshot_id, watermark_ms, is_end and is_caught_up)
 
     def _after_resets(self, progress: _Progress) -> _Progress:
         """A reset of the table's watermark takes ours back, ahead of the rows that follow it."""

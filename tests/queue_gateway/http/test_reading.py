@@ -125,12 +125,25 @@ async def test_reading_passes_over_the_gap_that_a_rollback_leaves(api, orders):
     ]
 
 
+async def test_a_position_inside_a_rollback_s_gap_is_refused_while_the_rows_around_it_are_cached(api, orders):
+    kept = orders.write(rows(0))
+    orders.write(rows(1, 2))
+    inside = (await api.get(RECORDS, max_records=2))["position"]
+    orders.rollback(kept)
+    orders.write(rows(3, 4))
+
+    records, _ = await read_all(api, max_records=1)
+
+    assert [(one["offset"], one["value"]["id"]) for one in records] == [(0, 0), (3, 3), (4, 4)]
+    assert (await api.get(RECORDS, position=inside)).status == 410
+
+
 async def test_a_long_poll_ends_with_another_writer_s_commit_or_at_its_timeout(any_catalog):
     table = any_catalog.create_table("orders", {"id": int})
     async with served(any_catalog) as api:
         empty, feed = await api.get(RECORDS, timeout=0.05), await api.tables.feed("orders")
         poll = asyncio.create_task(api.get(RECORDS, position=empty["position"], timeout=60))
-        await until(lambda: feed._waiters)
+        await until(lambda: feed.waiters)
         table.write(rows(1))
 
         assert (ids_in(empty), ids_in(await poll)) == ([], [1])
@@ -266,10 +279,9 @@ async def test_a_stream_ends_with_a_failure_when_its_table_is_dropped(api, order
         assert (failure["event"], failure["data"]["code"], await events.next()) == ("failure", 404, None)
 
 
-async def test_a_quiet_stream_gets_comments_so_that_proxies_keep_it(api, orders, monkeypatch):
-    monkeypatch.setattr("queue_gateway.http._reading._HEARTBEAT_SECONDS", 0.01)
-
-    async with api.socket(f"GET {ORDERS}/events HTTP/1.0\r\n\r\n".encode()) as (reader, _):
+async def test_a_quiet_stream_gets_comments_so_that_proxies_keep_it(catalog, orders):
+    request = f"GET {ORDERS}/events HTTP/1.0\r\n\r\n".encode()
+    async with served(catalog, heartbeat_seconds=0.01) as api, api.socket(request) as (reader, _):
         assert b'"records":[]' in await reader.readuntil(b"\n\n:\n\n")
 
 

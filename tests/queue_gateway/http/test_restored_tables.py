@@ -9,6 +9,7 @@ import pytest
 
 from queue_gateway.http._positions import ReadPosition
 from queue_tables.core.read.anchors import Anchor
+from queue_tables.engine import TableReader
 from queue_tables.table import store_of
 from tests.producers.faults import MovableClock, catalog_with
 from tests.queue_gateway.http.backups import backed_up
@@ -104,7 +105,9 @@ async def test_a_position_without_an_anchor_goes_on_unless_it_is_past_the_end(ap
     restore = backed_up(orders, tmp_path)
     write_each(catalog, 3)
     text = (await api.get(RECORDS, start="latest"))["position"]
-    plain = replace(ReadPosition.decode(text, store_of(catalog.table("orders"))), anchor=Anchor()).text
+    plain = replace(
+        ReadPosition.decode(text, TableReader(store_of(catalog.table("orders")))), anchor=Anchor()
+    ).text
     # Version 0.1 reads only the compressed part, which the anchor does not change.
     assert len({zlib.decompress(base64.urlsafe_b64decode(one[1:] + "==")) for one in (text, plain)}) == 1
     assert (await api.get(RECORDS, position=plain))["position"] == text != plain

@@ -84,6 +84,18 @@ def test_a_client_that_stands_within_what_a_rollback_removed_gets_all_that_follo
         assert [(one.offset, one.value) for one in records_in(wire.fetch("t", offset).records)] == [(4, b"4")]
 
 
+def test_one_fetch_gives_the_records_on_both_sides_of_a_gap(wire, catalog):
+    topic = catalog.create_topic("t")
+    kept = topic.write([{"value": b"0"}])
+    topic.write([{"value": b"-1"}] * 3)
+    topic.rollback(kept)
+    topic.write([{"value": b"4"}, {"value": b"5"}])
+
+    found = records_in(wire.fetch("t", 0).records)
+
+    assert [(one.offset, one.value) for one in found] == [(0, b"0"), (4, b"4"), (5, b"5")]
+
+
 def test_a_waiting_fetch_hears_that_its_topic_was_dropped(wire, catalog, topic):
     wire.send(Api.FETCH, **fetching("t", 0, max_wait=LONG_MS))
 

@@ -180,7 +180,7 @@ def test_the_footer_of_every_type_is_understood_and_written_back_unchanged(catal
 def test_a_copy_takes_whole_pages_whatever_lies_before_the_footer(catalog, monkeypatch, gap):
     table = catalog.create_table("t", SCHEMA, bucket_key="n", options=WRITE_ONLY)
     with monkeypatch.context() as patch:
-        patch.setattr(block_checksums, "_checksum", lambda footer: gap)
+        patch.setattr(block_checksums, "footer_checksum", lambda footer: gap)
         written = write_commits(table, [LARGE, LARGE])
 
     table.compact(full=True)
