@@ -61,7 +61,7 @@ class DeadLetters:
 
     def _whole(self, in_hand: ReadBatch) -> pa.Table:
         """The row is read again, as the consumer may read only some columns. It may have been removed since."""
-        head, store = self._store.snapshots.refresh(), self._store.frozen()
+        head, store = self._store.head(), self._store.frozen()
         source, offset = store.kind.row_source(store.definition.visible.names), in_hand.start
         with suppress(OffsetGoneError):
             if len(rows := next(source.read(head, in_hand.bucket_id, offset, offset + 1, 1)).rows):

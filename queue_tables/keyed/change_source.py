@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.batches import ReadBatch
 from queue_tables.core.read.search import changes_in, earliest_offsets
@@ -35,12 +36,12 @@ class ChangeSource:
         return -1 if bucket_id in self._open_states else 0
 
     def read(
-        self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
+        self, head: Head, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[ReadBatch]:
         if initial := InitialPosition.of(start):
-            return self._read_state(head, bucket_id, initial)
+            return self._read_state(bucket_id, initial)
         self._open_states.pop(bucket_id, None)
-        return self._read_changes(head, bucket_id, start, end, max_files)
+        return self._read_changes(head.snapshot, bucket_id, start, end, max_files)
 
     def read_ahead(self, files: Sequence[DataFile]) -> None:
         """Which files hold a commit's changes depends on its snapshot, so only its manifests are read ahead."""
@@ -56,21 +57,17 @@ class ChangeSource:
                         yield as_rows(self._reader.row_group(file, opened, index).slice(skip), self.schema)
                     skip = max(0, skip - count)
 
-    def _read_state(
-        self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition
-    ) -> Iterator[ReadBatch]:
+    def _read_state(self, bucket_id: BucketId, initial: InitialPosition) -> Iterator[ReadBatch]:
         position, batches = self._open_states.pop(bucket_id, (0, iter(())))
         if position != initial.offset:
-            batches = self._state_batches(head, bucket_id, initial)
+            batches = self._state_batches(bucket_id, initial)
         for batch in batches:
             if len(batch.rows):
                 self._open_states[bucket_id] = batch.next_offset, batches
             yield batch
             self._open_states.pop(bucket_id, None)
 
-    def _state_batches(
-        self, head: Snapshot, bucket_id: BucketId, initial: InitialPosition
-    ) -> Iterator[ReadBatch]:
+    def _state_batches(self, bucket_id: BucketId, initial: InitialPosition) -> Iterator[ReadBatch]:
         store, options, position = self._store, self._store.definition.options, initial.offset
         if initial.snapshot_id > store.snapshots.head.id:  # another member chose it
             store.snapshots.refresh()

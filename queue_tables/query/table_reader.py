@@ -109,9 +109,7 @@ class TableReader(HeadWatcher):
             rows = self.store.frozen(definition).kind.row_source(definition.visible.names)
             source = self._source = definition, rows
         end = head.range_of(bucket_id).end if end is None else end
-        return next(
-            gather(source[1].read(head.snapshot, bucket_id, start, end, _FILES_PER_BATCH), _BATCH_BYTES)
-        )
+        return next(gather(source[1].read(head, bucket_id, start, end, _FILES_PER_BATCH), _BATCH_BYTES))
 
     def follow(self, names: Sequence[str] | None, prefetch_bytes: int) -> Tail:
         """A tail of these columns, or of all, which has no buckets yet. It does not block."""

@@ -37,7 +37,7 @@ class Span(NamedTuple):
         return cls(files[0].bucket_id, files[0].start, files[-1].end, files)
 
 
-def plan_span(
+def _plan_span(
     store: TableStore,
     live: LiveFiles,
     bucket_id: BucketId,
@@ -71,7 +71,7 @@ def plan_spans(
     """
     spans, state = [], store.head_at(live.snapshot).state
     while start < end and max_files != 0 and (start := state.past_gaps(bucket_id, start)) < end:
-        spans.append(span := plan_span(store, live, bucket_id, start, end, max_files))
+        spans.append(span := _plan_span(store, live, bucket_id, start, end, max_files))
         start, max_files = span.end, max_files and max_files - len(span.files)
     return spans, start
 
@@ -125,7 +125,7 @@ class FileReader:
         position, end = span.start, span.end
         while position < end:
             if position >= span.end:  # planning again has met a gap, so this raises
-                span = plan_span(self._store, self._store.latest_files(), span.bucket_id, position, end)
+                span = _plan_span(self._store, self._store.latest_files(), span.bucket_id, position, end)
             try:
                 for rows in self.read_files(span.files, position, span.end):
                     position += rows.num_rows
@@ -134,7 +134,7 @@ class FileReader:
                 live = self._store.latest_files()
                 if not self._store.latest()[1].has_offsets:
                     raise
-                span = plan_span(self._store, live, span.bucket_id, position, end)
+                span = _plan_span(self._store, live, span.bucket_id, position, end)
                 if any(error.path.endswith(file.name) for file in span.files):
                     raise
                 on_replanned(span)

@@ -6,10 +6,10 @@ from typing import Protocol
 import pyarrow as pa
 
 from queue_tables.core.datafiles.file_reader import FileReader, plan_spans
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.batches import ReadBatch
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.format.snapshot import Snapshot
 
 
 class RowSource(Protocol):
@@ -21,7 +21,7 @@ class RowSource(Protocol):
         """Buckets with a lower number should be read first."""
 
     def read(
-        self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
+        self, head: Head, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[ReadBatch]:
         """Batches from `start` on, at least one. They may stop before `end`, which `head` must have reached."""
 
@@ -43,10 +43,12 @@ class AppendSource:
         return 0
 
     def read(
-        self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
+        self, head: Head, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[ReadBatch]:
         store = self._store
-        spans, next_offset = plan_spans(store, store.files_from(head), bucket_id, start, end, max_files)
+        spans, next_offset = plan_spans(
+            store, store.files_from(head.snapshot), bucket_id, start, end, max_files
+        )
         for span in spans:
             if start < span.start:
                 yield self._move(bucket_id, start, span.start)

@@ -193,7 +193,7 @@ class Tail:
         }
         wanted = {key: end for key, end in unread.items() if key.bucket not in cursor.paused}
         in_order = self._rescales.limited(cursor.offsets, wanted, head.snapshot)
-        batches = self._read(head.snapshot, in_order, cursor.offsets) if in_order else []
+        batches = self._read(head, in_order, cursor.offsets) if in_order else []
         offsets = {**cursor.offsets, **{batch.bucket_id: batch.next_offset for batch in batches}}
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
         progress = before = self._after_resets(cursor.progress)
@@ -271,7 +271,7 @@ class Tail:
         self._stop = _StopSearch(stop_ms, limit.id, found)
         return found
 
-    def _read(self, head: Snapshot, wanted: Offsets, offsets: Offsets) -> list[ReadBatch]:
+    def _read(self, head: Head, wanted: Offsets, offsets: Offsets) -> list[ReadBatch]:
         store, source = self._store, self._selection.source
         self._fetches += 1
         keys = sorted(wanted, key=lambda key: (source.priority(key), self._served.get(key, 0), key))[
@@ -282,7 +282,7 @@ class Tail:
         room = self._prefetch_bytes - self._buffered_bytes
         quota, max_files = room // len(keys), _FILES_PER_FETCH // len(keys)
         if len(keys) > 1 and not store.definition.is_keyed:
-            store.files_from(head)  # once, rather than in each thread
+            store.files_from(head.snapshot)  # once, rather than in each thread
 
         def read(key: BucketId) -> list[ReadBatch]:
             start = offsets.get(key, 0)

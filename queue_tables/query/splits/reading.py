@@ -83,7 +83,7 @@ class SplitReader:
 
     def _state_or_changes(self, span: ChangeSpan | StateSpan) -> Iterator[ReadBatch]:
         store, position = self._store, span.start
-        source, head = store.kind.row_source(self._names), store.snapshots.head
+        source, head = store.kind.row_source(self._names), store.known_head()
         while position < span.end:
             for batch in source.read(head, span.bucket_id, position, span.end, None):
                 if len(batch.rows):
