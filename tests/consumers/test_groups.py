@@ -91,6 +91,19 @@ async def test_members_that_come_and_go_under_load_repeat_and_lose_nothing(any_c
     assert by_bucket(records) == {bucket: list(range(3000)) for bucket in range(4)}
 
 
+def test_a_member_that_waits_for_a_bucket_finds_it_after_a_burst_of_commits(any_catalog):
+    store = store_of(numbers(any_catalog, buckets=2))
+    first, second = (GroupMember(store, "billing", 3600, None, PATIENCE_SECONDS) for _ in range(2))
+    first.join("earliest", "snapshot")
+    wanted = second.join("earliest", "snapshot").planned
+    first.offer({}, first.tick().epochs, release=wanted)
+    for _ in range(12):  # so many that the version after the one that `second` knows is deleted
+        first.flush()
+
+    assert len(wanted) == 1
+    assert second.tick().epochs.keys() == wanted
+
+
 async def test_a_bucket_stays_until_its_records_in_hand_are_done(catalog):
     table, revoked = numbers(catalog, buckets=4), []
     for bucket in range(3):

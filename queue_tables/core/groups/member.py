@@ -102,7 +102,10 @@ class GroupMember:
         with self._turn:
             if self._has_left:
                 return self.membership
-            self.consumer_id.document.poll()
+            if self.membership.planned <= self.membership.epochs.keys():
+                self.consumer_id.document.poll()
+            else:  # a poll could miss the hand-over, and with nothing to commit we would wait for the next beat
+                self.consumer_id.document.refresh()
             state = self.consumer_id.state
             if state is not None:
                 self._observe(state)
