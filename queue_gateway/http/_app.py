@@ -1,4 +1,4 @@
-"""The routes put together, behind what every request goes through."""
+"""The aiohttp application: all the routes, and the steps that every request goes through."""
 
 import asyncio
 import logging
@@ -50,8 +50,11 @@ Next = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _logger = logging.getLogger("queue_tables")
 
 
-class Front:
-    """`on_request` is told of each request's connection."""
+class Dispatcher:
+    """The way of each request: its checks, its route, its errors as a response, and a limit on the time to send.
+
+    `on_request` is told of each request's connection.
+    """
 
     def __init__(self, context: Context, guard: Guard, on_request: Callable[[object], None]) -> None:
         self._context, self._guard, self._on_request = context, guard, on_request

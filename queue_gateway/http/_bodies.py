@@ -20,23 +20,23 @@ _MAX_GZIP_MEMBERS = 1000
 @asynccontextmanager
 async def held_body(request: web.Request, context: Context, limit_bytes: int) -> AsyncIterator[bytes]:
     """The body, decompressed. It counts against the server's memory until the block ends."""
-    pieces: list[bytes] = []
+    chunks: list[bytes] = []
     held_bytes = 0
 
-    def keep(piece: bytes) -> None:
+    def keep(chunk: bytes) -> None:
         nonlocal held_bytes
-        if held_bytes + len(piece) > limit_bytes:
+        if held_bytes + len(chunk) > limit_bytes:
             raise _over(limit_bytes)
-        if context.held_body_bytes + len(piece) > max(limit_bytes, context.limits.all_bodies_bytes):
+        if context.held_body_bytes + len(chunk) > max(limit_bytes, context.limits.all_bodies_bytes):
             raise unavailable("The server holds as many requests as its memory allows.")
-        held_bytes += len(piece)
-        context.held_body_bytes += len(piece)
-        pieces.append(piece)
+        held_bytes += len(chunk)
+        context.held_body_bytes += len(chunk)
+        chunks.append(chunk)
 
     try:
         await _read(request, limit_bytes, context.limits.patience_seconds, keep)
-        body = b"".join(pieces)
-        pieces.clear()
+        body = b"".join(chunks)
+        chunks.clear()
         yield body
     finally:
         context.held_body_bytes -= held_bytes
@@ -53,8 +53,8 @@ async def _read(
             async for data in request.content.iter_any():
                 if (sent_bytes := sent_bytes + len(data)) > limit_bytes:
                     raise _over(limit_bytes)
-                for piece in inflater.pieces(data):
-                    keep(piece)
+                for chunk in inflater.chunks(data):
+                    keep(chunk)
         inflater.finish()
     except TimeoutError:
         message = f"The body did not arrive within {seconds:g} s. Nothing was stored. Send less at a time."
@@ -68,6 +68,8 @@ def _over(limit_bytes: int) -> RefusedError:
 
 
 class _Inflater:
+    """A decompressor for one body, which gives a bounded amount at a time."""
+
     def __init__(self, encoding: str) -> None:
         if encoding not in ("identity", *_WINDOW_BITS):
             raise RefusedError(
@@ -76,7 +78,7 @@ class _Inflater:
         self._bits, self._members = _WINDOW_BITS.get(encoding, 0), 1
         self._stream = zlib.decompressobj(self._bits) if self._bits else None
 
-    def pieces(self, data: bytes) -> Iterator[bytes]:
+    def chunks(self, data: bytes) -> Iterator[bytes]:
         if self._stream is None:
             yield data
             return

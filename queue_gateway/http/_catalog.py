@@ -21,7 +21,7 @@ from queue_gateway.http._json_schemas import (
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Call, Routes
 from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, Table
-from queue_tables.description import description
+from queue_tables.engine import description
 
 routes = Routes()
 

@@ -12,6 +12,8 @@ from queue_gateway.http._pages import Page
 
 @dataclass
 class Context:
+    """The state that all the requests of one server share."""
+
     tables: ServedTables
     limits: Limits
     metrics: Metrics = field(default_factory=Metrics)

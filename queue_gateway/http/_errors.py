@@ -11,7 +11,7 @@ from queue_tables import errors
 
 
 class RefusedError(errors.QueueTablesError):
-    """A request that HTTP itself has a word for. `name` is the error's type in the response."""
+    """A refusal that HTTP itself has a status for. `name` is the error's type in the response."""
 
     def __init__(self, status: int, name: str, message: str) -> None:
         self.status, self.name = status, name

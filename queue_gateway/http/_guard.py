@@ -22,6 +22,8 @@ _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 
 
 class Guard:
+    """The checks on a request's origin, user and token."""
+
     def __init__(self, tokens: Tokens, host: str, allowed_hosts: Iterable[str], *, is_loopback: bool) -> None:
         self._tokens, self._is_loopback = tokens, is_loopback
         own = [] if is_loopback else [socket.gethostname()]

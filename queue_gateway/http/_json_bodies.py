@@ -26,19 +26,19 @@ from queue_gateway.http._errors import too_large
 from queue_tables import InvalidArgumentError, InvalidRecordError
 from queue_tables.engine import KIND_COLUMN
 
-Records = list[dict[str, Any]]
+JsonRecords = list[dict[str, Any]]
 
 
 class GuessedDateOrderError(Exception):
     """A sign that one request's dates settled the order of day and month, which must not bind another's."""
 
 
-def parse_records(body: bytes, max_records: int) -> Records:
+def parse_records(body: bytes, max_records: int) -> JsonRecords:
     """An array of objects, or objects one after another."""
     return list(chain.from_iterable(_batches(body, max_records)))
 
 
-def to_columns(bodies: Sequence[Records], schema: pa.Schema) -> pa.Table:
+def to_columns(bodies: Sequence[JsonRecords], schema: pa.Schema) -> pa.Table:
     """All the bodies' records, and their `_kind` if any has one. Required values are checked by the engine."""
     parser = ScalarParser()
     columns = _columns(list(chain.from_iterable(bodies)), 0, schema, parser)
@@ -56,7 +56,7 @@ def read_in_batches(body: bytes, schema: pa.Schema, max_records: int) -> Iterato
         records.clear()  # before the next are parsed
 
 
-def _batches(body: bytes, max_records: int) -> Iterator[Records]:
+def _batches(body: bytes, max_records: int) -> Iterator[JsonRecords]:
     count = 0
     try:
         for batch in read_objects(_texts(body), 1):
@@ -77,7 +77,7 @@ def _texts(body: bytes) -> Iterator[str]:
             ) from None
 
 
-def _columns(records: Records, first_row: int, schema: pa.Schema, parser: ScalarParser) -> pa.Table:
+def _columns(records: JsonRecords, first_row: int, schema: pa.Schema, parser: ScalarParser) -> pa.Table:
     fields = [field.with_nullable(True) for field in schema]
     if KIND_COLUMN not in schema.names and any(KIND_COLUMN in record for record in records):
         fields.append(pa.field(KIND_COLUMN, pa.string()))

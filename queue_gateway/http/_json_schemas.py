@@ -27,20 +27,20 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def about(shape: JsonSchema, description: str, **more: Any) -> JsonSchema:
-    return {**shape, "description": description, **more}
+def about(schema: JsonSchema, description: str, **more: Any) -> JsonSchema:
+    return {**schema, "description": description, **more}
 
 
-def or_null(shape: JsonSchema) -> JsonSchema:
-    return {**shape, "type": [shape["type"], "null"]}
+def or_null(schema: JsonSchema) -> JsonSchema:
+    return {**schema, "type": [schema["type"], "null"]}
 
 
-def array_of(shape: JsonSchema) -> JsonSchema:
-    return {"type": "array", "items": shape}
+def array_of(schema: JsonSchema) -> JsonSchema:
+    return {"type": "array", "items": schema}
 
 
-def map_of(shape: JsonSchema) -> JsonSchema:
-    return {"type": "object", "additionalProperties": shape}
+def map_of(schema: JsonSchema) -> JsonSchema:
+    return {"type": "object", "additionalProperties": schema}
 
 
 def answer(**members: JsonSchema) -> JsonSchema:
@@ -58,42 +58,44 @@ def arguments(*required: str, **members: JsonSchema) -> JsonSchema:
     }
 
 
-def check(value: Any, shape: JsonSchema, name: str) -> None:
-    kinds = [_TYPES[kind] for kind in (shape["type"] if isinstance(shape["type"], list) else [shape["type"]])]
+def check(value: Any, schema: JsonSchema, name: str) -> None:
+    kinds = [
+        _TYPES[kind] for kind in (schema["type"] if isinstance(schema["type"], list) else [schema["type"]])
+    ]
     if not any(type(value) in types for types, _ in kinds):
-        raise _misfit(name, " or ".join(words for _, words in kinds), value)
+        raise _wrong_value(name, " or ".join(words for _, words in kinds), value)
     if isinstance(value, dict):
-        _check_members(value, shape, name)
+        _check_members(value, schema, name)
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            check(item, shape["items"], f"{name}[{index}]")
+            check(item, schema["items"], f"{name}[{index}]")
     elif isinstance(value, str):
-        _check_text(value, shape, name)
-    elif "minimum" in shape and not shape["minimum"] <= value <= shape["maximum"]:
-        raise _misfit(name, f"from {shape['minimum']} to {shape['maximum']}", value)
+        _check_text(value, schema, name)
+    elif "minimum" in schema and not schema["minimum"] <= value <= schema["maximum"]:
+        raise _wrong_value(name, f"from {schema['minimum']} to {schema['maximum']}", value)
 
 
-def _check_text(text: str, shape: JsonSchema, name: str) -> None:
+def _check_text(text: str, schema: JsonSchema, name: str) -> None:
     if _SURROGATE.search(text):
-        raise _misfit(name, "valid Unicode", text)
-    if "maxLength" in shape and not shape["minLength"] <= len(text) <= shape["maxLength"]:
-        raise _misfit(name, f"{shape['minLength']} to {shape['maxLength']} characters long", text)
+        raise _wrong_value(name, "valid Unicode", text)
+    if "maxLength" in schema and not schema["minLength"] <= len(text) <= schema["maxLength"]:
+        raise _wrong_value(name, f"{schema['minLength']} to {schema['maxLength']} characters long", text)
 
 
-def _check_members(members: dict[str, Any], shape: JsonSchema, name: str) -> None:
-    known = shape.get("properties", {})
-    for key in shape.get("required", ()):
+def _check_members(members: dict[str, Any], schema: JsonSchema, name: str) -> None:
+    known = schema.get("properties", {})
+    for key in schema.get("required", ()):
         if key not in members:
             raise InvalidArgumentError(f"`{name}` lacks `{key}`. Add it.")
     for key, member in members.items():
         _check_text(key, TEXT, name)
-        member_shape = known.get(key, shape.get("additionalProperties"))
-        if member_shape is False:
+        member_schema = known.get(key, schema.get("additionalProperties"))
+        if member_schema is False:
             raise InvalidArgumentError(f"`{name}` has {key!r:.80}, but takes only {', '.join(known)}.")
-        if member_shape is not None:
-            check(member, member_shape, f"{name}.{key}")
+        if member_schema is not None:
+            check(member, member_schema, f"{name}.{key}")
 
 
-def _misfit(name: str, wanted: str, value: Any) -> InvalidArgumentError:
+def _wrong_value(name: str, wanted: str, value: Any) -> InvalidArgumentError:
     shown = "an array or object" if isinstance(value, list | dict) else f"{value!r:.80}"
     return InvalidArgumentError(f"`{name}` must be {wanted}, not {shown}.")

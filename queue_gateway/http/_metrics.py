@@ -7,8 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 
 from queue_tables import Table
-from queue_tables.description import description
-from queue_tables.engine import store_of, to_dicts
+from queue_tables.engine import TableReader, description, store_of, to_dicts
 
 Sample = tuple[str, tuple[str, ...], float]
 
@@ -31,6 +30,8 @@ _OF_CONSUMERS = {
 
 
 class Metrics:
+    """One server's counters, and their text for a scrape."""
+
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         ours: dict[str, Any] = {"namespace": "qtab", "registry": self._registry}
@@ -53,6 +54,8 @@ class Metrics:
 
 
 class _Gauges:
+    """A Prometheus collector of samples that were read for one scrape."""
+
     def __init__(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
 
@@ -68,13 +71,14 @@ class _Gauges:
 
 
 def samples_of(table: Table) -> list[Sample]:
-    """Blocks."""
+    """The gauges of a table and of its consumer IDs. It blocks."""
     facts = description(table)
     head_id, watermark, committed_at = facts["snapshot_id"], facts["watermark"], facts["committed_at"]
+    listing = TableReader(store_of(table)).snapshot_listing
     values = {
         "table_readable": 1,
         **{f"table_{name}": facts[name] for name in ("committed_rows", "rows", "files", "size_bytes")},
-        "table_snapshots": max(1, head_id - store_of(table).snapshots.earliest_id() + 1) if head_id else 0,
+        "table_snapshots": max(1, head_id - listing.earliest_id() + 1) if head_id else 0,
         "table_watermark_timestamp_seconds": watermark and watermark.timestamp(),
         "table_last_commit_timestamp_seconds": committed_at and committed_at.timestamp(),
     }

@@ -82,24 +82,24 @@ def _operation(route: Route) -> dict[str, Any]:
         "security": [] if route.needs == Permission.NONE else [{"token": []}],
         "parameters": [
             *(_parameter(name, "path", _IN_PATHS[name]) for name in re.findall(r"{(\w+)}", route.path)),
-            *(_parameter(name, "query", shape) for name, shape in route.query.items()),
-            *(_parameter(name, "header", shape) for name, shape in route.headers.items()),
+            *(_parameter(name, "query", schema) for name, schema in route.query.items()),
+            *(_parameter(name, "header", schema) for name, schema in route.headers.items()),
         ],
         "responses": {str(code): success for code in route.statuses}
         | {str(code): {"$ref": f"#/components/responses/{code}"} for code in failures},
     }
     if bodies:
-        content = {media_type: {"schema": shape} for media_type, shape in bodies.items()}
+        content = {media_type: {"schema": schema} for media_type, schema in bodies.items()}
         operation["requestBody"] = {"required": True, "content": content}
     return operation
 
 
-def _parameter(name: str, place: str, shape: JsonSchema) -> dict[str, Any]:
-    schema = {key: value for key, value in shape.items() if key != "description"}
+def _parameter(name: str, place: str, schema: JsonSchema) -> dict[str, Any]:
+    rest = {key: value for key, value in schema.items() if key != "description"}
     return {
         "name": name,
         "in": place,
         "required": place == "path",
-        "description": shape["description"],
-        "schema": schema,
+        "description": schema["description"],
+        "schema": rest,
     }

@@ -19,10 +19,10 @@ from queue_gateway.http._json_schemas import ANY_OBJECT
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Call, Handler, Routes
 from queue_tables import InvalidArgumentError, NotFoundError, Table
-from queue_tables.engine import store_of
+from queue_tables.engine import TableReader, store_of
 
 Answer = dict[str, Any] | web.Response
-TableReader = Callable[[Call, Table], Answer]
+TableHandler = Callable[[Call, Table, TableReader], Answer]
 
 routes = Routes()
 
@@ -67,8 +67,8 @@ async def paimon_tables(call: Call) -> Answer:
     return {"tables": names, "nextPageToken": token}
 
 
-def _of_table(path: str) -> Callable[[TableReader], None]:
-    def register(read: TableReader) -> None:
+def _of_table(path: str) -> Callable[[TableHandler], None]:
+    def register(read: TableHandler) -> None:
         @_get(_TABLE + path)
         async def handle(call: Call) -> Answer:
             database, name = call.request.match_info["database"], call.request.match_info["table"]
@@ -76,18 +76,17 @@ def _of_table(path: str) -> Callable[[TableReader], None]:
                 table = await call.context.tables.table(f"{database}.{name}", fresh=True)
             except (NotFoundError, InvalidArgumentError):
                 return _missing("TABLE", name)
-            return await off_loop(read, call, table)
+            return await off_loop(read, call, table, TableReader(store_of(table)))
 
     return register
 
 
 @_of_table("")
-def _table(call: Call, table: Table) -> dict[str, Any]:
-    store = store_of(table)
-    schema, (database, _, name) = store.definition.schema, table.name.partition(".")
+def _table(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
+    schema, (database, _, name) = reader.store.definition.schema, table.name.partition(".")
     stored = json.loads(schema.to_json())
     return {
-        "id": store.schemas.identity,
+        "id": reader.table_identity,
         "database": database,
         "name": name,
         "path": table.location,
@@ -101,39 +100,24 @@ def _table(call: Call, table: Table) -> dict[str, Any]:
 
 
 @_of_table("/snapshot")
-def _snapshot(call: Call, table: Table) -> Answer:
-    live = store_of(table).latest_files()
-    if not live.snapshot.id:
-        return _missing("SNAPSHOT", table.name)
-    files = list(live)
-    return {
-        "snapshot": {
-            "snapshot": json.loads(live.snapshot.to_json()),
-            "recordCount": sum(file.row_count for file in files),
-            "fileSizeInBytes": sum(file.size_bytes for file in files),
-            "fileCount": len(files),
-            "lastFileCreationTime": max((file.creation_ms or 0 for file in files), default=0),
-        }
-    }
+def _snapshot(call: Call, table: Table, reader: TableReader) -> Answer:
+    latest = reader.snapshot_listing.latest()
+    return _missing("SNAPSHOT", table.name) if latest is None else {"snapshot": latest}
 
 
 @_of_table("/tags")
-def _tags(call: Call, table: Table) -> dict[str, Any]:
-    prefix = "tag-" + call.request.query.get("tagNamePrefix", "")
-    files = (name for name in store_of(table).storage.names("tag") if name.startswith(prefix))
-    names, token = _paged(call, (name.removeprefix("tag-") for name in files), "")
+def _tags(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
+    prefix = call.request.query.get("tagNamePrefix", "")
+    names, token = _paged(
+        call, (one for one in reader.snapshot_listing.tag_names() if one.startswith(prefix)), ""
+    )
     return {"tags": names, "nextPageToken": token}
 
 
 @_of_table("/tags/{tag}")
-def _tag(call: Call, table: Table) -> Answer:
-    name = call.request.match_info["tag"]
-    storage = store_of(table).storage
-    data = storage.read(f"tag/tag-{name}") if f"tag-{name}" in storage.names("tag") else None
-    if data is None:
-        return _missing("TAG", name)
-    snapshot = {key: value for key, value in json.loads(data).items() if not key.startswith("tag")}
-    return {"tagName": name, "snapshot": snapshot}
+def _tag(call: Call, table: Table, reader: TableReader) -> Answer:
+    snapshot = reader.snapshot_listing.tagged(name := call.request.match_info["tag"])
+    return _missing("TAG", name) if snapshot is None else {"tagName": name, "snapshot": snapshot}
 
 
 @routes.add(f"* /v1/{_PREFIX}/{{rest:.*}}", **_AS_PAIMON)

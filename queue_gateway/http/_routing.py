@@ -42,6 +42,8 @@ Handler = Callable[[Call], Awaitable[dict[str, Any] | web.StreamResponse]]
 
 @dataclass(frozen=True)
 class Route:
+    """An HTTP route: its handler, the permission that it needs, and the JSON Schemas of what it takes and gives."""
+
     method: str
     path: str
     handler: Handler
@@ -61,9 +63,9 @@ class Route:
         self, request: web.Request, context: Context, permission: Permission
     ) -> web.StreamResponse:
         arguments = self._from_query(request) if self.is_ours else {}
-        for name, shape in self.headers.items():
+        for name, schema in self.headers.items():
             if name in request.headers:
-                arguments[name] = _parsed(request.headers.getall(name), shape, name)
+                arguments[name] = _parsed(request.headers.getall(name), schema, name)
         if self.takes is not None:
             arguments |= await _from_body(request, context, self.takes)
         result = await self.handler(Call(request, context, permission, arguments))
@@ -75,15 +77,17 @@ class Route:
                 known = f"only {', '.join(self.query)}" if self.query else "none"
                 raise InvalidArgumentError(f"The query has the parameter {name!r:.80}, but takes {known}.")
         return {
-            name: _parsed(request.query.getall(name), shape, name)
+            name: _parsed(request.query.getall(name), schema, name)
             if name in request.query
-            else shape["default"]
-            for name, shape in self.query.items()
-            if name in request.query or "default" in shape
+            else schema["default"]
+            for name, schema in self.query.items()
+            if name in request.query or "default" in schema
         }
 
 
 class Routes(list[Route]):
+    """A module's routes, with a decorator that adds one."""
+
     def add(self, method_and_path: str, needs: Permission, **more: Any) -> Callable[[Handler], Handler]:
         """The handler's name is the operation's, and its docstring the summary and description."""
         method, path = method_and_path.split()
@@ -95,21 +99,21 @@ class Routes(list[Route]):
         return register
 
 
-def _parsed(texts: list[str], shape: JsonSchema, name: str) -> Any:
-    if shape["type"] == "array":
-        return [_parsed([text], shape["items"], name) for text in texts]
+def _parsed(texts: list[str], schema: JsonSchema, name: str) -> Any:
+    if schema["type"] == "array":
+        return [_parsed([text], schema["items"], name) for text in texts]
     if len(texts) > 1:
         raise InvalidArgumentError(f"`{name}` is given twice. Remove one.")
     value: Any = texts[0]
-    if shape["type"] == "boolean":
+    if schema["type"] == "boolean":
         value = {"true": True, "false": False}.get(value, value)
-    elif shape["type"] in _NUMBER_PATTERNS and re.fullmatch(_NUMBER_PATTERNS[shape["type"]], value):
-        value = int(value) if shape["type"] == "integer" else float(value)
-    check(value, shape, name)
+    elif schema["type"] in _NUMBER_PATTERNS and re.fullmatch(_NUMBER_PATTERNS[schema["type"]], value):
+        value = int(value) if schema["type"] == "integer" else float(value)
+    check(value, schema, name)
     return value
 
 
-async def _from_body(request: web.Request, context: Context, shape: JsonSchema) -> dict[str, Any]:
+async def _from_body(request: web.Request, context: Context, schema: JsonSchema) -> dict[str, Any]:
     if request.content_type != JSON:
         raise RefusedError(415, "MediaTypeError", f"Send the body with `Content-Type: {JSON}`.")
     async with held_body(request, context, min(MAX_ARGUMENT_BYTES, context.limits.body_bytes)) as body:
@@ -119,5 +123,5 @@ async def _from_body(request: web.Request, context: Context, shape: JsonSchema) 
             raise InvalidArgumentError(
                 f"The body is not JSON that can be used ({error}). Correct it."
             ) from None
-    check(document, shape, "body")
+    check(document, schema, "body")
     return document

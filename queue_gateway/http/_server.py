@@ -12,7 +12,7 @@ from aiohttp import web
 from queue_gateway._addresses import is_loopback
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
-from queue_gateway.http._app import Front
+from queue_gateway.http._app import Dispatcher
 from queue_gateway.http._context import Context
 from queue_gateway.http._errors import described, unavailable
 from queue_gateway.http._guard import Guard
@@ -25,11 +25,13 @@ _IDLE_SECONDS = 75.0  # longer than load balancers keep an idle connection, so t
 _LINGER_SECONDS = 2.0  # for a refused client to read the answer, which closing at once could discard
 _DEFAULT_LIMITS = Limits()
 
-# What aiohttp logs is clients' malformed requests, which it has answered. Ours are logged by `Front`.
+# What aiohttp logs is clients' malformed requests, which it has answered. Ours are logged by `Dispatcher`.
 _quiet = logging.Logger("queue_gateway.http", logging.CRITICAL)
 
 
 class HttpServer:
+    """The HTTP listener of a gateway."""
+
     def __init__(
         self,
         tables: ServedTables,
@@ -42,12 +44,12 @@ class HttpServer:
         limits: Limits = _DEFAULT_LIMITS,
     ) -> None:
         self._host, self.port, self._ssl_context = host, port, ssl_context
-        self._context = Context(tables, limits)
-        tables.on_commit = self._context.metrics.note_commit
+        self.context = Context(tables, limits)
+        tables.on_commit = self.context.metrics.note_commit
         guard = Guard(tokens, host, allowed_hosts, is_loopback=is_loopback(host))
-        self._front = Front(self._context, guard, self._heard_from)
+        self._dispatcher = Dispatcher(self.context, guard, self._heard_from)
         self._runner = web.AppRunner(
-            self._front.application(),
+            self._dispatcher.application(),
             access_log=None,
             logger=_quiet,
             auto_decompress=False,
@@ -69,29 +71,38 @@ class HttpServer:
             lambda: _Arrival(self._admit), self._host, self.port, backlog=_BACKLOG
         )
         self.port = self._listener.sockets[0].getsockname()[1]
-        self._context.metrics.connections.set_function(lambda: len(self._server.connections))
+        self.context.metrics.connections.set_function(lambda: len(self.connections))
 
     async def close(self) -> None:
         """Stop listening, end the waits of followers, and let the requests that have begun finish."""
         if self._listener is not None:
             self._listener.close()
-        self._context.is_draining = True
+        self.context.is_draining = True
         for handshake in self._handshakes:
             handshake.cancel()
-        self._context.tables.release_waiters()
+        self.context.tables.release_waiters()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._front.is_idle.wait(), self._context.limits.patience_seconds)
+            await asyncio.wait_for(self._dispatcher.is_idle.wait(), self.context.limits.patience_seconds)
         await self._runner.cleanup()
+
+    @property
+    def connections(self) -> list[web.RequestHandler]:
+        return self._server.connections
+
+    @property
+    def admitted_count(self) -> int:
+        """The connections that count against the limit, which include those still in their TLS handshake."""
+        return len(self.connections) + len(self._handshakes)
 
     @property
     def _server(self) -> web.Server:
         return cast(web.Server, self._runner.server)
 
     def _admit(self, transport: asyncio.Transport) -> None:
-        """TLS begins only here, so that handshakes count against the limit too."""
-        limit = self._context.limits.connections
-        if len(self._server.connections) + len(self._handshakes) >= limit:
-            self._context.metrics.refused_connections.inc()
+        """TLS begins only here, so that a handshake can be counted and refused."""
+        limit = self.context.limits.connections
+        if self.admitted_count >= limit:
+            self.context.metrics.refused_connections.inc()
             if self._ssl_context is None:
                 transport.write(_refusal(limit))
                 asyncio.get_running_loop().call_later(_LINGER_SECONDS, transport.abort)
@@ -106,7 +117,7 @@ class HttpServer:
             handshake.add_done_callback(self._handshakes.discard)
 
     async def _shake_hands(self, transport: asyncio.Transport, context: ssl.SSLContext) -> None:
-        early, patience = _EarlyData(), self._context.limits.patience_seconds
+        early, patience = _EarlyData(), self.context.limits.patience_seconds
         with suppress(OSError):
             secured = await asyncio.get_running_loop().start_tls(
                 transport, early, context, server_side=True, ssl_handshake_timeout=patience
@@ -115,10 +126,10 @@ class HttpServer:
                 self._hand_over(secured, early.data)
 
     def _hand_over(self, transport: asyncio.Transport, received: bytes) -> None:
-        if self._context.is_draining:
+        if self.context.is_draining:
             transport.abort()
             return
-        handler, patience = self._server(), self._context.limits.patience_seconds
+        handler, patience = self._server(), self.context.limits.patience_seconds
         transport.set_protocol(handler)
         handler.connection_made(transport)
         self._silent[handler] = asyncio.get_running_loop().call_later(
@@ -137,7 +148,7 @@ class HttpServer:
 
 
 class _Arrival(asyncio.Protocol):
-    """Hands a new connection on. If it is refused, this stays to ignore what the client sends."""
+    """A new connection's first protocol, which hands it on, or stays to ignore a refused client's data."""
 
     def __init__(self, admit: Callable[[asyncio.Transport], None]) -> None:
         self._admit = admit
@@ -147,7 +158,7 @@ class _Arrival(asyncio.Protocol):
 
 
 class _EarlyData(asyncio.Protocol):
-    """Keeps a request that arrives along with the end of a handshake."""
+    """A protocol that keeps a request which arrives along with the end of a handshake."""
 
     data = b""
 

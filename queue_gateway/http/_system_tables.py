@@ -25,8 +25,7 @@ from queue_gateway.http._json_schemas import (
 from queue_gateway.http._positions import PARTITION
 from queue_gateway.http._routing import Call, Routes
 from queue_tables import Table
-from queue_tables.core.metadata.clock import timeline_of
-from queue_tables.engine import TableStore, plain_rows, store_of, to_datetime
+from queue_tables.engine import TableReader, plain_rows, store_of
 
 routes = Routes()
 
@@ -79,9 +78,8 @@ def _add_listing(read: Callable[[Table], pa.Table], row: JsonSchema) -> None:
         return {name: await off_loop(lambda: plain_rows(read(table)))}
 
     handle.__name__, handle.__doc__ = f"list_{name}", read.__doc__
-    routes.add(f"GET /v1/tables/{{name}}/{name}", Permission.READ, gives=answer(**{name: array_of(row)}))(
-        handle
-    )
+    gives = answer(**{name: array_of(row)})
+    routes.add(f"GET /v1/tables/{{name}}/{name}", Permission.READ, gives=gives)(handle)
 
 
 _add_listing(Table.offsets, _OFFSETS)
@@ -105,8 +103,8 @@ _add_listing(Table.partitions, _PARTITION)
 )
 async def list_snapshots(call: Call) -> dict[str, Any]:
     """List the snapshots that have not expired, newest first."""
-    store, given = store_of(await call.table()), call.arguments
-    return await off_loop(_snapshots, store, given.get("before"), given["max_snapshots"])
+    listing, given = TableReader(store_of(await call.table())).snapshot_listing, call.arguments
+    return await off_loop(listing.page, given.get("before"), given["max_snapshots"])
 
 
 @routes.add(
@@ -136,24 +134,3 @@ async def get_history(call: Call) -> dict[str, Any]:
     return await off_loop(
         history, store_of(await call.table()), call.arguments["step"], call.arguments["points"]
     )
-
-
-def _snapshots(store: TableStore, before: int | None, count: int) -> dict[str, Any]:
-    """Only a page is read, as a busy table keeps many thousands."""
-    head, earliest = store.snapshots.refresh(), store.snapshots.earliest_id()
-    newest = head.id if before is None else min(head.id, before - 1)
-    ids = range(max(earliest, 1, newest - count + 1), newest + 1)
-    store.snapshots.prefetch(ids)
-    timeline = timeline_of(store)
-    rows = [
-        {
-            "snapshot_id": one.id,
-            "kind": one.commit_kind,
-            "committed_at": to_datetime(timeline.snapshot_ms(one)),
-            "total_rows": one.total_record_count,
-            "added_rows": one.delta_record_count,
-            "watermark": to_datetime(one.watermark),
-        }
-        for one in filter(None, map(store.snapshots.get, reversed(ids)))
-    ]
-    return {"snapshots": rows, "earliest_snapshot_id": earliest or None}

@@ -15,6 +15,7 @@ from queue_tables.core.read.head_watcher import REMOTE_POLL_SECONDS, HeadWatcher
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.core.read.tail import Tail
+from queue_tables.query.snapshot_listing import SnapshotListing
 from queue_tables.format.manifest import BucketId
 from queue_tables.query.as_of import AsOf
 from queue_tables.query.joins import LookupJoin
@@ -47,6 +48,10 @@ class TableReader(HeadWatcher):
     def table_identity(self) -> str:
         """Tells this table from an earlier or later one of the same name."""
         return self.store.schemas.identity
+
+    @property
+    def snapshot_listing(self) -> SnapshotListing:
+        return SnapshotListing(self.store)
 
     @property
     def known_commit_number(self) -> int:

@@ -97,7 +97,7 @@ async def connected(url, *more):
 
 
 @asynccontextmanager
-async def served(catalog, tokens=None, allowed_hosts=(), **limits):
+async def served(catalog, tokens=None, allowed_hosts=(), ssl_context=None, **limits):
     """A server on the test's own event loop."""
     tables = ServedTables(catalog)
     server = HttpServer(
@@ -105,6 +105,7 @@ async def served(catalog, tokens=None, allowed_hosts=(), **limits):
         host="127.0.0.1",
         port=0,
         tokens=tokens or Tokens(),
+        ssl_context=ssl_context,
         allowed_hosts=allowed_hosts,
         limits=Limits(**limits),
     )

@@ -55,7 +55,7 @@ async def test_a_body_is_refused_once_it_passes_the_limit_however_it_is_packed(c
             ),
         ]
 
-        assert ([reply.status for reply in replies], api.server._context.held_body_bytes) == ([413] * 4, 0)
+        assert ([reply.status for reply in replies], api.server.context.held_body_bytes) == ([413] * 4, 0)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ async def test_a_connection_over_the_limit_gets_503_until_another_closes(catalog
                 await status_from((await sockets.enter_async_context(api.socket(HEALTH)))[0])
                 for _ in range(4)
             ]
-        await until(lambda: not api.server._server.connections)
+        await until(lambda: not api.server.connections)
 
         assert (statuses, await api.metric("qtab_http_refused_connections_total")) == (
             [200, 200, 200, 503],
@@ -101,13 +101,14 @@ async def test_a_connection_over_the_limit_gets_503_until_another_closes(catalog
 
 
 async def test_tls_handshakes_count_as_connections(catalog):
-    async with served(catalog, connections=1) as api:
-        api.server._ssl_context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    async with served(
+        catalog, ssl_context=ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), connections=1
+    ) as api:
         async with api.socket() as (silent, _), api.socket() as (refused, _):
             await until(lambda: refused.at_eof() or refused.exception())
 
             assert not silent.at_eof()
-        await until(lambda: not api.server._handshakes)
+        await until(lambda: not api.server.admitted_count)
 
 
 async def test_a_client_that_stalls_in_its_headers_or_body_is_let_go(catalog, orders):
@@ -124,11 +125,11 @@ async def test_a_client_that_stalls_in_its_headers_or_body_is_let_go(catalog, or
 async def test_a_follower_that_takes_nothing_holds_about_a_page_and_is_then_let_go(catalog, orders):
     orders.write([{"id": number, "user": os.urandom(5000).hex()} for number in range(3000)])
     async with served(catalog, patience_seconds=1) as api:
-        connections, most_bytes = api.server._server, 0
+        most_bytes = 0
 
         def is_let_go():
             nonlocal most_bytes
-            transports = [one.transport for one in connections.connections if one.transport]
+            transports = [one.transport for one in api.server.connections if one.transport]
             most_bytes = max([most_bytes, *(one.get_write_buffer_size() for one in transports)])
             return most_bytes and not transports
 
@@ -153,9 +154,9 @@ async def test_a_table_that_cannot_keep_up_gives_429_and_stores_only_what_it_too
 async def test_a_server_that_holds_too_many_bodies_gives_503(catalog, orders):
     async with served(catalog, body_bytes=1000, all_bodies_bytes=1000) as api:
         async with api.socket(post_head(1000) + b" " * 999):
-            await until(lambda: api.server._context.held_body_bytes == 999)
+            await until(lambda: api.server.context.held_body_bytes == 999)
             assert (await api.post(RECORDS, rows(1))).status == 503
-        await until(lambda: not api.server._context.held_body_bytes)
+        await until(lambda: not api.server.context.held_body_bytes)
 
         assert (await api.post(RECORDS, rows(1))).status == 200
 

@@ -1,8 +1,10 @@
+from importlib.resources import files
+
 import pytest
 
 from queue_gateway import serving
 from queue_gateway._tokens import Permission, Tokens
-from queue_gateway.http import Limits, _console
+from queue_gateway.http import Limits
 from queue_gateway.http._app import ROUTES
 from queue_tables import InvalidArgumentError
 from tests.queue_gateway.http.client import ORDERS, RECORDS, ids_in, rows, served, stored_ids
@@ -107,17 +109,14 @@ async def test_no_response_lets_a_browser_run_a_record_s_text(api, orders):
         assert (await events.next())["data"]["records"][0]["value"]["user"].endswith("\n\ndata: forged")
 
 
-async def test_the_console_needs_no_token_can_be_linked_to_and_loads_only_its_own_files(
-    catalog, tmp_path, monkeypatch
-):
-    (tmp_path / "index.html").write_text("<p>console")
-    monkeypatch.setattr(_console, "_FOLDER", tmp_path)
+async def test_the_console_needs_no_token_can_be_linked_to_and_loads_only_its_own_files(catalog):
+    index = files("queue_gateway").joinpath("console/static/index.html").read_text()
     async with served(catalog, TOKENS) as api:
         page = await api.get("/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"})
         framed = await api.get("/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"})
 
     policy = dict(rule.split(" ", 1) for rule in page.headers["Content-Security-Policy"].split("; "))
-    assert (page.body, framed.status) == ("<p>console", 403)
+    assert (page.body, framed.status) == (index, 403)
     assert (policy["default-src"], policy["script-src"], policy["frame-ancestors"]) == (
         "'none'",
         "'self'",

@@ -7,8 +7,11 @@ import pytest
 
 from producers._ingest import chunks
 from producers.files import FileLoader, ReadOptions
-from producers.files._load.dead_letters import RejectedRows
 from queue_tables import InvalidArgumentError, InvalidRecordError
+from queue_tables.catalog import catalog_on
+from queue_tables.runtime import Runtime
+from queue_tables.storage.disk import Disk
+from queue_tables.storage.local import LocalStorage
 from tests.producers.files.reading import Trickle, parquet_bytes, stored
 
 CSV = f'id,note\n1,a\nx,"b,b"\n3\n4,"d"d\n,e\n6,{"f" * 2000}\n7,g\n'
@@ -106,21 +109,20 @@ def test_every_row_ends_up_in_one_table_and_in_order(catalog, monkeypatch):
     assert stored(catalog, "_text", "bad") == [line for line in lines if "25/03" not in line]
 
 
-def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loader, inbox, save, monkeypatch):
+def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loader, inbox, save):
     save("a.csv", "id\n1\nx\n")
     save("b.csv", "id\n2\ny\n")
-    store = RejectedRows.store
 
-    def store_and_die(letters, origin):
-        count = store(letters, origin)
-        if "y" in stored(catalog, "_text", "bad"):
-            raise KeyboardInterrupt
-        return count
+    class DyingDisk(Disk):
+        def link(self, source, target):
+            if "/t/snapshot/snapshot-2" in target:
+                raise KeyboardInterrupt
+            super().link(source, target)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(RejectedRows, "store", store_and_die)
-        with pytest.raises(KeyboardInterrupt):
-            loader.load(inbox / "*")
+    dying = catalog_on(LocalStorage(catalog.location, Runtime(), DyingDisk()))
+    with pytest.raises(KeyboardInterrupt):
+        FileLoader(dying, "t", dead_letter="bad").load(inbox / "*")
+    assert stored(catalog, "_text", "bad") == ["x", "y"]
     assert stored(catalog) == [1]
     result = loader.load(inbox / "*")
 
