@@ -15,10 +15,10 @@ from queue_tables.core.read.head_watcher import REMOTE_POLL_SECONDS, HeadWatcher
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.core.read.tail import Tail
-from queue_tables.query.snapshot_listing import SnapshotListing
 from queue_tables.format.manifest import BucketId
 from queue_tables.query.as_of import AsOf
 from queue_tables.query.joins import LookupJoin
+from queue_tables.query.snapshot_listing import SnapshotListing
 from queue_tables.query.splits.limits import BatchLimits
 from queue_tables.query.splits.model import ScanSpec
 from queue_tables.query.splits.tasks import SplitScan, batch_end

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from producers._ingest.target import Create
-from producers.cdc._model.errors import BadChangeError
+from producers.cdc._model.errors import BadChangeError, ColumnConflictError
 from producers.cdc._model.pending import DELETE, PendingChanges, RowRun
 from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, same_but_for_case
 from queue_tables import (
@@ -105,7 +105,7 @@ class TargetTable:
                 tables.append(self._cast(arrays, count, types))
         except BadValueError as error:
             index = start + error.index
-            raise BadChangeError(
+            raise error.reported_as(
                 error.problem, origins[index] if index < len(origins) else self.name
             ) from None
         if self.table is None:
@@ -215,6 +215,7 @@ class TargetTable:
                     0,
                     f"Column {name!r} is {types[name]} in the table and {array.type} in the source, and no type "
                     "holds both. Drop or rename the table's column; a sync then needs --recopy once.",
+                    ColumnConflictError,
                 )
             elif name not in self.key:
                 types[name] = wider

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from producers.cdc._model.errors import BadChangeError
+from producers.cdc._model.errors import BadChangeError, ColumnConflictError
 from producers.cdc._model.pending import RowRun
 from producers.cdc._model.row_schemas import Row, TypedSchema
 
@@ -33,7 +33,7 @@ def naming_rows(table: str, key: Sequence[str], row_at: Callable[[int], Row]) ->
     except BadChangeError as error:
         if not isinstance(error.origin, int):
             raise
-        if "--recopy" in error.problem:  # the fault is a whole column's, and has its own remedy
+        if isinstance(error, ColumnConflictError):
             raise BadChangeError(error.problem, table) from None
         origin = row_name(table, key, row_at(error.origin))
         raise BadChangeError(f"{error.problem} {_REMEDY}", origin) from None

@@ -30,3 +30,7 @@ class BadChangeError(QueueTablesError, ValueError):
     def __init__(self, problem: str, origin: object = None) -> None:
         self.problem, self.origin = problem, origin
         super().__init__(problem if origin is None else f"At {origin}: {problem}")
+
+
+class ColumnConflictError(BadChangeError):
+    """A column whose types in the source and in the table have none in common. Correcting a row cannot help."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
+from producers.cdc._model.errors import BadChangeError
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import FLOAT32_OVERFLOW
 
@@ -23,10 +24,10 @@ _RESERVED |= {"_sequence_number", "_value_kind", "_value_count", "_level", "_row
 
 
 class BadValueError(Exception):
-    """A value that its column cannot hold, in the row at `index`."""
+    """A value that its column cannot hold, in the row at `index`. Users get it as a `reported_as`."""
 
-    def __init__(self, index: int, problem: str) -> None:
-        self.index, self.problem = index, problem
+    def __init__(self, index: int, problem: str, reported_as: type[BadChangeError] = BadChangeError) -> None:
+        self.index, self.problem, self.reported_as = index, problem, reported_as
 
 
 def same_but_for_case(index: int, name: str, other: str) -> BadValueError:
