@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Generator, Sequence
 from contextvars import Context
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from producers._acks import Ack
 from queue_async.group_commit import answer
@@ -36,10 +36,10 @@ class RecordAcks:
     ) -> None:
         """`buckets` has the partition and the number of each of the placement's buckets."""
         if not self.is_settled:
-            self.snapshot_id, self._buckets = snapshot_id, buckets
+            self.snapshot_id, self.buckets = snapshot_id, buckets
             # Unlike an array, its memoryview gives Python's own integers.
-            self._bucket_of_row = placement.bucket_of_row.data
-            self._offsets = None if placement.offsets is None else placement.offsets.data
+            self.bucket_of_row = placement.bucket_of_row.data
+            self.offsets = None if placement.offsets is None else placement.offsets.data
             self._answer_all()
 
     def fail(self, error: QueueTablesError) -> None:
@@ -59,17 +59,19 @@ class RecordAcks:
             self._error, self.futures = error, {}
 
     def ack(self, index: int) -> Ack:
-        partition, bucket = self._buckets[self._bucket_of_row[index]]
-        offset = None if self._offsets is None else self._offsets[index]
+        partition, bucket = self.buckets[self.bucket_of_row[index]]
+        offset = None if self.offsets is None else self.offsets[index]
         ack: Ack = _new_ack(Ack, (partition, bucket, offset, self.snapshot_id))
         return ack
 
     def future(self, index: int) -> asyncio.Future[Ack]:
-        if index not in self.futures:
-            self.futures[index] = self._loop.create_future()
-            if self.is_settled:
-                answer(self.futures[index], self._error or self.ack(index))
-        return self.futures[index]
+        if (future := self.futures.get(index)) is None:
+            future = self.futures[index] = self._loop.create_future()
+            if self.snapshot_id is not None:
+                future.set_result(self.ack(index))
+            elif self._error is not None:
+                answer(future, self._error)
+        return future
 
     def _answer_all(self) -> None:
         for index in sorted(self.futures):
@@ -92,7 +94,11 @@ class PendingAck:
         acks, index = self._acks, self._index
         if acks.snapshot_id is None or index in acks.futures:
             return (yield from acks.future(index))
-        return acks.ack(index)
+        # The same as `acks.ack(index)`, whose call would be a fifth of this.
+        partition, bucket = acks.buckets[acks.bucket_of_row[index]]
+        offset = None if acks.offsets is None else acks.offsets[index]
+        ack: Ack = _new_ack(Ack, (partition, bucket, offset, acks.snapshot_id))
+        return ack
 
     def __repr__(self) -> str:
         return f"<PendingAck {'done' if self.done() else 'pending'}>"
@@ -123,16 +129,19 @@ class PendingAck:
     def get_loop(self) -> asyncio.AbstractEventLoop:
         return self._future().get_loop()
 
-    if not TYPE_CHECKING:  # or users' type checkers would accept any name
-
-        def __getattr__(self, name: str) -> Any:
-            """Whatever a version of asyncio asks of its own futures in private, the real future answers."""
-            if name.startswith("_") and not name.startswith("__") and hasattr(asyncio.Future, name):
-                return getattr(self._future(), name)
-            raise AttributeError(f"'PendingAck' object has no attribute {name!r}", name=name, obj=self)
-
     def _future(self) -> asyncio.Future[Ack]:
         return self._acks.future(self._index)
+
+
+def _from_the_real_future(name: str) -> property:
+    return property(lambda pending: getattr(pending._future(), name))
+
+
+# `asyncio.gather` asks a cancelled future for private attributes, which differ between versions of Python. So we
+# neither name nor imitate any: the real future answers for all that it has.
+for _name in set(dir(asyncio.Future)) - set(dir(PendingAck)):
+    if _name.startswith("_") and not _name.startswith("__"):
+        setattr(PendingAck, _name, _from_the_real_future(_name))
 
 
 @dataclass(slots=True)

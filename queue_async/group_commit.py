@@ -34,6 +34,10 @@ class GroupCommitQueue(ABC, Generic[Q]):
         self._task: asyncio.Task[None] | None = None
 
     @property
+    def queued_writes(self) -> int:
+        return len(self._queue)
+
+    @property
     def buffered_bytes(self) -> int:
         return self._earlier_bytes + self._queue[-1].size_bytes if self._queue else 0
 

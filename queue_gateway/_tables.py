@@ -189,7 +189,7 @@ class ServedTables:
 
     def _is_appended_to(self, name: str) -> bool:
         appender = self._open[name].appender
-        return name in self._appending or (appender is not None and appender.buffered_bytes > 0)
+        return name in self._appending or (appender is not None and appender.queued_writes > 0)
 
     def _forget(self, name: str) -> None:
         if served := self._open.pop(name, None):

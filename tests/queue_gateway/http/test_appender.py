@@ -94,6 +94,21 @@ async def test_a_commit_that_hangs_fails_at_its_deadline_and_never_lands(catalog
     assert stored_ids(orders) == [2]
 
 
+async def test_cancelling_the_task_that_commits_leaves_no_request_unanswered(catalog, orders, disk):
+    appender, others = appender_of(catalog), asyncio.all_tasks()
+    with disk.hanging("create", "bucket-0") as fault:
+        first = submit(appender, 1)
+        await fault.reached()
+        second = submit(appender, 2)
+        for task in asyncio.all_tasks() - others:
+            task.cancel()
+        with pytest.raises(CommitFailedError, match="was cancelled"):
+            await first
+
+    await second
+    assert stored_ids(orders) == [2]
+
+
 async def test_a_full_buffer_refuses_requests_until_a_commit_makes_room(catalog, orders):
     appender = appender_of(catalog, buffer_bytes=1000)
     first = submit(appender, 1)

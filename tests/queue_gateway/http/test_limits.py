@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 import pyarrow as pa
 import pytest
 
+from queue_gateway import _appender
 from queue_gateway._appender import Appender
 from queue_gateway.http import _decoder
 from queue_tables.table import store_of
@@ -139,9 +140,10 @@ async def test_a_follower_that_takes_nothing_holds_about_a_page_and_is_then_let_
     assert most_bytes < 2 * 2**20
 
 
-async def test_a_table_that_cannot_keep_up_gives_429_and_stores_only_what_it_took(api, orders, disk):
-    async with api.tables.appender("orders") as appender:
-        appender._buffer_bytes = 1000
+async def test_a_table_that_cannot_keep_up_gives_429_and_stores_only_what_it_took(
+    api, orders, disk, monkeypatch
+):
+    monkeypatch.setattr(_appender, "BUFFER_BYTES", 1000)
     with disk.hanging("link", "snapshot-") as fault:
         taken = asyncio.create_task(api.post(RECORDS, rows(1)))
         await fault.reached()

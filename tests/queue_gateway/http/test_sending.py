@@ -72,7 +72,7 @@ async def test_the_answer_waits_for_the_commit_and_later_requests_share_the_next
         await fault.reached()
         later = asyncio.gather(*[api.post(RECORDS, rows(n)) for n in range(1, 30)])
         async with api.tables.appender("orders") as appender:
-            await until(lambda: len(appender._waiting) == 30)
+            await until(lambda: appender.queued_writes == 30)
         assert not first.done()
 
     assert ((await first)["snapshot_id"], {reply["snapshot_id"] for reply in await later}) == (1, {2})
