@@ -79,6 +79,7 @@ class Subscription:
     def __init__(self, table: Table, settings: ConsumerSettings, changed: asyncio.Event) -> None:
         self.table, self.settings, self.changed = table, settings, changed
         self.store = store = store_of(table)
+        self._reader = TableReader(store)
         self.timeout = checked_seconds("timeout", settings.timeout)
         self._commit_interval = checked_seconds("commit_interval", settings.commit_interval)
         session_seconds = checked_seconds("session_timeout", settings.session_timeout)
@@ -280,7 +281,7 @@ class Subscription:
         try:
             return check(self.store.definition, argument)
         except InvalidArgumentError:
-            self.store.schemas.refresh()
+            self._reader.latest_definition()
         return check(self.store.definition, argument)
 
     def _require_not_driven(self) -> None:
@@ -296,10 +297,10 @@ class Subscription:
         if self.coordinator is not None:
             self.coordinator.member.join(self.settings.start, self.settings.pin)
         else:
-            offsets = TableReader(self.store).offsets_at(self.settings.start)
+            offsets = self._reader.offsets_at(self.settings.start)
         self.delivery.tail.fetch()  # with no buckets yet, this only settles which columns the names mean
         if not self.settings.follow:
-            self.delivery.tail.end_at(TableReader(self.store).head())
+            self.delivery.tail.end_at(self._reader.head())
         return offsets
 
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 import typer
 
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
-from queue_tables.core.read.search import Start
-from queue_tables.engine import parse_duration_ms
+from queue_tables.engine import Start, parse_duration_ms
 
 TIME_FORMS = "a time such as 2025-03-31T14:30Z or '10 min ago'"
 START_FORMS = f"earliest, latest, a snapshot id, or {TIME_FORMS}"

@@ -17,8 +17,7 @@ from queue_tables import (
     QueueTablesError,
     Table,
 )
-from queue_tables.engine import store_of
-from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
+from queue_tables.engine import SYSTEM_TABLES, TableReader, store_of
 
 try:
     import duckdb
@@ -137,7 +136,7 @@ def _source(table: Table, mark: str, suffix: str, failures: list[QueueTablesErro
         if suffix.lower() not in SYSTEM_TABLES:
             raise InvalidArgumentError(f"There is no system table ${suffix}. Use {', '.join(SYSTEM_TABLES)}.")
         return getattr(table, suffix.lower())()
-    latest = store_of(table).snapshots.refresh().id
+    latest = TableReader(store_of(table)).latest_snapshot_id()
     return _TableDataset(table, {"snapshot": latest} if latest else {}, failures)
 
 

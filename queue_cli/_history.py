@@ -10,9 +10,7 @@ from queue_cli._arguments import TIME_FORMS, AsJson, Force, TableName, catalog_o
 from queue_cli._output import print_report, print_result
 from queue_cli._read import Format, Output, print_rows
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import parse_duration_ms, store_of, to_dicts
-from queue_tables.query.increments import stream_changes
-from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
+from queue_tables.engine import SYSTEM_TABLES, TableReader, parse_duration_ms, store_of, to_dicts
 
 _POINT_FORMS = f"a snapshot id, a tag, or {TIME_FORMS}"
 
@@ -62,10 +60,8 @@ def changes(
 ) -> None:
     """Print what changed between two snapshots, tags or times, with each row's _kind."""
     table = catalog_of(context).table(name)
-    rows = stream_changes(
-        store_of(table), _point(table, "START", start), None if end is None else _point(table, "END", end)
-    )
-    print_rows(rows, None, as_json, format, output)
+    points = _point(table, "START", start), None if end is None else _point(table, "END", end)
+    print_rows(TableReader(store_of(table)).changes(*points), None, as_json, format, output)
 
 
 def rollback(

@@ -26,7 +26,7 @@ from queue_cli._output import print_result, tell, tell_error, tell_note
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._text import counted
 from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, Table
-from queue_tables.schema.new_tables import KAFKA_SCHEMA
+from queue_tables.engine import KAFKA_SCHEMA
 
 if TYPE_CHECKING:
     from producers.files import FileLoader, LoadResult

@@ -21,8 +21,7 @@ from queue_cli._layout import (
 from queue_cli._output import is_terminal, print_report, print_result, write
 from queue_cli._text import printable
 from queue_tables import AlreadyExistsError, InvalidArgumentError
-from queue_tables.description import description
-from queue_tables.engine import json_lines
+from queue_tables.engine import description, json_lines
 
 _LISTED = ("table", "buckets", "bucket_key", "rows", "files", "size_bytes")
 

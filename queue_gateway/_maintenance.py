@@ -8,7 +8,7 @@ from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables
 from queue_tables import Catalog, NotFoundError
-from queue_tables.engine import maintenance_of, store_of
+from queue_tables.engine import TableReader, maintenance_of, store_of
 
 FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _BETWEEN_ROUNDS_SECONDS = 300.0
@@ -38,6 +38,5 @@ async def visit_every_table(tables: ServedTables) -> None:
 
 def _maintain(catalog: Catalog, name: str) -> None:
     table = catalog.table(name)
-    store_of(table).snapshots.refresh()
-    if maintenance_of(table).is_written_by_us:
+    if TableReader(store_of(table)).latest_snapshot_id() and maintenance_of(table).is_written_by_us:
         maintenance_of(table).after_write()

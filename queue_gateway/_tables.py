@@ -20,7 +20,7 @@ from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway._feed import CacheBudget, Feed
 from queue_gateway._shared_calls import SharedCalls
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
-from queue_tables.engine import BackgroundMaintenance, Head, maintenance_of, store_of
+from queue_tables.engine import BackgroundMaintenance, Head, TableReader, maintenance_of, store_of
 
 T = TypeVar("T")
 
@@ -48,14 +48,11 @@ class _ServedTable:
 
     def is_current(self) -> bool:
         """False if the table has been dropped or restored since it was opened."""
-        snapshots = self.store.snapshots
         try:
-            self.store.schemas.check_identity()
-            if not snapshots.is_intact(snapshots.head):
-                snapshots.refresh()
+            self.feed.reader.check_is_current()
         except MAY_BE_REPLACED:
             return False
-        self.store.schemas.refresh()
+        self.feed.reader.latest_definition()
         return True
 
     async def close(self) -> None:
@@ -106,9 +103,7 @@ class ServedTables:
         self._appending[name] += 1
         try:
             served = await self._served(name, fresh=False)
-            if (
-                not served.store.schemas.is_trusted
-            ):  # a change that has returned may give records another meaning
+            if not served.feed.reader.is_definition_trusted:
                 served = await self._served(name, fresh=True)
             if served.appender is None:
                 served.appender = Appender(served.store, partial(self._committed, served))
@@ -199,7 +194,7 @@ class ServedTables:
 
     def _opened(self, name: str) -> Table:
         table = self.catalog.table(name)
-        store_of(table).snapshots.refresh()
+        TableReader(store_of(table)).latest_snapshot_id()  # so that `is_written_by_us` knows the head
         return table
 
     def _committed(self, served: _ServedTable, rows: int, seconds: float, errors: list[Exception]) -> None:

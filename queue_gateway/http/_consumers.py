@@ -22,18 +22,18 @@ from queue_gateway.http._json_schemas import (
 from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS, ReadPosition, parse_start
 from queue_gateway.http._routing import Call, Routes
 from queue_tables import FencedError, InvalidArgumentError, NotFoundError
-from queue_tables.core.metadata.state import QueueState
-from queue_tables.core.read.anchors import check_anchor
-from queue_tables.core.read.search import Offsets, Start
 from queue_tables.engine import (
+    EMPTY_ROW,
     BucketId,
     ConsumerGroup,
     GroupState,
+    Head,
+    Offsets,
+    Start,
     TableReader,
     TableStore,
     store_of,
 )
-from queue_tables.format.binary_row import EMPTY_ROW
 
 routes = Routes()
 
@@ -104,32 +104,33 @@ def position_of(store: TableStore, name: str, start: Start, *, may_create: bool)
     return state
 
 
-def bucket_named(store: TableStore, state: QueueState, place: Mapping[str, Any]) -> BucketId:
+def bucket_named(store: TableStore, head: Head, place: Mapping[str, Any]) -> BucketId:
     """The bucket with a `partition` and `bucket`, which must have reached `offset`."""
     definition, partition = store.definition, place.get("partition", "")
     if bool(partition) != bool(definition.schema.partition_keys):
         needed = "must be left out" if partition else "is needed, as in the table's `offsets`"
         raise InvalidArgumentError(f"For table {store.name}, `partition` {needed}.")
-    rows = (key.partition for key in state.offsets if definition.partition_text(key) == partition)
+    rows = (key.partition for key in head.ends() if definition.partition_text(key) == partition)
     row = next(rows, None) if partition else EMPTY_ROW
     if row is None:
         raise NotFoundError(f"Table {store.name} has no partition {partition!r:.200}.")
     bucket_id = BucketId(row, definition.checked_bucket(place["bucket"]))
-    _check_reached(state, {bucket_id: place["offset"]})
+    _check_reached(head, {bucket_id: place["offset"]})
     return bucket_id
 
 
 def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    group, state, generation = ConsumerGroup(store, name), store.latest()[1], None
+    reader = TableReader(store)
+    group, head, generation = ConsumerGroup(store, name), reader.head(), None
     if "position" in given:
-        position = ReadPosition.decode(given["position"], TableReader(store))
-        check_anchor(store, position.anchor, *MISMATCH_WORDS)
+        position = ReadPosition.decode(given["position"], reader)
+        reader.check_anchor(position.anchor, *MISMATCH_WORDS)
         offsets = position.offsets
-        _check_reached(state, offsets)
+        _check_reached(head, offsets)
         if position.consumer is not None and position.consumer[0] == name:
             generation = position.consumer[1]
     else:
-        offsets = _named_offsets(store, state, given)
+        offsets = _named_offsets(store, head, given)
 
     def check(stored: GroupState) -> None:
         _check_idle(store, group, stored)
@@ -154,17 +155,17 @@ def _reset(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str, 
     if "to" in given:
         group.reset(parse_start("to", given["to"]), force=force)
     else:
-        group.reset_buckets(_named_offsets(store, store.latest()[1], given), force=force)
+        group.reset_buckets(_named_offsets(store, TableReader(store).head(), given), force=force)
     return _described(store, name, group.state or GroupState()) | {"created": is_new}
 
 
-def _named_offsets(store: TableStore, state: QueueState, given: Mapping[str, Any]) -> dict[BucketId, int]:
-    return {bucket_named(store, state, place): place["offset"] for place in given["offsets"]}
+def _named_offsets(store: TableStore, head: Head, given: Mapping[str, Any]) -> dict[BucketId, int]:
+    return {bucket_named(store, head, place): place["offset"] for place in given["offsets"]}
 
 
-def _check_reached(state: QueueState, offsets: Offsets) -> None:
+def _check_reached(head: Head, offsets: Offsets) -> None:
     for bucket_id, offset in offsets.items():
-        if offset > (end := state.range_of(bucket_id).end):
+        if offset > (end := head.range_of(bucket_id).end):
             raise InvalidArgumentError(
                 f"Offset {offset} is past the end of bucket {bucket_id.bucket}. Give one of at most {end}."
             )
@@ -182,13 +183,13 @@ def _check_one_of(given: Mapping[str, Any], one: str, other: str) -> None:
         raise InvalidArgumentError(f"The body must have either `{one}` or `{other}`.")
 
 
-def _described(store: TableStore, name: str, position: GroupState) -> dict[str, Any]:
+def _described(store: TableStore, name: str, state: GroupState) -> dict[str, Any]:
     offsets = [
         {
             "partition": store.definition.partition_text(key),
             "bucket": key.bucket,
             "offset": None if at < 0 else at,
         }
-        for key, at in sorted(position.offsets.items())
+        for key, at in sorted(state.offsets.items())
     ]
     return {"consumer_id": name, "offsets": offsets}

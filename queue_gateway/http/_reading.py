@@ -220,9 +220,8 @@ def _first_position(reader: TableReader, where: Mapping[str, Any], permission: P
         if not is_one_bucket or "start" in where or "consumer_id" in where:
             raise InvalidArgumentError("`offset` needs one `bucket`, and neither `start` nor `consumer_id`.")
         place = {"bucket": buckets[0] if buckets else 0, "partition": position.partition or ""}
-        offsets = {
-            bucket_named(store, store.latest()[1], {**place, "offset": where["offset"]}): where["offset"]
-        }
+        bucket_id = bucket_named(store, TableReader(store).head(), {**place, "offset": where["offset"]})
+        offsets = {bucket_id: where["offset"]}
     elif "consumer_id" in where:
         stored = position_of(store, where["consumer_id"], start, may_create=permission >= Permission.WRITE)
         offsets, position.consumer = dict(stored.offsets), (where["consumer_id"], stored.generation)

@@ -114,17 +114,17 @@ class Coordinator:
     async def _take_lease(self, group: str, table: str) -> GroupLease | None:
         """None for a table that cannot be read. Members hear of that when they try."""
         try:
-            store = (await self._tables.latest(table, fresh=True))[0].store
+            feed, _ = await self._tables.latest(table, fresh=True)
         except (NotFoundError, UnsupportedFeatureError):
             return None
-        if store.definition.schema.partition_keys:
+        if feed.store.definition.schema.partition_keys:
             return None
         while (lease := self.lease(group, table)) is not None:
-            if not lease.is_ending and lease.is_for(store):
+            if not lease.is_ending and lease.is_for(feed.reader):
                 return lease
             lease.lose()
             await lease.release()
-        return self._new_lease(group, table, store)
+        return self._new_lease(group, table, feed.store)
 
     def _new_lease(self, group: str, table: str, store: TableStore) -> GroupLease:
         has_members = partial(self._has_members, group, table)

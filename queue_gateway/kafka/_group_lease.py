@@ -24,6 +24,7 @@ from queue_tables.engine import (
     KafkaConsumerGroup,
     Member,
     Membership,
+    TableReader,
     TableStore,
 )
 
@@ -49,7 +50,8 @@ class GroupLease:
         self, store: TableStore, name: str, has_members: Callable[[], bool], on_lost: Callable[[], None]
     ) -> None:
         self._store, self._name, self._has_members, self._on_lost = store, name, has_members, on_lost
-        self._buckets = tuple(range(store.bucket_count()))
+        self._reader = TableReader(store)
+        self._buckets = tuple(range(self._reader.bucket_count()))
         self._group, self._committing = KafkaConsumerGroup(store, name), asyncio.Lock()
         self._member = self._group.member(SESSION_SECONDS, self._buckets, DEFAULT_TIMEOUT_SECONDS)
         self._epochs: Epochs | None = None
@@ -63,10 +65,10 @@ class GroupLease:
     def is_ending(self) -> bool:
         return self._ending.is_set()
 
-    def is_for(self, store: TableStore) -> bool:
+    def is_for(self, reader: TableReader) -> bool:
         """False for a table that has been created anew, or has other buckets now."""
-        is_same_table = store.schemas.identity == self._store.schemas.identity
-        return is_same_table and store.bucket_count() == len(self._buckets)
+        is_same_table = reader.table_identity == self._reader.table_identity
+        return is_same_table and reader.bucket_count() == len(self._buckets)
 
     async def wait_until_held(self) -> None:
         self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
@@ -83,7 +85,7 @@ class GroupLease:
     async def commit(self, commits: Mapping[int, CommittedOffset]) -> None:
         def save(epochs: Epochs) -> bool:
             try:
-                self._store.snapshots.refresh()
+                self._reader.head()
             except MAY_BE_REPLACED:  # the members' offsets may count rows that it no longer has
                 return False
             return self._group.commit_as_member(self._member, epochs, commits)
@@ -144,7 +146,8 @@ class GroupLease:
         return self._member.join("latest", state.pin)
 
     def _tick(self) -> Membership:
-        self._store.snapshots.poll()  # which fails if the table has been restored, leases and all
+        # This only polls. It fails if the table has been restored, which brings back old leases too.
+        self._reader.wait_for_head(0, timeout=0)
         return self._member.tick()
 
     def _leave(self) -> None:

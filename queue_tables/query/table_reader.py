@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+import pyarrow as pa
+
 from queue_tables.arguments import checked_integer
 from queue_tables.core.datafiles.commit_times import TimeMark
 from queue_tables.core.metadata.changes import InitialPosition
@@ -16,7 +18,8 @@ from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.core.read.tail import Tail
 from queue_tables.format.manifest import BucketId
-from queue_tables.query.as_of import AsOf
+from queue_tables.query.as_of import AsOf, Point
+from queue_tables.query.increments import stream_changes
 from queue_tables.query.joins import LookupJoin
 from queue_tables.query.snapshot_listing import SnapshotListing
 from queue_tables.query.splits.limits import BatchLimits
@@ -62,6 +65,11 @@ class TableReader(HeadWatcher):
         """Whether a commit that this store has seen is gone, as after a restore. Then open the table again."""
         return self.store.snapshots.has_lost_head
 
+    @property
+    def is_definition_trusted(self) -> bool:
+        """Whether the schema was looked at so lately that no change of a record's meaning can have returned."""
+        return self.store.schemas.is_trusted
+
     def check_identity(self, table_identity: str) -> None:
         """Raise NotFoundError if the identity is that of a table which this one replaced. It does not block."""
         if table_identity != self.table_identity:
@@ -83,6 +91,17 @@ class TableReader(HeadWatcher):
     def head(self) -> Head:
         """The latest head. It holds every commit that was acknowledged before this call."""
         return self.store.head()
+
+    def latest_snapshot_id(self) -> int:
+        """Look for new commits without reading their state, which is dear if Paimon wrote them. 0 if none."""
+        return self.store.snapshots.refresh().id
+
+    def check_is_current(self) -> None:
+        """Raise NotFoundError or CorruptFileError if the table was dropped or restored since it was opened."""
+        snapshots = self.store.snapshots
+        self.store.schemas.check_identity()
+        if not snapshots.is_intact(snapshots.head):
+            snapshots.refresh()
 
     def known_head(self) -> Head:
         """The last head that this process has seen, which usually takes no request."""
@@ -130,6 +149,10 @@ class TableReader(HeadWatcher):
 
     def lookup_join(self, spec: ScanSpec, on: Sequence[str]) -> LookupJoin:
         return LookupJoin(self.store, spec, on)
+
+    def changes(self, start: Point, end: Point | None) -> pa.RecordBatchReader:
+        """The rows of `Table.changes`, streamed."""
+        return stream_changes(self.store, start, end)
 
     def offsets_at(self, start: Start) -> dict[BucketId, int]:
         """Where a reader with this `start` begins."""
