@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError
 from spark_source._handle import TableHandle
 from spark_source._noise import without_jvm_notice, without_pandas_warning
+from spark_source._spark_internals import activate_in_this_thread
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -33,7 +34,8 @@ def session(
     nothing to the working directory. Raises MissingDependencyError without PySpark 4.2 or Java 17.
     """
     try:
-        import pyspark.sql  # optional
+        import pyspark.errors  # optional
+        import pyspark.sql
 
         from spark_source._source import QueueTablesSource
     except ImportError as error:
@@ -44,11 +46,14 @@ def session(
     os.environ.setdefault("PYSPARK_DRIVER_PYTHON", sys.executable)
     os.environ.setdefault("SPARK_LOCAL_IP", _LOOPBACK)
     builder = pyspark.sql.SparkSession.Builder()
-    if pyspark.sql.SparkSession.getActiveSession() is None:
+    try:
+        pyspark.sql.SparkSession.active()  # in any thread
+    except pyspark.errors.PySparkRuntimeError:
         builder = builder.appName(app_name).master(master).config(map=_local_settings())
     with without_pandas_warning(), without_jvm_notice():
         spark = builder.config(map=dict(config or {})).getOrCreate()
         spark.dataSource.register(QueueTablesSource)  # another package's fault can stop Spark's own search
+        activate_in_this_thread(spark)
     return spark
 
 

@@ -1,7 +1,7 @@
 """All that we use of Spark beyond its documented interface, for want of a public way.
 
-Any release of Spark may change these. Each has a test in `test_spark_internals.py`, and each raises an error
-that says what to do if it has gone, unless it only saves time.
+Any release of Spark may change these, so each has a test in `test_spark_internals.py`. Where a change could give
+a wrong result or an obscure failure, there is an error that says what to do.
 """
 
 import os
@@ -63,6 +63,14 @@ def running_query_id(spark: "SparkSession") -> str:
 def running_run_id(spark: "SparkSession") -> str | None:
     """An id that is new each time that the running query starts, if Spark tells it."""
     return _local_property(spark, _RUN_ID)
+
+
+def activate_in_this_thread(spark: "SparkSession") -> None:
+    """Make it the thread's active session, without which `writeStream.start` finds no Python format."""
+    if spark.getActiveSession() is None:
+        spark.createDataFrame(
+            [], "unused int"
+        )  # PySpark sets the active session only as a side effect of this
 
 
 def is_reused_worker() -> bool:

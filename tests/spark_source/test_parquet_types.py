@@ -11,6 +11,8 @@ from queue_tables import InvalidArgumentError, InvalidRecordError
 from tests.queue_tables.rows.library_types import POINT_WKB
 from tests.queue_tables.rows.routes import rows_of
 
+pytestmark = pytest.mark.xdist_group("spark")
+
 MOMENT = datetime(2025, 3, 1, 10, 0, 0, 123_456, UTC)
 AT = f"timestamp'{MOMENT}'"
 # Each column's SQL, its type in an existing table, and its value.

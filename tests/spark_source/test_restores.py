@@ -21,6 +21,8 @@ from tests.spark_source.driving import (
     stored_ids,
 )
 
+pytestmark = pytest.mark.xdist_group("spark")
+
 
 def restored(catalog, table, backup):
     shutil.rmtree(table.location)

@@ -2,18 +2,20 @@
 
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
 from pyspark import TaskContext
 from pyspark.sql.pandas import types as pandas_types
 
+import spark_source
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from spark_source._executors import run_tasks, settle_worker
 from spark_source._spark_internals import arrow_schema, batch_of_task, running_query_id, running_run_id
 from spark_source._types import spark_schema
 from tests.interop.samples import EVERY_TYPE
-from tests.spark_source.driving import drain, read_batch, read_stream, rows
+from tests.spark_source.driving import FORMAT, drain, read_batch, read_stream, rows, stored_ids
 
 pytestmark = pytest.mark.xdist_group("spark")
 
@@ -46,6 +48,24 @@ def test_a_query_tells_its_ids_to_foreach_batch_and_to_its_tasks(spark, events, 
     query = drain(read_stream(spark, events).writeStream.foreachBatch(note), checkpoint)
 
     assert told == [(str(query.id), str(query.runId), (str(query.id), 0))]
+
+
+def test_another_thread_gets_the_session_unchanged_and_can_start_a_query(spark, catalog, events, checkpoint):
+    def copy():
+        same = spark_source.session()
+        drain(read_stream(same, events).writeStream.format(FORMAT), checkpoint, target.location)
+        return same
+
+    target, setting = catalog.create_table("copy", events.schema), "spark.sql.timeType.enabled"
+    events.write(rows(0, 3))
+    spark.conf.set(setting, False)
+    try:
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(copy).result() is spark
+        assert spark.conf.get(setting) == "false"
+    finally:
+        spark.conf.set(setting, True)
+    assert stored_ids(target) == [0, 1, 2]
 
 
 def test_ids_that_spark_does_not_tell_are_asked_of_the_user(spark):
