@@ -55,18 +55,19 @@ def lookup_join(
     handle, spec = TableHandle.of(table), ScanSpec(definition.schema.id, added.names)
     result = arrow_schema(schema)
 
-    def with_slots(batches: Batches) -> Batches:
-        return handle.reader.lookup_join(spec, probes).with_slots(batches, _SLOT, tasks)
-
     def with_columns(batches: Batches) -> Batches:
         for rows in handle.reader.lookup_join(spec, probes).joined(batches, how):
             yield from rows.rename_columns(result.names).cast(result).to_batches()
 
+    # 0 stands for a number of buckets that has no bound.
     buckets = 0 if definition.is_dynamic or definition.schema.partition_keys else definition.options.buckets
-    if buckets != 1:
-        tasks = int(frame.sparkSession.conf.get("spark.sql.shuffle.partitions") or 1)
-        tasks = min(tasks, buckets or tasks)
-        slotted = StructType([*frame.schema, StructField(_SLOT, IntegerType())])
-        frame = map_batches(frame, with_slots, slotted)
-        frame = frame.repartitionById(tasks, _SLOT).drop(_SLOT)
-    return map_batches(frame, with_columns, schema)
+    if buckets == 1:
+        return map_batches(frame, with_columns, schema)
+    tasks = int(frame.sparkSession.conf.get("spark.sql.shuffle.partitions") or 1)
+    tasks = min(tasks, buckets or tasks)
+    slotted = map_batches(
+        frame,
+        lambda batches: handle.reader.lookup_join(spec, probes).with_slots(batches, _SLOT, tasks),
+        StructType([*frame.schema, StructField(_SLOT, IntegerType())]),
+    )
+    return map_batches(slotted.repartitionById(tasks, _SLOT).drop(_SLOT), with_columns, schema)

@@ -13,7 +13,7 @@ from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.query.as_of import AsOf
 
-_READ_AT_ONCE_BYTES = 4 * 2**20  # quicker than writing a lease
+READ_AT_ONCE_BYTES = 4 * 2**20  # quicker than writing a lease
 
 
 class Read:
@@ -42,7 +42,7 @@ class Read:
         splits = self._scan.plan(self._live)
         if not self._store.definition.is_keyed:
             return pa.RecordBatchReader.from_batches(self._scan.schema, self._scan.batches(splits))
-        if sum(file.size_bytes for split in splits for file in split.files) <= _READ_AT_ONCE_BYTES:
+        if sum(file.size_bytes for split in splits for file in split.files) <= READ_AT_ONCE_BYTES:
             return self.table().to_reader()
         batches = self._leased_batches()
         next(batches)  # takes the lease now, and makes closing the generator release it

@@ -15,7 +15,7 @@ from consumers import Consumer
 from producers import Producer
 from queue_tables import ClosedError, FencedError
 from queue_tables.forks import Lock, cached_property
-from queue_tables.query.reads import _READ_AT_ONCE_BYTES
+from queue_tables.query.reads import READ_AT_ONCE_BYTES
 from tests.consumers.helpers import committed, take, until
 from tests.producers.faults import FaultyDisk, catalog_with
 from tests.queue_tables.harness import PATIENCE_SECONDS, numbers, stored
@@ -138,7 +138,7 @@ async def test_an_open_consumer_refuses_a_child_whose_closing_leaves_the_group_a
 
 def test_a_child_that_closes_an_inherited_scan_leaves_the_parents_snapshot_held(catalog):
     table = catalog.create_table("t", {"n": int, "noise": bytes}, primary_key="n")
-    table.write({"n": n, "noise": os.urandom(2**20)} for n in range(_READ_AT_ONCE_BYTES // 2**20 + 1))
+    table.write({"n": n, "noise": os.urandom(2**20)} for n in range(READ_AT_ONCE_BYTES // 2**20 + 1))
     scans = [table.scan()]
 
     in_child(scans.clear)

@@ -16,7 +16,7 @@ _LIMITS = {
     "queue_tables.core.metadata.state.MAX_COLD_ENTRIES": (2, 64),
     "queue_tables.core.commit.draft.MAX_WRITERS": (2, 1000, 1000),
     "queue_tables.core.metadata.manifests.FAN_IN": (2, 8),
-    "queue_tables.query.reads._READ_AT_ONCE_BYTES": (0, 2**22),
+    "queue_tables.query.reads.READ_AT_ONCE_BYTES": (0, 2**22),
     "queue_tables.keyed.compaction.SMALL_BUCKET_BYTES": (0, 2**22),
 }
 

@@ -19,8 +19,6 @@ from tests.spark_source.driving import (
 )
 from tests.spark_source.keyed import clean_up, keyed, put, replayed
 
-pytestmark = pytest.mark.xdist_group("spark")
-
 NOON = datetime(2020, 1, 1, 12, tzinfo=UTC)
 
 

@@ -26,8 +26,6 @@ from tests.spark_source.keyed import (
     stored,
 )
 
-pytestmark = pytest.mark.xdist_group("spark")
-
 
 def test_a_batch_reads_merged_rows_and_filters_them_after_merging(catalog):
     table = keyed(catalog, "none", {"write-only": True})

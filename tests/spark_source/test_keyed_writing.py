@@ -34,8 +34,6 @@ from tests.spark_source.keyed import (
     stored,
 )
 
-pytestmark = pytest.mark.xdist_group("spark")
-
 
 def check_holds_only(table, changes):
     assert stored(table) == replayed(changes)

@@ -22,8 +22,6 @@ from tests.spark_source.driving import (
     write_apart,
 )
 
-pytestmark = pytest.mark.xdist_group("spark")
-
 
 def test_a_stream_starts_at_the_earliest_the_latest_a_snapshot_or_a_time(events):
     after_first = write_apart(events, rows(0, 5), rows(5, 10), rows(10, 15))[0] + 1

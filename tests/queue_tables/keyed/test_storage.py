@@ -104,7 +104,7 @@ def test_a_filter_skips_buckets_and_files(catalog, condition, files, rows):
 def test_a_bucket_is_written_read_and_compacted_in_a_fraction_of_its_size(catalog, monkeypatch, decoded):
     monkeypatch.setattr(record_writer, "ROW_GROUP_BYTES", 2**18)
     monkeypatch.setattr(staging, "_HELD_BYTES", 2**23)
-    monkeypatch.setattr(reads, "_READ_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(reads, "READ_AT_ONCE_BYTES", 0)
     table = catalog.create_table(
         "t", {"id": int, "v": int, "text": str}, primary_key="id", options=WRITE_ONLY
     )
@@ -190,7 +190,7 @@ def test_a_lookup_changelog_decodes_one_row_group_per_key_whatever_the_size(
 
 
 def test_a_scan_outlives_compaction_and_expiry(catalog, monkeypatch):
-    monkeypatch.setattr(reads, "_READ_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(reads, "READ_AT_ONCE_BYTES", 0)
     table = accounts(catalog, WRITE_ONLY, buckets=3)
     upsert(table, range(30), 1)
     scan = table.scan()

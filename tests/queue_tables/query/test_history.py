@@ -155,7 +155,7 @@ def test_a_keyed_scan_of_a_snapshot_that_expires_as_it_begins_says_so_at_once(ca
         squeeze(table)
         return SnapshotLease(*arguments, **keywords)
 
-    monkeypatch.setattr(reads, "_READ_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(reads, "READ_AT_ONCE_BYTES", 0)
     monkeypatch.setattr(reads, "SnapshotLease", too_late)
 
     with pytest.raises(NotFoundError, match="no snapshot 1"):
