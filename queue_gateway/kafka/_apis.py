@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
 from functools import partial
+from typing import Self
 
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._coordinator import Coordinator, find_coordinator
@@ -17,57 +18,41 @@ Handler = Callable[[Session, Message], Awaitable[Message]]
 
 
 class Api(IntEnum):
-    """The keys of the requests that the gateway answers."""
+    """A request that the gateway answers: its key, and the first and last version that it takes."""
 
-    PRODUCE = 0
-    FETCH = 1
-    LIST_OFFSETS = 2
-    METADATA = 3
-    OFFSET_COMMIT = 8
-    OFFSET_FETCH = 9
-    FIND_COORDINATOR = 10
-    JOIN_GROUP = 11
-    HEARTBEAT = 12
-    LEAVE_GROUP = 13
-    SYNC_GROUP = 14
-    DESCRIBE_GROUPS = 15
-    LIST_GROUPS = 16
-    SASL_HANDSHAKE = 17
-    API_VERSIONS = 18
-    CREATE_TOPICS = 19
-    DELETE_TOPICS = 20
-    INIT_PRODUCER_ID = 22
-    DESCRIBE_CONFIGS = 32
-    SASL_AUTHENTICATE = 36
-    DELETE_GROUPS = 42
-    DESCRIBE_CLUSTER = 60
+    versions: tuple[int, int]
 
+    def __new__(cls, key: int, first: int, last: int) -> Self:
+        api = int.__new__(cls, key)
+        api._value_, api.versions = key, (first, last)
+        return api
 
-VERSIONS: dict[int, tuple[int, int]] = {
-    Api.PRODUCE: (3, 11),
-    Api.FETCH: (4, 12),
-    Api.LIST_OFFSETS: (1, 6),
+    PRODUCE = 0, 3, 11
+    FETCH = 1, 4, 12
+    LIST_OFFSETS = 2, 1, 6
     # librdkafka parses this response into 4 times its size. Version 9 with short names is too small for that.
-    Api.METADATA: (0, 10),
-    Api.OFFSET_COMMIT: (2, 8),
-    Api.OFFSET_FETCH: (1, 8),
-    Api.FIND_COORDINATOR: (0, 4),
-    Api.JOIN_GROUP: (0, 8),
-    Api.HEARTBEAT: (0, 4),
-    Api.LEAVE_GROUP: (0, 5),
-    Api.SYNC_GROUP: (0, 5),
-    Api.DESCRIBE_GROUPS: (0, 5),
-    Api.LIST_GROUPS: (0, 5),
-    Api.SASL_HANDSHAKE: (0, 1),
-    Api.API_VERSIONS: (0, 4),
-    Api.CREATE_TOPICS: (2, 6),
-    Api.DELETE_TOPICS: (1, 5),
-    Api.INIT_PRODUCER_ID: (0, 4),
-    Api.DESCRIBE_CONFIGS: (1, 4),
-    Api.SASL_AUTHENTICATE: (0, 2),
-    Api.DELETE_GROUPS: (0, 2),
-    Api.DESCRIBE_CLUSTER: (0, 0),
-}
+    METADATA = 3, 0, 10
+    OFFSET_COMMIT = 8, 2, 8
+    OFFSET_FETCH = 9, 1, 8
+    FIND_COORDINATOR = 10, 0, 4
+    JOIN_GROUP = 11, 0, 8
+    HEARTBEAT = 12, 0, 4
+    LEAVE_GROUP = 13, 0, 5
+    SYNC_GROUP = 14, 0, 5
+    DESCRIBE_GROUPS = 15, 0, 5
+    LIST_GROUPS = 16, 0, 5
+    SASL_HANDSHAKE = 17, 0, 1
+    API_VERSIONS = 18, 0, 4
+    CREATE_TOPICS = 19, 2, 6
+    DELETE_TOPICS = 20, 1, 5
+    INIT_PRODUCER_ID = 22, 0, 4
+    DESCRIBE_CONFIGS = 32, 1, 4
+    SASL_AUTHENTICATE = 36, 0, 2
+    DELETE_GROUPS = 42, 0, 2
+    DESCRIBE_CLUSTER = 60, 0, 0
+
+
+VERSIONS: dict[int, tuple[int, int]] = {api: api.versions for api in Api}
 ADVERTISED: Message = {
     "api_keys": [
         {"api_key": key, "min_version": low, "max_version": high} for key, (low, high) in VERSIONS.items()
