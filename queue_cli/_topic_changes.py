@@ -16,7 +16,7 @@ from producers.cdc import ChangeWriter
 from producers.cdc.topics import Offsets, TopicApplier, TopicRecord
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import KAFKA_SCHEMA, plain_rows, store_of, to_json
+from queue_tables.engine import KAFKA_SCHEMA, TableReader, plain_rows, store_of, to_json
 
 _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000
@@ -48,7 +48,7 @@ class OwnTopicApplier(TopicApplier):
         self._stored = stored.get("offsets", {}) if stored.get("topic") == self._identity else {}
         if _has_kafka_columns(topic.schema):
             self._merge.allow_rereading()
-        self._may_be_unordered = not self._stored and _was_rescaled(topic)
+        self._may_be_unordered = not self._stored and TableReader(store_of(topic)).was_rescaled()
 
     async def run(self, consumer_id: str, *, follow: bool, should_stop: Callable[[], bool]) -> None:
         ends = await self._ends()  # before the consumer ID is made, as this may refuse the topic
@@ -113,12 +113,6 @@ class OwnTopicApplier(TopicApplier):
             self._has_stored = False
             await self._seek(self._merge.drop_waiting())
             await self._consumer.commit()
-
-
-def _was_rescaled(topic: Table) -> bool:
-    store = store_of(topic)
-    earlier = map(store.schemas.get, range(store.definition.schema.id))
-    return any(schema.options.get("bucket") != str(topic.buckets) for schema in earlier)
 
 
 def _has_kafka_columns(schema: pa.Schema) -> bool:

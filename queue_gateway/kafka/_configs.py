@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.engine import TableStore
+from queue_tables.engine import TableReader, TableStore
 
 _UNLIMITED = "-1"
 _OPTIONS = {
@@ -41,7 +41,9 @@ def configs_of(store: TableStore) -> dict[str, str]:
         **_FIXED,
         "min.insync.replicas": "1",
         "retention.ms": _UNLIMITED if options.retention_ms is None else str(options.retention_ms),
-        "retention.bytes": _UNLIMITED if size is None else str(size // max(1, store.bucket_count())),
+        "retention.bytes": _UNLIMITED
+        if size is None
+        else str(size // max(1, TableReader(store).bucket_count())),
         "max.message.bytes": str(options.max_record_bytes),
         **store.definition.schema.options,
     }

@@ -3,11 +3,11 @@
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.engine import EMPTY_ROW, BucketId, Definition, TableStore
+from queue_tables.engine import EMPTY_ROW, BucketId, Definition, TableReader, TableStore
 
 
 def check_partition(store: TableStore, partition: int) -> None:
-    if not 0 <= partition < store.bucket_count():
+    if not 0 <= partition < TableReader(store).bucket_count():
         raise RefusalError(ErrorCode.unknown_topic_or_partition, f"{store.name} has no bucket {partition}.")
 
 

@@ -26,7 +26,7 @@ from queue_tables import (
     QueueTablesError,
     StorageError,
 )
-from queue_tables.engine import MAX_BUCKETS, Runtime, TableStore, store_of
+from queue_tables.engine import MAX_BUCKETS, Runtime, TableReader, TableStore, store_of
 from queue_tables.schema.new_tables import KAFKA_SCHEMA, first_schema
 
 T = TypeVar("T")
@@ -147,7 +147,7 @@ class Topics:
 
 def _present_description(store: TableStore) -> Message:
     if store.definition.is_dynamic:
-        store.latest()
+        TableReader(store).head()  # which finds new buckets
     return _description(store)
 
 
@@ -160,8 +160,9 @@ async def _named(name: str, outcome: Awaitable[Message]) -> Message:
 
 def _description(store: TableStore) -> Message:
     """A topic's ID is the same at every gateway, and changes when its table is dropped and created again."""
+    reader = TableReader(store)
     here = {"leader_id": NODE_ID, "replica_nodes": [NODE_ID], "isr_nodes": [NODE_ID]}
     return {
-        "topic_id": uuid.uuid5(uuid.NAMESPACE_OID, store.schemas.identity),
-        "partitions": [{"partition_index": index, **here} for index in range(store.bucket_count())],
+        "topic_id": uuid.uuid5(uuid.NAMESPACE_OID, reader.table_identity),
+        "partitions": [{"partition_index": index, **here} for index in range(reader.bucket_count())],
     }

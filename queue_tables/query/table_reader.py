@@ -111,6 +111,12 @@ class TableReader(HeadWatcher):
         """Raise UnsupportedFeatureError if the table cannot be used as a queue. It does not block."""
         self.store.require_offsets(head.state)
 
+    def was_rescaled(self) -> bool:
+        """Whether an earlier schema had another number of buckets."""
+        definition = self.store.definition
+        earlier = map(self.store.schemas.get, range(definition.schema.id))
+        return any(schema.options.get("bucket") != str(definition.options.buckets) for schema in earlier)
+
     def bucket_count(self) -> int:
         return self.store.bucket_count()
 
