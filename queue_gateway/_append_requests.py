@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -58,5 +58,5 @@ class AppendRequest:
     read_again: Callable[[], CheckedRows]  # under a newer schema
     idempotency: IdempotencyCheck | None
     size_bytes: int
-    answer: asyncio.Future[Appended]
     refusal: Exception | None = None  # its outcome, unless it turns out to be a duplicate
+    answer: asyncio.Future[Appended] = field(default_factory=asyncio.Future)

@@ -57,21 +57,15 @@ class Appender(GroupCommitQueue[AppendRequest]):
         return self._store.definition
 
     @property
-    def has_lost_head(self) -> bool:
-        return self._commits.writer.has_lost_head
-
-    def latest_definition(self) -> Definition:
-        """Blocks."""
-        return self._commits.writer.known_schema.refresh()
+    def writer(self) -> TableWriter:
+        return self._commits.writer
 
     def check(self, data: Any) -> pa.Table:
         """Check anything that `Table.write` takes, and convert it for `submit`. Blocks; any thread may call it."""
-        return pa.concat_tables(
-            list(self.check_in_pieces(data)) or [self._commits.writer.stager.to_arrow([])]
-        )
+        return pa.concat_tables(list(self.check_in_pieces(data)) or [self.writer.stager.to_arrow([])])
 
     def check_in_pieces(self, data: Any) -> Iterator[pa.Table]:
-        return self._commits.writer.stager.check_rows(data)
+        return self.writer.stager.check_rows(data)
 
     def submit(
         self,
@@ -83,39 +77,35 @@ class Appender(GroupCommitQueue[AppendRequest]):
 
         If the commit finds a newer schema than theirs, it calls `read_again`, off the event loop.
         """
-        result: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
+        request = AppendRequest(rows, read_again, idempotency, rows.table.nbytes + REQUEST_BYTES)
         if rows.table.num_rows:
-            self._enqueue(
-                AppendRequest(rows, read_again, idempotency, rows.table.nbytes + REQUEST_BYTES, result)
-            )
-        else:
-            result.set_result(Appended(self._commits.writer.known_snapshot_id, Placement.of([], [])))
-        return result
+            return self._enqueue(request)
+        request.answer.set_result(Appended(self.writer.known_snapshot_id, Placement.of([], [])))
+        return request.answer
 
     async def refuse_unless_stored(self, idempotency: IdempotencyCheck, refusal: Exception) -> Appended:
         """For rows that do not fit the table now, but may have been stored under this key when they did."""
-        result: asyncio.Future[Appended] = asyncio.get_running_loop().create_future()
         rows = CheckedRows(self.definition, pa.table({}))
-        self._enqueue(AppendRequest(rows, lambda: rows, idempotency, REQUEST_BYTES, result, refusal))
-        return await result
+        return await self._enqueue(AppendRequest(rows, lambda: rows, idempotency, REQUEST_BYTES, refusal))
 
     async def close(self) -> None:
         """Wait for all requests, and stop holding the table's watermark back."""
         await self._wait_until_empty()
-        writer, deadline = self._commits.writer, CommitDeadline(self._store, self._timeout)
+        writer, deadline = self.writer, CommitDeadline(self._store, self._timeout)
         if writer.holds_watermark:
             with suppress(QueueTablesError):  # then it is released by going idle
                 await commit_in_thread(
                     self._store, partial(writer.append, None, deadline, is_last=True), deadline
                 )
 
-    def _enqueue(self, request: AppendRequest) -> None:
+    def _enqueue(self, request: AppendRequest) -> asyncio.Future[Appended]:
         if not self._has_room(request.size_bytes):
             raise OverloadedError(
                 f"Records for {self._store.name} arrive faster than they can be stored, and these were not. "
                 "Send them again in a moment."
             )
         self._push(request)
+        return request.answer
 
     async def _next_group(self) -> list[AppendRequest]:
         if (pause_seconds := self._paused_until - self._store.runtime.monotonic()) > 0:
@@ -129,7 +119,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
         )
 
     def _fail(self, group: list[AppendRequest], error: QueueTablesError) -> None:
-        self._commits = SharedCommits(self._commits.writer.successor())  # its thread may still be running
+        self._commits = SharedCommits(self.writer.successor())  # its thread may still be running
         self._settle(dict.fromkeys(group, error))
 
     def _settle(self, outcomes: Outcomes) -> None:

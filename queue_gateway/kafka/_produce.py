@@ -199,7 +199,7 @@ def _rows_as_of_now(appender: Appender, records: KafkaRecords, partition: int) -
     try:
         return _read(appender, records, partition)
     except InvalidRecordError:
-        if appender.latest_definition() is known:
+        if appender.writer.known_schema.refresh() is known:
             raise
     return _read(appender, records, partition)
 
@@ -228,7 +228,7 @@ def _acknowledgement(appended: Appended, partition: int) -> Message:
 
 def _retriable_if_restored(appender: Appender, error: QueueTablesError) -> QueueTablesError:
     """A restore looks like damage until the table is opened again, which the client's next try does."""
-    if isinstance(error, CorruptFileError) and appender.has_lost_head:
+    if isinstance(error, CorruptFileError) and appender.writer.has_lost_head:
         return RefusalError(ErrorCode.not_leader_or_follower, str(error))
     return error
 
