@@ -16,7 +16,7 @@ RECORDS = KafkaRecords([b"k", None], [None, b"v"], [[("h", b"1"), ("h", None)], 
 
 
 def test_another_codec_reads_what_ours_writes_and_writes_what_ours_reads():
-    (encoded,) = encode_batches(7, RECORDS)
+    (encoded,) = encode_batches([7, 8], RECORDS)
 
     theirs = read_batch(encoded.data, 0)[0].records
     write_batch(
