@@ -113,11 +113,13 @@ class Restores(World):
             is_last = self.has_all_rows
             store.snapshots.refresh()
             tail.fetch()
-            while chunk := tail.peek():
-                step = Step({chunk.bucket_id: chunk.start}, {chunk.bucket_id: chunk.end}, tail.buckets, None)
-                staged = transactions.writer.stager.stage([chunk.rows])
+            while batch := tail.peek():
+                step = Step(
+                    {batch.bucket_id: batch.start}, {batch.bucket_id: batch.next_offset}, tail.buckets, None
+                )
+                staged = transactions.writer.stager.stage([batch.rows])
                 transactions.commit(staged, step, CommitDeadline(output, self.timeout(process)))
-                tail.advance(len(chunk.rows))
+                tail.advance(len(batch.rows))
             member.offer(tail.delivered, membership.epochs)
             member.flush()
             if is_last and tail.is_caught_up:
