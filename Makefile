@@ -9,6 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := -m pip --disable-pip-version-check --quiet
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 # Servers from conda-forge, as package/version.
 MINIO_VERSION := 2025.01.20.14.49.07
@@ -19,6 +20,7 @@ DEV := .venv/dev.stamp
 BENCH := .venv/bench.stamp
 ARCHIVES := .tools/archives/ready.stamp
 REFERENCES := .tools/references/ready.stamp
+QUICK_TOOLS := jdk $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES)
 # Without micromamba the tests that need these servers skip, and say why.
 MICROMAMBA := $(shell command -v micromamba)
 MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
@@ -26,13 +28,14 @@ DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
 # So do those that need Kafka and Debezium, without Maven.
 KAFKA := $(if $(shell command -v mvn),.tools/kafka/ready.stamp)
 
-.PHONY: help demo test lint install-check soak fuzz bench docs interface setup clean java jdk
+.PHONY: help demo test test-full lint install-check soak fuzz bench docs interface setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
 .NOTPARALLEL:
 
 help:
 	@echo "make demo           run a producer, a consumer and Spark together"
-	@echo "make test           run the tests; ARGS goes to pytest"
+	@echo "make test           run the tests that need only Python and Java; ARGS goes to pytest"
+	@echo "make test-full      run all tests, with outside servers, a browser and more seeds"
 	@echo "make lint           check style, types and imports"
 	@echo "make install-check  install the wheel and a git URL outside this folder, and try them"
 	@echo "make soak           run the simulation with many seeds"
@@ -46,8 +49,11 @@ help:
 demo: java $(DEMO)
 	@$(BIN)/qtab demo
 
-test: setup
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+test: $(QUICK_TOOLS)
+	$(PYTEST) -m "not full" $(ARGS)
+
+test-full: setup
+	$(PYTEST) $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -73,7 +79,7 @@ docs: $(DEV)
 interface: $(DEV)
 	$(BIN)/python -m scripts.interface record
 
-setup: jdk $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO) $(DATABASES) $(KAFKA)
+setup: $(QUICK_TOOLS) $(MINIO) $(DATABASES) $(KAFKA)
 
 clean:
 	rm -rf .venv .tools

@@ -2,7 +2,13 @@ import pytest
 
 from queue_tables import Catalog
 
-pytest_plugins = ["tests.support.java_paimon", "tests.support.python_paimon", "tests.support.minio"]
+pytest_plugins = [
+    "tests.support.java_paimon",
+    "tests.support.minio",
+    "tests.support.moto",
+    "tests.support.python_paimon",
+    "tests.support.suites",
+]
 
 
 @pytest.fixture

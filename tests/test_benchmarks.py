@@ -29,6 +29,7 @@ def quick_children(monkeypatch):
     monkeypatch.setattr(children, "PROCESSES", processes)
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("quick_children")
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "spark"])
 def test_our_side_of_a_workload_gives_every_figure_that_the_report_needs(name, tmp_path_factory, request):

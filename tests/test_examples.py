@@ -32,7 +32,7 @@ EXPECTED_LINES = {
 
 def programs():
     for path in sorted((ROOT / "examples").glob("*.py")):
-        marks = [pytest.mark.xdist_group("spark")] if "spark" in path.name else []
+        marks = [pytest.mark.xdist_group("spark"), pytest.mark.full] if "spark" in path.name else []
         yield pytest.param(path.name, path.read_text(), id=path.name, marks=marks)
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.MULTILINE | re.DOTALL)
     assert blocks, "The README has no program."

@@ -261,6 +261,7 @@ def test_a_kafka_group_has_its_commit_and_none_where_it_made_none(catalog):
 
 
 @pytest.mark.xdist_group("spark")
+@pytest.mark.full
 def test_spark_replays_its_last_batch_without_a_duplicate_and_goes_on(catalog, tmp_path, spark):
     copy = catalog.table("accounts_copy")
     copy.reset_consumer("check", "latest")  # which keeps the snapshots from here on

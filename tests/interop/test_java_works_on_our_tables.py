@@ -11,7 +11,7 @@ from producers import Producer
 from tests.interop.observing import by_bucket, data_files, snapshot_ids, take
 from tests.interop.samples import EVENT, PARTITION_VALUES, PLAIN, column_of, events, exactly, rows_of
 
-pytestmark = pytest.mark.xdist_group("java")
+pytestmark = [pytest.mark.full, pytest.mark.xdist_group("java")]
 
 
 def commit_one_by_one(table, rows):

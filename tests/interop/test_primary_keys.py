@@ -24,7 +24,7 @@ from tests.queue_tables.keyed.helpers import (
 )
 from tests.queue_tables.keyed.model import ADDS, ENGINES, LAYOUTS, Model, combinations
 
-pytestmark = pytest.mark.xdist_group("java")
+pytestmark = [pytest.mark.full, pytest.mark.xdist_group("java")]
 
 KEYS = {
     "boolean": (pa.bool_(), [False, True]),

@@ -50,6 +50,7 @@ def test_without_pyspark_the_demo_says_how_to_get_it_and_creates_nothing(qtab, c
     assert "pip install" in errors
 
 
+@pytest.mark.full
 def test_spark_compacts_a_table(qtab, orders):
     qtab.environment.update(QUICK_JVM)
 
@@ -72,6 +73,7 @@ async def consumed(table):
     return pa.concat_tables(batches)
 
 
+@pytest.mark.full
 def test_a_real_file_reaches_a_consumer_and_spark_whole_and_in_each_keys_order(
     qtab, catalog, spark, flights_csv, tmp_path
 ):

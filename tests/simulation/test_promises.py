@@ -10,7 +10,7 @@ from tests.simulation.world import simulate
 # In one worker, so that the last test can count what the others have run.
 pytestmark = pytest.mark.xdist_group("simulation")
 
-SEEDS, SEEDS_PER_TEST = 200, 20
+QUICK_SEEDS, SEEDS, SEEDS_PER_TEST = 60, 400, 20
 FAULTS = {
     "crash",
     "power cut",
@@ -71,17 +71,24 @@ def outcome_of(seed):
     return run.events, run.failure and describe_failure(seed, 1, run)
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_PER_TEST))
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=[pytest.mark.full] * (first >= QUICK_SEEDS))
+        for first in range(0, SEEDS, SEEDS_PER_TEST)
+    ],
+)
 def test_no_promise_is_broken_under_faults(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         if failure := outcome_of(seed)[1]:
             pytest.fail(failure, pytrace=False)
 
 
+@pytest.mark.full
 def test_every_fault_and_every_race_occurs_in_some_seed():
     """A change to the engine shifts the seeds, so a rare race may take some more."""
     missing = FAULTS | CONSEQUENCES
-    for seed in range(5 * SEEDS):
+    for seed in range(3 * SEEDS):
         if not (missing := missing - outcome_of(seed)[0].keys()):
             break
 

@@ -55,6 +55,7 @@ def every_type(spark, tmp_path_factory):
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.full
 def test_the_values_of_sparks_file_come_back(catalog, every_type, exists):
     if exists:
         catalog.create_table("t", {name: column for name, (_, column, _) in STORED.items()})

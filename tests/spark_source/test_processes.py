@@ -54,6 +54,7 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.full
 def test_each_row_is_stored_once_when_the_driver_is_killed(spark, catalog, events, checkpoint, tmp_path):
     events.write(rows(0, 2000))
     copy = catalog.create_table("copy", events.schema, buckets=2, bucket_key="user")

@@ -221,7 +221,9 @@ class MongoDb(Server):
 def running(kind, *options):
     if not (TOOLS / "databases" / kind.package / "bin").exists():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"{kind.package} is not installed. Put micromamba on PATH, and `make test` will install it.")
+        give_up(
+            f"{kind.package} is not installed. Put micromamba on PATH, and `make test-full` will install it."
+        )
     # Not under pytest's folder, which only its owner may enter and whose paths are too long for a socket.
     with tempfile.TemporaryDirectory(prefix=f"{kind.package}-", dir=_memory_folder()) as folder:
         server = kind(Path(folder), options)

@@ -191,7 +191,7 @@ class Connect(_JavaServer):
 def _running(kind, *arguments):
     if not (_JARS / "ready.stamp").exists():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("Kafka is not installed. Put mvn on PATH, and `make test` will install it.")
+        give_up("Kafka is not installed. Put mvn on PATH, and `make test-full` will install it.")
     server = kind(*arguments)
     try:
         server.start()

@@ -55,7 +55,7 @@ class S3Warehouse:
 
 
 @dataclass(frozen=True)
-class Minio:
+class S3Server:
     port: int
     access_key_id: str
     secret_access_key: str
@@ -97,7 +97,7 @@ class Minio:
 @contextmanager
 def running_minio(folder):
     """Serve one empty bucket out of `folder` until the block ends."""
-    server = Minio(_free_port(), "queue-tables", secrets.token_hex(16))
+    server = S3Server(free_port(), "queue-tables", secrets.token_hex(16))
     environment = {
         "HOME": str(folder),
         "PATH": os.defpath,
@@ -108,7 +108,14 @@ def running_minio(folder):
         "MINIO_UPDATE": "off",
     }
     command = [MINIO_PROGRAM, "server", "--quiet", "--address", f"{HOST}:{server.port}", Path(folder, "data")]
-    log = Path(folder, "minio.log")
+    with serving(server, command, environment, folder):
+        yield server
+
+
+@contextmanager
+def serving(server, command, environment, folder):
+    """Run an S3 server's program until the block ends, and create the bucket in it."""
+    log = Path(folder, "server.log")
     with (
         log.open("wb") as output,
         subprocess.Popen(command, env=environment, stdout=output, stderr=output) as process,
@@ -117,9 +124,9 @@ def running_minio(folder):
             deadline = time.monotonic() + _START_SECONDS
             while not _create_bucket(server):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise ChildProcessError(f"MinIO did not start:\n{log.read_text()}")
+                    raise ChildProcessError(f"The S3 server did not start:\n{log.read_text()}")
                 time.sleep(0.05)
-            yield server
+            yield
         finally:
             process.kill()
 
@@ -128,7 +135,7 @@ def running_minio(folder):
 def minio(tmp_path_factory):
     if not MINIO_PROGRAM.exists():
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("MinIO is not installed. Put micromamba on PATH, and `make test` will install it.")
+        give_up("MinIO is not installed. Put micromamba on PATH, and `make test-full` will install it.")
     with running_minio(tmp_path_factory.mktemp("minio")) as server:
         yield server
 
@@ -138,7 +145,7 @@ def s3_warehouse(minio):
     return minio.new_warehouse()
 
 
-def _free_port():
+def free_port():
     with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
 

@@ -50,6 +50,7 @@ def test_a_topic_is_copied_with_its_partitions_and_a_later_run_adds_only_what_is
     assert (catalog.table("copy").read(), ends(catalog.table("copy"))) == (source.read(), ends(source))
 
 
+@pytest.mark.full
 def test_each_record_is_stored_once_when_mirrors_are_killed_or_overlap(qtab, url, remote, catalog):
     source, copy, count = remote.create_topic("t", 2), catalog.create_topic("copy", 2), 0
 

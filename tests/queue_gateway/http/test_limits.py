@@ -218,6 +218,7 @@ async def test_a_json_record_with_too_many_values_is_refused_but_punctuation_in_
 
 
 @pytest.mark.parametrize("headers", [JSON, {**JSON, "Idempotency-Key": "a"}], ids=["plain", "with a key"])
+@pytest.mark.full
 async def test_a_refused_body_is_never_parsed_whole_and_is_freed_at_once(api, catalog, headers):
     catalog.create_table("orders", {"lists": list[list[int]]})
     body = io.BytesIO((b'{"lists": [%b[]]}\n' % (b"[]," * 200)) * 5000 + b'{"unknown": 1}')

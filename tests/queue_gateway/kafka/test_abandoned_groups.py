@@ -104,6 +104,7 @@ def test_a_group_whose_gateway_dies_while_releasing_its_id_is_deleted(serve, con
     wait_until(lambda: not len(topic.consumers()))
 
 
+@pytest.mark.full
 def test_notes_that_a_dead_gateway_left_do_not_fit_an_id_that_another_client_creates(
     wire, topic, monkeypatch
 ):

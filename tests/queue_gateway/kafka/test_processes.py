@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import confluent_kafka
+import pytest
 
 from queue_gateway.kafka._apis import Api
 from tests.queue_gateway.kafka.clients import QUICK, Confluent, confluent_settings, numbers
@@ -43,6 +44,7 @@ def test_an_idempotent_producers_records_are_stored_once_and_in_order_however_of
     topic.verify()
 
 
+@pytest.mark.full
 def test_after_a_kill_an_unanswered_batch_is_not_stored_again_and_a_group_goes_on(catalog, topic, cleanup):
     gateway = cleanup.enter_context(Gateway(catalog.location, "--kafka-port", "0"))
     first, second = batch([b"0", b"1"], producer=(7, 0, 0)), batch([b"2"], producer=(7, 0, 2))

@@ -12,6 +12,7 @@ COMMITS = 20_000
 
 @pytest.mark.xdist_group("java")
 @pytest.mark.timeout(1800)
+@pytest.mark.full
 async def test_twenty_thousand_commits_leave_few_files_that_java_reads_in_order(catalog, clock, disk, java):
     disk.calls = deque(maxlen=0)
     table = catalog.create_table("t", {"n": int}, buckets=4, bucket_key="n")

@@ -14,11 +14,11 @@ from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", "s3", "moto"])
 def storage(request, tmp_path):
     if request.param == "disk":
         return open_storage(tmp_path / "root", {}, Runtime())
-    warehouse = request.getfixturevalue("s3_warehouse")
+    warehouse = request.getfixturevalue(f"{request.param}_warehouse")
     return open_storage(warehouse.url, warehouse.storage_options, Runtime())
 
 
