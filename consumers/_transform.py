@@ -12,7 +12,6 @@ from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import FencedError, InvalidArgumentError, Table
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.core.read.search import Offsets
 from queue_tables.core.write.staging import Staged
 from queue_tables.engine import (
@@ -24,6 +23,7 @@ from queue_tables.engine import (
     store_of,
 )
 from queue_tables.schema.adapting import Adapter
+from queue_tables.writer.transforms import AlreadyTransformedError, Step, Transactions
 
 # A commit that gives up by itself at the deadline knows the cause, so it gets a moment to report it.
 _GRACE_SECONDS = 0.5

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from queue_tables.core.commit import draft
-from queue_tables.core.groups import pinning, transforms
+from queue_tables.core.groups import pinning
 from queue_tables.core.metadata import clock, sweep_fence
 from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
@@ -20,6 +20,7 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.staging import KeyedPlacing
 from queue_tables.maintenance import expire, removal, retention
 from queue_tables.storage.local import LocalStorage
+from queue_tables.writer import transforms
 from tests.simulation import faults
 from tests.simulation.actors import alterers, maintainers, members, producers, readers, taggers
 from tests.simulation.checker.violation import BrokenPromiseError

@@ -2,9 +2,9 @@
 
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.member import GroupMember
-from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.errors import NotFoundError, OffsetGoneError
 from queue_tables.table import store_of
+from queue_tables.writer.transforms import AlreadyTransformedError, Step, Transactions
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.actors.readers import CheckedTail
 from tests.simulation.checker.readers import ReaderCheck

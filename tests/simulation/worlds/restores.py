@@ -5,10 +5,10 @@ Whoever gets an error applies its remedy. In the end the output must have the re
 
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.member import GroupMember
-from queue_tables.core.groups.transforms import AlreadyTransformedError, Step, Transactions
 from queue_tables.core.read.tail import Tail
 from queue_tables.errors import FencedError, HistoryMismatchError
 from queue_tables.table import store_of
+from queue_tables.writer.transforms import AlreadyTransformedError, Step, Transactions
 from tests.simulation.actors import maintainers
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.violation import require
