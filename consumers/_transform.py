@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from consumers._failures import call_user
 from consumers._in_hand import acting_task
@@ -11,25 +11,27 @@ from consumers._records import Batch
 from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import FencedError, InvalidArgumentError, Table
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.read.search import Offsets
-from queue_tables.core.write.staging import Staged
 from queue_tables.engine import (
-    DEFAULT_KIND,
+    AlreadyTransformedError,
     BucketId,
+    CommitDeadline,
+    Offsets,
+    Staged,
+    TransformStep,
+    TransformWriter,
     check_flags,
     maintenance_of,
     read_batches_of,
     store_of,
 )
-from queue_tables.schema.adapting import Adapter
-from queue_tables.writer.transforms import AlreadyTransformedError, Step, Transactions
 
 # A commit that gives up by itself at the deadline knows the cause, so it gets a moment to report it.
 _GRACE_SECONDS = 0.5
 
 
 class Transform:
+    """One run of `Consumer.transform`."""
+
     def __init__(
         self, subscription: Subscription, function: Callable[[Batch], Any], into: Table, *, add_columns: bool
     ) -> None:
@@ -44,10 +46,13 @@ class Transform:
                 "`into` must be another table, or the results would be transformed too."
             )
         self._generation = self._member.membership.generation
-        self._transactions = Transactions(
-            subscription.store, self._member.consumer_id, self._generation, self._output
+        self._writer = TransformWriter(
+            subscription.store,
+            self._member.consumer_id,
+            self._generation,
+            self._output,
+            adds_columns=add_columns,
         )
-        self._adapter = Adapter(self._transactions.writer, keeps_names=True, adds_columns=add_columns)
         self._checked_epoch = -1
         self._passed_watermark_ms: int | None = None
 
@@ -67,7 +72,8 @@ class Transform:
             closing = maintenance.close_in_thread(maintenance_seconds)
         await asyncio.shield(asyncio.wrap_future(closing))
 
-    def _next_step(self) -> str | None:
+    def _next_step(self) -> Literal["check", "transform", "end"] | None:
+        """What to do now, or None to wait. After a seek or a new bucket, the stored position is checked first."""
         subscription, tail = self._subscription, self._delivery.tail
         if self._member.membership.generation != self._generation:
             raise FencedError(
@@ -85,7 +91,7 @@ class Transform:
         """The consumer ID's own position trails the one in the output, by up to a commit interval."""
         tail = self._delivery.tail
         fetch_epoch = tail.fetch_epoch
-        stored = await in_thread(self._output, self._transactions.stored_offsets, self._subscription.timeout)
+        stored = await in_thread(self._output, self._writer.stored_offsets, self._subscription.timeout)
         is_same_epoch = fetch_epoch == tail.fetch_epoch
         if ahead := {
             key: at
@@ -99,7 +105,7 @@ class Transform:
     async def _transform(self, max_records: int) -> None:
         delivery, tail = self._delivery, self._delivery.tail
         batch = delivery.take(max_records)
-        step = Step(*_bounds(batch), tail.buckets, tail.watermark_ms)
+        step = TransformStep(*_bounds(batch), tail.buckets, tail.watermark_ms)
         # Marked as unfinished, so that not even a `commit` inside the function can pass these rows.
         delivery.unfinished.update({key: {start: None} for key, start in step.starts.items()})
         delivery.finish(acting_task())
@@ -117,13 +123,13 @@ class Transform:
     def _stage(self, results: Any) -> Staged:
         if results is None:
             return Staged()
-        stager, pieces = self._adapter.conform(results, DEFAULT_KIND)
+        stager, pieces = self._writer.check(results)
         return stager.stage(pieces)
 
-    async def _commit(self, results: Any, step: Step) -> None:
+    async def _commit(self, results: Any, step: TransformStep) -> None:
         staged = await in_thread(self._output, partial(self._stage, results), timeout=None)
         deadline = CommitDeadline(self._output, self._subscription.timeout)
-        commit = partial(self._transactions.commit, staged, step, deadline)
+        commit = partial(self._writer.commit_step, staged, step, deadline)
         await in_thread(self._output, commit, deadline.seconds + _GRACE_SECONDS, deadline.abandon)
 
 

@@ -17,7 +17,8 @@ from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from queue_tables.kinds import open_store
 from queue_tables.runtime import Runtime
-from queue_tables.schema.new_tables import DEAD_LETTER_FIELDS, KAFKA_SCHEMA, check_same_shape, first_schema
+from queue_tables.schema.dead_letters import DEAD_LETTER_FIELDS
+from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_same_shape, first_schema
 from queue_tables.storage import Storage, open_storage
 from queue_tables.table import Table, store_of
 

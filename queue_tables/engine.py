@@ -37,9 +37,11 @@ from queue_tables.maintenance.load_markers import (
     rows_by_partition_key,
 )
 from queue_tables.schema.alterations import add_columns
+from queue_tables.schema.dead_letters import check_dead_letter_columns, follow_source_columns
 from queue_tables.writer.empty_batches import EmptyBatches
 from queue_tables.writer.planning import Overwrite, SchemaChangedError, Written
 from queue_tables.writer.table_writer import TableWriter
+from queue_tables.writer.transforms import AlreadyTransformedError, TransformStep, TransformWriter
 
 # isort: split
 # Reading.

@@ -24,19 +24,6 @@ _HEADER = pa.struct([pa.field("key", pa.string()), pa.field("value", pa.binary()
 KAFKA_SCHEMA = pa.schema(
     {"key": pa.binary(), "value": pa.binary(), "headers": pa.list_(_HEADER), "timestamp": _TIME}
 )
-DEAD_LETTER_FIELDS = pa.schema(
-    {
-        "_origin_table": pa.string(),
-        "_origin_bucket": pa.int32(),
-        "_origin_offset": pa.int64(),
-        "_origin_kind": pa.string(),
-        "_consumer_id": pa.string(),
-        "_error": pa.string(),
-        "_traceback": pa.string(),
-        "_attempts": pa.int32(),
-        "_failed_at": _TIME,
-    }
-)
 _ARGUMENT_NAMES = {"bucket": "buckets", "bucket-key": "bucket_key", "queue.event-time": "event_time"}
 
 

@@ -147,7 +147,16 @@ class WritePlanner:
         if write.rule is not None:
             stored = Markers(draft.id - 1, draft.state)
             changes = write.rule.changes(
-                NextCommit(draft.id, draft.id, draft.time_ms, draft.watermark, stored, locate)
+                NextCommit(
+                    draft.id,
+                    draft.id,
+                    draft.time_ms,
+                    draft.watermark,
+                    stored,
+                    write.rows,
+                    draft.definition,
+                    locate,
+                )
             )
         for producer_id, state in changes.others.items():
             draft.editor.put("producers", producer_id, state)

@@ -6,27 +6,28 @@ as after a crash or a lost lease, one result is stored and the other process mov
 Each table also names a commit of the other, so that restoring either one alone is noticed.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.consumer_ids import ConsumerId, StoredResults
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
-from queue_tables.core.metadata.state import QueueState
+from queue_tables.core.metadata.state import QueueState, WatermarkReset
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.core.read.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
+from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
 from queue_tables.core.write.staging import Staged
-from queue_tables.core.write.writer import Writer
 from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
 from queue_tables.format.manifest import BucketId
 from queue_tables.runtime import Deadline
 from queue_tables.times import to_datetime
+from queue_tables.writer.table_writer import TableWriter
 
 _MARKER_VERSION = 1
 _RESET = "Choose where the ID goes on with `reset_consumer`, or `qtab consumers reset`."
@@ -36,7 +37,7 @@ class AlreadyTransformedError(QueueTablesError):
     """The output has the results of some of the batch's rows."""
 
 
-class Step(NamedTuple):
+class TransformStep(NamedTuple):
     """The input rows from `starts` up to `ends`, after which `buckets` have reached `watermark_ms`."""
 
     starts: Offsets
@@ -45,23 +46,38 @@ class Step(NamedTuple):
     watermark_ms: int | None
 
 
-class Transactions:
-    """`generation` is the consumer ID's: resetting the ID voids the positions that outputs have stored."""
+class TransformWriter(TableWriter):
+    """The writer of a transform's output table, whose marker is the position in the input table.
+
+    `generation` is the consumer ID's: resetting the ID voids the positions that outputs have stored.
+    """
 
     def __init__(
-        self, source: TableStore, consumer_id: ConsumerId, generation: int, output: TableStore
+        self,
+        source: TableStore,
+        consumer_id: ConsumerId,
+        generation: int,
+        output: TableStore,
+        *,
+        adds_columns: bool = False,
     ) -> None:
         self._source, self._consumer_id, self._generation = source, consumer_id, generation
         self._name = f"transform:{source.name}:{source.schemas.identity}:{consumer_id.name}"
-        has_own_time = source.definition.options.event_time is None
-        self.writer = Writer(output, self._name, follows_event_time=has_own_time)
         self._anchor = NO_ANCHOR  # in the input
+        has_own_time = source.definition.options.event_time is None
+        super().__init__(
+            output,
+            self._name,
+            follows_event_time=has_own_time,
+            follows_renames=True,
+            adds_columns=adds_columns,
+        )
 
     def stored_offsets(self) -> dict[BucketId, int]:
         """The input's position as the output has it. Raises HistoryMismatchError if either has lost rows."""
-        output, position = self.writer.store, self._consumer_id.state or GroupState()
-        state = output.latest()[1]
-        marker = self._marker(state)
+        output, position = self.store, self._consumer_id.state or GroupState()
+        markers = Markers.latest(output)
+        marker = self._marker(markers)
         offsets, anchor = offsets_from_json(marker["offsets"]), Anchor.from_json(marker.get("anchor"))
         check_anchor(
             self._source, anchor, f"The position that {output.name} keeps for {self._subject}", _RESET
@@ -70,44 +86,25 @@ class Transactions:
             raise self._lost_results(offsets)
         self._anchor = max(self._anchor, anchor)
         if offsets:
-            self._note_results(state.producers[self._name].snapshot_id)
+            self._note_results(markers[self._name].snapshot_id)
         return offsets
 
-    def commit(self, staged: Staged, step: Step, deadline: CommitDeadline) -> None:
+    def commit_step(self, staged: Staged | None, step: TransformStep, deadline: CommitDeadline) -> None:
         """Store a step's results, or raise AlreadyTransformedError."""
-
-        self._anchor = anchor = anchor_for(self._source, step.ends, self._anchor)
+        self._anchor = anchor_for(self._source, step.ends, self._anchor)
         known, head = self._source.known_state(), self._source.snapshots.head
         if known.watermark_resets and step.watermark_ms is not None:  # the step may be from before a reset
             step = step._replace(watermark_ms=head.watermark and min(step.watermark_ms, head.watermark))
-
-        def prepare(draft: Draft) -> dict[str, Any]:
-            marker = self._marker(draft.state)
-            stored = offsets_from_json(marker["offsets"])
-            if any(stored.get(bucket_id, start) > start for bucket_id, start in step.starts.items()):
-                raise AlreadyTransformedError
-            seen_id = marker.get("reset", 0)
-            watermarks = _with_step(_after_resets(draft, marker["watermarks"], known, seen_id), step)
-            # Other members may have the other buckets, and the output must wait for the slowest.
-            if len(watermarks) >= self._source.bucket_count():
-                draft.report_watermark(self._name, min(watermarks.values()), is_closing=False)
-            return {
-                "version": _MARKER_VERSION,
-                "generation": self._generation,
-                "offsets": offsets_to_json({**stored, **step.ends}),
-                "watermarks": watermarks,
-                "reset": max(seen_id, *known.watermark_resets, 0),
-                "anchor": list(max(anchor, Anchor.from_json(marker.get("anchor")))),
-            }
-
-        self._note_results(self.writer.commit(staged, deadline, prepare=prepare).snapshot_id)
+        rule = _PositionRule(step, self._anchor, self._generation, self._source, known, self._marker)
+        self._note_results(self.append(staged, deadline, rule=rule).snapshot_id)
 
     @property
     def _subject(self) -> str:
         return f"consumer ID {self._consumer_id.name!r}"
 
     def _note_results(self, snapshot_id: int) -> None:
-        output = self.writer.store
+        """Have the consumer ID name this commit of the output, the next time that it is saved."""
+        output = self.store
         anchor = Anchor.at(output.snapshots.get(snapshot_id) or output.snapshots.head)
         self._consumer_id.results = StoredResults(self._generation, output.schemas.identity, anchor)
 
@@ -115,13 +112,14 @@ class Transactions:
         source = self._source
         start = surviving_expiry(source, lambda: _start_before(source, stored))
         return HistoryMismatchError(
-            f"Table {self.writer.store.name} has lost results that {self._subject} of {source.name} had stored in "
+            f"Table {self.store.name} has lost results that {self._subject} of {source.name} had stored in "
             f"it, as after a restore from an older copy. To make them again, reset the ID to {start} with "
             "`reset_consumer`, or `qtab consumers reset`. Results from there on may be repeated."
         )
 
-    def _marker(self, state: QueueState) -> Mapping[str, Any]:
-        marker = state.marker_of(self._name, _MARKER_VERSION)
+    def _marker(self, markers: Markers) -> Mapping[str, Any]:
+        """The stored position, which is empty if it is from before a reset of the consumer ID."""
+        marker = markers.marker(self._name, _MARKER_VERSION)
         if not marker or marker["generation"] < self._generation:
             return {"offsets": {}, "watermarks": {}}
         if marker["generation"] > self._generation:
@@ -131,13 +129,55 @@ class Transactions:
                     lambda now: replace(now, lost_generation=lost), Deadline(self._source.runtime)
                 )
                 raise HistoryMismatchError(
-                    f"Table {self._source.name} has lost a reset of {self._subject} that {self.writer.store.name} "
+                    f"Table {self._source.name} has lost a reset of {self._subject} that {self.store.name} "
                     f"knows of, as after a restore from an older copy. {_RESET}"
                 )
             raise FencedError(
                 f"Consumer ID {self._consumer_id.name!r} has been reset. Open the consumer again."
             )
         return marker
+
+
+@dataclass(frozen=True)
+class _PositionRule(MarkerRule):
+    """The rule that moves the stored position past one step, and passes the input's watermark on."""
+
+    step: TransformStep
+    anchor: Anchor  # of the step's end
+    generation: int
+    source: TableStore
+    source_state: QueueState
+    marker_in: Callable[[Markers], Mapping[str, Any]]
+
+    def changes(self, commit: NextCommit) -> MarkerChanges:
+        step, marker = self.step, self.marker_in(commit.markers)
+        stored, seen_reset = offsets_from_json(marker["offsets"]), marker.get("reset", 0)
+        if any(stored.get(bucket_id, start) > start for bucket_id, start in step.starts.items()):
+            raise AlreadyTransformedError
+        watermarks, reset = self._after_resets(seen_reset, marker["watermarks"], commit.watermark_ms)
+        if step.watermark_ms is not None:
+            watermarks |= dict.fromkeys(map(str, sorted(step.buckets)), step.watermark_ms)
+        new_marker = {
+            "version": _MARKER_VERSION,
+            "generation": self.generation,
+            "offsets": offsets_to_json({**stored, **step.ends}),
+            "watermarks": watermarks,
+            "reset": max(seen_reset, *self.source_state.watermark_resets, 0),
+            "anchor": list(max(self.anchor, Anchor.from_json(marker.get("anchor")))),
+        }
+        # Other members may have the other buckets, and the output must wait for the slowest.
+        watermark_ms = min(watermarks.values()) if len(watermarks) >= self.source.bucket_count() else None
+        return MarkerChanges(new_marker, watermark_ms=watermark_ms, watermark_reset=reset)
+
+    def _after_resets(
+        self, seen_reset: int, watermarks: Mapping[str, int], output_ms: int | None
+    ) -> tuple[dict[str, int], WatermarkReset | None]:
+        """The buckets' watermarks after the input's newer resets, and the reset that the output then needs."""
+        # An undone step of the clock only raises a watermark, which later batches pass on.
+        lower = partial(watermark_as_of, self.source_state._replace(clock_steps={}), seen_reset)
+        lowered, allowed_ms = {key: lower(ms) for key, ms in watermarks.items()}, lower(output_ms)
+        reset = WatermarkReset(allowed_ms) if lowered != watermarks and allowed_ms != output_ms else None
+        return {key: ms for key, ms in lowered.items() if ms is not None}, reset
 
 
 def _start_before(store: TableStore, offsets: Offsets) -> str:
@@ -154,23 +194,3 @@ def _start_before(store: TableStore, offsets: Offsets) -> str:
     ]
     time_ms = min([timeline_of(store).snapshot_ms(oldest), *filter(None, times)])
     return f"the time {to_datetime(time_ms):%Y-%m-%dT%H:%M:%S.%fZ}"
-
-
-def _after_resets(
-    draft: Draft, watermarks: Mapping[str, int], source: QueueState, seen_id: int
-) -> dict[str, int]:
-    """Pass on the resets of the input's watermark that came after the one at `seen_id`."""
-    # An undone step of the clock only raises a watermark, which later batches pass on.
-    source = source._replace(clock_steps={})
-    lowered = {key: watermark_as_of(source, seen_id, ms) for key, ms in watermarks.items()}
-    allowed_ms = watermark_as_of(source, seen_id, draft.watermark)
-    if lowered != watermarks and allowed_ms != draft.watermark:
-        draft.reset_watermark(allowed_ms)
-    return {key: ms for key, ms in lowered.items() if ms is not None}
-
-
-def _with_step(watermarks: Mapping[str, int], step: Step) -> dict[str, int]:
-    if (reached := step.watermark_ms) is None:
-        return dict(watermarks)
-    keys = map(str, sorted(step.buckets))
-    return {**watermarks, **dict.fromkeys(keys, reached)}

@@ -8,9 +8,11 @@ from collections.abc import Callable, ItemsView, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import ProducerState, QueueState, WatermarkReset
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.placement import Placement
+from queue_tables.core.write.staging import Staged
 
 
 class Markers(Mapping[str, ProducerState]):
@@ -56,6 +58,8 @@ class NextCommit:
     time_ms: int
     watermark_ms: int | None  # the table's, before this commit's rows
     markers: Markers
+    rows: Staged  # which may have been staged again since the write began
+    definition: Definition
     _locate: Callable[[], Placement]
 
     @property

@@ -4,7 +4,7 @@ from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.errors import NotFoundError, OffsetGoneError
 from queue_tables.table import store_of
-from queue_tables.writer.transforms import AlreadyTransformedError, Step, Transactions
+from queue_tables.writer.transforms import AlreadyTransformedError, TransformStep, TransformWriter
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.actors.readers import CheckedTail
 from tests.simulation.checker.readers import ReaderCheck
@@ -88,7 +88,7 @@ class Transformer(Member):
     def __init__(self, world, process, consumer_id, pin):
         super().__init__(world, process, consumer_id, pin)
         self._output = store_of(world.open(process, world.output))
-        self._transactions = Transactions(
+        self._writer = TransformWriter(
             self.store, self.member.consumer_id, self.member.membership.generation, self._output
         )
         self._checked_epoch, self._passed_watermark_ms = -1, None
@@ -104,10 +104,12 @@ class Transformer(Member):
             self.process.sleep(2)  # so that another member takes over, and transforms the same rows
         starts = {batch.bucket_id: batch.start for batch in reversed(batches)}
         ends = {batch.bucket_id: batch.next_offset for batch in batches}
-        staged = self._transactions.writer.stager.stage(batch.rows for batch in batches)
+        staged = self._writer.stager.stage(batch.rows for batch in batches)
         deadline = CommitDeadline(self._output, self.world.timeout(self.process))
         try:
-            self._transactions.commit(staged, Step(starts, ends, tail.buckets, tail.watermark_ms), deadline)
+            self._writer.commit_step(
+                staged, TransformStep(starts, ends, tail.buckets, tail.watermark_ms), deadline
+            )
         except AlreadyTransformedError:
             self.world.note("transformed twice, stored once")
             self.reader.seek(starts)
@@ -116,7 +118,7 @@ class Transformer(Member):
 
     def _skip_what_is_stored(self):
         tail = self.reader.tail
-        stored = self._transactions.stored_offsets()
+        stored = self._writer.stored_offsets()
         if ahead := {
             key: offset
             for key, offset in stored.items()

@@ -8,7 +8,7 @@ from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.read.tail import Tail
 from queue_tables.errors import FencedError, HistoryMismatchError
 from queue_tables.table import store_of
-from queue_tables.writer.transforms import AlreadyTransformedError, Step, Transactions
+from queue_tables.writer.transforms import AlreadyTransformedError, TransformStep, TransformWriter
 from tests.simulation.actors import maintainers
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.violation import require
@@ -103,8 +103,8 @@ class Restores(World):
         while len(membership.epochs) < store.bucket_count():
             self.think(process)
             membership = member.tick()
-        transactions = Transactions(store, member.consumer_id, membership.generation, output)
-        stored, offsets = transactions.stored_offsets(), membership.offsets
+        writer = TransformWriter(store, member.consumer_id, membership.generation, output)
+        stored, offsets = writer.stored_offsets(), membership.offsets
         tail.assign(
             membership.epochs,
             {key: max(stored.get(key, 0), offsets.get(key, 0)) for key in sorted({*stored, *offsets})},
@@ -113,13 +113,13 @@ class Restores(World):
             is_last = self.has_all_rows
             store.snapshots.refresh()
             tail.fetch()
-            while batch := tail.peek():
-                step = Step(
-                    {batch.bucket_id: batch.start}, {batch.bucket_id: batch.next_offset}, tail.buckets, None
+            while chunk := tail.peek():
+                step = TransformStep(
+                    {chunk.bucket_id: chunk.start}, {chunk.bucket_id: chunk.end}, tail.buckets, None
                 )
-                staged = transactions.writer.stager.stage([batch.rows])
-                transactions.commit(staged, step, CommitDeadline(output, self.timeout(process)))
-                tail.advance(len(batch.rows))
+                staged = writer.stager.stage([chunk.rows])
+                writer.commit_step(staged, step, CommitDeadline(output, self.timeout(process)))
+                tail.advance(len(chunk.rows))
             member.offer(tail.delivered, membership.epochs)
             member.flush()
             if is_last and tail.is_caught_up:
