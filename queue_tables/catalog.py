@@ -238,7 +238,7 @@ def drop_if_never_used(catalog: Catalog, table: Table) -> None:
     def close_for_good(draft: Draft) -> None:
         if Head(draft.parent, draft.state).has_commits or read_consumer_pins(store):
             raise AlreadyExistsError(f"Table {table.name} is in use.")
-        draft.editor.raise_counter("dropped_at", draft.id)
+        draft.editor.raise_counter("dropped_at", draft.commit_number)
 
     commit(store, close_for_good)
     catalog.drop_table(table.name)

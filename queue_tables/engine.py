@@ -28,7 +28,8 @@ from queue_tables.core.write.idempotency_keys import IdempotencyKeys
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
 from queue_tables.core.write.placement import Placement
 from queue_tables.core.write.routing import ANY_BUCKET, Integers
-from queue_tables.core.write.staging import Staged, Stager, gathered, taken_up_to
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager, gathered, taken_up_to
 from queue_tables.keyed.aggregate_errors import rows_concerned
 from queue_tables.maintenance.load_markers import (
     ALL_PARTITIONS,

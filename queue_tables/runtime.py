@@ -182,3 +182,13 @@ class Deadline:
         """Wait before a retry, longer each time."""
         self._runtime.sleep(min(self._runtime.jitter(self._pause), self.remaining))
         self._pause = min(2 * self._pause, 0.5)
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """The result of `work`, which is tried again after each passing fault of the store, while time remains."""
+        while True:
+            try:
+                return work()
+            except StorageError as error:
+                if not (error.retriable and self.remaining):
+                    raise
+                self.back_off()

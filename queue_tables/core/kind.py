@@ -12,7 +12,8 @@ from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.scan import Scan
-from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 

@@ -29,14 +29,6 @@ def needs_whole_buckets(store: TableStore) -> bool:
     return store.definition.looks_up_on_write or store.definition.is_dynamic
 
 
-def by_target(files: Sequence[DataFile]) -> list[list[DataFile]]:
-    """Staged files by bucket, keeping their order."""
-    groups: dict[BucketId, list[DataFile]] = {}
-    for file in files:
-        groups.setdefault(file.bucket_id, []).append(file)
-    return list(groups.values())
-
-
 def number_ahead(store: TableStore, files: Sequence[DataFile], place: int = 0) -> Attempt:
     """Number one bucket's staged files as a commit would now, above those of any lower `place`."""
     (head, state), target, reader = store.latest(), files[0].bucket_id, RecordReader(store)

@@ -20,7 +20,10 @@ _ALL_KINDS = kind_texts(np.arange(len(KINDS)))
 
 
 class Intake:
-    """Checked rows have the table's columns and then their kind. One that deletes a row needs only the key."""
+    """The checks that a primary-key table adds for its rows, and their conversion to records.
+
+    Checked rows have the table's columns and then their kind. One that deletes a row needs only the key.
+    """
 
     def __init__(self, store: TableStore) -> None:
         definition, self._rules = store.definition, rules_of(store)
@@ -48,7 +51,7 @@ class Intake:
                     raise _zero_divisor(name, None)
         return (*values, number), size_bytes
 
-    def conform(self, data: Any, kind: str) -> Iterator[pa.Table]:
+    def check_rows(self, data: Any, kind: str) -> Iterator[pa.Table]:
         """`kind` is for the rows that have no `_kind` of their own."""
         default, first_row = _kind_number(KIND_COLUMN, kind, None), 0
         self._only_from_field(kind)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted

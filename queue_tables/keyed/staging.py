@@ -1,104 +1,48 @@
-"""Staging and committing the rows of a primary-key table.
+"""Staging the rows of a primary-key table.
 
 Staged rows are sorted by key but not numbered, in memory or in temporary files. The commit numbers them
 against its parent, and deletes the temporary files when it is over.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain, pairwise
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.datafiles.early_writes import early_writes
-from queue_tables.core.metadata.state import KeyedBucket
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import surviving_expiry
+from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.routing import Integers, Share
-from queue_tables.core.write.staging import Placement, Placing, Staged, Stager
-from queue_tables.errors import CommitFailedError, CommitUnknownError, QueueTablesError, StorageError
-from queue_tables.format.index_manifest import IndexFile
-from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.ahead import Attempt, needs_whole_buckets, number_ahead
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import CheckedRecord, Stager
+from queue_tables.format.manifest import BucketId
+from queue_tables.keyed.ahead import needs_whole_buckets, number_ahead
 from queue_tables.keyed.caches import codec_of
-from queue_tables.keyed.compaction import CrowdedError, free_level, make_room
 from queue_tables.keyed.hash_index import hashes_of
 from queue_tables.keyed.intake import Intake
 from queue_tables.keyed.keys import stable_order
-from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, number_records
-from queue_tables.keyed.record_reader import RecordReader
+from queue_tables.keyed.placer import THREADS_ABOVE_ROWS, KeyedPlacer
 from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.spills import merge_crowded, spill
-from queue_tables.keyed.totals import Totals
 from queue_tables.runtime import CPU_WIDTH
-
-_THREADS_ABOVE_ROWS = 5000
-_HEADROOM_PER_ROW = 1024
-_LARGE_COMMIT_ROWS = 10_000
 
 
 class KeyedStager(Stager):
-    def __init__(self, store: TableStore, ahead: Sequence[Attempt] = ()) -> None:
-        """`ahead` is for one commit. It is oldest first, and covers all of a bucket's staged files or none."""
+    """The checker and sorter of rows for one schema of a primary-key table."""
+
+    def __init__(self, store: TableStore) -> None:
         super().__init__(store)
-        self._keyed, self._intake, self._ahead = store, Intake(store), ahead
-
-    @property
-    def numbers_ahead(self) -> Literal["task", "bucket"]:
-        return "bucket" if needs_whole_buckets(self._keyed) else "task"
-
-    def number_ahead(self, staged: Staged, place: int = 0) -> Staged:
-        store = self._keyed
-        numbered = [
-            surviving_expiry(store, partial(number_ahead, store, part.files, place))
-            for part in staged.by_bucket()
-        ]
-        return replace(staged, numbered=numbered)
-
-    def discard(self, staged: Staged) -> None:
-        super().discard(staged)
-        if staged.numbered:
-            self._keyed.storage.discard(
-                [path for one in staged.numbered for path in one.numbered.paths(self._keyed)]
-            )
-
-    def _check_values(self, record: Mapping[str, Any], kind: str) -> tuple[tuple[Any, ...], int]:
-        return self._intake.check_record(record, kind)
+        self._intake = Intake(store)
+        self.numbers_ahead = "bucket" if needs_whole_buckets(store) else "task"
 
     def to_arrow(self, values: list[Any]) -> pa.Table:
         return self._intake.to_arrow(values)
 
-    def conform(self, data: Any, kind: str = "+I") -> Iterator[pa.Table]:
-        for piece in self._intake.conform(data, kind):
-            self.router.check_rows(piece)
-            yield piece
-
-    def _add(self, staged: Staged, rows: pa.Table, chosen: Integers | None) -> None:
-        records, is_stored = self._intake.to_records(rows.combine_chunks())
-        _, staged.shares = self.router.split(records, None)
-        keys = codec_of(self._keyed).of_rows(records)
-
-        def sort(share: Share) -> tuple[BucketId, Sorted]:
-            mine = share.rows[is_stored[share.rows]]
-            order = mine[stable_order(keys[mine])]
-            return share.bucket_id, Sorted(Sorted(records, keys, order).table(), keys[order])
-
-        pieces = self._keyed.runtime.map(
-            sort, staged.shares, CPU_WIDTH if len(rows) > _THREADS_ABOVE_ROWS else 1
-        )
-        staged.held = [(bucket_id, piece) for bucket_id, piece in pieces if len(piece.keys)]
-        staged.held_rows = len(rows)
-        staged.hashes = hashes_of(self._keyed, records) if self.definition.is_dynamic else None
-        self._note_event_times(staged, rows)
-
     def write_out(self, staged: Staged) -> None:
-        store = self._keyed
+        store = self._store
         spilled = store.runtime.map(
             lambda held: spill(store, held[0], [held[1].rows]), staged.held, CPU_WIDTH
         )
@@ -108,183 +52,37 @@ class KeyedStager(Stager):
         for files in filter(None, spilled):  # last, so that a retry after a failure here spills nothing twice
             merge_crowded(store, staged.files, files[0].bucket_id)
 
-    def placing(self, staged: Staged, deadline: CommitDeadline) -> Placing:
-        placing = KeyedPlacing(self, self._keyed, staged, deadline)
-        placing.adopt(self._ahead or staged.numbered)
-        return placing
+    def number_ahead(self, staged: Staged, place: int = 0) -> Staged:
+        steps = (partial(number_ahead, self._store, part.files, place) for part in staged.by_bucket())
+        return replace(staged, numbered=[surviving_expiry(self._store, step) for step in steps])
 
-    def placements(self, staged: Staged, starts: Sequence[int]) -> list[Placement]:
-        if staged.hashes is None:
-            return [Placement(share.bucket_id, share.rows, None) for share in staged.shares]
-        placements = []
-        for (partition, _), rows in staged.shares:
-            index = staged.indexes.get(partition)  # none if every row was an ignored delete
-            buckets = (
-                np.maximum(0, index.find(staged.hashes[rows])) if index else np.zeros(len(rows), np.int64)
-            )
-            placements += [
-                Placement(BucketId(partition, one), rows[buckets == one], None)
-                for one in np.unique(buckets).tolist()
-            ]
-        return placements
+    def discard(self, staged: Staged) -> None:
+        super().discard(staged)
+        if paths := [path for one in staged.numbered for path in one.numbered.paths(self._store)]:
+            self._store.storage.discard(paths)
 
+    def placer(self, staged: Staged, deadline: CommitDeadline) -> Placer:
+        return KeyedPlacer(self._store, staged, deadline)
 
-class KeyedPlacing(Placing):
-    """Puts staged records into the drafts of one commit, redoing only the buckets that others have changed."""
+    def _check_values(self, record: Mapping[str, Any], kind: str) -> CheckedRecord:
+        return self._intake.check_record(record, kind)
 
-    def __init__(self, stager: Stager, store: TableStore, staged: Staged, deadline: CommitDeadline) -> None:
-        super().__init__(stager, staged)
-        self._store, self._deadline = store, deadline
-        self._sources: defaultdict[BucketId, list[DataFile | Sorted]] = defaultdict(list)
-        for file in staged.files:
-            self._sources[file.bucket_id].append(file)
-        for bucket_id, records in staged.held:
-            self._sources[bucket_id].append(records)
-        self._attempts: dict[BucketId, Attempt] = {}
-        self._superseded: list[str] = []
+    def _check_pieces(self, data: Any, kind: str) -> Iterator[pa.Table]:
+        return self._intake.check_rows(data, kind)
 
-    def adopt(self, attempts: Sequence[Attempt]) -> None:
-        """Take work that was done elsewhere as this commit's own earlier attempt."""
-        by_target: defaultdict[BucketId, list[Attempt]] = defaultdict(list)
-        for attempt in attempts:
-            by_target[attempt.target].append(attempt)
-        for target, parts in by_target.items():
-            writes = [write for part in parts for write in part.numbered.buckets]
-            if len(parts) == 1:
-                self._attempts[target] = parts[0]
-            elif all(older.next_sequence <= newer.first_sequence for older, newer in pairwise(writes)):
-                self._attempts[target] = Attempt(target, {}, Numbered(writes))
-            else:  # a large commit came between two of the parts
-                self._superseded += Numbered(writes).paths(self._store)
-
-    def place(self, draft: Draft) -> list[int]:
-        store, definition = self._store, self._store.definition
-        files = {} if draft.kind == "OVERWRITE" else store.files(draft.parent).by_bucket
-        index_files = store.manifests.index_files(draft.parent)
-        for spilled in self._staged.files:
-            draft.check_not_swept(spilled.name)
-        self._check_room(files)
-        self._number(draft, files, index_files)
-        numbered = [self._attempts[target].numbered for target in sorted(self._sources)]
-        for write in (write for one in numbered for write in one.buckets):
-            self._add(draft, write, files.get(write.bucket_id, ()))
-        if grown := {file.bucket_id: file for one in numbered for file in one.index_files}:
-            for file in grown.values():
-                draft.check_not_swept(file.name)
-            draft.index_files = [
-                *(file for file in index_files if file.bucket_id not in grown),
-                *grown.values(),
-            ]
-        if numbered:
-            draft.editor.raise_counter("writes", draft.state.writes + 1)
-            if definition.options.changelog_producer == "lookup" and draft.kind == "APPEND":
-                draft.kind = "COMPACT"  # the only kind in which Java Paimon looks for this changelog
-        return []
-
-    def recover(self, error: QueueTablesError) -> bool:
-        if not isinstance(error, CrowdedError) or not self._deadline.remaining:
-            return False
-        try:
-            with self._deadline.working():
-                make_room(self._store, error.buckets)
-        except (StorageError, CommitFailedError, CommitUnknownError):  # about the compaction, not our rows
-            self._deadline.back_off()
-        except QueueTablesError:
-            self.clean_up(is_committed=False)
-            raise
-        return True
-
-    def clean_up(self, *, is_committed: bool) -> None:
+    def _encode(self, staged: Staged, rows: pa.Table, buckets: Integers | None) -> None:
         store = self._store
-        unused = (
-            []
-            if is_committed
-            else [path for one in self._attempts.values() for path in one.numbered.paths(store)]
-        )
-        store.storage.discard(
-            [*map(store.definition.path_of, self._staged.files), *self._superseded, *unused]
-        )
+        records, is_stored = self._intake.to_records(rows.combine_chunks())
+        _, staged.shares = self.router.split(records, None)
+        keys = codec_of(store).of_rows(records)
 
-    def _check_room(self, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
-        partitions, is_dynamic = (
-            {target.partition for target in self._sources},
-            self._store.definition.is_dynamic,
-        )
-        touched = [
-            key for key in files if key in self._sources or (is_dynamic and key.partition in partitions)
-        ]
-        CrowdedError.check(self._store, {key: files[key] for key in touched})
+        def sort(share: Share) -> tuple[BucketId, Sorted]:
+            mine = share.rows[is_stored[share.rows]]
+            order = mine[stable_order(keys[mine])]
+            return share.bucket_id, Sorted(Sorted(records, keys, order).table(), keys[order])
 
-    def _number(
-        self, draft: Draft, files: Mapping[BucketId, Sequence[DataFile]], index_files: Sequence[IndexFile]
-    ) -> None:
-        store, staged, sequences = self._store, self._staged, draft.state.next_sequences()
-        stale = [
-            target
-            for target in sorted(self._sources)
-            if not (self._still_holds(target, sequences) and self._still_fits(target, files.get(target, ())))
-        ]
-        wants_headroom = bool(self._attempts) or staged.row_count >= _LARGE_COMMIT_ROWS
-        base = Base(files, sequences, index_files, _HEADROOM_PER_ROW * staged.row_count * wants_headroom)
-        reader = RecordReader(store)
-
-        def number(target: BucketId) -> None:
-            streams = [
-                iter([(source, True)]) if isinstance(source, Sorted) else reader.read_run([source])
-                for source in self._sources[target]
-            ]
-            numbered = number_records(
-                store, target, streams, base, self._deadline.keep_alive, is_small=not staged.files
-            )
-            add_files(numbered.unwritten)
-            staged.indexes[target.partition] = numbered.index
-            self._attempts[target] = Attempt(target, sequences, numbered)
-
-        for target in stale:
-            if attempt := self._attempts.pop(target, None):
-                for path in attempt.numbered.paths(store):
-                    staged.unwritten.pop(path, None)
-                    self._superseded.append(path)
-        with self._deadline.working(), early_writes(store.storage, staged.unwritten) as add_files:
-            store.runtime.map(
-                number,
-                stale,
-                CPU_WIDTH if staged.row_count > _THREADS_ABOVE_ROWS else 8 if store.storage.remote else 1,
-            )
-
-    def _still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
-        attempt, definition = self._attempts.get(target), self._store.definition
-        if attempt is None:
-            return False
-        if definition.is_dynamic:
-            keys = [key for key in sequences if key.partition == target.partition]
-        elif definition.looks_up_on_write:
-            keys = [target]
-        else:
-            return all(write.first_sequence >= sequences.get(target, 0) for write in attempt.numbered.buckets)
-        return all(sequences.get(key) == attempt.parent_sequences.get(key) for key in keys)
-
-    def _still_fits(self, target: BucketId, older: Sequence[DataFile]) -> bool:
-        """Whether an attempt that holds needs no new check of its totals, though `older` may have grown."""
-        if self._store.definition.is_dynamic or self._store.definition.looks_up_on_write:
-            return True  # it holds only on the rows that it was checked against
-        runs = (run for write in self._attempts[target].numbered.buckets for run in write.runs)
-        return Totals(self._store, chain(older, *runs)).surely_fit
-
-    def _add(self, draft: Draft, write: BucketWrite, older: Sequence[DataFile]) -> None:
-        definition = self._store.definition
-        level = free_level(self._store, older) if definition.looks_up_on_write else 0
-        for run in write.runs:
-            for file in run:
-                draft.add(file._replace(level=level, creation_ms=draft.time_ms))
-            level = max(0, level - 1)
-        is_own_changelog = definition.options.changelog_producer == "none"
-        draft.add_changes(
-            write.bucket_id,
-            [file for run in write.runs for file in run] if is_own_changelog else write.changelog,
-        )
-        is_compacted = all(file.level == definition.options.top_level for file in older)
-        compacted_writes = (
-            draft.state.writes if is_compacted else draft.state.keyed[write.bucket_id].compacted_writes
-        )
-        draft.editor.put("keyed", write.bucket_id, KeyedBucket(write.next_sequence, compacted_writes))
+        pieces = store.runtime.map(sort, staged.shares, CPU_WIDTH if len(rows) > THREADS_ABOVE_ROWS else 1)
+        staged.held = [(bucket_id, piece) for bucket_id, piece in pieces if len(piece.keys)]
+        staged.held_rows = len(rows)
+        staged.hashes = hashes_of(store, records) if self.definition.is_dynamic else None
+        self._note_event_times(staged, rows)

@@ -11,7 +11,8 @@ from queue_tables.core.metadata.state import STATE_PROPERTY, OffsetRange, QueueS
 from queue_tables.core.read.row_source import AppendSource, RowSource
 from queue_tables.core.read.scan import AppendScan
 from queue_tables.core.write.restaging import restage_rows
-from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.append_merger import AppendMerger

@@ -79,7 +79,7 @@ def restore_load_markers(draft: Draft, then: QueueState) -> None:
                 "size": 0,
                 "sha256": "",
             }
-            stored = stored or ProducerState("", draft.id, 0, no_file)
+            stored = stored or ProducerState("", draft.snapshot_id, 0, no_file)
             stored = stored._replace(marker={**stored.marker, "inferred": inferred})
         if stored != now.get(name):
             draft.editor.put("producers", name, stored)

@@ -254,18 +254,17 @@ def _gives_records_another_meaning(store: TableStore, old: TableSchema, new: Tab
 
 def _store_schema_file(store: TableStore, snapshot_id: int) -> None:
     """Whoever opens the table goes by that file, so a change is not reported as made before it exists."""
-    deadline = Deadline(store.runtime)
-    while True:
-        try:
-            if snapshot := store.snapshots.get(snapshot_id):  # or its successor has written the file
-                store.schemas.store_announced(snapshot)
-            return
-        except StorageError as error:
-            if not (error.retriable and deadline.remaining):
-                raise CommitUnknownError(
-                    f"The change to {store.name} is committed, but may not show before its next commit. {error}"
-                ) from error
-            deadline.back_off()
+
+    def store_file() -> None:
+        if snapshot := store.snapshots.get(snapshot_id):  # or its successor has written the file
+            store.schemas.store_announced(snapshot)
+
+    try:
+        Deadline(store.runtime).retrying(store_file)
+    except StorageError as error:
+        raise CommitUnknownError(
+            f"The change to {store.name} is committed, but may not show before its next commit. {error}"
+        ) from error
 
 
 def _free_column(draft: Draft, name: str, action: str) -> Column:
@@ -313,7 +312,7 @@ def _readable_files(store: TableStore, draft: Draft) -> Iterator[DataFile]:
     """Those that a read, a rollback or `changes` can meet under the newest schema: of any snapshot or tag."""
     yield from store.files(draft.parent)
     earliest_id = store.snapshots.earliest_id()
-    for snapshot_id in range(earliest_id, draft.id):
+    for snapshot_id in range(earliest_id, draft.snapshot_id):
         if snapshot := store.snapshots.get(snapshot_id):
             with suppress(MissingFileError):  # it has expired
                 yield from (entry.file for entry in store.manifests.changelog(snapshot))

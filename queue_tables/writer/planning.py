@@ -5,7 +5,6 @@ producer ID's owner, the schema, its rule's markers, and the rows that it replac
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +19,8 @@ from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
 from queue_tables.core.write.placement import Placement
 from queue_tables.core.write.restaging import needs_restaging
-from queue_tables.core.write.staging import Staged, Stager
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager
 from queue_tables.errors import FencedError, InvalidRecordError, QueueTablesError
 from queue_tables.maintenance.removal import remove_rows
 
@@ -52,8 +52,7 @@ class WatermarkReport(NamedTuple):
     is_last: bool  # the source stops holding the table's watermark back
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(NamedTuple):
     """All that one commit of rows is to do. It says nothing of the head that it will follow."""
 
     rows: Staged
@@ -61,25 +60,24 @@ class Write:
     producer_id: str | None = None
     owner: str | None = None  # who must still own that ID, if it was claimed
     marker: Any = None
-    rule: MarkerRule | None = None
+    rule: MarkerRule = MarkerRule()
     overwrite: Overwrite | None = None
     restages: bool = True  # or the rows are stored only under the schema that they were staged under
 
 
-@dataclass(frozen=True)
-class Written:
+class Written(NamedTuple):
     """A committed write. Order commits by `commit_number`; `snapshot_id` is for time travel."""
 
     commit_number: int
     snapshot_id: int
     markers: Markers
     watermark_ms: int | None  # the writer's
-    _locate: Callable[[], Placement]
+    locate: Callable[[], Placement]
 
     @property
     def placement(self) -> Placement:
         """Worked out on each request, as most callers never ask."""
-        return self._locate()
+        return self.locate()
 
 
 class WritePlanner:
@@ -89,26 +87,32 @@ class WritePlanner:
         self, store: TableStore, write: Write, stager: Stager, rewrites: Rewrites, deadline: CommitDeadline
     ) -> None:
         self._store, self.write, self._definition, self._rewrites = store, write, stager.definition, rewrites
-        self.unwritten = dict(write.rows.unwritten)
-        self.placer = stager.placer(write.rows, self.unwritten, deadline)
+        self.placer = stager.placer(write.rows, deadline)
 
     def plan(self, head: Head) -> tuple[Delta, Written]:
         """The write's delta on this head, and the result that holds if that delta is committed."""
         write, draft = self.write, Draft(self._store, head)
         self._check_owner(draft)
         self._check_schema(draft)
-        if write.rule is not None:
-            write.rule.check(Markers(head.commit_number, head.state))
+        write.rule.check(Markers(head.commit_number, head.state))
         if write.overwrite is not None:
             self._remove_rows(draft, write.overwrite)
-        ends = {file.bucket_id: draft.state.range_of(file.bucket_id).end for file in write.rows.files}
-        locate = partial(self.placer.placement, ends)
-        self._store_markers(draft, locate)
+        locate = partial(self.placer.placement, draft.next_offsets(write.rows.files))
+        commit = NextCommit(
+            commit_number=draft.commit_number,
+            snapshot_id=draft.snapshot_id,
+            time_ms=draft.time_ms,
+            watermark_ms=draft.watermark,
+            markers=Markers(head.commit_number, draft.state),
+            rows=write.rows,
+            definition=draft.definition,
+            locate=locate,
+        )
+        self._store_markers(draft, write.rule.changes(commit))
         watermark_ms = self._report_watermark(draft)
         self.placer.place(draft)
-        return draft.finish(), Written(
-            draft.id, draft.id, Markers(draft.id, draft.state), watermark_ms, locate
-        )
+        markers = Markers(draft.commit_number, draft.state)
+        return draft.finish(), Written(draft.commit_number, draft.snapshot_id, markers, watermark_ms, locate)
 
     def _check_owner(self, draft: Draft) -> None:
         producer_id, owner = self.write.producer_id, self.write.owner
@@ -142,22 +146,8 @@ class WritePlanner:
             scope = lambda bucket_id: bucket_id.partition in partitions  # noqa: E731
         remove_rows(self._store, draft, self._rewrites, scope, force=overwrite.force)
 
-    def _store_markers(self, draft: Draft, locate: Callable[[], Placement]) -> None:
-        write, changes = self.write, MarkerChanges()
-        if write.rule is not None:
-            stored = Markers(draft.id - 1, draft.state)
-            changes = write.rule.changes(
-                NextCommit(
-                    draft.id,
-                    draft.id,
-                    draft.time_ms,
-                    draft.watermark,
-                    stored,
-                    write.rows,
-                    draft.definition,
-                    locate,
-                )
-            )
+    def _store_markers(self, draft: Draft, changes: MarkerChanges) -> None:
+        write = self.write
         for producer_id, state in changes.others.items():
             draft.editor.put("producers", producer_id, state)
         draft.other_files = changes.files
@@ -168,7 +158,7 @@ class WritePlanner:
         if write.producer_id is not None:
             last = draft.state.producers.get(write.producer_id, NO_PRODUCER)
             marker = next((one for one in (changes.marker, write.marker) if one is not None), last.marker)
-            state = ProducerState(last.owner, draft.id, last.rows + write.rows.row_count, marker)
+            state = ProducerState(last.owner, draft.snapshot_id, last.rows + write.rows.row_count, marker)
             draft.editor.put("producers", write.producer_id, state)
 
     def _report_watermark(self, draft: Draft) -> int | None:

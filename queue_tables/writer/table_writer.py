@@ -4,7 +4,6 @@ Invariant: after any error of ours but CommitUnknownError, nothing was stored an
 """
 
 from copy import copy
-from dataclasses import replace
 from typing import Any, Self
 
 from queue_tables.core.commit.draft import Draft
@@ -14,7 +13,7 @@ from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.markers import MarkerRule, Markers
 from queue_tables.core.write.restaging import restaged
-from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.staged import Staged
 from queue_tables.errors import CommitUnknownError, QueueTablesError
 from queue_tables.forks import after_fork
 from queue_tables.writer.adapting import SchemaFollower
@@ -104,7 +103,7 @@ class TableWriter(SchemaFollower):
         - Rows are staged again if the schema has changed. With `restages=False` that is a SchemaChangedError.
         """
         write = self._write(staged or Staged(), marker, rule, watermark_ms, is_last=is_last)
-        return self._commit(write if restages else replace(write, restages=False), deadline)
+        return self._commit(write._replace(restages=restages), deadline)
 
     def overwrite(
         self,
@@ -118,7 +117,7 @@ class TableWriter(SchemaFollower):
     ) -> Written:
         """Like `append`, but the same commit first removes the rows in `scope`."""
         write = self._write(staged, marker, rule, None, is_last=is_last)
-        return self._commit(replace(write, overwrite=scope), deadline)
+        return self._commit(write._replace(overwrite=scope), deadline)
 
     def successor(self) -> Self:
         """The same source of the watermark, sharing nothing that an abandoned commit could still change."""
@@ -129,7 +128,7 @@ class TableWriter(SchemaFollower):
     ) -> Write:
         source, owner = self.producer_id or self._token, self._token if self._has_claimed else None
         report = WatermarkReport(source, self._reported, watermark_ms, self._follows_event_time, is_last)
-        return Write(staged, report, self.producer_id, owner, marker, rule)
+        return Write(staged, report, self.producer_id, owner, marker, rule or MarkerRule())
 
     def _commit(self, write: Write, deadline: CommitDeadline | None) -> Written:
         """`commit_plan` retries races and faults. This loop is for repairs, which must not hold up others."""
@@ -139,7 +138,7 @@ class TableWriter(SchemaFollower):
             planner = WritePlanner(store, write, self._newest_stager(), rewrites, deadline)
             while True:
                 try:
-                    written = commit_plan(store, planner.plan, deadline, planner.unwritten).result
+                    written = commit_plan(store, planner.plan, deadline, planner.placer.unwritten).result
                     break
                 except CommitUnknownError:
                     raise
@@ -162,8 +161,8 @@ class TableWriter(SchemaFollower):
                 return planner
             stager = self._newest_stager()
             with deadline.working():
-                write = replace(
-                    write, rows=restaged(self.store.frozen(stager.definition), stager, write.rows)
+                write = write._replace(
+                    rows=restaged(self.store.frozen(stager.definition), stager, write.rows)
                 )
         except QueueTablesError:
             planner.placer.clean_up(is_committed=False)

@@ -22,7 +22,7 @@ from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.core.read.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
-from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.staged import Staged
 from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
 from queue_tables.format.manifest import BucketId
 from queue_tables.runtime import Deadline

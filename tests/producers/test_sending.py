@@ -211,7 +211,7 @@ async def test_a_bad_record_fails_alone_and_names_its_field(catalog, bad, field)
 
 
 async def test_a_large_stream_that_breaks_off_leaves_no_row_and_no_file(numbers, monkeypatch):
-    monkeypatch.setattr("queue_tables.core.write.staging._HELD_BYTES", 1)
+    monkeypatch.setattr("queue_tables.core.write.staging.HELD_BYTES", 1)
 
     def rows():
         yield from ({"n": n} for n in range(100_000))

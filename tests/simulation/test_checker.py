@@ -13,14 +13,13 @@ from queue_tables.core.metadata import clock, sweep_fence
 from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
 from queue_tables.core.pins import tags
-from queue_tables.core.write import writer
-from queue_tables.core.write.writer import Writer
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.staging import KeyedPlacing
+from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.maintenance import expire, removal, retention
 from queue_tables.storage.local import LocalStorage
-from queue_tables.writer import transforms
+from queue_tables.writer import planning, transforms
+from queue_tables.writer.planning import WritePlanner
 from tests.simulation import faults
 from tests.simulation.actors import alterers, maintainers, members, producers, readers, taggers
 from tests.simulation.checker.violation import BrokenPromiseError
@@ -130,7 +129,7 @@ def test_when_retention_ignores_consumer_ids_their_rows_are_removed(monkeypatch)
 
 
 def test_without_fencing_a_named_producer_stores_a_batch_twice(monkeypatch):
-    monkeypatch.setattr(Writer, "_check_not_fenced", lambda self, draft: None)
+    monkeypatch.setattr(WritePlanner, "_check_owner", lambda self, draft: None)
 
     assert_some_seed_breaks("Batches are stored once", EVERYWHERE, roles=[NAMED] * 2)
 
@@ -148,19 +147,7 @@ def test_without_the_lease_before_a_tag_expiry_takes_its_files(monkeypatch):
 
 
 def test_without_restaging_a_stale_writer_erases_the_values_of_a_new_column(monkeypatch):
-    check_not_fenced, note_commit = Writer._check_not_fenced, Writer._note_commit
-
-    # Between these two calls a writer compares its schema with the draft's.
-    def hide_the_change(self, draft):
-        check_not_fenced(self, draft)
-        draft.definition = self.stager.definition
-
-    def show_it_again(self, draft, *arguments, **keywords):
-        draft.definition = self.store.schemas.definition
-        note_commit(self, draft, *arguments, **keywords)
-
-    monkeypatch.setattr(Writer, "_check_not_fenced", hide_the_change)
-    monkeypatch.setattr(Writer, "_note_commit", show_it_again)
+    monkeypatch.setattr(WritePlanner, "_check_schema", lambda self, draft: None)
 
     assert_some_seed_breaks(
         "A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [ALTERER, PRODUCER, PRODUCER]
@@ -168,15 +155,13 @@ def test_without_restaging_a_stale_writer_erases_the_values_of_a_new_column(monk
 
 
 def test_without_restaging_a_stale_writer_ignores_a_rescale(monkeypatch):
-    monkeypatch.setattr(writer, "needs_restaging", lambda store, staged, definition: False)
+    monkeypatch.setattr(planning, "needs_restaging", lambda store, staged, definition: False)
 
     assert_some_seed_breaks("New rows are routed", EVERYWHERE, roles=[PRODUCER, RESCALER])
 
 
 def test_when_the_loser_of_a_race_keeps_its_lookups_a_sum_is_wrong(monkeypatch):
-    monkeypatch.setattr(
-        KeyedPlacing, "_still_holds", lambda self, target, sequences: target in self._attempts
-    )
+    monkeypatch.setattr(KeyedPlacer, "_still_holds", lambda self, target, sequences: target in self._attempts)
 
     assert_some_seed_breaks("A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [PRODUCER] * 3)
 

@@ -7,8 +7,7 @@ from unittest import mock
 import pytest
 
 from queue_tables.catalog import catalog_on
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.writer import Writer
+from queue_tables.engine import TableWriter
 from queue_tables.errors import CommitFailedError, StorageError
 from queue_tables.table import store_of
 from tests.simulation.checker.warehouse import WarehouseCheck
@@ -121,8 +120,8 @@ def test_a_new_column_is_there_for_everyone_though_the_first_put_of_its_schema_f
 )
 def test_rows_that_were_swept_before_they_were_read_back_fail_as_not_stored(definition, is_rescaled):
     stage = Stage(Bucket, buckets=1, **definition)
-    writer = Writer(store_of(stage.open()))
-    staged = writer.stager.stage(writer.stager.conform([{"n": 3}]))
+    writer = TableWriter(store_of(stage.open()))
+    staged = writer.stager.stage(writer.stager.check_rows([{"n": 3}]))
     writer.stager.write_out(staged)
     if is_rescaled:
         stage.table.rescale(2)
@@ -130,7 +129,7 @@ def test_rows_that_were_swept_before_they_were_read_back_fail_as_not_stored(defi
     assert stage.table.remove_orphans(0)
 
     with pytest.raises(CommitFailedError, match="orphan clean-up may have taken them"):
-        writer.commit(staged, CommitDeadline(writer.store))
+        writer.append(staged)
 
 
 def test_a_rescale_back_moves_the_rows_though_the_last_one_died_before_it_wrote_its_schema():

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from queue_tables.core.commit.draft import Draft
+from queue_tables.core.write.placer import Placer
 from tests.simulation import soak
 from tests.simulation.world import simulate
 
@@ -36,8 +36,10 @@ def test_a_soak_stops_when_its_time_is_up(capsys):
 
 
 def test_a_soak_prints_a_command_that_replays_its_failure(monkeypatch, capsys):
-    append = Draft.append
-    monkeypatch.setattr(Draft, "append", lambda self, files: [start + 1 for start in append(self, files)])
+    placement = Placer.placement
+    monkeypatch.setattr(
+        Placer, "placement", lambda self, starts: placement(self, [one + 1 for one in starts])
+    )
     assert soak.main(["--first", "3"]) == 1
     report = capsys.readouterr().out
 

@@ -1,6 +1,6 @@
 """Small primary-key tables, and a dictionary to compare them with."""
 
-from queue_tables.keyed import staging
+from queue_tables.keyed import placer
 
 SHAPES = {
     "none": ({}, 3),
@@ -52,9 +52,9 @@ def clean_up(table):
 def numbered_by_the_commit(monkeypatch):
     targets = []
 
-    def note(log, target, *args, real=staging.number_records, **kwargs):
+    def note(log, target, *args, real=placer.number_records, **kwargs):
         targets.append(target)
         return real(log, target, *args, **kwargs)
 
-    monkeypatch.setattr(staging, "number_records", note)
+    monkeypatch.setattr(placer, "number_records", note)
     return targets

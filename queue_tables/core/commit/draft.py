@@ -35,7 +35,7 @@ class Draft:
 
     def __init__(self, store: TableStore, head: Head) -> None:
         self._store, self.parent = store, head.snapshot
-        self.id = head.commit_number + 1
+        self.commit_number, self.snapshot_id = head.commit_number + 1, head.snapshot_id + 1
         self._now_ms = store.runtime.now_ms()
         self.watermark = head.watermark_ms  # before this commit's rows
         self.kind: CommitKind = "APPEND"
@@ -55,15 +55,20 @@ class Draft:
     def state(self) -> QueueState:
         return self.editor.state
 
-    def append(self, files: Sequence[DataFile]) -> list[int]:
-        """Put files at the ends of their buckets. Returns the first offset of each."""
-        starts = []
+    def next_offsets(self, files: Sequence[DataFile]) -> list[int]:
+        """The first offset that `append` would give each of these files."""
+        ends, starts = dict[BucketId, int](), []
         for file in files:
-            start, end = self.state.range_of(file.bucket_id)
-            self.add(file.placed_at(end, self.time_ms))
-            self.editor.put("offsets", file.bucket_id, OffsetRange(start, end + file.row_count))
-            starts.append(end)
+            starts.append(ends.get(file.bucket_id) or self.state.range_of(file.bucket_id).end)
+            ends[file.bucket_id] = starts[-1] + file.row_count
         return starts
+
+    def append(self, files: Sequence[DataFile]) -> None:
+        """Put files at the ends of their buckets."""
+        for file, offset in zip(files, self.next_offsets(files), strict=True):
+            self.add(file.placed_at(offset, self.time_ms))
+            start = self.state.range_of(file.bucket_id).start
+            self.editor.put("offsets", file.bucket_id, OffsetRange(start, offset + file.row_count))
 
     def replace(self, files: Sequence[DataFile], merged: DataFile) -> None:
         """Swap adjacent live files for one that has the same rows at the same offsets."""
@@ -121,7 +126,9 @@ class Draft:
         """Set the table's watermark, and take back what its sources have reported beyond that."""
         self.watermark = watermark_ms
         resets = sorted(self.state.watermark_resets.items())[1 - _MAX_WATERMARK_RESETS :]
-        self.editor.put_all("watermark_resets", {**dict(resets), self.id: WatermarkReset(watermark_ms)})
+        self.editor.put_all(
+            "watermark_resets", {**dict(resets), self.commit_number: WatermarkReset(watermark_ms)}
+        )
         sources = {} if watermark_ms is None else self.state.watermarks
         self.editor.put_all(
             "watermarks",
@@ -151,9 +158,9 @@ class Draft:
         """Add what every commit records: its writer's sequence number, and the table's new watermark."""
         writer = self._store.writer
         self._forget_old_writers()
-        self.editor.put("writers", writer.id, WriterState(writer.sequence, self.id, self._now_ms))
+        self.editor.put("writers", writer.id, WriterState(writer.sequence, self.commit_number, self._now_ms))
         return Delta(
-            commit_number=self.id,
+            commit_number=self.commit_number,
             writer=writer.id,
             sequence=writer.sequence,
             kind=self.kind,
@@ -181,7 +188,7 @@ class Draft:
         """This commit's time. The watermark goes back with the clock, and returns if the step is undone."""
         before = self.state.clock_steps
         time_ms, steps = next_commit_time(before, self.parent, self._now_ms)
-        if self.id in steps:
+        if self.commit_number in steps:
             self.reset_watermark_if_ahead()
         for step_id, step in steps.items():
             if step.last_id == self.parent.id and step_id in self.state.watermark_resets:
@@ -193,7 +200,7 @@ class Draft:
     def _forget_old_writers(self) -> None:
         """Done in batches. A writer that is forgotten with an attempt in doubt reports an unknown outcome."""
         cutoff_ms, writers = self._now_ms - _REMEMBER_WRITERS_MS, self.state.writers
-        if self.id % 64 and len(writers) < 1.1 * MAX_WRITERS:
+        if self.commit_number % 64 and len(writers) < 1.1 * MAX_WRITERS:
             return
         newest_first = sorted(writers.items(), key=lambda item: -item[1].commit_number)
         for rank, (writer, last) in enumerate(newest_first):

@@ -13,7 +13,7 @@ A change that gives a fitting record another meaning waits out that time before 
 import hashlib
 
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.errors import NotFoundError, StorageError
+from queue_tables.errors import NotFoundError
 from queue_tables.forks import Lock
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
@@ -76,13 +76,7 @@ class Schemas:
 
     def refresh_within(self, deadline: Deadline) -> Definition:
         """Like `refresh`, but outlasts a store that fails for a while."""
-        while True:
-            try:
-                return self.refresh()
-            except StorageError as error:
-                if not (error.retriable and deadline.remaining):
-                    raise
-                deadline.back_off()
+        return deadline.retrying(self.refresh)
 
     def confirm(self, as_of: float) -> None:
         """Note that `definition` has every change that was made before this time on the monotonic clock."""

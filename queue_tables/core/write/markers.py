@@ -5,14 +5,13 @@ that goes on from the latest marker stores every row exactly once.
 """
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import ProducerState, QueueState, WatermarkReset
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.placement import Placement
-from queue_tables.core.write.staging import Staged
+from queue_tables.core.write.staged import Staged
 
 
 class Markers(Mapping[str, ProducerState]):
@@ -49,8 +48,7 @@ class Markers(Mapping[str, ProducerState]):
         return self._state.producers.items()  # quicker than the inherited one, and a loader has thousands
 
 
-@dataclass(frozen=True)
-class NextCommit:
+class NextCommit(NamedTuple):
     """The commit that a write is about to attempt, as its `MarkerRule` sees it."""
 
     commit_number: int
@@ -60,12 +58,12 @@ class NextCommit:
     markers: Markers
     rows: Staged  # which may have been staged again since the write began
     definition: Definition
-    _locate: Callable[[], Placement]
+    locate: Callable[[], Placement]
 
     @property
     def placement(self) -> Placement:
         """Where the rows will go. Dynamic buckets are yet to be chosen, so there they are not final."""
-        return self._locate()
+        return self.locate()
 
 
 class MarkerChanges(NamedTuple):

@@ -10,7 +10,8 @@ from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.routing import Integers
-from queue_tables.core.write.staging import Staged, Stager, gathered
+from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager, gathered
 from queue_tables.errors import (
     CommitFailedError,
     InvalidRecordError,
@@ -19,6 +20,7 @@ from queue_tables.errors import (
 )
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
+from queue_tables.format.widening import may_round
 
 
 def needs_restaging(store: TableStore, staged: Staged, definition: Definition) -> bool:
@@ -37,7 +39,7 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
         fresh.max_event_ms, fresh.late_rows = staged.max_event_ms, staged.late_rows
         if last is not None:
             rows = _carried_over(last.rows, store.schemas.get(last.schema_id), stager)
-            stager.add(fresh, rows, _still_there(stager, last.chosen))
+            stager.add(fresh, rows, _still_there(stager, last.buckets))
     except BaseException as error:
         stager.discard(fresh)
         if isinstance(error, InvalidRecordError | UnsupportedFeatureError):
@@ -68,16 +70,18 @@ def restage_rows(store: TableStore, stager: Stager, files: Sequence[DataFile], f
 
 
 def _reads_the_same(written: TableSchema, current: TableSchema) -> bool:
+    """Whether a file of one schema gives, under the other, the rows that its writer meant."""
     for column in written.columns:
         target = current.columns_by_id.get(column.id)
         if target is None and column.name in current.field_ids:
             return False
-        if target is not None and column.type.arrow == pa.int64() and target.type.arrow == pa.float64():
+        if target is not None and may_round(column.type.arrow, target.type.arrow):
             return False
     return written.options.get("bucket") == current.options.get("bucket")
 
 
 def _still_there(stager: Stager, chosen: Integers | None) -> Integers | None:
+    """The chosen buckets, unless a rescale has removed one."""
     buckets = stager.definition.options.buckets
     if chosen is not None and chosen.max() >= buckets:
         raise InvalidRecordError(
@@ -87,7 +91,7 @@ def _still_there(stager: Stager, chosen: Integers | None) -> Integers | None:
 
 
 def _carried_over(rows: pa.Table, written: TableSchema, stager: Stager) -> pa.Table:
-    """By column id; but a value for a column that was dropped and added again is meant for the new one."""
+    """The rows in the stager's columns, matched by id. A column that was dropped and added again goes by name."""
     current, target = stager.definition.schema, stager.to_arrow([]).schema
     names = {
         current.columns_by_id[column.id].name

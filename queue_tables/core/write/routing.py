@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from queue_tables.arguments import checked_integer
 from queue_tables.core.metadata.definition import ROUTE_COLUMN, Definition
-from queue_tables.errors import InvalidArgumentError, InvalidRecordError
+from queue_tables.errors import InvalidRecordError
 from queue_tables.format.binary_row import EMPTY_ROW, encode_row
 from queue_tables.format.bucket_hash import bucket_ids, route_values
 from queue_tables.format.kafka_hash import kafka_partitions
@@ -34,6 +33,7 @@ class Share(NamedTuple):
 
 
 def rows_of(rows: pa.Table, share: Share) -> pa.Table:
+    """A share's rows, without a copy if they are neighbours."""
     first, count = int(share.rows[0]), len(share.rows)
     if share.rows[-1] - first + 1 == count:
         return rows if count == len(rows) else rows.slice(first, count)
@@ -46,12 +46,14 @@ def rows_of(rows: pa.Table, share: Share) -> pa.Table:
 
 
 def in_few_chunks(rows: pa.Table, shares: Sequence[Share]) -> pa.Table:
-    """Taking from each chunk for each share costs more than joining them, unless they are large."""
+    """Join small chunks, which costs less than taking each share from each of them."""
     chunks = max(column.num_chunks for column in rows.columns)
     return rows if len(shares) < 2 or chunks * len(shares) * 1000 <= len(rows) else rows.combine_chunks()
 
 
 class Router:
+    """The rule that sends each row to a partition and a bucket. Rows without a key take turns."""
+
     def __init__(self, definition: Definition, runtime: Runtime, *, is_remote: bool = False) -> None:
         self._definition, self._runtime, self._is_remote = definition, runtime, is_remote
         self._buckets = max(1, definition.options.buckets)  # dynamic buckets are chosen at the commit
@@ -63,15 +65,8 @@ class Router:
             if pa.types.is_string(visible.field(name).type)
         ]
 
-    def checked_bucket(self, bucket: int) -> int:
-        if not self._definition.has_route_column:
-            raise InvalidArgumentError(
-                f"The bucket key decides the bucket in table {self._definition.name}. Leave `bucket` out."
-            )
-        return checked_integer("bucket", bucket, 0, self._buckets - 1)
-
     def check_record(self, values: Sequence[Any]) -> None:
-        """Refuse now what would later fail the whole commit."""
+        """Refuse a partition value now that would later fail the whole commit."""
         for name, index in self.text_partitions:
             self._check_partition(name, values[index])
 

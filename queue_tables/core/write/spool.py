@@ -20,7 +20,7 @@ from queue_tables.storage import Storage
 
 
 class Spool:
-    """Whoever does not `finish` it must `abandon` it."""
+    """The open files of one large write. Whoever does not `finish` it must `abandon` it."""
 
     def __init__(self, definition: Definition, storage: Storage) -> None:
         self._definition, self._storage = definition, storage
@@ -54,7 +54,7 @@ class Spool:
 
     def _append(self, rows: pa.Table, share: Share) -> None:
         bucket_id, target_bytes = share.bucket_id, self._definition.options.target_file_bytes
-        is_guest = bucket_id not in self._open and len(self._open) >= self._max_open
+        is_one_too_many = bucket_id not in self._open and len(self._open) >= self._max_open
         mine = rows_of(rows, share)
         step = max(1, len(mine) * min(ROW_GROUP_BYTES, target_bytes) // max(1, mine.nbytes))
         for start in range(0, len(mine), step):
@@ -63,7 +63,7 @@ class Spool:
             self._open[bucket_id].write(mine.slice(start, step))
             if self._open[bucket_id].size_bytes >= target_bytes:
                 self._close(bucket_id)
-        if is_guest and bucket_id in self._open:
+        if is_one_too_many and bucket_id in self._open:
             self._close(bucket_id)
 
     def _close(self, bucket_id: BucketId) -> None:

@@ -7,7 +7,7 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables import NotFoundError
-from queue_tables.core.write.writer import Writer
+from queue_tables.engine import TableWriter
 from queue_tables.table import store_of
 from queue_tables.times import to_datetime
 from tests.queue_tables.harness import (
@@ -129,8 +129,8 @@ def test_two_writers_whose_clocks_disagree_keep_the_times_in_order_and_the_state
 def test_an_orphan_from_a_fast_clock_does_not_stop_later_commits(table, clock):
     write_each(table, [0])
     clock.advance(days=365)
-    stager = Writer(store_of(table)).stager
-    stager.write_out(stager.stage(stager.conform([{"n": -1}])))
+    stager = TableWriter(store_of(table)).stager
+    stager.write_out(stager.stage(stager.check_rows([{"n": -1}])))
     assert table.remove_orphans(0) == 1
     clock.advance(days=-365)
 

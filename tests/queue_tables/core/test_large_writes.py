@@ -17,8 +17,8 @@ PIECE_ROWS = 20_000
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(staging, "_SPOOL_ABOVE_BYTES", 1000)
-    monkeypatch.setattr(staging, "_HELD_BYTES", 2**18)
+    monkeypatch.setattr(staging, "SPOOL_ABOVE_BYTES", 1000)
+    monkeypatch.setattr(staging, "HELD_BYTES", 2**18)
     monkeypatch.setattr("queue_tables.rows.batches.PIECE_BYTES", 2**18)
 
 

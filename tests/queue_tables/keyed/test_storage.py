@@ -103,8 +103,8 @@ def test_a_filter_skips_buckets_and_files(catalog, condition, files, rows):
 
 def test_a_bucket_is_written_read_and_compacted_in_a_fraction_of_its_size(catalog, monkeypatch, decoded):
     monkeypatch.setattr(record_writer, "ROW_GROUP_BYTES", 2**18)
-    monkeypatch.setattr(staging, "_HELD_BYTES", 2**23)
     monkeypatch.setattr(reads, "READ_AT_ONCE_BYTES", 0)
+    monkeypatch.setattr(staging, "HELD_BYTES", 2**23)
     table = catalog.create_table(
         "t", {"id": int, "v": int, "text": str}, primary_key="id", options=WRITE_ONLY
     )
@@ -130,7 +130,7 @@ def test_a_write_that_spills_keeps_the_order_of_each_keys_records(
     catalog, monkeypatch, small_row_groups, fan_in
 ):
     monkeypatch.setattr(spills, "FAN_IN", fan_in)
-    monkeypatch.setattr(staging, "_HELD_BYTES", 1)
+    monkeypatch.setattr(staging, "HELD_BYTES", 1)
     monkeypatch.setattr("queue_tables.keyed.intake.conform", in_pieces)
     table = accounts(catalog, {"changelog-producer": "input"})
 
@@ -143,11 +143,11 @@ def test_a_write_that_spills_keeps_the_order_of_each_keys_records(
 
 def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monkeypatch):
     monkeypatch.setattr(spills, "FAN_IN", 3)
-    monkeypatch.setattr(staging, "_HELD_BYTES", 1)
+    monkeypatch.setattr(staging, "HELD_BYTES", 1)
     table = accounts(catalog, buckets=2)
     stager = store_of(table).kind.stager()
 
-    staged = stager.stage(list(stager.conform(pa.table({"id": range(20)}))) * 40)
+    staged = stager.stage(list(stager.check_rows(pa.table({"id": range(20)}))) * 40)
 
     assert staged.row_count == 800
     assert len(data_files(table)) == len(staged.files) <= 2 * 8
@@ -155,9 +155,9 @@ def test_a_write_of_any_size_leaves_its_commit_few_files_to_merge(catalog, monke
 
 def test_a_spill_that_is_retried_after_a_failed_merge_holds_its_rows_once(catalog, disk, monkeypatch):
     monkeypatch.setattr(spills, "FAN_IN", 2)
-    monkeypatch.setattr(staging, "_HELD_BYTES", 1)
+    monkeypatch.setattr(staging, "HELD_BYTES", 1)
     stager = store_of(accounts(catalog, SUM)).kind.stager()
-    staged = stager.stage(list(stager.conform({"id": 1, "v": 1})) * 2)
+    staged = stager.stage(list(stager.check_rows({"id": 1, "v": 1})) * 2)
 
     def fail():
         raise StorageError("The store is busy.")

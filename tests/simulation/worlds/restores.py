@@ -113,13 +113,13 @@ class Restores(World):
             is_last = self.has_all_rows
             store.snapshots.refresh()
             tail.fetch()
-            while chunk := tail.peek():
+            while batch := tail.peek():
                 step = TransformStep(
-                    {chunk.bucket_id: chunk.start}, {chunk.bucket_id: chunk.end}, tail.buckets, None
+                    {batch.bucket_id: batch.start}, {batch.bucket_id: batch.next_offset}, tail.buckets, None
                 )
-                staged = writer.stager.stage([chunk.rows])
+                staged = writer.stager.stage([batch.rows])
                 writer.commit_step(staged, step, CommitDeadline(output, self.timeout(process)))
-                tail.advance(len(chunk.rows))
+                tail.advance(len(batch.rows))
             member.offer(tail.delivered, membership.epochs)
             member.flush()
             if is_last and tail.is_caught_up:

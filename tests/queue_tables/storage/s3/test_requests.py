@@ -9,8 +9,7 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables.catalog import catalog_on
-from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.write.writer import Writer
+from queue_tables.engine import TableWriter
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage
@@ -51,8 +50,8 @@ def round_trips(requests):
 
 
 def commit_one_row(writer):
-    staged = writer.stager.stage(writer.stager.conform({"n": 1}), None)
-    writer.commit(staged, CommitDeadline(writer.store))
+    staged = writer.stager.stage(writer.stager.check_rows({"n": 1}), None)
+    writer.append(staged)
 
 
 async def idle_until(consumer, condition):
@@ -76,7 +75,7 @@ async def test_a_producers_commit_takes_three_round_trips(table, proxy):
 
 
 def test_a_commit_to_one_bucket_is_five_puts_a_list_and_a_get(table, proxy):
-    writer = Writer(store_of(table))
+    writer = TableWriter(store_of(table))
     commit_one_row(writer)
     proxy.requests.clear()
     commit_one_row(writer)
@@ -85,7 +84,7 @@ def test_a_commit_to_one_bucket_is_five_puts_a_list_and_a_get(table, proxy):
 
 def test_merging_and_expiry_about_double_the_requests_at_one_commit_a_second(catalog, proxy, clock):
     table = catalog.create_table("t", {"n": "BIGINT"}, options={"snapshot.time-retained": "5 s"})
-    writer, report = Writer(store_of(table)), MaintenanceReport()
+    writer, report = TableWriter(store_of(table)), MaintenanceReport()
     for second in range(1, 46):
         clock.skipped_seconds += 1
         commit_one_row(writer)

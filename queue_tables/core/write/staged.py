@@ -1,0 +1,79 @@
+"""Rows that have been checked and encoded, and wait for a commit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from queue_tables.core.metadata.watermarks import highest
+from queue_tables.core.write.routing import Integers, Share
+from queue_tables.format.manifest import BucketId, DataFile
+
+
+class LastRows(NamedTuple):
+    """The rows that were staged last, kept in case the schema changes before their commit."""
+
+    rows: pa.Table
+    buckets: Integers | None  # where the caller chose them
+    schema_id: int
+    first_file: int  # the index of their first file
+
+
+@dataclass(eq=False, repr=False)
+class Staged:
+    """The rows of one write, as data files in their order. A `Stager` fills it, and a commit only reads it."""
+
+    files: list[DataFile] = field(default_factory=list)
+    max_event_ms: int | None = None  # of the rows that are not far beyond the clock
+    late_rows: int = 0  # among those that have been written out
+    is_routed_by_hand: bool = False
+    # About the rows that were staged last, until they are written out:
+    last: LastRows | None = None
+    unwritten: dict[str, bytes] = field(default_factory=dict)  # by path, the files that are only in memory
+    shares: list[Share] = field(default_factory=list)
+    event_times_ms: Integers | None = None
+    # For a primary-key table, whose final files cannot be made before the commit:
+    held: list[tuple[BucketId, Any]] = field(default_factory=list)  # the last rows, sorted by key
+    held_rows: int = 0
+    hashes: Any = None  # of their keys, with dynamic buckets
+    numbered: list[Any] = field(default_factory=list)  # what `number_ahead` has made, oldest first
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The rows of parts that have been written out, one part after the other."""
+        return cls(
+            [file for part in parts for file in part.files],
+            highest(*(part.max_event_ms for part in parts)),
+            sum(part.late_rows for part in parts),
+            numbered=[one for part in parts for one in part.numbered],
+        )
+
+    @property
+    def row_count(self) -> int:
+        return self.held_rows + sum(file.row_count for file in self.files)
+
+    @property
+    def buckets(self) -> set[BucketId]:
+        return {file.bucket_id for file in self.files} | {bucket_id for bucket_id, _ in self.held}
+
+    @property
+    def schema_ids(self) -> set[int]:
+        return {file.schema_id for file in self.files} | ({self.last.schema_id} if self.last else set())
+
+    def by_bucket(self) -> list["Staged"]:
+        """Rows that have been written out, in parts that can be numbered ahead separately and joined again."""
+        files: dict[BucketId, list[DataFile]] = {}
+        for file in self.files:
+            files.setdefault(file.bucket_id, []).append(file)
+        return [
+            Staged(mine, self.max_event_ms, 0 if index else self.late_rows)
+            for index, mine in enumerate(files.values())
+        ]
+
+    def rows_behind(self, watermark_ms: int | None) -> int:
+        """How many of its rows are late."""
+        if watermark_ms is None or self.event_times_ms is None:
+            return self.late_rows
+        return self.late_rows + int(np.count_nonzero(self.event_times_ms < watermark_ms))
