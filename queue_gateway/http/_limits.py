@@ -15,6 +15,8 @@ PAGE_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits that can be set for one server."""
+
     body_bytes: int = 16 * 2**20  # as sent, and also once decompressed
     all_bodies_bytes: int = 256 * 2**20
     connections: int = 1024

@@ -14,15 +14,7 @@ from typing import BinaryIO, TypeVar
 
 import pyarrow as pa
 
-from producers._ingest.chunks import (
-    codec_of,
-    decompress,
-    open_path,
-    peek,
-    read_chunks,
-    size_of,
-    spool,
-)
+from producers._ingest.chunks import codec_of, decompress, open_path, peek, read_chunks, size_of, spool
 from producers._ingest.formats import refuse_other_formats, refuse_other_text
 from producers._ingest.sources import Source, checked_source, is_file
 from producers.files._csv.columns import CsvColumns
@@ -128,11 +120,11 @@ class InputReader:
             return
         is_json, texts = self._sniff(self._texts(chunks))
         if is_json:
-            inference.observe_json(self._objects(texts, self._pass_over), self._json_parser())
+            inference.observe_json(self._objects(texts, self._pass_over), self._parser())
         elif found := read_header(texts, schema and Names(schema.names), self._options, self._notify):
             header, line, texts = found
             cells = self._cells(texts, line, header, self._pass_over)
-            inference.observe_csv(self._path, header, self._ahead(cells), self._csv_parser(header))
+            inference.observe_csv(self._path, header, self._ahead(cells), self._parser(header.delimiter))
 
     def open(self, wanted: WantedColumns, infer_within: float | None = None) -> Records:
         chunks, is_compressed = self._text_chunks()
@@ -189,13 +181,13 @@ class InputReader:
         )
 
     def _hive_columns(self, schema: pa.Schema, wanted: WantedColumns) -> HiveColumns:
-        parser = self._json_parser()
+        parser = self._parser()
         parser.guarded = self._guarded(wanted)
         return HiveColumns(self._folders, schema, parser)
 
     def _open_json(self, texts: Iterator[str], wanted: WantedColumns) -> Records:
         schema, inference, styles = wanted.schema, wanted.inference, wanted.styles
-        parser = self._json_parser()
+        parser = self._parser()
         parser.settled = dict(styles.json_styles if styles else {})
         if self._options.delimiter or self._options.null or self._options.decimal_comma:
             self._notify("--delimiter, --null and --decimal-comma have no effect on JSON.")
@@ -209,7 +201,7 @@ class InputReader:
         def grow(objects: Values) -> Values:
             nonlocal schema
             later = Inference(schema)
-            later.observe_json(iter([objects]), self._json_parser())
+            later.observe_json(iter([objects]), self._parser())
             schema = later.settle(self._notify)
             parser.guarded |= frozenset() if self._options.as_numbers else later.inferred
             return objects
@@ -231,7 +223,7 @@ class InputReader:
             self._notify("The input is empty.")
             return Records(schema, iter(()))
         header, line, texts = found
-        parser = self._csv_parser(header)
+        parser = self._parser(header.delimiter)
         parser.settled = dict(styles.csv_styles.get(self._path, {}) if styles else {})
         if inference:
             texts = replay.below_header(texts) if replay else texts
@@ -255,21 +247,19 @@ class InputReader:
         return without_repeated_headers(batches, header, self._options, self._notify)
 
     def _guarded(self, wanted: WantedColumns) -> frozenset[str]:
-        """Inference has seen only the first rows of a live pipe."""
+        """The columns that refuse a lossy number. A live pipe's do, as only its first rows chose their types."""
         if self._options.as_numbers:
             return frozenset()
-        return wanted.guarded | (
-            wanted.inference.inferred if wanted.inference and self._is_live else frozenset()
-        )
+        if wanted.inference and self._is_live:
+            return wanted.guarded | wanted.inference.inferred
+        return wanted.guarded
 
     def _converted(
         self, batches: Iterator[B], convert: Callable[[B], pa.RecordBatch]
     ) -> Iterator[pa.RecordBatch]:
-        return (
-            self._row_filter.batches(batches, convert)
-            if self._row_filter
-            else self._ahead(map(convert, batches))
-        )
+        if self._row_filter:
+            return self._row_filter.batches(batches, convert)
+        return self._ahead(map(convert, batches))
 
     def _ahead(self, items: Iterator[T]) -> Iterator[T]:
         is_large_file = self._size is not None and self._size > READ_AHEAD_ABOVE_BYTES
@@ -278,11 +268,8 @@ class InputReader:
     def _objects(self, texts: Iterator[str], reject: Reject | None) -> Iterator[Values]:
         return read_objects(texts, 1 + (self._options.skip_rows or 0), reject)
 
-    def _json_parser(self) -> ScalarParser:
-        return ScalarParser(self._options, self._notify)
-
-    def _csv_parser(self, header: CsvHeader) -> ScalarParser:
-        return ScalarParser(self._options, self._notify, header.delimiter)
+    def _parser(self, delimiter: str | None = None) -> ScalarParser:
+        return ScalarParser(self._options, self._notify, delimiter)
 
     @property
     def _is_live(self) -> bool:
