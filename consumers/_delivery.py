@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from consumers._in_hand import InHand, Task, acting_task
 from consumers._records import Batch, Record, records_of
-from queue_tables.core.write.staging import event_times_ms
-from queue_tables.engine import BucketId, Offsets, ReadBatch, TableReader, TableStore
+from queue_tables.engine import BucketId, Offsets, ReadBatch, TableReader, TableStore, event_times_ms
 
 _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
 

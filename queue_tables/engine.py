@@ -53,6 +53,7 @@ from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch, read_batches_of
 from queue_tables.core.read.search import Offsets, Start, checked_start
 from queue_tables.core.read.tail import Tail
+from queue_tables.core.write.staging import event_times_ms
 from queue_tables.description import description
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.splits.limits import BatchLimits

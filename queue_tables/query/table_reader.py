@@ -103,10 +103,6 @@ class TableReader(HeadWatcher):
         if not snapshots.is_intact(snapshots.head):
             snapshots.refresh()
 
-    def known_head(self) -> Head:
-        """The last head that this process has seen, which usually takes no request."""
-        return self.store.known_head()
-
     def require_offsets(self, head: Head) -> None:
         """Raise UnsupportedFeatureError if the table cannot be used as a queue. It does not block."""
         self.store.require_offsets(head.state)

@@ -59,15 +59,18 @@ class ReadBatch(NamedTuple):
         return self.start + index if self.offsets is None else int(self.offsets[index])
 
     def slice(self, first: int, count: int) -> "ReadBatch":
-        """At most `count` rows, from the one with the index `first`."""
-        last = min(first + count, len(self.rows))
-        if last - first == len(self.rows):
+        """At most `count` rows, from the one with the index `first`, which must exist."""
+        bucket_id, start, rows, next_offset, offsets, held_bytes = self
+        if (last := first + count) < (total := len(rows)):
+            next_offset = start + last if offsets is None else int(offsets[last])
+        elif first:
+            last = total
+        else:
             return self
-        rows = self.rows.slice(first, last - first)
-        offsets = None if self.offsets is None else self.offsets[first:last]
-        return ReadBatch(
-            self.bucket_id, self.offset_of(first), rows, self.offset_of(last), offsets, self.held_bytes
+        start, offsets = (
+            (start + first, None) if offsets is None else (int(offsets[first]), offsets[first:last])
         )
+        return ReadBatch(bucket_id, start, rows.slice(first, last - first), next_offset, offsets, held_bytes)
 
 
 class _MadeOfReadBatches(Protocol):
