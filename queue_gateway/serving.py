@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from queue_gateway._addresses import address_of, authority, is_loopback
 from queue_gateway._maintenance import in_rounds, visit_every_table
@@ -14,6 +14,9 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
 from queue_gateway.http import HttpServer, Limits
 from queue_tables import Catalog, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from queue_gateway.kafka import KafkaServer
 
 __all__ = ["GatewaySettings", "Limits", "Tokens", "serving", "tls_context"]
 
@@ -31,17 +34,6 @@ class GatewaySettings:
     kafka_port: int | None
     kafka_advertised_host: str | None
     create_topics: bool
-
-
-class _ProtocolServer(Protocol):
-    """The HTTP server or the Kafka server."""
-
-    @property
-    def port(self) -> int: ...
-
-    async def start(self) -> None: ...
-
-    async def close(self) -> None: ...
 
 
 def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
@@ -70,7 +62,7 @@ async def serving(catalog: Catalog, settings: GatewaySettings) -> AsyncIterator[
         )
     tables = ServedTables(catalog)
     listeners = _listeners(tables, address, settings)
-    started: list[_ProtocolServer] = []
+    started: list[HttpServer | KafkaServer] = []
     maintenance = asyncio.create_task(in_rounds(visit_every_table, tables))
     try:
         for listener in listeners:
@@ -83,7 +75,9 @@ async def serving(catalog: Catalog, settings: GatewaySettings) -> AsyncIterator[
         await tables.close()
 
 
-def _listeners(tables: ServedTables, address: str, settings: GatewaySettings) -> list[_ProtocolServer]:
+def _listeners(
+    tables: ServedTables, address: str, settings: GatewaySettings
+) -> list["HttpServer | KafkaServer"]:
     http = HttpServer(
         tables,
         host=address,
@@ -109,7 +103,7 @@ def _listeners(tables: ServedTables, address: str, settings: GatewaySettings) ->
     return [http, kafka]
 
 
-async def _start(listener: _ProtocolServer, address: str) -> None:
+async def _start(listener: "HttpServer | KafkaServer", address: str) -> None:
     try:
         await listener.start()
     except OSError as error:

@@ -1,7 +1,6 @@
 """Doing whatever maintenance is due, in bounded steps."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,11 +13,8 @@ from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import table_watermark
-from queue_tables.errors import (
-    CorruptFileError,
-    MissingFileError,
-    QueueTablesError,
-)
+from queue_tables.errors import CorruptFileError, MissingFileError, QueueTablesError
+from queue_tables.forks import after_fork
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.maintenance.expire import Expiry, drop_unused_consumer_ids
@@ -60,15 +56,12 @@ class Maintenance:
         self._tags, self._pacing = AutomaticTags(store), RemovalPacing(store)
         self._next_look_at_pins = self._next_look_at_partitions = 0.0
         self._swept_on_request_ms = 0
-        self._process_id = os.getpid()
-        self._lease, self._thread_lock = MaintenanceLease(store.storage), threading.Lock()
+        self._renew()
+        after_fork(self._renew)
 
-    @property
-    def _lock(self) -> threading.Lock:
-        if self._process_id != os.getpid():  # after a fork, the thread that holds it is not here to let go
-            self._lease, self._thread_lock = MaintenanceLease(self._store.storage), threading.Lock()
-            self._process_id = os.getpid()
-        return self._thread_lock
+    def _renew(self) -> None:
+        """A forked child needs a name of its own for the lease, and a lock that no thread of its parent has."""
+        self._lease, self._lock = MaintenanceLease(self._store.storage), threading.Lock()
 
     @property
     def is_written_by_us(self) -> bool:

@@ -218,8 +218,9 @@ async def test_run_in_a_task_counts_as_its_callers_next_read(table):
 
 
 async def test_a_task_does_not_keep_the_consumers_that_it_has_closed(catalog):
-    async with Consumer(numbers(catalog, rows=2), "billing") as consumer:
+    table = numbers(catalog, rows=2)
+    async with Consumer(table, "billing") as consumer:
         await anext(consumer)
-    delivery = weakref.ref(consumer._delivery)
-    del consumer
-    await until(lambda: gc.collect() is not None and delivery() is None)
+    kept = weakref.ref(table)  # whatever keeps the consumer's delivery keeps its table too
+    del consumer, table
+    await until(lambda: gc.collect() is not None and kept() is None)
