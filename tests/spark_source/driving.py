@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pyarrow as pa
+import pyspark
 from pyspark import TaskContext
 from pyspark.sql.datasource import CaseInsensitiveDict
 
@@ -25,6 +26,14 @@ QUICK_JVM = {
     "-Dspark.sql.streaming.checkpointFileManagerClass="
     "org.apache.spark.sql.execution.streaming.checkpointing.FileSystemBasedCheckpointFileManager"
 }
+
+
+def linked_spark_home(home, *folders):
+    """A SPARK_HOME that has only these of PySpark's folders."""
+    home.mkdir(exist_ok=True)
+    for folder in folders:
+        (home / folder).symlink_to(Path(pyspark.__file__).with_name(folder))
+    return str(home)
 
 
 def rows(start, stop):

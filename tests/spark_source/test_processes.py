@@ -8,7 +8,6 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import pyspark
 import pytest
 
 import spark_source
@@ -19,6 +18,7 @@ from tests.spark_source.driving import (
     WAIT_SECONDS,
     drain,
     keeps_each_users_order,
+    linked_spark_home,
     read_stream,
     rows,
     rows_behind,
@@ -78,12 +78,9 @@ def test_separate_executors_read_write_and_merge_on_s3(s3_warehouse, checkpoint,
     events.write(rows(0, 3000))
     arguments = [s3_warehouse.url, json.dumps(s3_warehouse.storage_options), checkpoint]
 
-    home = tmp_path / "spark"  # the cluster's workers write under SPARK_HOME
-    home.mkdir()
-    for folder in ("bin", "jars", "python"):
-        (home / folder).symlink_to(Path(pyspark.__file__).with_name(folder))
+    home = linked_spark_home(tmp_path / "spark", "bin", "jars", "python")  # the cluster's workers write there
 
-    with driver("copy_on_a_cluster.py", arguments, tmp_path / "cwd", SPARK_HOME=str(home)) as process:
+    with driver("copy_on_a_cluster.py", arguments, tmp_path / "cwd", SPARK_HOME=home) as process:
         merged, _ = process.communicate(timeout=WAIT_SECONDS)
 
     copy = catalog.table("copy")
