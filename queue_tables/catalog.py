@@ -18,7 +18,7 @@ from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFou
 from queue_tables.kinds import open_store
 from queue_tables.runtime import Runtime
 from queue_tables.schema.dead_letters import DEAD_LETTER_FIELDS
-from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_same_shape, first_schema
+from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_same_definition, first_schema
 from queue_tables.storage import Storage, open_storage
 from queue_tables.table import Table, store_of
 
@@ -227,7 +227,7 @@ class Catalog:
             )
         self._storage.sync(f"{folder}/schema")  # its creator may not have got that far yet
         table = self.table(name)
-        check_same_shape(store_of(table).schemas, schema, asked)
+        check_same_definition(store_of(table).schemas, schema, asked)
         return table
 
 

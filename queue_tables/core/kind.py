@@ -6,12 +6,14 @@ from typing import Any, Protocol
 
 import pyarrow.compute as pc
 
+from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.scan import Scan
+from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
 from queue_tables.format.manifest import DataFile
@@ -47,8 +49,7 @@ class TableKind(ABC):
     def stager(self) -> Stager: ...
 
     @abstractmethod
-    def restage_files(self, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
-        """Stage the rows of written files anew, in the same order for each key."""
+    def placer(self, staged: Staged, deadline: CommitDeadline) -> Placer: ...
 
     @abstractmethod
     def row_source(self, names: Sequence[str]) -> RowSource: ...

@@ -137,7 +137,7 @@ class KeyedPlacer(Placer):
         stale = [
             target
             for target in sorted(self._sources)
-            if not (self._still_holds(target, sequences) and self._still_fits(target, files.get(target, ())))
+            if not (self.still_holds(target, sequences) and self._still_fits(target, files.get(target, ())))
         ]
         wants_headroom = bool(self._attempts) or staged.row_count >= _LARGE_COMMIT_ROWS
         base = Base(files, sequences, index_files, _HEADROOM_PER_ROW * staged.row_count * wants_headroom)
@@ -167,7 +167,7 @@ class KeyedPlacer(Placer):
                 CPU_WIDTH if staged.row_count > THREADS_ABOVE_ROWS else 8 if store.storage.remote else 1,
             )
 
-    def _still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
+    def still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
         """Whether the last attempt's numbers, and the rows that it looked up, are still right."""
         attempt, definition = self._attempts.get(target), self._store.definition
         if attempt is None:

@@ -4,27 +4,26 @@ Staged rows are sorted by key but not numbered, in memory or in temporary files.
 against its parent, and deletes the temporary files when it is over.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import surviving_expiry
-from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.routing import Integers, Share
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import CheckedRecord, Stager
-from queue_tables.format.manifest import BucketId
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.ahead import needs_whole_buckets, number_ahead
 from queue_tables.keyed.caches import codec_of
 from queue_tables.keyed.hash_index import hashes_of
 from queue_tables.keyed.intake import Intake
 from queue_tables.keyed.keys import stable_order
-from queue_tables.keyed.placer import THREADS_ABOVE_ROWS, KeyedPlacer
+from queue_tables.keyed.placer import THREADS_ABOVE_ROWS
+from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.spills import merge_crowded, spill
 from queue_tables.runtime import CPU_WIDTH
@@ -61,8 +60,13 @@ class KeyedStager(Stager):
         if paths := [path for one in staged.numbered for path in one.numbered.paths(self._store)]:
             self._store.storage.discard(paths)
 
-    def placer(self, staged: Staged, deadline: CommitDeadline) -> Placer:
-        return KeyedPlacer(self._store, staged, deadline)
+    def restage_files(self, files: Sequence[DataFile], fresh: Staged) -> None:
+        reader = RecordReader(self._store)
+        for file in files:
+            for records, _ in reader.read_run([file]):
+                _, shares = self.router.split(records.rows, None)
+                fresh.held = [(key, Sorted(records.at(rows), records.keys[rows])) for key, rows in shares]
+                self.write_out(fresh)
 
     def _check_values(self, record: Mapping[str, Any], kind: str) -> CheckedRecord:
         return self._intake.check_record(record, kind)

@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import pyarrow.compute as pc
 
+from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.kind import Merger, TableKind
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import STATE_PROPERTY, OffsetRange, QueueState
 from queue_tables.core.read.row_source import AppendSource, RowSource
 from queue_tables.core.read.scan import AppendScan
-from queue_tables.core.write.restaging import restage_rows
+from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
-from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.append_merger import AppendMerger
 
@@ -24,8 +24,8 @@ class AppendKind(TableKind):
     def stager(self) -> Stager:
         return Stager(self.store)
 
-    def restage_files(self, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
-        restage_rows(self.store, stager, files, fresh)
+    def placer(self, staged: Staged, deadline: CommitDeadline) -> Placer:
+        return Placer(self.store, staged)
 
     def row_source(self, names: Sequence[str]) -> RowSource:
         return AppendSource(self.store, names)

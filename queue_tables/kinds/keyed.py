@@ -4,20 +4,21 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow.compute as pc
 
+from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.kind import Merger, TableKind
 from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import STATE_PROPERTY, KeyedBucket, OffsetRange, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import RowSource
+from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
-from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.caches import KeyedCaches
 from queue_tables.keyed.change_source import ChangeSource
 from queue_tables.keyed.merger import KeyedMerger
-from queue_tables.keyed.restaging import restage_records
+from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.keyed.scan import KeyedScan
 from queue_tables.keyed.staging import KeyedStager
 
@@ -34,8 +35,8 @@ class KeyedKind(TableKind):
     def stager(self) -> Stager:
         return KeyedStager(self.store.frozen(self.store.definition))
 
-    def restage_files(self, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
-        restage_records(self.store, stager, files, fresh)
+    def placer(self, staged: Staged, deadline: CommitDeadline) -> Placer:
+        return KeyedPlacer(self.store, staged, deadline)
 
     def row_source(self, names: Sequence[str]) -> RowSource:
         return ChangeSource(self.store.frozen(self.store.definition), names)

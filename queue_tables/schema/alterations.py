@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.arguments import checked_columns, checked_integer
@@ -35,7 +34,7 @@ from queue_tables.format.declare import declare_schema
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.types import Column, column_from_arrow
-from queue_tables.format.widening import is_widening
+from queue_tables.format.widening import is_widening, may_round
 from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.rewriting import Regrouping
 from queue_tables.keyed.rules import with_counts_as_sums
@@ -57,12 +56,13 @@ _RESCALE_ATTEMPTS = 3
 
 
 class _NoChangeError(QueueTablesError):
-    pass
+    """The schema is already as asked, so no commit is needed."""
 
 
 def add_columns(
     store: TableStore, types: Mapping[str, Any], options: Mapping[str, object], *, exist_ok: bool = False
 ) -> None:
+    """With `exist_ok`, a column that is there already is left as it is."""
     fields = declare_schema(types)
     check_option_values(options)
 
@@ -132,7 +132,7 @@ def widen_column(store: TableStore, name: str, declared: Any) -> None:
                 f"Column {name!r} cannot go from {old.type} to {new.type}{'' if new.nullable else ' not null'}, "
                 "which does not hold all its values. Add a column of that type instead."
             )
-        if (old.type, new.type) == (pa.int64(), pa.float64()):
+        if may_round(old.type, new.type):
             _check_exact_as_doubles(store, draft, name)
         kind = column.type if old.type == new.type else column_from_arrow(new, itertools.count()).type
         return _with(draft.definition.schema, replace(column, type=replace(kind, nullable=new.nullable)))
@@ -153,15 +153,15 @@ def set_options(store: TableStore, options: Mapping[str, object]) -> None:
 
 
 def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force: bool) -> None:
+    """An append table's rows stay where they are. A primary-key table's move to their new buckets."""
     store.snapshots.refresh()  # the last change may have no file yet
     buckets, definition = checked_integer("buckets", buckets, 1, MAX_BUCKETS), store.schemas.refresh()
     if definition.is_dynamic:
         raise InvalidArgumentError(f"Table {store.name} has dynamic buckets, which grow by themselves.")
 
     def check(state: QueueState) -> None:
-        if (
-            not force and definition.options.routing != "keyless"
-        ):  # or a key's new rows could overtake its old
+        """While a consumer ID is behind, a key's new rows could overtake its old ones."""
+        if not force and definition.options.routing != "keyless":
             refuse_if_unconsumed(store, state.ends())
 
     def change(draft: Draft) -> TableSchema:
@@ -201,6 +201,7 @@ def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force:
 def _regroup(
     store: TableStore, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
 ) -> None:
+    """Rewrite a primary-key table's files for the new buckets, and commit them with the new schema."""
     deadline = CommitDeadline(store)
     with Rewrites(store, deadline) as rewrites:
         with deadline.working():
@@ -222,6 +223,8 @@ def _commit_schema(
     given: Iterable[str] = (),
     deadline: CommitDeadline | None = None,
 ) -> None:
+    """Announce the changed schema in a snapshot, and then write its file. `given` are the options asked for."""
+
     def announce(draft: Draft) -> bool:
         if (schema := change(draft)) == draft.definition.schema:
             raise _NoChangeError
@@ -268,6 +271,7 @@ def _store_schema_file(store: TableStore, snapshot_id: int) -> None:
 
 
 def _free_column(draft: Draft, name: str, action: str) -> Column:
+    """The column of this name, if no key or option rules out that `action`."""
     definition = draft.definition
     checked_columns("name", [name], definition.visible.names)
     check_free_column(definition, name, action)
@@ -288,19 +292,15 @@ def _check_name_is_free(draft: Draft, name: str, but_for: str | None = None) -> 
 
 def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
     beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
-    may_round = any(
-        map(AppendScan(store, draft.definition, [name], beyond).may_match, _readable_files(store, draft))
-    )
+    in_files = AppendScan(store, draft.definition, [name], beyond)
+    has_large = any(map(in_files.may_match, _readable_files(store, draft)))
     rule = rules_of(store).fields.get(name) if store.definition.is_keyed else None
-    if (
-        not may_round and rule is not None and rule.function in ("sum", "product")
-    ):  # no file need hold the result
+    function = None if rule is None else rule.function
+    if not has_large and function in ("sum", "product"):  # the result may be in no file
         merged = store.kind.scan(draft.definition, [name], beyond)
-        may_round = any(merged.batches(merged.plan(store.files(draft.parent))))
-    if may_round:
-        scale = (
-            0 if rule is not None and rule.function == "product" else 18
-        )  # a product takes no decimal places
+        has_large = any(merged.batches(merged.plan(store.files(draft.parent))))
+    if has_large:
+        scale = 0 if function == "product" else 18  # a product takes no decimal places
         raise InvalidArgumentError(
             f"Column {name!r} cannot become a double: its files may hold integers beyond 2**53, which would be "
             f"rounded. Widen it to 'DECIMAL(38, {scale})' instead. If only old snapshots or tags have them, "

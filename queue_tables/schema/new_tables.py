@@ -89,7 +89,7 @@ def check_option_values(options: Mapping[str, object], *, allow_none: bool = Fal
             raise InvalidArgumentError(f"Option {key!r} is None. Give it a value, or leave it out.")
 
 
-def check_same_shape(existing: Schemas, wanted: TableSchema, asked_options: set[str]) -> None:
+def check_same_definition(existing: Schemas, wanted: TableSchema, asked_options: set[str]) -> None:
     """`exist_ok` must not hand back a table that behaves differently from the one asked for.
 
     What was as asked and has since been altered counts as the same, or the program that created a table could

@@ -20,7 +20,6 @@ from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, 
 from queue_tables.core.write.placement import Placement
 from queue_tables.core.write.restaging import needs_restaging
 from queue_tables.core.write.staged import Staged
-from queue_tables.core.write.staging import Stager
 from queue_tables.errors import FencedError, InvalidRecordError, QueueTablesError
 from queue_tables.maintenance.removal import remove_rows
 
@@ -81,19 +80,20 @@ class Written(NamedTuple):
 
 
 class WritePlanner:
-    """Plans one write, as often as its commit is attempted. Planning may read and write files."""
+    """The planner of one write, which runs for each attempt at its commit. It may read and write files."""
 
-    def __init__(
-        self, store: TableStore, write: Write, stager: Stager, rewrites: Rewrites, deadline: CommitDeadline
-    ) -> None:
-        self._store, self.write, self._definition, self._rewrites = store, write, stager.definition, rewrites
-        self.placer = stager.placer(write.rows, deadline)
+    def __init__(self, store: TableStore, write: Write, rewrites: Rewrites, deadline: CommitDeadline) -> None:
+        self._store, self.write, self._rewrites = store, write, rewrites
+        staged_under = store.schemas.definition_of(
+            max(write.rows.schema_ids, default=store.definition.schema.id)
+        )
+        self.placer = store.frozen(staged_under).kind.placer(write.rows, deadline)
 
     def plan(self, head: Head) -> tuple[Delta, Written]:
         """The write's delta on this head, and the result that holds if that delta is committed."""
         write, draft = self.write, Draft(self._store, head)
-        self._check_owner(draft)
-        self._check_schema(draft)
+        self.check_owner(draft)
+        self.check_schema(draft)
         write.rule.check(Markers(head.commit_number, head.state))
         if write.overwrite is not None:
             self._remove_rows(draft, write.overwrite)
@@ -114,7 +114,7 @@ class WritePlanner:
         markers = Markers(draft.commit_number, draft.state)
         return draft.finish(), Written(draft.commit_number, draft.snapshot_id, markers, watermark_ms, locate)
 
-    def _check_owner(self, draft: Draft) -> None:
+    def check_owner(self, draft: Draft) -> None:
         producer_id, owner = self.write.producer_id, self.write.owner
         if owner is not None and draft.state.producers.get(producer_id or "", NO_PRODUCER).owner != owner:
             raise FencedError(
@@ -122,15 +122,10 @@ class WritePlanner:
                 "ID was deleted. Stop this one; its waiting records were not stored."
             )
 
-    def _check_schema(self, draft: Draft) -> None:
-        definition, rows = draft.definition, self.write.rows
-        if (
-            (
-                definition.is_keyed and definition is not self._definition
-            )  # the placer would merge by old rules
-            or (not self.write.restages and rows.schema_ids - {definition.schema.id})
-            or needs_restaging(self._store, rows, definition)
-        ):
+    def check_schema(self, draft: Draft) -> None:
+        rows, definition = self.write.rows, draft.definition
+        has_changed = bool(rows.schema_ids - {definition.schema.id})
+        if has_changed and (not self.write.restages or needs_restaging(self._store, rows, definition)):
             raise SchemaChangedError
 
     def _remove_rows(self, draft: Draft, overwrite: Overwrite) -> None:

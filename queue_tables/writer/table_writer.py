@@ -135,7 +135,7 @@ class TableWriter(SchemaFollower):
         store, deadline = self.store, deadline or CommitDeadline(self.store)
         started = store.runtime.monotonic()
         with Rewrites(store, deadline) as rewrites:
-            planner = WritePlanner(store, write, self._newest_stager(), rewrites, deadline)
+            planner = WritePlanner(store, write, rewrites, deadline)
             while True:
                 try:
                     written = commit_plan(store, planner.plan, deadline, planner.placer.unwritten).result
@@ -159,16 +159,13 @@ class TableWriter(SchemaFollower):
             if not (isinstance(error, SchemaChangedError) and write.restages):
                 planner.placer.recover_from(error)
                 return planner
-            stager = self._newest_stager()
             with deadline.working():
-                write = write._replace(
-                    rows=restaged(self.store.frozen(stager.definition), stager, write.rows)
-                )
+                write = write._replace(rows=restaged(self.store, self._newest_stager(), write.rows))
         except QueueTablesError:
             planner.placer.clean_up(is_committed=False)
             raise
         planner.placer.clean_up(is_committed=False)
-        return WritePlanner(self.store, write, stager, rewrites, deadline)
+        return WritePlanner(self.store, write, rewrites, deadline)
 
     def _become_another(self) -> None:
         """In a forked child: it has a watermark of its own, and is fenced until it claims the ID itself."""

@@ -129,7 +129,7 @@ def test_when_retention_ignores_consumer_ids_their_rows_are_removed(monkeypatch)
 
 
 def test_without_fencing_a_named_producer_stores_a_batch_twice(monkeypatch):
-    monkeypatch.setattr(WritePlanner, "_check_owner", lambda self, draft: None)
+    monkeypatch.setattr(WritePlanner, "check_owner", lambda self, draft: None)
 
     assert_some_seed_breaks("Batches are stored once", EVERYWHERE, roles=[NAMED] * 2)
 
@@ -147,7 +147,7 @@ def test_without_the_lease_before_a_tag_expiry_takes_its_files(monkeypatch):
 
 
 def test_without_restaging_a_stale_writer_erases_the_values_of_a_new_column(monkeypatch):
-    monkeypatch.setattr(WritePlanner, "_check_schema", lambda self, draft: None)
+    monkeypatch.setattr(WritePlanner, "check_schema", lambda self, draft: None)
 
     assert_some_seed_breaks(
         "A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [ALTERER, PRODUCER, PRODUCER]
@@ -161,7 +161,7 @@ def test_without_restaging_a_stale_writer_ignores_a_rescale(monkeypatch):
 
 
 def test_when_the_loser_of_a_race_keeps_its_lookups_a_sum_is_wrong(monkeypatch):
-    monkeypatch.setattr(KeyedPlacer, "_still_holds", lambda self, target, sequences: target in self._attempts)
+    monkeypatch.setattr(KeyedPlacer, "still_holds", lambda self, target, sequences: target in self._attempts)
 
     assert_some_seed_breaks("A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [PRODUCER] * 3)
 

@@ -135,10 +135,14 @@ def test_rows_that_were_swept_before_they_were_read_back_fail_as_not_stored(defi
 def test_a_rescale_back_moves_the_rows_though_the_last_one_died_before_it_wrote_its_schema():
     stage, keys = Stage(Bucket, primary_key="n", buckets=2), [{"n": number} for number in range(10)]
     stage.table.write(keys)
-    with (
-        mock.patch("queue_tables.schema.alterations._store_schema_file", side_effect=Killed),
-        suppress(Killed),
-    ):
+    put = SimulatedStore.put
+
+    def die_at_the_schema(store, path, data, *, is_exclusive):
+        if "schema/" in path:
+            raise Killed
+        return put(store, path, data, is_exclusive=is_exclusive)
+
+    with mock.patch.object(SimulatedStore, "put", die_at_the_schema), pytest.raises(Killed):
         stage.open().rescale(3)
 
     stage.open().rescale(2)

@@ -1,24 +1,18 @@
 """Bringing staged rows to a schema or a number of buckets that came into force before their commit."""
 
-from collections.abc import Iterator, Sequence
-
-import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.commit.draft import Draft
-from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.write.routing import Integers
 from queue_tables.core.write.staged import Staged
-from queue_tables.core.write.staging import Stager, gathered
+from queue_tables.core.write.staging import Stager
 from queue_tables.errors import (
     CommitFailedError,
     InvalidRecordError,
     MissingFileError,
     UnsupportedFeatureError,
 )
-from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.widening import may_round
 
@@ -35,11 +29,11 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
     """The same rows, staged anew. The old files are left to the caller."""
     fresh, last = Staged(is_routed_by_hand=staged.is_routed_by_hand), staged.last
     try:
-        store.kind.restage_files(stager, staged.files[: last.first_file] if last else staged.files, fresh)
+        stager.restage_files(staged.files[: last.first_file] if last else staged.files, fresh)
         fresh.max_event_ms, fresh.late_rows = staged.max_event_ms, staged.late_rows
         if last is not None:
             rows = _carried_over(last.rows, store.schemas.get(last.schema_id), stager)
-            stager.add(fresh, rows, _still_there(stager, last.buckets))
+            stager.add(fresh, rows, last.buckets)
     except BaseException as error:
         stager.discard(fresh)
         if isinstance(error, InvalidRecordError | UnsupportedFeatureError):
@@ -53,22 +47,6 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
     return fresh
 
 
-def restage_rows(store: TableStore, stager: Stager, files: Sequence[DataFile], fresh: Staged) -> None:
-    """Stage the rows of written files, in the same order for each key."""
-    reader = FileReader(store, stager.definition, stager.definition.visible.names)
-
-    def pieces(bucket: int) -> Iterator[pa.Table]:
-        for file in files:
-            if file.bucket_id.bucket == bucket:
-                yield from reader.read_files([file], file.start, file.end)
-
-    for bucket in sorted({file.bucket_id.bucket for file in files}):
-        for rows in gathered(pieces(bucket)):
-            chosen = np.full(len(rows), bucket) if fresh.is_routed_by_hand else None
-            stager.add(fresh, rows, _still_there(stager, chosen))
-            stager.write_out(fresh)
-
-
 def _reads_the_same(written: TableSchema, current: TableSchema) -> bool:
     """Whether a file of one schema gives, under the other, the rows that its writer meant."""
     for column in written.columns:
@@ -78,16 +56,6 @@ def _reads_the_same(written: TableSchema, current: TableSchema) -> bool:
         if target is not None and may_round(column.type.arrow, target.type.arrow):
             return False
     return written.options.get("bucket") == current.options.get("bucket")
-
-
-def _still_there(stager: Stager, chosen: Integers | None) -> Integers | None:
-    """The chosen buckets, unless a rescale has removed one."""
-    buckets = stager.definition.options.buckets
-    if chosen is not None and chosen.max() >= buckets:
-        raise InvalidRecordError(
-            None, f"was sent to bucket {chosen.max()}, but there are now {buckets} buckets."
-        )
-    return chosen
 
 
 def _carried_over(rows: pa.Table, written: TableSchema, stager: Stager) -> pa.Table:

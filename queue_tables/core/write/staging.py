@@ -1,7 +1,7 @@
 """Checking rows, and staging them: turning them into data files that wait for a commit to give them offsets."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
@@ -10,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.arguments import checked_integer
-from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.datafiles.early_writes import early_writes
+from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.datafiles.file_writer import encode_file
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest
-from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.routing import Integers, Router, Share, in_few_chunks, rows_of
 from queue_tables.core.write.spool import Spool
 from queue_tables.core.write.staged import LastRows, Staged
@@ -115,6 +114,10 @@ class Stager:
 
     def add(self, staged: Staged, rows: pa.Table, buckets: Integers | None) -> None:
         """Encode checked rows into `staged`, which must be empty or written out."""
+        if buckets is not None and (last := buckets.max(initial=0)) >= (
+            count := self.definition.options.buckets
+        ):
+            raise InvalidRecordError(None, f"was sent to bucket {last}, but there are now {count} buckets.")
         staged.last = LastRows(rows, buckets, self.definition.schema.id, len(staged.files))
         staged.is_routed_by_hand |= buckets is not None
         self._encode(staged, rows, buckets)
@@ -133,8 +136,18 @@ class Stager:
         """Delete files that are certain not to have been committed."""
         self._store.storage.discard([self.definition.path_of(file) for file in staged.files])
 
-    def placer(self, staged: Staged, deadline: CommitDeadline) -> Placer:
-        return Placer(self._store, staged)
+    def restage_files(self, files: Sequence[DataFile], fresh: Staged) -> None:
+        """Stage the rows of another schema's files into `fresh`, in the same order for each key."""
+        reader = FileReader(self._store, self.definition, self.definition.visible.names)
+        for bucket in sorted({file.bucket_id.bucket for file in files}):
+            pieces = (
+                reader.read_files([one], one.start, one.end)
+                for one in files
+                if one.bucket_id.bucket == bucket
+            )
+            for rows in gathered(chain.from_iterable(pieces)):
+                self.add(fresh, rows, _all_to(bucket if fresh.is_routed_by_hand else None, rows))
+                self.write_out(fresh)
 
     def _check_values(self, record: Mapping[str, Any], kind: str) -> CheckedRecord:
         _check_insert(kind)
