@@ -18,7 +18,7 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.kafka._apis import ADVERTISED, VERSIONS, Api, Handler
 from queue_gateway.kafka._errors import CloseConnectionError, group_failure, logger
-from queue_gateway.kafka._memory import Share
+from queue_gateway.kafka._memory import MemoryShare
 from queue_gateway.kafka._produce import Produce
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Header, Message, decode_request, encode_response, peek_header
@@ -155,7 +155,7 @@ class Connection:
         await (self._accept_large(size) if frame is None else self._accept(frame))
 
     async def _accept_large(self, size: int) -> None:
-        share = Share(self._session.memory.frames)
+        share = MemoryShare(self._session.memory.frames)
         try:
             await share.take(size)
             frame = await self._unless_stalled(partial(self._reader.readexactly, size))

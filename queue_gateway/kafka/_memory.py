@@ -16,7 +16,7 @@ RESPONSES_BYTES = 128 * 2**20
 class _Waiter(NamedTuple):
     """A request for room, which is granted in its turn."""
 
-    share: "Share"
+    share: "MemoryShare"
     size_bytes: int
     granted: asyncio.Future[None]
 
@@ -41,7 +41,7 @@ class Pool:
                 granted.set_result(None)
 
 
-class Share:
+class MemoryShare:
     """What one holder has of a pool. It must be released however its work ends, also after a cancelled `take`."""
 
     def __init__(self, pool: Pool) -> None:

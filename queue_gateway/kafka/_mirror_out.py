@@ -17,7 +17,7 @@ from producers.kafka import Cluster, KafkaRecords, connected, find_topic, to_rec
 from queue_async.threads import off_loop
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
 from queue_tables import Table
-from queue_tables.engine import ReadBatch, TableReader, TableStore, read_batches_of, store_of
+from queue_tables.engine import ReadBatch, TableReader, read_batches_of, store_of
 
 _POLL_SECONDS = 0.25
 _BATCH_BYTES = 512 * 2**10
@@ -35,8 +35,8 @@ async def mirror_to_kafka(
 
     A missing topic is created with a partition for each bucket. A primary-key table begins with its rows.
     """
-    store, topic, count = store_of(table), cluster.topic, 0
-    buckets = await off_loop(store.bucket_count)
+    reader, topic, count = TableReader(store_of(table)), cluster.topic, 0
+    buckets = await off_loop(reader.bucket_count)
     cluster_id, partitions = await find_topic(cluster, create_with=buckets)
     digest = hashlib.sha256(f"{cluster_id}/{topic}".encode()).hexdigest()
     settings = {
@@ -53,7 +53,7 @@ async def mirror_to_kafka(
         while not consumer.finished and not should_stop():
             acks = []
             for part in read_batches_of(await consumer.poll(_POLL_SECONDS)):
-                bucket, records = part.bucket_id.bucket, await off_loop(_records_of, store, part)
+                bucket, records = part.bucket_id.bucket, await off_loop(_records_of, reader, part)
                 for key, value, headers, time_ms in zip(*records, strict=True):
                     # With other counts than the table's, keys go by hash and the rest stay in order.
                     partition = bucket % partitions if key is None or partitions == buckets else None
@@ -65,13 +65,11 @@ async def mirror_to_kafka(
     return count
 
 
-def _records_of(store: TableStore, part: ReadBatch) -> KafkaRecords:
+def _records_of(reader: TableReader, part: ReadBatch) -> KafkaRecords:
     def times() -> Sequence[int | None]:
-        if part.is_initial_state:
-            return [None] * len(part.rows)
-        return TableReader(store).commit_times_ms(part)
+        return [None] * len(part.rows) if part.is_initial_state else reader.commit_times_ms(part)
 
-    return to_records(store.definition, part.rows, times)
+    return to_records(reader.store.definition, part.rows, times)
 
 
 async def _acknowledged(acks: list[asyncio.Future[Any]]) -> None:

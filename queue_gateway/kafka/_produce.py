@@ -23,7 +23,7 @@ from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch, to_rows
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
-from queue_gateway.kafka._memory import Share
+from queue_gateway.kafka._memory import MemoryShare
 from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._partitions import check_partition, may_choose
 from queue_gateway.kafka._sequences import SequenceCheck
@@ -128,7 +128,7 @@ class Produce:
     async def _append(
         self, appender: Appender, batch: _PartitionData, idempotency: SequenceCheck | None
     ) -> asyncio.Future[Appended]:
-        share = Share(self._session.memory.rows)
+        share = MemoryShare(self._session.memory.rows)
         try:
             await share.take(_expected_bytes(appender.definition, batch))
             rows = await self._rows(appender, batch)

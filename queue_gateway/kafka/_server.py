@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+import socket
 import ssl
+from collections.abc import Sequence
 
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
@@ -10,7 +12,7 @@ from queue_gateway.kafka._abandoned import keep_deleting_abandoned_groups
 from queue_gateway.kafka._apis import handlers
 from queue_gateway.kafka._connection import AUTHENTICATION_SECONDS, Connection
 from queue_gateway.kafka._coordinator import Coordinator
-from queue_gateway.kafka._memory import Memory, Share
+from queue_gateway.kafka._memory import Memory, MemoryShare
 from queue_gateway.kafka._record_codec import check_codec
 from queue_gateway.kafka._session import Session
 from queue_tables import InvalidArgumentError
@@ -44,12 +46,17 @@ class KafkaServer:
         self._advertised = None if advertised_host is None else _host_and_port(advertised_host)
         self._coordinator = Coordinator(tables)
         self._handlers = handlers(tables, self._coordinator, create_topics)
-        self._memory = Memory()
+        self.memory = Memory()
         self._connections: dict[asyncio.Task[None], Connection] = {}
         self._sessions: dict[asyncio.Task[None], Session] = {}
         self._sweep: asyncio.Task[None] | None = None
         self._is_closing = False
         self._server: asyncio.Server | None = None
+
+    @property
+    def sockets(self) -> Sequence[socket.socket]:
+        """Those that it listens on."""
+        return self._server.sockets if self._server else ()
 
     async def start(self) -> None:
         """Afterwards `port` is the one in use, also if 0 was asked for."""
@@ -66,7 +73,7 @@ class KafkaServer:
             raise InvalidArgumentError(
                 f"Kafka's protocol cannot be served on {self._host}:{self.port} ({error}). Choose another address."
             ) from None
-        self.port = self._server.sockets[0].getsockname()[1]
+        self.port = self.sockets[0].getsockname()[1]
         self._sweep = asyncio.create_task(keep_deleting_abandoned_groups(self._tables))
 
     async def close(self) -> None:
@@ -90,9 +97,9 @@ class KafkaServer:
             writer.transport.abort()
             return
         host, port = self._advertised or (local[0], None)
-        permission, response = self._tokens.permission_of(None), Share(self._memory.responses)
+        permission, response = self._tokens.permission_of(None), MemoryShare(self.memory.responses)
         session = Session(
-            permission, peer[0], host, port or local[1], self._memory, response, self._sessions.values()
+            permission, peer[0], host, port or local[1], self.memory, response, self._sessions.values()
         )
         connection = Connection((reader, writer), session, self._tables, self._tokens, self._handlers)
         task = asyncio.create_task(connection.serve())

@@ -8,7 +8,7 @@ from kio.schema.errors import ErrorCode
 from queue_gateway._tokens import Permission
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._fetched import Fetched
-from queue_gateway.kafka._memory import Memory, Share
+from queue_gateway.kafka._memory import Memory, MemoryShare
 from queue_gateway.kafka._wire import Message
 
 NODE_ID = 1  # each gateway presents itself as a cluster of one broker
@@ -25,7 +25,7 @@ class Session:
     host: str  # where this client can reach the gateway
     port: int
     memory: Memory  # the server's
-    response: Share  # of the response that is being made or sent
+    response: MemoryShare  # of the response that is being made or sent
     open_sessions: Collection["Session"]  # all the server's
     client_id: str = ""  # of the request being answered, like its version
     version: int = 0

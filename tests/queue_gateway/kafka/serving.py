@@ -39,8 +39,8 @@ class Gateway:
         self._loop.run(self._start(port, settings))
         self.port = self._server.port
         self.address = f"127.0.0.1:{self.port}"
-        self.memory = self._server._memory
-        self.sockets = self._server._server.sockets
+        self.memory = self._server.memory
+        self.sockets = self._server.sockets
 
     def close(self):
         if self._is_open:

@@ -9,7 +9,7 @@ import pytest
 from producers.parsing import counted_columns
 from queue_gateway.kafka import _connection, _memory, _produce
 from queue_gateway.kafka._apis import Api
-from queue_gateway.kafka._memory import Pool, Share
+from queue_gateway.kafka._memory import MemoryShare, Pool
 from tests.queue_gateway.http.client import memory_traced
 from tests.queue_gateway.kafka.serving import wait_until
 from tests.queue_gateway.kafka.wire import batch, fetching, producing, records_in, request, resealed
@@ -119,7 +119,7 @@ def test_a_fetch_waits_for_a_client_that_reads_nothing_until_that_is_closed(
 
 async def test_room_goes_to_the_first_who_asked_and_passes_over_one_who_has_left():
     pool = Pool(10)
-    holder, large, small = (Share(pool) for _ in range(3))
+    holder, large, small = (MemoryShare(pool) for _ in range(3))
     await holder.take(5)
     waits = [asyncio.create_task(large.take(8)), asyncio.create_task(small.take(1))]
     await asyncio.sleep(0)
