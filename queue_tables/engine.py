@@ -7,7 +7,7 @@ from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
-from queue_tables.schema.new_tables import KAFKA_SCHEMA
+from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_new_topic
 from queue_tables.table import maintenance_of, store_of
 
 # isort: split

@@ -26,8 +26,7 @@ from queue_tables import (
     QueueTablesError,
     StorageError,
 )
-from queue_tables.engine import MAX_BUCKETS, Runtime, TableReader, TableStore, store_of
-from queue_tables.schema.new_tables import KAFKA_SCHEMA, first_schema
+from queue_tables.engine import MAX_BUCKETS, TableReader, TableStore, check_new_topic, store_of
 
 T = TypeVar("T")
 
@@ -124,7 +123,7 @@ class Topics:
         return {"num_partitions": buckets, "replication_factor": 1}
 
     async def _validate(self, name: str, buckets: int, options: dict[str, str]) -> None:
-        first_schema(KAFKA_SCHEMA, None, {"bucket": buckets, "queue.routing": "kafka"}, options, Runtime())
+        check_new_topic(buckets, options)
         with suppress(NotFoundError):
             await self._tables.table(name, fresh=True)
             raise AlreadyExistsError(f"Table {name} exists.")

@@ -27,6 +27,11 @@ KAFKA_SCHEMA = pa.schema(
 _ARGUMENT_NAMES = {"bucket": "buckets", "bucket-key": "bucket_key", "queue.event-time": "event_time"}
 
 
+def check_new_topic(buckets: int, options: Mapping[str, object]) -> None:
+    """Raise what `create_topic` would raise for these arguments, without creating anything."""
+    first_schema(KAFKA_SCHEMA, None, {"bucket": buckets, "queue.routing": "kafka"}, options, Runtime())
+
+
 def first_schema(
     columns: Any,
     partition_by: str | Iterable[str] | None,
