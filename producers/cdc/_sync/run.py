@@ -85,9 +85,14 @@ def sync(
         on_notice,
         should_stop,
     )
+    return sync_from(partial(_new_source, address, plan, slot), plan, follow=follow)
+
+
+def sync_from(new_source: Callable[[], Source], plan: SyncPlan, *, follow: bool) -> list[Synced]:
+    """Run a sync, with a source from `new_source` for each connection."""
     copied, changes = Counter[str](), Counter[str]()
     with suppress(StoppedError):
-        _keep_running(partial(_new_source, address, plan, slot), plan, follow, copied, changes)
+        _keep_running(new_source, plan, follow, copied, changes)
     return [Synced(one.name, name, copied[name], changes[name]) for name, one in sorted(plan.targets.items())]
 
 

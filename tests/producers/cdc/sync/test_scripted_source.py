@@ -1,0 +1,87 @@
+"""The sync's own logic, with no server: copies woven into the log, stops, and lost connections."""
+
+import pytest
+
+from producers.cdc import PositionLostError
+from tests.producers.cdc.sync.scripted import ScriptedDatabase
+
+
+@pytest.fixture
+def database(catalog):
+    return ScriptedDatabase(catalog, rows=10)
+
+
+def changes_stored(database):
+    return sum(database.catalog.table("shop.items").offsets()["end_offset"].to_pylist())
+
+
+def test_a_chunk_does_not_undo_what_was_written_after_it_was_read(database):
+    def write_inside_and_ahead():
+        database.write(0, version=1)
+        database.delete(1)
+        database.write(7, version=1)
+
+    database.after_chunks = [write_inside_and_ahead, lambda: database.write(-1, version=1)]
+
+    assert database.sync() == (7, 4)
+    assert database.is_level()
+
+
+def test_a_copy_that_was_stopped_goes_on_after_its_last_chunk(database):
+    assert database.sync(should_stop=lambda: database.chunks == 2) == (6, 0)
+    database.write(0, version=1)
+
+    assert database.sync() == (4, 1)
+    assert (database.is_level(), database.chunks) == (True, 4)
+
+
+def test_a_later_run_applies_only_what_is_new_and_then_lets_the_log_go(database):
+    database.sync()
+    database.write(3, version=1)
+    database.delete(4)
+
+    assert [database.sync(), database.sync()] == [(0, 2), (0, 0)]
+    assert (database.is_level(), database.released) == (True, 2)
+
+
+def test_each_change_is_stored_once_when_the_connection_is_lost(database):
+    database.after_chunks = [lambda: [database.write(key, version=1) for key in range(-4, 0)]]
+    database.cut_at = {3}
+
+    database.sync()
+
+    assert (database.is_level(), database.connections, changes_stored(database)) == (True, 2, 14)
+
+
+def test_a_truncation_deletes_only_the_rows_before_it(database):
+    database.sync()
+    database.write(10, version=1)
+    database.truncate()
+    database.write(5, version=2)
+
+    database.sync()
+
+    assert database.stored() == [{"id": 5, "version": 2}]
+
+
+def test_a_new_column_is_filled_by_a_copy(database):
+    database.sync()
+    database.columns.append("size")
+    for row in database.rows.values():
+        row["size"] = 7
+
+    assert database.sync() == (10, 0)
+    assert database.is_level()
+
+
+def test_a_purged_log_is_refused_until_a_recopy_mends_just_the_rows_that_differ(database):
+    database.sync()
+    database.write(3, version=1)
+    database.delete(4)
+    database.purged = 2
+
+    with pytest.raises(PositionLostError, match="--recopy"):
+        database.sync()
+
+    assert database.sync(recopy=True) == (2, 0)
+    assert database.is_level()
