@@ -140,7 +140,7 @@ class ChangeSource:
         low, position, first = low if low_offset <= start else 1, start, start
         while position < end and (max_files is None or len(files) < max_files):
             snapshot = self._next_with_changes(bucket_id, position, low, head)
-            found = None if snapshot is None else changes_in(store, snapshot).get(bucket_id)
+            found = None if snapshot is None else changes_in(store, snapshot, bucket_id).get(bucket_id)
             if snapshot is None or found is None or found.start > position:
                 if files:
                     break

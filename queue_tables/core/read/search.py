@@ -50,12 +50,13 @@ def offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     return surviving_expiry(store, lambda: _offsets_at_time(store, time_ms))
 
 
-def changes_in(store: TableStore, snapshot: Snapshot) -> dict[BucketId, Span]:
-    """The offsets and the files of a snapshot's new records, in each bucket that has some."""
+def changes_in(store: TableStore, snapshot: Snapshot, only: BucketId | None = None) -> dict[BucketId, Span]:
+    """The offsets and the files of a snapshot's new records, in each bucket that has some, or `only` in one."""
     state = store.state(snapshot)
     return {
         bucket_id: Span(bucket_id, end - sum(file.row_count for file in files), end, files)
         for bucket_id, files in change_files(store.manifests, store.definition, snapshot).items()
+        if only is None or only == bucket_id
         for end in [state.range_of(bucket_id).end]
     }
 
