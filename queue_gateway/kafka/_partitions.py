@@ -7,7 +7,8 @@ from queue_tables.engine import EMPTY_ROW, BucketId, Definition, TableReader, Ta
 
 
 def check_partition(store: TableStore, partition: int) -> None:
-    if not 0 <= partition < TableReader(store).bucket_count():
+    is_fixed_bucket = 0 <= partition < store.definition.options.buckets  # quick, as every request asks
+    if not is_fixed_bucket and not 0 <= partition < TableReader(store).bucket_count():
         raise RefusalError(ErrorCode.unknown_topic_or_partition, f"{store.name} has no bucket {partition}.")
 
 
