@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
 def records_of(definition: Definition, batch: ReadBatch) -> list[Record]:
     rows, kinds = batch.rows, repeat(DEFAULT_KIND)
-    if definition.is_keyed:
+    if definition.has_row_kinds:
         rows, kinds = rows.drop_columns(KIND_COLUMN), rows.column(KIND_COLUMN).to_pylist()
     fields = zip(
         to_dicts(rows),

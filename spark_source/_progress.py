@@ -7,8 +7,7 @@ class QueryProgress:
     """The consumer ID of one run of a query. It keeps what the query has not finished from expiry."""
 
     def __init__(self, store: TableStore, name: str) -> None:
-        self._store = store
-        self._group = ConsumerGroup(store, name, keeps_last_step=store.definition.is_keyed)
+        self._group = ConsumerGroup(store, name, keeps_last_step=True)
         self._state: GroupState | None = None
 
     def open(self, start: Start) -> Offsets:
@@ -18,12 +17,8 @@ class QueryProgress:
 
     def resume(self, checkpoint: Offsets) -> None:
         """Set the pin for a query that has a checkpoint, which is where a new ID begins."""
-        if self._state is not None:
-            return
-        if self._store.definition.is_keyed and self._group.read() is None:
+        if self._state is None:
             self._state = self._group.open_at(checkpoint)
-        else:
-            self.open("earliest")
 
     def advance(self, finished: Offsets) -> None:
         """Record what the query has finished."""

@@ -27,7 +27,7 @@ class ReadRequest(NamedTuple):
         offered = {one.name: one.with_nullable(True) for one in visible}
         offered |= {one.name: one for one in METADATA_COLUMNS}
         # Spark asks for the columns without saying whether it is for a stream, which cannot do without kinds.
-        columns = columns or (["*", KIND_COLUMN] if definition.is_keyed or options.changes else ["*"])
+        columns = columns or (["*", KIND_COLUMN] if definition.has_row_kinds or options.changes else ["*"])
         names = [name for given in columns for name in (visible.names if given == "*" else [given])]
         schema = pa.schema(offered[name] for name in checked_columns("columns", names, list(offered)))
         if options.changes and {"_bucket", "_offset"} & set(names):

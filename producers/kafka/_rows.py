@@ -154,7 +154,7 @@ def _raw_rows(records: KafkaRecords) -> pa.Table:
 
 def _json_rows(definition: Definition, records: KafkaRecords) -> pa.Table:
     schema = definition.change_schema_of(definition.visible.names)
-    if definition.is_keyed:
+    if definition.has_row_kinds:
         schema = schema.append(pa.field(KIND_COLUMN, pa.string()))
     objects = [
         _deletion(definition, key) if value is None else _parsed(value)

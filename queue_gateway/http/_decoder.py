@@ -160,7 +160,7 @@ def _split(rows: pa.Table, counts: list[int]) -> list[pa.Table]:
 
 
 def _checked(appender: Appender, rows: pa.Table) -> pa.Table:
-    if not appender.definition.is_keyed and KIND_COLUMN in rows.column_names:
+    if not appender.definition.has_row_kinds and KIND_COLUMN in rows.column_names:
         rows = _with_default_kind(rows)
     batches = _within_limit(appender.check_in_pieces(rows))
     return pa.concat_tables(batches) if batches else rows

@@ -21,7 +21,7 @@ _MAY_NEED_ESCAPE = bytes([*range(0x20), *b'"\\', 0x7F, 0xC2, 0xE2])
 def record_texts(definition: Definition, batch: ReadBatch) -> pa.Array:
     """A string array. The batch must have rows."""
     rows, kinds = batch.rows, _text(b"+I")
-    if definition.is_keyed:
+    if definition.has_row_kinds:
         rows, kinds = rows.drop_columns(KIND_COLUMN), rows[KIND_COLUMN].combine_chunks()
     place = {"partition": definition.partition_text(batch.bucket_id), "bucket": batch.bucket_id.bucket}
     parts = [_text(json_bytes(place)[:-1] + b',"offset":'), batch.offset_column().cast(pa.string())]

@@ -4,7 +4,7 @@ Invariant: replaying the changelog still rebuilds the table. Whatever a replacem
 snapshot has the change records for it. Records keep their sequence numbers, which only order one key's records.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,19 @@ def replace_records(
         kept = index_files if draft.index_files is None else draft.index_files
         if grown:
             draft.index_files = [*(file for file in kept if file.bucket_id not in grown), *grown.values()]
+
+
+def forget_records(store: TableStore, draft: Draft, buckets: Mapping[BucketId, Sequence[DataFile]]) -> None:
+    """Remove whole buckets without change records, so that totals built from them stay."""
+    partitions, index_files = {key.partition for key in buckets}, store.manifests.index_files(draft.parent)
+    draft.kind = "OVERWRITE"
+    draft.index_files = [file for file in index_files if file.bucket_id.partition not in partitions]
+    for bucket_id, files in buckets.items():
+        for file in files:
+            draft.remove(file)
+        # A new sequence number, so that a write that was prepared on these files is made again.
+        bucket = draft.state.keyed[bucket_id]
+        draft.editor.put("keyed", bucket_id, bucket._replace(next_sequence=bucket.next_sequence + 1))
 
 
 class Regrouping:

@@ -1,25 +1,42 @@
 """Append tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import pyarrow.compute as pc
 
+from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.kind import Merger, TableKind
+from queue_tables.core.commit.rewrites import Rewrites
+from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import STATE_PROPERTY, OffsetRange, QueueState
 from queue_tables.core.read.row_source import AppendSource, RowSource
-from queue_tables.core.read.scan import AppendScan
+from queue_tables.core.read.scan import AppendScan, Scan
+from queue_tables.core.read.search import Offsets
 from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
+from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.kinds.base import Merger, TableKind
+from queue_tables.maintenance import removal, verify
 from queue_tables.maintenance.append_merger import AppendMerger
+from queue_tables.maintenance.retention import Fronts
+from queue_tables.query import increments
+from queue_tables.query.splits import append_stream
+from queue_tables.query.splits.limits import BatchLimits
+from queue_tables.query.splits.model import Split
 
 
 class AppendKind(TableKind):
     """A table without a primary key. Its offsets number the rows of its data files."""
+
+    offsets_in_files = True
+    has_initial_state = scans_need_lease = rescale_moves_rows = merges_on_write = False
+    why_no_offsets = "was written by a program that does not number rows densely, such as pypaimon"
 
     def stager(self) -> Stager:
         return Stager(self.store)
@@ -37,6 +54,33 @@ class AppendKind(TableKind):
 
     def merger(self) -> Merger:
         return AppendMerger(self.store)
+
+    def remove_files(self, draft: Draft, rewrites: Rewrites, doomed: Fronts, *, force: bool) -> None:
+        if not force:
+            removal.refuse_if_unconsumed(self.store, {key: files[-1].end for key, files in doomed.items()})
+        self.expire_files(draft, doomed)
+
+    def expire_files(self, draft: Draft, fronts: Fronts) -> None:
+        for bucket_id, files in fronts.items():
+            draft.trim(bucket_id, files)
+
+    def restore_files(self, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool) -> None:
+        removal.restore_rows(self.store, draft, rewrites, target, force=force)
+
+    def row_checks(self, live: LiveFiles, state: QueueState) -> list[verify.Check]:
+        return verify.append_checks(self.store, live, state)
+
+    def change_splits(self, files: Sequence[DataFile]) -> Sequence[Split]:
+        return [Span.of([file]) for file in files]
+
+    def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
+        return increments.removed_and_added(self.store, before, after)
+
+    def batch_end(self, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
+        return append_stream.batch_end(self.store, start, target, limits)
+
+    def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence[Split]:
+        return append_stream.batch_splits(self.store, scan(), start, end)
 
     def derived_state(self, snapshot: Snapshot) -> QueueState:
         """Paimon's writers drop our properties, so take offsets from the files and the rest from before."""

@@ -1,26 +1,43 @@
 """Primary-key tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import pyarrow.compute as pc
 
+from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.core.kind import Merger, TableKind
+from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import STATE_PROPERTY, KeyedBucket, OffsetRange, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.row_source import RowSource
+from queue_tables.core.read.scan import Scan
+from queue_tables.core.read.search import Offsets
 from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
+from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.caches import KeyedCaches
 from queue_tables.keyed.change_source import ChangeSource
+from queue_tables.keyed.checks import keyed_checks
+from queue_tables.keyed.differences import comparisons
 from queue_tables.keyed.merger import KeyedMerger
 from queue_tables.keyed.placer import KeyedPlacer
+from queue_tables.keyed.rewriting import forget_records, replace_records
 from queue_tables.keyed.scan import KeyedScan
 from queue_tables.keyed.staging import KeyedStager
+from queue_tables.kinds.base import Merger, TableKind
+from queue_tables.maintenance import verify
+from queue_tables.maintenance.retention import Fronts
+from queue_tables.query.splits import keyed_stream
+from queue_tables.query.splits.limits import BatchLimits
+from queue_tables.query.splits.model import ChangeFiles, Split
 
 
 class KeyedKind(TableKind):
@@ -28,6 +45,10 @@ class KeyedKind(TableKind):
 
     Stagers, sources and scans keep the definition that they were made with, while the table's may change.
     """
+
+    offsets_in_files = False
+    has_initial_state = scans_need_lease = rescale_moves_rows = merges_on_write = True
+    why_no_offsets = "was written by Paimon, and snapshots have expired whose changes we had not counted"
 
     def __init__(self, store: TableStore, caches: KeyedCaches) -> None:
         self.store, self.caches = store, caches
@@ -48,6 +69,33 @@ class KeyedKind(TableKind):
 
     def merger(self) -> Merger:
         return KeyedMerger(self.store)
+
+    def remove_files(self, draft: Draft, rewrites: Rewrites, doomed: Fronts, *, force: bool) -> None:
+        if doomed:
+            with rewrites.attempt():
+                replace_records(self.store, draft, rewrites, [*chain.from_iterable(doomed.values())], [])
+
+    def expire_files(self, draft: Draft, fronts: Fronts) -> None:
+        forget_records(self.store, draft, fronts)
+
+    def restore_files(self, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool) -> None:
+        replace_records(self.store, draft, rewrites, self.store.files(draft.parent), target)
+
+    def row_checks(self, live: LiveFiles, state: QueueState) -> list[verify.Check]:
+        checks = keyed_checks(self.store, live, state)
+        return [partial(verify.unless_expired, self.store, live.snapshot.id, check) for check in checks]
+
+    def change_splits(self, files: Sequence[DataFile]) -> Sequence[Split]:
+        return [ChangeFiles(files)]
+
+    def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
+        return comparisons(self.store, before, after)
+
+    def batch_end(self, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
+        return keyed_stream.batch_end(self.store, start, target, limits)
+
+    def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence[Split]:
+        return keyed_stream.batch_splits(self.store, start, end)
 
     def derived_state(self, snapshot: Snapshot) -> QueueState:
         """Paimon's writers do not count change records, so count them from the last snapshot that has a count."""

@@ -24,7 +24,6 @@ from queue_tables.errors import (
 )
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.rewriting import replace_records
 from queue_tables.maintenance.append_merger import AppendMerger
 from queue_tables.maintenance.load_markers import note_removal, restore_load_markers
 
@@ -50,17 +49,7 @@ def remove_rows(
     doomed = {
         key: files for key, files in store.files(draft.parent).by_bucket.items() if not scope or scope(key)
     }
-    if store.definition.is_keyed:
-        if doomed:
-            with rewrites.attempt():
-                replace_records(
-                    store, draft, rewrites, [file for files in doomed.values() for file in files], []
-                )
-    else:
-        if not force:
-            refuse_if_unconsumed(store, {bucket_id: files[-1].end for bucket_id, files in doomed.items()})
-        for bucket_id, files in doomed.items():
-            draft.trim(bucket_id, files)
+    store.kind.remove_files(draft, rewrites, doomed, force=force)
     is_partitioned = bool(store.definition.schema.partition_keys)
     note_removal(
         draft,
@@ -90,12 +79,8 @@ def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: 
         target = store.files(find_target())  # looked for again, now that it is leased
 
         def restore(draft: Draft) -> None:
-            now = store.files(draft.parent)
             with rewrites.attempt():
-                if store.definition.is_keyed:
-                    replace_records(store, draft, rewrites, now, target)
-                else:
-                    _restore_rows(store, draft, rewrites, target, force=force)
+                store.kind.restore_files(draft, rewrites, target, force=force)
             restore_load_markers(draft, store.state(target.snapshot))
             lease.renew()
 
@@ -109,9 +94,10 @@ def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: 
         lease.release()
 
 
-def _restore_rows(
+def restore_rows(
     store: TableStore, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool
 ) -> None:
+    """Roll an append table back. The offsets that came after `target` become gaps."""
     now, then = store.files(draft.parent).by_bucket, store.state(target.snapshot)
     if not force:
         removed = {

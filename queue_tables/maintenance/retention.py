@@ -65,30 +65,13 @@ def apply_retention(store: TableStore) -> int:
         fronts = removable(store, store.files(draft.parent))
         if not fronts:
             raise _NothingToRemoveError
-        if draft.definition.is_keyed:
-            _forget_records(store, draft, fronts)
-        else:
-            for bucket_id, files in fronts.items():
-                draft.trim(bucket_id, files)
+        store.kind.expire_files(draft, fronts)
         return sum(file.row_count for files in fronts.values() for file in files)
 
     try:
         return commit(store, remove).result
     except _NothingToRemoveError:
         return 0
-
-
-def _forget_records(store: TableStore, draft: Draft, buckets: Fronts) -> None:
-    """Remove a primary-key table's buckets without change records, so that totals built from them stay."""
-    partitions, index_files = {key.partition for key in buckets}, store.manifests.index_files(draft.parent)
-    draft.kind = "OVERWRITE"
-    draft.index_files = [file for file in index_files if file.bucket_id.partition not in partitions]
-    for bucket_id, files in buckets.items():
-        for file in files:
-            draft.remove(file)
-        # A new sequence number, so that a write that was prepared on these files is made again.
-        bucket = draft.state.keyed[bucket_id]
-        draft.editor.put("keyed", bucket_id, bucket._replace(next_sequence=bucket.next_sequence + 1))
 
 
 def _past_retention(store: TableStore, live: LiveFiles, candidates: Fronts) -> Fronts:

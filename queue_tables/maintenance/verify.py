@@ -19,9 +19,10 @@ from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.keyed.checks import keyed_checks
 from queue_tables.maintenance.references import data_paths, tagged_paths
 from queue_tables.runtime import CPU_WIDTH
+
+Check = Callable[[], Iterator[str]]  # yields the faults that it finds
 
 
 def find_faults(store: TableStore) -> list[str]:
@@ -30,10 +31,10 @@ def find_faults(store: TableStore) -> list[str]:
         live, state = surviving_expiry(store, partial(_latest, store))
     except (CorruptFileError, MissingFileError) as error:
         return [str(error)]
-    checks: list[Callable[[], Iterator[str]]] = [
+    checks: list[Check] = [
         partial(_head_faults, store),
-        partial(_unless_expired, store, live.snapshot.id, partial(_count_faults, store, live)),
-        *_row_checks(store, live, state),
+        partial(unless_expired, store, live.snapshot.id, partial(_count_faults, store, live)),
+        *store.kind.row_checks(live, state),
         partial(_history_faults, store, live.snapshot),
         partial(_tag_faults, store),
         *(partial(_position_faults, store, name) for name in consumer_id_names(store)),
@@ -42,12 +43,7 @@ def find_faults(store: TableStore) -> list[str]:
     return list(dict.fromkeys(fault for faults in found for fault in faults))
 
 
-def _row_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
-    if store.definition.is_keyed:
-        return [
-            partial(_unless_expired, store, live.snapshot.id, check)
-            for check in keyed_checks(store, live, state)
-        ]
+def append_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list[Check]:
     reader = FileReader(store, store.definition, store.definition.schema.arrow.names)
     return [
         partial(_offset_faults, store, live, state),
@@ -60,7 +56,7 @@ def _latest(store: TableStore) -> tuple[LiveFiles, QueueState]:
     return live, store.state(live.snapshot)
 
 
-def _faults_of(check: Callable[[], Iterator[str]]) -> list[str]:
+def _faults_of(check: Check) -> list[str]:
     faults: list[str] = []
     try:
         faults += check()
@@ -69,7 +65,7 @@ def _faults_of(check: Callable[[], Iterator[str]]) -> list[str]:
     return faults
 
 
-def _unless_expired(store: TableStore, snapshot_id: int, check: Callable[[], Iterator[str]]) -> Iterator[str]:
+def unless_expired(store: TableStore, snapshot_id: int, check: Check) -> Iterator[str]:
     faults = _faults_of(check)
     if faults and snapshot_id >= store.snapshots.gate.look():
         yield from faults
@@ -132,7 +128,7 @@ def _history_faults(store: TableStore, head: Snapshot) -> Iterator[str]:
     earliest = max(1, store.snapshots.gate.look(), store.snapshots.read_hint("EARLIEST") or 0)
     for snapshot_id in range(earliest, head.id):
         check = partial(_snapshot_faults, store, snapshot_id, stored, read_manifests)
-        yield from _unless_expired(store, snapshot_id, check)
+        yield from unless_expired(store, snapshot_id, check)
 
 
 def _snapshot_faults(

@@ -19,9 +19,8 @@ from queue_tables.core.read.search import Offsets, offsets_at, surviving_expiry
 from queue_tables.errors import InvalidArgumentError, NotFoundError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
-from queue_tables.keyed.differences import comparisons
 from queue_tables.query.as_of import AsOf, Point
-from queue_tables.query.splits.model import ChangeFiles, RemovedRows, ScanSpec, Split
+from queue_tables.query.splits.model import RemovedRows, ScanSpec, Split
 from queue_tables.query.splits.reading import SplitReader
 from queue_tables.runtime import CPU_WIDTH
 from queue_tables.times import to_datetime, to_ms
@@ -54,8 +53,8 @@ def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence
         )
         if before.id > after.id:
             raise _wrong_order()
-        return _net_difference(store, store.files(before), store.files(after))
-    if not store.definition.is_keyed and (isinstance(start, datetime) or isinstance(end, datetime)):
+        return store.kind.difference_splits(store.files(before), store.files(after))
+    if store.kind.offsets_in_files and (isinstance(start, datetime) or isinstance(end, datetime)):
         return _rows_between(store, start, head.id if end is None else end)
     last = head.id if end is None else _snapshot_id_at(store, "end", end, head.id)
     return list(_committed(store, range(_snapshot_id_at(store, "start", start, last) + 1, last + 1)))
@@ -104,10 +103,7 @@ def _committed(store: TableStore, snapshot_ids: range) -> Iterator[Split]:
     for snapshot_id in snapshot_ids:
         snapshot = store.snapshots.get(snapshot_id) or store.snapshots.require(snapshot_id)
         for _, files in sorted(change_files(store.manifests, store.definition, snapshot).items()):
-            if store.definition.is_keyed:
-                yield ChangeFiles(files)
-            else:
-                yield from (Span.of([file]) for file in files)
+            yield from store.kind.change_splits(files)
 
 
 def _rows_between(store: TableStore, start: int | datetime, end: int | datetime) -> list[Split]:
@@ -127,9 +123,8 @@ def _rows_between(store: TableStore, start: int | datetime, end: int | datetime)
     ]
 
 
-def _net_difference(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
-    if store.definition.is_keyed:
-        return comparisons(store, before, after)
+def removed_and_added(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
+    """The net difference of two states of an append table."""
     store.require_offsets(store.state(after.snapshot))
     return [*map(RemovedRows, _only_in(before, after)), *_only_in(after, before)]
 

@@ -33,14 +33,14 @@ class Read:
         try:
             return self._scan.read(self._scan.plan(self._live))
         except MissingFileError:
-            if not self._store.definition.is_keyed:
+            if not self._store.kind.scans_need_lease:
                 raise
         with self._leased(surviving_expiry(self._store, self._find_files)) as lease:
             return self._scan.read(self._scan.plan(lease.live))
 
     def stream(self) -> pa.RecordBatchReader:
         splits = self._scan.plan(self._live)
-        if not self._store.definition.is_keyed:
+        if not self._store.kind.scans_need_lease:
             return pa.RecordBatchReader.from_batches(self._scan.schema, self._scan.batches(splits))
         if sum(file.size_bytes for split in splits for file in split.files) <= READ_AT_ONCE_BYTES:
             return self.table().to_reader()

@@ -71,7 +71,7 @@ def files(store: TableStore) -> pa.Table:
             store.definition.path_of(file),
             file.row_count,
             file.size_bytes,
-            *((None, None) if store.definition.is_keyed else (file.start, file.end)),
+            *((file.start, file.end) if store.kind.offsets_in_files else (None, None)),
             file.level,
             file.creation_ms and timeline.stored_ms(file.creation_ms),
         )
@@ -217,7 +217,7 @@ def _consumer_row(store: TableStore, live: LiveFiles, pin: ConsumerPin) -> tuple
     state, pinned = pin.state, pin.pinned_snapshot
     lags = list(_lags(store, live, pin))
     unread = (file for key, offset, end, *_ in lags for file in live.holding(key, offset or 0, end))
-    held_bytes = 0 if store.definition.is_keyed else sum(file.size_bytes for file in unread)
+    held_bytes = sum(file.size_bytes for file in unread) if store.kind.offsets_in_files else 0
     if pinned is not None:
         held_bytes += pinned_bytes(store, pinned, live.snapshot.id)
     return (

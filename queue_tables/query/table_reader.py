@@ -195,7 +195,7 @@ class TableReader(HeadWatcher):
         if (initial := InitialPosition.of(offset)) is None:
             return True
         latest_id = max(self.store.snapshots.head.id, anchor.snapshot_id)
-        return self.store.definition.is_keyed and 1 <= initial.snapshot_id <= latest_id
+        return self.store.kind.has_initial_state and 1 <= initial.snapshot_id <= latest_id
 
     def anchor_for(self, offsets: Offsets, previous: Anchor = NO_ANCHOR) -> Anchor:
         """What to store with these offsets, so as to notice if the table is later restored from an older copy."""

@@ -177,7 +177,7 @@ def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force:
             | ({MOST_BUCKETS: str(most)} if most > buckets else {}),
         )
 
-    if not store.definition.is_keyed:
+    if not store.kind.rescale_moves_rows:
         return _commit_schema(store, change)
     if definition.options.buckets == buckets:
         return None  # a commit could meet another number, and change it without moving the rows
@@ -294,7 +294,7 @@ def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
     beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
     in_files = AppendScan(store, draft.definition, [name], beyond)
     has_large = any(map(in_files.may_match, _readable_files(store, draft)))
-    rule = rules_of(store).fields.get(name) if store.definition.is_keyed else None
+    rule = rules_of(store).fields.get(name) if store.kind.merges_on_write else None
     function = None if rule is None else rule.function
     if not has_large and function in ("sum", "product"):  # the result may be in no file
         merged = store.kind.scan(draft.definition, [name], beyond)

@@ -186,7 +186,7 @@ def _start_before(store: TableStore, offsets: Offsets) -> str:
     first = first_unconsumed(store, offsets, earliest, live.snapshot)
     if offsets and first > earliest:
         return f"snapshot {first}"
-    if not offsets or store.definition.is_keyed or (oldest := store.snapshots.get(earliest)) is None:
+    if not offsets or not store.kind.offsets_in_files or (oldest := store.snapshots.get(earliest)) is None:
         return '"earliest"'
     # Their snapshots have expired, but data files know when their rows were committed.
     times = [

@@ -16,7 +16,7 @@ from queue_tables.core.pins import tags
 from queue_tables.errors import QueueTablesError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.placer import KeyedPlacer
-from queue_tables.maintenance import expire, removal, retention
+from queue_tables.maintenance import expire, retention
 from queue_tables.storage.local import LocalStorage
 from queue_tables.writer import planning, transforms
 from queue_tables.writer.planning import WritePlanner
@@ -204,7 +204,7 @@ def test_when_a_files_failed_sync_is_tried_again_a_power_cut_damages_a_snapshot(
 
 
 def test_when_an_overwrite_leaves_rows_the_table_differs_from_its_model(monkeypatch):
-    monkeypatch.setattr(removal, "replace_records", lambda *arguments: None)
+    monkeypatch.setattr("queue_tables.kinds.keyed.replace_records", lambda *arguments: None)
 
     assert_some_seed_breaks("A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [PRODUCER, OVERWRITER])
 

@@ -23,6 +23,7 @@ class ConsumerGroup:
     """
 
     def __init__(self, store: TableStore, name: str, *, keeps_last_step: bool = False) -> None:
+        keeps_last_step &= not store.kind.offsets_in_files  # those can be read again without their snapshots
         self._store, self._id = store, ConsumerId.named(store, name, keeps_last_step=keeps_last_step)
         self.name = name
 
@@ -71,7 +72,9 @@ class ConsumerGroup:
         return self._id.open(start, "snapshot", lambda same: same, self._deadline())
 
     def open_at(self, offsets: Offsets) -> GroupState:
-        """Create the ID at these offsets in one write, so that no kill can leave it ahead of them."""
+        """Like `open`, for a reader that has its own position. No kill can leave a new ID ahead of that."""
+        if self._store.kind.offsets_in_files or self.read() is not None:
+            return self.open("earliest")
         return self._id.open(
             "latest", "snapshot", lambda new: replace(new, offsets=offsets, next_snapshot=1), self._deadline()
         )

@@ -91,7 +91,7 @@ class ConsumerId:
     def open(self, start: Start, pin: Pin, change: StateChange, deadline: Deadline) -> GroupState:
         """Like `update`, but an ID with no position begins at `start`, or where Paimon's reader stopped."""
         self._store.require_offsets(self._store.latest()[1])
-        if pin == "rows" and self._store.definition.is_keyed:
+        if pin == "rows" and not self._store.kind.offsets_in_files:
             raise InvalidArgumentError(
                 'A primary-key table keeps its changes in snapshots. Use pin="snapshot".'
             )
@@ -138,7 +138,7 @@ class ConsumerId:
         That duty is stored with the state, as `unconfirmed`, since whoever wrote it may die first.
         """
         state = self._write(change, deadline)
-        if state.unconfirmed is None or self._store.definition.is_keyed:
+        if state.unconfirmed is None or self._store.kind.has_initial_state:
             return state
         starts = self._starts_after_retention(deadline)
 
@@ -210,7 +210,7 @@ class ConsumerId:
         before = with_pin_checked(store, stored) if stored.is_pin_unchecked else stored
         state = self._anchored(change(before), stored)
         # A primary-key table's initial rows are chosen again when the pin is checked.
-        is_start_open = store.definition.is_keyed and bool(state.unconfirmed)
+        is_start_open = store.kind.has_initial_state and bool(state.unconfirmed)
         pin = state.next_snapshot if is_start_open else first_needed_snapshot(store, state)
         if self._keeps_last_step and not stored.is_deleted and not stored.is_pin_unchecked:
             has_moved = state.offsets != stored.offsets
@@ -255,7 +255,7 @@ class ConsumerId:
 def starting_state(store: TableStore, start: Start) -> GroupState:
     """The state of an ID that begins at `start`, marked as unconfirmed if clean-up could overtake it."""
     state = GroupState(offsets_at(store, start))
-    if store.definition.is_keyed:
+    if store.kind.has_initial_state:
         unconfirmed: Literal["earliest"] | None = "earliest" if start == "earliest" else None
         return replace(state, next_snapshot=initial_snapshot_id(state), unconfirmed=unconfirmed)
     if not store.definition.options.has_retention:

@@ -77,7 +77,7 @@ class KafkaConsumerGroup(ConsumerGroup):
         store, is_new = self._store, self._id.pin_file.read() is None
         store.snapshots.refresh()
         start: Start = (
-            (store.snapshots.earliest_id() or "latest") if store.definition.is_keyed else "earliest"
+            "earliest" if store.kind.offsets_in_files else store.snapshots.earliest_id() or "latest"
         )
         created: GroupState | None = None
 
@@ -146,7 +146,7 @@ class KafkaConsumerGroup(ConsumerGroup):
             pin = first_unconsumed(store, stored.offsets, stored.next_snapshot, store.snapshots.head, others)
             return replace(stored, next_snapshot=max(pin, stored.next_snapshot))
 
-        if store.definition.is_keyed or (known := self.state) is None or not self._uncommitted(known):
+        if not store.kind.offsets_in_files or (known := self.state) is None or not self._uncommitted(known):
             return
         if (state := self.read()) is not None and released(state) != state:
             self._id.update(released, self._deadline())

@@ -73,7 +73,7 @@ def with_pin_checked(store: TableStore, stored: GroupState) -> GroupState:
     gate = store.snapshots.gate
     gate.look()
     floor = gate.intent
-    if store.definition.is_keyed and stored.unconfirmed:  # the initial rows first chosen may be expiring
+    if store.kind.has_initial_state and stored.unconfirmed:  # the initial rows first chosen may be expiring
         stored = replace(stored, offsets=offsets_at(store, "earliest"), unconfirmed=None)
         floor = max(floor, initial_snapshot_id(stored))
     return replace(stored, next_snapshot=max(stored.next_snapshot, floor), is_pin_unchecked=False)

@@ -32,6 +32,7 @@ class Definition:
         )
         self.partition_types = [schema.arrow.field(key).type for key in schema.partition_keys]
         self.is_keyed = bool(schema.primary_keys)
+        self.has_row_kinds = self.is_keyed  # rows are written and consumed with `_kind`
         self.key_names = tuple(name for name in schema.primary_keys if name not in schema.partition_keys)
         self.is_dynamic = self.is_keyed and self.options.buckets == -1
         self.bucket_key = self.options.bucket_key or self.key_names

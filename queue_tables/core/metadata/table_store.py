@@ -21,7 +21,7 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage import Storage
 
 if TYPE_CHECKING:
-    from queue_tables.core.kind import TableKind
+    from queue_tables.kinds.base import TableKind
 
 _MAX_REPLAYED_SNAPSHOTS = 8
 
@@ -167,10 +167,8 @@ class TableStore:
     def require_offsets(self, state: QueueState) -> None:
         if self.definition.bucket_limit < 1:
             problem = f"has no buckets of its own (bucket={self.definition.options.buckets})"
-        elif not state.has_offsets and self.definition.is_keyed:
-            problem = "was written by Paimon, and snapshots have expired whose changes we had not counted"
         elif not state.has_offsets:
-            problem = "was written by a program that does not number rows densely, such as pypaimon"
+            problem = self.kind.why_no_offsets
         else:
             return
         raise UnsupportedFeatureError(

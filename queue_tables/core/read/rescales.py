@@ -29,7 +29,7 @@ class Rescales:
         self, offsets: Offsets, ends: Mapping[BucketId, int], head: Snapshot
     ) -> Mapping[BucketId, int]:
         """`ends`, or the ends at the first rescale that one of those buckets has yet to reach."""
-        if not self._store.definition.is_keyed or not ends:
+        if not self._store.kind.rescale_moves_rows or not ends:
             return ends
         self._search(head)
         for snapshot_id in self._snapshot_ids:

@@ -32,7 +32,7 @@ from queue_tables.times import to_datetime
 def commit_times_ms(store: TableStore, bucket_id: BucketId, row_offsets: Sequence[int]) -> list[int]:
     """A time for each of some ascending offsets."""
     start, end = row_offsets[0], row_offsets[-1] + 1
-    find = _marks_in_snapshots if store.definition.is_keyed else _marks_in_files
+    find = _marks_in_files if store.kind.offsets_in_files else _marks_in_snapshots
     marks = surviving_expiry(store, lambda: list(find(store, bucket_id, start, end)))
     offsets, times = zip(*marks or [TimeMark(start, store.runtime.now_ms())], strict=True)
     positions = np.maximum(np.searchsorted(offsets, row_offsets, "right") - 1, 0)
@@ -66,7 +66,7 @@ def first_stamped_since(store: TableStore, bucket_id: BucketId, time_ms: int, co
 
 
 def ends_before(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
-    search = _ends_by_snapshots if store.definition.is_keyed else _ends_by_files
+    search = _ends_by_files if store.kind.offsets_in_files else _ends_by_snapshots
     return surviving_expiry(store, lambda: search(store, times_ms))
 
 

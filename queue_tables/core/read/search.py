@@ -37,7 +37,7 @@ def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
         return offsets_at_time(store, to_ms("start", start))
     head, state = store.latest()
     store.require_offsets(state)
-    if start == "earliest" and store.definition.is_keyed:
+    if start == "earliest" and store.kind.has_initial_state:
         return dict.fromkeys(state.offsets, InitialPosition(head.id, 0).offset)
     if start == "earliest":
         return state.starts()
@@ -70,7 +70,7 @@ def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]
 def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
     """The first offsets that can be read. A keyed table's change records go with their snapshots."""
     head = store.head()
-    if not store.definition.is_keyed or not head.has_commits:
+    if store.kind.offsets_in_files or not head.has_commits:
         return head.starts()
 
     def search() -> dict[BucketId, int]:
@@ -156,7 +156,7 @@ def rows_behind(store: TableStore, bucket_id: BucketId, offset: int, end: int) -
 def commit_time_of(store: TableStore, live: LiveFiles, bucket_id: BucketId, offset: int) -> int | None:
     """When the first row at or after an offset was committed."""
     timeline = timeline_of(store, live.snapshot)
-    if store.definition.is_keyed:
+    if not store.kind.offsets_in_files:
         initial, others = InitialPosition.of(offset), {**store.state(live.snapshot).ends(), bucket_id: offset}
         found = store.snapshots.get(
             initial.snapshot_id if initial else first_unconsumed(store, others, 1, live.snapshot)
@@ -180,7 +180,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     if before is not None and timeline.snapshot_ms(before) < time_ms:
         ends = store.state(before).ends()
         return {bucket_id: max(start, ends.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
-    if store.definition.is_keyed:
+    if not store.kind.offsets_in_files:
         if later > 1:
             raise NotFoundError(
                 f"The changes of {store.name} from {to_datetime(time_ms)} have expired with their snapshots. "

@@ -44,7 +44,7 @@ class ColumnSelection:
             read.field(self._present.get(name, name)).with_name(name)
             if name in self._present or name == KIND_COLUMN
             else before.field(name).with_nullable(True)
-            for name in [*ids, *([KIND_COLUMN] if definition.is_keyed else [])]
+            for name in [*ids, *([KIND_COLUMN] if definition.has_row_kinds else [])]
         )
 
     def shaped(self, batch: ReadBatch) -> ReadBatch:

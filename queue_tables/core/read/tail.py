@@ -281,7 +281,7 @@ class Tail:
         width = 8 if store.storage.remote and not is_large else CPU_WIDTH if is_large else 1
         room = self._prefetch_bytes - self._buffered_bytes
         quota, max_files = room // len(keys), _FILES_PER_FETCH // len(keys)
-        if len(keys) > 1 and not store.definition.is_keyed:
+        if len(keys) > 1 and store.kind.offsets_in_files:
             store.files_from(head.snapshot)  # once, rather than in each thread
 
         def read(key: BucketId) -> list[ReadBatch]:

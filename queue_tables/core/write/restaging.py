@@ -20,7 +20,7 @@ from queue_tables.format.widening import may_round
 def needs_restaging(store: TableStore, staged: Staged, definition: Definition) -> bool:
     """An append table's files are read by column id, so most changes leave them good."""
     return any(
-        definition.is_keyed or not _reads_the_same(store.schemas.get(schema_id), definition.schema)
+        store.kind.merges_on_write or not _reads_the_same(store.schemas.get(schema_id), definition.schema)
         for schema_id in staged.schema_ids - {definition.schema.id}
     )
 

@@ -55,7 +55,7 @@ class Stager:
     @property
     def check_insert(self) -> Callable[[Mapping[str, Any]], CheckedRecord]:
         """The fastest function that does what `check_record` does by default."""
-        needs_more = self.definition.is_keyed or self.router.text_partitions
+        needs_more = self.definition.has_row_kinds or self.router.text_partitions
         return self.check_record if needs_more else self.definition.checker.check
 
     def check_record(
@@ -89,7 +89,7 @@ class Stager:
         """Stage any number of checked rows in bounded memory. If that fails, no file is left behind."""
         pieces = iter(pieces)
         first, size_bytes = taken_up_to(pieces, SPOOL_ABOVE_BYTES)
-        if size_bytes > SPOOL_ABOVE_BYTES and not self.definition.is_keyed:
+        if size_bytes > SPOOL_ABOVE_BYTES and not self._store.kind.merges_on_write:
             return self._spooled(chain(first, pieces), bucket)
         staged = Staged()
         try:

@@ -22,7 +22,6 @@ from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFound
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.increments import plan_changes
-from queue_tables.query.splits import append_stream, keyed_stream
 from queue_tables.query.splits.limits import BatchLimits
 from queue_tables.query.splits.model import ScanSpec, Split
 from queue_tables.query.splits.packing import pack
@@ -62,7 +61,7 @@ class SplitScan:
 
         def plan() -> list[ReadTask]:
             live, lease = store.files(as_of.find(store)), None
-            if live.by_bucket and (store.definition.is_keyed or not as_of.is_now):
+            if live.by_bucket and (store.kind.scans_need_lease or not as_of.is_now):
                 live = self._lease(live, may_move_on=as_of.is_now)
                 lease = _SharedLease(live.snapshot, store.runtime.now_ms(), live.snapshot.id)
             return self._tasks(self._reader.scan().plan(live), lease)
@@ -74,7 +73,7 @@ class SplitScan:
         store = self._store
 
         def plan() -> list[ReadTask]:
-            if not store.definition.is_keyed or not (live := store.latest_files()).snapshot.id:
+            if store.kind.offsets_in_files or not (live := store.latest_files()).snapshot.id:
                 return self._tasks(plan_changes(store, start, end))
             last = self._lease(live, may_move_on=True).snapshot
             # Changes are read from the snapshots before the leased one too.
@@ -89,9 +88,7 @@ class SplitScan:
 
         def plan() -> Sequence[Split]:
             _check_reached(store, start, end)
-            if store.definition.is_keyed:
-                return keyed_stream.batch_splits(store, start, end)
-            return append_stream.batch_splits(store, self._reader.scan(), start, end)
+            return store.kind.batch_splits(self._reader.scan, start, end)
 
         return self._tasks(surviving_expiry(store, plan))
 
@@ -100,7 +97,9 @@ class SplitScan:
         if lease is not None and store.runtime.now_ms() - lease.since_ms > _RENEW_AFTER_MS:
             self._lease(LiveFiles(lease.snapshot), may_move_on=False)
         try:
-            if store.definition.is_keyed:  # this process may not have seen the snapshots that were planned
+            if (
+                not store.kind.offsets_in_files
+            ):  # this process may not have seen the snapshots that were planned
                 store.snapshots.refresh()
             for split in task.splits:
                 yield from self._reader.read(split)
@@ -121,11 +120,10 @@ def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: BatchL
     unread = {key: end for key, end in target.items() if end > start.get(key, 0)}
     if (in_order := Rescales(store).limited(start, unread, store.snapshots.head)) != unread:
         target = in_order
-    find_end = keyed_stream.batch_end if store.definition.is_keyed else append_stream.batch_end
 
     def cut() -> Offsets:
         _check_reached(store, start, target)
-        return find_end(store, start, target, limits)
+        return store.kind.batch_end(start, target, limits)
 
     return surviving_expiry(store, cut)
 
