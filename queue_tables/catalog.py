@@ -219,7 +219,7 @@ class Catalog:
             self.create_database(full_name.partition(".")[0], exist_ok=True)
             if self._storage.create(path, schema.to_json()):
                 table = self.table(name)
-                store_of(table).snapshots.gate.publish_identity()
+                store_of(table).snapshots.boundary.publish_identity()
                 return table
         if not exist_ok:
             raise AlreadyExistsError(

@@ -72,7 +72,9 @@ class ChangeSource:
         if initial.snapshot_id > store.snapshots.head.id:  # another member chose it
             store.snapshots.refresh()
         snapshot = store.snapshots.get(initial.snapshot_id)
-        if not initial.rows_read and initial.snapshot_id < store.snapshots.gate.intent:  # it may soon expire
+        if (
+            not initial.rows_read and initial.snapshot_id < store.snapshots.boundary.intent
+        ):  # it may soon expire
             yield self._later_state(bucket_id, position)
             return
         try:

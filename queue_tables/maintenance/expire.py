@@ -66,7 +66,7 @@ class Expiry:
         limit = self._store.definition.options.expire_limit
         survivor = max(
             min(wanted, first + limit, _lowest_pin(read_consumer_pins(self._store))),
-            self._snapshots.gate.look(),
+            self._snapshots.boundary.look(),
         )
         return survivor if survivor > first else None
 
@@ -78,7 +78,7 @@ class Expiry:
         if survivor is None:
             return 0
         snapshots.write_hint("LATEST", head.id, durable=True)  # Paimon would believe a hint that has expired
-        snapshots.gate.publish_intent(survivor_id)
+        snapshots.boundary.publish_intent(survivor_id)
         if _lowest_pin(read_consumer_pins(store)) < survivor_id:
             return 0
         expired = range(first, survivor_id)
@@ -86,11 +86,11 @@ class Expiry:
             snapshots.prefetch(expired)
         snapshots.expired.record(filter(None, map(self._kept, expired)))
         store.schemas.check_identity()
-        snapshots.gate.publish_boundary(survivor_id)
+        snapshots.boundary.publish_boundary(survivor_id)
         try:
             kept = paths_in_use(store, [survivor]) | leased_and_tagged_paths(store)
         except MissingFileError:
-            if snapshots.gate.look() == survivor_id:
+            if snapshots.boundary.look() == survivor_id:
                 raise
             return 0
         parts = store.runtime.map(self._garbage_of, expired, store.storage.read_width)
@@ -106,7 +106,7 @@ class Expiry:
         """A process that stalled can write a hint that has expired meanwhile, and Paimon would believe it."""
         snapshots = self._snapshots
         hint = snapshots.read_hint("LATEST")
-        if hint is not None and hint < snapshots.gate.look():
+        if hint is not None and hint < snapshots.boundary.look():
             snapshots.write_hint("LATEST", snapshots.refresh().id, durable=True)
 
     def _first_stored(self) -> int:

@@ -106,7 +106,7 @@ class _References:
             self._paths |= data_paths(store, (entry.file for entry in store.manifests.entries(new)))
             self._paths |= metadata_paths(store, snapshot)
         except MissingFileError:
-            if snapshot.id >= store.snapshots.gate.look():
+            if snapshot.id >= store.snapshots.boundary.look():
                 raise
             return False
         self._read_manifests.update(manifest.name for manifest in new)
@@ -115,7 +115,7 @@ class _References:
 
 def _stray_snapshots(store: TableStore) -> list[str]:
     """Snapshots that a sleeping writer or a power cut brought back after expiry had passed them."""
-    cleaned_to = min(store.snapshots.read_hint("EARLIEST") or 0, store.snapshots.gate.look())
+    cleaned_to = min(store.snapshots.read_hint("EARLIEST") or 0, store.snapshots.boundary.look())
     return [
         snapshot_path(snapshot_id) for snapshot_id in store.snapshots.stored_ids() if snapshot_id < cleaned_to
     ]

@@ -79,7 +79,7 @@ def _delete(store: TableStore, tag: Tag) -> None:
         return paths - paths_in_use(store, [earliest]) - leased_and_tagged_paths(store)
 
     doomed = surviving_expiry(store, unused)
-    store.snapshots.gate.sync()  # or a power cut could take back the boundary that we went by
+    store.snapshots.boundary.sync()  # or a power cut could take back the boundary that we went by
     store.storage.discard([*sorted(doomed), *([] if tag.lifetime_ms is None else [lifetime_path(tag)])])
 
 

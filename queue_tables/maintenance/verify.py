@@ -67,7 +67,7 @@ def _faults_of(check: Check) -> list[str]:
 
 def unless_expired(store: TableStore, snapshot_id: int, check: Check) -> Iterator[str]:
     faults = _faults_of(check)
-    if faults and snapshot_id >= store.snapshots.gate.look():
+    if faults and snapshot_id >= store.snapshots.boundary.look():
         yield from faults
 
 
@@ -125,7 +125,7 @@ def _history_faults(store: TableStore, head: Snapshot) -> Iterator[str]:
     stored = {file.path for file in store.storage.walk("")}
     read_manifests: set[str] = set()
     # Paimon's expiry leaves only the hint, and ours may have been cut short before writing it.
-    earliest = max(1, store.snapshots.gate.look(), store.snapshots.read_hint("EARLIEST") or 0)
+    earliest = max(1, store.snapshots.boundary.look(), store.snapshots.read_hint("EARLIEST") or 0)
     for snapshot_id in range(earliest, head.id):
         check = partial(_snapshot_faults, store, snapshot_id, stored, read_manifests)
         yield from unless_expired(store, snapshot_id, check)

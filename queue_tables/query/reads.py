@@ -63,7 +63,7 @@ class Read:
                 AsOf(None if self._as_of.tag else live.snapshot.id, self._as_of.tag).find(self._store)
             yield lease
         except MissingFileError as error:
-            if lease.live.snapshot.id >= self._store.snapshots.gate.look() or not lease.has_lapsed():
+            if lease.live.snapshot.id >= self._store.snapshots.boundary.look() or not lease.has_lapsed():
                 raise
             raise NotFoundError(
                 f"Snapshot {lease.live.snapshot.id} of {self._store.name} expired during this read, which paused "

@@ -43,7 +43,7 @@ def snapshots(store: TableStore) -> pa.Table:
         found = store.runtime.map(
             store.snapshots.peek, range(max(1, store.snapshots.earliest_id()), head.id + 1)
         )
-        boundary = store.snapshots.gate.look()
+        boundary = store.snapshots.boundary.look()
         for one in found:
             if one is not None and one.id >= boundary:
                 counts = one.total_record_count, one.delta_record_count

@@ -248,9 +248,8 @@ class _Commit(Generic[T]):
 
     def _counts(self, parent: Snapshot) -> bool:
         """Whether the snapshot just put after `parent` is in the table's history."""
-        gate = self._store.snapshots.gate
-        boundary = gate.look()
-        gate.check_identity()
+        boundary = self._store.snapshots.boundary.look()
+        self._store.snapshots.boundary.check_identity()
         return parent.id + 1 >= boundary
 
     def _stage(self, parent: Snapshot, encoded: EncodedCommit) -> StagedFile | None:
@@ -299,7 +298,7 @@ class _Commit(Generic[T]):
     def _withdraw(self, encoded: EncodedCommit) -> None:
         """Delete a lost attempt's files, and its snapshot if that took an expired id."""
         snapshots, snapshot = self._store.snapshots, encoded.snapshot
-        if snapshot.id < snapshots.gate.boundary and snapshots.peek(snapshot.id) == snapshot:
+        if snapshot.id < snapshots.boundary.last_seen and snapshots.peek(snapshot.id) == snapshot:
             self._storage.discard([snapshot_path(snapshot.id)])
         self._storage.discard(list(encoded.files))
 

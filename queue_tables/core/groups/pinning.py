@@ -64,15 +64,14 @@ def pin_file_times(store: TableStore) -> dict[str, int]:
 
 def first_needed_snapshot(store: TableStore, state: GroupState) -> int:
     """The first snapshot, from the state's pin on, with a row that it has not consumed."""
-    low, head = max(state.next_snapshot, store.snapshots.gate.boundary), store.snapshots.head
+    low, head = max(state.next_snapshot, store.snapshots.boundary.last_seen), store.snapshots.head
     return low if low > head.id else first_unconsumed(store, state.offsets, low, head)
 
 
 def with_pin_checked(store: TableStore, stored: GroupState) -> GroupState:
     """Raise a pin that nobody has relied on yet above an expiry that may not have seen it."""
-    gate = store.snapshots.gate
-    gate.look()
-    floor = gate.intent
+    store.snapshots.boundary.look()
+    floor = store.snapshots.boundary.intent
     if store.kind.has_initial_state and stored.unconfirmed:  # the initial rows first chosen may be expiring
         stored = replace(stored, offsets=offsets_at(store, "earliest"), unconfirmed=None)
         floor = max(floor, initial_snapshot_id(stored))

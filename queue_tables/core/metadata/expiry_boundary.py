@@ -29,12 +29,12 @@ class ExpiryBoundary:
         self._signature = schemas.identity.encode() if storage.remote else b""
         self.listing: list[str] = []  # the folder as last seen, which also has the commit queue's tickets
         self._has_identity = False  # as last seen
-        self.boundary = self.intent = 0  # as last seen; the intent is never below the boundary
+        self.last_seen = self.intent = 0  # the intent, also as last seen, is never below the boundary
 
     def look(self) -> int:
         """Read the boundary afresh."""
         self._list()
-        return self.boundary
+        return self.last_seen
 
     def sync(self) -> None:
         """Make the boundary that was last seen durable. Whoever published it may not have got that far."""
@@ -63,7 +63,7 @@ class ExpiryBoundary:
             self._storage.replace(path, self._signature, durable=True)
         self.intent = max(self.intent, snapshot_id)
         if mark == "boundary":
-            self.boundary = max(self.boundary, snapshot_id)
+            self.last_seen = max(self.last_seen, snapshot_id)
             earlier = [f"{GATE_FOLDER}/{name}" for number, name in self._list() if number < snapshot_id]
             self.check_identity()
             self._storage.delete(earlier)
@@ -73,8 +73,8 @@ class ExpiryBoundary:
         identities = [name.removeprefix(_IDENTITY) for name in names if name.startswith(_IDENTITY)]
         self._has_identity = identities == [self._schemas.identity]
         boundaries, intents = numbered(_BOUNDARY, names), numbered(_INTENT, names)
-        self.boundary = max(self._highest_of_ours(boundaries, self.boundary), self.boundary)
-        self.intent = max(self._highest_of_ours(intents, max(self.intent, self.boundary)), self.intent)
+        self.last_seen = max(self._highest_of_ours(boundaries, self.last_seen), self.last_seen)
+        self.intent = max(self._highest_of_ours(intents, max(self.intent, self.last_seen)), self.intent)
         return [*boundaries, *intents]
 
     def _highest_of_ours(self, marks: list[tuple[int, str]], known: int) -> int:

@@ -42,8 +42,8 @@ class Snapshots:
 
     def __init__(self, storage: Storage, schemas: Schemas) -> None:
         self._storage, self._schemas = storage, schemas
-        self.gate = ExpiryBoundary(storage, schemas)
-        self.commit_queue = CommitQueue(storage, self.gate)
+        self.boundary = ExpiryBoundary(storage, schemas)
+        self.commit_queue = CommitQueue(storage, self.boundary)
         self.head = NO_SNAPSHOT  # the latest that we know of
         self.has_lost_head = False  # to a restore, or to damage
         self.expired = ExpiredFingerprints(storage)
@@ -130,8 +130,8 @@ class Snapshots:
             return None
         if cached := self._cache.get(snapshot_id):
             return cached
-        snapshot = self.peek(snapshot_id) if snapshot_id >= self.gate.boundary else None
-        if snapshot is None or snapshot_id < self.gate.look():
+        snapshot = self.peek(snapshot_id) if snapshot_id >= self.boundary.last_seen else None
+        if snapshot is None or snapshot_id < self.boundary.look():
             return None
         return self._cache.put(snapshot_id, snapshot)
 
@@ -145,10 +145,12 @@ class Snapshots:
 
     def prefetch(self, snapshot_ids: range) -> None:
         """Read several for `get`, side by side and with one look at the boundary."""
-        missing = [one for one in snapshot_ids if one >= self.gate.boundary and self._cache.get(one) is None]
+        missing = [
+            one for one in snapshot_ids if one >= self.boundary.last_seen and self._cache.get(one) is None
+        ]
         if len(missing) > 1 and self._storage.remote:
             found = self._storage.runtime.map(self.peek, missing)
-            boundary = self.gate.look()
+            boundary = self.boundary.look()
             for snapshot in found:
                 if snapshot is not None and boundary <= snapshot.id <= self.head.id:
                     self._cache.put(snapshot.id, snapshot)
@@ -203,9 +205,9 @@ class Snapshots:
 
     def earliest_id(self) -> int:
         """The first snapshot that has not expired, or the head's id if the table has none."""
-        earliest = max(self.gate.look(), 1)
+        earliest = max(self.boundary.look(), 1)
         if earliest < self.head.id and self.peek(earliest) is None:  # Paimon expires without a boundary
-            boundary = self.gate.look()
+            boundary = self.boundary.look()
             earliest = min((id_ for id_ in self.stored_ids() if id_ >= boundary), default=earliest)
         return min(earliest, self.head.id)
 
@@ -258,16 +260,16 @@ class Snapshots:
         has_more = len(newer) == _PROBES_WHILE_BUSY or not self._storage.remote
         self._settle(self._follow(newer[-1]) if has_more else newer[-1])
         for snapshot in newer:
-            if snapshot.id >= self.gate.boundary:
+            if snapshot.id >= self.boundary.last_seen:
                 self._cache.put(snapshot.id, snapshot)
 
     def _settle(self, found: Snapshot) -> Snapshot:
-        while found.id < self.gate.look():
-            boundary = self.gate.boundary
+        while found.id < self.boundary.look():
+            boundary = self.boundary.last_seen
             found = self._discover()
-            if found.id < boundary and self.gate.look() == boundary:
+            if found.id < boundary and self.boundary.look() == boundary:
                 raise CorruptFileError(self._storage.describe(snapshot_path(boundary)), "it is missing")
-        self.gate.check_identity()  # or the snapshot may be one that we left in a namesake's folder
+        self.boundary.check_identity()  # or the snapshot may be one that we left in a namesake's folder
         if found.id > self.head.id:
             # A name is visible before it is durable, and what we hand out must survive a power cut.
             self._storage.sync(SNAPSHOT_FOLDER)
@@ -278,7 +280,7 @@ class Snapshots:
     def _discover(self) -> Snapshot:
         self._schemas.check_identity()
         known = self.head
-        start = self.peek(max(self.read_hint("LATEST") or 1, self.gate.boundary, known.id))
+        start = self.peek(max(self.read_hint("LATEST") or 1, self.boundary.last_seen, known.id))
         while start is None and (ids := self.stored_ids()):
             start = self._highest(ids)
             if start is None and ids == self.stored_ids():
@@ -296,7 +298,7 @@ class Snapshots:
 
     def _check_descends_from(self, known: Snapshot, found: Snapshot) -> None:
         stored = self.peek(known.id)
-        if known.id < self.gate.look():
+        if known.id < self.boundary.look():
             stored = None  # it could be a stray
         elif found.id < known.id:
             self._schemas.check_identity()

@@ -31,7 +31,7 @@ class SnapshotLease:
         self._token = None if is_shared else store.runtime.token()
         self._process_id = os.getpid()
         self._write()
-        while may_move_on and self.live.snapshot.id < store.snapshots.gate.look():
+        while may_move_on and self.live.snapshot.id < store.snapshots.boundary.look():
             self.live = store.latest_files()
             self._write()
 

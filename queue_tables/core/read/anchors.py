@@ -72,7 +72,7 @@ def anchor_for(store: TableStore, offsets: Mapping[BucketId, int], previous: Anc
     head = snapshots.head if has_reached(snapshots.head) else snapshots.refresh()
     if head.id <= previous.snapshot_id:
         return previous
-    low = max(previous.snapshot_id, snapshots.gate.boundary, 1)
+    low = max(previous.snapshot_id, snapshots.boundary.last_seen, 1)
     before_head = snapshots.get(head.id - 1)
     if before_head is None or not has_reached(before_head):  # the usual case, of a reader that keeps up
         return Anchor.at(head)

@@ -204,9 +204,9 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
 def surviving_expiry(store: TableStore, search: Callable[[], T]) -> T:
     """Search again if a file went missing because expiry moved on meanwhile."""
     while True:
-        boundary = store.snapshots.gate.look()
+        boundary = store.snapshots.boundary.look()
         try:
             return search()
         except MissingFileError:
-            if store.snapshots.gate.look() == boundary:
+            if store.snapshots.boundary.look() == boundary:
                 raise

@@ -47,7 +47,7 @@ def _states(store: TableStore, offsets: Offsets) -> list[StateSpan]:
     for bucket_id, offset in sorted(offsets.items()):
         if initial := InitialPosition.of(offset):
             snapshot = store.snapshots.get(initial.snapshot_id)
-            if snapshot is None or snapshot.id < store.snapshots.gate.boundary:
+            if snapshot is None or snapshot.id < store.snapshots.boundary.last_seen:
                 raise state_expired(store, initial.snapshot_id)
             files = store.files(snapshot).by_bucket.get(bucket_id, ())
             spans.append(StateSpan(bucket_id, offset, store.state(snapshot).range_of(bucket_id).end, files))
@@ -76,7 +76,7 @@ def _commits(store: TableStore, start: Offsets, end: Offsets) -> Iterator[list[F
     waiting = {key: start.get(key, 0) for key, offset in end.items() if offset > start.get(key, 0)}
     snapshot_id = 0
     while waiting:
-        low = max(snapshot_id + 1, store.snapshots.gate.boundary)
+        low = max(snapshot_id + 1, store.snapshots.boundary.last_seen)
         snapshot_id = _next_with_changes(store, {**state.ends(), **waiting}, low, head.id)
         snapshot = store.snapshots.get(snapshot_id)
         if snapshot is None:

@@ -104,7 +104,7 @@ class SplitScan:
             for split in task.splits:
                 yield from self._reader.read(split)
         except MissingFileError as error:
-            if lease is None or store.snapshots.gate.look() <= lease.oldest_read_id:
+            if lease is None or store.snapshots.boundary.look() <= lease.oldest_read_id:
                 raise
             raise SplitsExpiredError(f"Snapshots of {store.name} expired during this read.") from error
 

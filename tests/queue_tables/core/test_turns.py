@@ -19,7 +19,7 @@ def gate(table):
     folder = Path(table.location, "queue/gate")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "v1-ticket-1-dead").touch()
-    store_of(table).snapshots.gate.look()
+    store_of(table).snapshots.boundary.look()
     return folder
 
 
