@@ -13,7 +13,7 @@ from consumers._in_hand import Task, acting_task, for_caller, run_for
 from consumers._records import Batch, Record
 from consumers._subscription import ConsumerSettings, Subscription, wait_until
 from queue_tables import FencedError, InvalidArgumentError, Table
-from queue_tables.engine import Start, checked_integer, checked_seconds, to_datetime
+from queue_tables.engine import Start, arguments, times
 
 _NO_WATERMARK = -(2**62)
 _LOOK_FOR_IDLE_TABLES_SECONDS = 0.25
@@ -39,8 +39,10 @@ class AlignedConsumer:
         session_timeout: float = 10.0,
         follow: bool = True,
     ) -> None:
-        self._drift_ms = int(1000 * checked_seconds("max_drift", max_drift, allow_zero=True))
-        self._idle_seconds = None if idle_timeout is None else checked_seconds("idle_timeout", idle_timeout)
+        self._drift_ms = int(1000 * arguments.checked_seconds("max_drift", max_drift, allow_zero=True))
+        self._idle_seconds = (
+            None if idle_timeout is None else arguments.checked_seconds("idle_timeout", idle_timeout)
+        )
         settings = ConsumerSettings(
             consumer_id=consumer_id,
             start=start,
@@ -94,8 +96,8 @@ class AlignedConsumer:
     @for_caller
     async def poll(self, timeout: float | None = 1.0, max_records: int = 10_000) -> Batch:
         """Records of the table that is furthest behind. The batch's watermark is that of all the tables."""
-        seconds = None if timeout is None else checked_seconds("timeout", timeout, allow_zero=True)
-        max_records = checked_integer("max_records", max_records, 1)
+        seconds = None if timeout is None else arguments.checked_seconds("timeout", timeout, allow_zero=True)
+        max_records = arguments.checked_integer("max_records", max_records, 1)
         has_rows = await self._wait_for_rows(seconds)
         batch = self._current.delivery.take(max_records if has_rows else 0)
         batch.watermark = self.watermark
@@ -122,7 +124,7 @@ class AlignedConsumer:
     def watermarks(self) -> dict[str, datetime | None]:
         """How far each table has been handed out, by its name."""
         self._settle()
-        return {part.table.name: to_datetime(part.delivery.tail.watermark_ms) for part in self._parts}
+        return {part.table.name: times.to_datetime(part.delivery.tail.watermark_ms) for part in self._parts}
 
     @property
     def watermark(self) -> datetime | None:
@@ -138,7 +140,7 @@ class AlignedConsumer:
         waited_for = [_reached_ms(part) for part in self._parts if not self._is_idle(part)]
         self._watermark_ms = max(before, min(waited_for, default=max(reached)))
         self._assignment, self._reached = assignment, reached
-        return None if self._watermark_ms == _NO_WATERMARK else to_datetime(self._watermark_ms)
+        return None if self._watermark_ms == _NO_WATERMARK else times.to_datetime(self._watermark_ms)
 
     @property
     def late_rows(self) -> int:

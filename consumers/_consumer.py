@@ -23,10 +23,9 @@ from queue_tables.engine import (
     Pin,
     Start,
     TableReader,
-    checked_integer,
-    checked_seconds,
+    arguments,
     checked_start,
-    to_datetime,
+    times,
 )
 
 
@@ -105,8 +104,8 @@ class Consumer:
 
         If the call is cancelled, the next one returns those records.
         """
-        seconds = None if timeout is None else checked_seconds("timeout", timeout, allow_zero=True)
-        max_records = checked_integer("max_records", max_records, 1)
+        seconds = None if timeout is None else arguments.checked_seconds("timeout", timeout, allow_zero=True)
+        max_records = arguments.checked_integer("max_records", max_records, 1)
         has_rows = await self._subscription.wait_for_rows(seconds)
         return self._delivery.take(max_records if has_rows else 0)
 
@@ -185,7 +184,7 @@ class Consumer:
         It starts again from None after a seek, or when a bucket is gained.
         """
         self._delivery.settle()
-        return to_datetime(self._delivery.tail.watermark_ms)
+        return times.to_datetime(self._delivery.tail.watermark_ms)
 
     @property
     def late_rows(self) -> int:
@@ -221,9 +220,10 @@ class Consumer:
         `dead_letter`, or without one, `run` raises the error. The position passes only finished records.
         """
         policy = Retries(
-            checked_integer("retries", retries, 0), checked_seconds("backoff", backoff, allow_zero=True)
+            arguments.checked_integer("retries", retries, 0),
+            arguments.checked_seconds("backoff", backoff, allow_zero=True),
         )
-        concurrency = checked_integer("concurrency", concurrency, 1)
+        concurrency = arguments.checked_integer("concurrency", concurrency, 1)
         await WorkerPool(self._subscription, handler, concurrency, key, policy, dead_letter).run()
 
     @for_caller
@@ -242,7 +242,7 @@ class Consumer:
         called again for the same rows, so it should have no other effects. `add_columns` is as for `write`.
         """
         await Transform(self._subscription, function, into, add_columns=add_columns).run(
-            checked_integer("max_records", max_records, 1)
+            arguments.checked_integer("max_records", max_records, 1)
         )
 
     def _own(self, bucket: int, partition: Mapping[str, Any] | None) -> BucketId:

@@ -8,14 +8,13 @@ import pyarrow as pa
 
 from queue_tables import CommitUnknownError, InvalidArgumentError, OffsetGoneError, Table
 from queue_tables.engine import (
-    DEFAULT_KIND,
-    KIND_COLUMN,
     ReadBatch,
     TableReader,
     check_dead_letter_columns,
     follow_source_columns,
+    row_kinds,
     store_of,
-    to_datetime,
+    times,
     to_dicts,
 )
 
@@ -40,14 +39,14 @@ class DeadLetters:
             "_origin_table": store.name,
             "_origin_bucket": bucket_id.bucket,
             "_origin_offset": None if offset < 0 else offset,
-            "_origin_kind": row.pop(KIND_COLUMN, DEFAULT_KIND),
+            "_origin_kind": row.pop(row_kinds.KIND_COLUMN, row_kinds.DEFAULT_KIND),
             "_consumer_id": self._consumer_id,
             "_error": _storable(
                 "".join(traceback.format_exception_only(error)).strip()[:_MAX_TEXT_CHARACTERS]
             ),
             "_traceback": _storable("".join(traceback.format_exception(error))[-_MAX_TEXT_CHARACTERS:]),
             "_attempts": attempts,
-            "_failed_at": to_datetime(store.runtime.now_ms()),
+            "_failed_at": times.to_datetime(store.runtime.now_ms()),
         }
         follow_source_columns(store, store_of(self._target), rows.schema)
         self._target.write(row | facts)

@@ -8,15 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.engine import (
-    DEFAULT_KIND,
-    KIND_COLUMN,
-    Definition,
-    ReadBatch,
-    array_of,
-    to_datetime,
-    to_dicts,
-)
+from queue_tables.engine import Definition, ReadBatch, buffers, row_kinds, times, to_dicts
 
 _new_record: Any = tuple.__new__  # several times faster than calling the class
 
@@ -36,9 +28,9 @@ class Record(NamedTuple):
 
 
 def records_of(definition: Definition, batch: ReadBatch) -> list[Record]:
-    rows, kinds = batch.rows, repeat(DEFAULT_KIND)
+    rows, kinds = batch.rows, repeat(row_kinds.DEFAULT_KIND)
     if definition.has_row_kinds:
-        rows, kinds = rows.drop_columns(KIND_COLUMN), rows.column(KIND_COLUMN).to_pylist()
+        rows, kinds = rows.drop_columns(row_kinds.KIND_COLUMN), rows.column(row_kinds.KIND_COLUMN).to_pylist()
     fields = zip(
         to_dicts(rows),
         repeat(batch.bucket_id.bucket),
@@ -67,7 +59,7 @@ class Batch:
     ) -> None:
         self._definition, self._schema, self._batches = definition, schema, batches
         self.table = definition.name
-        self.watermark: datetime | None = to_datetime(watermark_ms)
+        self.watermark: datetime | None = times.to_datetime(watermark_ms)
         self.late_rows = late_rows
 
     def __repr__(self) -> str:
@@ -88,7 +80,8 @@ class Batch:
         if not offsets:
             return rows
         buckets = [
-            array_of(np.full(len(one.rows), one.bucket_id.bucket), pa.int32()) for one in self._batches
+            buffers.array_of(np.full(len(one.rows), one.bucket_id.bucket), pa.int32())
+            for one in self._batches
         ]
         numbers = [batch.offset_column() for batch in self._batches]
         rows = rows.append_column("_bucket", pa.chunked_array(buckets, pa.int32()))

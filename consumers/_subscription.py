@@ -33,15 +33,11 @@ from queue_tables.engine import (
     Start,
     TableReader,
     ThreadStartError,
-    after_fork,
-    check_choice,
-    check_flags,
-    checked_integer,
-    checked_seconds,
+    arguments,
     checked_start,
-    opened_by_parent,
+    forks,
     store_of,
-    to_ms,
+    times,
 )
 
 T = TypeVar("T")
@@ -80,18 +76,18 @@ class Subscription:
         self.table, self.settings, self.changed = table, settings, changed
         self.store = store = store_of(table)
         self._reader = TableReader(store)
-        self.timeout = checked_seconds("timeout", settings.timeout)
-        self._commit_interval = checked_seconds("commit_interval", settings.commit_interval)
-        session_seconds = checked_seconds("session_timeout", settings.session_timeout)
+        self.timeout = arguments.checked_seconds("timeout", settings.timeout)
+        self._commit_interval = arguments.checked_seconds("commit_interval", settings.commit_interval)
+        session_seconds = arguments.checked_seconds("session_timeout", settings.session_timeout)
         checked_start("start", settings.start)
-        check_choice("pin", settings.pin, ("snapshot", "rows"))
+        arguments.check_choice("pin", settings.pin, ("snapshot", "rows"))
         self._buckets = None if settings.buckets is None else self.checked_buckets(settings.buckets)
         if self._buckets == ():
             raise InvalidArgumentError(
                 "`buckets` is empty. Name a bucket, or leave it out to read a share of all."
             )
-        check_flags(auto_commit=settings.auto_commit, follow=settings.follow)
-        prefetch_bytes = checked_integer("prefetch_bytes", settings.prefetch_bytes, 1)
+        arguments.check_flags(auto_commit=settings.auto_commit, follow=settings.follow)
+        prefetch_bytes = arguments.checked_integer("prefetch_bytes", settings.prefetch_bytes, 1)
         columns = list(settings.columns) if isinstance(settings.columns, Iterator) else settings.columns
         self._checked(Definition.select, columns)
         self.delivery = Delivery(store, columns, prefetch_bytes)
@@ -99,7 +95,9 @@ class Subscription:
         hooks = HookCaller(settings.on_assign, settings.on_revoke, self.delivery.mark_done)
         until = settings.until_watermark
         end_ms = (
-            store.definition.options.bounded_watermark if until is None else to_ms("until_watermark", until)
+            store.definition.options.bounded_watermark
+            if until is None
+            else times.to_ms("until_watermark", until)
         )
         if end_ms is not None:
             self.delivery.tail.end_at_watermark(end_ms)
@@ -137,7 +135,7 @@ class Subscription:
 
     def require_open(self) -> None:
         if self._is_parents:
-            raise opened_by_parent("consumer")
+            raise forks.opened_by_parent("consumer")
         if not self.is_open:
             raise ClosedError("The consumer is not open. Use it inside `async with`.")
 
@@ -153,7 +151,7 @@ class Subscription:
         if self._was_opened:
             raise ClosedError("A consumer can be opened only once. Create a new one.")
         self._was_opened, self._notify = True, notifier(self.changed.set)
-        after_fork(self._leave_to_parent)
+        forks.after_fork(self._leave_to_parent)
         try:
             offsets = await in_thread(self.store, self._find_start, self.timeout)
             self._fetcher = fetcher = Fetcher(self.store, self.delivery.tail, self.timeout, self._notify)

@@ -19,7 +19,7 @@ from queue_tables.engine import (
     Staged,
     TransformStep,
     TransformWriter,
-    check_flags,
+    arguments,
     maintenance_of,
     read_batches_of,
     store_of,
@@ -36,7 +36,7 @@ class Transform:
         self, subscription: Subscription, function: Callable[[Batch], Any], into: Table, *, add_columns: bool
     ) -> None:
         self._member = subscription.require_coordinator("`transform`").member
-        check_flags(add_columns=add_columns)
+        arguments.check_flags(add_columns=add_columns)
         if not callable(function):
             raise InvalidArgumentError(f"`function` must be a function of a batch, not {function!r:.80}.")
         self._subscription, self._delivery, self._function = subscription, subscription.delivery, function

@@ -19,7 +19,7 @@ from consumers._records import Batch, Record, records_of
 from consumers._subscription import Subscription, wait_until
 from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import ReadBatch, ThreadStartError, checked_columns, read_batches_of
+from queue_tables.engine import ReadBatch, ThreadStartError, arguments, read_batches_of
 
 Key = str | Iterable[str] | Callable[[Record], Hashable]
 
@@ -207,7 +207,7 @@ def _key_function(subscription: Subscription, key: Key | None) -> Callable[[Reco
         read = subscription.delivery.names
     if key is None and not set(subscription.table.bucket_key) <= set(read):
         return lambda record: record.bucket  # the key is not read, but it decides the bucket
-    names = subscription.table.bucket_key if key is None else checked_columns("key", key, read)
+    names = subscription.table.bucket_key if key is None else arguments.checked_columns("key", key, read)
     has_optional_key = key is None and subscription.store.definition.has_route_column
     store = subscription.store
     ids = store.definition.schema.field_ids

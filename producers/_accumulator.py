@@ -17,7 +17,7 @@ from producers._batch import ProducerBatch, commit_batches
 from queue_async.group_commit import GroupCommitQueue, answer
 from queue_async.threads import commit_in_thread
 from queue_tables import ClosedError, CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
-from queue_tables.engine import CommitDeadline, Placement, TableWriter, ThreadStartError, opened_by_parent
+from queue_tables.engine import CommitDeadline, Placement, TableWriter, ThreadStartError, forks
 
 _HANDOVER_SECONDS = 0.0002
 _TURN_BYTES = 192 * 2**10  # after which a task that never waits lets others run
@@ -137,7 +137,7 @@ class RecordAccumulator(GroupCommitQueue[ProducerBatch]):
         """In a forked child. The parent commits what waits, so the child must neither store nor delete it."""
         self._belongs_to_parent, self.is_open, self.open_batch = True, False, None
         for batch in self._queue:
-            batch.acks.leave_to_parent(opened_by_parent("producer"))
+            batch.acks.leave_to_parent(forks.opened_by_parent("producer"))
         self._queue.clear()
 
     async def _next_group(self) -> list[ProducerBatch]:
@@ -211,7 +211,7 @@ class RecordAccumulator(GroupCommitQueue[ProducerBatch]):
 
     def _require_own_process(self) -> None:
         if self._belongs_to_parent:
-            raise opened_by_parent("producer")
+            raise forks.opened_by_parent("producer")
 
     @property
     def _room_bytes(self) -> int:

@@ -22,7 +22,7 @@ from queue_tables.engine import (
     Staged,
     Stager,
     TableWriter,
-    array_of,
+    buffers,
     rows_concerned,
 )
 
@@ -94,7 +94,7 @@ def commit_batches(
     staged, is_kept = batches[0].staged, np.ones(len(rows or ()), bool)
     while True:
         if rows is not None and is_kept.any():
-            kept = rows if is_kept.all() else rows.take(array_of(np.flatnonzero(is_kept), pa.int64()))
+            kept = rows if is_kept.all() else rows.take(buffers.array_of(np.flatnonzero(is_kept), pa.int64()))
             staged = stager.stage_table(kept, _chosen_buckets(batches))
         try:
             written = writer.append(

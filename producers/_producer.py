@@ -25,21 +25,18 @@ from queue_tables import (
     Table,
 )
 from queue_tables.engine import (
-    DEFAULT_KIND,
     DEFAULT_TIMEOUT_SECONDS,
     BackgroundMaintenance,
     CommitDeadline,
     Deadline,
     Stager,
     TableWriter,
-    after_fork,
-    check_flags,
-    checked_integer,
-    checked_name,
-    checked_seconds,
+    arguments,
+    forks,
     maintenance_of,
+    row_kinds,
     store_of,
-    to_ms,
+    times,
 )
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
@@ -76,8 +73,8 @@ class Producer:
         auto_watermark: bool = True,
         add_columns: bool = False,
     ) -> None:
-        check_flags(auto_watermark=auto_watermark, add_columns=add_columns)
-        name = None if producer_id is None else checked_name("producer ID", producer_id)
+        arguments.check_flags(auto_watermark=auto_watermark, add_columns=add_columns)
+        name = None if producer_id is None else arguments.checked_name("producer ID", producer_id)
         self._writer = TableWriter(
             store_of(table),
             name,
@@ -86,9 +83,9 @@ class Producer:
             adds_columns=add_columns,
         )
         self._maintenance = maintenance_of(table)
-        self._timeout = checked_seconds("timeout", timeout)
-        self._buffer_bytes = checked_integer("buffer_bytes", buffer_bytes, 1)
-        linger = checked_seconds("linger", linger, allow_zero=True)
+        self._timeout = arguments.checked_seconds("timeout", timeout)
+        self._buffer_bytes = arguments.checked_integer("buffer_bytes", buffer_bytes, 1)
+        linger = arguments.checked_seconds("linger", linger, allow_zero=True)
         self._accumulator = RecordAccumulator(self._writer, self._buffer_bytes, self._timeout, linger)
         self._schema, self._monotonic = self._writer.known_schema, self._writer.store.runtime.monotonic
         self._use(self._writer.stager)
@@ -110,7 +107,7 @@ class Producer:
             await self._claim_the_id()
         self._background = self._maintenance.in_background()
         self._accumulator.is_open = True
-        after_fork(self._leave_to_parent)
+        forks.after_fork(self._leave_to_parent)
         return self
 
     async def __aexit__(
@@ -128,7 +125,7 @@ class Producer:
         self,
         record: Mapping[str, Any],
         *,
-        kind: str = DEFAULT_KIND,
+        kind: str = row_kinds.DEFAULT_KIND,
         bucket: int | None = None,
         marker: Any = None,
     ) -> PendingAck:
@@ -144,7 +141,7 @@ class Producer:
         batch, size_bytes, schema = self._accumulator.open_batch, _NO_ROOM, self._schema
         if (
             batch is not None
-            and kind is DEFAULT_KIND
+            and kind is row_kinds.DEFAULT_KIND
             and bucket is None
             and marker is None
             and self._monotonic() < schema.trusted_until
@@ -167,7 +164,7 @@ class Producer:
         self,
         record: Mapping[str, Any],
         *,
-        kind: str = DEFAULT_KIND,
+        kind: str = row_kinds.DEFAULT_KIND,
         bucket: int | None = None,
         marker: Any = None,
     ) -> Ack:
@@ -175,7 +172,7 @@ class Producer:
         return await (await self.send(record, kind=kind, bucket=bucket, marker=marker))
 
     async def send_batch(
-        self, data: Any, *, kind: str = DEFAULT_KIND, bucket: int | None = None, marker: Any = None
+        self, data: Any, *, kind: str = row_kinds.DEFAULT_KIND, bucket: int | None = None, marker: Any = None
     ) -> BatchAck:
         """Send any Arrow table or stream, DataFrame or list of dicts, and wait until it is durable.
 
@@ -200,7 +197,7 @@ class Producer:
 
     async def advance_watermark(self, watermark: datetime) -> None:
         """Declare that this producer has sent everything before a time. An earlier time changes nothing."""
-        batch = ProducerBatch(watermark_ms=to_ms("watermark", watermark))
+        batch = ProducerBatch(watermark_ms=times.to_ms("watermark", watermark))
         async with self._accumulator.turn():
             await self._accumulator.wait_for_room(0)
         await self._accumulator.deliver(batch)

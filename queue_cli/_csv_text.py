@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from queue_tables.engine import plain_rows, to_json
+from queue_tables.engine import json_text
 
 # Spreadsheets look past spaces and control characters, and some take the full-width signs too.
 _SIGN = r"[=+@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}-]"
@@ -39,9 +39,10 @@ def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
         return column
     if pa.types.is_string(kind):
         return _as_text(column)
-    values = (row["value"] for row in plain_rows(pa.table({"value": column})))
+    values = (row["value"] for row in json_text.plain_rows(pa.table({"value": column})))
     texts = pa.array(
-        [one if one is None or isinstance(one, str) else to_json(one) for one in values], pa.string()
+        [one if one is None or isinstance(one, str) else json_text.to_json(one) for one in values],
+        pa.string(),
     )
     if pa.types.is_floating(kind):
         return pc.replace_substring(texts, "-Infinity", "'-Infinity")

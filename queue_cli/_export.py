@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from queue_cli._output import is_terminal, write
 from queue_cli._text import printable_json, printable_lines
 from queue_tables import InvalidArgumentError, StorageError
-from queue_tables.engine import json_lines, plain_rows
+from queue_tables.engine import json_text
 
 Write = Callable[[bytes], object]
 
@@ -77,7 +77,7 @@ def _encode(pages: Iterable[pa.Table], schema: pa.Schema, format: str, write_byt
             write_bytes(csv_lines(rows))
     else:
         for rows in pages:
-            write_bytes(json_lines(plain_rows(rows)))
+            write_bytes(json_text.json_lines(json_text.plain_rows(rows)))
 
 
 def _encode_parquet(pages: Iterable[pa.Table], schema: pa.Schema, write_bytes: Write) -> None:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from queue_cli._text import printable, printable_json, printable_lines, without_passwords
 from queue_tables import StorageError
-from queue_tables.engine import Row, json_lines, plain_rows
+from queue_tables.engine import json_text
 
 _PATIENCE_MS = 2000
 
@@ -43,13 +43,13 @@ def tell_error(error: BaseException, subject: str = "Error") -> None:
 
 def print_result(sentence: str, **facts: Any) -> None:
     """What a command did: a sentence on a terminal, and an object in a pipe."""
-    write(_for_terminal(printable(sentence) + "\n") if is_terminal() else json_lines([facts]))
+    write(_for_terminal(printable(sentence) + "\n") if is_terminal() else json_text.json_lines([facts]))
 
 
-def print_report(rows: Sequence[Row], if_empty: str, shown: Sequence[str] | None = None) -> None:
+def print_report(rows: Sequence[json_text.Row], if_empty: str, shown: Sequence[str] | None = None) -> None:
     """A short list. A terminal gets only the columns in `shown`."""
     if not is_terminal():
-        write(json_lines(rows))
+        write(json_text.json_lines(rows))
     elif rows:
         from queue_cli._terminal import print_table
 
@@ -76,11 +76,15 @@ class RowPrinter:
         return self._grid is not None
 
     def print(self, rows: pa.Table | pa.RecordBatch) -> None:
-        plain = plain_rows(rows)
+        plain = json_text.plain_rows(rows)
         if self._grid:
             data = _for_terminal(self._grid.render(plain))
         else:
-            data = printable_json(json_lines(plain).decode()).encode() if is_terminal() else json_lines(plain)
+            data = (
+                printable_json(json_text.json_lines(plain).decode()).encode()
+                if is_terminal()
+                else json_text.json_lines(plain)
+            )
         write(data, self._is_stopping)
 
 

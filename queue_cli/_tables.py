@@ -21,7 +21,7 @@ from queue_cli._layout import (
 from queue_cli._output import is_terminal, print_report, print_result, write
 from queue_cli._text import printable
 from queue_tables import AlreadyExistsError, InvalidArgumentError
-from queue_tables.engine import description, json_lines
+from queue_tables.engine import description, json_text
 
 _LISTED = ("table", "buckets", "bucket_key", "rows", "files", "size_bytes")
 
@@ -72,7 +72,7 @@ def describe(context: typer.Context, name: TableName) -> None:
     """Show a table's columns, layout, size and options."""
     facts = description(catalog_of(context).table(name))
     if not is_terminal():
-        write(json_lines([facts]))
+        write(json_text.json_lines([facts]))
         return
     from queue_cli._terminal import print_facts, print_table  # keeps rich off the start-up path
 

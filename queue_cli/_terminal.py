@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from queue_cli._text import counted, printable, reported_text, stored_text
-from queue_tables.engine import Row
+from queue_tables.engine import json_text
 
 _GAP = "  "
 _NARROWEST_CUT = 28  # a timestamp stays whole
@@ -28,7 +28,7 @@ def plain_console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def print_table(rows: Sequence[Row], names: Sequence[str]) -> None:
+def print_table(rows: Sequence[json_text.Row], names: Sequence[str]) -> None:
     """Nothing is cut. Where room is short, headings are stacked, and then cells are folded."""
     console = plain_console()
     columns = [[reported_text(name, row[name]) for row in rows] for name in names]
@@ -45,7 +45,7 @@ def print_table(rows: Sequence[Row], names: Sequence[str]) -> None:
     console.print(table)
 
 
-def print_facts(facts: Row) -> None:
+def print_facts(facts: json_text.Row) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
@@ -79,7 +79,7 @@ class Grid:
         self._wanted = list(map(cell_len, self._names))
         self._widths: list[int] = []
 
-    def render(self, rows: Sequence[Row]) -> str:
+    def render(self, rows: Sequence[json_text.Row]) -> str:
         cells = [list(map(stored_text, row.values())) for row in rows]
         for index, column in enumerate(zip(*cells, strict=True)):
             self._wanted[index] = max(self._wanted[index], *map(cell_len, column))

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from queue_tables.engine import to_json
+from queue_tables.engine import json_text
 
 # Controls, line separators, overrides of the writing direction, and bytes of a path that are not UTF-8.
 _OBEYED = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,7 +41,7 @@ def counted(count: int, noun: str) -> str:
 
 def stored_text(value: Any) -> str:
     """A cell of a table's own rows, given in its JSON form."""
-    return printable(value if isinstance(value, str) else to_json(value))
+    return printable(value if isinstance(value, str) else json_text.to_json(value))
 
 
 def reported_text(name: str, value: Any) -> str:

@@ -16,7 +16,7 @@ from producers.cdc import ChangeWriter
 from producers.cdc.topics import Offsets, TopicApplier, TopicRecord
 from queue_cli._output import tell_note
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import KAFKA_SCHEMA, TableReader, plain_rows, store_of, to_json
+from queue_tables.engine import KAFKA_SCHEMA, TableReader, json_text, store_of
 
 _WAIT_SECONDS = 0.2
 _RECORDS_PER_POLL = 50_000
@@ -130,7 +130,11 @@ def _records_by_bucket(batch: Batch) -> dict[int, list[_EventRecord]]:
     buckets, offsets = rows["_bucket"].to_pylist(), rows["_offset"].to_pylist()
     rows = rows.drop_columns(["_bucket", "_offset"])
     columns = rows.column_names
-    values = rows["value"].to_pylist() if "value" in columns else map(to_json, plain_rows(rows))
+    values = (
+        rows["value"].to_pylist()
+        if "value" in columns
+        else map(json_text.to_json, json_text.plain_rows(rows))
+    )
     keys = rows["key"].to_pylist() if "key" in columns else [None] * len(rows)
     times = [0] * len(rows)
     headers: list[Any] = [()] * len(rows)

@@ -63,25 +63,9 @@ from queue_tables.query.system_tables import NAMES as SYSTEM_TABLES
 from queue_tables.query.table_reader import TableReader
 
 # isort: split
-# Helpers that touch no table: argument checks, Arrow and JSON conversion, clocks and threads.
-from queue_tables.arguments import (
-    check_choice,
-    check_flags,
-    check_functions,
-    check_required_functions,
-    check_type,
-    checked_columns,
-    checked_integer,
-    checked_name,
-    checked_names,
-    checked_seconds,
-    is_name,
-)
-from queue_tables.forks import Lock, after_fork, cached_property, opened_by_parent
-from queue_tables.format import thrift
-from queue_tables.format.logical_types import check_logical_types, unsupported_type, value_type
-from queue_tables.format.row_kinds import DEFAULT_KIND, DELETE, INSERT, KIND_COLUMN, KINDS
-from queue_tables.format.widening import common_type, is_widening
+# Helpers that touch no table. Whole modules are offered where callers need several of their names.
+from queue_tables import arguments, forks, times
+from queue_tables.format import logical_types, row_kinds, thrift, widening
 from queue_tables.options import (
     MAX_BUCKETS,
     options_to_store,
@@ -89,29 +73,9 @@ from queue_tables.options import (
     parse_size_bytes,
     same_option,
 )
-from queue_tables.rows import RecordChecker, conform, to_dicts
-from queue_tables.rows.buffers import (
-    Numbers,
-    array_of,
-    entries_type,
-    is_any_list,
-    items_of,
-    null_bitmap,
-    numbers_of,
-    running_total,
-    with_leaf_types,
-)
+from queue_tables.rows import RecordChecker, buffers, conform, indexes, instants, json_text, to_dicts
 from queue_tables.rows.builders import array_builder
-from queue_tables.rows.indexes import (
-    index_differs_from_column,
-    named_range_index,
-    pandas_text_columns,
-    row_number_columns,
-)
 from queue_tables.rows.inference import with_text_for_null
-from queue_tables.rows.instants import EPOCH_DATE, NS_PER_UNIT, tick_ns
-from queue_tables.rows.json_text import Row, json_lines, plain_rows, to_json
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, Runtime, ThreadStartError, start_thread
 from queue_tables.storage.watching import watch
-from queue_tables.times import to_datetime, to_ms

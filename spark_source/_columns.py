@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from queue_tables.engine import KIND_COLUMN, Definition, TableReader
+from queue_tables.engine import Definition, TableReader, row_kinds
 
 
 class ColumnMap:
@@ -26,7 +26,7 @@ class ColumnMap:
         latest = definition.schema
         self.former: dict[str, str | None] = {}  # with the present name, or None if dropped
         for name in names:
-            if name not in latest.field_ids and name != KIND_COLUMN:
+            if name not in latest.field_ids and name != row_kinds.KIND_COLUMN:
                 history = (
                     table.definition_of(id_).schema for id_ in reversed(range(oldest_schema_id, latest.id))
                 )

@@ -7,8 +7,6 @@ import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, InvalidRecordError, NotFoundError, Table
 from queue_tables.engine import (
-    DEFAULT_KIND,
-    KIND_COLUMN,
     Definition,
     RecordChecker,
     TableReader,
@@ -16,6 +14,7 @@ from queue_tables.engine import (
     conform,
     open_table_at,
     options_to_store,
+    row_kinds,
     same_option,
     store_of,
 )
@@ -48,7 +47,7 @@ def prepare_sink(handle: TableHandle, oldest_schema_id: int, given: pa.Schema, m
             f"Table {definition.name} has no partitions to overwrite. Overwrite it whole."
         )
     columns = ColumnMap(table, definition, oldest_schema_id, given.names, discards=not mode.adds_columns)
-    schema, known = columns.schema(given), {*definition.visible.names, KIND_COLUMN}
+    schema, known = columns.schema(given), {*definition.visible.names, row_kinds.KIND_COLUMN}
     new = [field for field in schema if mode.adds_columns and field.name not in known]
     _check_fits(definition, pa.schema(field for field in schema if field not in new))
     if new:
@@ -103,7 +102,9 @@ def _plain_value(kind: pa.DataType) -> Any:
         return [_plain_value(kind.value_type)]
     if types.is_decimal(kind):
         return Decimal(0)
-    return {pa.string(): DEFAULT_KIND, pa.binary(): b"", pa.bool_(): False, pa.null(): None}.get(kind, 0)
+    return {pa.string(): row_kinds.DEFAULT_KIND, pa.binary(): b"", pa.bool_(): False, pa.null(): None}.get(
+        kind, 0
+    )
 
 
 def _create(options: Options, schema: pa.Schema) -> Table:
@@ -116,7 +117,7 @@ def _create(options: Options, schema: pa.Schema) -> Table:
         )
     return Catalog(warehouse or slash or ".", storage_options=options.storage).create_table(
         f"{database.removesuffix('.db')}.{name}",
-        pa.schema(_nullable(field) for field in schema if field.name != KIND_COLUMN),
+        pa.schema(_nullable(field) for field in schema if field.name != row_kinds.KIND_COLUMN),
         primary_key=options.primary_key,
         partition_by=options.partition_by,
         options=options.table_options,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-from queue_tables.engine import Point, Start, to_datetime
+from queue_tables.engine import Point, Start, times
 
 
 def parse_whole_number(text: str) -> int:
@@ -43,7 +43,7 @@ def parse_time(text: str) -> datetime:
 
 
 def parse_epoch_time(text: str) -> datetime:
-    time = to_datetime(int(text)) if re.fullmatch(r"-?[0-9]{1,18}", text) else None
+    time = times.to_datetime(int(text)) if re.fullmatch(r"-?[0-9]{1,18}", text) else None
     if time is None:
         raise ValueError("a whole number of milliseconds since 1970")
     return time

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import SYSTEM_TABLES, AsOf, BatchLimits, Point, Start, checked_name, parse_size_bytes
+from queue_tables.engine import SYSTEM_TABLES, AsOf, BatchLimits, Point, Start, arguments, parse_size_bytes
 from spark_source._batch_ids import MicroBatch
 from spark_source._option_values import (
     parse_boolean,
@@ -164,7 +164,7 @@ class Options:
         name = self._given.get("consumer-id")
         if name is None and "consumer.commit-only" in self._given:
             raise InvalidArgumentError("Option 'consumer.commit-only' needs a 'consumer-id'.")
-        return None if name is None else checked_name("consumer ID", name)
+        return None if name is None else arguments.checked_name("consumer ID", name)
 
     @property
     def fails_on_data_loss(self) -> bool:
@@ -193,7 +193,7 @@ class Options:
         """What a batch write is recorded as, so that repeating it stores nothing."""
         query_id, batch_id = self._given.get("query-id"), self._parsed("batch-id", parse_whole_number)
         if query_id is not None and batch_id is not None:
-            return MicroBatch(checked_name("query ID", query_id), batch_id)
+            return MicroBatch(arguments.checked_name("query ID", query_id), batch_id)
         if query_id is not None or batch_id is not None:
             raise InvalidArgumentError("Give the options 'query-id' and 'batch-id' together, or neither.")
         return None

@@ -19,7 +19,7 @@ from pyspark.sql.streaming.datasource import (
 from pyspark.sql.types import StructType
 
 from queue_tables import AggregateError, InvalidArgumentError, NotFoundError, UnsupportedFeatureError
-from queue_tables.engine import KIND_COLUMN, BatchLimits, Offsets, ReadTask, SplitScan, SplitsExpiredError
+from queue_tables.engine import BatchLimits, Offsets, ReadTask, SplitScan, SplitsExpiredError, row_kinds
 from spark_source._checkpoint import INITIAL, Checkpoint, OffsetJson, batch_range
 from spark_source._executors import settle_worker
 from spark_source._handle import TableHandle
@@ -82,7 +82,7 @@ class StreamReader(_TaskReader, DataSourceStreamReader, SupportsTriggerAvailable
 
     def __init__(self, handle: TableHandle, schema_id: int, options: Options, schema: StructType) -> None:
         super().__init__(handle, schema_id, options, schema)
-        if handle.table.primary_key and KIND_COLUMN not in schema.names:
+        if handle.table.primary_key and row_kinds.KIND_COLUMN not in schema.names:
             raise InvalidArgumentError(
                 f"A stream of {handle.store.name} has updates and deletes, which only `_kind` tells from inserts. "
                 "Name it in `columns`, and `drop` it afterwards if you do not need it."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import KIND_COLUMN, METADATA_COLUMNS, ScanSpec, TableReader, checked_columns
+from queue_tables.engine import METADATA_COLUMNS, ScanSpec, TableReader, arguments, row_kinds
 from spark_source._filter import parse_filter
 from spark_source._options import Options
 
@@ -27,9 +27,13 @@ class ReadRequest(NamedTuple):
         offered = {one.name: one.with_nullable(True) for one in visible}
         offered |= {one.name: one for one in METADATA_COLUMNS}
         # Spark asks for the columns without saying whether it is for a stream, which cannot do without kinds.
-        columns = columns or (["*", KIND_COLUMN] if definition.has_row_kinds or options.changes else ["*"])
+        columns = columns or (
+            ["*", row_kinds.KIND_COLUMN] if definition.has_row_kinds or options.changes else ["*"]
+        )
         names = [name for given in columns for name in (visible.names if given == "*" else [given])]
-        schema = pa.schema(offered[name] for name in checked_columns("columns", names, list(offered)))
+        schema = pa.schema(
+            offered[name] for name in arguments.checked_columns("columns", names, list(offered))
+        )
         if options.changes and {"_bucket", "_offset"} & set(names):
             raise InvalidArgumentError(
                 "Changes between two points have no `_bucket` or `_offset`. Leave them out."

@@ -9,7 +9,7 @@ from pyspark.sql.datasource import DataSource
 from pyspark.sql.types import StructType
 
 from queue_tables import NotFoundError
-from queue_tables.engine import checked_columns, open_table_at
+from queue_tables.engine import arguments, open_table_at
 from spark_source._destination import open_destination, prepare_sink
 from spark_source._handle import TableHandle
 from spark_source._options import BATCH_READ, BATCH_WRITE, STREAM_READ, STREAM_WRITE, SYSTEM_READ, Options
@@ -86,7 +86,7 @@ class QueueTablesSource(DataSource):
         handle.reader.check_identity(self._identity or handle.identity)
         if (columns := self._options.columns) is not None:
             offered = ReadRequest.checked(handle.reader, self._schema_id, self._options, columns).schema
-            checked_columns("schema", schema.names, offered.names)
+            arguments.checked_columns("schema", schema.names, offered.names)
         return handle
 
     def _sink(

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 from pyspark.sql.types import StructType
 
-from queue_tables.engine import checked_columns
+from queue_tables.engine import arguments
 from spark_source._handle import TableHandle
 from spark_source._spark_internals import arrow_schema
 from spark_source._types import check_same_types, spark_batches
@@ -24,7 +24,7 @@ class SystemReader(DataSourceReader):
 
     def partitions(self) -> list[InputPartition]:
         rows = system_table(self._handle, self._name)
-        rows = rows.select(checked_columns("schema", self._schema.names, rows.column_names))
+        rows = rows.select(arguments.checked_columns("schema", self._schema.names, rows.column_names))
         check_same_types(self._schema, rows.schema)
         return [InputPartition(rows)]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import Markers, Staged, TableStore, checked_name
+from queue_tables.engine import Markers, Staged, TableStore, arguments
 from spark_source._batch_ids import MicroBatch
 from spark_source._destination import prepare_sink
 from spark_source._executors import reduce_tasks, run_tasks
@@ -58,7 +58,7 @@ def foreach_batch(
     mode, handle = WriteMode.checked(overwrite, force, add_columns), TableHandle.of(table)
     oldest_schema_id = handle.latest_schema_id()
     if query_id is not None:
-        checked_name("query ID", query_id)
+        arguments.checked_name("query ID", query_id)
 
     def write_batch(frame: "DataFrame", batch_id: int) -> None:
         spark, store = frame.sparkSession, handle.store

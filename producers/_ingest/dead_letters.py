@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
-from queue_tables.engine import checked_name
+from queue_tables.engine import arguments
 
 _MAX_RECORD_BYTES = 512 * 2**20  # the largest change event, with each of its bytes escaped
 
@@ -25,7 +25,9 @@ SCHEMA = pa.schema(
 
 
 def check_dead_letter_name(name: str, origin_table: str) -> None:
-    if checked_name("table name", name).removeprefix("default.") == origin_table.removeprefix("default."):
+    if arguments.checked_name("table name", name).removeprefix("default.") == origin_table.removeprefix(
+        "default."
+    ):
         raise InvalidArgumentError("--dead-letter names the table being loaded. Name another.")
 
 

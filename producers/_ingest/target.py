@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from queue_tables import AlreadyExistsError, Catalog, NotFoundError, Table
-from queue_tables.engine import KIND_COLUMN, add_columns, drop_if_never_used, store_of
+from queue_tables.engine import add_columns, drop_if_never_used, row_kinds, store_of
 
 Create = Callable[[str, pa.Schema, tuple[str, ...]], Table]  # from a name, the columns and the key
 
@@ -47,7 +47,7 @@ class LoadTarget:
                 except NotFoundError:
                     raise error from None
             return []
-        known = {*self._table.schema.names, KIND_COLUMN}
+        known = {*self._table.schema.names, row_kinds.KIND_COLUMN}
         new = [field for field in schema if field.name not in known]
         if new:  # together, and even if another load has just added some
             add_columns(store_of(self._table), {field.name: field.type for field in new}, {}, exist_ok=True)

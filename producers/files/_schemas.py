@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from producers.parsing.names import Names
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import value_type, with_leaf_types, with_text_for_null
+from queue_tables.engine import buffers, logical_types, with_text_for_null
 
 
 def named_like(schema: pa.Schema, known: pa.Schema) -> pa.Schema:
@@ -47,17 +47,17 @@ def _comparable(type_: pa.DataType) -> pa.DataType:
             return pa.timestamp(leaf.unit, "UTC")
         return pa.decimal128(20, 0) if pa.types.is_uint64(leaf) else leaf
 
-    return with_leaf_types(_plain(type_), stored)
+    return buffers.with_leaf_types(_plain(type_), stored)
 
 
 def _plain(type_: pa.DataType) -> pa.DataType:
     """Without the differences that are only about the layout in memory."""
-    return with_leaf_types(type_, _plain_leaf)
+    return buffers.with_leaf_types(type_, _plain_leaf)
 
 
 def _plain_leaf(type_: pa.DataType) -> pa.DataType:
     if isinstance(type_, pa.BaseExtensionType):
-        return _plain(value_type(type_))
+        return _plain(logical_types.value_type(type_))
     if pa.types.is_dictionary(type_):
         return _plain(type_.value_type)
     if type_ in (pa.large_string(), pa.string_view()):

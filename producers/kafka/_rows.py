@@ -24,17 +24,7 @@ from producers.parsing import (
     parse_cell,
 )
 from queue_tables import InvalidRecordError
-from queue_tables.engine import (
-    DELETE,
-    KAFKA_SCHEMA,
-    KIND_COLUMN,
-    KINDS,
-    Definition,
-    array_builder,
-    numbers_of,
-    plain_rows,
-    to_json,
-)
+from queue_tables.engine import KAFKA_SCHEMA, Definition, array_builder, buffers, json_text, row_kinds
 
 YEAR_10000_MS = 253_402_300_800_000
 _PARSED_AT_ONCE_BYTES, _RECORD_BYTES = 2**20, 16
@@ -119,14 +109,18 @@ def to_records(
 ) -> KafkaRecords:
     """`rows` have all the table's columns, and `_kind` if it has a primary key."""
     if is_kafka_shaped(definition):
-        micros = numbers_of(rows["timestamp"].combine_chunks())
+        micros = buffers.numbers_of(rows["timestamp"].combine_chunks())
         times = np.maximum(micros // 1000, 0).tolist()  # Kafka has no times before 1970
         return KafkaRecords(
             rows["key"].to_pylist(), rows["value"].to_pylist(), _headers(rows["headers"]), times
         )
-    objects, names = plain_rows(rows), _key_names(definition)
-    keys = [to_json({name: row[name] for name in names}).encode() if names else None for row in objects]
-    return KafkaRecords(keys, [to_json(row).encode() for row in objects], [[]] * len(rows), commit_times_ms())
+    objects, names = json_text.plain_rows(rows), _key_names(definition)
+    keys = [
+        json_text.to_json({name: row[name] for name in names}).encode() if names else None for row in objects
+    ]
+    return KafkaRecords(
+        keys, [json_text.to_json(row).encode() for row in objects], [[]] * len(rows), commit_times_ms()
+    )
 
 
 def _key_names(definition: Definition) -> tuple[str, ...]:
@@ -155,7 +149,7 @@ def _raw_rows(records: KafkaRecords) -> pa.Table:
 def _json_rows(definition: Definition, records: KafkaRecords) -> pa.Table:
     schema = definition.change_schema_of(definition.visible.names)
     if definition.has_row_kinds:
-        schema = schema.append(pa.field(KIND_COLUMN, pa.string()))
+        schema = schema.append(pa.field(row_kinds.KIND_COLUMN, pa.string()))
     objects = [
         _deletion(definition, key) if value is None else _parsed(value)
         for key, value in zip(records.keys, records.values, strict=True)
@@ -177,7 +171,11 @@ def _deletion(definition: Definition, key: bytes | None) -> Any:
     if not names or key is None:
         raise InvalidRecordError(None, "has no value. That deletes by key, in a table with a primary key.")
     found = _parsed(key) if len(names) > 1 else _key_of_one(definition.visible.field(names[0]), key)
-    return {**found, KIND_COLUMN: KINDS[DELETE]} if isinstance(found, dict) else found
+    return (
+        {**found, row_kinds.KIND_COLUMN: row_kinds.KINDS[row_kinds.DELETE]}
+        if isinstance(found, dict)
+        else found
+    )
 
 
 def _key_of_one(field: pa.Field, key: bytes) -> Any:

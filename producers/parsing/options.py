@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import check_flags, check_type, checked_integer
+from queue_tables.engine import arguments
 
 MAX_RECORD_CHARS = 16 * 1024 * 1024
 MAX_NESTING = 32
@@ -47,10 +47,10 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         for name in ("format", "delimiter", "encoding", "date_order", "timezone"):
-            check_type(name, getattr(self, name), str, "text")
-        check_flags(hive_partitioning=self.hive_partitioning, as_numbers=self.as_numbers)
-        check_type("decimal_comma", self.decimal_comma, bool, "True, False or None")
-        check_type("quoting", self.quoting, bool, "True, False or None")
+            arguments.check_type(name, getattr(self, name), str, "text")
+        arguments.check_flags(hive_partitioning=self.hive_partitioning, as_numbers=self.as_numbers)
+        arguments.check_type("decimal_comma", self.decimal_comma, bool, "True, False or None")
+        arguments.check_type("quoting", self.quoting, bool, "True, False or None")
         _check_choice("--format", self.format, FORMATS)
         _check_choice("--date-order", self.date_order, DATE_ORDERS)
         if self.delimiter in ("\\t", "tab"):
@@ -63,13 +63,13 @@ class ReadOptions:
         if self.timezone is not None:
             _check_timezone(self.timezone)
         if self.skip_rows is not None:
-            checked_integer("--skip-rows", self.skip_rows, 0)
+            arguments.checked_integer("--skip-rows", self.skip_rows, 0)
 
 
 def check_read_arguments(read_options: object, schema: object) -> None:
     if not isinstance(read_options, ReadOptions):
         raise InvalidArgumentError(f"`read_options` must be a ReadOptions, not {read_options!r:.80}.")
-    check_type("schema", schema, pa.Schema, "a pyarrow.Schema")
+    arguments.check_type("schema", schema, pa.Schema, "a pyarrow.Schema")
 
 
 def _checked_null_words(given: str | Iterable[str]) -> tuple[str, ...]:

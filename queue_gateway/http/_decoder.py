@@ -23,7 +23,7 @@ from queue_gateway.http._flat_json import read_flat
 from queue_gateway.http._json_bodies import JsonRecords, parse_records, read_in_batches, to_columns
 from queue_gateway.http._limits import MAX_DECODED_BYTES, MAX_RECORDS_PER_REQUEST, MAX_VALUES_PER_REQUEST
 from queue_tables import QueueTablesError
-from queue_tables.engine import KIND_COLUMN
+from queue_tables.engine import row_kinds
 
 _GROUP_BYTES = 2**20
 _LARGE_BODIES_AT_ONCE = 2  # as Python objects, they take many times their size
@@ -160,7 +160,7 @@ def _split(rows: pa.Table, counts: list[int]) -> list[pa.Table]:
 
 
 def _checked(appender: Appender, rows: pa.Table) -> pa.Table:
-    if not appender.definition.has_row_kinds and KIND_COLUMN in rows.column_names:
+    if not appender.definition.has_row_kinds and row_kinds.KIND_COLUMN in rows.column_names:
         rows = _with_default_kind(rows)
     batches = _within_limit(appender.check_in_pieces(rows))
     return pa.concat_tables(batches) if batches else rows
@@ -177,10 +177,10 @@ def _within_limit(tables: Iterable[pa.Table]) -> list[pa.Table]:
 
 def _with_default_kind(rows: pa.Table) -> pa.Table:
     """Where one record has a `_kind`, the others have null, which an append table would refuse."""
-    index = rows.column_names.index(KIND_COLUMN)
+    index = rows.column_names.index(row_kinds.KIND_COLUMN)
     if not pa.types.is_string(rows.column(index).type):
         return rows
-    return rows.set_column(index, KIND_COLUMN, rows.column(index).fill_null("+I"))
+    return rows.set_column(index, row_kinds.KIND_COLUMN, rows.column(index).fill_null("+I"))
 
 
 def _max_records(appender: Appender) -> int:

@@ -12,7 +12,7 @@ import pyarrow.json
 
 from producers.parsing import ScalarParser
 from queue_tables import QueueTablesError
-from queue_tables.engine import KIND_COLUMN, Numbers, numbers_of
+from queue_tables.engine import buffers, row_kinds
 
 _SPACE = b" \t\r\n"
 
@@ -28,11 +28,11 @@ def read_flat(
     if text.count(b"{") > max_records + len(bodies) or b"\0" in text:
         return None
     fields = [field.with_nullable(True) for field in schema if _is_flat(field.type)]
-    if KIND_COLUMN not in schema.names and f'"{KIND_COLUMN}"'.encode() in text:
-        fields.append(pa.field(KIND_COLUMN, pa.string()))
+    if row_kinds.KIND_COLUMN not in schema.names and f'"{row_kinds.KIND_COLUMN}"'.encode() in text:
+        fields.append(pa.field(row_kinds.KIND_COLUMN, pa.string()))
     try:
         lists = _parsed(text, fields)
-        records, counts = lists.flatten(), numbers_of(lists.value_lengths()).tolist()
+        records, counts = lists.flatten(), buffers.numbers_of(lists.value_lengths()).tolist()
         if len(lists) != len(bodies) or records.null_count or not fields:
             return None
         for body, array, count in zip(stripped, arrays, counts, strict=True):
@@ -75,7 +75,7 @@ def _parsed(text: bytes, fields: list[pa.Field]) -> pa.Array:
 def _typed(records: pa.Array, fields: list[pa.Field]) -> pa.Table | None:
     parser, rows, columns = ScalarParser(), np.arange(len(records)), []
     for field, column in zip(fields, records.flatten(), strict=True):
-        if pa.types.is_floating(field.type) and not _are_ordinary(numbers_of(column)):
+        if pa.types.is_floating(field.type) and not _are_ordinary(buffers.numbers_of(column)):
             return None
         columns.append(
             column if column.type == field.type else parser.parse(column, field.type, field.name, rows)
@@ -83,6 +83,6 @@ def _typed(records: pa.Array, fields: list[pa.Field]) -> pa.Table | None:
     return None if parser.has_guessed_date_order else pa.Table.from_arrays(columns, schema=pa.schema(fields))
 
 
-def _are_ordinary(floats: Numbers) -> bool:
+def _are_ordinary(floats: buffers.Numbers) -> bool:
     """The parsers differ on `1e999`, `Inf` and `-0`."""
     return bool(np.isfinite(floats).all()) and not np.signbit(floats[floats == 0]).any()

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
-from queue_tables.engine import ConsumerGroup, Offsets, TableReader, TableStore, to_datetime
+from queue_tables.engine import ConsumerGroup, Offsets, TableReader, TableStore, times
 
 
 def history(store: TableStore, step_seconds: int, points: int) -> dict[str, Any]:
@@ -14,7 +14,7 @@ def history(store: TableStore, step_seconds: int, points: int) -> dict[str, Any]
     ends = TableReader(store).ends_before(times_ms)
     return {
         "step": step_seconds,
-        "times": [to_datetime(time_ms) for time_ms in times_ms[1:]],
+        "times": [times.to_datetime(time_ms) for time_ms in times_ms[1:]],
         "rows": [None if before is None else _beyond(after, before) for before, after in pairwise(ends)],
         "backlog": {name: [_beyond(one, offsets) for one in ends[1:]] for name, offsets in positions.items()},
     }

@@ -24,7 +24,7 @@ from producers.parsing import (
 )
 from queue_gateway.http._errors import too_large
 from queue_tables import InvalidArgumentError, InvalidRecordError
-from queue_tables.engine import KIND_COLUMN
+from queue_tables.engine import row_kinds
 
 JsonRecords = list[dict[str, Any]]
 
@@ -79,8 +79,10 @@ def _texts(body: bytes) -> Iterator[str]:
 
 def _columns(records: JsonRecords, first_row: int, schema: pa.Schema, parser: ScalarParser) -> pa.Table:
     fields = [field.with_nullable(True) for field in schema]
-    if KIND_COLUMN not in schema.names and any(KIND_COLUMN in record for record in records):
-        fields.append(pa.field(KIND_COLUMN, pa.string()))
+    if row_kinds.KIND_COLUMN not in schema.names and any(
+        row_kinds.KIND_COLUMN in record for record in records
+    ):
+        fields.append(pa.field(row_kinds.KIND_COLUMN, pa.string()))
     # Rows stand in for lines, since an array of records is often all on one line.
     rows = np.arange(first_row, first_row + len(records))
     try:

@@ -9,7 +9,7 @@ from queue_gateway.http._limits import PAGE_BYTES
 from queue_gateway.http._positions import ReadPosition
 from queue_gateway.http._record_text import record_texts
 from queue_gateway.http._responses import json_bytes
-from queue_tables.engine import BucketId, Definition, Head, to_datetime
+from queue_tables.engine import BucketId, Definition, Head, times
 
 # Rows are encoded on the event loop, few enough at a time not to hold it up.
 _ROWS_AT_ONCE = 2048
@@ -58,7 +58,7 @@ class _PageBuilder:
         position = self._position
         if self._record_count or (not position.anchor.is_set and any(position.offsets.values())):
             position.anchor = await feed.anchor_for(self._head, position.offsets, position.anchor)
-        watermark = None if unread else to_datetime(self._head.watermark_ms)
+        watermark = None if unread else times.to_datetime(self._head.watermark_ms)
         rest = json_bytes({"position": self._position.text, "caught_up": not unread, "watermark": watermark})
         texts = [*self._texts[:-1], self._texts[-1][:-1]] if self._texts else []
         start = b"id: %b\ndata: " % self._position.text.encode()

@@ -35,7 +35,7 @@ from queue_gateway.http._positions import MISMATCH_WORDS, PARTITION, START_FORMS
 from queue_gateway.http._responses import JSON, json_bytes
 from queue_gateway.http._routing import Call, Routes
 from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError, Table
-from queue_tables.engine import KINDS, Head, TableReader, plain_rows
+from queue_tables.engine import Head, TableReader, json_text, row_kinds
 
 routes = Routes()
 
@@ -56,7 +56,7 @@ _PAGE = answer(
             partition=PARTITION,
             bucket=INTEGER,
             offset=about(or_null(INTEGER), "Null in the initial state of a primary-key table."),
-            kind={**TEXT, "enum": list(KINDS)},
+            kind={**TEXT, "enum": list(row_kinds.KINDS)},
             value=ANY_OBJECT,
         )
     ),
@@ -242,4 +242,4 @@ def _row(table: Table, key: str) -> dict[str, Any]:
     [row] = table.get_many(to_columns([[record]], pa.schema(map(table.schema.field, table.primary_key))))
     if row is None:
         raise NotFoundError(f"Table {table.name} has no row with the key {key:.200}.")
-    return plain_rows(pa.Table.from_pylist([row], table.schema))[0]
+    return json_text.plain_rows(pa.Table.from_pylist([row], table.schema))[0]

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_gateway.http._responses import json_bytes
-from queue_tables.engine import KIND_COLUMN, Definition, ReadBatch, json_lines, plain_rows, running_total
+from queue_tables.engine import Definition, ReadBatch, buffers, json_text, row_kinds
 
 # Every character that needs an escape begins with one of these bytes in UTF-8.
 _MAY_NEED_ESCAPE = bytes([*range(0x20), *b'"\\', 0x7F, 0xC2, 0xE2])
@@ -22,14 +22,14 @@ def record_texts(definition: Definition, batch: ReadBatch) -> pa.Array:
     """A string array. The batch must have rows."""
     rows, kinds = batch.rows, _text(b"+I")
     if definition.has_row_kinds:
-        rows, kinds = rows.drop_columns(KIND_COLUMN), rows[KIND_COLUMN].combine_chunks()
+        rows, kinds = rows.drop_columns(row_kinds.KIND_COLUMN), rows[row_kinds.KIND_COLUMN].combine_chunks()
     place = {"partition": definition.partition_text(batch.bucket_id), "bucket": batch.bucket_id.bucket}
     parts = [_text(json_bytes(place)[:-1] + b',"offset":'), batch.offset_column().cast(pa.string())]
     parts += [_text(b',"kind":"'), kinds, _text(b'","value":{')]
     by_arrow = {name: _by_arrow(rows[name]) for name in rows.column_names}
     for is_left, names in groupby(by_arrow, lambda name: by_arrow[name] is None):
         if is_left:
-            lines = json_lines(plain_rows(rows.select(list(names)))).split(b"\n")[:-1]
+            lines = json_text.json_lines(json_text.plain_rows(rows.select(list(names)))).split(b"\n")[:-1]
             parts += [_texts([line[1:-1] for line in lines]), _text(b",")]
         else:
             for name in names:
@@ -62,5 +62,5 @@ def _text(data: bytes) -> pa.Scalar:
 
 def _texts(items: list[bytes]) -> pa.Array:
     """Unlike `pa.array`, this does not import pandas."""
-    starts = running_total(np.fromiter(map(len, items), np.int64, len(items))).astype(np.int32)
+    starts = buffers.running_total(np.fromiter(map(len, items), np.int64, len(items))).astype(np.int32)
     return pa.StringArray.from_buffers(len(items), pa.py_buffer(starts), pa.py_buffer(b"".join(items)))

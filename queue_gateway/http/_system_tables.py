@@ -25,7 +25,7 @@ from queue_gateway.http._json_schemas import (
 from queue_gateway.http._positions import PARTITION
 from queue_gateway.http._routing import Call, Routes
 from queue_tables import Table
-from queue_tables.engine import TableReader, plain_rows, store_of
+from queue_tables.engine import TableReader, json_text, store_of
 
 routes = Routes()
 
@@ -75,7 +75,7 @@ def _add_listing(read: Callable[[Table], pa.Table], row: JsonSchema) -> None:
 
     async def handle(call: Call) -> dict[str, Any]:
         table = await call.table()
-        return {name: await off_loop(lambda: plain_rows(read(table)))}
+        return {name: await off_loop(lambda: json_text.plain_rows(read(table)))}
 
     handle.__name__, handle.__doc__ = f"list_{name}", read.__doc__
     gives = answer(**{name: array_of(row)})

@@ -26,15 +26,7 @@ from queue_tables import (
     Table,
     UnsupportedFeatureError,
 )
-from queue_tables.engine import (
-    KIND_COLUMN,
-    Markers,
-    Stager,
-    TableWriter,
-    common_type,
-    maintenance_of,
-    store_of,
-)
+from queue_tables.engine import Markers, Stager, TableWriter, maintenance_of, row_kinds, store_of, widening
 
 Marker = dict[str, Any]
 Notify = Callable[[str], None]
@@ -210,7 +202,7 @@ class TargetTable:
                 types[name] = (
                     pa.int64() if name in self.key and pa.types.is_integer(array.type) else array.type
                 )
-            elif (wider := common_type(types[name], array.type)) is None:
+            elif (wider := widening.common_type(types[name], array.type)) is None:
                 raise BadValueError(
                     0,
                     f"Column {name!r} is {types[name]} in the table and {array.type} in the source, and no type "
@@ -239,11 +231,11 @@ class TargetTable:
     @staticmethod
     def _deletions_of_all(table: Table) -> Iterator[pa.RecordBatch]:
         for batch in table.scan():
-            yield batch.append_column(KIND_COLUMN, pa.array(np.full(len(batch), DELETE)))
+            yield batch.append_column(row_kinds.KIND_COLUMN, pa.array(np.full(len(batch), DELETE)))
 
 
 def with_kinds(rows: pa.Table, kinds: Sequence[str | None]) -> pa.Table:
-    return rows.append_column(KIND_COLUMN, pa.array(kinds, pa.string()))
+    return rows.append_column(row_kinds.KIND_COLUMN, pa.array(kinds, pa.string()))
 
 
 def in_columns_of(rows: pa.Table, schema: pa.Schema) -> pa.Table:

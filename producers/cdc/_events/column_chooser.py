@@ -17,7 +17,7 @@ from producers.cdc._events.untyped import UntypedSchema
 from producers.cdc._model.pending import RowRun
 from producers.cdc._model.row_schemas import BadValueError, ColumnTypes, Row, RowSchema, column_name
 from producers.cdc._model.values import json_text
-from queue_tables.engine import common_type, is_widening
+from queue_tables.engine import widening
 
 _EXACT_IN_A_DOUBLE = 2**53
 
@@ -166,7 +166,9 @@ class _ChosenSchema(NamedTuple):
 
 def _can_hold(stored: pa.DataType, given: pa.DataType, *, is_key: bool) -> bool:
     """A key is never widened, so each of its values has to fit."""
-    return (wider := common_type(stored, given)) is not None and (is_key or is_widening(stored, wider))
+    return (wider := widening.common_type(stored, given)) is not None and (
+        is_key or widening.is_widening(stored, wider)
+    )
 
 
 def _is_beyond_doubles(array: pa.Array) -> bool:

@@ -20,7 +20,7 @@ from producers.cdc._events.writer import Applied, ChangeWriter, buffer_of, check
 from producers.parsing.options import ReadOptions
 from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import check_flags, check_required_functions
+from queue_tables.engine import arguments
 
 FILE_CHUNK_BYTES = 2**18  # stays in the processor's cache. A pipe's chunks are commits, and so larger
 
@@ -39,8 +39,8 @@ def apply_files(
     `interruptible`.
     """
     check_writer(writer)
-    check_flags(again=again)
-    check_required_functions(interruptible=interruptible)
+    arguments.check_flags(again=again)
+    arguments.check_required_functions(interruptible=interruptible)
     inputs, notify = expand(sources), notifier_of(writer)
     encoding = ReadOptions(encoding=encoding).encoding  # which checks it
     are_files = all(map(is_file, inputs))

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable
 
 from producers.cdc._events.writer import Applied, ChangeWriter, check_writer
-from queue_tables.engine import check_flags, check_required_functions
+from queue_tables.engine import arguments
 
 
 def apply_kafka(
@@ -24,8 +24,8 @@ def apply_kafka(
     first events are gone is refused, unless `allow_missing_start`.
     """
     check_writer(writer)
-    check_flags(follow=follow, allow_missing_start=allow_missing_start)
-    check_required_functions(should_stop=should_stop)
+    arguments.check_flags(follow=follow, allow_missing_start=allow_missing_start)
+    arguments.check_required_functions(should_stop=should_stop)
     from producers.cdc._events.kafka_applier import KafkaApplier  # needs aiokafka, which is optional
 
     asyncio.run(

@@ -17,7 +17,7 @@ from producers.cdc._events.observed_table import SNAPSHOT
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.omitted import Find, Omission, fill_omitted, keys_of
 from producers.cdc._model.pending import DELETE, PendingChanges
-from queue_tables.engine import KIND_COLUMN, is_widening
+from queue_tables.engine import row_kinds, widening
 
 KEEP, STORE = TOAST_NULLS = ("keep", "store")
 
@@ -61,7 +61,7 @@ class UnchangedValues:
         def in_table(keys: pa.Table) -> pa.Table:
             return self._target.find(keys.slice(0, 0) if truncates else keys)
 
-        columns = rows.drop_columns(KIND_COLUMN).schema
+        columns = rows.drop_columns(row_kinds.KIND_COLUMN).schema
         kept = [_with_columns(row, columns) for row in self._last_deleted + self._moving] if old_rows else []
 
         def fill(rows: pa.Table, omitted: Mapping[int, Omission]) -> tuple[pa.Table, list[int]]:
@@ -85,7 +85,7 @@ class UnchangedValues:
         leaving = self._not_yet_arrived(rows, others, old_rows, in_table)
         last = [len(rows) - 1] if may_end_in_move and pending.kinds[-1] == DELETE else []
         whole = Omission(
-            [name for name in rows.column_names if name not in (*key, KIND_COLUMN)], False, False
+            [name for name in rows.column_names if name not in (*key, row_kinds.KIND_COLUMN)], False, False
         )
         deleted, unknown = fill(rows, dict.fromkeys(leaving + last, whole))
         arrived = {keys_of(row, key)[0] for row in old_rows.values()}
@@ -185,7 +185,7 @@ class UnchangedValues:
 
 def _smallest_toasted_bytes(schema: pa.Schema) -> float:
     """The largest value is moved first, so at worst all those of varying length are equally large."""
-    kinds = [field.type for field in schema if field.name != KIND_COLUMN]
+    kinds = [field.type for field in schema if field.name != row_kinds.KIND_COLUMN]
     fixed = sum(map(pa.types.is_primitive, kinds))
     return float(_TOAST_ROW_BYTES - 8 * fixed) / max(1, len(kinds) - fixed)
 
@@ -202,7 +202,11 @@ def _bytes_in_postgres(column: pa.ChunkedArray, index: int) -> int:
 def _with_columns(rows: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table may have gained or widened columns since the rows were kept."""
     types = dict(zip(schema.names, schema.types, strict=True))
-    kept = [one.name for one in rows.schema if one.name in types and is_widening(one.type, types[one.name])]
+    kept = [
+        one.name
+        for one in rows.schema
+        if one.name in types and widening.is_widening(one.type, types[one.name])
+    ]
     return in_columns_of(rows.select(kept), schema)
 
 

@@ -18,13 +18,7 @@ from producers.cdc._events.truncations import Truncations
 from producers.cdc._events.unchanged import TOAST_NULLS, UnchangedValues
 from producers.cdc._model.row_schemas import column_name
 from queue_tables import Catalog, InvalidArgumentError, Table
-from queue_tables.engine import (
-    check_functions,
-    check_required_functions,
-    check_type,
-    checked_name,
-    checked_names,
-)
+from queue_tables.engine import arguments
 
 _USUAL_ID = "changes"
 
@@ -74,10 +68,10 @@ class ChangeWriter:
             raise InvalidArgumentError(f"`catalog` must be a Catalog, not {catalog!r:.80}.")
         texts = {"format": format, "decimal_encoding": decimal_encoding, "toast_nulls": toast_nulls}
         for argument, text in (texts | {"source_table": source_table}).items():
-            check_type(argument, text, str, "text")
-        check_functions(create=create)
-        check_required_functions(on_notice=on_notice)
-        given = checked_names("primary_key", primary_key)
+            arguments.check_type(argument, text, str, "text")
+        arguments.check_functions(create=create)
+        arguments.check_required_functions(on_notice=on_notice)
+        given = arguments.checked_names("primary_key", primary_key)
         if format not in DECODERS:
             raise InvalidArgumentError(
                 f"{format!r} is no format of change events. Use {', '.join(DECODERS)}."
@@ -93,7 +87,7 @@ class ChangeWriter:
         self._notify = on_notice
         self._said: set[str] = set()
         self.producer_id = producer_id
-        name = _USUAL_ID if producer_id is None else checked_name("producer ID", producer_id)
+        name = _USUAL_ID if producer_id is None else arguments.checked_name("producer ID", producer_id)
         self._target = TargetTable(catalog, table, name, create, on_notice)
         if given and self._target.key and tuple(map(column_name, given)) != self._target.key:
             raise InvalidArgumentError(

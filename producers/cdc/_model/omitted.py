@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from queue_tables.engine import DELETE, KIND_COLUMN, KINDS, to_dicts
+from queue_tables.engine import row_kinds, to_dicts
 
 Key = tuple[Any, ...]
 Find = Callable[[pa.Table], pa.Table]  # from keys to the rows that have them, in any order
@@ -44,8 +44,8 @@ def fill_omitted(
     already, the move is a repeat, and the values are taken from there. `deleted_rows` are those that such a
     delete took out of the table in an earlier commit.
     """
-    keys, kinds = keys_of(rows, key), rows[KIND_COLUMN].to_pylist()
-    pool = [rows.drop_columns(KIND_COLUMN)]
+    keys, kinds = keys_of(rows, key), rows[row_kinds.KIND_COLUMN].to_pylist()
+    pool = [rows.drop_columns(row_kinds.KIND_COLUMN)]
     old_keys = old_keys or {}
     moved_from = {index: keys_of(old, key)[0] for index, old in old_keys.items()}
 
@@ -86,7 +86,7 @@ def fill_omitted(
                 continue
             for name in map(str.lower, omission.columns):
                 places[name][index] = places[name][found[-1 if omission.asks_source else 0]]
-        if kind == KINDS[DELETE]:
+        if kind == row_kinds.KINDS[row_kinds.DELETE]:
             deleted.add(keys[index])
         else:
             latest[keys[index]] = index

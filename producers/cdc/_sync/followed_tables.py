@@ -19,7 +19,7 @@ from producers.cdc._model.row_schemas import column_name
 from producers.cdc._model.source import Source, SourceTable, TableError
 from producers.cdc._sync.follower import TABLE_ERRORS, TableFollower
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
-from queue_tables.engine import common_type, store_of
+from queue_tables.engine import store_of, widening
 
 PRODUCER_ID = "sync"
 
@@ -217,7 +217,7 @@ def _check_key(target: TargetTable, table: SourceTable) -> None:
     stored = {one.name.lower(): one.type for one in store_of(target.table).definition.visible}
     for name in table.key:
         ours, theirs = stored[column_name(name).lower()], table.column_types.get(name)
-        if theirs is not None and common_type(ours, theirs) is None:
+        if theirs is not None and widening.common_type(ours, theirs) is None:
             raise TableError(
                 f"The key column {name!r} of {table.name} is {theirs} in the source, but {ours} in "
                 f"{target.name}. Drop that table, and it is copied anew."

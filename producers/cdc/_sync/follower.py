@@ -24,7 +24,7 @@ from producers.cdc._model.pending import DELETE, INSERT, UPDATE, PendingChanges,
 from producers.cdc._model.row_schemas import Row, column_name
 from producers.cdc._model.source import LogEntry, Position, Source, SourceTable, TableError
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import KIND_COLUMN, to_dicts
+from queue_tables.engine import row_kinds, to_dicts
 
 TABLE_ERRORS = (BadChangeError, InvalidArgumentError, TableError)  # which concern no other table
 
@@ -296,7 +296,7 @@ class TableFollower:
             for one, row in zip(keys_of(rows, key), to_dicts(rows), strict=True)
         ]
         rows = with_kinds(rows, kinds)
-        return rows.filter(rows[KIND_COLUMN].is_valid())
+        return rows.filter(rows[row_kinds.KIND_COLUMN].is_valid())
 
     def _filled(self, rows: pa.Table, pending: PendingChanges) -> pa.Table:
         """Fill in omitted values. A row found nowhere is dropped: the log is about to delete or move it."""

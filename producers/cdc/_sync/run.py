@@ -16,15 +16,7 @@ from producers.cdc._model.source import Source, StoppedError
 from producers.cdc._sync.followed_tables import SyncPlan, storable_name
 from producers.cdc._sync.session import SyncSession
 from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, NotFoundError
-from queue_tables.engine import (
-    check_flags,
-    check_functions,
-    check_required_functions,
-    check_type,
-    checked_integer,
-    checked_name,
-    checked_names,
-)
+from queue_tables.engine import arguments
 
 _EXAMPLE = "postgresql://user@host:5432/shop, mysql://user@host/shop or mongodb://user@host/shop"
 _RECONNECT_SECONDS = 300.0
@@ -70,17 +62,19 @@ def sync(
     """
     if not isinstance(catalog, Catalog):
         raise InvalidArgumentError(f"`catalog` must be a Catalog, not {catalog!r:.80}.")
-    check_type("slot", slot, str, "text")
-    check_flags(follow=follow, recopy=recopy)
-    check_functions(create=create)
-    check_required_functions(should_stop=should_stop, on_notice=on_notice)
+    arguments.check_type("slot", slot, str, "text")
+    arguments.check_flags(follow=follow, recopy=recopy)
+    arguments.check_functions(create=create)
+    arguments.check_required_functions(should_stop=should_stop, on_notice=on_notice)
     address = Address.parse(url, _EXAMPLE)
     plan = SyncPlan(
         catalog,
-        storable_name(address.name) if database is None else checked_name("database name", database),
-        list(checked_names("tables", tables)),
+        storable_name(address.name)
+        if database is None
+        else arguments.checked_name("database name", database),
+        list(arguments.checked_names("tables", tables)),
         create,
-        checked_integer("chunk_rows", chunk_rows, 1),
+        arguments.checked_integer("chunk_rows", chunk_rows, 1),
         recopy,
         on_notice,
         should_stop,
@@ -146,23 +140,23 @@ def _pause(plan: SyncPlan, seconds: float) -> None:
 
 
 def _new_source(address: Address, plan: SyncPlan, slot: str | None) -> Source:
-    arguments = address, plan.notify, partial(_pause, plan)
+    common = address, plan.notify, partial(_pause, plan)
     try:  # the drivers are optional
         if address.scheme in ("postgresql", "postgres"):
             from producers.cdc._postgres.source import Postgres
 
             place = f"{plan.catalog.location} {plan.database} {address.name}"
-            return Postgres(*arguments, slot or f"qtab_{zlib.crc32(place.encode()):08x}")
+            return Postgres(*common, slot or f"qtab_{zlib.crc32(place.encode()):08x}")
         if slot is not None:
             raise InvalidArgumentError("Only PostgreSQL has replication slots. Leave out `slot`.")
         if address.scheme == "mysql":
             from producers.cdc._mysql.source import MySql
 
-            return MySql(*arguments)
+            return MySql(*common)
         if address.scheme in ("mongodb", "mongodb+srv"):
             from producers.cdc._mongodb.source import MongoDb
 
-            return MongoDb(*arguments)
+            return MongoDb(*common)
     except ImportError as error:
         raise MissingDependencyError.for_extra("Syncing a database", "cdc", error) from error
     raise InvalidArgumentError(f"A {address.scheme}:// source cannot be synced. Use a URL like {_EXAMPLE}.")

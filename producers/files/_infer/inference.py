@@ -27,7 +27,7 @@ from producers.parsing.numbers import any_match
 from producers.parsing.options import ReadOptions
 from producers.parsing.scalars import ScalarParser, is_number
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import KIND_COLUMN
+from queue_tables.engine import row_kinds
 
 _VERSION = r"^\d+\.\d+0$"  # no program writes a float that way
 
@@ -37,7 +37,7 @@ class Inference:
 
     def __init__(self, known: pa.Schema | None) -> None:
         self._known = known
-        self._known_names = Names([] if known is None else [*known.names, KIND_COLUMN])
+        self._known_names = Names([] if known is None else [*known.names, row_kinds.KIND_COLUMN])
         self._csv: dict[str, CsvGuess] = {}
         self._unused: set[str] = set()  # columns with neither a name nor a value
         self._json: JsonGuess | None = None

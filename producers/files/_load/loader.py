@@ -20,14 +20,7 @@ from queue_tables import (
     QueueTablesError,
     UnsupportedFeatureError,
 )
-from queue_tables.engine import (
-    Overwrite,
-    check_flags,
-    check_functions,
-    check_required_functions,
-    checked_name,
-    checked_seconds,
-)
+from queue_tables.engine import Overwrite, arguments
 
 _FAULTS_OF_A_FILE = InvalidRecordError, InvalidArgumentError, AlreadyExistsError, UnsupportedFeatureError
 
@@ -54,9 +47,9 @@ class FileLoader(LoadSettings):
         `overwrite`, `partition` and `force` are those of `Table.write`: the whole input, also a pipe's or
         one stored before, replaces those rows in one commit.
         """
-        check_flags(again=again, overwrite=overwrite, force=force)
+        arguments.check_flags(again=again, overwrite=overwrite, force=force)
         if producer_id is not None:
-            checked_name("producer ID", producer_id)
+            arguments.checked_name("producer ID", producer_id)
         if not overwrite and (partition is not None or force):
             raise InvalidArgumentError(
                 "--partition and --force are for --overwrite. Add it, or leave them out."
@@ -84,9 +77,11 @@ class FileLoader(LoadSettings):
         """
         if not isinstance(folder, str | os.PathLike):
             raise InvalidArgumentError(f"`folder` must be a path, not {folder!r:.80}.")
-        check_required_functions(should_stop=should_stop)
-        check_functions(on_error=on_error)
-        watched = WatchedFolder(folder, checked_seconds("settle", settle, allow_zero=True), should_stop)
+        arguments.check_required_functions(should_stop=should_stop)
+        arguments.check_functions(on_error=on_error)
+        watched = WatchedFolder(
+            folder, arguments.checked_seconds("settle", settle, allow_zero=True), should_stop
+        )
         return self._watch(watched, on_error)
 
     def _watch(

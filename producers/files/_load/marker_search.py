@@ -22,7 +22,7 @@ from producers.files._load.rotation import (
 )
 from producers.files._load.versions import FILE_PREFIX, FileVersion, path_in, text_in
 from queue_tables import Table
-from queue_tables.engine import ALL_PARTITIONS, Markers, ProducerState, cached_property, store_of
+from queue_tables.engine import ALL_PARTITIONS, Markers, ProducerState, forks, store_of
 
 
 class _Candidate(NamedTuple):
@@ -178,7 +178,7 @@ class MarkerSearch:
             if name.startswith(FILE_PREFIX) and isinstance(stored.marker, dict):
                 yield name, stored.marker
 
-    @cached_property
+    @forks.cached_property
     def _by_inode(self) -> dict[int, list[_Candidate]]:
         found = defaultdict(list)
         for name, latest in self._of_files():
@@ -186,7 +186,7 @@ class MarkerSearch:
                 found[marker["inode"]].append(_Candidate(name, marker))
         return found
 
-    @cached_property
+    @forks.cached_property
     def _by_name(self) -> dict[tuple[object, ...], list[str]]:
         """The IDs of files' markers, under each key by which `_rotated_into` looks for them."""
         found: dict[tuple[object, ...], list[str]] = defaultdict(list)

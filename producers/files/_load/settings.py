@@ -15,12 +15,7 @@ from queue_tables import (
     Catalog,
     InvalidArgumentError,
 )
-from queue_tables.engine import (
-    check_flags,
-    check_functions,
-    check_required_functions,
-    checked_name,
-)
+from queue_tables.engine import arguments
 
 
 @dataclass(frozen=True)
@@ -49,10 +44,10 @@ class LoadSettings:
     def __post_init__(self) -> None:
         if not isinstance(self.catalog, Catalog):
             raise InvalidArgumentError(f"Expected a Catalog and a table's name, not {self.catalog!r:.80}.")
-        checked_name("table name", self.table)
+        arguments.checked_name("table name", self.table)
         check_read_arguments(self.read_options, self.schema)
-        check_flags(add_columns=self.add_columns)
-        check_functions(create=self.create, on_progress=self.on_progress, on_notice=self.on_notice)
-        check_required_functions(interruptible=self.interruptible)
+        arguments.check_flags(add_columns=self.add_columns)
+        arguments.check_functions(create=self.create, on_progress=self.on_progress, on_notice=self.on_notice)
+        arguments.check_required_functions(interruptible=self.interruptible)
         if self.dead_letter is not None:
             check_dead_letter_name(self.dead_letter, self.table)

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 
 from producers._ingest.chunks import codec_of, decompress, open_path, peek, read_chunks
 from queue_tables import InvalidArgumentError, QueueTablesError
-from queue_tables.engine import ThreadStartError, cached_property, start_thread
+from queue_tables.engine import ThreadStartError, forks, start_thread
 
 FILE_PREFIX = "file:"
 _HASH_AHEAD_ABOVE_BYTES = 64 * 2**20
@@ -58,12 +58,12 @@ class FileVersion:
         self._stored_starts: dict[int, str | None] = {}
         self._text_starts: dict[int, str | None] = {} if self._codec else self._stored_starts
 
-    @cached_property
+    @forks.cached_property
     def sha256(self) -> str:
         self._hash_stored([self.status["size"]])
         return self._stored_starts[self.status["size"]] or ""
 
-    @cached_property
+    @forks.cached_property
     def text(self) -> Content | None:
         """The content, decompressed. None if it is damaged, which reading it reports."""
         return self._hash_text([]) if self._codec else Content(self.status["size"], self.sha256)

@@ -24,22 +24,7 @@ from producers.parsing.errors import Lines, Notify, ParseError
 from producers.parsing.scalars import first_refused
 from producers.parsing.times import zone_offsets
 from queue_tables import InvalidArgumentError, InvalidRecordError
-from queue_tables.engine import (
-    EPOCH_DATE,
-    NS_PER_UNIT,
-    array_of,
-    check_logical_types,
-    entries_type,
-    index_differs_from_column,
-    is_any_list,
-    items_of,
-    named_range_index,
-    null_bitmap,
-    numbers_of,
-    row_number_columns,
-    tick_ns,
-    unsupported_type,
-)
+from queue_tables.engine import buffers, indexes, instants, logical_types
 
 _Convert = Callable[[pa.Array], pa.Array]
 _Plan = tuple[pa.DataType, _Convert | None]  # no function if the values stay as they are
@@ -59,17 +44,17 @@ class ParquetColumns:
         self, file: pq.ParquetFile, known: pa.Schema | None, timezone: str | None, notify: Notify
     ) -> None:
         stated = file.schema_arrow
-        check_logical_types(stated)
+        logical_types.check_logical_types(stated)
         check_spark_types(file)
         self._file, self._timezone = file, timezone
         self._variants, self._leaves = variant_names(file), iter(file.schema)
-        self._index = named_range_index(stated)
+        self._index = indexes.named_range_index(stated)
         self._index_place = self._place_index(stated)
         fields = list(stated)
         if self._index and self._index_place == len(fields):
             fields.append(pa.field(self._index.name, pa.int64()))
         known_types = {} if known is None else dict(zip(known.names, known.types, strict=True))
-        row_numbers = [] if known is None else row_number_columns(stated)
+        row_numbers = [] if known is None else indexes.row_number_columns(stated)
         self._columns: list[tuple[int, pa.Field, _Convert | None]] = []
         for at, field in enumerate(fields if known is None else named_like(pa.schema(fields), known)):
             kind, convert = field.type, None
@@ -114,10 +99,14 @@ class ParquetColumns:
             return columns
         numbers = self._index.values.start + (rows - 1) * self._index.values.step
         if self._index_place == len(columns):
-            return [*columns, array_of(numbers, pa.int64())]
+            return [*columns, buffers.array_of(numbers, pa.int64())]
         column = columns[self._index_place]
-        if not pa.types.is_integer(column.type) or column.null_count or (numbers_of(column) != numbers).any():
-            raise InvalidArgumentError(str(index_differs_from_column(self._index.name)))
+        if (
+            not pa.types.is_integer(column.type)
+            or column.null_count
+            or (buffers.numbers_of(column) != numbers).any()
+        ):
+            raise InvalidArgumentError(str(indexes.index_differs_from_column(self._index.name)))
         return columns
 
     def _plan(self, stated: pa.Field, named: pa.Field, known: pa.DataType | None, path: str) -> _Plan:
@@ -125,18 +114,18 @@ class ParquetColumns:
         kind = named.type
         if pa.types.is_struct(kind):
             if stated.name in self._variants and stated.type.get_field_index("metadata") >= 0:
-                raise unsupported_type(path, "VARIANT", _AS_TEXT)
+                raise logical_types.unsupported_type(path, "VARIANT", _AS_TEXT)
             types = {one.name: one.type for one in known} if isinstance(known, pa.StructType) else {}
             pairs = zip(stated.type, kind, strict=True)
             plans = [self._plan(old, new, types.get(new.name), f"{path}.{new.name}") for old, new in pairs]
             return _struct_plan(kind, plans)
         if pa.types.is_map(kind):
             types = {0: known.key_type, 1: known.item_type} if isinstance(known, pa.MapType) else {}
-            pairs = zip(entries_type(stated.type), entries_type(kind), strict=True)
+            pairs = zip(buffers.entries_type(stated.type), buffers.entries_type(kind), strict=True)
             plans = [self._plan(old, new, types.get(at), path) for at, (old, new) in enumerate(pairs)]
-            entries, convert = _struct_plan(entries_type(kind), plans)
+            entries, convert = _struct_plan(buffers.entries_type(kind), plans)
             return _list_plan(kind, pa.map_(*entries), convert)
-        if is_any_list(kind):
+        if buffers.is_any_list(kind):
             known_item = known.value_type if isinstance(known, pa.ListType) else None
             item, convert = self._plan(stated.type.value_field, kind.value_field, known_item, path)
             return _list_plan(kind, pa.list_(kind.value_field.with_type(item)), convert)
@@ -146,7 +135,7 @@ class ParquetColumns:
         self, kind: pa.DataType, leaf: pq.ColumnSchema, known: pa.DataType | None, path: str
     ) -> _Plan:
         if leaf.converted_type == "INTERVAL":
-            raise unsupported_type(path, "INTERVAL", _AS_TEXT)
+            raise logical_types.unsupported_type(path, "INTERVAL", _AS_TEXT)
         if leaf.converted_type == "ENUM" and kind == pa.binary() and known != pa.binary():
             return pa.string(), lambda array: array.view(pa.string())
         is_int96 = leaf.physical_type == "INT96"
@@ -180,7 +169,7 @@ def _struct_plan(kind: pa.StructType, plans: list[_Plan]) -> _Plan:
     def convert_struct(array: pa.Array) -> pa.Array:
         pairs = zip(array.flatten(), plans, strict=True)
         members = [convert(one) if convert else one.view(member) for one, (member, convert) in pairs]
-        return pa.Array.from_buffers(target, len(array), [null_bitmap(array)], children=members)
+        return pa.Array.from_buffers(target, len(array), [buffers.null_bitmap(array)], children=members)
 
     return target, convert_struct
 
@@ -190,9 +179,9 @@ def _list_plan(kind: pa.DataType, target: pa.DataType, convert: _Convert | None)
         return kind, None
 
     def convert_list(array: pa.Array) -> pa.Array:
-        items, starts = items_of(array)
-        buffers = [null_bitmap(array), pa.py_buffer(starts.astype(np.int32))]
-        return pa.Array.from_buffers(target, len(array), buffers, children=[convert(items)])
+        items, starts = buffers.items_of(array)
+        layout = [buffers.null_bitmap(array), pa.py_buffer(starts.astype(np.int32))]
+        return pa.Array.from_buffers(target, len(array), layout, children=[convert(items)])
 
     return target, convert_list
 
@@ -213,7 +202,10 @@ def _in_utc(timezone: str | None, path: str, local: pa.Array) -> pa.Array:
 
 def _unless_julian(convert: _Convert | None, array: pa.Array) -> pa.Array:
     first = _FIRST_SURE_DATE if pa.types.is_date(array.type) else _FIRST_SURE_TIME
-    if (numbers_of(array) < (first - EPOCH_DATE).days * NS_PER_UNIT["D"] // tick_ns(array.type)).any():
+    if (
+        buffers.numbers_of(array)
+        < (first - instants.EPOCH_DATE).days * instants.NS_PER_UNIT["D"] // instants.tick_ns(array.type)
+    ).any():
         raise ParseError(
             f"lies before {first}, where Spark's legacy calendar differs (write the file again with the "
             "rebase modes set to CORRECTED)"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_tables import InvalidRecordError
-from queue_tables.engine import is_any_list, items_of, numbers_of, thrift, unsupported_type
+from queue_tables.engine import buffers, logical_types, thrift
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_VERSION = b"org.apache.spark.version"
@@ -52,7 +52,9 @@ def check_spark_types(file: pq.ParquetFile) -> None:
     names = set(file.schema_arrow.names)
     for column, path, name in _spark_types(described, None, ""):
         if column in names and (name.startswith("interval") or name == "variant"):
-            raise unsupported_type(path, name.upper(), "Cast it to text where the file is written.")
+            raise logical_types.unsupported_type(
+                path, name.upper(), "Cast it to text where the file is written."
+            )
 
 
 def _spark_types(node: Any, column: str | None, path: str) -> Iterator[tuple[str | None, str, str]]:
@@ -108,8 +110,8 @@ def _int96_ticks(
     for batch in file.reader.iter_batches(8192, groups, column_indices=[place], use_threads=False):
         values = batch[0]
         while pa.types.is_nested(values.type):
-            values = items_of(values)[0] if is_any_list(values.type) else values.flatten()[0]
-        yield numbers_of(values)
+            values = buffers.items_of(values)[0] if buffers.is_any_list(values.type) else values.flatten()[0]
+        yield buffers.numbers_of(values)
 
 
 def int128_refusal(stream: BinaryIO) -> InvalidRecordError | None:
@@ -127,5 +129,7 @@ def int128_refusal(stream: BinaryIO) -> InvalidRecordError | None:
             column, unread = element[_NAME].decode(errors="replace"), 1
         unread += element.get(_CHILD_COUNT, 0) - 1
         if element.get(_TYPE_LENGTH) == 16 and not {_CONVERTED_TYPE, _LOGICAL_TYPE} & element.keys():
-            return unsupported_type(column, "Int128", "Cast it to a decimal where the file is written.")
+            return logical_types.unsupported_type(
+                column, "Int128", "Cast it to a decimal where the file is written."
+            )
     return None

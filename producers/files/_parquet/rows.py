@@ -16,7 +16,7 @@ from producers.files._parquet.columns import ParquetColumns
 from producers.files._parquet.footer import int96_unit, int128_refusal, row_count
 from producers.parsing.errors import Lines, Notify
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.engine import pandas_text_columns, plain_rows, to_json
+from queue_tables.engine import indexes, json_text
 
 # The byte after the mark opens a Thrift struct, which tells Parquet from a CSV column called PAR1.
 MAGIC = b"PAR1\x15"
@@ -39,7 +39,7 @@ class ParquetRows(NamedTuple):
 
     def text_of(self, row: int) -> str:
         try:
-            return to_json(plain_rows(self.batch.slice(row, 1))[0])
+            return json_text.to_json(json_text.plain_rows(self.batch.slice(row, 1))[0])
         except (ValueError, TypeError, OverflowError, UnsupportedFeatureError):  # Python cannot hold it
             return str(self.batch.slice(row, 1))
 
@@ -80,7 +80,7 @@ def read_parquet(
             _batches(stream, file, on_read),
             lambda rows: columns.convert(*rows),
             partial(_has_only_nulls, file),
-            pandas_text_columns(file.schema_arrow),
+            indexes.pandas_text_columns(file.schema_arrow),
         )
 
 

@@ -37,7 +37,7 @@ from producers.parsing.options import MAX_RECORD_CHARS, ReadOptions, check_read_
 from producers.parsing.scalars import ScalarParser
 from producers.parsing.text import decode
 from queue_tables import InvalidArgumentError
-from queue_tables.engine import check_functions, checked_seconds
+from queue_tables.engine import arguments
 
 T = TypeVar("T")
 Progress = Callable[[int, int | None], None]
@@ -71,9 +71,9 @@ def open_records(
     counts for half. `on_notice` is told, once each, of choices that the user may want to overrule.
     """
     check_read_arguments(read_options, schema)
-    check_functions(on_progress=on_progress, on_notice=on_notice)
+    arguments.check_functions(on_progress=on_progress, on_notice=on_notice)
     if infer_within is not None:
-        infer_within = checked_seconds("infer_within", infer_within, allow_zero=True)
+        infer_within = arguments.checked_seconds("infer_within", infer_within, allow_zero=True)
     with ExitStack() as cleanup:
         reader = InputReader(checked_source(source), read_options, cleanup, on_progress, once_each(on_notice))
         yield reader.open(WantedColumns(schema, Inference(None) if schema is None else None), infer_within)
