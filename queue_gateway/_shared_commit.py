@@ -34,6 +34,9 @@ from queue_tables.engine import (
 
 Outcomes = dict[AppendRequest, Appended | Exception]
 
+# Stands in for the result of a request that is not stored yet. It reaches no client and no file.
+_NOT_YET_STORED = Appended(0, Placement.in_one_bucket(0, 0, 1))
+
 
 class _KeyTakenError(QueueTablesError):
     """Another server has used one of the requests' keys since they were checked."""
@@ -117,8 +120,7 @@ def _sorted_out(
         if outcome is None:
             new.append(request)
             if idempotency is not None:
-                stand_in = Appended(0, Placement.in_one_bucket(0, 0, len(request.rows.table)))
-                expected[idempotency.key] = idempotency.new_value(value, stand_in)
+                expected[idempotency.key] = idempotency.new_value(value, _NOT_YET_STORED)
         elif idempotency is not None and idempotency.key in expected:
             break  # its outcome depends on this commit's
         else:
@@ -141,7 +143,8 @@ def _check_again(stager: Stager, request: AppendRequest) -> QueueTablesError | N
         if request.rows.definition is not stager.definition:
             request.rows = request.read_again()
         if (buckets := request.rows.buckets) is not None:
-            for bucket in {int(buckets.min()), int(buckets.max())} - {ANY_BUCKET}:
+            extremes = {buckets.item(buckets.argmin()), buckets.item(buckets.argmax())}  # quicker than `min`
+            for bucket in extremes - {ANY_BUCKET}:
                 stager.check_bucket(bucket)
     except QueueTablesError as error:
         return error

@@ -67,20 +67,22 @@ class Placement(NamedTuple):
 
     def first_offset_in(self, bucket: int) -> int | None:
         """None unless the rows have offsets, and are all in this bucket of a table without partitions."""
-        index = self.bucket_of_row.item(0)
-        if self.offsets is None or self.bucket_ids[index] != (EMPTY_ROW, bucket):
+        if self.offsets is None or self._sole_bucket() != (EMPTY_ROW, bucket):
             return None
-        return None if np.count_nonzero(self.bucket_of_row != index) else self.offsets.item(0)
+        return self.offsets.item(0)
 
     def to_json(self) -> list[Any]:
         """Each bucket with its first offset and row count. If there are several, each row's follows, packed."""
-        if not np.count_nonzero(self.bucket_of_row != self.bucket_of_row.item(0)):
+        if self._sole_bucket() is not None:
             return [[self._bucket_json(0, self.row_count)], None]
-        _, first_rows, indexes, counts = np.unique(
-            self.bucket_of_row, return_index=True, return_inverse=True, return_counts=True
-        )
+        # `np.unique` gives the same, but takes several times as long for a request's few rows.
+        counts = np.bincount(self.bucket_of_row)
+        (used,) = counts.nonzero()
+        indexes = used.searchsorted(self.bucket_of_row).astype(_index_type(len(used)))
+        counts = counts[used]
+        first_rows = indexes.argsort(kind="stable")[counts.cumsum() - counts]
         packer = zlib.compressobj(1, wbits=9, memLevel=1)  # a full-size one takes long to set up
-        packed = packer.compress(indexes.astype(_index_type(len(counts))).tobytes()) + packer.flush()
+        packed = packer.compress(indexes.tobytes()) + packer.flush()
         return [
             list(map(self._bucket_json, first_rows.tolist(), counts.tolist())),
             base64.b64encode(packed).decode(),
@@ -97,9 +99,15 @@ class Placement(NamedTuple):
         shares = map(Share, map(parse_bucket_text, texts), np.split(rows, np.cumsum(counts)[:-1]))
         return cls.of(list(shares), None if None in starts else starts)
 
+    def _sole_bucket(self) -> BucketId | None:
+        """The bucket that has all the rows, if one does. Bytes compare much faster than a short array."""
+        data = self.bucket_of_row.tobytes()
+        is_sole = data == data[: self.bucket_of_row.itemsize] * len(self.bucket_of_row)
+        return self.bucket_ids[self.bucket_of_row.item(0)] if is_sole else None
+
     def _bucket_json(self, first_row: int, row_count: int) -> list[Any]:
         start = None if self.offsets is None else self.offsets.item(first_row)
-        return [bucket_text(self.bucket_ids[self.bucket_of_row[first_row]]), start, row_count]
+        return [bucket_text(self.bucket_ids[self.bucket_of_row.item(first_row)]), start, row_count]
 
 
 def _index_type(bucket_count: int) -> str:
