@@ -5,7 +5,7 @@ A thread cannot be stopped, so a wait that times out or is cancelled leaves its 
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -45,6 +45,13 @@ async def result_within(
         if work.done() and not work.cancelled():  # its own error, or in time while the event loop was blocked
             return work.result()
         raise on_timeout() from None
+
+
+async def wait_at_most(awaitable: Awaitable[object], seconds: float) -> None:
+    """Await something, and cancel it if the time runs out, which is no error."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await awaitable
 
 
 async def in_thread(

@@ -1,20 +1,22 @@
 """A table's commits and recent rows, shared by all who follow it.
 
-However many wait, a table has one watcher, and only while somebody waits. Rows that several readers want are
-read and decoded once, and kept within a budget that all tables share.
+However many wait, a table has one watcher, and only while somebody waits. It is a task, which takes a thread
+only to poll. Rows that several readers want are read and decoded once, and kept within a budget that all tables
+share.
 """
 
 import asyncio
 from bisect import bisect_right, insort
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from queue_async.threads import off_loop
+from queue_async.group_commit import answer
+from queue_async.threads import notifier, off_loop, wait_at_most
 from queue_gateway._shared_calls import SharedCalls
 from queue_tables.engine import (
     Anchor,
@@ -84,7 +86,7 @@ class Feed:
         self._head: Head | None = None
         self.waiters: set[asyncio.Future[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
-        self._waited_at = 0.0
+        self._woken, self._waited_at = asyncio.Event(), 0.0
         self._merging = asyncio.Lock()
         self._recent_anchors = deque[Anchor](maxlen=_RECENT_ANCHORS)
 
@@ -102,9 +104,7 @@ class Feed:
         self.waiters.add(waiter)
         self._watcher = self._watcher or asyncio.create_task(self._watch(head))
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await waiter
+            await wait_at_most(waiter, timeout)
         finally:
             self.waiters.discard(waiter)
             self._waited_at = loop.time()
@@ -146,23 +146,17 @@ class Feed:
 
     def wake(self) -> None:
         """Look for a commit now."""
-        self.reader.wake()
+        self._woken.set()
 
     def release_waiters(self, error: Exception | None = None) -> None:
         waiters, self.waiters = self.waiters, set()
         for waiter in waiters:
-            if waiter.done():
-                continue
-            if error is None:
-                waiter.set_result(None)
-            else:
-                waiter.set_exception(error)
+            answer(waiter, error)
 
     async def close(self) -> None:
         self.release_waiters()
         if watcher := self._watcher:
             watcher.cancel()
-            self.reader.interrupt()
             await asyncio.wait([watcher])
 
     def _publish(self, head: Head) -> Head:
@@ -177,9 +171,11 @@ class Feed:
         """A failure goes to all who wait, and the next to wait starts a new watcher."""
         loop = asyncio.get_running_loop()
         try:
-            self.reader.watch()
+            self.reader.watch(wake=notifier(self.wake))
             while self.waiters or loop.time() - self._waited_at < _WATCH_ON_SECONDS:
-                head = self._publish(await off_loop(self.reader.wait_for_head, head.commit_number))
+                await wait_at_most(self._woken.wait(), self.reader.pause_seconds(head.commit_number))
+                self._woken.clear()
+                head = self._publish(await off_loop(self.reader.poll_head))
         except Exception as error:  # noqa: BLE001 - handed to all who wait
             self.release_waiters(error)
         finally:

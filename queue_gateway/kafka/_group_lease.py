@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from kio.schema.errors import ErrorCode
 
-from queue_async.threads import off_loop
+from queue_async.threads import off_loop, wait_at_most
 from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._positions import check_has_offsets, in_use_elsewhere
@@ -72,9 +72,7 @@ class GroupLease:
 
     async def wait_until_held(self) -> None:
         self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
-        with suppress(TimeoutError):
-            async with asyncio.timeout(WAIT_SECONDS):
-                await self._decided.wait()
+        await wait_at_most(self._decided.wait(), WAIT_SECONDS)
         self.check_is_held()
 
     def check_is_held(self) -> Epochs:
@@ -126,9 +124,8 @@ class GroupLease:
                 await off_loop(self._leave)
 
     async def _ends_before_next_tick(self) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_TICK_SECONDS if self._epochs else _TICK_WHILE_WAITING_SECONDS):
-                await self._ending.wait()
+        tick_seconds = _TICK_SECONDS if self._epochs else _TICK_WHILE_WAITING_SECONDS
+        await wait_at_most(self._ending.wait(), tick_seconds)
         if self._has_members():
             self._wanted_until = 0.0
         return self.is_ending or not (self._has_members() or self._loop.time() < self._wanted_until)
@@ -146,8 +143,7 @@ class GroupLease:
         return self._member.join("latest", state.pin)
 
     def _tick(self) -> Membership:
-        # This only polls. It fails if the table has been restored, which brings back old leases too.
-        self._reader.wait_for_head(0, timeout=0)
+        self._reader.poll_head()  # fails if the table has been restored, which brings back old leases too
         return self._member.tick()
 
     def _leave(self) -> None:

@@ -26,6 +26,9 @@ _awaiting_staged = Lock()  # one thread at a time, as many would only take the G
 class HeadWatcher:
     """The part of a `TableReader` that waits for commits. One thread waits, and any thread may wake it.
 
+    A wait is a pause of `pause_seconds`, which `wake` cuts short, and then `poll_head`. An event loop makes
+    that pause by itself, so that it holds no thread.
+
     An object store charges for each poll. There the pause is a tenth of the time since the last commit, within
     the bounds `remote_poll_seconds`.
     """
@@ -43,15 +46,31 @@ class HeadWatcher:
 
         The wait also ends at `wake` and whenever a poll is due, so the head need not be new. Call it in a loop.
         """
-        store = self.store
-        if timeout > 0 and store.known_commit_number <= after:
-            self._woken.wait(min(timeout, self._pause_seconds()))
+        if timeout > 0:
+            self._woken.wait(min(timeout, self.pause_seconds(after)))
         self._woken.clear()
         if self._is_interrupted:
             self._is_interrupted = False
-            return store.known_head()
+            return self.store.known_head()
+        return self.poll_head()
+
+    def pause_seconds(self, after: int) -> float:
+        """How long to pause before the next poll for a commit past the number `after`. It does not block."""
+        known = self.store.known_commit_number
+        if known > after:
+            return 0.0
+        if not self.store.storage.remote:
+            return LOCAL_POLL_SECONDS
+        now = self.store.runtime.monotonic()
+        if self._commit_number != known:
+            self._commit_number, self._changed_at = known, now
+        shortest, longest = self._remote_poll_seconds
+        return min(max((now - self._changed_at) / 10, shortest), longest)
+
+    def poll_head(self) -> Head:
+        """Look for the head once. While nothing is committed, that costs one request."""
         self._await_staged_commit()
-        return store.head_at(store.snapshots.poll(self._tail.read_ahead if self._tail else None))
+        return self.store.head_at(self.store.snapshots.poll(self._tail.read_ahead if self._tail else None))
 
     def wake(self) -> None:
         """Make the present wait, or the next one, look for the head at once. It does not block."""
@@ -62,26 +81,21 @@ class HeadWatcher:
         self._is_interrupted = True
         self.wake()
 
-    def watch(self, tail: Tail | None = None) -> None:
-        """Let file events end waits, until `stop_watching`. A `tail` reads commits' files ahead during waits."""
+    def watch(self, tail: Tail | None = None, wake: Callable[[], None] | None = None) -> None:
+        """Let file events end waits, until `stop_watching`. A `tail` reads commits' files ahead during waits.
+
+        A caller that pauses by itself passes its own `wake`, which any thread may call.
+        """
         if self._unwatch is None:
+            wake = wake or self.wake
             self._tail, on_staged = tail, self._on_staged if tail else None
-            self._unwatch = self.store.storage.watch(SNAPSHOT_FOLDER, self.wake, on_staged)
-            self.wake()  # a commit may have come just before the watch
+            self._unwatch = self.store.storage.watch(SNAPSHOT_FOLDER, wake, on_staged)
+            wake()  # a commit may have come just before the watch
 
     def stop_watching(self) -> None:
         unwatch, self._unwatch = self._unwatch, None
         if unwatch is not None:
             unwatch()
-
-    def _pause_seconds(self) -> float:
-        if not self.store.storage.remote:
-            return LOCAL_POLL_SECONDS
-        now = self.store.runtime.monotonic()
-        if self._commit_number != self.store.known_commit_number:
-            self._commit_number, self._changed_at = self.store.known_commit_number, now
-        shortest, longest = self._remote_poll_seconds
-        return min(max((now - self._changed_at) / 10, shortest), longest)
 
     def _on_staged(self, path: str) -> None:
         self._staged_path = path

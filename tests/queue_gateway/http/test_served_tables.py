@@ -8,7 +8,9 @@ from queue_gateway._feed import CacheBudget, Feed
 from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
 from queue_tables import NotFoundError
+from queue_tables.core.read import head_watcher
 from queue_tables.engine import Maintenance, TableWriter
+from queue_tables.runtime import Runtime
 from queue_tables.table import store_of
 from tests.producers.faults import until
 from tests.queue_gateway.http.client import ORDERS, RECORDS, ids_in, rows, stored_ids, submit_records
@@ -43,6 +45,20 @@ async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monk
         batches = await asyncio.gather(*[feed.read(head, *head.ends(), 0) for head in await waiting])
 
     assert (len(watches), len(set(batches)), len(batches[0].batch.rows)) == (1, 1, 2)
+
+
+async def test_a_wait_holds_no_thread_and_a_file_event_ends_it(catalog, orders, monkeypatch):
+    feed, jobs, submit = Feed(store_of(catalog.table("orders")), CacheBudget()), [], Runtime.submit
+    await feed.latest()
+    monkeypatch.setattr(head_watcher, "LOCAL_POLL_SECONDS", 3600)
+    monkeypatch.setattr(Runtime, "submit", lambda *given: jobs.append(submit(*given)) or jobs[-1])
+    waiting = asyncio.create_task(feed.after(0, 60))
+    await until(lambda: jobs and all(job.done() for job in jobs))
+
+    orders.write(rows(1))
+
+    assert (await waiting).commit_number == 1
+    await feed.close()
 
 
 async def test_batches_beyond_the_budget_are_dropped_and_read_again(orders):
