@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from queue_tables import Catalog, NotFoundError
-from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit import protocol
 from queue_tables.storage.s3 import S3Storage
 from queue_tables.table import store_of
 from tests.queue_tables.harness import (
@@ -44,14 +44,17 @@ def with_strays(catalog, tmp_path, stray_ids):
 
 @pytest.mark.parametrize("commits_before", [0, 3])
 def test_a_writer_whose_table_is_replaced_while_it_builds_a_commit_is_refused(any_catalog, commits_before):
-    old, seal = create(any_catalog), Draft.seal
+    old, encode = create(any_catalog), protocol.encode_commit
     write_each(old, range(commits_before))
 
-    def seal_and_replace(draft, *arguments):
+    def replace_and_encode(*arguments):
         create_again(any_catalog)
-        return seal(draft, *arguments)
+        return encode(*arguments)
 
-    with mock.patch.object(Draft, "seal", seal_and_replace), pytest.raises(NotFoundError, match="dropped"):
+    with (
+        mock.patch.object(protocol, "encode_commit", replace_and_encode),
+        pytest.raises(NotFoundError, match="dropped"),
+    ):
         old.write({"n": -1})
 
     new = any_catalog.table("numbers")
