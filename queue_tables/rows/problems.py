@@ -43,6 +43,8 @@ class OversizeError(MisfitError):
 
 
 class _ShortRepr(reprlib.Repr):
+    """A `repr` that keeps a value short enough for an error message."""
+
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel = 2
