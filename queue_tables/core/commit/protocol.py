@@ -190,7 +190,7 @@ class _Commit(Generic[T]):
             parent = self._likely_parent()
         self._store.schemas.store_announced(parent)
         try:
-            head = self._store.head_at(parent)
+            head = Head(parent, self._store.state(parent))  # never a later one: the snapshot follows `parent`
             delta, result = self._plan(head)
             encoded = encode_commit(self._store, parent, head.state, delta)
         except QueueTablesError as error:

@@ -13,6 +13,7 @@ from queue_tables.engine import (
     TableWriter,
     store_of,
 )
+from queue_tables.errors import MissingFileError
 from tests.queue_tables.harness import WRITE_ONLY, another_handle, data_files, live_paths, numbers, stored
 
 
@@ -103,3 +104,21 @@ def test_an_overwrite_of_the_written_partitions_keeps_the_others(catalog):
     writer.overwrite(staged(writer, 2), Overwrite(only_written=True))
 
     assert table.read().sort_by("n").to_pylist() == [{"n": 1, "note": "old"}, {"n": 2, "note": None}]
+
+
+def test_a_write_whose_parent_expires_while_it_is_read_leaves_no_unused_manifests(table, monkeypatch):
+    store, rival = store_of(table), another_handle(table)
+    writer, read_state = TableWriter(store), store.state
+    rival.write({"n": 0})
+    rows = staged(writer, 2)
+
+    def expires_meanwhile(snapshot):
+        monkeypatch.setattr(store, "state", read_state)
+        rival.write({"n": 1})
+        raise MissingFileError("The state's side file")
+
+    monkeypatch.setattr(store, "state", expires_meanwhile)
+    written = writer.append(rows)
+
+    assert (written.commit_number, written.snapshot_id, numbers(table)) == (3, 3, [0, 1, 2])
+    assert len(stored(table, "manifest/manifest-list-*")) == 2 * 3
