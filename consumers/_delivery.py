@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from consumers._in_hand import InHand, Task, acting_task
-from consumers._records import Batch, Record, records_of
+from consumers._records import Batch, Record, records_and_values
 from queue_tables.engine import BucketId, Offsets, ReadBatch, TableReader, TableStore, event_times_ms
 
 _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
@@ -33,6 +33,7 @@ class Delivery:
         self.on_new_epoch: Callable[[], None] = lambda: None
         self.on_task_end: Callable[[], None] = lambda: None
         self.records: Iterator[Record] = iter(())  # converted ahead, for `async for`
+        self._values: Iterator[object] = iter(())  # of those records, to count how many are left
         self.reader: Task | None = None  # the task that takes from `records` now
         self._left_when_noted = 0  # how many records were left when `in_hand` was last brought up to date
         self._record_offsets: tuple[BucketId, Sequence[int]] | None = None  # their bucket and offsets
@@ -52,7 +53,7 @@ class Delivery:
 
     @property
     def records_left(self) -> int:
-        return length_hint(self.records)
+        return length_hint(self._values)
 
     def settle(self) -> None:
         """Catch up with what `async for` has taken from `records`."""
@@ -70,7 +71,7 @@ class Delivery:
 
     def _set_reader(self, task: Task | None) -> None:
         """Put the last record taken from `records` in its reader's hand, and let `task` take the next ones."""
-        left = length_hint(self.records)
+        left = length_hint(self._values)
         if left < self._left_when_noted and self.reader is not None and self._record_offsets is not None:
             bucket_id, offsets = self._record_offsets
             self.in_hand.by_task[self.reader] = {bucket_id: offsets[-left - 1]}
@@ -93,7 +94,7 @@ class Delivery:
             self.settle()
             if batch := self.tail.peek():
                 batch = self._visible(batch, _RECORDS_AT_ONCE)
-                self.records = iter(records_of(self._definition, batch))
+                self.records, self._values = records_and_values(self._definition, batch)
                 self._unsettled = self._left_when_noted = self.records_left
                 self._record_offsets = batch.bucket_id, batch.row_offsets()
         self.in_hand.watch(task)
@@ -172,7 +173,10 @@ class Delivery:
     def put_back(self) -> None:
         """Drop the converted records that nobody has taken. Their rows stay in the tail."""
         self.settle()
-        self.records = iter(())
+        self.drop_records()
+
+    def drop_records(self) -> None:
+        self.records = self._values = iter(())
         self._unsettled = self._left_when_noted = 0
 
     def _remove_task(self, task: Task) -> None:

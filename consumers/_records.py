@@ -27,19 +27,29 @@ class Record(NamedTuple):
     table: str
 
 
-def records_of(definition: Definition, batch: ReadBatch) -> list[Record]:
+def records_of(definition: Definition, batch: ReadBatch) -> Iterator[Record]:
+    return records_and_values(definition, batch)[0]
+
+
+def records_and_values(definition: Definition, batch: ReadBatch) -> tuple[Iterator[Record], Iterator[object]]:
+    """The records, and the iterator from which they take their values. Its length hint says how many are left.
+
+    A record is made only when it is taken. A list of them would live through young garbage collections, and so
+    bring on full ones. Dicts of plain values do not, as the collector does not track them.
+    """
     rows, kinds = batch.rows, repeat(row_kinds.DEFAULT_KIND)
     if definition.has_row_kinds:
         rows, kinds = rows.drop_columns(row_kinds.KIND_COLUMN), rows.column(row_kinds.KIND_COLUMN).to_pylist()
+    values = iter(to_dicts(rows))
     fields = zip(
-        to_dicts(rows),
+        values,
         repeat(batch.bucket_id.bucket),
         repeat(None) if batch.is_initial_state else batch.row_offsets(),
         kinds,
         repeat(definition.partition_of(batch.bucket_id)),
         repeat(definition.name),
     )
-    return list(map(_new_record, repeat(Record), fields))
+    return map(_new_record, repeat(Record), fields), values
 
 
 class Batch:

@@ -272,7 +272,7 @@ class Subscription:
     def _leave_to_parent(self) -> None:
         """In a forked child, reading raises and closing does nothing."""
         self._is_parents, self.is_open, self._notify = True, False, lambda: None
-        self.delivery.records = iter(())
+        self.delivery.drop_records()
 
     def _checked(self, check: Callable[[Definition, Any], T], argument: object) -> T:
         """Blocks only where it would otherwise raise: the handle may not have seen a new column or bucket."""

@@ -180,7 +180,7 @@ class WorkerPool:
 
     def _fresh_record(self, job: _Job) -> Record:
         """The attempt before may have changed the value."""
-        return records_of(self._store.definition, job.row)[0]
+        return next(records_of(self._store.definition, job.row))
 
     async def _give_up(self, job: _Job, error: Exception, attempts: int) -> None:
         if self._dead_letters is None:
