@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.kafka._clients import MIRROR_CLIENT_ID, ClusterError, find_topic
+from producers.kafka._clients import MIRROR_CLIENT_ID, ClusterError, KafkaRequestError, find_topic
 from producers.kafka._cluster import Cluster
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
 from producers.kafka._records import KafkaRecords
@@ -87,6 +87,10 @@ def _take_over(writer: TableWriter, deadline: CommitDeadline) -> None:
     writer.claim(deadline)
 
 
+def _warn_of(outage: KafkaRequestError) -> None:
+    _logger.warning("Kafka says: %s. The mirror waits for the brokers to come back.", outage.reason)
+
+
 def _checked(stager: Stager, rows: pa.Table) -> pa.Table:
     return pa.concat_tables(stager.check_rows(rows))
 
@@ -102,9 +106,8 @@ class _Mirror:
         )
 
     async def run(self, follow: bool, should_stop: Callable[[], bool]) -> int:
-        await self._reader.run(
-            partial(self._copy, follow, should_stop), follow=follow, should_stop=should_stop
-        )
+        copy = partial(self._copy, follow, should_stop)
+        await self._reader.run(copy, follow=follow, should_stop=should_stop, on_outage=_warn_of)
         return self._count
 
     def _starts(self, earliest: Mapping[int, int]) -> Mapping[int, int]:

@@ -82,7 +82,7 @@ class TopicReader:
         *,
         follow: bool,
         should_stop: Callable[[], bool],
-        on_outage: Callable[[KafkaRequestError], None] = lambda _: None,
+        on_outage: Callable[[KafkaRequestError], None],
     ) -> None:
         """Connect, and call `read`, which uses the methods below. Raises LostOffsetError or KafkaRequestError.
 

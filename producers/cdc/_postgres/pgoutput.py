@@ -8,7 +8,6 @@ import select
 import struct
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psycopg
@@ -22,6 +21,8 @@ from producers.cdc._model.source import LogEntry, Position
 _QUIET_SECONDS = 0.05
 _SILENCE_SECONDS = 120.0
 _DATA_HEADER_BYTES = 25
+# The classes of SQLSTATE that may pass: connection, resources and shutdown. libpq gives a lost connection none.
+_PASSING_CLASSES = ("08", "53", "57", "")
 _KINDS = {b"I": INSERT, b"U": UPDATE, b"D": DELETE}
 
 _Layout = list[tuple[str, int, int]]  # each column's name, type and modifier
@@ -230,11 +231,12 @@ class ReplicationStream:
 
 
 def _error_of(result: pq.abc.PGresult) -> psycopg.Error:
-    """The error that psycopg would raise for a failed result. One without a known code is a lost connection."""
+    """The error for a failed result. A code that psycopg does not know ends the sync, unless its class may pass."""
     state = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"").decode()
-    kind: type[psycopg.Error] = psycopg.OperationalError
-    with suppress(KeyError):
+    try:
         kind = errors.lookup(state)
+    except KeyError:
+        kind = psycopg.OperationalError if state[:2] in _PASSING_CLASSES else psycopg.DatabaseError
     return kind(pq.error_message(result))
 
 

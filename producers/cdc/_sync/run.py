@@ -19,7 +19,8 @@ from queue_tables import Catalog, InvalidArgumentError, MissingDependencyError, 
 from queue_tables.engine import arguments
 
 _EXAMPLE = "postgresql://user@host:5432/shop, mysql://user@host/shop or mongodb://user@host/shop"
-_RECONNECT_SECONDS = 300.0
+RECONNECT_SECONDS = 300.0
+STEADY_SECONDS = 60.0  # a connection that works for this long ends an outage
 _LONGEST_PAUSE_SECONDS = 10.0
 
 _logger = logging.getLogger("queue_tables")
@@ -84,41 +85,49 @@ def sync(
 
 def sync_from(new_source: Callable[[], Source], plan: SyncPlan, *, follow: bool) -> list[Synced]:
     """Run a sync, with a source from `new_source` for each connection."""
-    copied, changes = Counter[str](), Counter[str]()
+    copied, changes, outage = Counter[str](), Counter[str](), _Outage()
     with suppress(StoppedError):
-        _keep_running(new_source, plan, follow, copied, changes)
+        while True:
+            source = new_source()
+            session = SyncSession(source, plan)
+            try:
+                _run(source, session, follow)
+                break
+            except SourceUnavailableError as error:
+                outage.note_failure(has_progressed=session.has_progressed)
+                if not plan.has_started or outage.seconds > RECONNECT_SECONDS:
+                    raise
+                _logger.warning("%s The sync will connect again.", error)
+            except NotFoundError:
+                if not plan.forget_dropped():
+                    raise
+            finally:
+                for name, follower in session.followers.items():
+                    copied[name] += follower.copied_rows
+                    changes[name] += follower.changes
+            _pause(plan, outage.pause_seconds)
     return [Synced(one.name, name, copied[name], changes[name]) for name, one in sorted(plan.targets.items())]
 
 
-def _keep_running(
-    new_source: Callable[[], Source],
-    plan: SyncPlan,
-    follow: bool,
-    copied: Counter[str],
-    changes: Counter[str],
-) -> None:
-    failing_since, failed_at, pause_seconds = 0.0, -_RECONNECT_SECONDS, 0.0
-    while True:
-        source = new_source()
-        session = SyncSession(source, plan)
-        try:
-            return _run(source, session, follow)
-        except SourceUnavailableError as error:
-            now = time.monotonic()
-            if now - failed_at > 6 * _LONGEST_PAUSE_SECONDS:
-                failing_since, pause_seconds = now, 0.1
-            if not plan.has_started or now - failing_since > _RECONNECT_SECONDS:
-                raise
-            _logger.warning("%s The sync will connect again.", error)
-            failed_at, pause_seconds = now, min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
-        except NotFoundError:
-            if not plan.forget_dropped():
-                raise
-        finally:
-            for name, follower in session.followers.items():
-                copied[name] += follower.copied_rows
-                changes[name] += follower.changes
-        _pause(plan, pause_seconds)
+@dataclass
+class _Outage:
+    """A series of failed connections: how long it has lasted, and how long to wait before the next.
+
+    Time alone does not end it, as a lasting error may take minutes to show on each connection. And one connection
+    counts for `STEADY_SECONDS` at most, so that one which was lost after a long wait is still tried again.
+    """
+
+    seconds: float = 0.0
+    pause_seconds: float = 0.0
+    failed_at: float | None = None
+
+    def note_failure(self, *, has_progressed: bool) -> None:
+        now = time.monotonic()
+        if self.failed_at is None or (has_progressed and now - self.failed_at > STEADY_SECONDS):
+            self.seconds, self.pause_seconds = 0.0, 0.1
+        else:
+            self.seconds += min(now - self.failed_at, STEADY_SECONDS)
+        self.failed_at, self.pause_seconds = now, min(2 * self.pause_seconds, _LONGEST_PAUSE_SECONDS)
 
 
 def _run(source: Source, session: SyncSession, follow: bool) -> None:

@@ -27,6 +27,7 @@ class SyncSession:
         self._source, self._plan = source, plan
         self._tables = FollowedTables(source, plan)
         self.followers = self._tables.followers
+        self.has_progressed = False  # by a step of a copy, a read of the live log, or a part of a backlog
         self._doubted: set[str] = set()  # the tables that have been compared for a doubt
         self._rests_until = 0.0
         self._pending_rows = self._pending_bytes = 0
@@ -41,8 +42,10 @@ class SyncSession:
                 self._look()
             elif copying:
                 self._copy_some(copying[0])
+                self.has_progressed = True
             elif follow and self._tables.has_table_to_follow():
                 self._read(to_the_end=False)
+                self.has_progressed = True
             else:
                 self._checkpoint()
                 return self._tables.raise_any_failure()
@@ -159,6 +162,7 @@ class SyncSession:
                 self._pending_bytes += entry.size_bytes
             fullness = max(self._pending_rows / MAX_PENDING_ROWS, self._pending_bytes / _MAX_PENDING_BYTES)
             if fullness >= (0.5 if entry.ends_transaction else 1):
+                self.has_progressed |= any(one.pending for one in self.followers.values())
                 self._commit()
             if entry.ends_transaction and self._plan.should_stop():
                 self._checkpoint()

@@ -38,6 +38,15 @@ MESSAGES = (
 )
 
 
+def fail_with(state, monkeypatch):
+    """Start a stream that the server refuses with this SQLSTATE."""
+    result = SimpleNamespace(status=pq.ExecStatus.FATAL_ERROR, error_field=lambda _: state)
+    monkeypatch.setattr(pq, "error_message", lambda _: "refused")
+    ReplicationStream(
+        SimpleNamespace(pgconn=SimpleNamespace(exec_=lambda _: result)), "slot", (0, 0), column_for
+    )
+
+
 def entries_of(messages):
     end = 2**64 - 1
     waiting = iter([*messages, _data(b"C", struct.pack(">BQQq", 0, end, end, 0))])

@@ -15,14 +15,14 @@ class ScriptedDatabase:
     """One table, `items`, and its log. A position is the number of entries read.
 
     Each of `after_chunks` runs once a query has read a chunk of rows. The connection is lost before each of the
-    positions in `cut_at` is read, once.
+    positions in `cut_at` is read, once, and `on_cut` runs first.
     """
 
     def __init__(self, catalog, rows):
         self.catalog, self.columns = catalog, ["id", "version"]
         self.rows = {key: {"id": key, "version": 0} for key in range(rows)}
         self.log, self.purged = [], 0
-        self.after_chunks, self.cut_at = [], set()
+        self.after_chunks, self.cut_at, self.on_cut = [], set(), lambda: None
         self.connections = self.chunks = self.released = 0
 
     @property
@@ -80,6 +80,7 @@ class _Connection(Source):
         for entry in self._database.log[self.position[0] :]:
             if entry.position[0] in self._database.cut_at:
                 self._database.cut_at.remove(entry.position[0])
+                self._database.on_cut()
                 raise ConnectionError("cut off")
             self.position = entry.position
             yield entry

@@ -1,14 +1,26 @@
 """The sync's own logic, with no server: copies woven into the log, stops, and lost connections."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from producers.cdc import PositionLostError
+from producers.cdc import PositionLostError, SourceUnavailableError
+from producers.cdc._sync import run, session
 from tests.producers.cdc.sync.scripted import ScriptedDatabase
 
 
 @pytest.fixture
 def database(catalog):
     return ScriptedDatabase(catalog, rows=10)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time between connections, which passes only when the sync or the test sleeps."""
+    slept = []
+    clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=lambda seconds: slept.append(seconds + 0.001))
+    monkeypatch.setattr(run, "time", clock)
+    return clock
 
 
 def changes_stored(database):
@@ -51,6 +63,39 @@ def test_each_change_is_stored_once_when_the_connection_is_lost(database):
     database.sync()
 
     assert (database.is_level(), database.connections, changes_stored(database)) == (True, 2, 14)
+
+
+@pytest.mark.parametrize("seconds_to_fail", [0, 120, 3600])
+def test_a_lasting_error_is_raised_however_long_it_takes_to_show(database, clock, seconds_to_fail):
+    def fail_again():
+        assert database.connections < 100
+        clock.sleep(seconds_to_fail)
+        database.cut_at.add(2)
+
+    database.sync()
+    database.write(1, version=1)
+    database.write(2, version=1)
+    database.cut_at, database.on_cut = {2}, fail_again
+
+    with pytest.raises(SourceUnavailableError, match="cut off"):
+        database.sync()
+
+    assert database.connections > 5
+    assert clock.monotonic() > run.RECONNECT_SECONDS
+
+
+def test_a_backlog_is_read_to_its_end_however_often_a_working_connection_is_lost(
+    database, clock, monkeypatch
+):
+    monkeypatch.setattr(session, "MAX_PENDING_ROWS", 2)
+    database.sync()
+    for key in range(10):
+        database.write(key, version=1)
+    database.cut_at, database.on_cut = set(range(1, 11)), lambda: clock.sleep(120)
+
+    database.sync()
+
+    assert (database.is_level(), database.connections) == (True, 12)
 
 
 def test_a_truncation_deletes_only_the_rows_before_it(database):
