@@ -25,9 +25,8 @@ SCHEMA = pa.schema(
 
 
 def check_dead_letter_name(name: str, origin_table: str) -> None:
-    if arguments.checked_name("table name", name).removeprefix("default.") == origin_table.removeprefix(
-        "default."
-    ):
+    arguments.checked_name("table name", name)
+    if name.removeprefix("default.") == origin_table.removeprefix("default."):
         raise InvalidArgumentError("--dead-letter names the table being loaded. Name another.")
 
 

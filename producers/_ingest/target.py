@@ -17,40 +17,31 @@ class LoadTarget:
     def __init__(self, catalog: Catalog, name: str, create: Create | None) -> None:
         self._catalog, self._name = catalog, name
         self._create = create or (lambda name, schema, _: catalog.create_table(name, schema))
-        self._table: Table | None = None
+        self.existing: Table | None = None  # None while the table is missing
         self.is_created = False
         with suppress(NotFoundError):
-            self._table = catalog.table(name)
+            self.existing = catalog.table(name)
 
     @property
     def table(self) -> Table:
-        self._table = self._table or self._catalog.table(self._name)
-        return self._table
-
-    @property
-    def exists(self) -> bool:
-        return self._table is not None
-
-    @property
-    def schema(self) -> pa.Schema | None:
-        """None while the table is missing."""
-        return None if self._table is None else self._table.schema
+        self.existing = self.existing or self._catalog.table(self._name)
+        return self.existing
 
     def ensure_columns(self, schema: pa.Schema) -> list[pa.Field]:
         """Create the table with these columns, or else add those that it lacks and return them."""
-        if self._table is None:
+        if self.existing is None:
             try:
-                self._table, self.is_created = self._create(self._name, schema, ()), True
+                self.existing, self.is_created = self._create(self._name, schema, ()), True
             except AlreadyExistsError as error:  # another load got there first
                 try:
-                    self._table = self._catalog.table(self._name)
+                    self.existing = self._catalog.table(self._name)
                 except NotFoundError:
                     raise error from None
             return []
-        known = {*self._table.schema.names, row_kinds.KIND_COLUMN}
+        known = {*self.existing.schema.names, row_kinds.KIND_COLUMN}
         new = [field for field in schema if field.name not in known]
         if new:  # together, and even if another load has just added some
-            add_columns(store_of(self._table), {field.name: field.type for field in new}, {}, exist_ok=True)
+            add_columns(store_of(self.existing), {field.name: field.type for field in new}, {}, exist_ok=True)
         return new
 
     def undo_creation(self) -> None:

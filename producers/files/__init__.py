@@ -5,8 +5,7 @@ Invariant: a value arrives as the file meant it, or reading stops with a message
 
 from producers.files._load.loader import FileLoader
 from producers.files._load.run import LoadResult
-from producers.files._read.reader import open_records
-from producers.files._read.records import Records
+from producers.files._read.reader import Records, open_records
 from producers.parsing.options import ReadOptions
 
 __all__ = ["FileLoader", "LoadResult", "ReadOptions", "Records", "open_records"]

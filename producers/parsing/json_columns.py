@@ -95,12 +95,8 @@ class JsonColumns:
                         raise names.given_twice(name, [spellings[name], key], objects.lines[index])
                     members[name][index] = item[key]
         absent = [None] * len(objects.items)
-        return [
-            self.column(
-                Values(members.get(field.name, absent), objects.lines), field, join_path(parent, field.name)
-            )
-            for field in fields
-        ]
+        columns = ((field, Values(members.get(field.name, absent), objects.lines)) for field in fields)
+        return [self.column(values, field, join_path(parent, field.name)) for field, values in columns]
 
     def column(self, values: Values, field: pa.Field, path: str) -> pa.Array:
         if not (kinds := kinds_of(values)):

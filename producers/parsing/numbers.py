@@ -22,7 +22,7 @@ _GROUPED = {
     COMMA: rf"[1-9]\d{{0,2}}(?:[.{_SPACES}]\d{{3}})+(?:,\d+)?",
     COMMA_FRACTION: rf"[1-9]\d{{0,2}}(?:(?:[.{_SPACES}]\d{{3}})+,\d+|(?:[{_SPACES}]\d{{3}})+)",
 }
-_EXACT_FLOAT_DIGITS = 15
+EXACT_FLOAT_DIGITS = 15
 # Postcodes and phone numbers: 007, +4722, 555 123 456.
 _CODE = r"^[\x{2212}-]?0\d|^\+\d+$|^[^.,]* [^.,]*$"
 
@@ -35,9 +35,21 @@ def any_match(texts: pa.Array, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
 
 
+def cast_or_refuse(values: pa.Array, type_: pa.DataType, problem: str = "", flag_hint: str = "") -> pa.Array:
+    try:
+        return values.cast(type_)
+    except pa.ArrowInvalid:
+        raise ParseError(problem or f"does not fit in {type_}", flag_hint) from None
+
+
+def decimal_mark(style: str) -> str:
+    """A pattern for what stands before the decimals in that style."""
+    return r"\." if style in (PLAIN, POINT) else ","
+
+
 def to_plain(texts: pa.Array, style: str) -> pa.Array:
     """Rewrite numbers in the given style with a decimal point, no grouping and no plus sign."""
-    mark = r"\." if style in (PLAIN, POINT) else ","
+    mark = decimal_mark(style)
     digits = rf"(?:\d+(?:{mark}\d*)?|{mark}\d+){_EXPONENT}|{_WORDS}"
     if not all_match(texts, f"-?(?:{digits})"):
         if not all_match(texts, f"[+\u2212-]?(?:{digits}|{_GROUPED.get(style, digits)})"):
@@ -54,12 +66,12 @@ def parse_integers(texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
         # No exponents: 1.23457E+15 is what a spreadsheet leaves of a long id.
         if not all_match(texts, r"-?\d+"):
             raise ParseError("is not a whole number in plain digits")
-    return _cast(texts, type_)
+    return cast_or_refuse(texts, type_)
 
 
 def parse_floats(texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
     texts = to_plain(texts, style)
-    values = _cast(texts, type_)
+    values = cast_or_refuse(texts, type_)
     if any_match(texts.filter(pc.is_inf(values)), r"\d"):
         raise ParseError(f"does not fit in {type_}")
     return values
@@ -70,7 +82,7 @@ def parse_decimals(texts: pa.Array, type_: pa.DataType, style: str) -> pa.Array:
     whole, fraction = type_.precision - type_.scale, type_.scale
     fits = rf"-?0*\d{{0,{max(whole, 0)}}}(?:\.\d{{0,{max(fraction, 0)}}})?"
     if all_match(texts, fits):
-        return _cast(texts, type_)
+        return cast_or_refuse(texts, type_)
     # Arrow's cast can wrap around on long digit strings and large exponents; Python's decimals cannot.
     try:
         return pa.array([_exact_decimal(text, type_) for text in texts.to_pylist()], type_)
@@ -87,13 +99,6 @@ def _exact_decimal(text: str, type_: pa.DataType) -> Decimal:
     raise ParseError(f"does not fit in {type_} without losing digits")
 
 
-def _cast(texts: pa.Array, type_: pa.DataType) -> pa.Array:
-    try:
-        return texts.cast(type_)
-    except pa.ArrowInvalid:
-        raise ParseError(f"does not fit in {type_}") from None
-
-
 def loss_in(texts: pa.Array, type_: pa.DataType, style: str) -> str | None:
     """What these numbers have as text, but not in that type."""
     if any_match(texts, _CODE):
@@ -105,7 +110,7 @@ def loss_in(texts: pa.Array, type_: pa.DataType, style: str) -> str | None:
 
 def doubles_keep_digits(plain: pa.Array) -> bool:
     """Whether each of these plain numbers can be written again from the double nearest to it."""
-    long = pc.greater(pc.binary_length(plain), _EXACT_FLOAT_DIGITS)
+    long = pc.greater(pc.binary_length(plain), EXACT_FLOAT_DIGITS)
     doubtful = plain.filter(pc.or_(long, pc.match_substring_regex(plain, r"[eE]-\d{3}")))
     whole = doubtful.filter(pc.match_substring_regex(doubtful, r"^-?\d+$"))
     if pc.any(pc.greater_equal(pc.abs(whole.cast(pa.float64())), float(2**53))).as_py():

@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.parsing.numbers import PLAIN, POINT, doubles_keep_digits
+from producers.parsing.numbers import EXACT_FLOAT_DIGITS, PLAIN, POINT, doubles_keep_digits
 
-_EXACT_FLOAT_CHARS = 15
 _MINUS, _ZERO, _POINT = b"-0."
 
 
@@ -23,7 +22,7 @@ def plain_values(texts: pa.Array, type_: pa.DataType, styles: list[str]) -> pa.A
         if pa.types.is_float64(type_):
             if not _is_plain_number(texts, b"." if set(styles) <= {PLAIN, POINT} else b""):
                 return None
-            values, long = texts.cast(type_), pc.greater(pc.binary_length(texts), _EXACT_FLOAT_CHARS)
+            values, long = texts.cast(type_), pc.greater(pc.binary_length(texts), EXACT_FLOAT_DIGITS)
             return values if not long.true_count or doubles_keep_digits(texts.filter(long)) else None
         if pa.types.is_date32(type_) or pa.types.is_timestamp(type_):
             texts[:8].cast(type_)  # a failing cast is slow, so a few values go first

@@ -59,8 +59,9 @@ def _number_styles(delimiter: str | None, options: ReadOptions) -> list[str]:
     return [numbers.POINT, numbers.COMMA if delimiter == ";" else numbers.COMMA_FRACTION]
 
 
-def line_of(value: pa.Scalar, texts: pa.Array, lines: Lines) -> int:
-    return int(lines[pc.index(texts, value).as_py()])
+def located(value: pa.Scalar, texts: pa.Array, lines: Lines) -> tuple[int, str]:
+    """The first line that has the value, and its text."""
+    return int(lines[pc.index(texts, value).as_py()]), value.as_py()
 
 
 def first_difference(one: pa.Array, other: pa.Array) -> int | None:
@@ -150,17 +151,14 @@ class ScalarParser:
                 errors[style] = error
         if not readings:
             refusals = (first_refused(readers[style], distinct, error) for style, error in errors.items())
-            index, cause = max(
-                refusals, key=lambda one: (one[0], one[1].problem)
-            )  # of the style that got furthest
-            value = distinct[index]
-            first = self._fault(column, line_of(value, texts, lines), value.as_py(), cause)
+            # The fault is that of the style that got furthest.
+            index, cause = max(refusals, key=lambda one: (one[0], one[1].problem))
+            first = self._fault(column, *located(distinct[index], texts, lines), cause)
             raise BadValuesError(first, lines, partial(self._faults, encoded, type_, column, lines))
         self.settled[column] = list(readings)
         values, *others = readings.values()
         if others and (differing := first_difference(values, others[0])) is not None:
-            value = distinct[differing]
-            raise ambiguity(column, line_of(value, texts, lines), value.as_py(), type_)
+            raise ambiguity(column, *located(distinct[differing], texts, lines), type_)
         if self._notify and is_number(type_) and (loss := numbers.loss_in(distinct, type_, min(readings))):
             self._notify(f"Column {column!r} is {type_}, so {loss} are not kept.")
         return values.take(encoded.indices)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.parsing.errors import ParseError
-from producers.parsing.numbers import any_match
+from producers.parsing.numbers import any_match, cast_or_refuse
 from producers.parsing.options import ReadOptions
 
 _MONTHS = (
@@ -28,6 +28,7 @@ _MOMENT = (
     r" ?(?P<zone>z|utc|gmt|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?)?$"
 )
 _NOT_A_DATE = "is not a date such as 2025-03-31, 31/03/2025 or 31 Mar 2025, with or without a time"
+_ORDER_HINT = "see --date-order if day and month are swapped"
 _DATE_HINT = "a two-digit year needs --date-order; a spreadsheet's day number must be saved as a date"
 
 
@@ -82,10 +83,7 @@ def _days(parts: pa.Array) -> pa.Array:
     iso = pc.binary_join_element_wise(parts.field("year"), month, day, "-")
     if pc.any(pc.starts_with(iso, "0000")).as_py():
         raise ParseError(f"is before {date.min}")
-    try:
-        return iso.cast(pa.date32())
-    except pa.ArrowInvalid:
-        raise ParseError("is not on the calendar", "see --date-order if day and month are swapped") from None
+    return cast_or_refuse(iso, pa.date32(), "is not on the calendar", _ORDER_HINT)
 
 
 def _microseconds(clocks: pa.Array) -> pa.Array:
@@ -124,19 +122,15 @@ def _to_utc(local: pa.Array, zones: pa.Array, timezone: str | None) -> pa.Array:
 def zone_offsets(local: pa.Array, timezone: str) -> pa.Array:
     """How far each of these times, read on a clock in that zone, is ahead of UTC."""
     seconds = pc.floor_temporal(local, unit="second").cast(pa.timestamp("s")).dictionary_encode()
-    return _offsets_in(ZoneInfo(timezone), seconds.dictionary).take(seconds.indices)
-
-
-def _offsets_in(zone: ZoneInfo, local: pa.Array) -> pa.Array:
     # Arrow's `assume_timezone` forgets daylight saving after a zone's last listed change, in 2037 at best.
-    offsets = []
-    for moment in local.to_pylist():
+    zone, offsets = ZoneInfo(timezone), []
+    for moment in seconds.dictionary.to_pylist():
         offsets.append(zone.utcoffset(moment))
         if offsets[-1] != zone.utcoffset(moment.replace(fold=1)):
             raise ParseError(
                 f"is skipped or repeated when clocks change in {zone}, and so needs an offset such as +01:00"
             )
-    return pa.array(offsets, pa.duration("us"))
+    return pa.array(offsets, pa.duration("us")).take(seconds.indices)
 
 
 def _or_else(texts: pa.Array, default: str) -> pa.Array:
@@ -148,7 +142,4 @@ def _integers(digits: pa.Array) -> pa.Array:
 
 
 def _to_unit(values: pa.Array, type_: pa.DataType) -> pa.Array:
-    try:
-        return values.cast(type_)
-    except pa.ArrowInvalid:
-        raise ParseError(f"is finer than {type_} can hold") from None
+    return cast_or_refuse(values, type_, f"is finer than {type_} can hold")

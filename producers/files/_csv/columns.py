@@ -96,17 +96,12 @@ class CsvColumns:
                 positions[name] = position
             elif self._header.names[position]:
                 raise names.unknown(written, line)
-        missing = [
-            field for field in self._schema if field.name not in positions and field.name not in in_path
-        ]
-        if required := [field.name for field in missing if not field.nullable]:
-            raise InvalidRecordError(
-                required[0], f"is required, but not in the header on line {line}. Add it."
-            )
+        missing = [name for name in self._schema.names if name not in positions and name not in in_path]
+        for name in missing:
+            if not self._schema.field(name).nullable:
+                raise InvalidRecordError(name, f"is required, but not in the header on line {line}. Add it.")
         if missing:
-            self._notify(
-                f"Not in the header, and so null: {', '.join(repr(field.name) for field in missing)}."
-            )
+            self._notify(f"Not in the header, and so null: {', '.join(map(repr, missing))}.")
         return positions
 
     def _check_unnamed_are_empty(self, cells: Cells) -> None:
@@ -119,16 +114,13 @@ class CsvColumns:
     def _column(self, cells: Cells, field: pa.Field) -> pa.Array:
         if field.name not in self._positions:
             return pa.nulls(len(cells.lines), field.type)
-        texts = cells.columns[self._positions[field.name]]
+        texts, options = cells.columns[self._positions[field.name]], self._parser.options
         if is_text(field.type):
             column = self._text(texts, field)
         elif pa.types.is_nested(field.type):
-            column = self._nested(filled_cells(texts, self._parser.options), field, cells.lines)
-        elif (
-            column := self._parser.plain(bare_cells(texts, self._parser.options), field.type, field.name)
-        ) is None:
-            filled = filled_cells(texts, self._parser.options)
-            column = self._parser.parse(filled, field.type, field.name, cells.lines)
+            column = self._nested(filled_cells(texts, options), field, cells.lines)
+        elif (column := self._parser.plain(bare_cells(texts, options), field.type, field.name)) is None:
+            column = self._parser.parse(filled_cells(texts, options), field.type, field.name, cells.lines)
         return check_required(column, field, field.name, cells.lines)
 
     def _text(self, texts: pa.Array, field: pa.Field) -> pa.Array:

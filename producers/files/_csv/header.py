@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 from producers.files._csv.columns import NO_VALUE
 from producers.files._csv.grammar import LINE, CsvRow, split_rows
@@ -35,6 +36,38 @@ _MAX_TITLE_ROWS = 10
 _SAY_WHERE = "Pass --skip-rows with the number of lines above the header (0 if it is the first line)."
 
 
+@dataclass
+class _Sample:
+    """The first rows of a file, as one delimiter splits them."""
+
+    delimiter: str
+    rows: list[CsvRow]
+    null_words: tuple[str, ...]
+
+    @property
+    def filled(self) -> list[CsvRow]:
+        return list(filter(_extent, self.rows))
+
+    def shown(self, row: CsvRow) -> str:
+        return shown(self.delimiter.join(row.cells))
+
+    def columns(self, header: CsvRow, rows: list[CsvRow]) -> list[set[str]]:
+        """The values that these rows have under each name of the header."""
+        blank, positions = {"", *NO_VALUE, *self.null_words}, range(_extent(header))
+        return [{row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in positions]
+
+    def typed_columns(self, header: CsvRow) -> int:
+        """How many columns hold only numbers or dates below that header."""
+        columns = self.columns(header, [row for row in self.rows if row.line > header.line])
+        return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
+
+    def not_a_header(self, row: CsvRow) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"Line {row.line} does not look like a header that names each column: {self.shown(row)}. "
+            f"Add one if there is none. {_SAY_WHERE}"
+        )
+
+
 def read_header(
     texts: Iterator[str], names: Names | None, options: ReadOptions, notify: Notify
 ) -> tuple[CsvHeader, int, Iterator[str]] | None:
@@ -45,34 +78,34 @@ def read_header(
     """
     text, line = "", 1 + (options.skip_rows or 0)
     delimiters = options.delimiter or ("\t" if options.format == "tsv" else _DELIMITERS)
-    samples: dict[str, list[CsvRow]] = {}
+    samples: list[_Sample] = []
     found = None
     for more in texts:
         text += more
         if hint := _EXCEL_HINT.match(text):
             text, line, delimiters = text[hint.end() :], line + 1, options.delimiter or hint[1]
-        samples = {delimiter: _sample(text, line, delimiter, options) for delimiter in delimiters}
+        samples = [_sample(text, line, delimiter, options) for delimiter in delimiters]
         if options.skip_rows is not None and names:
-            samples = {one: list(filter(_extent, rows))[:1] for one, rows in samples.items()}
+            samples = [_Sample(one.delimiter, one.filled[:1], options.null) for one in samples]
         found = _by_names(samples, names) if names else None
         if found or count_lines(text) >= _SAMPLE_ROWS or len(text) > MAX_RECORD_CHARS:
             break
     if not any(more.strip(_DELIMITERS + " \r\n") for more in itertools.chain([text], texts)):
         return None
-    if not any(_extent(row) for rows in samples.values() for row in rows):
-        raise _no_complete_row(text, line)
-    delimiter, row = found or _by_shape(samples, options)
+    if not any(sample.filled for sample in samples):
+        if len(text) > MAX_RECORD_CHARS:
+            raise record_too_long(line)
+        raise bad_record(line, f"is blank or has a misplaced quote: {shown(text)}. {_SAY_WHERE}")
+    sample, row = found or _by_shape(samples, options)
     if not found and options.skip_rows is None:
-        _check_is_no_record(row, samples[delimiter], delimiter, names, options, notify)
-    if skipped := [above for above in samples[delimiter] if above.line < row.line and _extent(above)]:
+        _check_is_no_record(row, sample, names, notify)
+    if skipped := [above for above in sample.filled if above.line < row.line]:
         notify(
             f"Line {row.line} is taken as the header, and {len(skipped)} line(s) above it are skipped, "
-            f"starting with {shown(delimiter.join(skipped[0].cells))}. If that is wrong, pass --skip-rows."
+            f"starting with {sample.shown(skipped[0])}. If that is wrong, pass --skip-rows."
         )
-    rest = itertools.chain([text[row.end :]], texts)
-    start = max((above.end for above in samples[delimiter] if above.end < row.end), default=0)
-    header = _header(row, delimiter, _quoting(text[start : row.end], row, delimiter, options))
-    return header, line + count_lines(text[: row.end]), rest
+    header = _header(row, sample, text, options.quoting)
+    return header, line + count_lines(text[: row.end]), itertools.chain([text[row.end :]], texts)
 
 
 def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
@@ -84,21 +117,23 @@ def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
             yield text[start:]
 
 
-def _quoting(written: str, header: CsvRow, delimiter: str, options: ReadOptions) -> bool | None:
-    """Whether quotes enclose cells, as far as the header tells. `written` is its text."""
-    if options.quoting is not None:
-        return options.quoting
-    is_quoted = written.count('"') > sum(cell.count('"') for cell in header.cells)
-    return True if is_quoted or delimiter not in OFTEN_UNQUOTED else None
+def _header(row: CsvRow, sample: _Sample, text: str, quoting: bool | None) -> CsvHeader:
+    if len(row.cells) > MAX_COLUMNS:
+        raise bad_record(row.line, f"has more than the limit of {MAX_COLUMNS:,} columns. Split the file.")
+    start = max((above.end for above in sample.rows if above.end < row.end), default=0)
+    is_quoted = text.count('"', start, row.end) > sum(cell.count('"') for cell in row.cells)
+    if quoting is None and (is_quoted or sample.delimiter not in OFTEN_UNQUOTED):
+        quoting = True
+    padded = any(cell.startswith(" ") for cell in row.cells[1:])
+    return CsvHeader(row.line, [cell.strip() for cell in row.cells], sample.delimiter, padded, quoting)
 
 
-def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> list[CsvRow]:
-    """The first rows. Where quoting is in doubt, they are read in the way that gives more of one width."""
+def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> _Sample:
+    """Where quoting is in doubt, the rows are read in the way that gives more of one width."""
     rows = _first_rows(text, line, delimiter, quoting=options.quoting is not False)
     if options.quoting is None and delimiter in OFTEN_UNQUOTED and '"' in text and delimiter in text:
-        plain = _first_rows(text, line, delimiter, quoting=False)
-        return max(rows, plain, key=_count_of_one_width)
-    return rows
+        rows = max(rows, _first_rows(text, line, delimiter, quoting=False), key=_count_of_one_width)
+    return _Sample(delimiter, rows, options.null)
 
 
 def _count_of_one_width(rows: list[CsvRow]) -> int:
@@ -116,83 +151,62 @@ def _first_rows(text: str, line: int, delimiter: str, *, quoting: bool) -> list[
     return rows
 
 
-def _no_complete_row(text: str, line: int) -> InvalidRecordError:
-    if len(text) > MAX_RECORD_CHARS:
-        return record_too_long(line)
-    return bad_record(line, f"is blank or has a misplaced quote: {shown(text)}. {_SAY_WHERE}")
-
-
 def _extent(row: CsvRow) -> int:
     """The number of cells up to the last that holds something."""
     return next((index for index in range(len(row.cells), 0, -1) if row.cells[index - 1].strip()), 0)
 
 
-def _by_names(samples: dict[str, list[CsvRow]], names: Names) -> tuple[str, CsvRow] | None:
+def _by_names(samples: list[_Sample], names: Names) -> tuple[_Sample, CsvRow] | None:
     """The first of the rows that name the most columns."""
     best, best_score = None, (0, 0)
-    for delimiter, rows in samples.items():
-        for row in rows:
+    for sample in samples:
+        for row in sample.rows:
             score = len({names.find(cell) for cell in row.cells[:MAX_COLUMNS]} - {None}), -row.line
             if score > best_score:
-                best, best_score = (delimiter, row), score
+                best, best_score = (sample, row), score
     return best
 
 
-def _by_shape(samples: dict[str, list[CsvRow]], options: ReadOptions) -> tuple[str, CsvRow]:
-    delimiter = _most_regular(samples)
-    filled = [row for row in samples[delimiter] if _extent(row)]
+def _by_shape(samples: list[_Sample], options: ReadOptions) -> tuple[_Sample, CsvRow]:
+    """The row that the widths and the values of the rows show to be the header."""
+    sample = _most_regular(samples)
+    filled = sample.filled
     if options.skip_rows is not None:
-        return delimiter, filled[0]
+        return sample, filled[0]
     usual = _commonest([_extent(row) for row in filled])
     width = max(usual, min(2, _commonest([len(row.cells) for row in filled])))
-    row = _below_title(samples[delimiter], width) or filled[0]
-    row = _below_wide_title(
-        [one for one in filled if one.line >= row.line], samples[delimiter], delimiter, options
-    )
+    row = _below_wide_title(_below_title(sample.rows, width) or filled[0], sample)
     unnamed = sum(not cell.strip() for cell in row.cells[:usual])
     if any(_NEVER_A_NAME.fullmatch(cell.strip()) for cell in row.cells) or unnamed > max(1, usual // 3):
         if row is not filled[0] and len(filled[0].cells) == 1:
             raise InvalidArgumentError(
                 f"Line {filled[0].line} has one cell, but line {row.line} has {len(row.cells)} and is no header: "
-                f"{shown(delimiter.join(row.cells))}. {one_column_advice(delimiter)} Otherwise add a header."
+                f"{sample.shown(row)}. {one_column_advice(sample.delimiter)} Otherwise add a header."
             )
-        raise _not_a_header(row, delimiter)
-    _check_is_not_one_column(filled, row, delimiter, options)
-    return delimiter, row
+        raise sample.not_a_header(row)
+    if not options.delimiter and sample.delimiter != "\t":
+        _check_is_not_one_column(row, sample)
+    return sample, row
 
 
-def _not_a_header(row: CsvRow, delimiter: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"Line {row.line} does not look like a header that names each column: "
-        f"{shown(delimiter.join(row.cells))}. Add one if there is none. {_SAY_WHERE}"
-    )
-
-
-def _check_is_no_record(
-    header: CsvRow,
-    rows: list[CsvRow],
-    delimiter: str,
-    names: Names | None,
-    options: ReadOptions,
-    notify: Notify,
-) -> None:
+def _check_is_no_record(header: CsvRow, sample: _Sample, names: Names | None, notify: Notify) -> None:
     """A name above numbers or dates shows a header. Without one, the line may be the first record."""
     own = {cell.strip().casefold() for cell in header.cells}
     below = [
         row
-        for row in rows
+        for row in sample.rows
         if row.line > header.line and {cell.strip('\ufeff" ').casefold() for cell in row.cells} != own
     ]
     width = _extent(header)
-    columns = list(zip(map(str.strip, header.cells), _filled_columns(below, width, options), strict=False))
+    columns = list(zip(map(str.strip, header.cells), sample.columns(header, below), strict=False))
     typed = [name for name, cells in columns if cells and all(map(_is_typed, cells))]
     if not below or any(name and name.casefold() not in _VALUE_WORDS for name in typed):
         return
     repeats = width > 1 and any(name in cells for name, cells in columns)  # a lone column may hold its name
     if any(typed) or repeats or any(itertools.starmap(_is_code_like, columns)) or (names and width > 1):
-        raise _not_a_header(header, delimiter)
+        raise sample.not_a_header(header)
     notify(
-        f"Line {header.line} is taken as the header: {shown(delimiter.join(header.cells))}. "
+        f"Line {header.line} is taken as the header: {sample.shown(header)}. "
         "If it is a record, add a header above it."
     )
 
@@ -209,22 +223,17 @@ def _is_code_like(name: str, cells: set[str]) -> bool:
     return bool(cells) and len(forms) == 1 and bool(_DIGITS.search(name))
 
 
-def _check_is_not_one_column(
-    filled: list[CsvRow], header: CsvRow, delimiter: str, options: ReadOptions
-) -> None:
+def _check_is_not_one_column(header: CsvRow, sample: _Sample) -> None:
     """Lone cells right above a header are its title only if numbers or dates below it show that it is one."""
-    above = [row for row in filled if row.line < header.line]
-    if options.delimiter or delimiter == "\t" or any(len(row.cells) > 1 for row in above):
-        return
-    if all(row.cells[0].startswith("# ") for row in above):  # comments, or nothing
-        return
-    is_title_apart = (
-        len(above) == 1 and header.line > above[0].line + 1 and len(above[0].cells[0].split()) > 1
-    )
-    if not is_title_apart and not _typed_columns(filled[len(above) + 1 :], _extent(header), options):
+    above = [row for row in sample.filled if row.line < header.line]
+    if any(len(row.cells) > 1 for row in above) or all(row.cells[0].startswith("# ") for row in above):
+        return  # no lone cells, or only comments
+    first = above[0]
+    is_title_apart = len(above) == 1 and header.line > first.line + 1 and len(first.cells[0].split()) > 1
+    if not is_title_apart and not sample.typed_columns(header):
         raise InvalidArgumentError(
-            f"The header could be line {above[0].line}, {shown(above[0].cells[0])}, or line {header.line}, "
-            f"{shown(delimiter.join(header.cells))}. {one_column_advice(delimiter)} "
+            f"The header could be line {first.line}, {sample.shown(first)}, or line {header.line}, "
+            f"{sample.shown(header)}. {one_column_advice(sample.delimiter)} "
             f"If the first is a title, pass --skip-rows {header.line - 1}."
         )
 
@@ -234,22 +243,22 @@ def _commonest(counts: list[int]) -> int:
     return max(tally, key=lambda count: (tally[count], count))
 
 
-def _most_regular(samples: dict[str, list[CsvRow]]) -> str:
-    """The delimiter that splits the most rows into the same number of cells."""
-    scores = {}
-    for delimiter, rows in samples.items():
-        if widths := [len(row.cells) for row in rows if _extent(row)]:
-            width = _commonest(widths)
-            if width == 1:
-                scores[delimiter] = (0, widths[0] if widths[0] > 1 else 0)
-            else:
-                scores[delimiter] = (widths.count(width), width)
-    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1 and scores[best[0]][0]:
-        raise InvalidArgumentError(
-            f"Cells could be separated by {' or '.join(map(repr, best))}. Say which with --delimiter."
-        )
+def _most_regular(samples: list[_Sample]) -> _Sample:
+    """The sample whose delimiter splits the most rows into the same number of cells."""
+    scored = [(_regularity(sample), sample) for sample in samples if sample.filled]
+    highest = max(score for score, _ in scored)
+    best = [sample for score, sample in scored if score == highest]
+    if len(best) > 1 and highest[0]:
+        delimiters = " or ".join(repr(sample.delimiter) for sample in best)
+        raise InvalidArgumentError(f"Cells could be separated by {delimiters}. Say which with --delimiter.")
     return best[0]
+
+
+def _regularity(sample: _Sample) -> tuple[int, int]:
+    """How many rows have the usual width, and that width. If it is one cell, only the first row counts."""
+    widths = [len(row.cells) for row in sample.filled]
+    width = _commonest(widths)
+    return (widths.count(width), width) if width > 1 else (0, widths[0] if widths[0] > 1 else 0)
 
 
 def _below_title(rows: list[CsvRow], width: int) -> CsvRow | None:
@@ -266,19 +275,15 @@ def _below_title(rows: list[CsvRow], width: int) -> CsvRow | None:
     return None
 
 
-def _below_wide_title(
-    filled: list[CsvRow], rows: list[CsvRow], delimiter: str, options: ReadOptions
-) -> CsvRow:
-    """The first of `filled`, unless a later one has the better claim. A title may be as wide as the table."""
-    first, above_blank = (
-        filled[0],
-        {one.line for one, after in itertools.pairwise(rows) if not _extent(after)},
-    )
+def _below_wide_title(first: CsvRow, sample: _Sample) -> CsvRow:
+    """`first`, unless it is a title as wide as the table, and a later row is clearly the header."""
+    filled = [row for row in sample.filled if row.line >= first.line]
+    above_blank = {one.line for one, after in itertools.pairwise(sample.rows) if not _extent(after)}
     apart = next((at for at, row in enumerate(filled[:_MAX_TITLE_ROWS], 1) if row.line in above_blank), None)
     for at in sorted({1, apart or 1}, reverse=True):
-        if at + 1 >= len(filled) or not _is_all_names(rival := filled[at], options):
+        if at + 1 >= len(filled) or not _is_all_names(rival := filled[at], sample.null_words):
             continue
-        typed = _typed_columns(filled[at + 1 :], _extent(rival), options)
+        typed = sample.typed_columns(rival)
         is_apart = at == apart and rival.line not in above_blank  # or every other line is blank
         if is_apart and at == 1 and typed:
             return rival
@@ -289,34 +294,16 @@ def _below_wide_title(
             is_doubtful = at == 1 and typed >= (1 if is_wordy else 2)
         if is_doubtful:
             raise InvalidArgumentError(
-                f"The header could be line {first.line}, {shown(delimiter.join(first.cells))}, or line "
-                f"{rival.line}, {shown(delimiter.join(rival.cells))}. Pass --skip-rows {first.line - 1} "
+                f"The header could be line {first.line}, {sample.shown(first)}, or line "
+                f"{rival.line}, {sample.shown(rival)}. Pass --skip-rows {first.line - 1} "
                 f"for the first or --skip-rows {rival.line - 1} for the second."
             )
     return first
 
 
-def _is_all_names(row: CsvRow, options: ReadOptions) -> bool:
+def _is_all_names(row: CsvRow, null_words: tuple[str, ...]) -> bool:
     cells = [cell.strip() for cell in row.cells[: _extent(row)]]
     return len(set(cells)) == len(cells) and all(
-        cell.lstrip("_")[:1].isalpha() and cell.casefold() not in _VALUE_WORDS and cell not in options.null
+        cell.lstrip("_")[:1].isalpha() and cell.casefold() not in _VALUE_WORDS and cell not in null_words
         for cell in cells
     )
-
-
-def _typed_columns(rows: list[CsvRow], width: int, options: ReadOptions) -> int:
-    """How many hold only numbers or dates."""
-    columns = _filled_columns(rows, width, options)
-    return sum(bool(cells) and all(map(_VALUE.fullmatch, cells)) for cells in columns)
-
-
-def _filled_columns(rows: list[CsvRow], width: int, options: ReadOptions) -> Iterator[set[str]]:
-    blank = {"", *NO_VALUE, *options.null}
-    return ({row.cells[at].strip() for row in rows if at < len(row.cells)} - blank for at in range(width))
-
-
-def _header(row: CsvRow, delimiter: str, quoting: bool | None) -> CsvHeader:
-    if len(row.cells) > MAX_COLUMNS:
-        raise bad_record(row.line, f"has more than the limit of {MAX_COLUMNS:,} columns. Split the file.")
-    padded = len(row.cells) > 1 and any(cell.startswith(" ") for cell in row.cells[1:])
-    return CsvHeader(row.line, [cell.strip() for cell in row.cells], delimiter, padded, quoting)

@@ -23,6 +23,7 @@ def without_repeated_headers(
     spellings = pa.array([form.format(name) for name in cases for form in forms], pa.string())
     starts = np.zeros(256, bool)
     starts[[text.encode()[0] for text in spellings.to_pylist()]] = True
+    keep_flag = f"--skip-rows {header.line - 1}"
     for cells in batches:
         rows, repeats = _starting_with(cells.columns[min(named)], starts) if named else np.arange(0), []
         for position in named:
@@ -35,18 +36,17 @@ def without_repeated_headers(
             if sorted(found) != sorted(named.values()):
                 continue
             # In a single column the name may well be a value, and --skip-rows says where the header is.
-            if options.skip_rows is not None or (
-                len(named) == 1 and not written[0].startswith(_BYTE_ORDER_MARK)
-            ):
+            may_be_value = len(named) == 1 and not written[0].startswith(_BYTE_ORDER_MARK)
+            if may_be_value or options.skip_rows is not None:
                 notify("A row that repeats the header is read as a record. If it is none, remove it.")
             elif found == list(named.values()):
                 repeats.append(row)
-                notify(f"Rows that repeat the header are skipped. To keep them, pass {_keeping(header)}.")
+                notify(f"Rows that repeat the header are skipped. To keep them, pass {keep_flag}.")
             else:
                 raise bad_record(
                     cells.lines[row],
                     "repeats the header in another order. Load joined files one by one, "
-                    f"or pass {_keeping(header)} if it is a record.",
+                    f"or pass {keep_flag} if it is a record.",
                 )
         yield cells.take(np.delete(np.arange(len(cells.lines)), repeats)) if repeats else cells
 
@@ -58,7 +58,3 @@ def _starting_with(texts: pa.Array, starts: npt.NDArray[np.bool_]) -> Lines:
         return np.arange(0)
     firsts = np.frombuffer(offsets, np.int32)[texts.offset : texts.offset + len(texts)]
     return np.flatnonzero(starts.take(np.frombuffer(data, np.uint8).take(firsts, mode="clip")))
-
-
-def _keeping(header: CsvHeader) -> str:
-    return f"--skip-rows {header.line - 1}"

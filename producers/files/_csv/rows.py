@@ -67,7 +67,10 @@ def read_cells(
         end = pending.rfind("\n") + 1
         chunk = pending[: max(end, pending.rfind("\r", end) + 1)]
         if header.quoting is None:
-            header = _with_quoting_of(chunk, header, notify, is_all=text is None)
+            quoting = shows_quoting(chunk, header.delimiter, len(header.names), notify, is_all=text is None)
+            header = replace(header, quoting=quoting)
+            if quoting is False:
+                notify("Quotes are kept as part of the values. If they enclose cells, pass --quoting.")
         if header.delimiter == "\t" and not header.quoting and "\\" in chunk and _ESCAPE.search(chunk):
             notify(
                 r"\t, \n, \r and \\ are kept as written. If they are escapes, as PostgreSQL's COPY and mysql "
@@ -94,13 +97,6 @@ def read_cells(
         )
 
 
-def _with_quoting_of(chunk: str, header: CsvHeader, notify: Notify, *, is_all: bool) -> CsvHeader:
-    quoting = shows_quoting(chunk, header.delimiter, len(header.names), notify, is_all=is_all)
-    if quoting is False:
-        notify("Quotes are kept as part of the values. If they enclose cells, pass --quoting.")
-    return replace(header, quoting=quoting)
-
-
 def _parse_regular(chunk: str, data: bytes, line_count: int, header: CsvHeader) -> list[pa.Array] | None:
     if header.padded or not 0 < len(chunk) <= MAX_RECORD_CHARS or chunk.startswith("\ufeff"):
         return None
@@ -117,11 +113,9 @@ def _parse_regular(chunk: str, data: bytes, line_count: int, header: CsvHeader) 
         )
     except pa.ArrowInvalid:  # A row of another width, which the slower parser accepts or explains.
         return None
-    return (
-        [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-        if len(table) == line_count
-        else None
-    )
+    if len(table) != line_count:
+        return None
+    return [one.chunk(0) if one.num_chunks == 1 else one.combine_chunks() for one in table.columns]
 
 
 def _well_quoted(chunk: str, delimiter: str) -> bool:
@@ -132,10 +126,8 @@ def _well_quoted(chunk: str, delimiter: str) -> bool:
 
 def _parse_irregular(chunk: str, line: int, header: CsvHeader, reject: Reject | None) -> tuple[Cells, int]:
     rows, lines, end = [], [], 0
-    width = len(header.names)
-    for row in split_rows(
-        chunk, line, header.delimiter, header.padded, reject, quoting=header.quoting is not False
-    ):
+    width, quoting = len(header.names), header.quoting is not False
+    for row in split_rows(chunk, line, header.delimiter, header.padded, reject, quoting=quoting):
         start, end = end, row.end
         try:
             if len(row.cells) == width or any(map(str.strip, row.cells)):

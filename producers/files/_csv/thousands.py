@@ -4,8 +4,6 @@ Invariant: such a value is not read as one if its file has decimal commas, or if
 decimals and the file has no decimal points. A value such as 0.125 in its own column puts it beyond doubt.
 """
 
-from collections.abc import Iterator
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -25,19 +23,8 @@ _DECIMAL_COMMA = r"\d,(?:\d\d?|\d{4,})(?:\D|$)|(?:^-?0|\d{4}|\.\d{3}),\d"
 _AMOUNT = r"[^\pL\d]{0,3}\d[\d. \x{a0}]*(?:,\d+)?[^\pL\d]{0,3}"  # also with a sign such as € or %
 
 
-def checking_thousands(
-    batches: Iterator[Cells], fields: dict[int, pa.Field], options: ReadOptions
-) -> Iterator[Cells]:
-    """`fields` are by position. Between semicolons the parser itself weighs both readings."""
-    check = _ThousandsCheck(fields, options)
-    for cells in batches:
-        if options.decimal_comma is None and cells.delimiter != ";":
-            check.observe(cells)
-        yield cells
-
-
-class _ThousandsCheck:
-    """The evidence so far on whether a file's points are decimal points."""
+class ThousandsCheck:
+    """The evidence so far on whether a file's points are decimal points. `fields` are by position."""
 
     def __init__(self, fields: dict[int, pa.Field], options: ReadOptions) -> None:
         self._options = options
@@ -47,7 +34,9 @@ class _ThousandsCheck:
         self._unlikely: dict[int, InvalidRecordError] = {}
         self._has_commas = self._has_points = False
 
-    def observe(self, cells: Cells) -> None:
+    def checked(self, cells: Cells) -> Cells:
+        if self._options.decimal_comma is not None or cells.delimiter == ";":
+            return cells  # the user has said, or the parser itself weighs both readings
         for position, field in list(self._fields.items()):
             observe = self._observe_text if is_text(field.type) else self._observe_numbers
             if not observe(cells, position):
@@ -56,6 +45,7 @@ class _ThousandsCheck:
         for position, doubt in doubts.items():
             if position in self._fields:
                 raise doubt
+        return cells
 
     def _observe_text(self, cells: Cells, position: int) -> bool:
         texts = cells.columns[position]
@@ -78,14 +68,12 @@ class _ThousandsCheck:
         self._has_commas |= b"," in data and any_match(filled, _DECIMAL_COMMA)
         suspects = [(self._doubts, _GROUPED)]
         if (decimals := _decimals_if_few(field.type)) is not None:
-            suspects.append(
-                (self._unlikely, _GROUPED.replace(r"\d{3}", (r"\d" * decimals) + "0" * (3 - decimals)))
-            )
+            padded_with_zeros = r"\d" * decimals + "0" * (3 - decimals)
+            suspects.append((self._unlikely, _GROUPED.replace(r"\d{3}", padded_with_zeros)))
         for doubts, pattern in suspects:
             if (row := pc.index(pc.match_substring_regex(filled, pattern), True).as_py()) >= 0:
-                doubts.setdefault(
-                    position, ambiguity(field.name, cells.lines[row], filled[row].as_py(), field.type)
-                )
+                doubt = ambiguity(field.name, cells.lines[row], filled[row].as_py(), field.type)
+                doubts.setdefault(position, doubt)
         return True
 
 

@@ -6,13 +6,14 @@ tells values apart (leading zeros, a plus sign, digits, the lack of a zone). Eve
 
 import re
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from producers.parsing import numbers
-from producers.parsing.errors import Lines, LossError, Notify, ParseError, bad_record, shown
+from producers.parsing.errors import AmbiguityError, Lines, LossError, Notify, ParseError, bad_record, shown
 from producers.parsing.json_columns import as_texts, flatten, keys_of, kinds_of, present
 from producers.parsing.json_rows import Number, Values
 from producers.parsing.names import join_path
@@ -26,7 +27,7 @@ from producers.parsing.scalars import (
     first_refused,
     is_moment,
     is_number,
-    line_of,
+    located,
 )
 from queue_tables import InvalidRecordError
 
@@ -37,12 +38,13 @@ _TIMES = (pa.date32(), _ZONELESS, _ZONED, pa.time32("ms"))
 CSV_TYPES = (pa.bool_(), *_NUMBERS, *_TIMES)
 # Anything but Nan, 12E3 or 192.168.100.200, which are numbers only in the company of other numbers.
 _SURELY_A_NUMBER = r"^[^\d]?\d*[.,]?\d+([eE][+-]\d+)?$|^[^.,]*[.,]\d+[eE]|\..*,|,.*\.|\d[^\w.,+-]\d"
-# 12E3 is as likely a product code among whole numbers, which do not vouch for it.
+# Among whole numbers, 12E3 is as likely to be a product code.
 _BARE_EXPONENT, _FRACTION = r"^\d+[eE]\d+$", r"[.,]|[eE][+-]"
 _CALENDAR_VERSION = r"^\d{4}\.(?:\d\.\d\d?|\d\d\.\d)$"  # 2024.1.5
 # A spreadsheet counts days from 1900, so that 45720 is a date in 2025.
 _DAY_NUMBER = r"[2-5]\d{4}(?:[.,]\d+)?"
 _NAMES_A_DATE = re.compile(r"(?i:date|time|(?<![a-z])(?:day|at|on)$)")
+_NAMES_A_VERSION = re.compile(r"(?i:(?<![a-z])(?:version|ver|release|firmware))$|Version$")
 _LIKE_A_VALUE = r"^[^\pL\d]{0,2}\d[\d.,:/TZ +-]*\pL?[^\pL\d]{0,2}$"
 
 
@@ -54,7 +56,7 @@ class Reading(NamedTuple):
 
 
 class ScalarGuess:
-    """The readings that all of a column's values allow so far, the preferred one first."""
+    """The readings that all of a column's values allow so far, the preferred one first. With none, it is text."""
 
     def __init__(self, column: str, types: tuple[pa.DataType, ...], parser: ScalarParser) -> None:
         self.column, self._parser = column, parser
@@ -65,12 +67,8 @@ class ScalarGuess:
         self.why_text: str | None = None
         self.surely_numbers = self.has_bare_exponents = self.has_fractions = False
         self.may_be_day_numbers = bool(_NAMES_A_DATE.search(column))
-        self.has_twins = False  # such as 1.1 and 1.10
+        self.has_twins = False  # two spellings of one number, such as 1.1 and 1.10
         self._ambiguity: InvalidRecordError | None = None
-
-    @property
-    def undecided(self) -> bool:
-        return bool(self.readings)
 
     def is_confirmed_by(self, texts: pa.Array) -> bool:
         """A quick test that `observe` would learn nothing from these."""
@@ -98,21 +96,19 @@ class ScalarGuess:
         if doubles := [values for reading, values in results.items() if pa.types.is_floating(reading.type)]:
             self.has_bare_exponents |= any_match(distinct, _BARE_EXPONENT)
             self.has_fractions |= surely_numbers or any_match(distinct, _FRACTION)
-            self.has_twins |= not (surely_numbers or self._parser.options.as_numbers) and _has_twins(
-                distinct, doubles[0]
-            )
+            if not surely_numbers and not self._parser.options.as_numbers:
+                self.has_twins |= _has_twins(distinct, doubles[0])
         self.may_be_day_numbers = self.may_be_day_numbers and all_match(distinct, _DAY_NUMBER)
         by_type: dict[pa.DataType, pa.Array] = {}
         for reading, values in results.items():
             other = by_type.setdefault(reading.type, values)
             if not self._ambiguity and (index := first_difference(other, values)) is not None:
-                value = distinct[index]
                 self._ambiguity = ambiguity(
-                    self.column, line_of(value, texts, lines), value.as_py(), reading.type
+                    self.column, *located(distinct[index], texts, lines), reading.type
                 )
 
     def settle(self, notify: Notify) -> pa.DataType:
-        type_ = common_type([self], [reading.type for reading in self.readings], notify)
+        type_ = _common_type([self], [reading.type for reading in self.readings], notify)
         self.adopt(type_, self.readings, notify)
         return type_
 
@@ -142,31 +138,28 @@ class ScalarGuess:
         self, distinct: pa.Array, errors: dict[Reading, ParseError], texts: pa.Array, lines: Lines
     ) -> None:
         """Where a column looks typed, say which value makes it text."""
-        if (
-            not self.has_values
-            and pc.match_substring_regex(texts, _LIKE_A_VALUE).true_count * 2 < pc.count(texts).as_py()
-        ):
-            return
+        if not self.has_values:
+            like_values = pc.match_substring_regex(texts, _LIKE_A_VALUE)
+            if like_values.true_count < like_values.false_count:
+                return
         index = max(
             first_refused(partial(self._read, reading=reading), distinct, error)[0]
             for reading, error in errors.items()
         )
-        value = distinct[index]
+        line, value = located(distinct[index], texts, lines)
         self.why_text = (
-            f"Column {self.column!r} is read as text, to keep {shown(value.as_py())} "
-            f"on line {line_of(value, texts, lines)} as it is."
+            f"Column {self.column!r} is read as text, to keep {shown(value)} on line {line} as it is."
         )
 
 
-def common_type(guesses: list[ScalarGuess], types: list[pa.DataType], notify: Notify) -> pa.DataType:
+def _common_type(guesses: list[ScalarGuess], types: list[pa.DataType], notify: Notify) -> pa.DataType:
     """A column's type, from its guess in each input and the `types` that all of them allow."""
     column, guesses = guesses[0].column, [guess for guess in guesses if guess.has_values]
-    if guesses and not types:
+    if not guesses or not types:
         if why := next(filter(None, (guess.why_text for guess in guesses)), None):
             notify(why)
-        elif any(guess.undecided for guess in guesses):
+        elif any(guess.readings for guess in guesses):
             notify(f"Column {column!r} is read as text, as the files have different kinds of values in it.")
-    if not guesses or not types:
         return pa.string()
     if not is_number(types[0]):
         return types[0]
@@ -189,11 +182,9 @@ def common_type(guesses: list[ScalarGuess], types: list[pa.DataType], notify: No
 
 
 def _are_numbers(guesses: list[ScalarGuess]) -> bool:
-    if any(guess.has_bare_exponents for guess in guesses) and not any(
-        guess.has_fractions for guess in guesses
-    ):
-        return False
-    return any(guess.surely_numbers for guess in guesses)
+    has_fractions = any(guess.has_fractions for guess in guesses)
+    may_be_codes = not has_fractions and any(guess.has_bare_exponents for guess in guesses)
+    return not may_be_codes and any(guess.surely_numbers for guess in guesses)
 
 
 def _has_twins(distinct: pa.Array, values: pa.Array) -> bool:
@@ -205,9 +196,7 @@ def _keeps_meaning(texts: pa.Array, reading: Reading) -> bool:
     type_, style = reading
     if pa.types.is_boolean(type_):
         return all_match(texts, "(?i:true|false)")
-    if pa.types.is_integer(type_) and any_match(
-        texts, "[.]" if style in (numbers.PLAIN, numbers.POINT) else ","
-    ):
+    if pa.types.is_integer(type_) and any_match(texts, numbers.decimal_mark(style)):
         return False
     if is_number(type_):
         return numbers.loss_in(texts, type_, style) is None
@@ -218,6 +207,51 @@ def _keeps_meaning(texts: pa.Array, reading: Reading) -> bool:
     if pa.types.is_time(type_):
         return all_match(texts, r"\d\d:\d\d:\d\d(\.\d+)?")  # 3:15 may be a duration or a score.
     return True
+
+
+class CsvGuess:
+    """The types that one column may still have, given all the delimited files so far.
+
+    Invariant: files with different delimiters come from different programs, so they share a type but no style.
+    """
+
+    def __init__(self, column: str) -> None:
+        self._column = column
+        self._types = list(CSV_TYPES)
+        if _NAMES_A_VERSION.search(column):  # 1.10 is not 1.1
+            self._types.remove(pa.float64())
+        self._files: list[tuple[Path | None, str, ScalarGuess]] = []
+        self._shared: dict[str, list[Reading]] = {}  # what suits all the files with a delimiter
+
+    def begin(self, path: Path | None, delimiter: str, parser: ScalarParser) -> ScalarGuess:
+        """The guess for the next file, which tries only the types that are left."""
+        self._narrow()
+        self._files.append((path, delimiter, guess := ScalarGuess(self._column, tuple(self._types), parser)))
+        return guess
+
+    def settle(self, notify: Notify) -> pa.DataType:
+        self._narrow()
+        styles = [one.style for one in self._shared.get(",", ()) if one.type in self._types[:1]]
+        if styles == [numbers.COMMA_FRACTION]:  # "1,2" may as well be a list.
+            notify(f"Column {self._column!r} is read as text. If it holds numbers, pass --decimal-comma.")
+            return pa.string()
+        type_ = _common_type([guess for *_, guess in self._files], self._types, notify)
+        for path, delimiter, guess in self._files:
+            try:
+                guess.adopt(type_, self._shared.get(delimiter, []), notify)
+            except AmbiguityError as error:
+                if len(self._files) > 1:
+                    error.add_note(f"The file is {path}.")
+                raise
+        return type_
+
+    def _narrow(self) -> None:
+        """Drop the types and styles that the latest file has ruled out."""
+        for _, delimiter, guess in self._files[-1:]:
+            if guess.has_values:
+                shared = [one for one in self._shared.get(delimiter, guess.readings) if one in guess.readings]
+                self._shared[delimiter] = shared
+                self._types = [type_ for type_ in self._types if any(one.type == type_ for one in shared)]
 
 
 class JsonGuess:
@@ -235,9 +269,9 @@ class JsonGuess:
 
     def observe(self, values: Values) -> None:
         self._kinds |= {int if kind is Number else kind for kind in kinds_of(values)}
-        if self._kinds == {int} and self._numbers.undecided:
+        if self._kinds == {int} and self._numbers.readings:
             self._numbers.observe(as_texts(values), values.lines, surely_numbers=True)
-        elif self._kinds == {str} and self._strings.undecided:
+        elif self._kinds == {str} and self._strings.readings:
             self._strings.observe(as_texts(values), values.lines)
         elif self._kinds == {list}:
             self._members = self._members or JsonGuess(f"{self._path}[]", self._parser)

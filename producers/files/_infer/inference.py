@@ -6,6 +6,7 @@ numbers.
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
@@ -15,8 +16,7 @@ import pyarrow as pa
 from producers.files._csv.columns import bare_cells, column_names, filled_cells
 from producers.files._csv.rows import Cells, CsvHeader
 from producers.files._hive import HiveFolder
-from producers.files._infer.csv_guess import CsvGuess
-from producers.files._infer.guesses import CSV_TYPES, JsonGuess, ScalarGuess
+from producers.files._infer.guesses import CSV_TYPES, CsvGuess, JsonGuess, ScalarGuess
 from producers.files._parquet.rows import ParquetInput
 from producers.files._schemas import declarable, merged
 from producers.parsing.errors import AmbiguityError, Notify
@@ -90,7 +90,7 @@ class Inference:
             self.has_rows |= bool(len(cells.lines))
             for position, guess in guesses.items():
                 texts = cells.columns[position]
-                if guess.undecided and not guess.is_confirmed_by(bare_cells(texts, parser.options)):
+                if guess.readings and not guess.is_confirmed_by(bare_cells(texts, parser.options)):
                     filled = filled_cells(texts, parser.options)
                     guess.observe(filled, cells.lines)
                     if filled.null_count < len(filled):
@@ -126,9 +126,8 @@ class Inference:
         self._hive_options = options
         for folder in folders:
             if self._is_new(folder.column):
-                self._hive.setdefault(Names(self._hive).find(folder.column) or folder.column, []).append(
-                    folder.value
-                )
+                name = Names(self._hive).find(folder.column) or folder.column
+                self._hive.setdefault(name, []).append(folder.value)
 
     def settle(self, notify: Notify) -> pa.Schema:
         """The known columns, and then the new ones."""
@@ -141,13 +140,7 @@ class Inference:
         found += [] if self._typed is None else [self._typed]
         new = list(declarable(pa.schema(map(self._typed_anyway, reduce(merged, found))))) if found else []
         in_files = Names(field.name for field in new)
-        self._from_paths = [
-            pa.field(
-                name, pa.string() if name in self._text_columns else _folder_type(values, self._hive_options)
-            )
-            for name, values in self._hive.items()
-            if in_files.find(name) is None
-        ]
+        self._from_paths = [self._folder_field(name) for name in self._hive if in_files.find(name) is None]
         new += self._from_paths
         if self._known is not None:
             return pa.schema([*self._known, *(field.with_nullable(True) for field in new)])
@@ -166,18 +159,16 @@ class Inference:
     def _is_new(self, name: str) -> bool:
         return self._known_names.find(name) is None
 
+    def _folder_field(self, name: str) -> pa.Field:
+        """As for a CSV column, but stricter: programs write folders' names, and have one word for null.
 
-def _folder_type(values: list[str | None], options: ReadOptions) -> pa.DataType:
-    """As for a CSV column, but stricter: programs write these names, and have one word for null.
-
-    So `NA`, padded values, `3.10` and dates that fit either order stay text.
-    """
-    texts = pa.array(values, pa.string())
-    if not texts.equals(filled_cells(texts, options)) or any_match(texts, _VERSION):
-        return pa.string()
-    guess = ScalarGuess("", CSV_TYPES, ScalarParser(options))
-    guess.observe(texts, np.arange(len(values)))
-    try:
-        return guess.settle(lambda _: None)
-    except AmbiguityError:
-        return pa.string()
+        So `NA`, padded values, `3.10` and dates that fit either order stay text.
+        """
+        texts, options = pa.array(self._hive[name], pa.string()), self._hive_options
+        may_be_typed = texts.equals(filled_cells(texts, options)) and not any_match(texts, _VERSION)
+        if may_be_typed and name not in self._text_columns:
+            guess = ScalarGuess("", CSV_TYPES, ScalarParser(options))
+            guess.observe(texts, np.arange(len(texts)))
+            with suppress(AmbiguityError):
+                return pa.field(name, guess.settle(lambda _: None))
+        return pa.field(name, pa.string())

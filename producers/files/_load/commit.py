@@ -66,9 +66,8 @@ class LoadCommit:
         if not self.rows and not any(state.file for state in states):
             return None
         rule = _InputMarkers(self._table.name, {state.id: state for state in states if state.id})
-        for (
-            state
-        ) in rule.states.values():  # a marker needs its file's hashes, which must not hold up the commit
+        # A marker needs its file's hashes. They are computed now, so that they do not hold up the commit.
+        for state in rule.states.values():
             state.marker(state.stored)
         self.has_begun = True
         if overwrite:

@@ -28,18 +28,17 @@ from queue_tables.engine import maintenance_of
 class RejectedRows:
     """The bad rows of one input. They wait in a temporary file; the table is created for the first."""
 
-    def __init__(
-        self, catalog: Catalog, name: str, origin: InputState, cleanup: ExitStack, *, again: bool
-    ) -> None:
-        self._catalog, self._name, self._origin, self._again = catalog, name, origin, again
+    def __init__(self, catalog: Catalog, name: str, origin: InputState, cleanup: ExitStack) -> None:
+        self._catalog, self._name, self._origin = catalog, name, origin
         self._waiting = spool((), cleanup)
         self._table: Table | None = None
         self._state: InputState | None = None
         self._recorded: Counter[bytes] | None = None
 
-    def add(self, row: BadRow) -> None:
-        with explaining_lack_of_room():
-            self._waiting.write(json.dumps(row).encode() + b"\n")
+    def add(self, place: int, row: BadRow) -> None:
+        if self._origin.note_bad_row(place):
+            with explaining_lack_of_room():
+                self._waiting.write(json.dumps(row).encode() + b"\n")
 
     def store(self, origin_table: str) -> int:
         """Commit the rows that wait, and return how many were new."""
@@ -47,8 +46,8 @@ class RejectedRows:
             return 0
         table = self._table = self._table or open_dead_letter_table(self._catalog, self._name)
         if self._state is None:
-            name = self._origin.id and f"{self._origin.id}#{origin_table}"
-            self._state = MarkerSearch.read(table).state_of(name, self._origin.file, again=self._again)
+            name, again = self._origin.id and f"{self._origin.id}#{origin_table}", self._origin.is_again
+            self._state = MarkerSearch.read(table).state_of(name, self._origin.file, again=again)
         commit = LoadCommit(table)
         commit.store(commit.checked(self._new_records(table, self._state, origin_table)), [self._state])
         maintenance_of(table).after_write()

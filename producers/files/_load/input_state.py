@@ -6,7 +6,7 @@ it since it was read. So no row is stored twice, whenever a load dies.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from producers.files._load.versions import FileVersion
+from producers.files._load.versions import FileVersion, Marker
 from producers.parsing.errors import Lines
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.engine import ALL_PARTITIONS, ProducerState, last_place, listed_partitions
-
-Marker = Mapping[str, Any]
 
 MARKER_VERSION = 1
 _FORMER_FILES = 16
@@ -40,12 +38,12 @@ class InputState:
     file: FileVersion | None = None
     stored: ProducerState | None = None  # what the table has under the ID
     earlier: Marker = field(default_factory=dict)  # the marker, if it is about this same input
-    earlier_id: str | None = None  # under which that was found
-    found: Marker = field(default_factory=dict)  # the same, even if all its rows have been removed
+    earlier_id: str | None = None  # the producer ID under which `earlier` was found
+    found: Marker = field(default_factory=dict)  # like `earlier`, even if all its rows have been removed
     is_again: bool = False  # no earlier marker was looked for
-    was_removed: bool = False  # some stored rows were, and this load stores them again
+    was_removed: bool = False  # some stored rows were removed, and this load stores them again
     original: Path | None = None  # the file that has all the rows of this copy, and stores them in its place
-    copy: FileVersion | None = None  # of this file's start, which rotation has made and may leave behind
+    copy: FileVersion | None = None  # a copy of this file's start, which rotation may leave behind
     partitions: set[str] | None = None  # of the rows that this load stores, if the table has any
     reached: dict[str, Any] = field(default_factory=dict)  # what this load changes in the marker
     inferred: Iterable[str] = ()  # the columns whose types this input chose
@@ -96,11 +94,8 @@ class InputState:
                     yield self._removed_rows(batch[:known], numbers[:known], partition_of_each)
             rows += len(batch) - known
             if is_found and len(batch) and self.id:
-                self.reached = {
-                    "rows": rows,
-                    "place": int(places[-1]),
-                    "last": _digest(batch, len(batch) - 1),
-                }
+                last = _digest(batch, len(batch) - 1)
+                self.reached = {"rows": rows, "place": int(places[-1]), "last": last}
             yield batch.slice(known)
         if not is_found:
             raise self._not_the_same(f"it has only {good:,}")

@@ -79,15 +79,14 @@ class FileLoader(LoadSettings):
             raise InvalidArgumentError(f"`folder` must be a path, not {folder!r:.80}.")
         arguments.check_required_functions(should_stop=should_stop)
         arguments.check_functions(on_error=on_error)
-        watched = WatchedFolder(
-            folder, arguments.checked_seconds("settle", settle, allow_zero=True), should_stop
-        )
-        return self._watch(watched, on_error)
+        settle = arguments.checked_seconds("settle", settle, allow_zero=True)
+        return self._watch(WatchedFolder(folder, settle, should_stop), on_error)
 
     def _watch(
         self, watched: WatchedFolder, on_error: Callable[[QueueTablesError], None] | None
     ) -> Iterator[LoadResult]:
-        newest: InputState | None = None  # a rollback or a restore that takes any file's rows takes this too
+        # The file that was stored last. A rollback or a restore that takes any file's rows takes its rows too.
+        newest: InputState | None = None
         with watched:
             while True:
                 with self.interruptible():
@@ -116,5 +115,4 @@ class FileLoader(LoadSettings):
                         yield result
 
     def _markers(self) -> MarkerSearch:
-        target = LoadTarget(self.catalog, self.table, None)
-        return MarkerSearch.read(target.table if target.exists else None)
+        return MarkerSearch.read(LoadTarget(self.catalog, self.table, None).existing)

@@ -12,15 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from producers.files._load.input_state import InputState, Marker, checked_marker, files_in, is_all_removed
-from producers.files._load.rotated_files import RotatedFiles, is_no_older, may_be_copy_of
-from producers.files._load.rotation import (
-    uncompressed,
-    without_counter,
-    without_inner_stamp,
-    without_last_stamp,
-)
-from producers.files._load.versions import FILE_PREFIX, FileVersion, path_in, text_in
+from producers.files._load import rotation
+from producers.files._load.input_state import InputState, checked_marker, files_in, is_all_removed
+from producers.files._load.rotation import may_be_copy_of
+from producers.files._load.versions import FILE_PREFIX, FileVersion, Marker, path_in, text_in
 from queue_tables import Table
 from queue_tables.engine import ALL_PARTITIONS, Markers, ProducerState, forks, store_of
 
@@ -41,7 +36,7 @@ class _Name(NamedTuple):
     plain: str  # without the ending of a compressed file
     is_compressed: bool
     originals: list[str]  # the plain name without a stamp at its end
-    uncounted: str
+    uncounted: str  # the plain name without a rotation's number
 
 
 class MarkerSearch:
@@ -49,7 +44,7 @@ class MarkerSearch:
 
     def __init__(self, stored: Mapping[str, ProducerState]) -> None:
         self._stored = stored
-        self.rotated_files = RotatedFiles()
+        self.rotated_files = rotation.RotatedFiles()
 
     @classmethod
     def read(cls, table: Table | None) -> "MarkerSearch":
@@ -156,14 +151,14 @@ class MarkerSearch:
                     yield _Candidate(other, marker, must_have_left)
 
         def older(candidates: Iterator[_Candidate]) -> Iterator[_Candidate]:
-            return (one for one in candidates if is_no_older(file.status, one.marker))
+            return (one for one in candidates if rotation.is_no_older(file.status, one.marker))
 
         for one in under("path", name.folder, name.plain):  # compressed or unpacked where it was
             if name.is_compressed or "is_copy" not in one.marker:
                 yield one
         for original in name.originals:
             yield from older(under("path", name.folder, original))
-        for original in name.originals + without_inner_stamp(name.plain):
+        for original in name.originals + rotation.without_inner_stamp(name.plain):
             yield from older(under("name", name.hive_folders, original, must_have_left=True))
         if name.is_compressed and name.uncounted != name.plain:  # and given the next number
             yield from older(under("counted", name.hive_folders, name.uncounted, must_have_left=True))
@@ -206,10 +201,10 @@ class MarkerSearch:
 @lru_cache(2**14)  # every commit looks through all the markers
 def _name_in(producer_id: str) -> _Name:
     folder, name = os.path.split(path_in(producer_id))
-    hive_folders, plain = tuple(part for part in folder.split(os.sep) if "=" in part), uncompressed(name)
-    return _Name(
-        folder, hive_folders, plain, plain != name, without_last_stamp(plain), without_counter(plain)
-    )
+    hive_folders = tuple(part for part in folder.split(os.sep) if "=" in part)
+    plain = rotation.uncompressed(name)
+    originals, uncounted = rotation.without_last_stamp(plain), rotation.without_counter(plain)
+    return _Name(folder, hive_folders, plain, plain != name, originals, uncounted)
 
 
 def _rank(marker: Marker) -> tuple[int, int, int]:

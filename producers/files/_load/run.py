@@ -4,7 +4,7 @@ Invariant: a file is stored whole or not at all, and what a pipe has stored is a
 Whatever ends a load early has a note that says how many those are.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -23,9 +23,8 @@ from producers.files._load.marker_search import MarkerSearch
 from producers.files._load.settings import LoadSettings
 from producers.files._load.versions import FileVersion, path_in
 from producers.files._load.writers import refuse_half_written_lines
-from producers.files._read.bad_rows import BadRow, BadRowFilter
-from producers.files._read.reader import InputReader, format_named_by
-from producers.files._read.records import Records, WantedColumns
+from producers.files._read.bad_rows import BadRowFilter
+from producers.files._read.reader import InputReader, Progress, Records, WantedColumns, format_named_by
 from producers.files._schemas import declarable
 from producers.parsing.errors import once_each
 from queue_tables import CommitUnknownError, InvalidArgumentError, InvalidRecordError, QueueTablesError, Table
@@ -65,11 +64,6 @@ def _described(state: InputState) -> str | None:
     if state.stored and state.stored.rows and not state.earlier and not state.is_again:
         return "has changed since it was loaded, so all its rows are added."
     return None
-
-
-def _set_aside(state: InputState, rejected: RejectedRows, place: int, row: BadRow) -> None:
-    if state.note_bad_row(place):
-        rejected.add(row)
 
 
 class Load:
@@ -120,7 +114,7 @@ class Load:
         settings, target = self._settings, self._target
         if settings.dead_letter is not None:
             existing_dead_letter_table(settings.catalog, settings.dead_letter)
-        if not target.exists and settings.schema is not None:
+        if not target.existing and settings.schema is not None:
             target.ensure_columns(settings.schema)
         with settings.interruptible():
             self.states = self._plan(producer_id)
@@ -138,7 +132,7 @@ class Load:
         )
 
     def _plan(self, producer_id: str | None) -> list[InputState]:
-        search, states = MarkerSearch.read(self._target.table if self._target.exists else None), []
+        search, states = MarkerSearch.read(self._target.existing), []
         self._guarded = search.inferred
         for source in self._sources:
             file = FileVersion(source) if isinstance(source, Path) and is_file(source) else None
@@ -159,14 +153,15 @@ class Load:
         return states
 
     def _store(self, states: list[InputState]) -> None:
-        schema, settings = self._target.schema, self._settings
+        settings, table = self._settings, self._target.existing
+        schema = table.schema if table else None
         self._total_bytes = sum(state.size_bytes for state in states)
         if file := states[0].file:
             file.start_hashing()
         inference = self._inference = Inference(schema) if schema is None or settings.add_columns else None
         wanted = WantedColumns(schema, inference, may_grow=settings.add_columns and not self._overwrite)
         if inference and states[0].file and (schema is not None or len(states) > 1):
-            wanted = self._survey(states, inference)
+            wanted = self._survey(states, schema, inference)
         wanted = wanted._replace(guarded=self._guarded)
         if len(states) == 1 or settings.dead_letter is not None:
             for state in states:
@@ -176,9 +171,11 @@ class Load:
         checked = (rows for state in states for rows in self._rows_of(state, wanted, commit))
         self._commit(commit, checked, states)
 
-    def _survey(self, states: list[InputState], inference: Inference) -> WantedColumns:
+    def _survey(
+        self, states: list[InputState], before: pa.Schema | None, inference: Inference
+    ) -> WantedColumns:
         """Settle the columns for all the files, and give them to the table."""
-        self._passes, before = 2, self._target.schema
+        self._passes = 2
         for state in states:
             row_filter = None if self._settings.dead_letter is None else BadRowFilter(lambda *_: None)
             with self._reader(state, row_filter) as reader, self._settings.interruptible():
@@ -203,10 +200,8 @@ class Load:
         with ExitStack() as stack:
             rejected, row_filter = None, None
             if settings.dead_letter is not None:
-                rejected = RejectedRows(
-                    settings.catalog, settings.dead_letter, state, stack, again=self._again
-                )
-                row_filter = BadRowFilter(partial(_set_aside, state, rejected), self._check)
+                rejected = RejectedRows(settings.catalog, settings.dead_letter, state, stack)
+                row_filter = BadRowFilter(rejected.add, self._check)
             records = self._open(stack.enter_context(self._reader(state, row_filter)), wanted)
             self._check(pa.Table.from_batches([], records.schema))
 
@@ -215,10 +210,9 @@ class Load:
                 self._bad_rows += rejected.store(self._target.table.name) if rejected else 0
 
             batches = self._batches(state, records)
-            live = ((batch.schema, [batch]) for batch in batches)
-            for schema, some in (
-                live if records.is_live and not self._overwrite else [(records.schema, batches)]
-            ):
+            one_by_one = ((batch.schema, [batch]) for batch in batches)
+            commits = one_by_one if records.is_live and not self._overwrite else [(records.schema, batches)]
+            for schema, some in commits:
                 self._ensure_columns(schema)
                 commit = LoadCommit(self._target.table)
                 self._commit(commit, then_bad_rows(self._checked(commit, state, schema, some)), [state])
@@ -228,9 +222,7 @@ class Load:
             return reader.open(wanted, _INFER_WITHIN_SECONDS)
 
     def _batches(self, state: InputState, records: Records) -> Iterator[pa.RecordBatch]:
-        batches = state.new_rows(
-            records, lambda batch: LoadCommit(self._target.table).partition_of_each(batch)
-        )
+        batches = state.new_rows(records, lambda rows: LoadCommit(self._target.table).partition_of_each(rows))
         while True:
             with self._settings.interruptible():
                 batch = next(batches, None)
@@ -258,7 +250,7 @@ class Load:
             pass
 
     def _ensure_columns(self, schema: pa.Schema) -> None:
-        if not self._target.exists or self._settings.add_columns:
+        if not self._target.existing or self._settings.add_columns:
             self._check_is_data()
             for column in self._target.ensure_columns(declarable(schema)):
                 self._notify(f"Column {column.name!r} is added to the table, as {column.type}.")
@@ -291,14 +283,14 @@ class Load:
     @contextmanager
     def _reader(self, state: InputState, row_filter: BadRowFilter | None = None) -> Iterator[InputReader]:
         source = state.file.path if state.file else self._sources[0]
-        prefix = f"{source}: " if self._names_files else ""
+        prefix, report = f"{source}: " if self._names_files else "", self._settings.on_progress
         try:
             with ExitStack() as cleanup:
                 yield InputReader(
                     source,
                     self._settings.read_options,
                     cleanup,
-                    self._settings.on_progress and self._progress_in(state),
+                    report and partial(self._report_progress, report, state),
                     lambda notice: self._notify(prefix + notice),
                     row_filter,
                 )
@@ -308,11 +300,7 @@ class Load:
             raise
         self._done_bytes += state.size_bytes
 
-    def _progress_in(self, state: InputState) -> Callable[[int, int | None], None]:
-        def report(done: int, total: int | None) -> None:
-            if state.file:
-                done, total = (self._done_bytes + done) // self._passes, self._total_bytes
-            if self._settings.on_progress:
-                self._settings.on_progress(done, total)
-
-        return report
+    def _report_progress(self, report: Progress, state: InputState, done: int, total: int | None) -> None:
+        if state.file:
+            done, total = (self._done_bytes + done) // self._passes, self._total_bytes
+        report(done, total)

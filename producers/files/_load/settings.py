@@ -11,10 +11,7 @@ from producers._ingest.target import Create
 from producers.files._read.reader import Progress
 from producers.parsing.errors import Notify
 from producers.parsing.options import ReadOptions, check_read_arguments
-from queue_tables import (
-    Catalog,
-    InvalidArgumentError,
-)
+from queue_tables import Catalog, InvalidArgumentError
 from queue_tables.engine import arguments
 
 

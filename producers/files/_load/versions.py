@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
@@ -15,6 +15,8 @@ from urllib.parse import quote, unquote
 from producers._ingest.chunks import codec_of, decompress, open_path, peek, read_chunks
 from queue_tables import InvalidArgumentError, QueueTablesError
 from queue_tables.engine import ThreadStartError, forks, start_thread
+
+Marker = Mapping[str, Any]
 
 FILE_PREFIX = "file:"
 _HASH_AHEAD_ABOVE_BYTES = 64 * 2**20
@@ -37,7 +39,7 @@ class Content(NamedTuple):
     sha256: str
 
 
-def text_in(marker: Mapping[str, Any]) -> Content:
+def text_in(marker: Marker) -> Content:
     """What a marker's file held, decompressed if the marker tells of that."""
     # An earlier version passes `text` on unchanged when the file grows, so it names the size that it is for.
     for_size, *text = marker.get("text", [None])
@@ -88,10 +90,10 @@ class FileVersion:
             with suppress(ThreadStartError):  # then the commit does the hashing
                 start_thread("hash", prepare)
 
-    def is_unchanged_since(self, marker: Mapping[str, Any]) -> bool:
+    def is_unchanged_since(self, marker: Marker) -> bool:
         return self.status.items() <= marker.items()
 
-    def hash_starts(self, markers: Sequence[Mapping[str, Any]]) -> None:
+    def hash_starts(self, markers: Sequence[Marker]) -> None:
         """Prepare `starts_with` for all these, in one pass over the file."""
         sizes = {text_in(marker).size for marker in markers} - self._text_starts.keys()
         if self._codec:
@@ -101,7 +103,7 @@ class FileVersion:
         else:
             self._hash_stored(sizes)
 
-    def starts_with(self, marker: Mapping[str, Any]) -> bool:
+    def starts_with(self, marker: Marker) -> bool:
         """Whether it has the marker's content, and perhaps more, be either of them compressed or not."""
         if self.is_unchanged_since(marker):
             return True
@@ -113,46 +115,46 @@ class FileVersion:
         self.hash_starts([text._asdict()])
         return self._text_starts.get(text.size) == text.sha256
 
-    def equals(self, marker: Mapping[str, Any]) -> bool:
+    def equals(self, marker: Marker) -> bool:
         """For a marker that it starts with: whether it has no more."""
-        if self.is_unchanged_since(marker) or (
-            self.status["size"] == marker["size"] and self.sha256 == marker["sha256"]
-        ):
+        size = self.status["size"]
+        if self.is_unchanged_since(marker) or (size == marker["size"] and self.sha256 == marker["sha256"]):
             return True
-        return self.text == text_in(marker) if self._codec else self.status["size"] == text_in(marker).size
+        return self.text == text_in(marker) if self._codec else size == text_in(marker).size
 
-    def is_same_file(self, marker: Mapping[str, Any]) -> bool:
+    def is_same_file(self, marker: Marker) -> bool:
         """Whatever its name. A deleted file's inode is soon given to another, so that alone does not tell."""
         if self.status["inode"] != marker.get("inode"):
             return False
         if self.born_ns and marker.get("born_ns"):
             return bool(self.born_ns == marker["born_ns"])
-        return bool(
-            self.status["size"] > marker["size"] or self.status["modified_ns"] == marker["modified_ns"]
-        )
+        has_grown = self.status["size"] > marker["size"]
+        return bool(has_grown or self.status["modified_ns"] == marker["modified_ns"])
 
     def check_unchanged(self) -> None:
-        with open_path(self.path) as file:
-            self._check(file.fileno(), "inode", "size", "modified_ns")
+        with self._reopened("inode", "size", "modified_ns"):
+            pass
 
-    def _check(self, descriptor: int, *keys: str) -> None:
-        now = _status(descriptor)
-        if any(now[key] != self.status[key] for key in keys):
-            raise InvalidArgumentError(f"{self.path} changed while it was read. Load it once it is finished.")
+    @contextmanager
+    def _reopened(self, *unchanged: str) -> Iterator[Iterator[bytes]]:
+        """The file's chunks, if those parts of its status are as they were."""
+        with open_path(self.path) as file:
+            now = _status(file.fileno())
+            if any(now[key] != self.status[key] for key in unchanged):
+                raise InvalidArgumentError(
+                    f"{self.path} changed while it was read. Load it once it is finished."
+                )
+            yield read_chunks(file)
 
     def _hash_stored(self, sizes: Iterable[int]) -> None:
         if wanted := {size for size in sizes if size <= self.status["size"]} - self._stored_starts.keys():
-            with open_path(self.path) as file:
-                self._check(file.fileno(), "inode")
-                self._stored_starts.update(_hashes(read_chunks(file), wanted, to_the_end=False)[0])
+            with self._reopened("inode") as chunks:
+                self._stored_starts.update(_hashes(chunks, wanted, to_the_end=False)[0])
 
     def _hash_text(self, sizes: Collection[int]) -> Content | None:
-        with open_path(self.path) as file:
-            self._check(file.fileno(), "inode")
+        with self._reopened("inode") as chunks:
             try:
-                starts, whole = _hashes(
-                    decompress(read_chunks(file), self._codec or ""), sizes, to_the_end=True
-                )
+                starts, whole = _hashes(decompress(chunks, self._codec or ""), sizes, to_the_end=True)
             except InvalidArgumentError:
                 starts, whole = dict.fromkeys(sizes), None
         self._text_starts.update(starts)

@@ -44,7 +44,6 @@ class WatchedFolder:
             )
         self._folder, self._settle_seconds, self._should_stop = Path(folder), settle_seconds, should_stop
         self._changed = threading.Event()
-        self._unwatch: Callable[[], None] = lambda: None
         self._seen: dict[str, tuple[_FileStatus, float]] = {}  # and since when, by our own clock
         self._offered: dict[str, _FileStatus] = {}
         self._ready: deque[str] = deque()
@@ -91,9 +90,8 @@ class WatchedFolder:
             if _UNFINISHED.fullmatch(name) or _NOT_DATA.fullmatch(name):
                 continue
             if status := _status_of(self._folder / name):
-                self._seen[name] = (
-                    before[name] if name in before and before[name][0] == status else (status, now)
-                )
+                is_unchanged = name in before and before[name][0] == status
+                self._seen[name] = before[name] if is_unchanged else (status, now)
         self._offered = {name: status for name, status in self._offered.items() if name in self._seen}
         waits = {
             name: since + self._settle_seconds - now
@@ -102,9 +100,7 @@ class WatchedFolder:
         }
         quiet = {os.path.realpath(self._folder / name): name for name, wait in waits.items() if wait <= 0}
         finished = [quiet[path] for path in quiet.keys() - open_for_writing(quiet)]
-        self._ready.extend(
-            sorted(finished, key=lambda name: (self._seen[name][0].modified_ns, name_order(name)))
-        )
+        self._ready += sorted(finished, key=lambda name: (self._seen[name][0].modified_ns, name_order(name)))
         return min([_POLL_SECONDS, *(wait for wait in waits.values() if wait > 0)])
 
 

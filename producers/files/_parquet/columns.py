@@ -12,13 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from producers.files._parquet.footer import (
-    check_spark_types,
-    has_julian_dates,
-    is_from_spark,
-    row_count,
-    variant_names,
-)
+from producers.files._parquet import footer
 from producers.files._schemas import named_like
 from producers.parsing.errors import Lines, Notify, ParseError
 from producers.parsing.scalars import first_refused
@@ -29,7 +23,6 @@ from queue_tables.engine import buffers, indexes, instants, logical_types
 _Convert = Callable[[pa.Array], pa.Array]
 _Plan = tuple[pa.DataType, _Convert | None]  # no function if the values stay as they are
 
-_AS_TEXT = "Cast it to text where the file is written."
 # From these days on, Spark's two calendars agree. For times, the zones' old offsets differ too.
 _FIRST_SURE_DATE, _FIRST_SURE_TIME = date(1582, 10, 15), date(1900, 1, 1)
 
@@ -45,9 +38,9 @@ class ParquetColumns:
     ) -> None:
         stated = file.schema_arrow
         logical_types.check_logical_types(stated)
-        check_spark_types(file)
+        footer.check_spark_types(file)
         self._file, self._timezone = file, timezone
-        self._variants, self._leaves = variant_names(file), iter(file.schema)
+        self._variants, self._leaves = footer.variant_names(file), iter(file.schema)
         self._index = indexes.named_range_index(stated)
         self._index_place = self._place_index(stated)
         fields = list(stated)
@@ -82,7 +75,7 @@ class ParquetColumns:
         """The column that repeats the range index, or else the place after the last."""
         if self._index is None:
             return len(stated)
-        rows, values = row_count(self._file.metadata), self._index.values
+        rows, values = footer.row_count(self._file.metadata), self._index.values
         if values == range(values.start, values.start + rows * values.step, values.step):
             return [*stated.names, self._index.name].index(self._index.name)
         if self._index.name in stated.names:  # the rows were changed after pandas, and the column with them
@@ -101,11 +94,8 @@ class ParquetColumns:
         if self._index_place == len(columns):
             return [*columns, buffers.array_of(numbers, pa.int64())]
         column = columns[self._index_place]
-        if (
-            not pa.types.is_integer(column.type)
-            or column.null_count
-            or (buffers.numbers_of(column) != numbers).any()
-        ):
+        has_integers = pa.types.is_integer(column.type) and not column.null_count
+        if not has_integers or (buffers.numbers_of(column) != numbers).any():
             raise InvalidArgumentError(str(indexes.index_differs_from_column(self._index.name)))
         return columns
 
@@ -114,7 +104,7 @@ class ParquetColumns:
         kind = named.type
         if pa.types.is_struct(kind):
             if stated.name in self._variants and stated.type.get_field_index("metadata") >= 0:
-                raise logical_types.unsupported_type(path, "VARIANT", _AS_TEXT)
+                raise logical_types.unsupported_type(path, "VARIANT", footer.AS_TEXT)
             types = {one.name: one.type for one in known} if isinstance(known, pa.StructType) else {}
             pairs = zip(stated.type, kind, strict=True)
             plans = [self._plan(old, new, types.get(new.name), f"{path}.{new.name}") for old, new in pairs]
@@ -135,13 +125,13 @@ class ParquetColumns:
         self, kind: pa.DataType, leaf: pq.ColumnSchema, known: pa.DataType | None, path: str
     ) -> _Plan:
         if leaf.converted_type == "INTERVAL":
-            raise logical_types.unsupported_type(path, "INTERVAL", _AS_TEXT)
+            raise logical_types.unsupported_type(path, "INTERVAL", footer.AS_TEXT)
         if leaf.converted_type == "ENUM" and kind == pa.binary() and known != pa.binary():
             return pa.string(), lambda array: array.view(pa.string())
         is_int96 = leaf.physical_type == "INT96"
         target, convert = self._zone_plan(kind, is_int96, known, path) if _is_naive(kind) else (kind, None)
         is_dated = is_int96 or pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and kind.tz)
-        if is_dated and has_julian_dates(self._file, leaf.physical_type):
+        if is_dated and footer.has_julian_dates(self._file, leaf.physical_type):
             return target, partial(_unless_julian, convert)
         return target, convert
 
@@ -150,7 +140,7 @@ class ParquetColumns:
         zoned = pa.timestamp(kind.unit, "UTC")
         if known is not None and (_is_naive(known) or not pa.types.is_timestamp(known)):
             return kind, None
-        if (is_int96 and is_from_spark(self._file)) or self._timezone == "UTC":
+        if (is_int96 and footer.is_from_spark(self._file)) or self._timezone == "UTC":
             return zoned, lambda array: array.view(zoned)
         if known is None and self._timezone is None:
             return kind, None
@@ -202,10 +192,8 @@ def _in_utc(timezone: str | None, path: str, local: pa.Array) -> pa.Array:
 
 def _unless_julian(convert: _Convert | None, array: pa.Array) -> pa.Array:
     first = _FIRST_SURE_DATE if pa.types.is_date(array.type) else _FIRST_SURE_TIME
-    if (
-        buffers.numbers_of(array)
-        < (first - instants.EPOCH_DATE).days * instants.NS_PER_UNIT["D"] // instants.tick_ns(array.type)
-    ).any():
+    first_ns = (first - instants.EPOCH_DATE).days * instants.NS_PER_UNIT["D"]
+    if (buffers.numbers_of(array) < first_ns // instants.tick_ns(array.type)).any():
         raise ParseError(
             f"lies before {first}, where Spark's legacy calendar differs (write the file again with the "
             "rebase modes set to CORRECTED)"

@@ -10,15 +10,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from producers.parsing.names import join_path
 from queue_tables import InvalidRecordError
 from queue_tables.engine import buffers, logical_types, thrift
 
+AS_TEXT = "Cast it to text where the file is written."
+
+_BUFFER_BYTES = 256 * 1024
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SPARK_VERSION = b"org.apache.spark.version"
 # pyarrow shows a group's logical type only in the schema's text.
 _VARIANT_GROUP = re.compile(r"group field_id=\S+ (.*) \(Variant(?:\(\d+\))?\) \{$", re.MULTILINE)
 # The numbers of fields in Parquet's parquet.thrift.
 _FOOTER_SCHEMA, _TYPE_LENGTH, _NAME, _CHILD_COUNT, _CONVERTED_TYPE, _LOGICAL_TYPE = 2, 2, 4, 5, 6, 10
+
+
+def open_buffered(stream: BinaryIO, metadata: pq.FileMetaData, **options: Any) -> pq.ParquetFile:
+    """A reader that holds a small buffer for each column, and never a whole row group."""
+    return pq.ParquetFile(stream, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, **options)
 
 
 def row_count(metadata: pq.FileMetaData) -> int:
@@ -52,9 +61,7 @@ def check_spark_types(file: pq.ParquetFile) -> None:
     names = set(file.schema_arrow.names)
     for column, path, name in _spark_types(described, None, ""):
         if column in names and (name.startswith("interval") or name == "variant"):
-            raise logical_types.unsupported_type(
-                path, name.upper(), "Cast it to text where the file is written."
-            )
+            raise logical_types.unsupported_type(path, name.upper(), AS_TEXT)
 
 
 def _spark_types(node: Any, column: str | None, path: str) -> Iterator[tuple[str | None, str, str]]:
@@ -65,15 +72,13 @@ def _spark_types(node: Any, column: str | None, path: str) -> Iterator[tuple[str
         case {"fields": list(fields)}:
             for field in fields:
                 if isinstance(field, dict) and isinstance(name := field.get("name"), str):
-                    yield from _spark_types(
-                        field.get("type"), column or name, f"{path}.{name}" if path else name
-                    )
+                    yield from _spark_types(field.get("type"), column or name, join_path(path, name))
         case dict():
             for part in ("elementType", "keyType", "valueType"):
                 yield from _spark_types(node.get(part), column, path)
 
 
-def int96_unit(stream: BinaryIO, metadata: pq.FileMetaData, buffer_bytes: int) -> str:
+def int96_unit(stream: BinaryIO, metadata: pq.FileMetaData) -> str:
     """The unit in which no INT96 timestamp of the file changes.
 
     pyarrow wraps nanoseconds around outside the years 1678 to 2261, and cuts microseconds short, both in
@@ -82,7 +87,7 @@ def int96_unit(stream: BinaryIO, metadata: pq.FileMetaData, buffer_bytes: int) -
     places = [at for at, column in enumerate(metadata.schema) if column.physical_type == "INT96"]
     has_nanoseconds, far_column = False, None
     for place in places:
-        both = (_int96_ticks(stream, metadata, place, unit, buffer_bytes) for unit in ("us", "ns"))
+        both = (_int96_ticks(stream, metadata, place, unit) for unit in ("us", "ns"))
         for micros, nanos in zip(*both, strict=True):
             has_nanoseconds |= bool((micros * 1000 != nanos).any())  # the product wraps in the same way
             if (np.abs(micros) >= 2**63 // 1000).any():
@@ -96,16 +101,8 @@ def int96_unit(stream: BinaryIO, metadata: pq.FileMetaData, buffer_bytes: int) -
     return "ns" if has_nanoseconds else "us"
 
 
-def _int96_ticks(
-    stream: BinaryIO, metadata: pq.FileMetaData, place: int, unit: str, buffer_bytes: int
-) -> Iterator[Any]:
-    file = pq.ParquetFile(
-        stream,
-        metadata=metadata,
-        coerce_int96_timestamp_unit=unit,
-        buffer_size=buffer_bytes,
-        pre_buffer=False,
-    )
+def _int96_ticks(stream: BinaryIO, metadata: pq.FileMetaData, place: int, unit: str) -> Iterator[Any]:
+    file = open_buffered(stream, metadata, coerce_int96_timestamp_unit=unit)
     groups = list(range(metadata.num_row_groups))
     for batch in file.reader.iter_batches(8192, groups, column_indices=[place], use_threads=False):
         values = batch[0]

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 
 from producers._ingest.chunks import CHUNK_BYTES
 from producers.files._parquet.columns import ParquetColumns
-from producers.files._parquet.footer import int96_unit, int128_refusal, row_count
+from producers.files._parquet.footer import int96_unit, int128_refusal, open_buffered, row_count
 from producers.parsing.errors import Lines, Notify
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.engine import indexes, json_text
@@ -22,7 +21,6 @@ from queue_tables.engine import indexes, json_text
 MAGIC = b"PAR1\x15"
 
 _BATCH_ROWS = 65_536
-_BUFFER_BYTES = 256 * 1024
 _WORST_BATCH_BYTES = 32 * 2**20  # if every value were the longest of its column
 _UNKNOWN_VALUE_BYTES = 32 * 1024
 _FEW_ROWS = 1024
@@ -44,83 +42,60 @@ class ParquetRows(NamedTuple):
             return str(self.batch.slice(row, 1))
 
 
-class ParquetInput(NamedTuple):
-    """An open file: its rows as pyarrow reads them, and the function that brings those to `schema`."""
+class ParquetInput:
+    """An open Parquet file: its rows as pyarrow reads them, and their conversion to `schema`.
 
-    schema: pa.Schema
-    batches: Iterator[ParquetRows]
-    convert: Callable[[ParquetRows], pa.RecordBatch]
-    has_only_nulls: Callable[[str], bool]
-    """Such a column's type says little: pandas writes it as floats, whatever it is meant for."""
-    text_columns: set[str]
-    """Those that pandas held as text, including those that it has moved into the folders' names."""
+    `known` is the table's schema, if there is one. `zone` is for times that have no zone.
+    """
 
+    def __init__(self, stream: BinaryIO, known: pa.Schema | None, zone: str | None, notify: Notify) -> None:
+        self._stream = stream
+        with _explaining_damage():
+            try:
+                metadata = pq.read_metadata(stream)
+            except pa.ArrowNotImplementedError as error:
+                raise int128_refusal(stream) or error from None
+            unit = int96_unit(stream, metadata)
+            self._file = open_buffered(
+                stream, metadata, page_checksum_verification=True, coerce_int96_timestamp_unit=unit
+            )
+            self._columns = ParquetColumns(self._file, known, zone, notify)
+            # Those that pandas held as text, including those that it has moved into the folders' names.
+            self.text_columns = indexes.pandas_text_columns(self._file.schema_arrow)
+        self.schema = self._columns.schema
 
-def read_parquet(
-    stream: BinaryIO,
-    known: pa.Schema | None,
-    timezone: str | None,
-    on_read: Callable[[int, int], None],
-    notify: Notify,
-) -> ParquetInput:
-    """`known` is the table's schema, if there is one. `on_read` is told the rows so far and the rows in all."""
-    with _explaining_damage():
-        metadata = _read_metadata(stream)
-        file = pq.ParquetFile(
-            stream,
-            metadata=metadata,
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-            coerce_int96_timestamp_unit=int96_unit(stream, metadata, _BUFFER_BYTES),
-        )
-        columns = ParquetColumns(file, known, timezone, notify)
-        return ParquetInput(
-            columns.schema,
-            _batches(stream, file, on_read),
-            lambda rows: columns.convert(*rows),
-            partial(_has_only_nulls, file),
-            indexes.pandas_text_columns(file.schema_arrow),
-        )
+    def batches(self, on_read: Callable[[int, int], None]) -> Iterator[ParquetRows]:
+        """`on_read` is told the rows so far and the rows in all."""
+        total, done = row_count(self._file.metadata), 0
+        with _explaining_damage():
+            sizes = _batch_rows(self._stream, self._file.metadata)
+            for rows, groups in itertools.groupby(range(len(sizes)), sizes.__getitem__):
+                batches = self._file.iter_batches(rows, list(groups), use_threads=False)
+                for batch in _gathered(batches) if rows < _FEW_ROWS else batches:
+                    done += len(batch)
+                    on_read(done, max(done, total, 1))
+                    yield ParquetRows(batch, np.arange(done - len(batch), done) + 1)
 
+    def convert(self, rows: ParquetRows) -> pa.RecordBatch:
+        return self._columns.convert(*rows)
 
-def _read_metadata(stream: BinaryIO) -> pq.FileMetaData:
-    try:
-        return pq.read_metadata(stream)
-    except pa.ArrowNotImplementedError as error:
-        raise int128_refusal(stream) or error from None
+    def has_only_nulls(self, name: str) -> bool:
+        """Such a column's type says little: pandas writes it as floats, whatever it is meant for.
 
-
-def _has_only_nulls(file: pq.ParquetFile, name: str) -> bool:
-    """Reads up to the first value. Statistics may be missing, and pyarrow aborts the process on damaged ones."""
-    with _explaining_damage():
-        if name not in file.schema_arrow.names:  # an index that only the metadata holds
-            return False
-        batches = file.iter_batches(_FEW_ROWS, columns=[name], use_threads=False)
-        return all(column.null_count == len(column) for batch in batches for column in batch.columns)
-
-
-def _batches(
-    stream: BinaryIO, file: pq.ParquetFile, on_read: Callable[[int, int], None]
-) -> Iterator[ParquetRows]:
-    total, done = row_count(file.metadata), 0
-    with _explaining_damage():
-        sizes = _batch_rows(stream, file.metadata)
-        for rows, groups in itertools.groupby(range(len(sizes)), sizes.__getitem__):
-            batches = file.iter_batches(rows, list(groups), use_threads=False)
-            for batch in _gathered(batches) if rows < _FEW_ROWS else batches:
-                done += len(batch)
-                on_read(done, max(done, total, 1))
-                yield ParquetRows(batch, np.arange(done - len(batch), done) + 1)
+        This reads up to the first value. Statistics may be missing, and pyarrow aborts on damaged ones.
+        """
+        with _explaining_damage():
+            if name not in self._file.schema_arrow.names:  # an index that only the metadata holds
+                return False
+            batches = self._file.iter_batches(_FEW_ROWS, columns=[name], use_threads=False)
+            return all(column.null_count == len(column) for batch in batches for column in batch.columns)
 
 
 def _batch_rows(stream: BinaryIO, metadata: pq.FileMetaData) -> list[int]:
     """For each row group. Its stored size says little, as a value that repeats is stored once."""
     columns = [metadata.schema.column(index) for index in range(metadata.num_columns)]
     texts = [index for index, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY"]
-    probe = pq.ParquetFile(
-        stream, metadata=metadata, read_dictionary=texts, buffer_size=_BUFFER_BYTES, pre_buffer=False
-    )
+    probe = open_buffered(stream, metadata, read_dictionary=texts)
     sizes = []
     for number in range(metadata.num_row_groups):
         # Reading no rows checks the group's metadata. On damage, `group.column` would abort the process.

@@ -70,10 +70,8 @@ class BadRowFilter:
                 self._on_bad_row(passed + int(rows_above) + 1, bad_row)
                 passed += not is_in_batch
             passed += len(raw.lines)
-            if len(good) > 1:
-                yield pa.concat_batches(good)
-            else:
-                yield good[0] if good else convert(raw.take(np.arange(0)))
+            good = good or [convert(raw.take(np.arange(0)))]
+            yield pa.concat_batches(good) if len(good) > 1 else good[0]
 
     def _separate(
         self, raw: B, convert: Callable[[B], pa.RecordBatch]
@@ -94,10 +92,10 @@ class BadRowFilter:
                 parts.append(rows)  # another part may settle it
                 continue
             except InvalidRecordError as error:
-                culprits = _culprits(error, part.lines)
-                bad |= {int(rows[index]): one for index, one in culprits.items()}
-                rest = np.delete(rows, list(culprits))
-                parts.extendleft([rest] if len(culprits) > 1 else np.array_split(rest, 2)[::-1])
+                faults = _known_faults(error, part.lines)
+                bad |= {int(rows[index]): one for index, one in faults.items()}
+                rest = np.delete(rows, list(faults))
+                parts.extendleft([rest] if len(faults) > 1 else np.array_split(rest, 2)[::-1])
             ambiguous_in_a_row = 0
         return [good[row] for row in sorted(good)], bad
 
@@ -107,7 +105,7 @@ def _bad_row(line: int, error: InvalidRecordError, text: str) -> BadRow:
     return BadRow(int(line), error.field, message, text)
 
 
-def _culprits(error: InvalidRecordError, lines: Lines) -> dict[int, InvalidRecordError]:
+def _known_faults(error: InvalidRecordError, lines: Lines) -> dict[int, InvalidRecordError]:
     """The rows that an error is known to be about. The others are found by halving."""
     if isinstance(error, BadValuesError) and error.lines is lines:  # or they are members of nested values
         return error.find_all()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -21,13 +21,12 @@ from producers.files._csv.columns import CsvColumns
 from producers.files._csv.header import read_header, skip_lines
 from producers.files._csv.repeats import without_repeated_headers
 from producers.files._csv.rows import Cells, CsvHeader, read_cells
-from producers.files._csv.thousands import checking_thousands
+from producers.files._csv.thousands import ThousandsCheck
 from producers.files._hive import HiveColumns, hive_folders
 from producers.files._infer.inference import Inference
-from producers.files._parquet.rows import MAGIC, ParquetInput, read_parquet
+from producers.files._parquet.rows import MAGIC, ParquetInput
 from producers.files._read.ahead import read_ahead
 from producers.files._read.bad_rows import B, BadRowFilter
-from producers.files._read.records import Records, WantedColumns
 from producers.files._read.replay import Replay
 from producers.parsing.errors import Notify, Reject, once_each
 from producers.parsing.json_columns import JsonColumns, announcing
@@ -48,6 +47,39 @@ _DEFAULTS = ReadOptions()
 _EXTENSION = re.compile(r"\.(csv|tsv|json|jsonl|ndjson|parquet)(?:\.(?:gz|gzip|zst|zstd|bz2))?$")
 _JSON_START = re.compile(r'\s*(?:\{\s*(?:["}]|$)|\[\s*(?:[\[\]{]|$))')
 _JSON_FORMATS = ("json", "jsonl", "ndjson")
+
+
+class Records:
+    """An input's record batches, in order. They can be read once, inside the `with` block.
+
+    `is_live` says that they come from a pipe which is still open, so the next batch may take any time.
+    """
+
+    def __init__(self, schema: pa.Schema, batches: Iterator[pa.RecordBatch], is_live: bool = False) -> None:
+        self.schema, self._batches, self.is_live = schema, batches, is_live
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> pa.RecordBatch:
+        return next(self._batches)
+
+    def read_all(self) -> pa.Table:
+        return pa.Table.from_batches(self, self.schema)
+
+
+class WantedColumns(NamedTuple):
+    """The columns to read text into."""
+
+    schema: pa.Schema | None
+    inference: Inference | None = None
+    """Set if a first pass is to make the schema or add to it."""
+    styles: Inference | None = None
+    """An inference that has ended, and so knows how the columns' dates and numbers are written."""
+    may_grow: bool = False
+    """Each batch from a live pipe of JSON may add to the schema."""
+    guarded: frozenset[str] = frozenset()
+    """The columns whose types were inferred from other rows, and which refuse a value that they would change."""
 
 
 @contextmanager
@@ -84,10 +116,6 @@ def format_named_by(source: Path | BinaryIO) -> str | None:
     return extension[1] if extension else None
 
 
-def _pass_over(*_: object) -> None:
-    """The first of two passes leaves bad rows for the second to report."""
-
-
 class InputReader:
     """One reading of a source: `open` or `survey`. Bad rows stop it, unless a `row_filter` takes them."""
 
@@ -105,7 +133,8 @@ class InputReader:
         self._options, self._cleanup, self._row_filter = options, cleanup, row_filter
         self._on_progress, self._notify = on_progress, notify
         self._reject = row_filter.reject if row_filter else None
-        self._pass_over = _pass_over if row_filter else None
+        # The first of two passes leaves bad rows for the second to report.
+        self._pass_over: Reject | None = (lambda *_: None) if row_filter else None
         self._extension = format_named_by(source)
         self._folders = hive_folders(self._path, options) if self._path and is_file(self._path) else []
         self._size = size_of(self._stream)
@@ -134,9 +163,8 @@ class InputReader:
             return self._open_parquet(wanted)
         self._passes = 2 if wanted.inference else 1
         if wanted.inference and self._size is None:
-            self._replay = Replay(
-                self._stream, chunks, None if is_compressed else infer_within, self._cleanup
-            )
+            max_wait_seconds = None if is_compressed else infer_within
+            self._replay = Replay(self._stream, chunks, max_wait_seconds, self._cleanup)
             chunks, self._passes = self._replay.first_pass(), 1
         is_json, texts = self._sniff(self._texts(chunks))
         return (self._open_json if is_json else self._open_csv)(texts, wanted)
@@ -149,7 +177,8 @@ class InputReader:
             refuse_other_formats(head)
             return chunks, compressed
         if compressed or self._size is None:
-            self._spool(chunks)
+            self._stream = spool(chunks, self._cleanup)
+            self._size = size_of(self._stream)
         return None, compressed
 
     def _open_parquet(self, wanted: WantedColumns) -> Records:
@@ -164,21 +193,15 @@ class InputReader:
                 fields.append(known.field(name))
         schema = pa.schema(fields, file.schema.metadata)
         hive = self._hive_columns(schema, wanted)
-        return Records(schema, self._converted(file.batches, lambda rows: hive.fill(file.convert(rows))))
+        batches = file.batches(lambda rows, total: self._report((self._size or 0) * rows // total))
+        return Records(schema, self._converted(batches, lambda rows: hive.fill(file.convert(rows))))
 
     def _read_parquet(self, known: pa.Schema | None) -> ParquetInput:
         """The file's own columns, with their names spelled as in `known`."""
         for_text = replace(self._options, format=None, timezone=None, hive_partitioning=True)
         if for_text != _DEFAULTS and not self._folders:
             self._notify("Parquet has its own types, so the flags for text files have no effect.")
-        size = self._size or 0
-        return read_parquet(
-            self._stream,
-            known,
-            self._options.timezone,
-            lambda rows, total: self._report(size * rows // total),
-            self._notify,
-        )
+        return ParquetInput(self._stream, known, self._options.timezone, self._notify)
 
     def _hive_columns(self, schema: pa.Schema, wanted: WantedColumns) -> HiveColumns:
         parser = self._parser()
@@ -235,10 +258,9 @@ class InputReader:
         hive = self._hive_columns(schema, wanted)
         columns = CsvColumns(header, hive.file_schema, parser, self._notify, hive.names)
         batches = columns.noting_totals(self._cells(texts, line, header, self._reject))
-        batches = checking_thousands(batches, columns.fields, self._options)
-        return Records(
-            schema, self._converted(batches, lambda cells: hive.fill(columns.convert(cells))), self._is_live
-        )
+        batches = map(ThousandsCheck(columns.fields, self._options).checked, batches)
+        converted = self._converted(batches, lambda cells: hive.fill(columns.convert(cells)))
+        return Records(schema, converted, self._is_live)
 
     def _cells(
         self, texts: Iterator[str], line: int, header: CsvHeader, reject: Reject | None
@@ -319,10 +341,6 @@ class InputReader:
         self._passes_done += 1
         self._stream.seek(0)
         return self._texts(self._bytes()[1])
-
-    def _spool(self, chunks: Iterator[bytes]) -> None:
-        self._stream = spool(chunks, self._cleanup)
-        self._size = size_of(self._stream)
 
     def _note_position(self, position: int) -> None:
         self._position = position

@@ -23,13 +23,13 @@ class _TooSlowError(Exception):
 class Replay:
     """A pipe that can be read twice, as the first pass is copied to a temporary file.
 
-    `chunks` are what `stream` gives. `patience` is the seconds to wait in all, once there is a record.
+    `chunks` are what `stream` gives. `max_wait` is the seconds to wait in all, once there is a record.
     """
 
     def __init__(
-        self, stream: BinaryIO, chunks: Iterator[bytes], patience: float | None, cleanup: ExitStack
+        self, stream: BinaryIO, chunks: Iterator[bytes], max_wait: float | None, cleanup: ExitStack
     ) -> None:
-        self._stream, self._chunks, self._patience = stream, chunks, patience
+        self._stream, self._chunks, self._max_wait = stream, chunks, max_wait
         self._copy = spool((), cleanup)
         self._seconds_left: float | None = None
         self._is_too_slow = self.has_ended = False
@@ -43,7 +43,7 @@ class Replay:
         self.has_ended = True
 
     def until_slow(self, batches: Iterator[T], notify: Notify) -> Iterator[T]:
-        """The batches that are parsed from the first pass, until the patience has run out."""
+        """The batches that are parsed from the first pass, until the time to wait has run out."""
         try:
             for batch in batches:
                 self._start_waiting()
@@ -73,7 +73,7 @@ class Replay:
 
     def _start_waiting(self) -> None:
         if self._seconds_left is None:
-            self._seconds_left = self._patience
+            self._seconds_left = self._max_wait
 
     def _next_chunk(self) -> bytes:
         if self._seconds_left is None:
