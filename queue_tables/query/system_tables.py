@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -26,124 +26,190 @@ from queue_tables.format.type_text import type_text
 
 NAMES = ("snapshots", "files", "offsets", "consumers", "lag", "producers", "tags", "partitions", "schemas")
 
-_TIME = pa.timestamp("ms", "UTC")
-_TEXT, _INT, _DURATION = pa.string(), pa.int64(), pa.duration("ms")
+_texts, _ints = partial(pa.array, type=pa.string()), partial(pa.array, type=pa.int64())
+_times = partial(pa.array, type=pa.timestamp("ms", "UTC"))
+_durations = partial(pa.array, type=pa.duration("ms"))
+_COLUMN = pa.struct({"id": pa.int64(), "name": pa.string(), "type": pa.string(), "nullable": pa.bool_()})
 
 
-def _table(rows: Iterator[tuple[Any, ...]], /, **types: pa.DataType) -> pa.Table:
-    columns = list(zip(*rows, strict=True)) or [()] * len(types)
-    return pa.table(
-        {name: pa.array(values, kind) for (name, kind), values in zip(types.items(), columns, strict=True)}
-    )
+class SystemTables:
+    """The methods of `Table` that give its system tables."""
 
+    _store: TableStore
 
-def snapshots(store: TableStore) -> pa.Table:
-    def rows() -> Iterator[tuple[Any, ...]]:
-        timeline, head = timeline_of(store), store.snapshots.head
-        found = store.runtime.map(
-            store.snapshots.peek, range(max(1, store.snapshots.earliest_id()), head.id + 1)
+    def snapshots(self) -> pa.Table:
+        """The snapshots that have not expired. `late_rows` counts from the table's beginning."""
+        store, snapshots = self._store, self._store.snapshots
+        timeline, head = timeline_of(store), snapshots.head
+        found = store.runtime.map(snapshots.peek, range(max(1, snapshots.earliest_id()), head.id + 1))
+        boundary = snapshots.boundary.look()
+        kept = [one for one in found if one is not None and one.id >= boundary]
+        return _table(
+            snapshot_id=_ints(one.id for one in kept),
+            kind=_texts(one.commit_kind for one in kept),
+            committed_at=_times(map(timeline.snapshot_ms, kept)),
+            total_rows=_ints(one.total_record_count for one in kept),
+            added_rows=_ints(one.delta_record_count for one in kept),
+            watermark=_times(one.watermark for one in kept),
+            late_rows=_ints(_late_rows(store, one) for one in kept),
+            schema_id=_ints(map(schema_id_after, kept)),
         )
-        boundary = store.snapshots.boundary.look()
-        for one in found:
-            if one is not None and one.id >= boundary:
-                counts = one.total_record_count, one.delta_record_count
-                facts = one.watermark, _late_rows(store, one), schema_id_after(one)
-                yield one.id, one.commit_kind, timeline.snapshot_ms(one), *counts, *facts
 
-    return _table(
-        rows(),
-        snapshot_id=_INT,
-        kind=_TEXT,
-        committed_at=_TIME,
-        total_rows=_INT,
-        added_rows=_INT,
-        watermark=_TIME,
-        late_rows=_INT,
-        schema_id=_INT,
-    )
-
-
-def files(store: TableStore) -> pa.Table:
-    timeline = timeline_of(store)
-    rows = (
-        (
-            *_place(store, file.bucket_id),
-            store.definition.path_of(file),
-            file.row_count,
-            file.size_bytes,
-            *((file.start, file.end) if store.kind.offsets_in_files else (None, None)),
-            file.level,
-            file.creation_ms and timeline.stored_ms(file.creation_ms),
+    def files(self) -> pa.Table:
+        """The live data files."""
+        store, has_offsets = self._store, self._store.kind.offsets_in_files
+        timeline, files = timeline_of(store), list(store.latest_files())
+        return _table(
+            **_bucket_columns(store, [file.bucket_id for file in files]),
+            path=_texts(map(store.definition.path_of, files)),
+            rows=_ints(file.row_count for file in files),
+            size_bytes=_ints(file.size_bytes for file in files),
+            start_offset=_ints(file.start if has_offsets else None for file in files),
+            end_offset=_ints(file.end if has_offsets else None for file in files),
+            level=_ints(file.level for file in files),
+            committed_at=_times(file.creation_ms and timeline.stored_ms(file.creation_ms) for file in files),
         )
-        for file in store.latest_files()
-    )
-    return _table(
-        rows,
-        partition=_TEXT,
-        bucket=_INT,
-        path=_TEXT,
-        rows=_INT,
-        size_bytes=_INT,
-        start_offset=_INT,
-        end_offset=_INT,
-        level=_INT,
-        committed_at=_TIME,
-    )
 
-
-def partitions(store: TableStore) -> pa.Table:
-    grouped: dict[str, list[DataFile]] = {}
-    timeline = timeline_of(store)
-    for file in store.latest_files() if store.definition.schema.partition_keys else ():
-        grouped.setdefault(_place(store, file.bucket_id)[0], []).append(file)
-    rows = (
-        (
-            name,
-            store.definition.partition_of(files[0].bucket_id),
-            sum(file.row_count for file in files),
-            len(files),
-            sum(file.size_bytes for file in files),
-            max((timeline.stored_ms(file.creation_ms) for file in files if file.creation_ms), default=None),
+    def offsets(self) -> pa.Table:
+        """The first offset and the next one, for each bucket that has had a row."""
+        starts, ends = earliest_offsets(self._store), self._store.head().ends()
+        bucket_ids = sorted(ends)
+        return _table(
+            **_bucket_columns(self._store, bucket_ids),
+            start_offset=_ints(starts.get(key, 0) for key in bucket_ids),
+            end_offset=_ints(ends[key] for key in bucket_ids),
         )
-        for name, files in sorted(grouped.items())
-    )
-    keys = store.definition.schema_of(store.definition.schema.partition_keys)
-    values = pa.struct(keys) if len(keys) else pa.null()
+
+    def consumers(self) -> pa.Table:
+        """Each consumer ID: how far behind it is, and what it holds back."""
+        return surviving_expiry(self._store, partial(_consumers, self._store))
+
+    def lag(self) -> pa.Table:
+        """Each consumer ID's committed offset in each bucket, and how far behind that is."""
+        store = self._store
+
+        def read() -> list[_Lag]:
+            pins, live = read_consumer_pins(store), store.latest_files()
+            return [lag for pin in pins for lag in _lags(store, live, pin)]
+
+        lags = surviving_expiry(store, read)
+        return _table(
+            consumer_id=_texts(lag.consumer_id for lag in lags),
+            **_bucket_columns(store, [lag.bucket_id for lag in lags]),
+            offset=_ints(None if lag.offset < 0 else lag.offset for lag in lags),
+            end_offset=_ints(lag.end for lag in lags),
+            rows_behind=_ints(lag.rows for lag in lags),
+            time_behind=_durations(lag.waited_ms for lag in lags),
+        )
+
+    def producers(self) -> pa.Table:
+        """The named producers, transforms and Spark queries, and what each last committed."""
+        by_name = dict(sorted(self._store.head().state.producers.items()))
+        states = by_name.values()
+        return _table(
+            producer_id=_texts(list(by_name)),
+            snapshot_id=_ints(one.snapshot_id or None for one in states),
+            rows=_ints(one.rows for one in states),
+            marker=_texts(None if one.marker is None else json.dumps(one.marker) for one in states),
+        )
+
+    def tags(self) -> pa.Table:
+        """The tags, by their snapshots' order."""
+        store = self._store
+        timeline, lifetimes, tags = timeline_of(store), TagLifetimes(store), read_tags(store)
+        return _table(
+            tag=_texts(tag.name for tag in tags),
+            snapshot_id=_ints(tag.snapshot.id for tag in tags),
+            committed_at=_times(timeline.snapshot_ms(tag.snapshot) for tag in tags),
+            total_rows=_ints(tag.snapshot.total_record_count for tag in tags),
+            watermark=_times(tag.snapshot.watermark for tag in tags),
+            created_at=_times(tag.created_ms for tag in tags),
+            expires_at=_times(map(lifetimes.expires_ms, tags)),
+        )
+
+    def partitions(self) -> pa.Table:
+        """The partitions that have rows. `values` is what `drop_partition` takes."""
+        store, timeline = self._store, timeline_of(self._store)
+        by_name: dict[str, list[DataFile]] = {}
+        for file in store.latest_files() if store.definition.schema.partition_keys else ():
+            by_name.setdefault(store.definition.partition_text(file.bucket_id), []).append(file)
+        groups = [by_name[name] for name in sorted(by_name)]
+        keys = store.definition.schema_of(store.definition.schema.partition_keys)
+        values = [store.definition.partition_of(files[0].bucket_id) for files in groups]
+        times = [[file.creation_ms for file in files if file.creation_ms] for files in groups]
+        return _table(
+            partition=_texts(sorted(by_name)),
+            values=pa.array(values, pa.struct(keys) if len(keys) else pa.null()),
+            rows=_ints(sum(file.row_count for file in files) for files in groups),
+            files=_ints(map(len, groups)),
+            size_bytes=_ints(sum(file.size_bytes for file in files) for files in groups),
+            updated_at=_times(max(map(timeline.stored_ms, stored), default=None) for stored in times),
+        )
+
+    def schemas(self) -> pa.Table:
+        """Every version of the columns and options."""
+        store = self._store
+        store.snapshots.refresh()
+        schemas = list(map(store.schemas.get, range(store.schemas.refresh().schema.id + 1)))
+        return _table(
+            schema_id=_ints(schema.id for schema in schemas),
+            created_at=_times(schema.time_ms for schema in schemas),
+            columns=pa.array([_columns(store, schema) for schema in schemas], pa.list_(_COLUMN)),
+            options=pa.array([dict(schema.options) for schema in schemas], pa.map_(pa.string(), pa.string())),
+        )
+
+
+class _Lag(NamedTuple):
+    """How far a consumer ID is behind in one bucket."""
+
+    consumer_id: str
+    bucket_id: BucketId
+    offset: int
+    end: int
+    rows: int
+    waited_ms: int  # since the oldest of those rows was committed
+
+
+def _lags(store: TableStore, live: LiveFiles, pin: ConsumerPin) -> Iterator[_Lag]:
+    positions, ends, now_ms = pin.offsets(store), store.state(live.snapshot).ends(), store.runtime.now_ms()
+    for bucket_id, end in sorted(ends.items()):
+        offset = positions.get(bucket_id, 0)
+        rows = rows_behind(store, bucket_id, offset, end)
+        since_ms = commit_time_of(store, live, bucket_id, offset) if rows else None
+        yield _Lag(pin.consumer_id.name, bucket_id, offset, end, rows, max(0, now_ms - (since_ms or now_ms)))
+
+
+def _consumers(store: TableStore) -> pa.Table:
+    pins, live = read_consumer_pins(store), store.latest_files()
+    head_id, lags_by_pin = live.snapshot.id, [list(_lags(store, live, pin)) for pin in pins]
+    states, pinned_ids = [pin.state for pin in pins], [pin.pinned_snapshot for pin in pins]
+    now_ms = store.runtime.now_ms()
+
+    def held_bytes(lags: list[_Lag], pinned_id: int | None) -> int:
+        unread = (file for lag in lags for file in live.holding(lag.bucket_id, lag.offset, lag.end))
+        unread_bytes = sum(file.size_bytes for file in unread) if store.kind.offsets_in_files else 0
+        return unread_bytes + (0 if pinned_id is None else pinned_bytes(store, pinned_id, head_id))
+
     return _table(
-        rows, partition=_TEXT, values=values, rows=_INT, files=_INT, size_bytes=_INT, updated_at=_TIME
+        consumer_id=_texts(pin.consumer_id.name for pin in pins),
+        members=_ints(len(one.members) if one and one.has_live_members(now_ms) else 0 for one in states),
+        rows_behind=_ints(sum(lag.rows for lag in lags) for lags in lags_by_pin),
+        time_behind=_durations(max((lag.waited_ms for lag in lags), default=0) for lags in lags_by_pin),
+        pin=_texts("rows" if one is None else "snapshot" for one in pinned_ids),
+        next_snapshot=_ints(pin.state.next_snapshot if pin.state else pin.pinned_snapshot for pin in pins),
+        pinned_snapshots=_ints(0 if one is None else max(0, head_id - one + 1) for one in pinned_ids),
+        held_bytes=_ints(map(held_bytes, lags_by_pin, pinned_ids)),
+        updated_at=_times(pin.updated_ms for pin in pins),
     )
 
 
-def tags(store: TableStore) -> pa.Table:
-    timeline, lifetimes = timeline_of(store), TagLifetimes(store)
-    rows = (
-        (*facts, tag.created_ms, lifetimes.expires_ms(tag))
-        for tag in read_tags(store)
-        for one in [tag.snapshot]
-        for facts in [(tag.name, one.id, timeline.snapshot_ms(one), one.total_record_count, one.watermark)]
-    )
-    return _table(
-        rows,
-        tag=_TEXT,
-        snapshot_id=_INT,
-        committed_at=_TIME,
-        total_rows=_INT,
-        watermark=_TIME,
-        created_at=_TIME,
-        expires_at=_TIME,
-    )
+def _table(**columns: pa.Array) -> pa.Table:
+    return pa.table(columns)
 
 
-def schemas(store: TableStore) -> pa.Table:
-    store.snapshots.refresh()
-    rows = (
-        (schema.id, schema.time_ms, _columns(store, schema), dict(schema.options))
-        for schema in map(store.schemas.get, range(store.schemas.refresh().schema.id + 1))
-    )
-    column = pa.struct({"id": _INT, "name": _TEXT, "type": _TEXT, "nullable": pa.bool_()})
-    return _table(
-        rows, schema_id=_INT, created_at=_TIME, columns=pa.list_(column), options=pa.map_(_TEXT, _TEXT)
-    )
+def _bucket_columns(store: TableStore, bucket_ids: list[BucketId]) -> dict[str, pa.Array]:
+    partitions = _texts(map(store.definition.partition_text, bucket_ids))
+    return {"partition": partitions, "bucket": _ints(bucket_id.bucket for bucket_id in bucket_ids)}
 
 
 def _columns(store: TableStore, schema: TableSchema) -> list[tuple[int, str, str, bool]]:
@@ -151,103 +217,6 @@ def _columns(store: TableStore, schema: TableSchema) -> list[tuple[int, str, str
         (schema.field_ids[field.name], field.name, type_text(field.with_nullable(True)), field.nullable)
         for field in store.schemas.definition_of(schema.id).visible
     ]
-
-
-def offsets(store: TableStore) -> pa.Table:
-    starts, ends = earliest_offsets(store), store.latest()[1].ends()
-    rows = ((*_place(store, key), starts.get(key, 0), ends[key]) for key in sorted(ends))
-    return _table(rows, partition=_TEXT, bucket=_INT, start_offset=_INT, end_offset=_INT)
-
-
-def producers(store: TableStore) -> pa.Table:
-    marks = store.latest()[1].producers
-    rows = (
-        (
-            name,
-            mark.snapshot_id or None,
-            mark.rows,
-            None if mark.marker is None else json.dumps(mark.marker),
-        )
-        for name, mark in sorted(marks.items())
-    )
-    return _table(rows, producer_id=_TEXT, snapshot_id=_INT, rows=_INT, marker=_TEXT)
-
-
-def lag(store: TableStore) -> pa.Table:
-    def rows() -> list[tuple[Any, ...]]:
-        pins, live = read_consumer_pins(store), store.latest_files()
-        return [
-            (pin.consumer_id.name, *_place(store, bucket_id), *figures)
-            for pin in pins
-            for bucket_id, *figures in _lags(store, live, pin)
-        ]
-
-    return _table(
-        iter(surviving_expiry(store, rows)),
-        consumer_id=_TEXT,
-        partition=_TEXT,
-        bucket=_INT,
-        offset=_INT,
-        end_offset=_INT,
-        rows_behind=_INT,
-        time_behind=_DURATION,
-    )
-
-
-def consumers(store: TableStore) -> pa.Table:
-    def rows() -> list[tuple[Any, ...]]:
-        pins, live = read_consumer_pins(store), store.latest_files()
-        return [_consumer_row(store, live, pin) for pin in pins]
-
-    return _table(
-        iter(surviving_expiry(store, rows)),
-        consumer_id=_TEXT,
-        members=_INT,
-        rows_behind=_INT,
-        time_behind=_DURATION,
-        pin=_TEXT,
-        next_snapshot=_INT,
-        pinned_snapshots=_INT,
-        held_bytes=_INT,
-        updated_at=_TIME,
-    )
-
-
-def _consumer_row(store: TableStore, live: LiveFiles, pin: ConsumerPin) -> tuple[Any, ...]:
-    state, pinned = pin.state, pin.pinned_snapshot
-    lags = list(_lags(store, live, pin))
-    unread = (file for key, offset, end, *_ in lags for file in live.holding(key, offset or 0, end))
-    held_bytes = sum(file.size_bytes for file in unread) if store.kind.offsets_in_files else 0
-    if pinned is not None:
-        held_bytes += pinned_bytes(store, pinned, live.snapshot.id)
-    return (
-        pin.consumer_id.name,
-        len(state.members) if state and state.has_live_members(store.runtime.now_ms()) else 0,
-        sum(rows for *_, rows, _ in lags),
-        max((time for *_, time in lags), default=timedelta()),
-        "rows" if pinned is None else "snapshot",
-        state.next_snapshot if state else pinned,
-        0 if pinned is None else max(0, live.snapshot.id - pinned + 1),
-        held_bytes,
-        pin.updated_ms,
-    )
-
-
-def _lags(
-    store: TableStore, live: LiveFiles, pin: ConsumerPin
-) -> Iterator[tuple[BucketId, int | None, int, int, timedelta]]:
-    """Each bucket's position, end, rows behind, and how long its oldest unconsumed row has waited."""
-    positions, ends, now_ms = pin.offsets(store), store.state(live.snapshot).ends(), store.runtime.now_ms()
-    for bucket_id, end in sorted(ends.items()):
-        offset = positions.get(bucket_id, 0)
-        rows = rows_behind(store, bucket_id, offset, end)
-        since_ms = commit_time_of(store, live, bucket_id, offset) if rows else None
-        waited = timedelta(milliseconds=max(0, now_ms - (since_ms or now_ms)))
-        yield bucket_id, None if offset < 0 else offset, end, rows, waited
-
-
-def _place(store: TableStore, bucket_id: BucketId) -> tuple[str, int]:
-    return store.definition.partition_text(bucket_id), bucket_id.bucket
 
 
 def _late_rows(store: TableStore, snapshot: Snapshot) -> int | None:
