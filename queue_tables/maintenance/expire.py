@@ -8,7 +8,7 @@ garbage, which the next one takes.
 
 from contextlib import suppress
 
-from queue_tables.core.groups.consumer_pins import ConsumerPin, read_consumer_pins
+from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
@@ -64,10 +64,7 @@ class Expiry:
         """How far one bounded step towards `wanted` can go, or None if there is nothing to do."""
         first = self._cleaned_to = self._first_stored()
         limit = self._store.definition.options.expire_limit
-        survivor = max(
-            min(wanted, first + limit, _lowest_pin(read_consumer_pins(self._store))),
-            self._snapshots.boundary.look(),
-        )
+        survivor = max(min(wanted, first + limit, _lowest_pin(self._store)), self._snapshots.boundary.look())
         return survivor if survivor > first else None
 
     def expire_to(self, survivor_id: int) -> int:
@@ -79,16 +76,16 @@ class Expiry:
             return 0
         snapshots.write_hint("LATEST", head.id, durable=True)  # Paimon would believe a hint that has expired
         snapshots.boundary.publish_intent(survivor_id)
-        if _lowest_pin(read_consumer_pins(store)) < survivor_id:
+        if _lowest_pin(store) < survivor_id:
             return 0
         expired = range(first, survivor_id)
         with suppress(CorruptFileError):
             snapshots.prefetch(expired)
-        snapshots.expired.record(filter(None, map(self._kept, expired)))
+        snapshots.expired.record(filter(None, map(self._readable, expired)))
         store.schemas.check_identity()
         snapshots.boundary.publish_boundary(survivor_id)
         try:
-            kept = paths_in_use(store, [survivor]) | leased_and_tagged_paths(store)
+            kept = paths_in_use(store, survivor) | leased_and_tagged_paths(store)
         except MissingFileError:
             if snapshots.boundary.look() == survivor_id:
                 raise
@@ -115,7 +112,7 @@ class Expiry:
             hint = min(self._snapshots.stored_ids(), default=hint)
         return hint
 
-    def _kept(self, snapshot_id: int) -> Snapshot | None:
+    def _readable(self, snapshot_id: int) -> Snapshot | None:
         with suppress(CorruptFileError):
             return self._snapshots.get(snapshot_id)
         return None
@@ -143,6 +140,7 @@ class Expiry:
 
 
 def drop_unused_consumer_ids(store: TableStore) -> None:
+    """Apply `consumer.expiration-time`."""
     expiration_ms = store.definition.options.consumer_expiration_ms
     if expiration_ms is not None:
         store.schemas.check_identity()  # the IDs of a later table of this name are not ours to drop
@@ -155,5 +153,6 @@ def drop_unused_consumer_ids(store: TableStore) -> None:
                 pin.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(store.runtime))
 
 
-def _lowest_pin(pins: list[ConsumerPin]) -> int:
-    return min((pin.pinned_snapshot for pin in pins if pin.pinned_snapshot is not None), default=2**63)
+def _lowest_pin(store: TableStore) -> int:
+    pinned = (pin.pinned_snapshot for pin in read_consumer_pins(store))
+    return min((snapshot_id for snapshot_id in pinned if snapshot_id is not None), default=2**63)

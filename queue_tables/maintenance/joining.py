@@ -27,54 +27,35 @@ _LEAST_FILE_BYTES = _LEAST_ROW_GROUP_BYTES // 2
 
 def join_files(store: TableStore, files: Sequence[DataFile], on_progress: Callable[[], None]) -> DataFile:
     """Write one durable file, holding about one row group at a time."""
-    joining = _Joining(store, files[0], on_progress)
+    definition, marks = store.definition, list[TimeMark]()
+    opener = FileOpener(store.storage, definition)
+    reader = FileReader(store, definition, definition.schema.arrow.names)
+    for before, file in pairwise(files):
+        if file.start != before.end:
+            raise CorruptFileError(
+                opener.describe(file), f"it starts at offset {file.start}, not {before.end}"
+            )
+    output = GrowingFile(definition, store.storage, files[0].bucket_id)
     try:
-        return joining.join(files)
+        for file, data in opener.with_small_contents(files):
+            if _may_copy(file, definition.schema.id):
+                with opener.in_parts(file, data) as parts:
+                    if _has_large_row_groups(parts.metadata) and output.copy(file, parts, on_progress):
+                        marks += marks_of(file, parts.metadata, opener.describe(file))
+                        continue
+            for rows in reader.read_whole(file, data, marks):
+                on_progress()
+                output.write(rows)
+        return output.finish({FOOTER_KEY: encode_marks(marks)})._replace(source=1)
     except BaseException:
-        joining.output.abandon()
+        output.abandon()
         raise
 
 
-class _Joining:
-    """One output file while it is being written."""
-
-    def __init__(self, store: TableStore, first: DataFile, on_progress: Callable[[], None]) -> None:
-        definition, self._on_progress = store.definition, on_progress
-        self._schema_id = definition.schema.id
-        self._opener = FileOpener(store.storage, definition)
-        self._reader = FileReader(store, definition, definition.schema.arrow.names)
-        self._marks: list[TimeMark] = []
-        self.output = GrowingFile(definition, store.storage, first.bucket_id)
-
-    def join(self, files: Sequence[DataFile]) -> DataFile:
-        for before, file in pairwise(files):
-            if file.start != before.end:
-                raise CorruptFileError(
-                    self._opener.describe(file), f"it starts at offset {file.start}, not {before.end}"
-                )
-        for file, data in self._opener.with_small_contents(files):
-            if not (self._may_copy(file) and self._copy(file, data)):
-                self._decode(file, data)
-        return self.output.finish({FOOTER_KEY: encode_marks(self._marks)})._replace(source=1)
-
-    def _may_copy(self, file: DataFile) -> bool:
-        """A change of columns or of compression makes a new schema, and a merge then applies it."""
-        is_ours = written_ms(file.name) is not None
-        return file.size_bytes >= _LEAST_FILE_BYTES and file.schema_id == self._schema_id and is_ours
-
-    def _copy(self, file: DataFile, data: bytes | None) -> bool:
-        with self._opener.in_parts(file, data) as parts:
-            if not _has_large_row_groups(parts.metadata) or not self.output.copy(
-                file, parts, self._on_progress
-            ):
-                return False
-            self._marks += marks_of(file, parts.metadata, self._opener.describe(file))
-        return True
-
-    def _decode(self, file: DataFile, data: bytes | None) -> None:
-        for rows in self._reader.read_whole(file, data, self._marks):
-            self._on_progress()
-            self.output.write(rows)
+def _may_copy(file: DataFile, schema_id: int) -> bool:
+    """A change of columns or of compression makes a new schema, and a merge then applies it."""
+    is_ours = written_ms(file.name) is not None
+    return file.size_bytes >= _LEAST_FILE_BYTES and file.schema_id == schema_id and is_ours
 
 
 def _has_large_row_groups(metadata: pq.FileMetaData) -> bool:

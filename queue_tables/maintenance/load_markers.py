@@ -1,6 +1,6 @@
 """Keep the file loader's markers true when rows are removed on request.
 
-Such a marker says how many rows of an input are stored (see `producers/files`).
+A load marker says how many rows of an input file are stored (see `producers/files`).
 Invariant: it changes in the commit that removes those rows. Retention changes none, as its rows were delivered.
 """
 
@@ -36,7 +36,7 @@ def last_place(marker: Mapping[str, Any]) -> int:
 
 
 def listed_partitions(marker: Mapping[str, Any]) -> list[str] | None:
-    """Those of the input's stored rows, if known. An earlier version stores more rows without listing theirs."""
+    """The partitions of the input's stored rows. None if an earlier release stored rows without listing them."""
     return marker.get("partitions") if marker.get("partitions_place") == last_place(marker) else None
 
 
@@ -53,10 +53,8 @@ def note_removal(draft: Draft, partitions: Collection[bytes] | None, *, is_table
             return {**marker, "removed": {ALL_PARTITIONS: last_place(marker)}}
         if not (hit := keys.intersection(listed or ())):
             return dict(marker)
-        return {
-            **marker,
-            "removed": marker.get("removed", {}) | dict.fromkeys(sorted(hit), last_place(marker)),
-        }
+        removed = marker.get("removed", {}) | dict.fromkeys(sorted(hit), last_place(marker))
+        return {**marker, "removed": removed}
 
     for name, stored in _load_markers(draft.state).items():
         marker = noted(stored.marker)
@@ -72,13 +70,8 @@ def restore_load_markers(draft: Draft, then: QueueState) -> None:
     for name in sorted(now.keys() | (earlier.keys() - draft.state.producers.keys())):
         stored = earlier.get(name)
         if name in now and (inferred := now[name].marker.get("inferred")):
-            no_file = {
-                "version": now[name].marker["version"],
-                "rows": 0,
-                "last": None,
-                "size": 0,
-                "sha256": "",
-            }
+            version = now[name].marker["version"]
+            no_file = {"version": version, "rows": 0, "last": None, "size": 0, "sha256": ""}
             stored = stored or ProducerState("", draft.snapshot_id, 0, no_file)
             stored = stored._replace(marker={**stored.marker, "inferred": inferred})
         if stored != now.get(name):

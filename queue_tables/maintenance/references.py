@@ -14,11 +14,11 @@ from queue_tables.format.tag import Tag
 
 
 def leased_and_tagged_paths(store: TableStore) -> set[str]:
-    """Leases are read first, as one may turn into a tag. A lease that came too late has nothing left to keep."""
+    """The files that snapshot leases and tags keep. Leases are read first, as one may turn into a tag."""
     paths: set[str] = set()
     for snapshot in (*leased_snapshots(store), *staged_snapshots(store)):
-        with suppress(MissingFileError):
-            paths |= paths_in_use(store, [snapshot])
+        with suppress(MissingFileError):  # a lease that came too late has nothing left to keep
+            paths |= paths_in_use(store, snapshot)
     paths = paths.union(*(tagged_paths(store, tag) for tag in read_tags(store)))
     store.storage.sync(TAG_FOLDER)  # or a power cut could bring back a tag that we saw as deleted
     return paths
@@ -27,7 +27,7 @@ def leased_and_tagged_paths(store: TableStore) -> set[str]:
 def tagged_paths(store: TableStore, tag: Tag) -> set[str]:
     """Empty if the tag has been deleted meanwhile."""
     try:
-        return paths_in_use(store, [tag.snapshot])
+        return paths_in_use(store, tag.snapshot)
     except MissingFileError:
         if read_tag(store, tag.name) == tag:
             raise
@@ -41,9 +41,7 @@ def metadata_paths(store: TableStore, snapshot: Snapshot) -> set[str]:
     paths = {file.path for file in store.manifests.index_files(snapshot)}
     if snapshot.changelog_manifest_list is not None:
         with suppress(MissingFileError):  # Paimon does not keep a tag's changelog
-            names += (
-                manifest.name for manifest in store.manifests.in_lists([snapshot.changelog_manifest_list])
-            )
+            names += (one.name for one in store.manifests.in_lists([snapshot.changelog_manifest_list]))
             paths |= data_paths(store, (entry.file for entry in store.manifests.changelog(snapshot)))
     return {*map(manifest_path, names), *paths, *filter(None, [store.side_file_path(snapshot)])}
 
@@ -53,9 +51,6 @@ def data_paths(store: TableStore, files: Iterable[DataFile]) -> set[str]:
     return {folder(file.bucket_id) + name for file in files for name in (file.name, *file.extra_files)}
 
 
-def paths_in_use(store: TableStore, snapshots: Iterable[Snapshot]) -> set[str]:
-    """Everything needed to read the table as of each of these snapshots."""
-    paths: set[str] = set()
-    for snapshot in snapshots:
-        paths |= metadata_paths(store, snapshot) | data_paths(store, store.files(snapshot))
-    return paths
+def paths_in_use(store: TableStore, snapshot: Snapshot) -> set[str]:
+    """Everything needed to read the table as of a snapshot."""
+    return metadata_paths(store, snapshot) | data_paths(store, store.files(snapshot))

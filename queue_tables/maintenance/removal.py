@@ -32,12 +32,9 @@ Scope = Callable[[BucketId], bool]
 
 def refuse_if_unconsumed(store: TableStore, ends: Mapping[BucketId, int]) -> None:
     """Raises if a consumer ID is short of one of these offsets."""
-    positions = {
-        pin.consumer_id.name: pin.offsets(store) for pin in (read_consumer_pins(store) if ends else ())
-    }
-    behind = [
-        name for name, at in positions.items() if any(at.get(key, 0) < end for key, end in ends.items())
-    ]
+    pins = read_consumer_pins(store) if ends else ()
+    positions = {pin.consumer_id.name: pin.offsets(store) for pin in pins}
+    behind = [name for name, at in positions.items() if any(at.get(key, 0) < ends[key] for key in ends)]
     if behind:
         raise UnconsumedRowsError(store.name, behind)
 
@@ -46,16 +43,12 @@ def remove_rows(
     store: TableStore, draft: Draft, rewrites: Rewrites, scope: Scope | None, *, force: bool
 ) -> int:
     """Empty the table or some partitions in a draft, ahead of what it appends. Returns how many files went."""
-    doomed = {
-        key: files for key, files in store.files(draft.parent).by_bucket.items() if not scope or scope(key)
-    }
+    live = store.files(draft.parent).by_bucket
+    doomed = {key: files for key, files in live.items() if not scope or scope(key)}
     store.kind.remove_files(draft, rewrites, doomed, force=force)
     is_partitioned = bool(store.definition.schema.partition_keys)
-    note_removal(
-        draft,
-        {key.partition for key in doomed} if scope and is_partitioned else None,
-        is_table_emptied=bool(doomed) and len(doomed) == len(store.files(draft.parent).by_bucket),
-    )
+    partitions = {key.partition for key in doomed} if scope and is_partitioned else None
+    note_removal(draft, partitions, is_table_emptied=0 < len(doomed) == len(live))
     return sum(map(len, doomed.values()))
 
 
@@ -100,10 +93,8 @@ def restore_rows(
     """Roll an append table back. The offsets that came after `target` become gaps."""
     now, then = store.files(draft.parent).by_bucket, store.state(target.snapshot)
     if not force:
-        removed = {
-            key: [file.end for file in files if _has_rows_beyond(then, file)] for key, files in now.items()
-        }
-        refuse_if_unconsumed(store, {bucket_id: ends[-1] for bucket_id, ends in removed.items() if ends})
+        removed = (file for files in now.values() for file in files if _has_rows_beyond(then, file))
+        refuse_if_unconsumed(store, {file.bucket_id: file.end for file in removed})  # the last in each bucket
     draft.kind = "OVERWRITE"
 
     def copy(file: DataFile) -> DataFile:

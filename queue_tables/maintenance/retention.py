@@ -30,11 +30,9 @@ def removable(store: TableStore, live: LiveFiles, *, with_partitions: bool = Tru
     definition = store.definition
     if not definition.options.has_retention:
         return {}
-    expired = (
-        expired_partitions(definition, live.by_bucket, timeline_of(store, live.snapshot))
-        if with_partitions
-        else set()
-    )
+    expired: set[bytes] = set()
+    if with_partitions:
+        expired = expired_partitions(definition, live.by_bucket, timeline_of(store, live.snapshot))
     if not expired and not _past_retention(store, live, live.by_bucket):
         return {}
     positions = [pin.offsets(store) for pin in read_consumer_pins(store)]
@@ -52,9 +50,7 @@ def removable(store: TableStore, live: LiveFiles, *, with_partitions: bool = Tru
         bucket_id: list(takewhile(lambda file: is_consumed(file.bucket_id, file.end), files))
         for bucket_id, files in live.by_bucket.items()
     }
-    whole = {
-        bucket_id: files for bucket_id, files in live.by_bucket.items() if bucket_id.partition in expired
-    }
+    whole = {key: files for key, files in live.by_bucket.items() if key.partition in expired}
     return {**_past_retention(store, live, consumed), **whole}
 
 
@@ -79,11 +75,8 @@ def _past_retention(store: TableStore, live: LiveFiles, candidates: Fronts) -> F
     options = store.definition.options
     timeline = timeline_of(store, live.snapshot)
     cutoff_ms = -1 if options.retention_ms is None else timeline.now_ms - options.retention_ms
-    excess_bytes = (
-        0
-        if options.retention_bytes is None
-        else sum(file.size_bytes for file in live) - options.retention_bytes
-    )
+    max_bytes = options.retention_bytes
+    excess_bytes = 0 if max_bytes is None else sum(file.size_bytes for file in live) - max_bytes
 
     def committed_ms(file: DataFile) -> int:
         return timeline.stored_ms(file.creation_ms or 0)

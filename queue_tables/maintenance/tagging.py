@@ -16,7 +16,7 @@ from queue_tables.core.pins.tags import (
     tag_names,
     tag_path,
 )
-from queue_tables.core.read.search import surviving_expiry
+from queue_tables.core.read.search import earliest_snapshot, surviving_expiry
 from queue_tables.errors import AlreadyExistsError, CorruptFileError, MissingFileError, NotFoundError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
@@ -27,17 +27,14 @@ from queue_tables.maintenance.tag_periods import Periods, last_ended_as_stored
 def tag_snapshot(store: TableStore, name: str, snapshot_id: int | None, lifetime_ms: int | None) -> int:
     """Tag a snapshot, or the latest, and return its id."""
     if snapshot_id is not None:
-        create_tag(
-            store, name, store.snapshots.require(checked_integer("snapshot", snapshot_id, 1)), lifetime_ms
-        )
+        snapshot = store.snapshots.require(checked_integer("snapshot", snapshot_id, 1))
+        create_tag(store, name, snapshot, lifetime_ms)
         return snapshot_id
-    while head := store.snapshots.refresh():
-        if not head.id:
-            raise NotFoundError(f"Table {store.name} has no snapshot to tag yet. Write to it first.")
+    while (head := store.snapshots.refresh()).id:
         with suppress(NotFoundError):  # it expired as soon as it had a successor
             create_tag(store, name, head, lifetime_ms)
-            break
-    return head.id
+            return head.id
+    raise NotFoundError(f"Table {store.name} has no snapshot to tag yet. Write to it first.")
 
 
 def delete_tag(store: TableStore, name: str) -> None:
@@ -65,18 +62,18 @@ def _delete(store: TableStore, tag: Tag) -> None:
     """
     paths: set[str] = set()
     with suppress(MissingFileError, CorruptFileError):
-        paths = paths_in_use(store, [tag.snapshot])
+        paths = paths_in_use(store, tag.snapshot)
     is_ours = delete_if(store, tag_path(tag.name), lambda: read_tag(store, tag.name) == tag)
     store.storage.sync(TAG_FOLDER)
     if not is_ours:  # someone else has deleted it, and frees its files
         return
 
     def unused() -> set[str]:
-        while (earliest := _earliest(store)) is None:
-            pass
+        store.snapshots.refresh()
+        earliest = earliest_snapshot(store)
         if tag.snapshot.id >= earliest.id:
             return set()  # expiry has yet to pass it
-        return paths - paths_in_use(store, [earliest]) - leased_and_tagged_paths(store)
+        return paths - paths_in_use(store, earliest) - leased_and_tagged_paths(store)
 
     doomed = surviving_expiry(store, unused)
     store.snapshots.boundary.sync()  # or a power cut could take back the boundary that we went by
@@ -130,8 +127,3 @@ class AutomaticTags:
         delete_outlived_tags(store)
         self._done_to, self._seen = periods.last_ended(head), last_ended_as_stored(periods.options, head)
         return True
-
-
-def _earliest(store: TableStore) -> Snapshot | None:
-    store.snapshots.refresh()
-    return store.snapshots.get(store.snapshots.earliest_id())

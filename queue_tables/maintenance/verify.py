@@ -66,6 +66,7 @@ def _faults_of(check: Check) -> list[str]:
 
 
 def unless_expired(store: TableStore, snapshot_id: int, check: Check) -> Iterator[str]:
+    """A check's faults, or none if its snapshot has expired meanwhile, which would explain them."""
     faults = _faults_of(check)
     if faults and snapshot_id >= store.snapshots.boundary.look():
         yield from faults

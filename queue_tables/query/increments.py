@@ -15,7 +15,7 @@ from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.search import Offsets, offsets_at, surviving_expiry
+from queue_tables.core.read.search import Offsets, first_snapshot_since, offsets_at, surviving_expiry
 from queue_tables.errors import InvalidArgumentError, NotFoundError
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
@@ -47,10 +47,8 @@ def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence
     head = store.snapshots.refresh()
     _check_points(start, end)
     if isinstance(start, str) or isinstance(end, str):
-        before, after = (
-            _state_at(store, "start", start),
-            head if end is None else _state_at(store, "end", end),
-        )
+        before = _state_at(store, "start", start)
+        after = head if end is None else _state_at(store, "end", end)
         if before.id > after.id:
             raise _wrong_order()
         return store.kind.difference_splits(store.files(before), store.files(after))
@@ -88,8 +86,8 @@ def _snapshot_id_at(store: TableStore, what: str, point: int | datetime, most: i
     if not isinstance(point, datetime):
         return checked_integer(what, point, 0, most)
     time_ms, earliest = to_ms(what, point), store.snapshots.earliest_id()
-    time_of = timeline_of(store, sought_ms=time_ms).snapshot_ms
-    later = store.snapshots.first(lambda snapshot: time_of(snapshot) > time_ms, max(1, earliest), most)
+    timeline = timeline_of(store, sought_ms=time_ms)
+    later = first_snapshot_since(store, timeline, time_ms + 1, max(1, earliest), most)
     if later == earliest > 1:
         raise NotFoundError(
             f"The snapshots of {store.name} from {point} have expired. Use tags to look back so far."

@@ -73,8 +73,5 @@ class Read:
             lease.release()
 
     def _find_files(self) -> LiveFiles:
-        return (
-            self._store.latest_files()
-            if self._is_latest
-            else self._store.files(self._as_of.find(self._store))
-        )
+        store = self._store
+        return store.latest_files() if self._is_latest else store.files(self._as_of.find(store))

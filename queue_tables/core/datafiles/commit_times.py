@@ -1,12 +1,15 @@
 """When the rows of a merged file were committed, kept in its footer so that it outlives their snapshots."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
+from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import DataFile
 
 FOOTER_KEY = b"queue.commit-times"
@@ -40,6 +43,20 @@ def marks_of(file: DataFile, metadata: pq.FileMetaData, path: str) -> list[TimeM
         return list(map(TimeMark, accumulate(body["offsets"]), accumulate(body["times"])))
 
     return decode_document(data, path, build)
+
+
+def read_marks(store: TableStore, file: DataFile) -> list[TimeMark]:
+    """When a file's rows were committed. Only a merged file has to be opened for that."""
+    if not file.source:
+        return [TimeMark(file.start, file.creation_ms or 0)]
+    opener = FileOpener(store.storage, store.definition)
+    with opener.opened(file) as opened:
+        return marks_of(file, opened.metadata, opener.describe(file))
+
+
+def index_of_mark(marks: Sequence[TimeMark], offset: int) -> int:
+    """The mark that covers an offset, or the first if the offset is before them all."""
+    return max(0, bisect_right(marks, offset, key=lambda mark: mark.offset) - 1)
 
 
 def _thinned(marks: Sequence[TimeMark]) -> list[TimeMark]:

@@ -22,7 +22,7 @@ _THREADS_ABOVE_ROWS = 16_384
 
 
 class Parts(NamedTuple):
-    """A file that is open but not decoded."""
+    """A Parquet file that is open, so that its pages can be copied without being decoded."""
 
     metadata: pq.FileMetaData
     footer: bytes
@@ -39,7 +39,7 @@ class FileOpener:
         return self._storage.describe(self._definition.path_of(file))
 
     def small_content(self, file: DataFile) -> bytes | None:
-        """None for a large file, which is read in parts."""
+        """A small file's checked bytes. None for a large file, which is read in parts."""
         if file.external_path is not None:
             raise UnsupportedFeatureError(
                 f"{file.external_path} lies outside its table (data-file.external-paths)."
@@ -51,7 +51,7 @@ class FileOpener:
         return data
 
     def with_small_contents(self, files: Sequence[DataFile]) -> Iterator[tuple[DataFile, bytes | None]]:
-        """From an object store, several are fetched at once."""
+        """Each file with its `small_content`. From an object store, several are fetched at once."""
         index = 0
         while index < len(files):
             ahead, size_bytes = [files[index]], files[index].size_bytes
@@ -65,7 +65,7 @@ class FileOpener:
 
     @contextmanager
     def opened(self, file: DataFile, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
-        """`data` is the file's content, if at hand."""
+        """Open a file for decoding. `data` is its content, if at hand."""
         data = data or self.small_content(file)
         with self._source(file, data) as source:
             if data is None and written_ms(file.name) is not None:
@@ -78,7 +78,7 @@ class FileOpener:
 
     @contextmanager
     def in_parts(self, file: DataFile, data: bytes | None) -> Iterator[Parts]:
-        """For a file of ours. `data` is its `small_content`."""
+        """Open a file that we wrote, for copying. `data` is its `small_content`."""
         with self._source(file, data) as source:
             parts = self._large_parts(file, source) if data is None else _small_parts(data, source)
             self._check_rows(file, parts.metadata)
@@ -87,7 +87,7 @@ class FileOpener:
     def read_row_group(
         self, file: DataFile, opened: pq.ParquetFile, index: int, columns: list[str], *, out_of: int
     ) -> pa.Table:
-        """`out_of` is how many columns we write in such a file."""
+        """Decode some columns of a row group. `out_of` is how many columns we write in such a file."""
         count = opened.metadata.row_group(index).num_rows
         is_whole = len(columns) == out_of
         use_threads = count > _THREADS_ABOVE_ROWS and has_spare_cores()

@@ -162,12 +162,6 @@ class FileReader:
             marks += marks_of(file, opened.metadata, self._opener.describe(file))
             yield from self._row_groups(file, opened, file.start, file.end)
 
-    def commit_times(self, file: DataFile) -> list[TimeMark]:
-        if not file.source:
-            return [TimeMark(file.start, file.creation_ms or 0)]
-        with self._opener.opened(file) as opened:
-            return marks_of(file, opened.metadata, self._opener.describe(file))
-
     def _row_groups(self, file: DataFile, opened: pq.ParquetFile, start: int, end: int) -> Iterator[pa.Table]:
         written, current = self._store.schemas.get(file.schema_id), self._definition.schema
         columns, group_start = stored_names(written, current, self._names), file.start

@@ -42,8 +42,8 @@ class StoredResults(NamedTuple):
 class ConsumerId:
     """One consumer ID's stored `GroupState`, changed by compare-and-swap. Not safe to share between threads.
 
-    With `keeps_last_step`, the pin rises only when the offsets move, and only as far as those stored before.
-    That is for a reader that may have to repeat its last step, whose change records go with their snapshots.
+    `keeps_last_step` is for a reader that may have to read its last batch of change records again, as Spark does.
+    The pin then stays one commit of offsets behind, so that the snapshots with those records do not expire.
     """
 
     def __init__(self, store: TableStore, name: str, *, keeps_last_step: bool = False) -> None:
@@ -120,9 +120,7 @@ class ConsumerId:
                 )
             self.check_history(stored)
             changed = change(stored)
-            if any(
-                changed.offsets.get(bucket_id, 0) < offset for bucket_id, offset in stored.offsets.items()
-            ):
+            if any(changed.offsets.get(key, 0) < offset for key, offset in stored.offsets.items()):
                 moves_back = True
                 return replace(changed, next_snapshot=1)
             return changed
@@ -135,7 +133,7 @@ class ConsumerId:
     def restart(self, change: StateChange, deadline: Deadline) -> GroupState:
         """Store a change that may give a `starting_state`, and make sure that retention has seen it.
 
-        That duty is stored with the state, as `unconfirmed`, since whoever wrote it may die first.
+        The state is stored as `unconfirmed` until then. So if this process dies, the next one makes sure.
         """
         state = self._write(change, deadline)
         if state.unconfirmed is None or self._store.kind.has_initial_state:
@@ -243,10 +241,10 @@ class ConsumerId:
         return commit(self._store, lambda draft: draft.state.starts(), barrier).result
 
     def _decode(self, value: bytes | None) -> GroupState:
+        if value is None:
+            return GroupState(is_deleted=True)
         try:
-            return (
-                GroupState(is_deleted=True) if value is None else GroupState.decode(value, self.document.path)
-            )
+            return GroupState.decode(value, self.document.path)
         except CorruptFileError as error:
             remedy = f"a forced reset of consumer ID {self.name!r} would replace it"
             raise CorruptFileError(error.path, f"{error.problem} ({remedy})") from error

@@ -83,7 +83,7 @@ class GroupState:
         return replace(self, members=members, plan=plan, leases=leases, epoch=epoch)
 
     def has_live_members(self, now_ms: int) -> bool:
-        """A guess by the wall clock, for people; members never rely on it."""
+        """A guess by the wall clock, for reports and operators. Members never rely on it."""
         return any(abs(now_ms - self.updated_ms) < member.timeout_ms for member in self.members.values())
 
     def last_used_ms(self, now_ms: int) -> int:

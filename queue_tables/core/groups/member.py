@@ -49,13 +49,13 @@ class GroupMember:
         self._store, self._runtime, self._timeout = store, store.runtime, timeout
         self.consumer_id = ConsumerId.named(store, consumer_id)
         self._name = store.runtime.token()
-        self._self = Member(0, int(session_seconds * 1000), fixed_buckets)
+        self._entry = Member(0, int(session_seconds * 1000), fixed_buckets)
         self._beat_seconds = session_seconds / 3
         poll_seconds = _REMOTE_POLL_SECONDS if store.storage.remote else _LOCAL_POLL_SECONDS
         self.tick_seconds = min(poll_seconds, self._beat_seconds / 2)  # the longest pause between ticks
         self._beat_at = self._wrote_at = float("-inf")  # when its last write began, and ended
         self._seen: dict[str, tuple[int, float]] = {}  # each member's beat, and since when it has stood
-        self._unproven: set[str] = set()
+        self._unproven: set[str] = set()  # members from before we joined, whose beat has yet to move
         self._turn, self._offer_lock = Lock(), Lock()
         self._offered: dict[BucketId, tuple[int, int]] = {}  # offset and epoch
         self._releasing: dict[int, int] = {}
@@ -63,12 +63,12 @@ class GroupMember:
         self._planned_for = 0  # the number of buckets at its last write
         self.stored_by_me: Offsets = {}  # each bucket's offset when we last saw it under our lease
         self.membership = Membership({}, frozenset(), {}, 0, is_settled=False)
-        after_fork(self._become_another)
+        after_fork(self._after_fork)
 
     @property
     def leases_last_until(self) -> float:
         """Up to this time on the monotonic clock, no other member can have taken this one for dead."""
-        return self._beat_at + self._self.timeout_ms / 1000
+        return self._beat_at + self._entry.timeout_ms / 1000
 
     def join(self, start: Start, pin: Pin) -> Membership:
         with self._turn:
@@ -118,7 +118,7 @@ class GroupMember:
         """Store what has been offered. Leases missing from the result were lost, with their offers."""
         with self._turn:
             if not self._has_left:
-                self._make_way()
+                self._pause_for_others()
                 self._write(is_leaving=False)
             return self.membership
 
@@ -126,17 +126,17 @@ class GroupMember:
         """Store what has been offered, hand all buckets on, and return the stored offsets."""
         with self._turn:
             self._has_left = True
-            if self._self.beat:
+            if self._entry.beat:
                 self._write(is_leaving=True)
             return self.membership.offsets
 
-    def _become_another(self) -> None:
+    def _after_fork(self) -> None:
         """In a forked child: a new member if it has yet to join, or else one that has left and writes nothing."""
         self._name = self._runtime.token()
-        if self._self.beat:
-            self._has_left, self._self = True, self._self._replace(beat=0)
+        if self._entry.beat:
+            self._has_left, self._entry = True, self._entry._replace(beat=0)
 
-    def _make_way(self) -> None:
+    def _pause_for_others(self) -> None:
         """Pause between commits. Whoever wrote last tends to win the next swap, and could starve others' beats."""
         others = len(self._seen) - 1
         rest = min(_SWAPS_PER_TURN * others * self.consumer_id.document.swap_seconds, self._beat_seconds / 4)
@@ -179,11 +179,11 @@ class GroupMember:
             }
 
     def _with_my_beat(self, state: GroupState) -> GroupState:
-        self._self = self._self._replace(beat=self._self.beat + 1)
+        self._entry = self._entry._replace(beat=self._entry.beat + 1)
         silent = self._silent(state)
         members = {name: member for name, member in state.members.items() if name not in silent}
         self._planned_for = self._store.bucket_count()
-        return state.regrouped({**members, self._name: self._self}, self._planned_for)
+        return state.regrouped({**members, self._name: self._entry}, self._planned_for)
 
     def _silent(self, state: GroupState) -> set[str]:
         now = self._runtime.monotonic()

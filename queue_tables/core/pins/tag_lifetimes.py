@@ -29,7 +29,7 @@ class TagLifetimes:
         return (self._start_ms(tag) or self._timeline.now_ms) + tag.lifetime_ms
 
     def is_outlived(self, tag: Tag) -> bool:
-        """Begins the lifetime of a tag whose own time cannot be believed."""
+        """Whether a tag has expired. If its own time cannot be believed, its lifetime begins now."""
         if tag.created_ms is None or tag.lifetime_ms is None:
             return False
         now_ms = self._timeline.now_ms

@@ -3,7 +3,7 @@
 A reader finishes all that its buckets had before the rescale, and only then reads anything later.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.schemas import schema_id_after
@@ -25,9 +25,7 @@ class Rescales:
         self._snapshot_ids: list[int] = []
         self._searched_schema_id = 0
 
-    def limited(
-        self, offsets: Offsets, ends: Mapping[BucketId, int], head: Snapshot
-    ) -> Mapping[BucketId, int]:
+    def limited(self, offsets: Offsets, ends: Offsets, head: Snapshot) -> Offsets:
         """`ends`, or the ends at the first rescale that one of those buckets has yet to reach."""
         if not self._store.kind.rescale_moves_rows or not ends:
             return ends
@@ -44,14 +42,12 @@ class Rescales:
             state = self._store.state(snapshot)
         except MissingFileError:  # it has expired, and so have the changes before it
             return {}
-        return {
-            key: end
-            for key in keys
-            for offset, end in [(offsets.get(key, 0), state.range_of(key).end)]
-            if (
-                initial.snapshot_id < snapshot_id if (initial := InitialPosition.of(offset)) else offset < end
-            )
-        }
+
+        def is_before(key: BucketId) -> bool:
+            initial = InitialPosition.of(offset := offsets.get(key, 0))
+            return initial.snapshot_id < snapshot_id if initial else offset < state.range_of(key).end
+
+        return {key: state.range_of(key).end for key in keys if is_before(key)}
 
     def _search(self, head: Snapshot) -> None:
         snapshots, schemas, newest_id = self._store.snapshots, self._store.schemas, schema_id_after(head)
@@ -61,9 +57,8 @@ class Rescales:
         earliest = snapshots.get(earliest_id)
         first_id = max(self._searched_schema_id, earliest.schema_id if earliest else 0)
         for schema_id in range(first_id + 1, newest_id + 1):
-            if schemas.get(schema_id).options.get("bucket") != schemas.get(schema_id - 1).options.get(
-                "bucket"
-            ):
+            after, before = schemas.get(schema_id).options, schemas.get(schema_id - 1).options
+            if after.get("bucket") != before.get("bucket"):
                 self._snapshot_ids.append(self._first_under(schema_id, earliest_id, head))
         self._searched_schema_id = newest_id
 

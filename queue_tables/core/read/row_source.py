@@ -45,10 +45,8 @@ class AppendSource:
     def read(
         self, head: Head, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[ReadBatch]:
-        store = self._store
-        spans, next_offset = plan_spans(
-            store, store.files_from(head.snapshot), bucket_id, start, end, max_files
-        )
+        live = self._store.files_from(head.snapshot)
+        spans, next_offset = plan_spans(self._store, live, bucket_id, start, end, max_files)
         for span in spans:
             if start < span.start:
                 yield self._move(bucket_id, start, span.start)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from queue_tables.core.datafiles.commit_times import TimeMark
+from queue_tables.core.datafiles.commit_times import TimeMark, read_marks
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
@@ -24,7 +24,7 @@ from queue_tables.core.read.search import (
     surviving_expiry,
 )
 from queue_tables.errors import NotFoundError
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.format.manifest import BucketId
 from queue_tables.rows.buffers import numbers_of
 from queue_tables.times import to_datetime
 
@@ -71,10 +71,10 @@ def ends_before(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | No
 
 
 def _marks_in_files(store: TableStore, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
-    reader, live = FileReader(store, store.definition, ()), store.files_from(store.snapshots.head)
+    live = store.files_from(store.snapshots.head)
     timeline = timeline_of(store, live.snapshot)
     for file in live.holding(bucket_id, start, end):
-        for offset, time_ms in reader.commit_times(file):
+        for offset, time_ms in read_marks(store, file):
             yield TimeMark(offset, timeline.stored_ms(time_ms))
 
 
@@ -106,11 +106,11 @@ def _ends_by_snapshots(store: TableStore, times_ms: Sequence[int]) -> list[Offse
 
 
 def _ends_by_files(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
-    live, reader = store.latest_files(), FileReader(store, store.definition, ())
+    live = store.latest_files()
     state, time_of = store.state(live.snapshot), timeline_of(store, live.snapshot).stored_ms
-    recent: list[DataFile] = [file for file in live if time_of(file.creation_ms or 0) >= times_ms[0]]
+    recent = [file for file in live if time_of(file.creation_ms or 0) >= times_ms[0]]
     marks: dict[BucketId, list[tuple[int, int]]] = {bucket_id: [] for bucket_id in state.offsets}
-    found = store.runtime.map(reader.commit_times, recent, 16 if store.storage.remote else 1)
+    found = store.runtime.map(lambda file: read_marks(store, file), recent, store.storage.read_width)
     for file, file_marks in zip(recent, found, strict=True):
         marks[file.bucket_id] += [(time_of(mark.time_ms), mark.offset) for mark in file_marks]
 

@@ -1,10 +1,11 @@
-"""Finding offsets and snapshots by snapshot, time, watermark and each other."""
+"""Finding the offsets that go with a snapshot or a time, and the snapshots that go with offsets or a watermark."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Literal, TypeVar
 
-from queue_tables.core.datafiles.file_reader import FileReader, Span
+from queue_tables.core.datafiles.commit_times import index_of_mark, read_marks
+from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import InitialPosition, change_files
 from queue_tables.core.metadata.clock import Timeline, timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -67,18 +68,19 @@ def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]
     return store.state(snapshot).ends() | starts
 
 
+def earliest_snapshot(store: TableStore) -> Snapshot:
+    """The first snapshot that has not expired. The table must have one."""
+    while (snapshot := store.snapshots.get(store.snapshots.earliest_id())) is None:
+        store.snapshots.refresh()
+    return snapshot
+
+
 def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
     """The first offsets that can be read. A keyed table's change records go with their snapshots."""
     head = store.head()
     if store.kind.offsets_in_files or not head.has_commits:
         return head.starts()
-
-    def search() -> dict[BucketId, int]:
-        while (snapshot := store.snapshots.get(store.snapshots.earliest_id())) is None:
-            store.snapshots.refresh()
-        return offsets_before(store, snapshot)
-
-    kept = surviving_expiry(store, search)
+    kept = surviving_expiry(store, lambda: offsets_before(store, earliest_snapshot(store)))
     return {bucket_id: max(start, kept.get(bucket_id, 0)) for bucket_id, start in head.starts().items()}
 
 
@@ -165,10 +167,8 @@ def commit_time_of(store: TableStore, live: LiveFiles, bucket_id: BucketId, offs
     files = live.holding(bucket_id, offset, 2**63, limit=1)
     if not files:
         return None
-    marks = FileReader(store, store.definition, ()).commit_times(files[0])
-    return timeline.stored_ms(
-        max((mark for mark in marks if mark.offset <= offset), default=marks[0]).time_ms
-    )
+    marks = read_marks(store, files[0])
+    return timeline.stored_ms(marks[index_of_mark(marks, offset)].time_ms)
 
 
 def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
@@ -188,7 +188,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
             )
         return {}
     # The snapshots of that time have expired, but data files know when their rows were committed.
-    offsets, reader = state.ends(), FileReader(store, store.definition, ())
+    offsets = state.ends()
 
     def is_reached(stored_ms: int | None) -> bool:
         return stored_ms is None or timeline.stored_ms(stored_ms) >= time_ms
@@ -196,7 +196,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     for bucket_id, files in store.files(head).by_bucket.items():
         file = next((file for file in files if is_reached(file.creation_ms)), None)
         if file is not None:
-            marks = reader.commit_times(file)
+            marks = read_marks(store, file)
             offsets[bucket_id] = next((mark.offset for mark in marks if is_reached(mark.time_ms)), file.start)
     return offsets
 

@@ -18,9 +18,9 @@ class ColumnSelection:
 
     def __init__(self, store: TableStore, names: Sequence[str] | None) -> None:
         self._store, self._definition = store, store.definition
-        self._ids = (
-            None if names is None else {name: self._definition.schema.field_ids[name] for name in names}
-        )
+        field_ids = self._definition.schema.field_ids
+        self._ids = None if names is None else {name: field_ids[name] for name in names}
+        # By the name that the consumer knows, the name that each column has now. Dropped columns are left out.
         self._present = {name: name for name in (self._definition.visible.names if names is None else names)}
         self.source = store.frozen(self._definition).kind.row_source(list(self._present))
         self.schema: pa.Schema = self.source.schema

@@ -70,15 +70,13 @@ class Tail:
         self._store, self._prefetch_bytes = store, prefetch_bytes
         self._selection = ColumnSelection(store, names)
         self._rescales = Rescales(store)
-        self._every_bucket = 0  # for a reader of all buckets, how many there were when it last looked
+        self._known_buckets = 0  # for a reader of all buckets, how many there were when it last looked
         self._lock = Lock()
         self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
         self._buffer: deque[ReadBatch | _Progress] = deque()
         self._buffered_bytes = 0
         self._reached = _NO_PROGRESS
-        self._served: dict[
-            BucketId, int
-        ] = {}  # the last fetch that read each bucket, so that they take turns
+        self._last_turn: dict[BucketId, int] = {}  # the last fetch of each, so that buckets take turns
         self._fetches = 0
         self._end: Head | None = None
         self._end_ms: int | None = None
@@ -134,13 +132,11 @@ class Tail:
 
     def take_new_buckets(self) -> None:
         """Also read the buckets that a rescale adds to those assigned."""
-        self._every_bucket = len(self._cursor.buckets)
+        self._known_buckets = len(self._cursor.buckets)
 
     def revoke(self, buckets: Collection[int]) -> None:
         with self._lock:
-            self.delivered = {
-                key: offset for key, offset in self.delivered.items() if key.bucket not in buckets
-            }
+            self.delivered = {key: at for key, at in self.delivered.items() if key.bucket not in buckets}
             kept = self._cursor.buckets.difference(buckets)
             self._restart(kept, self._cursor.paused, self._reached if kept else _NO_PROGRESS)
 
@@ -173,7 +169,7 @@ class Tail:
         """Read some of what the last known head has beyond the buffer. False if there was nothing new."""
         store, head = self._store, self._store.known_head()
         self._follow_definition()  # after the head, so that it is at least as new
-        # Rows in buckets that nobody has yet may become ours, so no watermark or end passes them.
+        # A bucket that the group has yet to assign may become ours, so no watermark or end passes its rows.
         may_gain = self.shared_buckets is not None and self.shared_buckets < store.bucket_count()
         cursor = self._cursor  # after that, as buckets are assigned before they are counted
         self.is_waiting_for_room = True  # set first, so that room made meanwhile is not missed
@@ -198,9 +194,8 @@ class Tail:
         is_caught_up = all(end <= offsets.get(key, 0) for key, end in unread.items())
         progress = before = self._after_resets(cursor.progress)
         if not may_gain:
-            progress = self._progress(
-                cursor._replace(progress=before), offsets, target, is_end=is_end, is_caught_up=is_caught_up
-            )
+            reached = target if is_caught_up else self._last_fetched(target, offsets, cursor)
+            progress = self._progress(before, reached, is_end=is_end and is_caught_up)
         with self._lock:
             if cursor is self._cursor:
                 self._cursor = cursor._replace(
@@ -236,9 +231,9 @@ class Tail:
 
     def _follow_definition(self) -> None:
         self._selection.follow()
-        if 0 < self._every_bucket < (limit := self._store.definition.bucket_limit):
+        if 0 < self._known_buckets < (limit := self._store.definition.bucket_limit):
             with self._lock:
-                cursor, new, self._every_bucket = self._cursor, range(self._every_bucket, limit), limit
+                cursor, new, self._known_buckets = self._cursor, range(self._known_buckets, limit), limit
                 self._cursor = cursor._replace(buckets=cursor.buckets.union(new), caught_up_with=None)
 
     def _target(self, head: Head, cursor: _Cursor) -> tuple[Head, bool]:
@@ -274,9 +269,8 @@ class Tail:
     def _read(self, head: Head, wanted: Offsets, offsets: Offsets) -> list[ReadBatch]:
         store, source = self._store, self._selection.source
         self._fetches += 1
-        keys = sorted(wanted, key=lambda key: (source.priority(key), self._served.get(key, 0), key))[
-            :_FILES_PER_FETCH
-        ]
+        in_turn = sorted(wanted, key=lambda key: (source.priority(key), self._last_turn.get(key, 0), key))
+        keys = in_turn[:_FILES_PER_FETCH]
         is_large = sum(wanted[key] - offsets.get(key, 0) for key in keys) > _THREADS_ABOVE_ROWS
         width = 8 if store.storage.remote and not is_large else CPU_WIDTH if is_large else 1
         room = self._prefetch_bytes - self._buffered_bytes
@@ -293,29 +287,28 @@ class Tail:
         while keys and room > 0:
             wave, keys = keys[:width], keys[width:]
             for batch in chain.from_iterable(store.runtime.map(read, wave)):
-                self._served[batch.bucket_id] = self._fetches
+                self._last_turn[batch.bucket_id] = self._fetches
                 batches.append(self._selection.shaped(batch))
                 room -= batch.held_bytes
         return batches
 
-    def _progress(
-        self, cursor: _Cursor, offsets: Offsets, target: Head, *, is_end: bool, is_caught_up: bool
-    ) -> _Progress:
-        """The latest commit up to `target` whose rows all lie before `offsets`."""
-        store, before, reached = self._store, cursor.progress, target
-        if not is_caught_up:
-            if target.watermark_ms is None:
-                return before._replace(is_end=False)  # with no watermark to report, a search is of no use
-            next_id = first_unconsumed(
-                store, offsets, before.snapshot_id + 1, target.snapshot, cursor.buckets
-            )
-            snapshot = store.snapshots.get(next_id - 1)
-            if snapshot is None or not is_consumed(store, snapshot, offsets, cursor.buckets):
-                return before._replace(is_end=False)
-            reached = Head(snapshot, store.state(snapshot))
-        reached_ms = watermark_as_of(store.known_state(), reached.snapshot_id, reached.watermark_ms)
+    def _last_fetched(self, target: Head, offsets: Offsets, cursor: _Cursor) -> Head | None:
+        """The latest commit before `target` whose rows all lie before `offsets`, if it is of use and known."""
+        if target.watermark_ms is None:
+            return None  # with no watermark to report, a search is of no use
+        store, low = self._store, cursor.progress.snapshot_id + 1
+        next_id = first_unconsumed(store, offsets, low, target.snapshot, cursor.buckets)
+        snapshot = store.snapshots.get(next_id - 1)
+        if snapshot is None or not is_consumed(store, snapshot, offsets, cursor.buckets):
+            return None
+        return Head(snapshot, store.state(snapshot))
+
+    def _progress(self, before: _Progress, reached: Head | None, *, is_end: bool) -> _Progress:
+        if reached is None:
+            return before._replace(is_end=False)
+        reached_ms = watermark_as_of(self._store.known_state(), reached.snapshot_id, reached.watermark_ms)
         watermark_ms = highest(before.watermark_ms, reached_ms)
-        return _Progress(reached.commit_number, reached.snapshot_id, watermark_ms, is_end and is_caught_up)
+        return _Progress(reached.commit_number, reached.snapshot_id, watermark_ms, is_end)
 
     def _after_resets(self, progress: _Progress) -> _Progress:
         """A reset of the table's watermark takes ours back, ahead of the rows that follow it."""

@@ -1,19 +1,20 @@
 """The batches of an append table's stream: where each ends, and the spans that hold it."""
 
 import heapq
-from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
 
-from queue_tables.core.datafiles.commit_times import TimeMark
-from queue_tables.core.datafiles.file_reader import FileReader, Span, plan_spans
+from queue_tables.core.datafiles.commit_times import index_of_mark, read_marks
+from queue_tables.core.datafiles.file_reader import Span, plan_spans
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.core.read.search import Offsets
-from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.format.manifest import BucketId
 from queue_tables.query.splits.limits import BatchLimits, Budget, FileSlice
+
+_cached_marks = lru_cache(1024)(read_marks)  # many batches in a row may need one merged file's footer
 
 
 def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
@@ -47,20 +48,9 @@ def _spans(store: TableStore, start: Offsets, end: Offsets) -> tuple[list[Span],
 
 def _slices(store: TableStore, span: Span) -> Iterator[FileSlice]:
     for file in span.files:
-        marks = _commit_times(store, file)
-        first = max(0, bisect_right(marks, span.start, key=attrgetter("offset")) - 1)
-        for index in range(first, len(marks)):
+        marks = _cached_marks(store, file) if file.source else read_marks(store, file)
+        for index in range(index_of_mark(marks, span.start), len(marks)):
             start = max(span.start, marks[index].offset)
             end = min(span.end, marks[index + 1].offset if index + 1 < len(marks) else file.end)
             if start < end:
                 yield FileSlice(marks[index].time_ms, file, start, end)
-
-
-def _commit_times(store: TableStore, file: DataFile) -> list[TimeMark]:
-    return _merged_commit_times(store, file) if file.source else [TimeMark(file.start, file.creation_ms or 0)]
-
-
-@lru_cache(maxsize=1024)
-def _merged_commit_times(store: TableStore, file: DataFile) -> list[TimeMark]:
-    """From the file's footer, which many batches in a row may need."""
-    return FileReader(store, store.definition, ()).commit_times(file)

@@ -15,7 +15,7 @@ from queue_tables.keyed.differences import Comparison
 from queue_tables.query.splits.limits import stored_bytes
 from queue_tables.query.splits.model import RemovedRows, Split
 
-_BYTES_PER_FILE = 32 * 2**10  # what opening one is worth
+_BYTES_PER_FILE = 32 * 2**10  # opening a file takes as long as reading this much
 _BYTES_PER_ROW = 16  # a row that compresses to nothing is still work for whoever takes it
 _SMALLEST_TASK_BYTES = 4 * 2**20
 _LARGEST_TASK_BYTES = 128 * 2**20
