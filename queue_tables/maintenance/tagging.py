@@ -1,10 +1,13 @@
 """Creating tags by the clock or the watermark, and deleting tags with the files that only they kept."""
 
+import re
 from contextlib import suppress
 from functools import partial
 
 from queue_tables.arguments import checked_integer
+from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.core.pins.tag_deletions import delete_if
 from queue_tables.core.pins.tag_lifetimes import TagLifetimes, lifetime_path
 from queue_tables.core.pins.tags import (
@@ -21,7 +24,10 @@ from queue_tables.errors import AlreadyExistsError, CorruptFileError, MissingFil
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 from queue_tables.maintenance.references import leased_and_tagged_paths, paths_in_use
-from queue_tables.maintenance.tag_periods import Periods, last_ended_as_stored
+from queue_tables.options import TableOptions
+from queue_tables.times import to_datetime
+
+_PERIODS_MS = {"daily": 86_400_000, "hourly": 3_600_000, "two-hours": 7_200_000}
 
 
 def tag_snapshot(store: TableStore, name: str, snapshot_id: int | None, lifetime_ms: int | None) -> int:
@@ -85,7 +91,7 @@ def delete_outlived_tags(store: TableStore) -> None:
     if not (tags := read_tags(store)):
         return
     lifetimes, most = TagLifetimes(store), store.definition.options.max_automatic_tags
-    surplus = Periods(store).ended_among([tag.name for tag in tags])[:-most] if most else []
+    surplus = _Periods(store).ended_among([tag.name for tag in tags])[:-most] if most else []
     for tag in tags:
         if tag.name in surplus or lifetimes.is_outlived(tag):
             _delete(store, tag)
@@ -105,13 +111,13 @@ class AutomaticTags:
 
     def is_due(self, head: Snapshot) -> bool:
         """Makes no request."""
-        return last_ended_as_stored(self._store.definition.options, head) not in ("", self._seen)
+        return _last_ended_as_stored(self._store.definition.options, head) not in ("", self._seen)
 
     def create_due(self) -> bool:
         store, snapshots = self._store, self._store.snapshots
         if store.definition.options.tag_clock == "none" or not self.is_due(snapshots.refresh()):
             return False
-        periods = Periods(store)
+        periods = _Periods(store)
         names, low, head = periods.ended_among(tag_names(store)), snapshots.earliest_id(), periods.head
         while names and (tag := read_tag(store, names[-1])) and periods.is_premature(tag):
             _delete(store, tag)
@@ -125,5 +131,45 @@ class AutomaticTags:
                     with suppress(AlreadyExistsError, NotFoundError):  # another process came first
                         create_tag(store, done_to, snapshot, None)
         delete_outlived_tags(store)
-        self._done_to, self._seen = periods.last_ended(head), last_ended_as_stored(periods.options, head)
+        self._done_to, self._seen = periods.last_ended(head), _last_ended_as_stored(periods.options, head)
         return True
+
+
+class _Periods:
+    """The periods that automatic tags are named for, allowing for wrong clocks and resets of the watermark."""
+
+    def __init__(self, store: TableStore) -> None:
+        self.head, self._state = store.latest()
+        self.options, self._timeline = store.definition.options, timeline_of(store, self.head)
+
+    def last_ended(self, snapshot: Snapshot) -> str:
+        watermark_ms = watermark_as_of(self._state, snapshot.id, snapshot.watermark)
+        corrected = snapshot._replace(time_ms=self._timeline.snapshot_ms(snapshot), watermark=watermark_ms)
+        return _last_ended_as_stored(self.options, corrected)
+
+    def is_past(self, name: str, snapshot: Snapshot) -> bool:
+        return self.last_ended(snapshot) > name
+
+    def ended_among(self, names: list[str]) -> list[str]:
+        """Oldest first. A tag with a later period's name was made by hand, or under a fast clock."""
+        shape = r"\d{4}-\d\d-\d\d" + ("" if self.options.tag_period == "daily" else r" \d\d")
+        ended = self.last_ended(self.head)
+        return sorted(name for name in names if name <= ended and re.fullmatch(shape, name))
+
+    def is_premature(self, tag: Tag) -> bool:
+        """Whether a fast clock gave a tag the name of a period that was still over a period from its end."""
+        if self.options.tag_clock != "process-time":
+            return False
+        later_ms = self._timeline.snapshot_ms(tag.snapshot) + _PERIODS_MS[self.options.tag_period]
+        by_then = _last_ended_as_stored(self.options, tag.snapshot._replace(time_ms=later_ms))
+        return by_then < tag.name == _last_ended_as_stored(self.options, tag.snapshot)
+
+
+def _last_ended_as_stored(options: TableOptions, snapshot: Snapshot) -> str:
+    """The name of the last period that had ended by a snapshot, or none. Names sort in time's order."""
+    time_ms = {"process-time": snapshot.time_ms, "watermark": snapshot.watermark}.get(options.tag_clock)
+    if time_ms is None or not snapshot.id:
+        return ""
+    period_ms = _PERIODS_MS[options.tag_period]
+    start = to_datetime(((time_ms - options.tag_delay_ms) // period_ms - 1) * period_ms)
+    return start.date().isoformat() + ("" if options.tag_period == "daily" else f" {start.hour:02}")
