@@ -47,7 +47,7 @@ class OwnTopicApplier(TopicApplier):
         stored = writer.position if isinstance(writer.position, dict) else {}
         self._stored = stored.get("offsets", {}) if stored.get("topic") == self._identity else {}
         if _has_kafka_columns(topic.schema):
-            self._merge.allow_rereading()
+            self._allow_rereading()
         self._may_be_unordered = not self._stored and TableReader(store_of(topic)).was_rescaled()
 
     async def run(self, consumer_id: str, *, follow: bool, should_stop: Callable[[], bool]) -> None:

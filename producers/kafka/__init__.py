@@ -11,8 +11,7 @@ from producers.kafka._clients import KafkaRequestError, connected, find_topic
 from producers.kafka._cluster import Cluster
 from producers.kafka._mirror import mirror_from_kafka
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
-from producers.kafka._records import KafkaRecords
-from producers.kafka._rows import YEAR_10000_MS, is_kafka_shaped, row_pieces, to_records
+from producers.kafka._rows import YEAR_10000_MS, KafkaRecords, is_kafka_shaped, row_pieces, to_records
 
 __all__ = [
     "YEAR_10000_MS",

@@ -7,7 +7,6 @@ A topic's ID tells that for certain. Fingerprints are for brokers and stored pos
 topic that kept its ID but lost its end.
 """
 
-import math
 import time
 import zlib
 from collections.abc import Iterable, Mapping
@@ -27,59 +26,44 @@ def fingerprints_of(records: Iterable[Any]) -> Fingerprints:
     return {str(partition): _fingerprint(record) for partition, record in last.items()}
 
 
-class FingerprintCheck:
-    """A check of a stored position against the topic, to make at the start and before fetched records are used."""
+async def foreign_partition(
+    consumer: Any, offsets: Mapping[str, int], fingerprints: Fingerprints
+) -> str | None:
+    """A partition whose stored offset cannot be this topic's. The consumer's positions stay as they are."""
+    assigned = {str(one.partition): one for one in consumer.assignment()}
+    starts = await consumer.beginning_offsets(list(assigned.values()))
+    ends = await consumer.end_offsets(list(assigned.values()))
+    for name, offset in offsets.items():
+        if name not in assigned or offset > ends[assigned[name]]:
+            return name
+    expected = {assigned[name]: one for name, one in fingerprints.items() if one[0] >= starts[assigned[name]]}
+    positions = {partition: await consumer.position(partition) for partition in expected}
+    found = await _contradicted(consumer, expected)
+    for partition, position in positions.items():
+        consumer.seek(partition, position)
+        consumer.resume(partition)
+    return found
 
-    def __init__(self, consumer: Any) -> None:
-        self._consumer = consumer
-        self._asked_at = -math.inf
 
-    async def foreign_partition(self, offsets: Mapping[str, int], fingerprints: Fingerprints) -> str | None:
-        """A partition whose offset cannot be this topic's. It looks only after a silence, and moves no position."""
-        is_due = time.monotonic() - self._asked_at > SILENCE_SECONDS
-        found = await self._look(offsets, fingerprints) if is_due else None
-        self._asked_at = time.monotonic()
-        return found
-
-    async def _look(self, offsets: Mapping[str, int], fingerprints: Fingerprints) -> str | None:
-        consumer = self._consumer
-        assigned = {str(one.partition): one for one in consumer.assignment()}
-        starts = await consumer.beginning_offsets(list(assigned.values()))
-        ends = await consumer.end_offsets(list(assigned.values()))
-        for name, offset in offsets.items():
-            if name not in assigned or offset > ends[assigned[name]]:
-                return name
-        expected = {
-            assigned[name]: stored
-            for name, stored in fingerprints.items()
-            if stored[0] >= starts[assigned[name]]
-        }
-        positions = {partition: await consumer.position(partition) for partition in expected}
-        found = await self._contradicted(expected)
-        for partition, position in positions.items():
-            consumer.seek(partition, position)
-            consumer.resume(partition)
-        return found
-
-    async def _contradicted(self, unseen: dict[Any, list[int]]) -> str | None:
-        """Fetch each fingerprint's record again, and return the first partition in which it differs."""
-        consumer, gives_up = self._consumer, time.monotonic() + _PATIENCE_SECONDS
-        for partition, (offset, *_) in unseen.items():
-            consumer.seek(partition, offset)
-        while unseen:
-            if time.monotonic() > gives_up:
-                raise RequestTimedOutError("no record has come for a minute")
-            try:
-                found, removed = await consumer.getmany(*unseen, timeout_ms=_WAIT_MS), ()
-            except OffsetOutOfRangeError as error:
-                found, removed = {}, error.args[0]
-            for partition, stored in list(unseen.items()):
-                if partition in found and _contradicts(_fingerprint(found[partition][0]), stored):
-                    return str(partition.partition)
-                if partition in removed or await consumer.position(partition) > stored[0]:
-                    consumer.pause(partition)
-                    del unseen[partition]
-        return None
+async def _contradicted(consumer: Any, unseen: dict[Any, list[int]]) -> str | None:
+    """Fetch each fingerprint's record again, and return the first partition in which it differs."""
+    gives_up = time.monotonic() + _PATIENCE_SECONDS
+    for partition, (offset, *_) in unseen.items():
+        consumer.seek(partition, offset)
+    while unseen:
+        if time.monotonic() > gives_up:
+            raise RequestTimedOutError("no record has come for a minute")
+        try:
+            found, removed = await consumer.getmany(*unseen, timeout_ms=_WAIT_MS), ()
+        except OffsetOutOfRangeError as error:
+            found, removed = {}, error.args[0]
+        for partition, stored in list(unseen.items()):
+            if partition in found and _contradicts(_fingerprint(found[partition][0]), stored):
+                return str(partition.partition)
+            if partition in removed or await consumer.position(partition) > stored[0]:
+                consumer.pause(partition)
+                del unseen[partition]
+    return None
 
 
 def _fingerprint(record: Any) -> list[int]:

@@ -41,9 +41,8 @@ class MetadataClient:
         """None if there is no such topic. Asking does not create it."""
         with undocumented_part_of("aiokafka"):
             request = _TopicRequest(self._topic)
-            (found,) = (await self._client.send(self._client.get_random_node(), request)).to_object()[
-                "topics"
-            ]
+            response = await self._client.send(self._client.get_random_node(), request)
+            (found,) = response.to_object()["topics"]
         if found["error_code"] == UnknownTopicOrPartitionError.errno:
             return None
         if found["error_code"]:

@@ -16,8 +16,7 @@ import pyarrow as pa
 from producers.kafka._clients import MIRROR_CLIENT_ID, ClusterError, KafkaRequestError, find_topic
 from producers.kafka._cluster import Cluster
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
-from producers.kafka._records import KafkaRecords
-from producers.kafka._rows import is_kafka_shaped, row_pieces
+from producers.kafka._rows import KafkaRecords, is_kafka_shaped, row_pieces
 from queue_async.threads import commit_in_thread, off_loop
 from queue_tables import Catalog, InvalidRecordError, NotFoundError, Table
 from queue_tables.engine import (

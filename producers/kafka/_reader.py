@@ -5,6 +5,7 @@ belongs to.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from aiokafka.errors import (
 
 from producers.kafka._clients import ClusterError, KafkaRequestError
 from producers.kafka._cluster import Cluster
-from producers.kafka._fingerprints import FingerprintCheck, Fingerprints, fingerprints_of
+from producers.kafka._fingerprints import SILENCE_SECONDS, Fingerprints, fingerprints_of, foreign_partition
 from producers.undocumented import undocumented_part_of
 
 Offsets = Mapping[int, int]  # by partition
@@ -148,7 +149,7 @@ class TopicReader:
             isolation_level="read_committed",
             fetch_max_wait_ms=_WAIT_MS,
         )
-        self._metadata, self._check = MetadataClient(self._cluster), FingerprintCheck(consumer)
+        self._metadata, self._checked_at = MetadataClient(self._cluster), -math.inf
         self.next_offsets = {}
         try:
             await self._metadata.start()
@@ -176,9 +177,12 @@ class TopicReader:
         position.topic_id, self._looked_at = topic.id or position.topic_id, time.monotonic()
 
     async def _check_fingerprints(self) -> None:
-        offsets = self._position.offsets
-        if (name := await self._check.foreign_partition(offsets, self._position.fingerprints)) is not None:
+        """Only at the start, and after a silence in which the topic could have been replaced."""
+        offsets, fingerprints = self._position.offsets, self._position.fingerprints
+        is_due = time.monotonic() - self._checked_at > SILENCE_SECONDS
+        if is_due and (name := await foreign_partition(self._consumer, offsets, fingerprints)) is not None:
             raise LostOffsetError(int(name), offsets[name])
+        self._checked_at = time.monotonic()
 
     def _named(self, partitions: Iterable[int]) -> list[Any]:
         return [TopicPartition(self._cluster.topic, partition) for partition in partitions]

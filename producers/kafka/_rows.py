@@ -5,14 +5,13 @@ checked on the way in as strictly as a file is.
 """
 
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from producers.kafka._records import Headers, KafkaRecords
 from producers.parsing import (
     CountedColumns,
     LineError,
@@ -26,9 +25,33 @@ from producers.parsing import (
 from queue_tables import InvalidRecordError
 from queue_tables.engine import KAFKA_SCHEMA, Definition, array_builder, buffers, json_text, row_kinds
 
+Headers = Sequence[tuple[str, bytes | None]]
+
 YEAR_10000_MS = 253_402_300_800_000
 _PARSED_AT_ONCE_BYTES, _RECORD_BYTES = 2**20, 16
 _BUILDERS = [array_builder(field.type) for field in KAFKA_SCHEMA]
+
+
+class KafkaRecords(NamedTuple):
+    """Some of a partition's records, as a list for each field."""
+
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes | None]
+    headers: Sequence[Headers]
+    timestamps_ms: Sequence[Any]  # None where a producer gave none
+
+    @classmethod
+    def of(cls, records: Iterable[Any]) -> "KafkaRecords":
+        """From aiokafka's records. Their empty lists are not kept, which spares the garbage collector."""
+        keys, values, headers, times = [], [], [], []
+        for record in records:
+            keys.append(record.key)
+            values.append(record.value)
+            headers.append(record.headers or ())
+            times.append(record.timestamp)
+        if -1 in times:
+            times = [None if ms == -1 else ms for ms in times]
+        return cls(keys, values, headers, times)
 
 
 def is_kafka_shaped(definition: Definition) -> bool:

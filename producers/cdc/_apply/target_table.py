@@ -44,8 +44,8 @@ class TargetTable:
     def __init__(
         self, catalog: Catalog, name: str, producer_id: str, create: Create | None, notify: Notify
     ) -> None:
-        self._catalog, self._producer_id, self._notify = catalog, producer_id, notify
-        self._create_table = create or self._create_plainly
+        self._catalog, self._producer_id, self.notify = catalog, producer_id, notify
+        self._create_table = create
         self.name = name
         self.key: tuple[str, ...] = ()
         self.table: Table | None = None
@@ -88,18 +88,15 @@ class TargetTable:
         types, parts, start = ColumnTypes(self.table), [], 0
         try:
             for row_schema, rows in runs:
-                parts.append(
-                    (start, len(rows), self._named_and_widened(row_schema.arrays(rows, types), types))
-                )
+                arrays = self._named_and_widened(row_schema.arrays(rows, types), types)
+                parts.append((start, len(rows), arrays))
                 start += len(rows)
             tables = []
             for start, count, arrays in parts:  # noqa: B007 (the handler below uses `start`)
                 tables.append(self._cast(arrays, count, types))
         except BadValueError as error:
             index = start + error.index
-            raise error.reported_as(
-                error.problem, origins[index] if index < len(origins) else self.name
-            ) from None
+            raise error.reported_as(error.problem, self._origin_of(index, origins)) from None
         if self.table is None:
             self._create(types)
         else:
@@ -129,9 +126,8 @@ class TargetTable:
         given = [] if rows is None else self._checked(stager, rows, origins)
         deletions = map(stager.check_rows, self._deletions_of_all(self.table) if truncates else ())
         staged = stager.stage(chain(chain.from_iterable(deletions), given))
-        self.snapshot_id = self._writer.append(
-            staged, marker={"version": MARKER_VERSION, **marker}
-        ).snapshot_id
+        commit = self._writer.append(staged, marker={"version": MARKER_VERSION, **marker})
+        self.snapshot_id = commit.snapshot_id
         maintenance_of(self.table).after_write()
 
     def check(self, pending: PendingChanges) -> None:
@@ -144,8 +140,11 @@ class TargetTable:
         try:
             return list(stager.check_rows(rows))
         except InvalidRecordError as error:
-            origin = origins[error.row] if error.row is not None and error.row < len(origins) else self.name
+            origin = self._origin_of(error.row, origins)
             raise BadChangeError(str(InvalidRecordError(error.field, error.problem)), origin) from None
+
+    def _origin_of(self, index: int | None, origins: Sequence[object]) -> object:
+        return origins[index] if index is not None and index < len(origins) else self.name
 
     def _adopt(self, table: Table) -> None:
         if not table.primary_key or table.options.get("merge-engine", "deduplicate") != "deduplicate":
@@ -162,7 +161,11 @@ class TargetTable:
         self.table, self.name, self.key = table, table.name, table.primary_key
 
     def _create(self, types: Mapping[str, pa.DataType]) -> None:
-        self._adopt(self._create_table(self.name, pa.schema(types), self.key))
+        name, schema, key = self.name, pa.schema(types), self.key
+        if self._create_table is None:
+            self._adopt(self._catalog.create_table(name, schema, primary_key=key, exist_ok=True))
+        else:
+            self._adopt(self._create_table(name, schema, key))
         self.is_new = True
         if self.claim():
             raise FencedError(f"Another process has begun to fill table {self.name}. Run only one at a time.")
@@ -174,15 +177,12 @@ class TargetTable:
             for name, kind in types.items():
                 if name not in stored:
                     table.add_column(name, kind)
-                    self._notify(f"Added column {name!r} ({kind}) to {table.name}.")
+                    self.notify(f"Added column {name!r} ({kind}) to {table.name}.")
                 elif kind != stored[name]:
                     table.widen_column(name, kind)
-                    self._notify(f"Widened column {name!r} of {table.name} from {stored[name]} to {kind}.")
+                    self.notify(f"Widened column {name!r} of {table.name} from {stored[name]} to {kind}.")
         except InvalidArgumentError as error:  # some row needs a type that the stored values rule out
             raise BadChangeError(str(error)) from None
-
-    def _create_plainly(self, name: str, schema: pa.Schema, key: tuple[str, ...]) -> Table:
-        return self._catalog.create_table(name, schema, primary_key=key, exist_ok=True)
 
     def _named_and_widened(
         self, arrays: dict[str, pa.Array], types: dict[str, pa.DataType]

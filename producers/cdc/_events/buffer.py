@@ -25,6 +25,7 @@ from producers.cdc._events.event import (
     RecordOrigin,
     Text,
     no_row,
+    table_name,
 )
 from producers.cdc._events.maxwell import Maxwell
 from producers.cdc._events.observed_table import Names, ObservedTable
@@ -76,7 +77,7 @@ class EventBuffer:
         self.source, self.replays = source, Replays(saved)
         self.truncations, self._deferred_keys = truncations, DeferredKeys()
         self.keyless_deletes = KeylessDeletes(saved)
-        self.places: Sequence[str] = ()
+        self.places: Mapping[int, str] = {}
         self.may_end_in_move = False
         self.clear()
 
@@ -150,9 +151,8 @@ class EventBuffer:
         deleted_key = self._deleted_before(len(texts), events, batch)
         if len(filled) < len(texts):
             tombstones = set(range(len(texts))).difference(dict(filled))
-            events = sorted(
-                events + self._deletes(sorted(tombstones), events, batch), key=attrgetter("index")
-            )
+            events += self._deletes(sorted(tombstones), events, batch)
+            events.sort(key=attrgetter("index"))
         return events, deleted_key
 
     def _take_rows_from_keys(self, events: list[Event], batch: Messages) -> None:
@@ -190,7 +190,7 @@ class EventBuffer:
         replays, source = copy(self.replays), copy(self.source)
         if self.places and isinstance(self._decoder, Debezium):
             records: Sequence[Any] = batch.origins
-            events = replays.without(events, records, self.places)
+            events = replays.without(events, records, list(self.places.values()))
             self._pair_moves(events, records)
         tables = dict.fromkeys([event.table for event in events if event.kind != DROP])
         if others := {table for table in tables if not self._choose(table)}:
@@ -223,10 +223,9 @@ class EventBuffer:
 
     def _choose(self, names: tuple[Any, ...]) -> bool:
         """Whether the events of the table with these names are wanted."""
-        if not names[-1]:
+        if not (table := table_name(names)):
             return True
         parts = [name for name in names if name]
-        table = ".".join(parts)
         if self._pattern is not None:
             if any(fnmatchcase(".".join(parts[start:]), self._pattern) for start in range(len(parts))):
                 return True
@@ -259,9 +258,8 @@ class EventBuffer:
                 named.append(in_key)
                 continue
             if event.key != listed:
-                if not isinstance(listed := event.key, list) or not all(
-                    isinstance(one, str) for one in listed
-                ):
+                listed = event.key
+                if not isinstance(listed, list) or not all(isinstance(one, str) for one in listed):
                     raise BadChangeError(f"The event's key is {listed!r:.40}, but must be a list of columns.")
                 names = tuple(listed)
             named.append(names)

@@ -54,15 +54,14 @@ class Canal:
             message = _FIELDS.read(text)
             if type(message.data) is dict:
                 _FIELDS.refuse(parse_json(text))
+            table = message.database, message.table
             if kind := _KINDS.get(message.type):
                 self._add_rows(events, message, kind, index)
             elif message.type == "TRUNCATE":
-                table = message.database, message.table
                 events.append(Event(self._row_schema, TRUNCATE, {}, index=index, table=table))
             elif message.data:  # DDL has none
                 raise unknown_operation(message.type, "type", _KINDS)
             elif message.type == "ERASE" and not _DROPS_TEMPORARY.search(str(message.sql)):
-                table = message.database, message.table
                 events.append(Event(self._row_schema, DROP, {}, index=index, table=table))
             elif message.sql and message.type in _DDL_TYPES:
                 events.append(Event(self._row_schema, DDL, {"sql": str(message.sql)}, index=index))

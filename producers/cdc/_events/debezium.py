@@ -107,33 +107,17 @@ class Debezium:
                 if (deleted := self._deleted) and message.op == "c" and deleted[0] == source.lsn:
                     is_partial, old_key = True, deleted[1]
                 self._deleted = (source.lsn, row) if kind is DELETE and source.lsn is not None else None
-            sent_ms = None if message.op == "r" else message.ts_ms  # a snapshot has no place in the log
-            events.append(
-                Event(
-                    row_schema,
-                    kind,
-                    row,
-                    before,
-                    (),
-                    is_partial,
-                    old_key,
-                    index,
-                    table,
-                    None,
-                    source,
-                    sent_ms,
-                )
-            )
+            event = Event(row_schema, kind, row, before, (), is_partial, old_key, index, table, None, source)
+            event.sent_ms = None if message.op == "r" else message.ts_ms  # a snapshot is not in the log
+            events.append(event)
         _take_out_placeholders(events)
         return events
 
     def decode_key(self, text: str) -> Event | None:
         key, row_schema = parse_json(text), self._untyped
         if isinstance(key, dict) and key.keys() == {"schema", "payload"}:
-            key, row_schema = (
-                key["payload"],
-                self._schema_of_struct(key["schema"]) if key["schema"] else row_schema,
-            )
+            row_schema = self._schema_of_struct(key["schema"]) if key["schema"] else row_schema
+            key = key["payload"]
         return Event(row_schema, DELETE, key) if isinstance(key, dict) else None
 
     def key_columns(self, text: str) -> tuple[str, ...]:

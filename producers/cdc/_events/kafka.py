@@ -28,7 +28,6 @@ def apply_kafka(
     arguments.check_required_functions(should_stop=should_stop)
     from producers.cdc._events.kafka_applier import KafkaApplier  # needs aiokafka, which is optional
 
-    asyncio.run(
-        KafkaApplier(writer, url, follow=follow, allow_missing_start=allow_missing_start).run(should_stop)
-    )
+    applier = KafkaApplier(writer, url, follow=follow, allow_missing_start=allow_missing_start)
+    asyncio.run(applier.run(should_stop))
     return writer.applied

@@ -31,7 +31,7 @@ class KafkaApplier(TopicApplier):
             stall_seconds=_STALL_SECONDS,
             max_poll_records=RECORDS_PER_POLL,
         )
-        self._merge.allow_rereading()
+        self._allow_rereading()
 
     async def run(self, should_stop: Callable[[], bool]) -> None:
         async def read() -> None:
@@ -89,9 +89,8 @@ class KafkaApplier(TopicApplier):
 
     def _wait_out(self, outage: KafkaRequestError) -> None:
         self._commit()
-        notifier_of(self._writer)(
-            f"{self._name} says: {outage.reason}. Waiting for the brokers to come back."
-        )
+        notify = notifier_of(self._writer)
+        notify(f"{self._name} says: {outage.reason}. Waiting for the brokers to come back.")
 
     def _commit(self) -> None:
         self._writer.commit({"kafka": self._topic, **self._position.to_json()})

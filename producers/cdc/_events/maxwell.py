@@ -50,16 +50,14 @@ class Maxwell:
         events, row_schema = [], self._row_schema
         for index, text in texts:
             message = _FIELDS.read(text)
-            row, old = message.data, message.old
+            row, old, table = message.data, message.old, (message.database, message.table)
             if type(row) is list:
                 _FIELDS.refuse(parse_json(text))
             if (kind := _KINDS.get(message.type)) is None:
                 if not message.type.startswith(_NOT_ROWS):
                     raise unknown_operation(message.type, "type", _KINDS)
                 if message.type == "table-drop":
-                    events.append(
-                        Event(row_schema, DROP, {}, index=index, table=(message.database, message.table))
-                    )
+                    events.append(Event(row_schema, DROP, {}, index=index, table=table))
                 elif message.sql:
                     events.append(Event(row_schema, DDL, {"sql": str(message.sql)}, index=index))
                 continue
@@ -67,22 +65,15 @@ class Maxwell:
                 raise no_row(row, "data")
             if old and type(old) is not dict:
                 raise no_row(old, "old")
-            table = message.database, message.table
             key = message.primary_key_columns
             events.append(Event(row_schema, kind, row, old, (), False, None, index, table, key))
         return events
 
     def decode_key(self, text: str) -> Event | None:
         key = parse_json(text)
-        fields = key.items() if isinstance(key, dict) else ()
-        row = {
-            name.removeprefix(_KEY_PREFIX): value for name, value in fields if name.startswith(_KEY_PREFIX)
-        }
-        return (
-            Event(self._row_schema, DELETE, row, table=(key.get("database"), key.get("table")))
-            if row
-            else None
-        )
+        if not (row := {name: key[_KEY_PREFIX + name] for name in self.key_columns(text)}):
+            return None
+        return Event(self._row_schema, DELETE, row, table=(key.get("database"), key.get("table")))
 
     def key_columns(self, text: str) -> tuple[str, ...]:
         names = members_of(text)

@@ -15,9 +15,6 @@ from typing import Any, Protocol
 
 import msgspec
 
-from producers.cdc._events.event import RecordOrigin
-from producers.cdc._events.writer import ChangeWriter, buffer_of
-
 Offsets = Mapping[int, int]  # by partition
 
 _MAX_EQUAL_TIMES = 10_000  # a partition with more records at one time is not timed at all
@@ -35,13 +32,9 @@ class TopicRecord(Protocol):
 
 
 class PartitionMerge:
-    """A buffer for each partition's fetched records, which adds them to the writer in order.
+    """A buffer for each partition's fetched records, which gives them out in order."""
 
-    `unit` is the word for a partition in messages.
-    """
-
-    def __init__(self, writer: ChangeWriter, unit: str) -> None:
-        self._writer, self._unit = writer, unit
+    def __init__(self) -> None:
         self._waiting: dict[int, list[TopicRecord]] = {}
         self.fetched: dict[int, int] = {}  # the next offset to fetch
 
@@ -57,33 +50,21 @@ class PartitionMerge:
     def is_empty(self) -> bool:
         return not any(self._waiting.values())
 
-    def start(self, partition: int, offset: int) -> None:
-        self._waiting[partition], self.fetched[partition] = [], offset
-        buffer_of(self._writer).places = [f"{self._unit} {one}" for one in sorted(self._waiting)]
-
-    @property
-    def reread_ms(self) -> int | None:
-        """Set if a truncation came late. The reader finds each partition's offset at that time, for `go_back`."""
-        return buffer_of(self._writer).truncations.reread_ms
-
-    def allow_rereading(self) -> None:
-        buffer_of(self._writer).truncations.can_reread = True
+    def start(self, offsets: Offsets) -> Offsets:
+        """Have these partitions fetched from these offsets, which it returns."""
+        self._waiting |= {partition: [] for partition in offsets}
+        self.fetched |= offsets
+        return offsets
 
     def go_back(self, offsets: Offsets) -> Offsets:
-        """Rewind to these offsets. Returns those that are behind what was applied, which the reader seeks to."""
+        """Rewind the partitions that have given out records from these offsets on. Returns where to seek to."""
         applied = self.offsets
         behind = {one: offset for one, offset in offsets.items() if offset < applied.get(str(one), 0)}
-        for partition, offset in behind.items():
-            self.start(partition, offset)
-        buffer_of(self._writer).truncations.reread()
-        return behind
+        return self.start(behind)
 
     def drop_waiting(self) -> Offsets:
-        """Forget the records that have not been applied. Returns the offsets to fetch them again from."""
-        first = {partition: waiting[0].offset for partition, waiting in self._waiting.items() if waiting}
-        for partition, offset in first.items():
-            self.start(partition, offset)
-        return first
+        """Forget the records that have not been given out. Returns the offsets to fetch them again from."""
+        return self.start({one: waiting[0].offset for one, waiting in self._waiting.items() if waiting})
 
     def add(self, partition: int, records: Sequence[TopicRecord], next_offset: int) -> None:
         self._waiting[partition] += records
@@ -95,8 +76,8 @@ class PartitionMerge:
         earliest = min(reached.values(), default=None)
         return [partition for partition, time in reached.items() if time == earliest]
 
-    def apply(self, ends: Offsets) -> list[TopicRecord]:
-        """Add the records whose turn has come to the writer, and return them."""
+    def take(self, ends: Offsets) -> list[TopicRecord]:
+        """Give out the records whose turn has come."""
         reached = self._reached(ends)
         limit = min(reached.values(), default=math.inf) if len(self._waiting) > 1 else math.inf
         if any(time == limit and len(self._waiting[one]) > _MAX_EQUAL_TIMES for one, time in reached.items()):
@@ -106,16 +87,7 @@ class PartitionMerge:
             if run := _before(waiting, ends.get(partition, 0), limit):
                 runs.append(run)
                 del waiting[: len(run)]
-        records = runs[0] if len(runs) == 1 else list(_merged(runs))
-        places = {partition: f"{self._unit} {partition}" for partition in self._waiting}
-        self._writer.add_batch(
-            [record.value for record in records],
-            [record.key for record in records],
-            origins=[
-                RecordOrigin(places[one.partition], one.offset, "offset", one.headers) for one in records
-            ],
-        )
-        return records
+        return runs[0] if len(runs) == 1 else list(_merged(runs))
 
     def _reached(self, ends: Offsets) -> dict[int, float]:
         """For each partition that has more to fetch, the time up to which its records are here."""

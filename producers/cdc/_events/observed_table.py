@@ -12,7 +12,7 @@ from typing import Any
 from producers.cdc._events.event import Event
 from producers.cdc._model.errors import SourceError
 from producers.cdc._model.pending import DELETE
-from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, column_name
+from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, folded_name
 
 Names = tuple[str, ...]
 
@@ -54,7 +54,7 @@ class ObservedTable:
                 self._rename(group, columns)
 
     def _name_in_table(self, name: str) -> str:
-        return _folded(self._renamed.get(name, name))
+        return folded_name(self._renamed.get(name, name))
 
     def _find_renamed_key(self, columns: Names, named: Names, key: Names, row_schema: RowSchema) -> None:
         """A key column was renamed if a new name stands in its place, and the message key or the schema agrees."""
@@ -63,7 +63,7 @@ class ObservedTable:
         old, new = list(map(self._name_in_table, self._columns)), list(map(self._name_in_table, columns))
         old_places, new_places = _places(old, set(new)), _places(new, set(old))
         for name in key:
-            if (place := old_places.get(_folded(name))) is None:
+            if (place := old_places.get(folded_name(name))) is None:
                 continue
             for column, folded in zip(columns, new, strict=True):
                 if new_places.get(folded) == place and (not named or column in named):
@@ -91,7 +91,7 @@ class ObservedTable:
             )
 
     def _check_key(self, events: Sequence[Event], named: Names, key: Names) -> None:
-        theirs, ours = set(map(self._name_in_table, named)), set(map(_folded, key))
+        theirs, ours = set(map(self._name_in_table, named)), set(map(folded_name, key))
         if sorted(theirs) not in self._message_keys:
             may_differ = theirs < ours or (self._is_key_chosen and not theirs > ours)
             if theirs != ours and (self._message_keys or not may_differ):
@@ -105,8 +105,8 @@ class ObservedTable:
 
     def _rename(self, events: Sequence[Event], columns: Names) -> None:
         names = {name: self._renamed[name] for name in columns if name in self._renamed}
-        taken = set(map(_folded, names.values()))  # by a later column that has the key's old name
-        names |= {name: f"source_{name}" for name in columns if _folded(name) in taken}
+        taken = set(map(folded_name, names.values()))  # by a later column that has the key's old name
+        names |= {name: f"source_{name}" for name in columns if folded_name(name) in taken}
 
         def renamed(row: Row) -> Row:
             return {names.get(name, name): value for name, value in row.items()}
@@ -124,10 +124,6 @@ class ObservedTable:
     def _say(self, notice: str) -> None:
         if notice not in self.notices:
             self.notices += (notice,)
-
-
-def _folded(name: str) -> str:
-    return column_name(name).lower()
 
 
 def _places(names: Sequence[str], shared: set[str]) -> dict[str, tuple[int, int]]:
@@ -148,13 +144,9 @@ def _has_only(event: Event, columns: Names) -> bool:
 
 
 def _other_key(named: Names, key: Names, *, is_first: bool) -> SourceError:
-    message = (
+    advice = " If messages are keyed by other columns on purpose, name the table's key with --primary-key."
+    return SourceError(
         f"An event's key is ({', '.join(named)}), but the table's is ({', '.join(key)}), so rows would be merged "
         f"or missed. If the source's primary key has changed, {SNAPSHOT} to a new topic or file, and apply "
-        "that to a new table."
+        f"that to a new table.{advice if is_first else ''}"
     )
-    if is_first:
-        message += (
-            " If messages are keyed by other columns on purpose, name the table's key with --primary-key."
-        )
-    return SourceError(message)

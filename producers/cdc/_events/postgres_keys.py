@@ -93,7 +93,7 @@ class KeylessDeletes:
     def notice(self, rows: pa.Table, pending: PendingChanges, target: TargetTable) -> str | None:
         noted, self._origins = self._origins, {}
         indexes = [at for at, origin in enumerate(pending.origins if noted else ()) if id(origin) in noted]
-        omitted = {at: Omission((), False, False) for at in indexes if pending.kinds[at] == DELETE}
+        omitted = {at: Omission() for at in indexes if pending.kinds[at] == DELETE}
         if not omitted or not (unknown := fill_omitted(rows, target.key, omitted, target.find, None)[1]):
             return None
         (key,) = keys_of(rows.slice(unknown[0], 1), target.key)

@@ -6,8 +6,9 @@ Invariant: the offsets are stored with the rows, in the writer's position.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+from producers.cdc._events.event import RecordOrigin
 from producers.cdc._events.merge import Offsets, PartitionMerge, TopicRecord
-from producers.cdc._events.writer import ChangeWriter
+from producers.cdc._events.writer import ChangeWriter, buffer_of
 from producers.cdc._model.errors import SourceError
 
 
@@ -19,8 +20,12 @@ class TopicApplier(ABC):
     """
 
     def __init__(self, writer: ChangeWriter, topic: str, unit: str, *, allow_missing_start: bool) -> None:
-        self._writer, self._merge = writer, PartitionMerge(writer, unit)
+        self._writer, self._buffer, self._merge = writer, buffer_of(writer), PartitionMerge()
         self._name, self._unit, self._allow_missing_start = topic, unit, allow_missing_start
+
+    def _allow_rereading(self) -> None:
+        """For a topic whose records have timestamps, by which to go back after a late truncation."""
+        self._buffer.truncations.can_reread = True
 
     def _start(self, partition: int, earliest: int, stored: int | None) -> int:
         """Begin a partition at its stored offset, or else at its earliest. Returns that offset."""
@@ -30,14 +35,17 @@ class TopicApplier(ABC):
                 "are gone, and the table would lack their rows. Have the source send a snapshot, and then pass "
                 "--allow-missing-start (allow_missing_start=True)."
             )
-        self._merge.start(partition, earliest if stored is None else stored)
+        self._merge.start({partition: earliest if stored is None else stored})
+        self._buffer.places = {one: f"{self._unit} {one}" for one in sorted(self._merge.fetched)}
         return self._merge.fetched[partition]
 
     async def _apply(self, ends: Offsets, follow: bool, should_stop: Callable[[], bool]) -> None:
-        merge = self._merge
+        merge, truncations = self._merge, self._buffer.truncations.state
         while not should_stop():
-            if (time_ms := merge.reread_ms) is not None:  # a truncation came late, and deleted newer rows
-                await self._seek(merge.go_back(await self._offsets_at(time_ms)))
+            if truncations.reread_ms is not None:  # a truncation came late, and deleted newer rows
+                behind = merge.go_back(await self._offsets_at(truncations.reread_ms))
+                truncations.reread_ms = None
+                await self._seek(behind)
             if not (wanted := merge.wanted(ends)):
                 if not follow:
                     return
@@ -45,7 +53,14 @@ class TopicApplier(ABC):
             has_fetched = await self._fetch(wanted) if wanted or merge.is_empty else False
             if not wanted and not merge.is_empty:
                 ends = await self._ends()
-            await self._store(merge.apply(ends), is_idle=not has_fetched)
+            records, places = merge.take(ends), self._buffer.places
+            origins = [
+                RecordOrigin(places[one.partition], one.offset, "offset", one.headers) for one in records
+            ]
+            self._writer.add_batch(
+                [one.value for one in records], [one.key for one in records], origins=origins
+            )
+            await self._store(records, is_idle=not has_fetched)
 
     @abstractmethod
     async def _ends(self) -> Offsets: ...

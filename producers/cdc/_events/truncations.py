@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from producers.cdc._apply.target_table import Marker
+from producers.cdc._apply.target_table import Marker, Notify
 from producers.cdc._events.event import DDL, DROP, TRUNCATE, Event, table_name
 from producers.cdc._events.replays import EventStamp, stamp_of
 
@@ -25,7 +25,7 @@ _MAX_TABLES = 256
 _UNKNOWN = "*"  # stands for the tables that a pattern matched before they were recorded
 
 
-class _TruncationState(msgspec.Struct, omit_defaults=True):
+class TruncationState(msgspec.Struct, omit_defaults=True):
     """What is stored about truncations.
 
     `tables` are those whose rows were taken, and `dropped` is one that the source has dropped since. `latest` is
@@ -44,31 +44,19 @@ class Truncations:
     """A filter that turns truncations and DDL into what they mean for the table.
 
     `markers` gives the latest marker of each of the table's producers, as others may merge tables into it too. A
-    reader that sets `can_reread` goes back to `reread_ms` whenever there is one, and then calls `reread`.
+    reader that sets `can_reread` goes back to the state's `reread_ms` whenever there is one, and then clears it.
     """
 
-    def __init__(self, marker: Marker, markers: Callable[[], Mapping[str, Any]]) -> None:
-        self._state, self._markers = _state_in(marker), markers
+    def __init__(self, marker: Marker, markers: Callable[[], Mapping[str, Any]], notify: Notify) -> None:
+        self.state, self._markers, self._notify = _state_in(marker), markers, notify
         self.can_reread = False
-        self.notices: dict[str, None] = {}
 
     def saved(self) -> dict[str, Any]:
-        return {"truncations": msgspec.to_builtins(self._state)}
-
-    @property
-    def reread_ms(self) -> int | None:
-        return self._state.reread_ms
-
-    @property
-    def dropped(self) -> str | None:
-        return self._state.dropped
-
-    def reread(self) -> None:
-        self._state.reread_ms = None
+        return {"truncations": msgspec.to_builtins(self.state)}
 
     def resolved(self, events: list[Event]) -> list[Event]:
         """The changes to apply. Each truncation among them deletes every row."""
-        state = self._state
+        state = self.state
         if state.dropped or state.truncation or not {DDL, DROP, TRUNCATE}.isdisjoint(map(_kind_of, events)):
             kept: list[Event] = []
             noted = 0
@@ -84,7 +72,7 @@ class Truncations:
         return events
 
     def _note(self, events: list[Event]) -> None:
-        state = self._state
+        state = self.state
         for table in map(table_name, dict.fromkeys([event.table for event in events if event.row])):
             if table and table not in state.tables and len(state.tables) < _MAX_TABLES:
                 state.tables += (table,)
@@ -93,7 +81,7 @@ class Truncations:
             state.latest = max(stamp, state.latest or stamp, key=attrgetter("sent_ms", "place"))
 
     def _in_place_of(self, event: Event) -> list[Event]:
-        state, table = self._state, table_name(event.table)
+        state, table = self.state, table_name(event.table)
         if event.kind == DDL:
             self._read_statement(event.row["sql"])
         elif event.kind == TRUNCATE:
@@ -103,7 +91,7 @@ class Truncations:
         elif event.kind == DROP:
             if table in state.tables and self._has_every_row(table, "dropped"):
                 state.dropped = table
-                self._say(
+                self._notify(
                     f"The source has dropped {table}. Its rows stay until a table of that name has one."
                 )
         else:
@@ -115,13 +103,13 @@ class Truncations:
         return []
 
     def _has_every_row(self, table: str, verb: str) -> bool:
-        tables = set(self._state.tables).union(
+        tables = set(self.state.tables).union(
             *(_state_in(marker).tables for marker in self._markers().values())
         )
         if not table or tables <= {table}:
             return True
         if table in tables or _UNKNOWN in tables or len(tables) >= _MAX_TABLES:
-            self._say(
+            self._notify(
                 f"The source has {verb} {table}. Its rows cannot be told from those of the tables that are merged "
                 f"with it, so they stay. {_REMEDY}"
             )
@@ -129,21 +117,21 @@ class Truncations:
 
     def _is_truncated(self, event: Event) -> bool:
         """Whether the last truncation has already deleted its row, or is this very event."""
-        last = self._state.truncation
+        last = self.state.truncation
         if last is None or type(event.sent_ms) is not int or event.sent_ms > last.sent_ms:
             return False
         stamp = stamp_of(event)
         return stamp is not None and (_follows(last, stamp) or (event.kind == TRUNCATE and stamp == last))
 
     def _note_truncation(self, event: Event) -> None:
-        state = self._state
+        state = self.state
         state.truncation = stamp = stamp_of(event)
         if stamp is None or state.latest is None or not _follows(state.latest, stamp):
             return
         if self.can_reread:
             state.reread_ms = min(stamp.sent_ms, state.reread_ms or stamp.sent_ms)
         else:
-            self._say(
+            self._notify(
                 "A truncation has come after rows that the source wrote later, and has deleted them too. To get "
                 "them back, apply the events again: a topic with a new --producer-id, or files with --again."
             )
@@ -152,26 +140,23 @@ class Truncations:
         if match := _WITHOUT_EVENTS.search(sql):
             words = set(re.findall(r"[\w$-]+", sql.lower()))
             part = 0 if match["database"] else -1
-            if any(table.lower().split(".")[part] in words for table in self._state.tables):
-                self._say(
+            if any(table.lower().split(".")[part] in words for table in self.state.tables):
+                self._notify(
                     f"The source ran {sql!r:.200}, which can remove or replace rows without an event. {_REMEDY}"
                 )
-
-    def _say(self, notice: str) -> None:
-        self.notices[notice] = None
 
 
 _kind_of, _sent_ms_of = attrgetter("kind"), attrgetter("sent_ms")
 
 
-def _state_in(marker: Any) -> _TruncationState:
+def _state_in(marker: Any) -> TruncationState:
     if not isinstance(marker, dict) or "source_table" not in marker:  # new, or another kind of producer's
-        return _TruncationState()
+        return TruncationState()
     if saved := marker.get("learnt", {}).get("truncations"):
-        return msgspec.convert(saved, _TruncationState)
+        return msgspec.convert(saved, TruncationState)
     if marker.get("table"):
-        return _TruncationState((marker["table"],))
-    return _TruncationState((_UNKNOWN,) if re.search(r"[*?[]", marker["source_table"] or "") else ())
+        return TruncationState((marker["table"],))
+    return TruncationState((_UNKNOWN,) if re.search(r"[*?[]", marker["source_table"] or "") else ())
 
 
 def _follows(later: EventStamp, earlier: EventStamp) -> bool:

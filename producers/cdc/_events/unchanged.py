@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from producers.cdc._apply.target_table import Notify, TargetTable, in_columns_of
+from producers.cdc._apply.target_table import TargetTable, in_columns_of
 from producers.cdc._events.column_chooser import ColumnChooser
 from producers.cdc._events.observed_table import SNAPSHOT
 from producers.cdc._model.errors import SourceError
@@ -34,15 +34,9 @@ class UnchangedValues:
     """
 
     def __init__(
-        self,
-        target: TargetTable,
-        chooser: ColumnChooser,
-        saved: Mapping[str, Any],
-        toast_nulls: str | None,
-        notify: Notify,
+        self, target: TargetTable, chooser: ColumnChooser, saved: Mapping[str, Any], toast_nulls: str | None
     ) -> None:
-        self._target, self._chooser = target, chooser
-        self._toast_nulls, self._notify = toast_nulls, notify
+        self._target, self._chooser, self._toast_nulls = target, chooser, toast_nulls
         self._moving = list(map(_from_text, saved.get("moving", ())))  # one row each
         self._last_deleted: list[pa.Table] = []
 
@@ -75,7 +69,7 @@ class UnchangedValues:
         }
         for name, indexes in nulls.items():
             for index in indexes:
-                omission = omitted.get(index, Omission((), False, False))
+                omission = omitted.get(index, Omission())
                 omitted[index] = omission._replace(columns=[*omission.columns, name])
         rows, unfilled = fill(rows, omitted)
         self._report([index for index in unfilled if index in pending.omitted], rows, pending)
@@ -84,9 +78,7 @@ class UnchangedValues:
 
         leaving = self._not_yet_arrived(rows, others, old_rows, in_table)
         last = [len(rows) - 1] if may_end_in_move and pending.kinds[-1] == DELETE else []
-        whole = Omission(
-            [name for name in rows.column_names if name not in (*key, row_kinds.KIND_COLUMN)], False, False
-        )
+        whole = Omission([name for name in rows.column_names if name not in (*key, row_kinds.KIND_COLUMN)])
         deleted, unknown = fill(rows, dict.fromkeys(leaving + last, whole))
         arrived = {keys_of(row, key)[0] for row in old_rows.values()}
         self._moving = [row for row in self._moving if keys_of(row, key)[0] not in arrived]
@@ -100,11 +92,8 @@ class UnchangedValues:
         row, sent = deleted.take([index]), rows.slice(index, 1)
         for at, field in enumerate(row.schema):
             name = field.name
-            if (
-                name.lower() in self._chooser.unmarked
-                and name not in self._target.key
-                and row[name].equals(sent[name])
-            ):
+            is_unmarked = name.lower() in self._chooser.unmarked and name not in self._target.key
+            if is_unmarked and row[name].equals(sent[name]):
                 row = row.set_column(at, name, pa.nulls(1, field.type))
         return row
 
@@ -176,7 +165,7 @@ class UnchangedValues:
     def _report(self, unfilled: list[int], rows: pa.Table, pending: PendingChanges) -> None:
         if unfilled:
             target, first = self._target, unfilled[0]
-            self._notify(
+            target.notify(
                 f"{len(unfilled)} change(s) left out unchanged values of rows that {target.name} does not have, so "
                 f"those are null; the first is {', '.join(pending.omitted[first].columns)} of key "
                 f"{keys_of(rows.slice(first, 1), target.key)[0]}. To fill them in, {SNAPSHOT}."

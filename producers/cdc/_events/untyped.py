@@ -19,14 +19,15 @@ from producers.cdc._model.row_schemas import (
     Row,
     SourceColumn,
     column_name,
+    folded_name,
     same_but_for_case,
 )
 from producers.cdc._model.values import (
+    as_text,
     days_or_end,
     decimal_text,
     from_base64,
     instant_or_end,
-    json_text,
     parse_date,
     parse_local_time,
     scaled_decimal,
@@ -49,14 +50,14 @@ class UntypedSchema:
 
     def arrays(self, rows: Sequence[Row], stored: ColumnTypes) -> dict[str, pa.Array]:
         """A column that has had only nulls is left out, as nothing says what its type is."""
-        known, arrays = {name.lower(): kind for name, kind in stored.items()}, {}
+        known, arrays = stored.by_folded_name(), {}
         spellings: dict[str, list[str]] = {}
         for name in dict.fromkeys(chain.from_iterable(rows)):
             spellings.setdefault(name.lower(), []).append(name)
         for name, *others in spellings.values():
             values = _in_any_case(rows, [name, *others]) if others else [row.get(name) for row in rows]
             if kinds := set(map(type, values)) - {type(None)}:
-                column = self._column(name.lower(), values, kinds, known.get(column_name(name).lower()))
+                column = self._column(name.lower(), values, kinds, known.get(folded_name(name)))
                 arrays[column_name(name)] = column.array(name, values)
         return arrays
 
@@ -84,12 +85,9 @@ class UntypedSchema:
             fits = kinds == {int} and _bits_of(values) <= stored.bit_width
             return SourceColumn(stored) if fits else _inferred(values, kinds)
         if types.is_decimal(stored):
-            text = self._decimal_text
-            return (
-                text.column(name, stored, values)
-                if text and str in kinds
-                else SourceColumn(stored, to_decimal)
-            )
+            if self._decimal_text and str in kinds:
+                return self._decimal_text.column(name, stored, values)
+            return SourceColumn(stored, to_decimal)
         return SourceColumn(stored, _parser_for(stored, kinds))
 
 
@@ -149,9 +147,7 @@ def _bits_of(values: list[Any]) -> int:
 
 
 def _text(kinds: set[type]) -> SourceColumn:
-    if kinds == {str}:
-        return SourceColumn(pa.string())
-    return SourceColumn(pa.string(), lambda value: value if isinstance(value, str) else json_text(value))
+    return SourceColumn(pa.string(), None if kinds == {str} else as_text)
 
 
 def _float(value: Any) -> float:

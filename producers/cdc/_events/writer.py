@@ -84,8 +84,7 @@ class ChangeWriter:
             raise InvalidArgumentError(
                 f"--toast-nulls (`toast_nulls`) is {' or '.join(TOAST_NULLS)}, and only for debezium-json."
             )
-        self._notify = on_notice
-        self._said: set[str] = set()
+        self._notices: dict[str, bool] = {}  # each with whether a commit has told it, which happens once
         self.producer_id = producer_id
         name = _USUAL_ID if producer_id is None else arguments.checked_name("producer ID", producer_id)
         self._target = TargetTable(catalog, table, name, create, on_notice)
@@ -111,12 +110,12 @@ class ChangeWriter:
             self._dead_letters,
             decimal_encoding,
             ObservedTable(saved, is_key_chosen=bool(given)),
-            Truncations(marker, self._target.all_markers),
+            Truncations(marker, self._target.all_markers, self._note),
             marker,
         )
-        self._dropped = self._buffer.truncations.dropped  # as it is stored
-        self._chooser = ColumnChooser(saved)
-        self._unchanged = UnchangedValues(self._target, self._chooser, saved, toast_nulls, on_notice)
+        self._dropped = self._buffer.truncations.state.dropped  # as it is stored
+        self._chooser = ColumnChooser(saved, self._note)
+        self._unchanged = UnchangedValues(self._target, self._chooser, saved, toast_nulls)
 
     @property
     def table(self) -> Table | None:
@@ -160,13 +159,14 @@ class ChangeWriter:
         rows = target.rows_of(pending) if pending else None
         if rows is not None:
             if notice := buffer.keyless_deletes.notice(rows, pending, target):
-                self._tell_once(notice)
+                self._note(notice)
             rows = self._unchanged.filled(
                 rows, pending, truncates=buffer.truncates, may_end_in_move=buffer.may_end_in_move
             )
         self._has_matched |= rows is not None or buffer.truncates
         self._tell_notices()
-        has_changes = rows is not None or buffer.truncates or buffer.truncations.dropped != self._dropped
+        dropped = buffer.truncations.state.dropped
+        has_changes = rows is not None or buffer.truncates or dropped != self._dropped
         if not self._has_matched:  # a mistyped name must not use the events up
             self._warn_of_no_match()
         elif target.table is not None and (has_changes or stored != self.position):
@@ -174,7 +174,7 @@ class ChangeWriter:
             target.commit(
                 rows, marker | {"learnt": self._learnt()}, pending.origins, truncates=buffer.truncates
             )
-            self.position, self._dropped = stored, buffer.truncations.dropped
+            self.position, self._dropped = stored, dropped
             applied.changes += len(pending)
             applied.snapshot, applied.created = target.snapshot_id, target.is_new
         buffer.clear()
@@ -186,15 +186,14 @@ class ChangeWriter:
         parts += self._chooser, self._unchanged
         return _copy_of({name: value for part in parts for name, value in part.saved().items() if value})
 
-    def _tell_notices(self) -> None:
-        for part in self._buffer.source, self._buffer.truncations, self._chooser:
-            for notice in part.notices:
-                self._tell_once(notice)
+    def _note(self, notice: str) -> None:
+        self._notices.setdefault(notice, False)
 
-    def _tell_once(self, notice: str) -> None:
-        if notice not in self._said:
-            self._said.add(notice)
-            self._notify(notice)
+    def _tell_notices(self) -> None:
+        for notice in (*self._buffer.source.notices, *self._notices):
+            if not self._notices.get(notice):
+                self._notices[notice] = True
+                self._target.notify(notice)
 
     def _check_same_choice(self, marker: Marker, source_table: str | None) -> None:
         if (earlier := marker.get("source_table")) not in (None, source_table):
@@ -206,7 +205,7 @@ class ChangeWriter:
     def _warn_of_no_match(self) -> None:
         if self._buffer.passed_over and not self._has_warned:
             self._has_warned = True
-            self._notify(
+            self._target.notify(
                 f"No event so far is for {self._source_table!r}; some are for {self._buffer.passed_over}."
             )
 
@@ -237,7 +236,7 @@ def check_writer(writer: ChangeWriter) -> None:
 
 
 def notifier_of(writer: ChangeWriter) -> Notify:
-    return writer._notify
+    return writer._target.notify
 
 
 def _copy_of(position: Any) -> Any:

@@ -11,25 +11,23 @@ from typing import NamedTuple
 _COMMIT_SECONDS = 0.5  # a transaction is logged first, and committed a moment later
 
 
-class Switches(NamedTuple):
-    """How often sessions have set `sql_log_bin`, and whether one has it off, as of the second `read_at`."""
+class LoggingSwitches(NamedTuple):
+    """A count of how often sessions have set `sql_log_bin`, and whether one has it off, at the time `read_at`."""
 
     total: int = 0
     is_off: bool = False
     read_at: int = 0
 
 
-class Times(NamedTuple):
+class TableTimes(NamedTuple):
     """When the server says that a table was last defined and written, in seconds since 1970.
 
-    `written_at` is 0 until the first write after a truncation or a restart.
-
-    `switches` were read before the times.
+    `written_at` is 0 until the first write after a truncation or a restart. `switches` were read first.
     """
 
     defined_at: int
     written_at: int
-    switches: Switches
+    switches: LoggingSwitches
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Activity:
         if is_definition:
             self.definition_logged_at = logged_at
 
-    def explains(self, times: Times) -> bool:
+    def explains(self, times: TableTimes) -> bool:
         defined_at, written_at, switches = times
         may_be_unlogged = self.was_logging_off or switches.total != self.switch_count
         if may_be_unlogged and (self.is_busy or written_at != self.written_at):
@@ -64,7 +62,7 @@ class Activity:
             return self.written_at <= self.definition_logged_at
         return written_at == self.written_at or written_at <= self.write_logged_at + _COMMIT_SECONDS
 
-    def accept(self, times: Times) -> None:
+    def accept(self, times: TableTimes) -> None:
         self.defined_at, self.written_at, switches = times
         self.switch_count, self.was_logging_off = switches.total, switches.is_off
         self.is_busy = self.written_at >= switches.read_at > 0

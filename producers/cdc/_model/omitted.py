@@ -14,12 +14,13 @@ Find = Callable[[pa.Table], pa.Table]  # from keys to the rows that have them, i
 class Omission(NamedTuple):
     """The columns whose values the log left out of one row.
 
-    If it `is_moved`, its key changed, and the row before it deletes the old key.
+    If it `is_moved`, its key changed, and the row before it deletes the old key. If it `asks_source`, the
+    database's present values are preferred to the table's.
     """
 
-    columns: Sequence[str]
-    is_moved: bool
-    asks_source: bool
+    columns: Sequence[str] = ()
+    is_moved: bool = False
+    asks_source: bool = False
 
 
 def keys_of(rows: pa.Table, key: Sequence[str]) -> list[Key]:
@@ -65,13 +66,9 @@ def fill_omitted(
     for old in deleted:
         latest[old] = sum(map(len, pool))
         pool.append(gone[old])
-    asking = [
-        index for index, omission in omitted.items() if omission.asks_source or keys[index] not in latest
-    ]
+    asking = [index for index, one in omitted.items() if one.asks_source or keys[index] not in latest]
     current = look_up(in_source, asking)
-    names = {
-        name.lower() for omission in omitted.values() for name in omission.columns
-    }  # as tables ignore case
+    names = {name.lower() for one in omitted.values() for name in one.columns}  # as tables ignore case
     places = {name: list(range(sum(map(len, pool)))) for name in names}
     unfilled = []
     for index, kind in enumerate(kinds):

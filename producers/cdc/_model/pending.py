@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from producers.cdc._model.omitted import Omission
-from producers.cdc._model.row_schemas import Row, RowSchema, column_name
+from producers.cdc._model.row_schemas import Row, RowSchema, column_name, folded_name
 
 INSERT, UPDATE, DELETE = "+I", "+U", "-D"
 
@@ -128,5 +128,5 @@ class PendingChanges:
 
 def _as_spelled_in(row: Row, key: Sequence[str]) -> list[str]:
     """A table's name for a column may differ from the source's, in case or by a prefix."""
-    spelled = {column_name(name).lower(): name for name in row}
-    return [spelled.get(column_name(name).lower(), name) for name in key]
+    spelled = {folded_name(name): name for name in row}
+    return [spelled.get(folded_name(name), name) for name in key]

@@ -41,6 +41,9 @@ class ColumnTypes(dict[str, pa.DataType]):
         super().__init__(() if table is None else ((field.name, field.type) for field in table.schema))
         self._table = table
 
+    def by_folded_name(self) -> dict[str, pa.DataType]:
+        return {name.lower(): kind for name, kind in self.items()}
+
     def try_doubles(self, name: str) -> bool:
         """Make a column of integers one of doubles, unless that would round a stored value."""
         if self._table is not None and name in self:
@@ -143,3 +146,8 @@ def column_name(name: str) -> str:
     """A source's name for a column, with a prefix if tables keep that name for themselves."""
     is_reserved = name.lower() in _RESERVED or name.startswith("_KEY_") or not name.strip()
     return f"source_{name}" if is_reserved else name
+
+
+def folded_name(name: str) -> str:
+    """A source's name for a column, in the form in which tables compare names: they ignore case."""
+    return column_name(name).lower()

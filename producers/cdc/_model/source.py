@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from producers._address import Address
-from producers.cdc._model.activity import Times
+from producers.cdc._model.activity import TableTimes
 from producers.cdc._model.errors import SourceError, SourceUnavailableError
 from producers.cdc._model.omitted import Key
 from producers.cdc._model.pending import Change
-from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, column_name
+from producers.cdc._model.row_schemas import Row, RowSchema, TypedSchema, folded_name
 
 Position = tuple[Any, ...]  # JSON values that compare in the log's order
 FindStored = Callable[[Sequence[Key]], list[Row]]
@@ -45,7 +45,7 @@ class SourceTable(NamedTuple):
     refusal: str | None = None
     is_logged: bool = True
     earlier_signatures: Sequence[int] = ()
-    times: Times | None = None
+    times: TableTimes | None = None
 
     @property
     def column_types(self) -> dict[str, pa.DataType]:
@@ -67,9 +67,9 @@ class Doubt(NamedTuple):
 class LogEntry(NamedTuple):
     """A step in the log. Reading from `position` gives everything after it, and perhaps some before it.
 
-    `stale` tells the tables that were changed in a way that the log does not spell out. Any `changes` and
-    truncations still apply. A `doubt` says the same of routine writes, which must not restart a copy each time.
-    `redefined` tells the tables that were altered at `logged_at`, if only in their indexes.
+    `stale` is true for the names of the tables that were changed in a way that the log does not spell out. Any
+    `changes` and truncations still apply. A `doubt` says the same of routine writes, which must not restart a copy
+    each time. `redefined` is true for the tables that were altered at `logged_at`, if only in their indexes.
     """
 
     position: Position
@@ -150,11 +150,11 @@ class Source(ABC):
         """Wait until queries see every change to these tables that the log will not deliver any more."""
 
     def complete(
-        self, table: SourceTable, entries: Sequence[LogEntry], find: FindStored, *, is_level: bool
+        self, table: SourceTable, entries: Sequence[LogEntry], find: FindStored, *, is_in_sync: bool
     ) -> Completed:
         """The first of a table's entries, as many as fit in memory, where the log gives updates as differences.
 
-        `find` gives the table's rows from before those entries. They are the source's only if it `is_level`.
+        `find` gives the table's rows from before those entries. They are the source's only if it `is_in_sync`.
         """
         return Completed(entries)
 
@@ -173,7 +173,7 @@ def name_clash(columns: Iterable[str]) -> str | None:
     """The refusal of a table with two columns that would be one in ours, as `code` and `Code` would."""
     spelled: dict[str, str] = {}
     for name in columns:
-        if (other := spelled.setdefault(column_name(name).lower(), name)) != name:
+        if (other := spelled.setdefault(folded_name(name), name)) != name:
             return (
                 f"Its columns {other!r} and {name!r} would be one, as tables ignore case. Rename one of them."
             )

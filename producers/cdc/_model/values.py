@@ -47,6 +47,10 @@ def json_text(value: Any) -> str:
     return str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False)
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json_text(value)
+
+
 def to_decimal(value: Any) -> Decimal:
     if isinstance(value, bool):
         raise TypeError
@@ -83,8 +87,8 @@ def parse_local_time(text: str) -> datetime | None:
     return time
 
 
-def parse_instant(text: str) -> datetime | None:
-    time = _parse_time(text)
+def instant_or_end(text: str) -> datetime | None:
+    time = _parse_time(_ENDS.get(text, text))
     if time is not None and time.tzinfo is None:
         raise ExplainedError("The time names no zone. Declare the column as TIMESTAMP(6), which has none.")
     return time and time.astimezone(UTC)
@@ -118,13 +122,8 @@ def ticks_or_end(unit: str, ticks: Any) -> Any:
     """Debezium's timestamp, in `ms` or `us`. It sends PostgreSQL's infinity as a number just below 2**63."""
     if abs(ticks) < _INFINITE_TICKS:
         return ticks
-    return (
-        datetime.min if ticks < 0 else datetime.max.replace(microsecond=999_000 if unit == "ms" else 999_999)
-    )
-
-
-def instant_or_end(text: str) -> datetime | None:
-    return parse_instant(_ENDS.get(text, text))
+    latest = datetime.max.replace(microsecond=999_000) if unit == "ms" else datetime.max
+    return datetime.min if ticks < 0 else latest
 
 
 def scaled_decimal(scale: int, value: Any) -> Decimal:

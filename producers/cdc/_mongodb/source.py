@@ -141,9 +141,9 @@ class MongoDb(Source):
         return list(self._database[table.name].find({KEY: {"$in": [key_value(text) for (text,) in keys]}}))
 
     def complete(
-        self, table: SourceTable, entries: Sequence[LogEntry], find: FindStored, *, is_level: bool
+        self, table: SourceTable, entries: Sequence[LogEntry], find: FindStored, *, is_in_sync: bool
     ) -> Completed:
-        return Versions(find, partial(self._find_as_of, table.name), is_level=is_level).complete(entries)
+        return Versions(find, partial(self._find_as_of, table.name), is_in_sync=is_in_sync).complete(entries)
 
     def explain(self, error: Exception) -> SourceError:
         details, code = getattr(error, "details", None), getattr(error, "code", None)

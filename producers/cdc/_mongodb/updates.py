@@ -35,9 +35,9 @@ class Update(Change, gc=False):
 class Versions:
     """The latest version of each document that a batch of one collection's changes has touched."""
 
-    def __init__(self, in_table: FindStored, in_history: FindAsOf, *, is_level: bool) -> None:
-        """Unless the table `is_level` with the source, its rows are a last resort."""
-        self._in_table, self._in_history, self._is_level = in_table, in_history, is_level
+    def __init__(self, in_table: FindStored, in_history: FindAsOf, *, is_in_sync: bool) -> None:
+        """Unless the table `is_in_sync` with the source, its rows are a last resort."""
+        self._in_table, self._in_history, self._is_level = in_table, in_history, is_in_sync
         self._documents: dict[str, Row | None] = {}
         self._read_at: dict[str, bson.Timestamp] = {}  # these have all changes of that time already
         self._is_exact = True

@@ -84,7 +84,7 @@ def stamp_at(settings: Mapping[str, Any], file: str, offset: int) -> FileStamp:
 
 
 @dataclass
-class Scope:
+class BinlogScope:
     """The tables whose rows are wanted, and the foreign keys that change them unlogged.
 
     Both go by names after `fold`, which lowers them on a server that ignores their case.
@@ -116,7 +116,7 @@ class Binlog:
         settings: Mapping[str, Any],
         start: tuple[str, int],
         stamp: FileStamp,
-        scope: Scope,
+        scope: BinlogScope,
         charsets: Charsets,
     ) -> None:
         self._scope, self._charsets, self._rows = scope, charsets, RowReader(charsets)

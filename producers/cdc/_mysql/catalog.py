@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from producers.cdc._model.activity import Switches, Times
+from producers.cdc._model.activity import LoggingSwitches, TableTimes
 from producers.cdc._model.pending import Change
 from producers.cdc._model.row_schemas import TypedSchema
 from producers.cdc._model.source import SourceTable, name_clash, signature_of
@@ -54,7 +54,9 @@ class Cascade(NamedTuple):
         )
 
 
-def read_tables(query: Query, switches: Switches) -> tuple[dict[str, SourceTable], dict[str, dict[str, str]]]:
+def read_tables(
+    query: Query, switches: LoggingSwitches
+) -> tuple[dict[str, SourceTable], dict[str, dict[str, str]]]:
     """The tables, and the SQL types of their columns."""
     listed = query(_TABLES)
     types: dict[str, dict[str, str]] = defaultdict(dict)
@@ -70,7 +72,7 @@ def read_tables(query: Query, switches: Switches) -> tuple[dict[str, SourceTable
             TypedSchema({column: column_for(sql_type) for column, sql_type in types[name].items()}),
             signature_of(types[name]),
             _refusal(name, engine, keys[name]) or name_clash(types[name]),
-            times=Times(int(defined_at or 0), int(written_at or 0), switches),
+            times=TableTimes(int(defined_at or 0), int(written_at or 0), switches),
         )
         for name, engine, defined_at, written_at in listed
         if name in types

@@ -4,7 +4,7 @@ import time
 
 import pymysql
 
-from producers.cdc._model.activity import Switches
+from producers.cdc._model.activity import LoggingSwitches
 from producers.cdc._mysql.charsets import Query
 
 _REST_FACTOR = 50  # the search reads every kind of statement that the server has seen
@@ -28,11 +28,11 @@ class Sessions:
 
     def __init__(self, query: Query) -> None:
         self._query = query
-        self._switches = Switches()
+        self._switches = LoggingSwitches()
         self._threads: list[int] = []
         self._rests_until = 0.0
 
-    def switches(self) -> Switches:
+    def switches(self) -> LoggingSwitches:
         if (began_at := time.monotonic()) >= self._rests_until:
             try:
                 self._switches = self._read()
@@ -42,11 +42,11 @@ class Sessions:
             self._rests_until = began_at + _REST_FACTOR * (time.monotonic() - began_at)
         return self._switches
 
-    def _read(self) -> Switches:
+    def _read(self) -> LoggingSwitches:
         ((now, count),) = self._query(_SWITCHES)
         if count != self._switches.total:
             self._threads = [thread for (thread,) in self._query(_UNLOGGED_THREADS)]
         elif self._threads:  # asking every session costs a millisecond each
             still = self._query(f"{_UNLOGGED_THREADS} AND THREAD_ID IN %s", [self._threads])
             self._threads = [thread for (thread,) in still]
-        return Switches(int(count), bool(self._threads), int(now))
+        return LoggingSwitches(int(count), bool(self._threads), int(now))

@@ -23,7 +23,7 @@ from producers.cdc._model.source import (
     other_failure,
 )
 from producers.cdc._model.values import clock_text
-from producers.cdc._mysql.binlog import Binlog, FileStamp, Scope, file_number, replaced_log, stamp_at
+from producers.cdc._mysql.binlog import Binlog, BinlogScope, FileStamp, file_number, replaced_log, stamp_at
 from producers.cdc._mysql.catalog import quoted, read_cascades, read_tables
 from producers.cdc._mysql.charsets import Charsets
 from producers.cdc._mysql.sessions import Sessions
@@ -80,7 +80,7 @@ class MySql(Source):
                 f"Run SET PERSIST {', '.join(f'{name} = {_NEEDED[name]!r}' for name in wrong)}."
             )
         fold: Callable[[str], str] = str if self._variables["lower_case_table_names"] == "0" else str.lower
-        self._scope = Scope(fold(self.address.name), fold)
+        self._scope = BinlogScope(fold(self.address.name), fold)
         self._check_filters()
         self._check_replica()
         self.identity = f"mysql:{self._variables['server_uuid']}/{self.address.name}"

@@ -134,11 +134,8 @@ class _Details:
 def _number(kind: int, metadata: bytes, *, is_unsigned: bool) -> tuple[Any, ...]:
     if kind in _INTEGERS:
         (name, size), is_signed = _INTEGERS[kind], not is_unsigned
-        return (
-            name + " unsigned" * is_unsigned,
-            lambda data: int.from_bytes(data, "little", signed=is_signed),
-            size,
-        )
+        sql_type = f"{name} unsigned" if is_unsigned else name
+        return sql_type, lambda data: int.from_bytes(data, "little", signed=is_signed), size
     if kind in _FLOATS:
         name, layout = _FLOATS[kind]
         return name, lambda data: layout.unpack(data)[0], layout.size

@@ -151,7 +151,7 @@ class _Publication:
     def sends_stored_columns(self) -> bool:
         return self._knows_generated and self._settings.get("pubgencols", _STORED) == _STORED
 
-    def mends(self, relations: Sequence[_Relation]) -> list[str]:
+    def repairs(self, relations: Sequence[_Relation]) -> list[str]:
         """If we own it, the next statements to run so that the server refuses no write on its account."""
         if not self._is_ours:
             return []
@@ -174,14 +174,12 @@ class _Publication:
         alter = f"ALTER PUBLICATION {self._name}"
         for one in parts:
             if unsent := self._unsent_in_identity(one):
+                remedy = f"{alter} SET (publish_generated_columns = stored)"
+                if _VIRTUAL in unsent:
+                    remedy = f"ALTER TABLE {one.quoted} REPLICA IDENTITY DEFAULT"
                 return (
                     f"PostgreSQL refuses updates to {one.quoted} while it is published, as its replica identity "
-                    "is FULL and has a generated column that is not sent. "
-                    + (
-                        f"Run ALTER TABLE {one.quoted} REPLICA IDENTITY DEFAULT."
-                        if _VIRTUAL in unsent
-                        else f"Run {alter} SET (publish_generated_columns = stored)."
-                    )
+                    f"is FULL and has a generated column that is not sent. Run {remedy}."
                 )
         if table.is_partitioned and not self._settings.get("pubviaroot", True):
             return (
@@ -235,14 +233,14 @@ class PostgresCatalog:
         return column_for(oid, modifier)
 
     def tables(self) -> Iterator[DescribedTable]:
-        """Every table. First the publication is mended, where it makes the server refuse writes."""
+        """Every table. First the publication is repaired, where it makes the server refuse writes."""
         while True:
             publication = _Publication(self._query, self._publication, self._server_version)
             generated = _STORED if publication.sends_stored_columns else ""
             relations = [_Relation(*row) for row in self._query(_RELATIONS, generated)]
-            if not (mends := publication.mends(relations)):
+            if not (repairs := publication.repairs(relations)):
                 break
-            for statement in mends:
+            for statement in repairs:
                 self._alter(statement)
         publication.check()
         ((self._currency,),) = self._query("SELECT (-1234567)::money::text")

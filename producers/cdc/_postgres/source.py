@@ -140,12 +140,9 @@ class Postgres(Source):
         if position is not None and position[0] < kept_from:
             cause = f"The replication slot {self._slot} has moved past a table's position."
             raise PositionLostError(cause, _KEEP_THE_SLOT)
+        start, column_for = position or (kept_from, 0), self._catalog.column
         self._stream = ReplicationStream(
-            self._replication,
-            self._slot,
-            position or (kept_from, 0),
-            self._catalog.column,
-            self._decode_errors,
+            self._replication, self._slot, start, column_for, self._decode_errors
         )
         self.position = self._stream.position
 
@@ -169,7 +166,7 @@ class Postgres(Source):
             if (waits := waits + 1) == 40:
                 self.notify("Waiting for open transactions to end before a copy can begin.")
             if waits % 40 == 0:
-                self.tables()  # which mends the publication
+                self.tables()  # which repairs the publication
             self.pause(0.05)
 
     def entries(self, *, to_the_end: bool) -> Iterator[LogEntry]:
@@ -225,12 +222,8 @@ class Postgres(Source):
         query = urlencode(address.parameters, quote_via=quote)
         given = conninfo_to_dict(f"postgresql://{address.hosts}/{quote(address.name, safe='')}?{query}")
         credentials = {"user": address.user, "password": address.password}
-        settings: dict[str, Any] = {
-            "connect_timeout": CONNECT_SECONDS,
-            "application_name": "qtab sync",
-            **given,
-        }
-        settings |= {name: value for name, value in credentials.items() if value is not None}
+        settings: dict[str, Any] = {"connect_timeout": CONNECT_SECONDS, "application_name": "qtab sync"}
+        settings |= given | {name: value for name, value in credentials.items() if value is not None}
         settings |= {"client_encoding": "UTF8", **extra}
         connection = psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
         self._closers.callback(connection.close)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from producers._ingest.target import Create
 from producers.cdc._apply.target_table import Marker, Notify, TargetTable
 from producers.cdc._model.errors import SourceError
-from producers.cdc._model.row_schemas import column_name
+from producers.cdc._model.row_schemas import column_name, folded_name
 from producers.cdc._model.source import Source, SourceTable, TableError
 from producers.cdc._sync.follower import TABLE_ERRORS, TableFollower
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError
@@ -216,7 +216,7 @@ def _check_key(target: TargetTable, table: SourceTable) -> None:
         )
     stored = {one.name.lower(): one.type for one in store_of(target.table).definition.visible}
     for name in table.key:
-        ours, theirs = stored[column_name(name).lower()], table.column_types.get(name)
+        ours, theirs = stored[folded_name(name)], table.column_types.get(name)
         if theirs is not None and widening.common_type(ours, theirs) is None:
             raise TableError(
                 f"The key column {name!r} of {table.name} is {theirs} in the source, but {ours} in "

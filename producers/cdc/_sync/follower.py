@@ -16,14 +16,13 @@ import numpy as np
 import pyarrow as pa
 
 from producers.cdc._apply.target_table import Marker, TargetTable, in_columns_of, with_kinds
-from producers.cdc._apply.type_errors import naming_rows, row_name, type_errors_in
 from producers.cdc._model.activity import Activity
-from producers.cdc._model.errors import BadChangeError, SourceUnavailableError
+from producers.cdc._model.errors import BadChangeError, ColumnConflictError, SourceUnavailableError
 from producers.cdc._model.omitted import Key, fill_omitted, keys_of
 from producers.cdc._model.pending import DELETE, INSERT, UPDATE, PendingChanges, RowRun
-from producers.cdc._model.row_schemas import Row, column_name
+from producers.cdc._model.row_schemas import Row, TypedSchema, folded_name
 from producers.cdc._model.source import LogEntry, Position, Source, SourceTable, TableError
-from queue_tables import InvalidArgumentError
+from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import row_kinds, to_dicts
 
 TABLE_ERRORS = (BadChangeError, InvalidArgumentError, TableError)  # which concern no other table
@@ -39,9 +38,9 @@ _VISIBILITY_SECONDS = 30.0
 class TableFollower:
     """One source table's part in a sync.
 
-    `copy` is None, or how far a copy has got: `after` a key, and whether rows may be left over to `sweep`.
-    `signature` is None while the table may differ from the source in a way that only a new copy mends. A table
-    that `is_in_doubt` needs a new copy too, but one that is under way may finish first.
+    `copy` is None, or how far a copy has got: `after` a key, and whether a `sweep` must follow, to delete
+    the rows that the source lacks. `signature` is None while only a new copy can make the table equal to the
+    source. A table that `is_in_doubt` needs a new copy too, but one under way may finish first.
     """
 
     def __init__(self, source: Source, table: SourceTable, target: TargetTable, marker: Marker) -> None:
@@ -81,8 +80,8 @@ class TableFollower:
 
     def see(self, table: SourceTable) -> None:
         """Take in the source's latest description of the table."""
-        is_level = self.signature == table.signature or self.signature in table.earlier_signatures
-        self.table, self.signature = table, table.signature if is_level else None
+        is_in_sync = self.signature == table.signature or self.signature in table.earlier_signatures
+        self.table, self.signature = table, table.signature if is_in_sync else None
 
     def check_times(self) -> None:
         """Doubt the table if its times show a change that the log lacks. The log must have been read past them."""
@@ -97,9 +96,7 @@ class TableFollower:
     def begin_copy(self) -> None:
         """Compare the whole table with the source, from the first key. The log must have been read to its end."""
         self.commit()
-        self.target.convert([RowRun(self.table.row_schema, [])])
-        assert self.target.table is not None
-        self._restart({"after": None, "sweep": bool(len(self.target.table.files()))})
+        self._restart({"after": None, "sweep": bool(len(self._grown_table().files()))})
         self.position = max(self.position or (), self._source.position)
         self.signature, self.is_in_doubt = self.table.signature, False
         self.commit()
@@ -134,8 +131,10 @@ class TableFollower:
         entries, self.pending = self.pending, []
         try:
             while entries:
-                is_level = self.signature is not None and not (self.copy and self.copy["sweep"])
-                whole, is_exact = self._source.complete(self.table, entries, self._find, is_level=is_level)
+                is_in_sync = self.signature is not None and not (self.copy and self.copy["sweep"])
+                whole, is_exact = self._source.complete(
+                    self.table, entries, self._find, is_in_sync=is_in_sync
+                )
                 entries = entries[len(whole) :]
                 self.position = whole[-1].position if entries else end
                 self._store(whole, is_exact=is_exact)
@@ -170,11 +169,17 @@ class TableFollower:
                 self._restart(None)
         self._chunk_read_at = None
 
+    def _grown_table(self) -> Table:
+        """Our table, once it exists and has every column that the source declares."""
+        self.target.convert([RowRun(self.table.row_schema, [])])
+        assert self.target.table is not None
+        return self.target.table
+
     def _check_columns(self) -> None:
         """A column that was dropped from our table comes back empty, and only a copy fills it."""
         if self.target.table is not None and self.table.column_types:
             stored = {name.lower() for name in self.target.table.schema.names}
-            if not stored.issuperset(column_name(name).lower() for name in self.table.column_types):
+            if not stored.issuperset(folded_name(name) for name in self.table.column_types):
                 self.signature = None
 
     def _doubt(self, cause: str) -> None:
@@ -231,12 +236,12 @@ class TableFollower:
 
         The log keeps a bad value for ever, but a copy finds the row corrected, or stops until it is.
         """
-        type_errors = {index: (row, problem) for index, row, problem in type_errors_in(pending.runs)}
+        type_errors = _type_errors_in(pending.runs)
         if not type_errors:
             return pending
         row, problem = type_errors[min(type_errors)]
         self._source.notify(
-            f"At {row_name(self.target.name, self.table.key, row)}: {problem} Changes with such values "
+            f"At {_row_name(self.target.name, self.table.key, row)}: {problem} Changes with such values "
             f"({len(type_errors)}) are passed over, and the table is compared with the source again."
         )
         self.signature = None
@@ -247,12 +252,20 @@ class TableFollower:
         return kept
 
     def _convert(self, runs: Sequence[RowRun]) -> pa.Table:
-        def row_at(index: int) -> Row:
-            return [row for run in runs for row in run.rows][index]
-
         self._check_columns()
-        with naming_rows(self.target.name, self.table.key, row_at):
+        try:
             return self.target.convert(runs, range(sum(len(run.rows) for run in runs)))
+        except BadChangeError as error:
+            raise self._named(error, self.table.key, [row for run in runs for row in run.rows]) from None
+
+    def _named(self, error: BadChangeError, key: Sequence[str], rows: Sequence[Row]) -> BadChangeError:
+        """An error whose origin is an index into `rows`, as one that names that row by its key."""
+        if not isinstance(error.origin, int):
+            return error
+        if isinstance(error, ColumnConflictError):
+            return BadChangeError(error.problem, self.target.name)
+        problem = f"{error.problem} Correct the row in the source, and run the sync again."
+        return BadChangeError(problem, _row_name(self.target.name, key, rows[error.origin]))
 
     def _restart(self, copy: dict[str, Any] | None) -> None:
         self.copy, self._leftovers = copy, None
@@ -300,11 +313,7 @@ class TableFollower:
 
     def _filled(self, rows: pa.Table, pending: PendingChanges) -> pa.Table:
         """Fill in omitted values. A row found nowhere is dropped: the log is about to delete or move it."""
-        self.target.convert(
-            [RowRun(self.table.row_schema, [])]
-        )  # so that the source's rows bring no new column
-        assert self.target.table is not None
-        schema = self.target.table.schema
+        schema = self._grown_table().schema  # so that the source's rows bring no new column
         rows = with_kinds(in_columns_of(rows, schema), pending.kinds)
         rows, unfilled = fill_omitted(
             rows, self.target.key, pending.omitted, self.target.find, self._in_source
@@ -313,7 +322,7 @@ class TableFollower:
 
     def _in_source(self, keys: pa.Table) -> pa.Table:
         spelled = {name.lower(): name for name in keys.column_names}
-        wanted = keys_of(keys, [spelled[column_name(name).lower()] for name in self.table.key])
+        wanted = keys_of(keys, [spelled[folded_name(name)] for name in self.table.key])
         wanted = list(dict.fromkeys(wanted)) if self.is_in_source else []
         with self._reading_source():
             found = [
@@ -334,7 +343,25 @@ class TableFollower:
         if self.table.times is not None:
             marker |= {"doubt": self.is_in_doubt, "activity": list(astuple(self._activity))}
         if rows is not None or truncates or marker != self._stored:
-            given = pa.table({}) if rows is None else rows
-            with naming_rows(self.target.name, self.target.key, lambda at: to_dicts(given.slice(at, 1))[0]):
-                self.target.commit(rows, marker, range(len(given)), truncates=truncates)
+            try:
+                self.target.commit(rows, marker, range(len(rows or ())), truncates=truncates)
+            except BadChangeError as error:
+                keys = to_dicts(rows.select(self.target.key)) if rows else []
+                raise self._named(error, self.target.key, keys) from None
             self._stored = marker
+
+
+def _type_errors_in(runs: Sequence[RowRun]) -> dict[int, tuple[Row, str]]:
+    """By index, each row with a value that its own column's type cannot hold, and the problem."""
+    found, start = {}, 0
+    for row_schema, rows in runs:
+        if isinstance(row_schema, TypedSchema):
+            for name, column in row_schema.columns.items():
+                for index, problem in column.type_errors(name, [row.get(name) for row in rows]):
+                    found[start + index] = rows[index], problem
+        start += len(rows)
+    return found
+
+
+def _row_name(table: str, key: Sequence[str], row: Row) -> str:
+    return f"{table}, key {', '.join(f'{name}={row.get(name)!s:.60}' for name in key)}"
