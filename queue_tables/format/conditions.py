@@ -29,7 +29,7 @@ _MIRRORED = {
 }
 
 
-class Range(NamedTuple):
+class ValueRange(NamedTuple):
     """The values that a file's column may hold. The bounds are raw values, or None if they are unknown."""
 
     low: Any = None
@@ -45,7 +45,7 @@ class Outcomes(NamedTuple):
     false: bool
 
 
-Ranges = Mapping[str, Range]
+Ranges = Mapping[str, ValueRange]
 
 
 class Condition:

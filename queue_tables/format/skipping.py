@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.binary_row import Slot, SlotKind, decode_raw, slot_of
 from queue_tables.format.bucket_hash import key_hash
-from queue_tables.format.conditions import Condition, Range, condition_of
+from queue_tables.format.conditions import Condition, ValueRange, condition_of
 from queue_tables.format.expression_tree import Node, parse_expression
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.statistics import ColumnStats, Stats, decode_stats
@@ -58,7 +58,7 @@ class FileFilter:
         if layout.bucket_key == self._bucket_key and not self._may_be_in(bucket, total_buckets):
             return False
         known = layout.decode(partition, stats, row_count)
-        absent = Range(has_values=is_merged)
+        absent = ValueRange(has_values=is_merged)
         ranges = {
             column.name: _range(column, written, known, row_count)
             if column.id in written.columns_by_id
@@ -131,12 +131,12 @@ def _checked_tree(expression: pc.Expression, schema: TableSchema) -> tuple[Node,
     return tree, columns
 
 
-def _range(column: Column, written: TableSchema, known: dict[str, ColumnStats], row_count: int) -> Range:
+def _range(column: Column, written: TableSchema, known: dict[str, ColumnStats], row_count: int) -> ValueRange:
     source = written.columns_by_id[column.id]
     if source.name not in known or not _same_raw_values(source.type.arrow, column.type.arrow):
-        return Range()
+        return ValueRange()
     low, high, null_count = known[source.name]
-    return Range(low, high, has_values=null_count != row_count, has_nulls=null_count != 0)
+    return ValueRange(low, high, has_values=null_count != row_count, has_nulls=null_count != 0)
 
 
 def _same_raw_values(stored: pa.DataType, read: pa.DataType) -> bool:

@@ -61,7 +61,7 @@ class Splice:
         self._groups += [_placed(group, start - len(MAGIC)) for group in groups]
         self._insertions.append((start - sum(count for _, count in self._insertions), end - start))
 
-    def mended(self, footer: bytes) -> bytes:
+    def corrected(self, footer: bytes) -> bytes:
         """The true footer, from that of the writer, who knows nothing of the inserted bytes."""
         if not self._insertions:
             return footer

@@ -15,7 +15,7 @@ from queue_tables.rows.buffers import Numbers, running_total
 from queue_tables.rows.casts import cast_members
 from queue_tables.rows.checker import RecordChecker, Row
 from queue_tables.rows.frames import frame_batches
-from queue_tables.rows.problems import MisfitError, OversizeError, check_names, shown
+from queue_tables.rows.problems import InvalidValueError, OversizeError, check_names, shown
 from queue_tables.rows.sizes import extra_bytes, fixed_bytes
 from queue_tables.rows.sources import (
     is_arrow,
@@ -102,8 +102,8 @@ def _fields_for(names: list[Any], schema: pa.Schema) -> list[pa.Field]:
     fields = {_KIND: _KIND_FIELD} | {field.name: field for field in schema}
     try:
         check_names(names, fields.values() if _KIND in set(names) else schema)
-    except MisfitError as misfit:
-        raise misfit.for_caller() from None
+    except InvalidValueError as error:
+        raise error.for_caller() from None
     return [fields[name] for name in names]
 
 
@@ -162,8 +162,8 @@ def _cast_batch(batch: pa.RecordBatch, schema: pa.Schema, first_row: int) -> pa.
         if _KIND in names and _KIND not in schema.names:
             _check_inserts(cast_members(names, batch.columns, [_KIND_FIELD], every_row)[0], first_row)
         columns = cast_members(names, batch.columns, list(schema), every_row)
-    except MisfitError as misfit:
-        raise misfit.for_caller(first_row + misfit.index) from None
+    except InvalidValueError as error:
+        raise error.for_caller(first_row + error.index) from None
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 

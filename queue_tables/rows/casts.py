@@ -24,7 +24,7 @@ from queue_tables.rows.buffers import (
 )
 from queue_tables.rows.builders import array_builder, blank
 from queue_tables.rows.instants import range_ns, tick_ns
-from queue_tables.rows.problems import MisfitError, check_names, limits_of, required, shown
+from queue_tables.rows.problems import InvalidValueError, check_names, limits_of, required, shown
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.rows.sizes import STRING_TYPES, UUID_TEXT_BYTES, is_any_binary
 
@@ -41,8 +41,8 @@ def cast_members(
         try:
             array = given[field.name] if field.name in given else pa.nulls(len(visible))
             members.append(_cast_field(array, field, visible))
-        except MisfitError as misfit:
-            raise misfit.within(f".{field.name}") from None
+        except InvalidValueError as error:
+            raise error.within(f".{field.name}") from None
     return members
 
 
@@ -103,7 +103,7 @@ def _cast(array: pa.Array, target: pa.DataType) -> pa.Array:
     cast = _choose_cast(array.type, target)
     if cast is None:
         index = int(validity(array).argmax())
-        raise MisfitError(
+        raise InvalidValueError(
             f"is {target}, but got {_shown_at(array, index)} in a column of {array.type}. Cast it first.",
             index,
         )
@@ -159,8 +159,8 @@ def _struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     names, visible = [field.name for field in array.type], validity(array)
     try:
         check_names(names, target)
-    except MisfitError as misfit:
-        raise misfit.within("", int(visible.argmax())) from None
+    except InvalidValueError as error:
+        raise error.within("", int(visible.argmax())) from None
     members = cast_members(names, array.flatten(), list(target), visible)
     return pa.Array.from_buffers(target, len(array), [null_bitmap(array)], children=members)
 
@@ -169,9 +169,9 @@ def _list(array: pa.Array, target: pa.DataType) -> pa.Array:
     items, starts = items_of(array)
     try:
         items = _entries(items, target) if pa.types.is_map(target) else _cast_field(items, target.value_field)
-    except MisfitError as misfit:
-        row = int(np.searchsorted(starts, misfit.index, "right")) - 1
-        raise misfit.within(f"[{misfit.index - starts[row]}]", row) from None
+    except InvalidValueError as error:
+        row = int(np.searchsorted(starts, error.index, "right")) - 1
+        raise error.within(f"[{error.index - starts[row]}]", row) from None
     buffers = [null_bitmap(array), pa.py_buffer(starts.astype(np.int32))]
     return pa.Array.from_buffers(target, len(array), buffers, children=[items])
 
@@ -264,9 +264,9 @@ def _widened(array: pa.Array, target: pa.DataType) -> pa.Array:
     return array
 
 
-def _does_not_fit(array: pa.Array, index: int, target: pa.DataType) -> MisfitError:
+def _does_not_fit(array: pa.Array, index: int, target: pa.DataType) -> InvalidValueError:
     value = _shown_at(array, index)
-    return MisfitError(f"is {target}, which cannot hold {value} exactly. {limits_of(target)}", index)
+    return InvalidValueError(f"is {target}, which cannot hold {value} exactly. {limits_of(target)}", index)
 
 
 def _shown_at(array: pa.Array, index: int) -> str:

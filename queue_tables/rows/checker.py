@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables.rows.builders import array_builder, build_column
-from queue_tables.rows.problems import MisfitError, OversizeError
+from queue_tables.rows.problems import InvalidValueError, OversizeError
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.rows.sizes import MAX_ARRAY_BYTES, fixed_bytes
 from queue_tables.rows.values import check_keys, field_converter
@@ -32,7 +32,7 @@ def check(record):
             {checks}
             if size <= limit_bytes:
                 return ({values}), size
-        except (KeyError, MisfitError):
+        except (KeyError, InvalidValueError):
             pass
     return check_slowly(record)
 """
@@ -73,16 +73,16 @@ class RecordChecker:
         """The full check, for mappings other than dicts and for saying what is wrong with a record."""
         try:
             check_keys(record, self._converters)
-        except MisfitError as misfit:
-            raise misfit.for_caller() from None
+        except InvalidValueError as error:
+            raise error.for_caller() from None
         values, sizes = [], dict(self._fixed_bytes)
         for name, convert in self._converters.items():
             try:
                 value, extra = convert(record.get(name))
             except OversizeError as oversize:
                 value, extra = None, oversize.size_bytes
-            except MisfitError as misfit:
-                raise misfit.within(f".{name}").for_caller() from None
+            except InvalidValueError as error:
+                raise error.within(f".{name}").for_caller() from None
             values.append(value)
             sizes[name] += extra
         size = sum(sizes.values())
@@ -106,7 +106,7 @@ class RecordChecker:
             "base_bytes": sum(self._fixed_bytes.values()),
             "limit_bytes": self.max_record_bytes,
             "check_slowly": self._check_slowly,
-            "MisfitError": MisfitError,
+            "InvalidValueError": InvalidValueError,
         }
         for n, (name, convert) in enumerate(self._converters.items()):
             scope[f"name_{n}"], scope[f"convert_{n}"] = name, convert

@@ -14,7 +14,7 @@ import pyarrow as pa
 from queue_tables.format.logical_types import check_logical_types, is_instance_of
 from queue_tables.rows.buffers import array_of, bitmap_of
 from queue_tables.rows.builders import array_builder, build_column
-from queue_tables.rows.problems import MisfitError, does_not_fit
+from queue_tables.rows.problems import InvalidValueError, does_not_fit
 from queue_tables.rows.values import field_converter
 
 _SLICE_ROWS = 65_536
@@ -27,8 +27,8 @@ def frame_batches(frame: Any, fields: list[pa.Field], limit_bytes: int) -> Itera
         for at, field in enumerate(fields):
             try:
                 columns[field.name] = _column(part.iloc[:, at], field, limit_bytes)
-            except MisfitError as misfit:
-                raise misfit.within(f".{field.name}").for_caller(start + misfit.index) from None
+            except InvalidValueError as error:
+                raise error.within(f".{field.name}").for_caller(start + error.index) from None
         if columns:
             yield from pa.table(columns).to_batches()
         else:
@@ -83,7 +83,7 @@ def _whole_numbers(floats: Any, target: pa.DataType) -> pa.Array:
         problem = (
             f"takes an integer, and the float {floats[index]} may be a rounded one. Use the dtype Int64."
         )
-        raise MisfitError(problem, index)
+        raise InvalidValueError(problem, index)
     return array_of(numbers, pa.int64(), bitmap_of(valid))
 
 
@@ -93,6 +93,6 @@ def _objects(series: Any, field: pa.Field, limit_bytes: int) -> pa.Array | pa.Ch
     try:
         for value in python_values(series):
             values.append(convert(value)[0])
-    except MisfitError as misfit:
-        raise misfit.within("", len(values)) from None
+    except InvalidValueError as error:
+        raise error.within("", len(values)) from None
     return build_column(array_builder(field.type), values)

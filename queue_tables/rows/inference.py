@@ -14,7 +14,7 @@ from queue_tables.format.declare import declare_schema
 from queue_tables.format.types import MAX_NESTING
 from queue_tables.rows.buffers import with_leaf_types
 from queue_tables.rows.frames import python_values, typed_array
-from queue_tables.rows.problems import MisfitError, OversizeError, shown
+from queue_tables.rows.problems import InvalidValueError, OversizeError, shown
 from queue_tables.rows.values import field_converter
 
 
@@ -24,16 +24,16 @@ def type_of_values(name: str, values: Sequence[Any], limit_bytes: int) -> pa.Dat
         return None
     try:
         kind = _stored(name, _declared(values, 0))
-    except MisfitError as misfit:
-        raise misfit.within(f".{name}").for_caller() from None
+    except InvalidValueError as error:
+        raise error.within(f".{name}").for_caller() from None
     convert = field_converter(pa.field(name, kind), limit_bytes)
     for row, value in enumerate(values):
         try:
             convert(value)
-        except MisfitError as misfit:
-            if not isinstance(misfit, OversizeError):
-                misfit.problem = f"is new, and by its first values it {misfit.problem}"
-            raise misfit.within(f".{name}").for_caller(row) from None
+        except InvalidValueError as error:
+            if not isinstance(error, OversizeError):
+                error.problem = f"is new, and by its first values it {error.problem}"
+            raise error.within(f".{name}").for_caller(row) from None
     return kind
 
 
@@ -75,7 +75,7 @@ def _is_container(value: Any) -> bool:
 def _declared(values: Sequence[Any], depth: int) -> Any:
     """A type as `declare_schema` takes it. The first value decides, but a float or a Decimal outranks an int."""
     if depth > MAX_NESTING:
-        raise MisfitError(f"is nested more than {MAX_NESTING} levels deep. Flatten it.")
+        raise InvalidValueError(f"is nested more than {MAX_NESTING} levels deep. Flatten it.")
     # Each object once, or a list that holds itself twice would double the work at every level.
     present = list({id(value): value for value in values if value is not None}.values())
     if not present:
@@ -108,8 +108,8 @@ def _declared_mapping(mappings: list[Mapping[Any, Any]], depth: int) -> Any:
     for key, values in members.items():
         try:
             declared[key] = _declared(values, depth + 1)
-        except MisfitError as misfit:
-            raise misfit.within(f".{key}") from None
+        except InvalidValueError as error:
+            raise error.within(f".{key}") from None
     return declared
 
 
@@ -126,6 +126,6 @@ def _declared_scalar(value: Any) -> Any:
     for kind in (bool, int, float, str, bytes, Decimal, date, time):  # a bool is an int too
         if isinstance(value, kind):
             return kind
-    raise MisfitError(
+    raise InvalidValueError(
         f"is new, and no column can hold {shown(value)} ({type(value).__name__}). Convert it first."
     )

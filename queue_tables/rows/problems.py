@@ -11,7 +11,7 @@ from queue_tables.errors import InvalidRecordError
 _SHOWN_CHARACTERS = 80
 
 
-class MisfitError(Exception):
+class InvalidValueError(Exception):
     """A value does not fit its type. Callers see it as an `InvalidRecordError`.
 
     On the way out, each enclosing value adds its step to `path`, and in an array sets `index` to its own.
@@ -21,7 +21,7 @@ class MisfitError(Exception):
         super().__init__(problem)
         self.problem, self.index, self.path = problem, index, path
 
-    def within(self, step: str, index: int | None = None) -> "MisfitError":
+    def within(self, step: str, index: int | None = None) -> "InvalidValueError":
         self.path = step + self.path
         if index is not None:
             self.index = index
@@ -31,7 +31,7 @@ class MisfitError(Exception):
         return InvalidRecordError(self.path[1:] if self.path else None, self.problem, row)
 
 
-class OversizeError(MisfitError):
+class OversizeError(InvalidValueError):
     """A value takes at least `size_bytes`, which is more than a whole record may."""
 
     def __init__(self, size_bytes: int, limit_bytes: int) -> None:
@@ -66,14 +66,14 @@ def shown(value: object) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else text[: _SHOWN_CHARACTERS - 3] + "..."
 
 
-def wrong_type(value: object, wanted: str) -> MisfitError:
+def wrong_type(value: object, wanted: str) -> InvalidValueError:
     kind = type(value).__name__
     remedy = "Use None for a missing value." if kind in ("NAType", "NaTType") else "Convert it first."
-    return MisfitError(f"takes {wanted}, but got {shown(value)} ({kind}). {remedy}")
+    return InvalidValueError(f"takes {wanted}, but got {shown(value)} ({kind}). {remedy}")
 
 
-def does_not_fit(value: object, target: pa.DataType) -> MisfitError:
-    return MisfitError(f"is {target}, which cannot hold {shown(value)} exactly. {limits_of(target)}")
+def does_not_fit(value: object, target: pa.DataType) -> InvalidValueError:
+    return InvalidValueError(f"is {target}, which cannot hold {shown(value)} exactly. {limits_of(target)}")
 
 
 def limits_of(target: pa.DataType) -> str:
@@ -96,11 +96,11 @@ def limits_of(target: pa.DataType) -> str:
     return "Round it to a float within the type's range, or use a wider type."
 
 
-def required(index: int = 0) -> MisfitError:
-    return MisfitError("is required, but is missing or null. Give it a value.", index)
+def required(index: int = 0) -> InvalidValueError:
+    return InvalidValueError("is required, but is missing or null. Give it a value.", index)
 
 
-def unknown_field(name: object, known: Iterable[str]) -> MisfitError:
+def unknown_field(name: object, known: Iterable[str]) -> InvalidValueError:
     label = name if isinstance(name, str) and len(name) <= _SHOWN_CHARACTERS else shown(name)
     by_lower_case = {each.lower(): each for each in known}
     nearest = difflib.get_close_matches(label.lower(), by_lower_case, n=1)
@@ -112,7 +112,7 @@ def unknown_field(name: object, known: Iterable[str]) -> MisfitError:
         remedy = f"Did you mean {by_lower_case[nearest[0]]!r}?"
     else:
         remedy = f"Remove it; the fields are {shown(list(by_lower_case.values()))}."
-    return MisfitError(f"is not in the schema. {remedy}", path=f".{label}")
+    return InvalidValueError(f"is not in the schema. {remedy}", path=f".{label}")
 
 
 def check_names(given: Iterable[object], fields: Iterable[pa.Field]) -> None:
@@ -123,5 +123,5 @@ def check_names(given: Iterable[object], fields: Iterable[pa.Field]) -> None:
         if name not in known:
             raise unknown_field(name, known)
         if name in seen:
-            raise MisfitError("is given more than once. Keep one.", path=f".{name}")
+            raise InvalidValueError("is given more than once. Keep one.", path=f".{name}")
         seen.add(name)

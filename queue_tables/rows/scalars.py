@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.rows.instants import EPOCH_DATE, EPOCH_NAIVE, EPOCH_UTC, NS_PER_UNIT, range_ns, tick_ns
-from queue_tables.rows.problems import MisfitError, OversizeError, does_not_fit, shown, wrong_type
+from queue_tables.rows.problems import InvalidValueError, OversizeError, does_not_fit, shown, wrong_type
 
 # Takes a value that is not None. Returns what to store, and its bytes beyond the type's fixed size.
 Converter = Callable[[Any], tuple[Any, int]]
@@ -189,13 +189,15 @@ def _naive_ns(value: Any) -> int:
     if isinstance(value, np.datetime64):
         return _numpy_ns(value)
     if _has_zone(value):
-        raise MisfitError(f"has no time zone, but {shown(value)} has one. Remove it, or use a zoned column.")
+        raise InvalidValueError(
+            f"has no time zone, but {shown(value)} has one. Remove it, or use a zoned column."
+        )
     return _ns_since(value, EPOCH_NAIVE)
 
 
 def _zoned_ns(value: Any) -> int:
     if not _has_zone(value):
-        raise MisfitError(f"needs a time zone, but {shown(value)} has none. Give it one, such as UTC.")
+        raise InvalidValueError(f"needs a time zone, but {shown(value)} has none. Give it one, such as UTC.")
     return _ns_since(value, EPOCH_UTC)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.rows.problems import MisfitError, OversizeError, required, unknown_field, wrong_type
+from queue_tables.rows.problems import InvalidValueError, OversizeError, required, unknown_field, wrong_type
 from queue_tables.rows.scalars import Converter, scalar_converter
 from queue_tables.rows.sizes import fixed_bytes
 
@@ -65,8 +65,8 @@ def _struct(target: pa.DataType, limit_bytes: int) -> Converter:
         for name, convert_member in members.items():
             try:
                 copy, extra = convert_member(value.get(name))
-            except MisfitError as misfit:
-                raise misfit.within(f".{name}") from None
+            except InvalidValueError as error:
+                raise error.within(f".{name}") from None
             copies.append(copy)
             size += extra
         return tuple(copies), size
@@ -99,8 +99,8 @@ def _map(target: pa.DataType, limit_bytes: int) -> Converter:
             key, key_bytes = convert_key(pair[0])
             step = ".value"
             item, item_bytes = convert_item(pair[1])
-        except MisfitError as misfit:
-            raise misfit.within(step) from None
+        except InvalidValueError as error:
+            raise error.within(step) from None
         return (key, item), key_bytes + item_bytes
 
     def convert(value: Any) -> tuple[list[Any], int]:
@@ -119,8 +119,8 @@ def _items(items: Iterable[Any], convert: Converter, size: int, limit_bytes: int
             raise OversizeError(size, limit_bytes)
         try:
             copy, extra = convert(item)
-        except MisfitError as misfit:
-            raise misfit.within(f"[{len(copies)}]") from None
+        except InvalidValueError as error:
+            raise error.within(f"[{len(copies)}]") from None
         copies.append(copy)
         size += extra
     return copies, size

@@ -79,7 +79,7 @@ class ParquetSink:
     def finish(self, footer: dict[bytes, bytes]) -> str:
         """Returns the file's name."""
         writer = self._writer or self._open(parquet.ParquetLayout(self._schema, [], []))
-        self._blocks.finish(writer, footer, self._splice.mended if self._splice else bytes)
+        self._blocks.finish(writer, footer, self._splice.corrected if self._splice else bytes)
         if self._write is not None:
             self._spill()
             self._stream.close()

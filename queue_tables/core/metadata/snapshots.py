@@ -138,7 +138,7 @@ class Snapshots:
     def cached(self, snapshot_id: int) -> Snapshot | None:
         return self._cache.get(snapshot_id)
 
-    def at_hand(self, snapshot_ids: range) -> list[Snapshot] | None:
+    def all_cached(self, snapshot_ids: range) -> list[Snapshot] | None:
         """These snapshots, if none needs a request."""
         found = list(takewhile(bool, map(self._cache.get, snapshot_ids)))
         return list(filter(None, found)) if len(found) == len(snapshot_ids) else None

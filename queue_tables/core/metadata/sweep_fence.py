@@ -23,16 +23,16 @@ def raise_fence(editor: StateEditor, times_ms: Collection[int], now_ms: int) -> 
     """Refuse the files that were written at these times."""
     if not times_ms:
         return
-    state, doomed = editor.state, sorted(set(times_ms))
+    state, swept = editor.state, sorted(set(times_ms))
     before = [(start_ms, span.end_ms) for start_ms, span in state.open_spans.items()]
     pieces = [
         (low + 1, high)
-        for start_ms, end_ms in [*before, (state.swept_before_ms, doomed[-1])]
-        for low, high in pairwise([start_ms - 1, *(ms for ms in doomed if start_ms <= ms < end_ms), end_ms])
+        for start_ms, end_ms in [*before, (state.swept_before_ms, swept[-1])]
+        for low, high in pairwise([start_ms - 1, *(ms for ms in swept if start_ms <= ms < end_ms), end_ms])
         if high - low > _SHORTEST_SPAN_MS
     ]
     latest = sorted(pieces)[-_KEPT_OF_EACH_KIND:]
     longest = sorted(pieces, key=lambda piece: piece[1] - piece[0])[-_KEPT_OF_EACH_KIND:]
     current = [(low, high) for low, high in pieces if low <= now_ms < high]
     editor.put_all("open_spans", {low: OpenSpan(high) for low, high in (*latest, *longest, *current)})
-    editor.raise_counter("swept_before_ms", doomed[-1] + 1)
+    editor.raise_counter("swept_before_ms", swept[-1] + 1)

@@ -128,7 +128,9 @@ class TableStore:
         known = self._shared.files
         between = range(known.snapshot.id + 1, snapshot.id)
         is_near = known.snapshot.id < snapshot.id and len(between) < _MAX_REPLAYED_SNAPSHOTS
-        files = known.moved_to(snapshot, self.manifests, self.snapshots.at_hand(between) if is_near else None)
+        files = known.moved_to(
+            snapshot, self.manifests, self.snapshots.all_cached(between) if is_near else None
+        )
         if snapshot.id > self._shared.files.snapshot.id:
             self._shared.files = files
         return files
