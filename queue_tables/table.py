@@ -93,12 +93,10 @@ class Table(TableInfo):
         except StorageError as error:  # from the look for a newer schema
             raise CommitDeadline(store).abandon(error) from error
         staged = stager.stage(pieces, None if bucket is None else stager.check_bucket(bucket))
-        if overwrite:
-            committed = writer.overwrite(staged, Overwrite(partition, force=force), is_last=True)
-        elif staged.row_count:
-            committed = writer.append(staged, is_last=True)
-        else:
+        if not overwrite and not staged.row_count:
             return None
+        replacing = Overwrite(partition, force=force) if overwrite else None
+        committed = writer.append(staged, replacing=replacing, is_last=True)
         self._maintenance.after_write()
         return committed.snapshot_id
 

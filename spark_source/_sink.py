@@ -122,12 +122,9 @@ class Sink:
         writer = TableWriter(store, None if batch is None else batch.producer_id)
         deadline = CommitDeadline(store, _COMMIT_SECONDS)
         marker = None if batch is None else batch.marker(whole.input_rows)
-        if self.mode.overwrite is None:
-            writer.append(staged, deadline, marker=marker, rule=batch, is_last=is_last)
-        else:
-            writer.overwrite(
-                staged, self.mode.overwrite, deadline, marker=marker, rule=batch, is_last=is_last
-            )
+        writer.append(
+            staged, deadline, replacing=self.mode.overwrite, marker=marker, rule=batch, is_last=is_last
+        )
 
     def _stager(self) -> Stager:
         return TableWriter(self.handle.store).stager_at(self.schema_id)

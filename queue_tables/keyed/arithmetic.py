@@ -85,10 +85,8 @@ def _integer_sums(numbers: Integers, signs: Integers, groups: Groups) -> Integer
 def _float_sums(numbers: Any, signs: Integers, groups: Groups) -> Any:
     """One term after another, so that merging a key's first records ahead of the rest changes no digit."""
     zero = -numbers.dtype.type(0)
-    terms, totals = (
-        np.where(signs > 0, numbers, np.where(signs < 0, -numbers, zero)),
-        np.full(len(groups), zero),
-    )
+    terms = np.where(signs > 0, numbers, np.where(signs < 0, -numbers, zero))
+    totals = np.full(len(groups), zero)
     with np.errstate(all="ignore"):
         np.add.at(totals, groups.of_record, terms)
     if not (is_finite := np.isfinite(totals)).all():

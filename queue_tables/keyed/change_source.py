@@ -25,9 +25,8 @@ class ChangeSource:
 
     def __init__(self, store: TableStore, names: Sequence[str]) -> None:
         self._store, self._reader = store, RecordReader(store, names)
-        self.schema = store.definition.change_schema_of(names).append(
-            pa.field(KIND_COLUMN, pa.string(), nullable=False)
-        )
+        kind = pa.field(KIND_COLUMN, pa.string(), nullable=False)
+        self.schema = store.definition.change_schema_of(names).append(kind)
         self._open_states: dict[BucketId, tuple[int, Iterator[ReadBatch]]] = {}  # with the position reached
         self._last_found: dict[BucketId, tuple[int, int]] = {}  # a snapshot, and the offset at its start
 
@@ -72,23 +71,17 @@ class ChangeSource:
         if initial.snapshot_id > store.snapshots.head.id:  # another member chose it
             store.snapshots.refresh()
         snapshot = store.snapshots.get(initial.snapshot_id)
-        if (
-            not initial.rows_read and initial.snapshot_id < store.snapshots.boundary.intent
-        ):  # it may soon expire
+        may_soon_expire = initial.snapshot_id < store.snapshots.boundary.intent
+        if may_soon_expire and not initial.rows_read:
             yield self._later_state(bucket_id, position)
             return
         try:
             if snapshot is None:
                 raise MissingFileError(f"Snapshot {initial.snapshot_id}")
-            files, end = (
-                store.files(snapshot).by_bucket.get(bucket_id, ()),
-                store.state(snapshot).range_of(bucket_id).end,
-            )
-            # The rows that change records have yet to tell of are left to them.
-            logged, skip = (
-                [file for file in files if file.level >= options.changelog_level],
-                initial.rows_read,
-            )
+            files = store.files(snapshot).by_bucket.get(bucket_id, ())
+            end, skip = store.state(snapshot).range_of(bucket_id).end, initial.rows_read
+            # Skip files whose change records are still to come: the consumer gets those from the changelog.
+            logged = [file for file in files if file.level >= options.changelog_level]
             for records in self._reader.read_rows(logged):
                 if skip < len(records):
                     records = records.slice(skip)
@@ -146,10 +139,8 @@ class ChangeSource:
             if snapshot is None or found is None or found.start > position:
                 if files:
                     break
-                earliest = earliest_offsets(store).get(bucket_id, 0)
-                raise store.offset_gone(
-                    bucket_id, position, max(found.start if found else position, earliest)
-                )
+                earliest = max(found.start if found else position, earliest_offsets(store).get(bucket_id, 0))
+                raise store.offset_gone(bucket_id, position, earliest)
             self._last_found[bucket_id] = snapshot.id, found.start
             first = first if files else found.start
             files += found.files

@@ -42,20 +42,14 @@ def _file_faults(store: TableStore, live: LiveFiles, state: QueueState, file: Da
         sequences = records.numbers(SEQUENCE)
         if (keys[1:] <= keys[:-1]).any() or (last is not None and keys[0] <= last):
             yield f"The keys of {path} are not in order, or repeat."
-        if (
-            keys[0] < low
-            or keys[-1] > high
-            or sequences.min() < file.min_sequence
-            or sequences.max() > file.max_sequence
-        ):
+        is_numbered_within = file.min_sequence <= sequences.min() and sequences.max() <= file.max_sequence
+        if keys[0] < low or keys[-1] > high or not is_numbered_within:
             yield f"{path} has keys or sequence numbers outside the bounds in its manifest entry."
         if definition.is_dynamic:
             index = HashIndex(store, file.bucket_id.partition, store.manifests.index_files(live.snapshot))
             buckets = index.find(hashes_of(store, records.rows))
         else:
-            buckets = bucket_ids(
-                [records.rows.column(name) for name in definition.bucket_key], file.total_buckets
-            )
+            buckets = bucket_ids(records.rows.select(definition.bucket_key).columns, file.total_buckets)
         if np.any(buckets != file.bucket_id.bucket):
             yield f"{path} has keys that belong to another bucket."
         last = keys[-1]

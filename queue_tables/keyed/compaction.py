@@ -1,10 +1,10 @@
 """Compaction: merging neighbouring sorted runs of a bucket into one.
 
-Levels are places in line: the oldest run has the top level, the next one the level below, and so on, so Paimon
+A level tells a run's age: the oldest run has the top level, the next one the level below, and so on, so Paimon
 finds newer records on lower levels as it expects. Files whose keys meet no other file's only change their level.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.state import KeyedBucket
+from queue_tables.core.metadata.state import KeyedBucket, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
 from queue_tables.errors import (
@@ -30,7 +30,7 @@ from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 
-_RUNS_PER_WRITE = 2  # a pair
+_RUNS_PER_WRITE = 2  # at most: the retractions that must come first, and then the other records
 _MAX_MERGED_RUNS = 64
 HELD_BYTES_PER_RUN = 2 * 2**20  # as stored
 MAX_HELD_BYTES = 8 * HELD_BYTES_PER_RUN
@@ -48,17 +48,13 @@ class CompactionPlan(NamedTuple):
 
 
 class Compacted(NamedTuple):
-    """A compaction's files, before their commit. `earlier` has the first halves of pairs."""
+    """A compaction's files, before their commit. `earlier` has the retractions that come before `written`."""
 
     plan: CompactionPlan
     earlier: Sequence[DataFile]
     written: Sequence[DataFile]
     kept: Sequence[DataFile]
     changelog: Sequence[DataFile]
-
-    @property
-    def new_files(self) -> list[DataFile]:
-        return [*self.earlier, *self.written, *self.changelog]
 
 
 class CrowdedError(CommitFailedError):
@@ -70,10 +66,53 @@ class CrowdedError(CommitFailedError):
             "Nothing was stored, as compaction cannot keep up with the writes. Try again, or use more buckets."
         )
 
-    @classmethod
-    def check(cls, store: TableStore, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
-        if crowded := [bucket_id for bucket_id in files if _is_crowded(store, files[bucket_id])]:
-            raise cls(crowded)
+
+class KeyedMerger:
+    """The `Merger` of a primary-key table, which compacts its sorted runs."""
+
+    def __init__(self, store: TableStore) -> None:
+        self._store = store
+
+    def plan(self, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()) -> list[CompactionPlan]:
+        """In a bucket with a file that is `left_alone`, only the newer runs are merged."""
+        store = self._store
+        options, state = store.definition.options, store.state(live.snapshot)
+        every = options.full_compaction_writes or (
+            1 if options.changelog_producer == "full-compaction" else None
+        )
+        plans = []
+        for bucket_id in sorted(live.by_bucket):
+            files = live.by_bucket[bucket_id]
+            compacted_writes = state.keyed.get(bucket_id, KeyedBucket()).compacted_writes
+            is_due = every is not None and state.writes // every > compacted_writes // every
+            is_whole = not any(file.name in left_alone for file in files)
+            if (full or is_due) and is_whole and any(file.level < options.top_level for file in files):
+                plans.append(CompactionPlan(files, reaches_oldest=True, is_full=True, writes=state.writes))
+            elif len(files) >= options.compaction_runs and (
+                plan := plan_runs(store, files, partial(_choose_past, left_alone))
+            ):
+                plans.append(plan)
+        return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
+
+    def inputs(self, plan: CompactionPlan) -> Sequence[DataFile]:
+        return plan.files
+
+    def predates(self, plan: CompactionPlan, state: QueueState) -> bool:
+        sequences, top_level = state.next_sequences(), self._store.definition.options.top_level
+        return any(
+            file.level < top_level and file.max_sequence < sequences.get(file.bucket_id, 0)
+            for file in plan.files
+        )
+
+    def rewrite(self, plan: CompactionPlan, on_progress: Callable[[], None]) -> Compacted:
+        return compact(self._store.frozen(), plan, on_progress)
+
+    def commit(self, results: Sequence[Compacted]) -> None:
+        commit_compactions(self._store, results)
+
+    def discard(self, results: Sequence[Compacted]) -> None:
+        files = (file for one in results for file in (*one.earlier, *one.written, *one.changelog))
+        self._store.storage.discard([self._store.definition.path_of(file) for file in files])
 
 
 def free_level(store: TableStore, files: Sequence[DataFile]) -> int:
@@ -81,7 +120,7 @@ def free_level(store: TableStore, files: Sequence[DataFile]) -> int:
     return min((file.level for file in files), default=store.definition.options.top_level + 1) - 1
 
 
-def _is_crowded(store: TableStore, files: Sequence[DataFile]) -> bool:
+def is_crowded(store: TableStore, files: Sequence[DataFile]) -> bool:
     options = store.definition.options
     if store.definition.looks_up_on_write:
         return free_level(store, files) < _RUNS_PER_WRITE
@@ -90,31 +129,10 @@ def _is_crowded(store: TableStore, files: Sequence[DataFile]) -> bool:
     return len({file.level or file.name for file in files}) >= options.stop_runs
 
 
-def plan_compactions(
-    store: TableStore, live: LiveFiles, *, full: bool, left_alone: Container[str] = ()
-) -> list[CompactionPlan]:
-    """In a bucket with a file that is `left_alone`, only the newer runs are merged."""
-    options, state = store.definition.options, store.state(live.snapshot)
-    every = options.full_compaction_writes or (1 if options.changelog_producer == "full-compaction" else None)
-    plans = []
-    for bucket_id in sorted(live.by_bucket):
-        files = live.by_bucket[bucket_id]
-        compacted_writes = state.keyed.get(bucket_id, KeyedBucket()).compacted_writes
-        is_due = every is not None and state.writes // every > compacted_writes // every
-        is_whole = not any(file.name in left_alone for file in files)
-        if (full or is_due) and is_whole and any(file.level < options.top_level for file in files):
-            plans.append(CompactionPlan(files, reaches_oldest=True, is_full=True, writes=state.writes))
-        elif len(files) >= options.compaction_runs and (
-            plan := plan_runs(store, files, partial(_choose_past, left_alone))
-        ):
-            plans.append(plan)
-    return [plan for plan in plans if not any(file.name in left_alone for file in plan.files)]
-
-
 def make_room(store: TableStore, buckets: Sequence[BucketId]) -> None:
     """Merge the newest, smallest runs, leaving the large ones to a compaction that may be under way."""
     live = store.latest_files().by_bucket
-    crowded = [live[bucket_id] for bucket_id in buckets if _is_crowded(store, live.get(bucket_id, ()))]
+    crowded = [live[bucket_id] for bucket_id in buckets if is_crowded(store, live.get(bucket_id, ()))]
     results = []
     for files in crowded:
         with suppress(MergeConflictError):
@@ -127,9 +145,8 @@ def _compact_for_room(store: TableStore, files: Sequence[DataFile]) -> Compacted
     """An overflow here is another program's, and most likely in older runs than the last few."""
     for choose in (_choose_for_room, lambda runs, _: range(len(runs))[-3:]):
         try:
-            return compact(
-                store, plan_runs(store, files, choose) or CompactionPlan(files, reaches_oldest=True)
-            )
+            plan = plan_runs(store, files, choose) or CompactionPlan(files, reaches_oldest=True)
+            return compact(store, plan)
         except AggregateError as error:
             cause = error
     raise CommitFailedError(f"Nothing was stored, as a full bucket cannot be compacted. {cause}") from cause
@@ -149,12 +166,10 @@ def _choose_for_maintenance(runs: Sequence[Run], fan_in: int) -> range | None:
     if sum(sizes) <= SMALL_BUCKET_BYTES:
         return range(len(runs))
     if sum(sizes[1:]) >= 2 * sizes[0]:  # most of the bucket may be outdated versions
-        return range(
-            1 + max(index for index, size in enumerate(sizes) if size >= max(sizes) / fan_in**2 or index < 2)
-        )
-    return max(
-        crowded_runs([sum(file.row_count for file in run) for run in runs], fan_in), key=len, default=None
-    )
+        large = (index for index, size in enumerate(sizes) if size >= max(sizes) / fan_in**2 or index < 2)
+        return range(1 + max(large))
+    rows = [sum(file.row_count for file in run) for run in runs]
+    return max(crowded_runs(rows, fan_in), key=len, default=None)
 
 
 def _choose_for_room(runs: Sequence[Run], fan_in: int) -> range | None:
@@ -168,9 +183,7 @@ def plan_runs(
     """A compaction of the runs that `choose` picks from a bucket's, given those runs and the fan-in."""
     options = store.definition.options
     if store.definition.looks_up_on_write and any(file.level == 0 for file in files):
-        return CompactionPlan(
-            files, reaches_oldest=True, is_full=True
-        )  # Paimon's writers left them to be looked up
+        return CompactionPlan(files, reaches_oldest=True, is_full=True)  # Paimon left their lookup to us
     runs, levels = sorted_runs(store, files), options.top_level
     if is_top_reserved := options.changelog_producer == "full-compaction":
         runs, levels = [run for run in runs if run[0].level < options.top_level], levels - 1
@@ -283,13 +296,9 @@ def commit_compactions(store: TableStore, results: Sequence[Compacted]) -> None:
         committed = list(results)  # their files may be in use
         raise
     finally:
-        discard_compactions(
-            store, [result for result in results if not any(result is one for one in committed)]
+        KeyedMerger(store).discard(
+            [result for result in results if not any(result is one for one in committed)]
         )
-
-
-def discard_compactions(store: TableStore, results: Sequence[Compacted]) -> None:
-    store.storage.discard([store.definition.path_of(file) for result in results for file in result.new_files])
 
 
 def _is_live(live: LiveFiles, plan: CompactionPlan) -> bool:
@@ -304,11 +313,8 @@ def _swap(store: TableStore, draft: Draft, files: Sequence[DataFile], result: Co
     now = {file.name: file for file in files}
     runs = sorted_runs(store, files)
     place = next(index for index, run in enumerate(runs) if run[0].name in inputs)
-    merged = [
-        *(file._replace(source=1) for file in result.written),
-        *(now[file.name] for file in result.kept),
-    ]
-    outputs = [run for run in ([file._replace(source=1) for file in result.earlier], merged) if run]
+    earlier, written = ([file._replace(source=1) for file in run] for run in (result.earlier, result.written))
+    outputs = [run for run in (earlier, written + [now[file.name] for file in result.kept]) if run]
     newer = [run for run in runs[place:] if run[0].name not in inputs and run[0].level > 0]
     line = [*runs[:place], *outputs, *newer]
     level = options.top_level
@@ -317,8 +323,7 @@ def _swap(store: TableStore, draft: Draft, files: Sequence[DataFile], result: Co
         level -= 1
     if len(line) > level:
         raise MergeConflictError
-    for name in sorted(inputs - {file.name for file in result.kept}):
-        draft.remove(now[name])
+    draft.remove(*(now[name] for name in sorted(inputs - {file.name for file in result.kept})))
     for run, run_level in zip(line, range(level, 0, -1), strict=False):
         for file in run:
             if file.name in now:
@@ -329,6 +334,5 @@ def _swap(store: TableStore, draft: Draft, files: Sequence[DataFile], result: Co
     if result.changelog:
         draft.add_changes(bucket_id, result.changelog)
     if result.plan.is_full:
-        draft.editor.put(
-            "keyed", bucket_id, draft.state.keyed[bucket_id]._replace(compacted_writes=result.plan.writes)
-        )
+        bucket = draft.state.keyed[bucket_id]._replace(compacted_writes=result.plan.writes)
+        draft.editor.put("keyed", bucket_id, bucket)

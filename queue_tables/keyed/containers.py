@@ -49,7 +49,7 @@ def collect(
     Paimon removes the first, which a merge of only the newer records cannot know of.
     """
     items = _Items(values, groups, adds, retracts)
-    if is_distinct and len(items.values):
+    if is_distinct:
         return _last_of_each(items, items.values)
     if items.is_added.all():
         return items.result(np.arange(len(items.values)), np.arange(0))
@@ -75,11 +75,7 @@ def merge_map(
 ) -> tuple[pa.Array, pa.Array | None]:
     """A later entry replaces an earlier one, and a retraction removes its keys."""
     items = _Items(values, groups, adds, retracts)
-    return (
-        _last_of_each(items, items.values.field(0))
-        if len(items.values)
-        else items.result(np.arange(0), np.arange(0))
-    )
+    return _last_of_each(items, items.values.field(0))
 
 
 def without_duplicates(lists: pa.Array) -> pa.Array:
@@ -97,14 +93,15 @@ def without_null_containers(records: pa.Table, retracts: Flags, rules: MergeRule
             if (is_null := retracts & ~validity(values)).any():
                 filled = pa.concat_arrays([values, pa.array([[]], values.type)])
                 filled = take(filled, np.where(is_null, len(values), np.arange(len(values))))
-                records = records.set_column(
-                    records.schema.get_field_index(name), records.field(name), filled
-                )
+                place = records.schema.get_field_index(name)
+                records = records.set_column(place, records.field(name), filled)
     return records
 
 
 def _last_of_each(items: _Items, identity: pa.Array) -> tuple[pa.Array, pa.Array | None]:
     """An item stands where it first came after its last retraction, with its last value."""
+    if not len(identity):
+        return items.result(np.arange(0), np.arange(0))
     order, alike = items.alike(identity)
     last_retraction = alike.last_where(~items.is_added[order])
     survives = last_retraction < alike.last

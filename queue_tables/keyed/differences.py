@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -29,15 +30,10 @@ class Comparison(NamedTuple):
 def comparisons(store: TableStore, before: Iterable[DataFile], after: Iterable[DataFile]) -> list[Comparison]:
     """One for each bucket that differs, or for its whole partition where a key may have changed buckets."""
     sides, definition = (list(before), list(after)), store.definition
-    mixed = {file.bucket_id.partition for file in sides[1] if definition.is_dynamic} | {
-        file.bucket_id.partition
-        for side in sides
-        for file in side
-        if file.total_buckets != definition.options.buckets
-    }
-    groups: defaultdict[tuple[bytes, int], tuple[list[DataFile], list[DataFile]]] = defaultdict(
-        lambda: ([], [])
-    )
+    mixed = {file.bucket_id.partition for file in sides[1] if definition.is_dynamic}
+    buckets = definition.options.buckets
+    mixed |= {file.bucket_id.partition for file in chain(*sides) if file.total_buckets != buckets}
+    groups: dict[tuple[bytes, int], tuple[list[DataFile], list[DataFile]]] = defaultdict(lambda: ([], []))
     for index, side in enumerate(sides):
         for file in side:
             partition, bucket = file.bucket_id
@@ -68,12 +64,9 @@ def difference(before: Merged | None, after: Merged | None) -> pa.Table:
     """Whole rows in key order. One of the two must be there."""
     parts = [] if after is None else [after.main]
     if before is not None:
-        is_kept = (
-            positions_in(after.main.keys, before.main.keys)[1]
-            if after
-            else np.zeros(len(before.main.keys), bool)
-        )
-        gone = before.main.where(~is_kept)
+        gone = before.main
+        if after is not None:
+            gone = gone.where(~positions_in(after.main.keys, gone.keys)[1])
         rows = with_numbers(gone.table(), KIND, np.full(len(gone.keys), DELETE))
         parts.append(Sorted(with_numbers(rows, SEQUENCE, gone.numbers(SEQUENCE) + 1), gone.keys))
     return changes_between(before.main if before else None, combine(parts), skips_equal_rows=True)

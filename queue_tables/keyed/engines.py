@@ -94,9 +94,8 @@ class _FieldMerge:
         main = with_numbers(pa.Table.from_arrays(list(added), schema=schema), KIND, kinds)
         ends_deleted = (self._last_delete >= 0) & ~groups.any(self._adds)
         # A key's only record stays as it is. Merging changes it only if it retracts or has duplicates.
-        may_change = self._retracts[groups.last] | any(
-            rule.is_distinct for rule in self._rules.fields.values()
-        )
+        has_sets = any(rule.is_distinct for rule in self._rules.fields.values())
+        may_change = self._retracts[groups.last] | has_sets
         stands = ends_deleted | ((groups.first == groups.last) & may_change)
         if stands.any():
             originals = take(self._rows, groups.last[stands])

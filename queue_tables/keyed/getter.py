@@ -72,11 +72,8 @@ class Getter:
         probe_names = [checked_columns("on", [name], left.column_names)[0] for name in listed]
         if len(probe_names) != len(keys) or (isinstance(on, Mapping) and not set(on) <= set(keys)):
             raise InvalidArgumentError(f"`on` must give a column for each of {', '.join(keys)}.")
-        names = (
-            [name for name in self.definition.visible.names if name not in keys]
-            if columns is None
-            else self.definition.select(columns)
-        )
+        outside_key = [name for name in self.definition.visible.names if name not in keys]
+        names = outside_key if columns is None else self.definition.select(columns)
         if clashes := [name for name in names if name in left.column_names]:
             raise InvalidArgumentError(
                 f"Both sides have {', '.join(clashes)}. Choose with `columns`, or rename them."
@@ -107,10 +104,8 @@ class Getter:
         keys, positions = codec_of(self.store).of_rows(rows), np.full(len(rows), -1)
 
         def look(share: Share) -> Sorted | None:
-            wanted = keys[share.rows]
-            found = self._lookup.find(
-                live.by_bucket.get(share.bucket_id, ()), np.unique(wanted) if len(wanted) > 1 else wanted
-            )
+            wanted, files = keys[share.rows], live.by_bucket.get(share.bucket_id, ())
+            found = self._lookup.find(files, np.unique(wanted) if len(wanted) > 1 else wanted)
             return None if found is None else found.where(found.is_added())
 
         shares, tables, count = self._locator.shares(rows, live.snapshot) if len(rows) else [], [], 0

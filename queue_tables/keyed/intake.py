@@ -19,7 +19,7 @@ from queue_tables.rows.buffers import array_of, numbers_of, validity
 _ALL_KINDS = kind_texts(np.arange(len(KINDS)))
 
 
-class Intake:
+class KeyedChecker:
     """The checks that a primary-key table adds for its rows, and their conversion to records.
 
     Checked rows have the table's columns and then their kind. One that deletes a row needs only the key.
@@ -73,7 +73,7 @@ class Intake:
     def to_records(self, rows: pa.Table) -> tuple[pa.Table, Flags]:
         """Checked rows as records that are yet to be numbered, and which of them to store."""
         rules, kinds = self._rules, column_numbers(rows, KIND)
-        columns = dict(zip(rows.column_names, rows.columns, strict=True))
+        columns, retracts = dict(zip(rows.column_names, rows.columns, strict=True)), kinds & 1 == 1
 
         def blank(names: list[str], keeps_value: Flags) -> None:
             if not keeps_value.all():
@@ -90,17 +90,14 @@ class Intake:
             is_ordered = np.logical_or.reduce([validity(columns[name].combine_chunks()) for name in ordering])
             blank([name for name, rule in rules.fields.items() if rule.ordered_by == ordering], is_ordered)
         if rules.removes_on_delete:
-            blank(list(rules.fields), kinds & 1 == 0)
+            blank(list(rules.fields), ~retracts)
         is_ignored = (
-            kinds & 1 == 1
-            if self._options.ignore_delete
-            else (kinds == UPDATE_BEFORE) & rules.removes_on_delete
+            retracts if self._options.ignore_delete else (kinds == UPDATE_BEFORE) & rules.removes_on_delete
         )
         records = pa.Table.from_arrays(list(columns.values()), schema=self._schema)
-        records = without_null_containers(records, kinds & 1 == 1, rules)
-        return records.add_column(
-            len(columns) - 1, SEQUENCE, array_of(np.zeros(len(rows)), SEQUENCE.type)
-        ), ~is_ignored
+        records = without_null_containers(records, retracts, rules)
+        unnumbered = array_of(np.zeros(len(rows)), SEQUENCE.type)
+        return records.add_column(len(columns) - 1, SEQUENCE, unnumbered), ~is_ignored
 
     def _kinds(self, piece: pa.Table, default: int, first_row: int) -> Integers:
         name = self._options.kind_field or KIND_COLUMN

@@ -64,9 +64,8 @@ def _width(kind: pa.DataType) -> int | None:
 
 
 def _integers(column: pa.Array) -> Keys:
-    return numbers_of(column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column).astype(
-        np.int64, copy=False
-    )
+    numbers = column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column
+    return numbers_of(numbers).astype(np.int64, copy=False)
 
 
 def _sortable(column: pa.Array) -> pa.Array:

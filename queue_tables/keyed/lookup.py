@@ -62,9 +62,8 @@ class Lookup:
                         group = self.reader.sorted(
                             self.reader.row_group(file, opened(), index).combine_chunks()
                         )
-                        self._remember(
-                            file, index, group, group.rows.get_total_buffer_size() + group.keys.nbytes + 2000
-                        )
+                        size_bytes = group.rows.get_total_buffer_size() + group.keys.nbytes + 2000
+                        self._remember(file, index, group, size_bytes)
                     at, is_there = positions_in(group.keys, keys[start:stop])
                     if len(at := at[is_there]):
                         rows = group.rows.slice(int(at[0]), 1) if len(at) == 1 else group.at(at)

@@ -3,10 +3,14 @@
 Invariant: every number is above all that the parent snapshot has in that bucket, so commit order is merge order;
 and a lookup changelog is computed against exactly the parent's rows. The numbers are inside the files, so a
 writer that loses a race for the same bucket does this step again.
+
+Other processes may number records ahead of the commit, which then only checks and lists files. Their work is used
+only on the terms on which a commit reuses its own earlier attempt. Where another writer has overtaken it, the
+commit numbers that bucket again from the staged files.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +23,13 @@ from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_records
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
 from queue_tables.keyed.lookup import Lookup
-from queue_tables.keyed.record_reader import in_step
+from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import SEQUENCE, Sorted, combine, with_numbers
 from queue_tables.keyed.runs import Run
 from queue_tables.keyed.totals import Totals
+
+_NUMBERS_PER_PLACE = 2**26  # a place with more records in one bucket is numbered again by the commit
 
 
 class Base(NamedTuple):
@@ -60,6 +66,35 @@ class Numbered:
         return [*map(store.definition.path_of, files), *(file.path for file in self.index_files)]
 
 
+class NumberingAttempt(NamedTuple):
+    """A bucket's numbered files, and the sequence numbers of the parent that they were made for."""
+
+    target: BucketId
+    parent_sequences: Mapping[BucketId, int]
+    numbered: Numbered
+
+
+def needs_whole_buckets(store: TableStore) -> bool:
+    """Whether a bucket's new records can be numbered only all together, as they depend on the older ones."""
+    return store.definition.looks_up_on_write or store.definition.is_dynamic
+
+
+def number_ahead(store: TableStore, files: Sequence[DataFile], place: int = 0) -> NumberingAttempt:
+    """Number one bucket's staged files as a commit would now, above those of any lower `place`."""
+    (head, state), target, reader = store.latest(), files[0].bucket_id, RecordReader(store)
+    headroom, sequences = (place + 1) * _NUMBERS_PER_PLACE, state.next_sequences()
+    if needs_whole_buckets(store):
+        sequences = {key: number for key, number in sequences.items() if key.partition == target.partition}
+        base = Base(store.files(head).by_bucket, sequences, store.manifests.index_files(head), headroom)
+    else:  # above every bucket's numbers, as that is where an overwrite goes on
+        sequences = {target: max(sequences.values(), default=0)}
+        base = Base({}, sequences, (), headroom, is_known=False)
+    streams = [reader.read_run([file]) for file in files]
+    numbered = number_records(store, target, streams, base, lambda: None, is_small=False)
+    store.storage.write_all(numbered.unwritten)
+    return NumberingAttempt(target, sequences, replace(numbered, index=None, unwritten={}))
+
+
 def number_records(
     store: TableStore,
     target: BucketId,
@@ -70,10 +105,9 @@ def number_records(
     is_small: bool,
 ) -> Numbered:
     """Write the records of `streams`, oldest first. With dynamic buckets, `target` only names the partition."""
-    numbered = Numbered()
-    index = numbered.index = (
-        HashIndex(store, target.partition, base.index_files) if store.definition.is_dynamic else None
-    )
+    index = HashIndex(store, target.partition, base.index_files) if store.definition.is_dynamic else None
+    numbered = Numbered(index=index)
+    unwritten = numbered.unwritten if is_small else None
     outputs: dict[int, _BucketOutput] = {}
     try:
         for parts in in_step(streams):
@@ -83,10 +117,7 @@ def number_records(
                 buckets = buckets[records.order]
             for bucket in [target.bucket] if buckets is None else np.unique(buckets).tolist():
                 if bucket not in outputs:
-                    bucket_id = BucketId(target.partition, bucket)
-                    outputs[bucket] = _BucketOutput(
-                        store, bucket_id, base, numbered.unwritten if is_small else None
-                    )
+                    outputs[bucket] = _BucketOutput(store, target._replace(bucket=bucket), base, unwritten)
                 outputs[bucket].write(records if buckets is None else records.where(buckets == bucket))
             on_progress()
         numbered.buckets = [outputs[bucket].finish() for bucket in sorted(outputs)]
@@ -118,11 +149,9 @@ class _BucketOutput:
         self._changelog = RecordWriter(store, bucket_id, prefix="changelog", unwritten=unwritten)
 
     def write(self, records: Sorted) -> None:
-        count = len(records.keys)
+        count, order = len(records.keys), slice(None) if records.order is None else records.order
         numbers = np.empty(count, np.int64)
-        numbers[slice(None) if records.order is None else records.order] = np.arange(
-            self._next, self._next + count
-        )
+        numbers[order] = np.arange(self._next, self._next + count)
         records = records._replace(rows=with_numbers(records.rows, SEQUENCE, numbers))
         self._next += count
         if self._options.changelog_producer == "input":
@@ -151,7 +180,6 @@ class _BucketOutput:
             parts = [part for part in (before, new.earlier, new.main) if part is not None]
             after = merge_records(combine(parts), self._rules).main
         if self._options.changelog_producer == "lookup":
-            self._changelog.write(
-                changes_between(before, after, skips_equal_rows=self._options.row_deduplicate)
-            )
+            changes = changes_between(before, after, skips_equal_rows=self._options.row_deduplicate)
+            self._changelog.write(changes)
         return Merged(after.where(after.numbers(SEQUENCE) >= self._first))

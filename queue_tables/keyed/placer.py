@@ -22,10 +22,9 @@ from queue_tables.core.write.staged import Staged
 from queue_tables.errors import CommitFailedError, CommitUnknownError, QueueTablesError, StorageError
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.ahead import Attempt
-from queue_tables.keyed.compaction import CrowdedError, free_level, make_room
+from queue_tables.keyed.compaction import CrowdedError, free_level, is_crowded, make_room
 from queue_tables.keyed.hash_index import HashIndex
-from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, number_records
+from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, NumberingAttempt, number_records
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.totals import Totals
@@ -50,7 +49,7 @@ class KeyedPlacer(Placer):
             self._sources[file.bucket_id].append(file)
         for bucket_id, records in staged.held:
             self._sources[bucket_id].append(records)
-        self._attempts: dict[BucketId, Attempt] = {}
+        self._attempts: dict[BucketId, NumberingAttempt] = {}
         self._superseded: list[str] = []  # the paths of earlier attempts' files
         self._indexes: dict[bytes, HashIndex | None] = {}  # by partition, with dynamic buckets
         self._adopt(staged.numbered)
@@ -66,13 +65,7 @@ class KeyedPlacer(Placer):
         numbered = [self._attempts[target].numbered for target in sorted(self._sources)]
         for write in (write for one in numbered for write in one.buckets):
             self._add(draft, write, files.get(write.bucket_id, ()))
-        if grown := {file.bucket_id: file for one in numbered for file in one.index_files}:
-            for file in grown.values():
-                draft.check_not_swept(file.name)
-            draft.index_files = [
-                *(file for file in index_files if file.bucket_id not in grown),
-                *grown.values(),
-            ]
+        draft.put_index_files(file for one in numbered for file in one.index_files)
         if numbered:
             draft.editor.raise_counter("writes", draft.state.writes + 1)
             if definition.options.changelog_producer == "lookup" and draft.kind == "APPEND":
@@ -104,13 +97,12 @@ class KeyedPlacer(Placer):
         store = self._store
         attempts = () if is_committed else self._attempts.values()
         unused = [path for one in attempts for path in one.numbered.paths(store)]
-        store.storage.discard(
-            [*map(store.definition.path_of, self._staged.files), *self._superseded, *unused]
-        )
+        spilled = map(store.definition.path_of, self._staged.files)
+        store.storage.discard([*spilled, *self._superseded, *unused])
 
-    def _adopt(self, attempts: Sequence[Attempt]) -> None:
+    def _adopt(self, attempts: Sequence[NumberingAttempt]) -> None:
         """Take work that was done elsewhere as this commit's own earlier attempt."""
-        by_target: defaultdict[BucketId, list[Attempt]] = defaultdict(list)
+        by_target: defaultdict[BucketId, list[NumberingAttempt]] = defaultdict(list)
         for attempt in attempts:
             by_target[attempt.target].append(attempt)
         for target, parts in by_target.items():
@@ -118,17 +110,18 @@ class KeyedPlacer(Placer):
             if len(parts) == 1:
                 self._attempts[target] = parts[0]
             elif all(older.next_sequence <= newer.first_sequence for older, newer in pairwise(writes)):
-                self._attempts[target] = Attempt(target, {}, Numbered(writes))
+                self._attempts[target] = NumberingAttempt(target, {}, Numbered(writes))
             else:  # a large commit came between two of the parts
                 self._superseded += Numbered(writes).paths(self._store)
 
     def _check_room(self, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
         partitions = {target.partition for target in self._sources}
         is_dynamic = self._store.definition.is_dynamic
-        touched = [
+        touched = (
             key for key in files if key in self._sources or (is_dynamic and key.partition in partitions)
-        ]
-        CrowdedError.check(self._store, {key: files[key] for key in touched})
+        )
+        if crowded := [key for key in touched if is_crowded(self._store, files[key])]:
+            raise CrowdedError(crowded)
 
     def _number(
         self, draft: Draft, files: Mapping[BucketId, Sequence[DataFile]], index_files: Sequence[IndexFile]
@@ -153,19 +146,16 @@ class KeyedPlacer(Placer):
             )
             add_files(numbered.unwritten)
             self._indexes[target.partition] = numbered.index
-            self._attempts[target] = Attempt(target, sequences, numbered)
+            self._attempts[target] = NumberingAttempt(target, sequences, numbered)
 
         for target in stale:
             if attempt := self._attempts.pop(target, None):
                 for path in attempt.numbered.paths(store):
                     self.unwritten.pop(path, None)
                     self._superseded.append(path)
+        width = CPU_WIDTH if staged.row_count > THREADS_ABOVE_ROWS else 8 if store.storage.remote else 1
         with self._deadline.working(), early_writes(store.storage, self.unwritten) as add_files:
-            store.runtime.map(
-                number,
-                stale,
-                CPU_WIDTH if staged.row_count > THREADS_ABOVE_ROWS else 8 if store.storage.remote else 1,
-            )
+            store.runtime.map(number, stale, width)
 
     def still_holds(self, target: BucketId, sequences: Mapping[BucketId, int]) -> bool:
         """Whether the last attempt's numbers, and the rows that it looked up, are still right."""
@@ -195,10 +185,8 @@ class KeyedPlacer(Placer):
                 draft.add(file._replace(level=level, creation_ms=draft.time_ms))
             level = max(0, level - 1)
         is_own_changelog = definition.options.changelog_producer == "none"
-        draft.add_changes(
-            write.bucket_id,
-            [file for run in write.runs for file in run] if is_own_changelog else write.changelog,
-        )
+        changes = list(chain(*write.runs)) if is_own_changelog else write.changelog
+        draft.add_changes(write.bucket_id, changes)
         is_compacted = all(file.level == definition.options.top_level for file in older)
         compacted_writes = (
             draft.state.writes if is_compacted else draft.state.keyed[write.bucket_id].compacted_writes

@@ -58,10 +58,8 @@ class RecordReader:
             with self.opener.opened(file, data) as opened:
                 count, data = opened.metadata.num_row_groups, None
                 for index in range(count):
-                    yield (
-                        self.sorted(self.row_group(file, opened, index)),
-                        file is run[-1] and index == count - 1,
-                    )
+                    is_last = file is run[-1] and index == count - 1
+                    yield self.sorted(self.row_group(file, opened, index)), is_last
 
     def streams(self, runs: Sequence[Run]) -> list[Iterator[tuple[Sorted, bool]]]:
         firsts = self.opener.with_small_contents([run[0] for run in runs])

@@ -5,6 +5,7 @@ snapshot has the change records for it. Records keep their sequence numbers, whi
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import take
 
 
-class _Written(NamedTuple):
+class _Replacement(NamedTuple):
     """The files that replace those of one comparison."""
 
     data: list[DataFile]
@@ -44,18 +45,14 @@ def replace_records(
     draft.kind = "OVERWRITE"
     for pair in comparisons(store, now, wanted):
         key = (*(file.identity for file in (*pair.before, *pair.after)), draft.definition.schema.id)
-        written = rewrites.once(key, lambda: _replacement(store, rewrites, pair, index_files))  # noqa: B023
+        written = rewrites.once(key, partial(_replacement, store, rewrites, pair, index_files))
         if written.changelog:
             dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
         else:  # the same rows in other files, which is no write to their partition
-            dated = dated_as(
-                _newest(timeline_of(store, draft.parent), [*pair.before, *pair.after]), written.data
-            )
+            newest = _newest(timeline_of(store, draft.parent), [*pair.before, *pair.after])
+            dated = dated_as(newest, written.data)
         _swap(draft, pair.before, dated, written.changelog)
-        grown = {file.bucket_id: file for file in written.index_files}
-        kept = index_files if draft.index_files is None else draft.index_files
-        if grown:
-            draft.index_files = [*(file for file in kept if file.bucket_id not in grown), *grown.values()]
+        draft.put_index_files(written.index_files)
 
 
 def forget_records(store: TableStore, draft: Draft, buckets: Mapping[BucketId, Sequence[DataFile]]) -> None:
@@ -64,8 +61,7 @@ def forget_records(store: TableStore, draft: Draft, buckets: Mapping[BucketId, S
     draft.kind = "OVERWRITE"
     draft.index_files = [file for file in index_files if file.bucket_id.partition not in partitions]
     for bucket_id, files in buckets.items():
-        for file in files:
-            draft.remove(file)
+        draft.remove(*files)
         # A new sequence number, so that a write that was prepared on these files is made again.
         bucket = draft.state.keyed[bucket_id]
         draft.editor.put("keyed", bucket_id, bucket._replace(next_sequence=bucket.next_sequence + 1))
@@ -91,9 +87,8 @@ class Regrouping:
         newer = [file for file in live if file.name not in names]
         options = store.definition.options
         top_level, changelog_level = options.top_level, options.changelog_level
-        if len(live) - len(newer) < len(names) or any(
-            file.level == changelog_level == top_level for file in newer
-        ):
+        has_lost_files = len(live) - len(newer) < len(names)
+        if has_lost_files or any(file.level == changelog_level == top_level for file in newer):
             raise MergeConflictError
         draft.kind = "OVERWRITE"
         _swap(draft, live, [*self._base, *self._regrouped(store, newer, top_level - 2)], [])
@@ -102,7 +97,9 @@ class Regrouping:
         is_top = level == store.definition.options.top_level
 
         def write(partition: bytes, mine: list[DataFile]) -> list[DataFile]:
-            earlier, main = (_Output(store, self._rewrites, partition, self._buckets) for _ in range(2))
+            earlier, main = (
+                _PartitionWriter(store, self._rewrites, partition, self._buckets) for _ in range(2)
+            )
             for [merged] in merged_in_step(store, mine):
                 if merged is not None and merged.earlier is not None and not is_top:
                     earlier.write(merged.earlier.table())
@@ -113,19 +110,15 @@ class Regrouping:
         timeline, by_partition = timeline_of(store), dict[bytes, list[DataFile]]()
         for file in files:
             by_partition.setdefault(file.bucket_id.partition, []).append(file)
-        return [
-            file
-            for partition, mine in by_partition.items()
-            for file in self._rewrites.once(
-                tuple(file.name for file in mine),
-                lambda: write(partition, mine),  # noqa: B023
-                keep=is_top,
-            )
-        ]
+        regrouped = []
+        for partition, mine in by_partition.items():
+            key = tuple(file.name for file in mine)
+            regrouped += self._rewrites.once(key, partial(write, partition, mine), keep=is_top)
+        return regrouped
 
 
-class _Output:
-    """One sorted stream of a partition's records, written to their buckets."""
+class _PartitionWriter:
+    """A writer of one sorted stream of a partition's records, which sends each to its bucket's files."""
 
     def __init__(
         self,
@@ -145,9 +138,7 @@ class _Output:
         if isinstance(self._buckets, HashIndex):
             buckets = self._buckets.assign(hashes_of(self._store, records))
         else:
-            buckets = bucket_ids(
-                [records.column(name) for name in self._store.definition.bucket_key], self._buckets
-            )
+            buckets = bucket_ids(records.select(self._store.definition.bucket_key).columns, self._buckets)
         for bucket in np.unique(buckets).tolist():
             if bucket not in self._writers:
                 bucket_id = BucketId(self._partition, bucket)
@@ -165,11 +156,11 @@ class _Output:
 
 def _replacement(
     store: TableStore, rewrites: Rewrites, pair: Comparison, index_files: Sequence[IndexFile]
-) -> _Written:
+) -> _Replacement:
     options = store.definition.options
     index = HashIndex(store, pair.partition, index_files) if store.definition.is_dynamic else None
     data, changelog = (
-        _Output(store, rewrites, pair.partition, index or options.buckets, prefix)
+        _PartitionWriter(store, rewrites, pair.partition, index or options.buckets, prefix)
         for prefix in ("data", "changelog")
     )
     logged = [file for file in pair.before if file.level >= options.changelog_level]
@@ -180,7 +171,7 @@ def _replacement(
     new_index_files = index.new_files(unwritten) if index else []
     rewrites.wrote(unwritten)
     store.storage.write_all(unwritten)
-    return _Written(data.finish(options.top_level), changelog.finish(0), new_index_files)
+    return _Replacement(data.finish(options.top_level), changelog.finish(0), new_index_files)
 
 
 def _newest(timeline: Timeline, files: Iterable[DataFile]) -> DataFile:
@@ -200,8 +191,7 @@ def _as_oldest(store: TableStore, merged: Merged | None) -> pa.Table | None:
 def _swap(
     draft: Draft, old: Sequence[DataFile], new: Sequence[DataFile], changelog: Sequence[DataFile]
 ) -> None:
-    for file in old:
-        draft.remove(file)
+    draft.remove(*old)
     for file in new:
         draft.add(file)
     # Above every number in use, and changed, so that a write that was prepared on the old files is made again.

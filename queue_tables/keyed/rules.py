@@ -120,9 +120,8 @@ class MergeRules:
                 return (
                     f"{rule.function} of {name!r} cannot be taken back. Set `fields.{name}.ignore-retract`."
                 )
-            if not self.schema.arrow.field(name).nullable and not (
-                rule.function == "sum" and not rule.ignores_retractions
-            ):
+            keeps_a_value = rule.function == "sum" and not rule.ignores_retractions
+            if not self.schema.arrow.field(name).nullable and not keeps_a_value:
                 return f"that could leave {name!r} null, which is declared NOT NULL. Let it be null."
         return None
 
@@ -183,15 +182,11 @@ class MergeRules:
             )
         if setting in ("ignore-retract", "distinct") and value.lower() not in ("true", "false"):
             raise InvalidArgumentError(f"Option {key!r} is {value!r}, but must be true or false.")
-        if {"distinct": "collect", "list-agg-delimiter": "listagg"}.get(
-            setting, rule.function
-        ) != rule.function:
+        needs = {"distinct": "collect", "list-agg-delimiter": "listagg"}.get(setting, rule.function)
+        if needs != rule.function:
             raise InvalidArgumentError(f"`{key}` does not apply to {rule.function}.")
-        if (
-            setting == "ignore-retract"
-            and rule.ignores_retractions
-            and rule.function in ("first_value", "last_value")
-        ):
+        takes_nulls = rule.function in ("first_value", "last_value")
+        if setting == "ignore-retract" and rule.ignores_retractions and takes_nulls:
             raise _unstable(f"`{key}` with {rule.function}", "Use its non-null form.")
 
     def _rule(self, name: str, ordered_by: tuple[str, ...]) -> FieldRule:
@@ -229,8 +224,8 @@ class MergeRules:
             )
         kind = self._type(name)
         is_nested_set = rule.is_distinct and _is.is_list(kind) and _is.is_nested(kind.value_type)
-        if not _TYPES_BY_FUNCTION["count" if name in self.counted else function](kind) or is_nested_set:
-            shown = "count" if name in self.counted else function
+        shown = "count" if name in self.counted else function
+        if not _TYPES_BY_FUNCTION[shown](kind) or is_nested_set:
             raise UnsupportedFeatureError(f"{shown} is not supported for {name!r}, which is {kind}.")
         return function
 

@@ -42,10 +42,9 @@ class KeyedScan(Scan[MergeSplit]):
     def plan(self, files: Iterable[DataFile]) -> list[MergeSplit]:
         # A filter on values applies to merged rows, so among overlapping files only the keys can rule one out.
         by_bucket: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
+        key_names = self._store.definition.key_names
         for file in files:
-            by_keys = file._replace(
-                value_stats=file.key_stats, stats_columns=self._store.definition.key_names
-            )
+            by_keys = file._replace(value_stats=file.key_stats, stats_columns=key_names)
             if self.may_match(by_keys, is_merged=True):
                 by_bucket[file.bucket_id].append(file)
         splits = []

@@ -17,11 +17,11 @@ from queue_tables.core.write.routing import Integers, Share
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import CheckedRecord, Stager
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.ahead import needs_whole_buckets, number_ahead
 from queue_tables.keyed.caches import codec_of
 from queue_tables.keyed.hash_index import hashes_of
-from queue_tables.keyed.intake import Intake
+from queue_tables.keyed.intake import KeyedChecker
 from queue_tables.keyed.keys import stable_order
+from queue_tables.keyed.numbering import needs_whole_buckets, number_ahead
 from queue_tables.keyed.placer import THREADS_ABOVE_ROWS
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
@@ -34,11 +34,11 @@ class KeyedStager(Stager):
 
     def __init__(self, store: TableStore) -> None:
         super().__init__(store)
-        self._intake = Intake(store)
+        self._checker = KeyedChecker(store)
         self.numbers_ahead = "bucket" if needs_whole_buckets(store) else "task"
 
     def to_arrow(self, values: list[Any]) -> pa.Table:
-        return self._intake.to_arrow(values)
+        return self._checker.to_arrow(values)
 
     def write_out(self, staged: Staged) -> None:
         store = self._store
@@ -69,14 +69,14 @@ class KeyedStager(Stager):
                 self.write_out(fresh)
 
     def _check_values(self, record: Mapping[str, Any], kind: str) -> CheckedRecord:
-        return self._intake.check_record(record, kind)
+        return self._checker.check_record(record, kind)
 
     def _check_pieces(self, data: Any, kind: str) -> Iterator[pa.Table]:
-        return self._intake.check_rows(data, kind)
+        return self._checker.check_rows(data, kind)
 
     def _encode(self, staged: Staged, rows: pa.Table, buckets: Integers | None) -> None:
         store = self._store
-        records, is_stored = self._intake.to_records(rows.combine_chunks())
+        records, is_stored = self._checker.to_records(rows.combine_chunks())
         _, staged.shares = self.router.split(records, None)
         keys = codec_of(store).of_rows(records)
 

@@ -55,9 +55,8 @@ class Totals:
         if before is not None:
             merge_records(combine([before, records]), self._rules)
         if self._rules.products and not records.is_added().all():
-            self._check_factors(
-                records if before is None else combine([before.where(before.is_added()), records])
-            )
+            older = [] if before is None else [before.where(before.is_added())]
+            self._check_factors(combine([*older, records]))
 
     def _check_factors(self, records: Sorted) -> None:
         """A retraction that is left over has nothing older to divide."""

@@ -26,8 +26,8 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.caches import KeyedCaches
 from queue_tables.keyed.change_source import ChangeSource
 from queue_tables.keyed.checks import keyed_checks
+from queue_tables.keyed.compaction import KeyedMerger
 from queue_tables.keyed.differences import comparisons
-from queue_tables.keyed.merger import KeyedMerger
 from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.keyed.rewriting import forget_records, replace_records
 from queue_tables.keyed.scan import KeyedScan

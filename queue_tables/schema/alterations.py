@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import pyarrow.compute as pc
@@ -78,15 +79,13 @@ def add_columns(
         ids = itertools.count(schema.highest_field_id + 1)
         columns = (*schema.columns, *(column_from_arrow(field, ids) for field in new))
         stored = with_options(schema.options, options, draft.definition.is_keyed)
-        others = stored
-        for field in new:
-            others = options_without(others, field.name)
-        if others != schema.options:
+        new_names = [field.name for field in new]
+        if reduce(options_without, new_names, stored) != schema.options:
             raise InvalidArgumentError(
                 "`options` may only be about the new column. Change others with `set_options`."
             )
         check_new_groups(schema.options, stored, names)
-        stored = with_counts_as_sums(stored, [field.name for field in new])
+        stored = with_counts_as_sums(stored, new_names)
         return replace(schema, columns=columns, highest_field_id=next(ids) - 1, options=stored)
 
     _commit_schema(store, change)
@@ -170,12 +169,9 @@ def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force:
             return schema
         check(draft.state)
         options = {key: value for key, value in schema.options.items() if key != MOST_BUCKETS}
-        return replace(
-            schema,
-            options=options
-            | {"bucket": str(buckets)}
-            | ({MOST_BUCKETS: str(most)} if most > buckets else {}),
-        )
+        options["bucket"] = str(buckets)
+        options |= {MOST_BUCKETS: str(most)} if most > buckets else {}
+        return replace(schema, options=options)
 
     if not store.kind.rescale_moves_rows:
         return _commit_schema(store, change)

@@ -140,14 +140,13 @@ def _with_arguments(
     given = dict(options)
     for key, name in _ARGUMENT_NAMES.items():
         value = arguments.get(key)
-        if value is not None and key in given:
-            raise InvalidArgumentError(f"Give `{name}` or the option {key!r}, not both.")
         if value is None:
             continue
+        if key in given:
+            raise InvalidArgumentError(f"Give `{name}` or the option {key!r}, not both.")
         if key == "bucket":
-            given[key] = checked_integer(
-                name, value, DYNAMIC_BUCKETS if arguments.get("primary-key") else 1, MAX_BUCKETS
-            )
+            least = DYNAMIC_BUCKETS if arguments.get("primary-key") else 1
+            given[key] = checked_integer(name, value, least, MAX_BUCKETS)
         elif key != "bucket-key":
             given[key] = value
         elif names := checked_columns(name, value, arrow.names):

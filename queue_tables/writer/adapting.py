@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import deepcopy
 from datetime import date, time
 from decimal import Decimal
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,26 +19,11 @@ from queue_tables.format.schema import TableSchema
 from queue_tables.rows.inference import type_of_arrow, type_of_series, type_of_values
 from queue_tables.rows.problems import unknown_field
 from queue_tables.rows.sources import is_arrow, is_data_frame, may_be_records, normalized, open_arrow
-from queue_tables.runtime import Deadline
 from queue_tables.schema.alterations import add_columns
 
 _PLAIN_TYPES = (bool, int, float, str, bytes, date, time, Decimal)
 
 _logger = logging.getLogger("queue_tables")
-
-
-class KnownSchema(Protocol):
-    """The newest schema that this process has seen, and for how long a writer may trust it without a look."""
-
-    definition: Definition
-    trusted_until: float  # on the monotonic clock; read it before `definition`
-
-    @property
-    def is_trusted(self) -> bool: ...
-
-    def refresh(self) -> Definition: ...
-
-    def refresh_within(self, deadline: Deadline) -> Definition: ...
 
 
 class SchemaFollower:
@@ -49,8 +34,7 @@ class SchemaFollower:
     """
 
     def __init__(self, store: TableStore, *, follows_renames: bool, adds_columns: bool) -> None:
-        self.store = store
-        self.known_schema: KnownSchema = store.schemas
+        self.store, self.known_schema = store, store.schemas
         self._follows_renames, self._adds_columns = follows_renames, adds_columns
         self._stager = store.frozen().kind.stager()
         self._schema_id = self._stager.definition.schema.id
@@ -80,10 +64,8 @@ class SchemaFollower:
 
     def adapt(self, data: Any, *, looks_afresh: bool = False) -> tuple[Stager, Any]:
         """Follow renamed columns and add new ones. Returns the stager to use, and the data for it."""
-        known, data = (
-            {*self.stager.definition.visible.names, *self._former, KIND_COLUMN},
-            self._inspectable(data),
-        )
+        known = {*self.stager.definition.visible.names, *self._former, KIND_COLUMN}
+        data = self._inspectable(data)
         names = _names_in(data)
         may_skip_look = self.store.storage.remote and self.store.schemas.is_trusted and not looks_afresh
         if not may_skip_look or names is None or not known.issuperset(names):
@@ -112,11 +94,8 @@ class SchemaFollower:
         names = {column.id: column.name for column in schema.columns}
         former = {name: names.get(id_) for name, id_ in self._ids.items() if name not in schema.field_ids}
         for name in former.keys() - self._former.keys():
-            fate = (
-                "dropped, so its values are discarded"
-                if former[name] is None
-                else f"renamed {former[name]!r}"
-            )
+            new = former[name]
+            fate = "dropped, so its values are discarded" if new is None else f"renamed {new!r}"
             _logger.warning("Column %r of %s has been %s.", name, self.store.name, fate)
         self._former, self._schema_id = former, schema.id
 
@@ -205,11 +184,8 @@ def _relabelled(data: Any, relabel: Callable[[list[Any]], list[Any]]) -> Any:
 def _relabelled_record(record: Any, relabel: Callable[[list[Any]], list[Any]]) -> Any:
     if not isinstance(record, Mapping):
         return record
-    return {
-        name: value
-        for name, value in zip(relabel(list(record)), record.values(), strict=True)
-        if name is not None
-    }
+    pairs = zip(relabel(list(record)), record.values(), strict=True)
+    return {name: value for name, value in pairs if name is not None}
 
 
 def _type_of(data: Any, name: Any, limit_bytes: int) -> pa.DataType | None:

@@ -56,12 +56,12 @@ class Write(NamedTuple):
 
     rows: Staged
     watermark: WatermarkReport
-    producer_id: str | None = None
-    owner: str | None = None  # who must still own that ID, if it was claimed
-    marker: Any = None
-    rule: MarkerRule = MarkerRule()
-    overwrite: Overwrite | None = None
-    restages: bool = True  # or the rows are stored only under the schema that they were staged under
+    producer_id: str | None
+    owner: str | None  # who must still own that ID, if it was claimed
+    marker: Any
+    rule: MarkerRule
+    overwrite: Overwrite | None
+    restages: bool  # or the rows are stored only under the schema that they were staged under
 
 
 class Written(NamedTuple):
@@ -84,10 +84,8 @@ class WritePlanner:
 
     def __init__(self, store: TableStore, write: Write, rewrites: Rewrites, deadline: CommitDeadline) -> None:
         self._store, self.write, self._rewrites = store, write, rewrites
-        staged_under = store.schemas.definition_of(
-            max(write.rows.schema_ids, default=store.definition.schema.id)
-        )
-        self.placer = store.frozen(staged_under).kind.placer(write.rows, deadline)
+        schema_id = max(write.rows.schema_ids, default=store.definition.schema.id)
+        self.placer = store.frozen(store.schemas.definition_of(schema_id)).kind.placer(write.rows, deadline)
 
     def plan(self, head: Head) -> tuple[Delta, Written]:
         """The write's delta on this head, and the result that holds if that delta is committed."""

@@ -90,6 +90,7 @@ class TableWriter(SchemaFollower):
         staged: Staged | None = None,
         deadline: CommitDeadline | None = None,
         *,
+        replacing: Overwrite | None = None,
         marker: Any = None,
         rule: MarkerRule | None = None,
         watermark_ms: int | None = None,
@@ -98,42 +99,24 @@ class TableWriter(SchemaFollower):
     ) -> Written:
         """Commit staged rows, or only a marker or a watermark.
 
+        - The same commit first removes the rows in `replacing`.
         - `marker` replaces the producer ID's last one. A `rule` decides markers from the stored ones.
         - `watermark_ms` raises this writer's watermark. After `is_last` the table's no longer waits for it.
         - Rows are staged again if the schema has changed. With `restages=False` that is a SchemaChangedError.
         """
-        write = self._write(staged or Staged(), marker, rule, watermark_ms, is_last=is_last)
-        return self._commit(write._replace(restages=restages), deadline)
-
-    def overwrite(
-        self,
-        staged: Staged,
-        scope: Overwrite,
-        deadline: CommitDeadline | None = None,
-        *,
-        marker: Any = None,
-        rule: MarkerRule | None = None,
-        is_last: bool = False,
-    ) -> Written:
-        """Like `append`, but the same commit first removes the rows in `scope`."""
-        write = self._write(staged, marker, rule, None, is_last=is_last)
-        return self._commit(write._replace(overwrite=scope), deadline)
+        source, owner = self.producer_id or self._token, self._token if self._has_claimed else None
+        report = WatermarkReport(source, self._reported, watermark_ms, self._follows_event_time, is_last)
+        rows, rule = staged or Staged(), rule or MarkerRule()
+        write = Write(rows, report, self.producer_id, owner, marker, rule, replacing, restages)
+        return self._commit(write, deadline or CommitDeadline(self.store))
 
     def successor(self) -> Self:
         """The same source of the watermark, sharing nothing that an abandoned commit could still change."""
         return copy(self)
 
-    def _write(
-        self, staged: Staged, marker: Any, rule: MarkerRule | None, watermark_ms: int | None, *, is_last: bool
-    ) -> Write:
-        source, owner = self.producer_id or self._token, self._token if self._has_claimed else None
-        report = WatermarkReport(source, self._reported, watermark_ms, self._follows_event_time, is_last)
-        return Write(staged, report, self.producer_id, owner, marker, rule or MarkerRule())
-
-    def _commit(self, write: Write, deadline: CommitDeadline | None) -> Written:
+    def _commit(self, write: Write, deadline: CommitDeadline) -> Written:
         """`commit_plan` retries races and faults. This loop is for repairs, which must not hold up others."""
-        store, deadline = self.store, deadline or CommitDeadline(self.store)
-        started = store.runtime.monotonic()
+        store, started = self.store, self.store.runtime.monotonic()
         with Rewrites(store, deadline) as rewrites:
             planner = WritePlanner(store, write, rewrites, deadline)
             while True:

@@ -70,10 +70,7 @@ class LoadCommit:
         for state in rule.states.values():
             state.marker(state.stored)
         self.has_begun = True
-        if overwrite:
-            written = self._writer.overwrite(staged, overwrite, rule=rule, is_last=True)
-        else:
-            written = self._writer.append(staged, rule=rule, is_last=True)
+        written = self._writer.append(staged, replacing=overwrite, rule=rule, is_last=True)
         for name, state in rule.states.items():
             state.stored = written.markers[name]
         return written.snapshot_id

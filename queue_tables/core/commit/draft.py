@@ -1,6 +1,6 @@
 """Planning a commit step by step, which ends in its delta. Nothing here writes to storage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from queue_tables.core.commit.delta import Delta
 from queue_tables.core.metadata.clock import next_commit_time
@@ -73,13 +73,13 @@ class Draft:
     def replace(self, files: Sequence[DataFile], merged: DataFile) -> None:
         """Swap adjacent live files for one that has the same rows at the same offsets."""
         self.kind = "COMPACT"
-        self._entries += [ManifestEntry(file, is_delete=True) for file in files]
+        self.remove(*files)
         self.add(merged)
 
     def trim(self, bucket_id: BucketId, files: Sequence[DataFile]) -> None:
         """Remove a bucket's first files. Its offsets go on from where they were."""
         self.kind = "OVERWRITE"  # which Paimon's streams pass over
-        self._entries += [ManifestEntry(file, is_delete=True) for file in files]
+        self.remove(*files)
         start = files[-1].end
         self.editor.put("offsets", bucket_id, OffsetRange(start, self.state.range_of(bucket_id).end))
         self.set_gaps(bucket_id, [gap for gap in self.state.gaps_of(bucket_id) if gap.end > start])
@@ -92,8 +92,20 @@ class Draft:
         self.check_not_swept(file.name)
         self._entries.append(ManifestEntry(file))
 
-    def remove(self, file: DataFile) -> None:
-        self._entries.append(ManifestEntry(file, is_delete=True))
+    def remove(self, *files: DataFile) -> None:
+        self._entries += [ManifestEntry(file, is_delete=True) for file in files]
+
+    def put_index_files(self, files: Iterable[IndexFile]) -> None:
+        """Give dynamic buckets new index files, in the place of any that they have."""
+        if new := {file.bucket_id: file for file in files}:
+            for file in new.values():
+                self.check_not_swept(file.name)
+            old = (
+                self._store.manifests.index_files(self.parent)
+                if self.index_files is None
+                else self.index_files
+            )
+            self.index_files = [*(file for file in old if file.bucket_id not in new), *new.values()]
 
     def move(self, file: DataFile, level: int) -> None:
         """Put a file of a primary-key table on another level, without rewriting it."""
@@ -129,14 +141,12 @@ class Draft:
         self.editor.put_all(
             "watermark_resets", {**dict(resets), self.commit_number: WatermarkReset(watermark_ms)}
         )
-        sources = {} if watermark_ms is None else self.state.watermarks
-        self.editor.put_all(
-            "watermarks",
-            {
-                name: source._replace(watermark_ms=min(source.watermark_ms, watermark_ms or 0))
-                for name, source in sources.items()
-            },
-        )
+        lowered = {
+            name: source._replace(watermark_ms=min(source.watermark_ms, watermark_ms))
+            for name, source in self.state.watermarks.items()
+            if watermark_ms is not None
+        }
+        self.editor.put_all("watermarks", lowered)
 
     @property
     def most_event_ms(self) -> int:
@@ -186,8 +196,7 @@ class Draft:
 
     def _follow_clock(self) -> int:
         """This commit's time. The watermark goes back with the clock, and returns if the step is undone."""
-        before = self.state.clock_steps
-        time_ms, steps = next_commit_time(before, self.parent, self._now_ms)
+        time_ms, steps = next_commit_time(self.state.clock_steps, self.parent, self._now_ms)
         if self.commit_number in steps:
             self.reset_watermark_if_ahead()
         for step_id, step in steps.items():
@@ -212,10 +221,7 @@ class Draft:
         idle_ms = self.definition.options.watermark_idle_ms
         watermark = table_watermark(self.state, self.watermark, self._now_ms, idle_ms)
         for name, source in list(self.state.watermarks.items()):
-            if (
-                watermark is not None
-                and source.watermark_ms <= watermark
-                and is_idle(source, self._now_ms, idle_ms)
-            ):
+            is_passed = watermark is not None and source.watermark_ms <= watermark
+            if is_passed and is_idle(source, self._now_ms, idle_ms):
                 self.editor.put("watermarks", name, None)
         return watermark

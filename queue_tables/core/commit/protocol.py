@@ -61,7 +61,7 @@ class CommitDeadline(Deadline):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Work on the rows takes as long as there are rows, so its first few rounds do not count as time."""
+        """Time spent on the rows grows with their number, so the first few such blocks extend the deadline."""
         started = self._runtime.monotonic()
         yield
         if self._free_rounds:
@@ -198,9 +198,8 @@ class _Commit(Generic[T]):
             if may_be_outdated and self._store.snapshots.refresh().id != parent.id:
                 return None
             raise
-        return self._publish(
-            parent, _Attempt(encoded, Committed(delta.commit_number, encoded.snapshot.id, result))
-        )
+        committed = Committed(delta.commit_number, encoded.snapshot.id, result)
+        return self._publish(parent, _Attempt(encoded, committed))
 
     def _queue_if_crowded(self) -> None:
         queue = self._store.snapshots.commit_queue
@@ -276,10 +275,8 @@ class _Commit(Generic[T]):
 
     def _settle(self, head: Head) -> Committed[T] | None:
         """Find out what became of the attempts in doubt, as of `head`."""
-        last, numbers = (
-            head.state.writers.get(self._writer.id),
-            [one.committed.number for one in self._in_doubt],
-        )
+        last = head.state.writers.get(self._writer.id)
+        numbers = [one.committed.number for one in self._in_doubt]
         if last is not None and last.sequence == self._writer.sequence:
             return self._in_doubt[numbers.index(last.commit_number)].committed
         if last is None and min(numbers) <= head.state.forgotten_through:

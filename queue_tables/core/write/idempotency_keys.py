@@ -92,15 +92,11 @@ class IdempotencyKeys:
         with suppress(QueueTablesError):
             markers = Markers.latest(self._store)
             named = {file.name for file in _contents(markers)[1]}
-            storage.discard(
-                [
-                    f"{_FOLDER}/{name}"
-                    for name in storage.names(_FOLDER)
-                    if (number := name.partition("-")[0]).isdecimal()
-                    and int(number) <= markers.commit_number
-                    and name not in named
-                ]
-            )
+            numbers = {name: name.partition("-")[0] for name in storage.names(_FOLDER) if name not in named}
+            settled = [
+                name for name, at in numbers.items() if at.isdecimal() and int(at) <= markers.commit_number
+            ]
+            storage.discard([f"{_FOLDER}/{name}" for name in settled])
 
     def _read(self, name: str) -> Texts:
         storage, path = self._store.storage, f"{_FOLDER}/{name}"

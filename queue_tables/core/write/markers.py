@@ -22,8 +22,8 @@ class Markers(Mapping[str, ProducerState]):
 
     @classmethod
     def latest(cls, store: TableStore) -> Self:
-        head, state = store.latest()
-        return cls(head.id, state)
+        head = store.head()
+        return cls(head.commit_number, head.state)
 
     @classmethod
     def known(cls, store: TableStore) -> Self:

@@ -61,12 +61,8 @@ def _reads_the_same(written: TableSchema, current: TableSchema) -> bool:
 def _carried_over(rows: pa.Table, written: TableSchema, stager: Stager) -> pa.Table:
     """The rows in the stager's columns, matched by id. A column that was dropped and added again goes by name."""
     current, target = stager.definition.schema, stager.to_arrow([]).schema
-    names = {
-        current.columns_by_id[column.id].name
-        if column.id in current.columns_by_id
-        else column.name: column.name
-        for column in sorted(written.columns, key=lambda column: column.id in current.columns_by_id)
-    }
+    names = {column.name: column.name for column in written.columns if column.id not in current.columns_by_id}
+    names |= {now.name: old.name for old in written.columns if (now := current.columns_by_id.get(old.id))}
     columns = []
     for field in target:
         name = names.get(field.name) if field.name in current.field_ids else field.name

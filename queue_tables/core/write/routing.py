@@ -90,7 +90,12 @@ class Router:
         return rows, shares_of(rows, buckets, self._definition)
 
     def _check_partition(self, name: str, value: str | None) -> None:
-        _check_folder_name(name, value)
+        if value is not None and _is_too_long(name, value):
+            raise InvalidRecordError(
+                name,
+                f"names a partition's folder, which takes at most {_MAX_FOLDER_NAME_BYTES} bytes, and "
+                f"{value[:40]!r}... is too long for that. Shorten it.",
+            )
         if self._is_remote and value and not NOT_IN_XML.isdisjoint(value):
             raise InvalidRecordError(
                 name,
@@ -134,9 +139,8 @@ def shares_of(rows: pa.Table, buckets: Integers, definition: Definition) -> list
 
     def bucket_id(row: int) -> BucketId:
         values = [rows.column(name)[row].as_py() for name in keys]
-        return BucketId(
-            encode_row(values, definition.partition_types) if keys else EMPTY_ROW, int(buckets[row])
-        )
+        partition = encode_row(values, definition.partition_types) if keys else EMPTY_ROW
+        return BucketId(partition, int(buckets[row]))
 
     groups = _group(codes) if rows.num_rows > 1 else [np.zeros(1, np.int64)]
     return [Share(bucket_id(group[0]), group) for group in groups]
@@ -150,15 +154,9 @@ def _group(codes: Integers) -> list[Integers]:
     return np.split(order, np.flatnonzero(ordered[1:] != ordered[:-1]) + 1)
 
 
-def _check_folder_name(name: str, value: str | None) -> None:
-    if value is None or 4 * (len(name) + len(value)) < _MAX_FOLDER_NAME_BYTES:
-        return
-    if (
-        len(partition_path([name], [value[:_MAX_FOLDER_NAME_BYTES]], [pa.string()]).encode()) - 1
-        > _MAX_FOLDER_NAME_BYTES
-    ):
-        raise InvalidRecordError(
-            name,
-            f"names a partition's folder, which takes at most {_MAX_FOLDER_NAME_BYTES} bytes, and "
-            f"{value[:40]!r}... is too long for that. Shorten it.",
-        )
+def _is_too_long(name: str, value: str) -> bool:
+    """Whether a partition's folder, with its special characters escaped, has a name that no disk takes."""
+    if 4 * (len(name) + len(value)) < _MAX_FOLDER_NAME_BYTES:
+        return False
+    folder = partition_path([name], [value[:_MAX_FOLDER_NAME_BYTES]], [pa.string()])
+    return len(folder.encode()) - 1 > _MAX_FOLDER_NAME_BYTES

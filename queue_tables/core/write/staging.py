@@ -13,18 +13,13 @@ from queue_tables.arguments import checked_integer
 from queue_tables.core.datafiles.early_writes import early_writes
 from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.datafiles.file_writer import encode_file
-from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest
 from queue_tables.core.write.routing import Integers, Router, Share, in_few_chunks, rows_of
 from queue_tables.core.write.spool import Spool
 from queue_tables.core.write.staged import LastRows, Staged
-from queue_tables.errors import (
-    InvalidArgumentError,
-    InvalidRecordError,
-    UnsupportedFeatureError,
-)
+from queue_tables.errors import InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.rows import conform
@@ -49,7 +44,7 @@ class Stager:
 
     def __init__(self, store: TableStore) -> None:
         self._store, self.definition = store, store.definition
-        _check_writable(store, self.definition)
+        _check_writable(store)
         self.router = Router(self.definition, store.runtime, is_remote=store.storage.remote)
 
     @property
@@ -114,9 +109,8 @@ class Stager:
 
     def add(self, staged: Staged, rows: pa.Table, buckets: Integers | None) -> None:
         """Encode checked rows into `staged`, which must be empty or written out."""
-        if buckets is not None and (last := buckets.max(initial=0)) >= (
-            count := self.definition.options.buckets
-        ):
+        count = self.definition.options.buckets
+        if buckets is not None and (last := buckets.max(initial=0)) >= count:
             raise InvalidRecordError(None, f"was sent to bucket {last}, but there are now {count} buckets.")
         staged.last = LastRows(rows, buckets, self.definition.schema.id, len(staged.files))
         staged.is_routed_by_hand |= buckets is not None
@@ -140,11 +134,8 @@ class Stager:
         """Stage the rows of another schema's files into `fresh`, in the same order for each key."""
         reader = FileReader(self._store, self.definition, self.definition.visible.names)
         for bucket in sorted({file.bucket_id.bucket for file in files}):
-            pieces = (
-                reader.read_files([one], one.start, one.end)
-                for one in files
-                if one.bucket_id.bucket == bucket
-            )
+            mine = [file for file in files if file.bucket_id.bucket == bucket]
+            pieces = (reader.read_files([file], file.start, file.end) for file in mine)
             for rows in gathered(chain.from_iterable(pieces)):
                 self.add(fresh, rows, _all_to(bucket if fresh.is_routed_by_hand else None, rows))
                 self.write_out(fresh)
@@ -220,9 +211,9 @@ def _check_insert(kind: str) -> None:
         raise InvalidRecordError("_kind", f"is {kind!r}, but an append-only table takes only inserts ('+I').")
 
 
-def _check_writable(store: TableStore, definition: Definition) -> None:
+def _check_writable(store: TableStore) -> None:
     store.require_offsets(QueueState())  # each commit checks the real state
-    for column in definition.schema.arrow:
+    for column in store.definition.schema.arrow:
         if "timestamp[ns" in str(column.type):
             raise UnsupportedFeatureError(
                 f"Column {column.name!r} of {store.name} has timestamps finer than microseconds, which can be "

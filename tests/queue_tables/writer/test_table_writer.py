@@ -101,7 +101,7 @@ def test_an_overwrite_of_the_written_partitions_keeps_the_others(catalog):
     table.write([{"n": 1, "note": "old"}, {"n": 2, "note": "old"}])
     writer = TableWriter(store_of(table))
 
-    writer.overwrite(staged(writer, 2), Overwrite(only_written=True))
+    writer.append(staged(writer, 2), replacing=Overwrite(only_written=True))
 
     assert table.read().sort_by("n").to_pylist() == [{"n": 1, "note": "old"}, {"n": 2, "note": None}]
 

@@ -72,16 +72,12 @@ def _send(world, process, writer, stager, number, *, is_last, overwrites=False):
         stager.write_out(staged)
 
     deadline = CommitDeadline(writer.store, world.timeout(process))
-    arguments = {
-        "marker": number,
-        "rule": _Witness(world, writer.store, batch, definition),
-        "is_last": is_last,
-    }
+    rule = _Witness(world, writer.store, batch, definition)
+    replacing = Overwrite(force=True) if overwrites else None
     try:
-        if overwrites:
-            written = writer.overwrite(staged, Overwrite(force=True), deadline, **arguments)
-        else:
-            written = writer.append(staged, deadline, **arguments)
+        written = writer.append(
+            staged, deadline, replacing=replacing, marker=number, rule=rule, is_last=is_last
+        )
     except CommitUnknownError:
         world.note("commit unknown")
         raise
