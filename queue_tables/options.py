@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
+from queue_tables.format.partitions import DEFAULT_PARTITION_NAME
 
 FORMAT_VERSION = 1
 MAX_BUCKETS = 4096
@@ -113,7 +114,7 @@ class TableOptions:
     expire_limit: int = _option("snapshot.expire.limit", _integer(1), 50)
     consumer_expiration_ms: int | None = _option("consumer.expiration-time", parse_duration_ms, None)
     bounded_watermark: int | None = _option("scan.bounded.watermark", _integer(-(2**62), 2**62), None)
-    default_partition_name: str = _option("partition.default-name", str, "__DEFAULT_PARTITION__")
+    default_partition_name: str = _option("partition.default-name", str, DEFAULT_PARTITION_NAME)
     legacy_partition_names: bool = _option("partition.legacy-name", _boolean, True)
     partition_lifetime_ms: int | None = _option("partition.expiration-time", parse_duration_ms, None)
     partition_check_ms: int = _option("partition.expiration-check-interval", parse_duration_ms, 3_600_000)
@@ -250,9 +251,8 @@ def with_options(
     for key, value in given.items():
         _check_settable(key, has_primary_key)
         stored.pop(key, None)
-        if (
-            text := _defaults(has_primary_key).get(key) if value is None else _as_text(key, value)
-        ) is not None:
+        text = _defaults(has_primary_key).get(key) if value is None else _as_text(key, value)
+        if text is not None:
             stored[key] = text
     options = TableOptions.parse(stored)
     if options.min_snapshots > options.max_snapshots:

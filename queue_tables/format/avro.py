@@ -76,8 +76,8 @@ class AvroFormat:
         return [(record, None) for record in read_container(data, path)]
 
 
-def record_type(name: str, fields: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    """A list as a field's type is a union with null."""
+def record_type(name: str, fields: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
+    """Each field starts with its name and ends with its type. A list as the type is a union with null."""
     return {
         "type": "record",
         "name": name,
@@ -85,7 +85,7 @@ def record_type(name: str, fields: Sequence[tuple[str, Any]]) -> dict[str, Any]:
             {"name": key, "type": ["null", *kind], "default": None}
             if isinstance(kind, list)
             else {"name": key, "type": kind}
-            for key, kind in fields
+            for key, *_, kind in fields
         ],
     }
 

@@ -19,14 +19,16 @@ from queue_tables.format.raw_values import UNITS_PER_SECOND
 _MAX_DEPTH = 64
 # Arrow compares an integer with a float as floats, which is exact up to here even at 32 bits.
 _EXACT_IN_ANY_FLOAT = 2**24
-_MIRRORED = {
-    "equal": "equal",
-    "not_equal": "not_equal",
-    "less": "greater",
-    "less_equal": "greater_equal",
-    "greater": "less",
-    "greater_equal": "less_equal",
+# A column's value is below, equal to or above a constant, or is a NaN ("?"). Each comparison is true for some.
+_TRUE_WHEN = {
+    "equal": "=",
+    "not_equal": "<>?",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
 }
+_MIRRORED = str.maketrans("<>", "><")
 
 
 class ValueRange(NamedTuple):
@@ -61,22 +63,22 @@ class Condition:
 
 def condition_of(node: Node, schema: pa.Schema, depth: int = 0) -> Condition:
     """The condition for a boolean expression that is valid for `schema`."""
+    if depth > _MAX_DEPTH:
+        return Condition()
     match node:
         case Reference((column,)):
-            return _Comparison(column, "equal", True, is_float=False)
+            return _Comparison(column, "=", True, is_float=False)
         case Literal(value) if pa.types.is_boolean(value.type):
             return _Constant(value.as_py())
-        case FunctionCall("and_kleene" | "and" | "or_kleene" | "or" as function, arguments) if (
-            depth < _MAX_DEPTH
-        ):
+        case FunctionCall("and_kleene" | "and" | "or_kleene" | "or" as function, arguments):
             parts = [condition_of(argument, schema, depth + 1) for argument in arguments]
             return _All(parts) if function.startswith("and") else _Any(parts)
-        case FunctionCall("invert", [argument]) if depth < _MAX_DEPTH:
+        case FunctionCall("invert", [argument]):
             return _Not(condition_of(argument, schema, depth + 1))
-        case FunctionCall(function, [Reference((column,)), Literal(value)]) if function in _MIRRORED:
-            return _comparison(schema.field(column), function, value)
-        case FunctionCall(function, [Literal(value), Reference((column,))]) if function in _MIRRORED:
-            return _comparison(schema.field(column), _MIRRORED[function], value)
+        case FunctionCall(function, [Reference((column,)), Literal(value)]) if function in _TRUE_WHEN:
+            return _comparison(schema.field(column), _TRUE_WHEN[function], value)
+        case FunctionCall(function, [Literal(value), Reference((column,))]) if function in _TRUE_WHEN:
+            return _comparison(schema.field(column), _TRUE_WHEN[function].translate(_MIRRORED), value)
         case FunctionCall(function, [Reference((column,))], options):
             return _test(schema.field(column), function, options)
     return Condition()
@@ -150,7 +152,7 @@ class _Comparison(Condition):
     """A comparison of a column with a raw value."""
 
     column: str
-    function: str
+    true_when: str
     value: Any
     is_float: bool
 
@@ -158,24 +160,13 @@ class _Comparison(Condition):
         low, high, has_values, _ = ranges[self.column]
         if not has_values or low is None:
             return Outcomes(has_values, has_values)
-        below, equal, above = low < self.value, low <= self.value <= high, high > self.value
-        # Every comparison with a NaN is false, except `not_equal`.
-        nan = self.is_float
-        match self.function:
-            case "equal":
-                return Outcomes(equal, below or above or nan)
-            case "not_equal":
-                return Outcomes(below or above or nan, equal)
-            case "less":
-                return Outcomes(below, equal or above or nan)
-            case "less_equal":
-                return Outcomes(below or equal, above or nan)
-            case "greater":
-                return Outcomes(above, below or equal or nan)
-        return Outcomes(above or equal, below or nan)
+        value = self.value
+        possible = {"<": low < value, "=": low <= value <= high, ">": high > value, "?": self.is_float}
+        results = [order in self.true_when for order, is_possible in possible.items() if is_possible]
+        return Outcomes(True in results, False in results)
 
     def required_values(self, column: str) -> frozenset[Any] | None:
-        return frozenset([self.value]) if (column, self.function) == (self.column, "equal") else None
+        return frozenset([self.value]) if (column, self.true_when) == (self.column, "=") else None
 
 
 @dataclass(eq=False, repr=False)
@@ -201,13 +192,13 @@ class _IsIn(Condition):
         return frozenset(self.sorted_values) if column == self.column and not self.lists_null else None
 
 
-def _comparison(column: pa.Field, function: str, literal: pa.Scalar) -> Condition:
+def _comparison(column: pa.Field, true_when: str, literal: pa.Scalar) -> Condition:
     if not literal.is_valid:
         return _Constant(None)
     value = _comparable(literal, column.type)
     if value is None:
         return Condition()
-    return _Comparison(column.name, function, value, pa.types.is_floating(column.type))
+    return _Comparison(column.name, true_when, value, pa.types.is_floating(column.type))
 
 
 def _test(column: pa.Field, function: str, options: pa.StructScalar | None) -> Condition:

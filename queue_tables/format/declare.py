@@ -20,7 +20,7 @@ from queue_tables.format.logical_types import (
     value_type,
 )
 from queue_tables.format.type_text import parse_field
-from queue_tables.format.types import MAX_NESTING, decimal_type
+from queue_tables.format.types import LIST_TYPES, MAX_NESTING, decimal_type
 
 _OUR_NAMES = {"_bucket", "_offset", "_kind", "_route"}
 _PAIMON_NAMES = {"_SEQUENCE_NUMBER", "_VALUE_KIND", "_VALUE_COUNT", "_LEVEL", "_ROW_ID", "rowkind"}
@@ -53,7 +53,6 @@ _VARIANTS = {
     pa.time32("ms"): [pa.time64("us")],
 }
 _STORED_BY_ID = {kind.id: stored for stored, others in _VARIANTS.items() for kind in (stored, *others)}
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def declare_schema(spec: Any) -> pa.Schema:
@@ -171,7 +170,7 @@ def _from_arrow(arrow: pa.DataType, depth: int) -> pa.DataType:
         return _struct(((member.name, member) for member in arrow), depth)
     if pa.types.is_map(arrow):
         return _map(arrow.key_field, arrow.item_field, depth)
-    if isinstance(arrow, _LISTS):
+    if isinstance(arrow, LIST_TYPES):
         return pa.list_(_field("item", arrow.value_field, depth + 1))
     if pa.types.is_decimal(arrow):
         return decimal_type(arrow.precision, arrow.scale)

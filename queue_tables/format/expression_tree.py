@@ -11,6 +11,7 @@ timestamp, and tells neither which columns a filter reads nor which keys it list
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -62,20 +63,11 @@ def parse_expression(expression: pc.Expression) -> tuple[Node, frozenset[str]]:
 def understands_pyarrow() -> bool:
     """Whether an expression with every kind of node comes apart as it should."""
     probe = (pc.field("a", "b") < pa.scalar(1)) | pc.field("c").isin([2])
-    try:
-        tree, _ = _parse(probe)
-        match tree:
-            case FunctionCall("or_kleene", [less, FunctionCall("is_in", [column], options)]) if (
-                options is not None
-            ):
-                expected = (
-                    FunctionCall("less", [Reference(("a", "b")), Literal(pa.scalar(1))]),
-                    Reference(("c",)),
-                    [2],
-                )
-                return (less, column, options["value_set"].as_py()) == expected
-    except (pa.ArrowException, struct.error, ValueError, TypeError, LookupError, StopIteration):
-        pass
+    expected = FunctionCall("less", [Reference(("a", "b")), Literal(pa.scalar(1))]), Reference(("c",)), [2]
+    with suppress(pa.ArrowException, struct.error, ValueError, TypeError, LookupError, StopIteration):
+        match _parse(probe)[0]:
+            case FunctionCall("or_kleene", [less, FunctionCall("is_in", [column], options)]):
+                return options is not None and (less, column, options["value_set"].as_py()) == expected
     return False
 
 

@@ -123,17 +123,9 @@ class Manifest:
 
     @cached_property
     def encoded(self) -> bytes:
-        return _MANIFEST_LIST.encode(
-            {
-                "_VERSION": _RECORD_VERSION,
-                "_FILE_NAME": self.name,
-                "_FILE_SIZE": self.size_bytes,
-                "_NUM_ADDED_FILES": self.added_files,
-                "_NUM_DELETED_FILES": self.deleted_files,
-                "_PARTITION_STATS": _stats_record(self.partition_stats),
-                "_SCHEMA_ID": self.schema_id,
-            }
-        )
+        record = {key: getattr(self, name) for key, name, _ in _MANIFEST_FIELDS}
+        record["_PARTITION_STATS"] = _stats_record(self.partition_stats)
+        return _MANIFEST_LIST.encode({"_VERSION": _RECORD_VERSION, **record})
 
 
 def encode_manifest(entries: Sequence[ManifestEntry]) -> bytes:
@@ -166,23 +158,16 @@ def _with_bytes(decoded: Record, raw: bytes | None) -> Record:
 
 
 def _manifest(record: dict[str, Any]) -> Manifest:
-    return Manifest(
-        name=record["_FILE_NAME"],
-        size_bytes=record["_FILE_SIZE"],
-        added_files=record["_NUM_ADDED_FILES"],
-        deleted_files=record["_NUM_DELETED_FILES"],
-        partition_stats=_stats(record["_PARTITION_STATS"]),
-        schema_id=record["_SCHEMA_ID"],
-    )
+    values = {name: record[key] for key, name, _ in _MANIFEST_FIELDS}
+    values["partition_stats"] = _stats(values["partition_stats"])
+    return Manifest(**values)
 
 
 def _entry(record: dict[str, Any]) -> ManifestEntry:
     values = {name: record["_FILE"].get(key) for key, name, _ in _FILE_FIELDS}
     values["key_stats"], values["value_stats"] = _stats(values["key_stats"]), _stats(values["value_stats"])
     if isinstance(created := values["creation_ms"], datetime):
-        values["creation_ms"] = to_ms(
-            "_CREATION_TIME", created if created.tzinfo else created.replace(tzinfo=UTC)
-        )
+        values["creation_ms"] = to_ms("_CREATION_TIME", created.replace(tzinfo=created.tzinfo or UTC))
     values["extra_files"] = tuple(values["extra_files"])
     if values["stats_columns"] is not None:
         values["stats_columns"] = tuple(values["stats_columns"])
@@ -226,39 +211,29 @@ _FILE_FIELDS: list[tuple[str, str, Any]] = [
     ("_VALUE_STATS_COLS", "stats_columns", [array_type("string")]),
     ("_EXTERNAL_PATH", "external_path", ["string"]),
 ]
-_FILE_TYPE = record_type(
-    "data_file",
-    [
-        *((key, kind) for key, _, kind in _FILE_FIELDS),
-        ("_FIRST_ROW_ID", ["long"]),
-        ("_WRITE_COLS", [array_type("string")]),
-    ],
-)
-_MANIFEST = AvroFormat(
-    record_type(
-        "manifest_entry",
-        [
-            ("_VERSION", "int"),
-            ("_KIND", "int"),
-            ("_PARTITION", "bytes"),
-            ("_BUCKET", "int"),
-            ("_TOTAL_BUCKETS", "int"),
-            ("_FILE", _FILE_TYPE),
-        ],
-    )
-)
+_MANIFEST_FIELDS: list[tuple[str, str, Any]] = [
+    ("_FILE_NAME", "name", "string"),
+    ("_FILE_SIZE", "size_bytes", "long"),
+    ("_NUM_ADDED_FILES", "added_files", "long"),
+    ("_NUM_DELETED_FILES", "deleted_files", "long"),
+    ("_PARTITION_STATS", "partition_stats", _stats_type("partition_stats")),
+    ("_SCHEMA_ID", "schema_id", "long"),
+]
+# Paimon's fields that we leave null.
+_UNUSED_FILE_FIELDS = [("_FIRST_ROW_ID", ["long"]), ("_WRITE_COLS", [array_type("string")])]
+_UNUSED_MANIFEST_FIELDS = [
+    (key, ["int"]) for key in ("_MIN_BUCKET", "_MAX_BUCKET", "_MIN_LEVEL", "_MAX_LEVEL")
+]
+
+_ENTRY_FIELDS = [
+    ("_VERSION", "int"),
+    ("_KIND", "int"),
+    ("_PARTITION", "bytes"),
+    ("_BUCKET", "int"),
+    ("_TOTAL_BUCKETS", "int"),
+    ("_FILE", record_type("data_file", [*_FILE_FIELDS, *_UNUSED_FILE_FIELDS])),
+]
+_MANIFEST = AvroFormat(record_type("manifest_entry", _ENTRY_FIELDS))
 _MANIFEST_LIST = AvroFormat(
-    record_type(
-        "manifest",
-        [
-            ("_VERSION", "int"),
-            ("_FILE_NAME", "string"),
-            ("_FILE_SIZE", "long"),
-            ("_NUM_ADDED_FILES", "long"),
-            ("_NUM_DELETED_FILES", "long"),
-            ("_PARTITION_STATS", _stats_type("partition_stats")),
-            ("_SCHEMA_ID", "long"),
-            *((key, ["int"]) for key in ("_MIN_BUCKET", "_MAX_BUCKET", "_MIN_LEVEL", "_MAX_LEVEL")),
-        ],
-    )
+    record_type("manifest", [("_VERSION", "int"), *_MANIFEST_FIELDS, *_UNUSED_MANIFEST_FIELDS])
 )

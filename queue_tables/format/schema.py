@@ -15,8 +15,6 @@ from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
 from queue_tables.forks import cached_property
 from queue_tables.format.types import Column, column_from_arrow, columns_from_json
 
-__all__ = ["Column", "TableSchema"]
-
 _VERSION = 3
 
 

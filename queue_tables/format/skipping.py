@@ -16,8 +16,9 @@ from queue_tables.format.binary_row import Slot, SlotKind, decode_raw, slot_of
 from queue_tables.format.bucket_hash import key_hash
 from queue_tables.format.conditions import Condition, ValueRange, condition_of
 from queue_tables.format.expression_tree import Node, parse_expression
+from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
-from queue_tables.format.statistics import ColumnStats, Stats, decode_stats
+from queue_tables.format.statistics import ColumnStats, decode_stats
 from queue_tables.format.types import Column
 
 _MAX_HASHED_KEYS = 10_000
@@ -35,39 +36,29 @@ class FileFilter:
         self._buckets_by_total: dict[int, set[int]] = {}
         self._layouts: dict[tuple[int, tuple[str, ...] | None], _StatsLayout] = {}
 
-    def may_match(
-        self,
-        *,
-        partition: bytes,
-        bucket: int,
-        total_buckets: int,
-        row_count: int,
-        stats: Stats,
-        stats_columns: Sequence[str] | None,
-        written: TableSchema,
-        is_merged: bool = False,
-    ) -> bool:
+    def may_match(self, file: DataFile, written: TableSchema, *, is_merged: bool = False) -> bool:
         """False only if no row of the file, which was written under `written`, can match.
 
         With `is_merged`, other files' records may fill in the columns that this one lacks.
         """
-        key = (written.id, None if stats_columns is None else tuple(stats_columns))
+        key = written.id, file.stats_columns
         layout = self._layouts.get(key)
         if layout is None or layout.written is not written:
-            layout = self._layouts[key] = _StatsLayout(written, stats_columns)
-        if layout.bucket_key == self._bucket_key and not self._may_be_in(bucket, total_buckets):
+            layout = self._layouts[key] = _StatsLayout(written, file.stats_columns)
+        if layout.bucket_key == self._bucket_key and not self._may_be_in_bucket(file):
             return False
-        known = layout.decode(partition, stats, row_count)
+        known = layout.decode(file)
         absent = ValueRange(has_values=is_merged)
         ranges = {
-            column.name: _range(column, written, known, row_count)
+            column.name: _range(column, written, known, file.row_count)
             if column.id in written.columns_by_id
             else absent
             for column in self._read
         }
         return self._condition.outcomes(ranges).true
 
-    def _may_be_in(self, bucket: int, total: int) -> bool:
+    def _may_be_in_bucket(self, file: DataFile) -> bool:
+        bucket, total = file.bucket_id.bucket, file.total_buckets
         if self._key_hashes is None or not 0 <= bucket < total:
             return True
         if total not in self._buckets_by_total:
@@ -86,16 +77,16 @@ class _StatsLayout:
         self._stats_slots = self._slots(self._described)
         self._partition_slots = self._slots(written.partition_keys)
 
-    def decode(self, partition: bytes, stats: Stats, row_count: int) -> dict[str, ColumnStats]:
-        known = dict(zip(self._described, decode_stats(stats, self._stats_slots), strict=True))
+    def decode(self, file: DataFile) -> dict[str, ColumnStats]:
+        known = dict(zip(self._described, decode_stats(file.value_stats, self._stats_slots), strict=True))
         try:
-            values = decode_raw(partition, self._partition_slots)
+            values = decode_raw(file.bucket_id.partition, self._partition_slots)
         except ValueError:
             # Reading the file reports the damage; skipping it would hide it.
             return {}
         for name, value in zip(self.written.partition_keys, values, strict=True):
             if value is None:
-                known[name] = ColumnStats(null_count=row_count)
+                known[name] = ColumnStats(null_count=file.row_count)
             elif not isinstance(value, float):
                 known[name] = ColumnStats(value, value, 0)
         return known

@@ -15,6 +15,7 @@ from queue_tables.errors import UnsupportedFeatureError
 
 MAX_NESTING = 32
 MAX_DECIMAL_PRECISION = 38
+LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 _PLAIN = {
     "BOOLEAN": pa.bool_(),

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.errors import InvalidRecordError
+from queue_tables.format.row_kinds import DEFAULT_KIND, KIND_COLUMN
 from queue_tables.rows.buffers import Numbers, running_total
 from queue_tables.rows.casts import cast_members
 from queue_tables.rows.checker import RecordChecker, Row
@@ -31,9 +32,7 @@ _PIECE_RECORDS = 65_536  # As Python objects, small records take many times thei
 _PIECE_BATCHES = 1024  # So do small batches.
 _MEASURED_ROWS = 1 << 20
 
-_KIND = "_kind"
-_KIND_FIELD = pa.field(_KIND, pa.string())
-_INSERT = "+I"
+_KIND_FIELD = pa.field(KIND_COLUMN, pa.string())
 
 
 def conform(data: Any, checker: RecordChecker) -> Iterator[pa.Table]:
@@ -56,17 +55,17 @@ def conform(data: Any, checker: RecordChecker) -> Iterator[pa.Table]:
 
 
 def _not_an_insert(kind: object, row: int) -> InvalidRecordError:
-    problem = f"is {shown(kind)}, but an append-only table takes only inserts ({_INSERT!r})."
-    return InvalidRecordError(_KIND, problem, row)
+    problem = f"is {shown(kind)}, but an append-only table takes only inserts ({DEFAULT_KIND!r})."
+    return InvalidRecordError(KIND_COLUMN, problem, row)
 
 
 def _from_records(records: Iterable[Any], checker: RecordChecker) -> Iterator[pa.Table]:
     check = checker.check
     rows: list[Row] = []
     held_bytes = 0
-    drops_kind = _KIND not in checker.schema.names
+    drops_kind = KIND_COLUMN not in checker.schema.names
     for row, record in enumerate(records):
-        if drops_kind and (type(record) is dict or isinstance(record, Mapping)) and _KIND in record:
+        if drops_kind and (type(record) is dict or isinstance(record, Mapping)) and KIND_COLUMN in record:
             record = _without_kind(record, row)
         try:
             values, size = check(record)
@@ -83,8 +82,8 @@ def _from_records(records: Iterable[Any], checker: RecordChecker) -> Iterator[pa
 
 def _without_kind(record: Mapping[Any, Any], row: int) -> dict[Any, Any]:
     rest = dict(record)
-    kind = rest.pop(_KIND)
-    if not isinstance(kind, str) or kind != _INSERT:
+    kind = rest.pop(KIND_COLUMN)
+    if not isinstance(kind, str) or kind != DEFAULT_KIND:
         raise _not_an_insert(kind, row)
     return rest
 
@@ -99,9 +98,9 @@ def _from_arrow(data: Any, checker: RecordChecker) -> Iterator[pa.Table]:
 
 def _fields_for(names: list[Any], schema: pa.Schema) -> list[pa.Field]:
     """The field that each named column is meant for."""
-    fields = {_KIND: _KIND_FIELD} | {field.name: field for field in schema}
+    fields = {KIND_COLUMN: _KIND_FIELD} | {field.name: field for field in schema}
     try:
-        check_names(names, fields.values() if _KIND in set(names) else schema)
+        check_names(names, fields.values() if KIND_COLUMN in set(names) else schema)
     except InvalidValueError as error:
         raise error.for_caller() from None
     return [fields[name] for name in names]
@@ -159,7 +158,7 @@ def _row_sizes(batch: pa.RecordBatch, checker: RecordChecker, first_row: int) ->
 def _cast_batch(batch: pa.RecordBatch, schema: pa.Schema, first_row: int) -> pa.RecordBatch:
     names, every_row = batch.schema.names, np.ones(batch.num_rows, bool)
     try:
-        if _KIND in names and _KIND not in schema.names:
+        if KIND_COLUMN in names and KIND_COLUMN not in schema.names:
             _check_inserts(cast_members(names, batch.columns, [_KIND_FIELD], every_row)[0], first_row)
         columns = cast_members(names, batch.columns, list(schema), every_row)
     except InvalidValueError as error:
@@ -169,5 +168,5 @@ def _cast_batch(batch: pa.RecordBatch, schema: pa.Schema, first_row: int) -> pa.
 
 def _check_inserts(kinds: pa.Array, first_row: int) -> None:
     for kind in kinds.unique().to_pylist():  # In order of first appearance.
-        if kind != _INSERT:
+        if kind != DEFAULT_KIND:
             raise _not_an_insert(kind, first_row + kinds.to_pylist().index(kind))

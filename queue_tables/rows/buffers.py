@@ -12,6 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from queue_tables.format.byte_spans import bits_of
+from queue_tables.format.types import LIST_TYPES
+
 Numbers = NDArray[Any]
 
 
@@ -21,9 +24,7 @@ def validity(array: pa.Array) -> Numbers:
         return np.ones(len(array), bool)
     if array.null_count == len(array):
         return np.zeros(len(array), bool)
-    first_byte, first_bit = divmod(array.offset, 8)
-    bitmap = np.frombuffer(array.buffers()[0], np.uint8, offset=first_byte)
-    return np.unpackbits(bitmap, count=first_bit + len(array), bitorder="little")[first_bit:].view(bool)
+    return bits_of(array, 0)
 
 
 def bitmap_of(flags: Any) -> pa.Buffer:
@@ -77,17 +78,7 @@ def concatenated(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def is_any_list(source: pa.DataType) -> bool:
-    return isinstance(
-        source,
-        (
-            pa.ListType,
-            pa.MapType,
-            pa.LargeListType,
-            pa.FixedSizeListType,
-            pa.ListViewType,
-            pa.LargeListViewType,
-        ),
-    )
+    return isinstance(source, (*LIST_TYPES, pa.MapType))
 
 
 def with_leaf_types(source: pa.DataType, replace: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from queue_tables.errors import MissingFileError, NotFoundError, StorageError
 from queue_tables.runtime import Runtime
@@ -30,19 +30,16 @@ class FileInfo(NamedTuple):
     modified_ms: int  # by the store's clock
 
 
-class StagedFile(Protocol):
-    """A file that is ready to appear under its name."""
+class StagedFile(NamedTuple):
+    """A file that is ready to appear under its name.
 
-    def publish(self, while_syncing: Callable[[], None] = ...) -> bool:
-        """Make it appear whole and durable, unless the name is taken.
+    `publish` makes it appear whole and durable, unless the name is taken. It may be given a function, which a
+    store calls while the file is visible but not yet durable. Only True is certain: after False or a
+    StorageError the file may still be ours, because clients retry and replies get lost.
+    """
 
-        A store in which a file is visible before it is durable calls `while_syncing` in between.
-        Only True is certain. After False or a StorageError the file may still be ours, because clients
-        retry and replies get lost.
-        """
-
-    def discard(self) -> None:
-        """Release what staging holds. Call it whether or not the file was published."""
+    publish: Callable[..., bool]
+    discard: Callable[[], None] = lambda: None  # frees what staging holds; call it whether published or not
 
 
 class Storage(ABC):

@@ -28,7 +28,7 @@ class Disk:
     """
 
     def read(self, path: str) -> bytes:
-        with _looked_up(_open_to_read, path) as file:
+        with _looked_up(io.FileIO, path) as file:
             return file.readall()
 
     def open(self, path: str) -> Any:
@@ -128,10 +128,6 @@ def _looked_up(call: Callable[[str], T], path: str) -> T:
     with suppress(PermissionError):  # a folder may let us reach its files but not list them
         os.close(_looked_up(_open_folder, folder))
     return call(path)
-
-
-def _open_to_read(path: str) -> io.FileIO:
-    return io.FileIO(path)
 
 
 def _open_folder(path: str) -> int:

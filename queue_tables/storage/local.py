@@ -61,11 +61,8 @@ class LocalStorage(Storage):
         self._guard: Callable[[], None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(LocalStorage, creates_root=self._creates_root, reserve=self._reserve), (
-            self.location,
-            self.runtime,
-            self._disk,
-        )
+        reopen = partial(LocalStorage, creates_root=self._creates_root, reserve=self._reserve)
+        return reopen, (self.location, self.runtime, self._disk)
 
     def child(self, folder: str) -> Storage:
         self.check_spelling(folder)
@@ -121,11 +118,11 @@ class LocalStorage(Storage):
             raise
 
     def stage(self, path: str, data: bytes, alongside: Mapping[str, bytes]) -> StagedFile:
-        staged = _StagedLink(self, self._temporary(path), path)
-        self._write_durably({**alongside, staged.temporary: data}, unlisted=staged.temporary)
-        return staged
+        temporary = self._temporary(path)
+        self._write_durably({**alongside, temporary: data}, unlisted=temporary)
+        return StagedFile(partial(self._link, temporary, path), partial(self.discard, [temporary]))
 
-    def link(self, source: str, target: str, while_syncing: Callable[[], None]) -> bool:
+    def _link(self, source: str, target: str, while_syncing: Callable[[], None] = lambda: None) -> bool:
         self._check_folder()
         with self._doing("create", target):
             try:
@@ -351,16 +348,3 @@ class LocalStorage(Storage):
         kind = AccessDeniedError if error.errno in _REFUSALS else StorageError
         message = f"Cannot {action} {self._full(path)}: {error.strerror or error}."
         return DiskFullError(message) if error.errno in FULL_DISK else kind(message)
-
-
-class _StagedLink:
-    """A synced temporary file, which a hard link publishes."""
-
-    def __init__(self, storage: LocalStorage, temporary: str, path: str) -> None:
-        self._storage, self.temporary, self._path = storage, temporary, path
-
-    def publish(self, while_syncing: Callable[[], None] = lambda: None) -> bool:
-        return self._storage.link(self.temporary, self._path, while_syncing)
-
-    def discard(self) -> None:
-        self._storage.discard([self.temporary])

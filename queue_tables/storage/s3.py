@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
@@ -78,7 +78,7 @@ class S3Storage(Storage):
 
     def stage(self, path: str, data: bytes, alongside: Mapping[str, bytes]) -> StagedFile:
         self.write_all(alongside)
-        return _StagedPut(partial(self._put_if_absent, path, data))
+        return StagedFile(lambda _while_syncing=None: self._put_if_absent(path, data))
 
     def replace(self, path: str, data: bytes, *, durable: bool) -> None:
         self._put(path, data)
@@ -230,18 +230,6 @@ class S3Storage(Storage):
 
     def _key(self, path: str) -> str:
         return _joined(self._prefix, path.rstrip("/"))
-
-
-class _StagedPut(NamedTuple):
-    """A conditional put that has yet to be sent."""
-
-    put: Callable[[], bool]
-
-    def publish(self, while_syncing: Callable[[], None] = lambda: None) -> bool:
-        return self.put()
-
-    def discard(self) -> None:
-        """Staging has left nothing in the store."""
 
 
 def _joined(*parts: str) -> str:

@@ -47,7 +47,7 @@ class Schemas:
         self._first, self._lock = first, Lock()
         self.identity = hashlib.sha256(first).hexdigest()[:16]
         self.is_dropped = False  # as of the last check
-        self._known = {0: TableSchema.from_json(first, storage.describe(schema_path(0)))}
+        self._known = {0: self._parse(0, first)}
         self.trusted_seconds = _REMOTE_TRUSTED_SECONDS if storage.remote else _LOCAL_TRUSTED_SECONDS
         self.trusted_until = storage.runtime.monotonic() + self.trusted_seconds  # read it before `definition`
         self.definition = Definition(name, self._newest_after(self._known[0]))
@@ -59,7 +59,7 @@ class Schemas:
 
     def get(self, schema_id: int) -> TableSchema:
         if schema_id not in self._known:
-            self._parse(schema_id, self._storage.require(schema_path(schema_id)))
+            self._known[schema_id] = self._parse(schema_id, self._storage.require(schema_path(schema_id)))
         return self._known[schema_id]
 
     def definition_of(self, schema_id: int) -> Definition:
@@ -86,7 +86,7 @@ class Schemas:
         """Make the definition at least as new as a snapshot's. Usually that takes no request."""
         if (schema_id := schema_id_after(snapshot)) > self.definition.schema.id:
             if text := snapshot.properties.get(NEXT_SCHEMA_PROPERTY):
-                self._parse(schema_id, text.encode())
+                self._known[schema_id] = self._parse(schema_id, text.encode())
             self._put_in_force(self.get(schema_id))
 
     def store_announced(self, snapshot: Snapshot) -> None:
@@ -120,15 +120,13 @@ class Schemas:
 
     def _read(self, schema_id: int) -> TableSchema | None:
         """None if there is no such file, or it is a namesake's."""
-        path = schema_path(schema_id)
-        if (data := self._storage.read(path)) is None:
+        if (data := self._storage.read(schema_path(schema_id))) is None:
             return None
-        schema = TableSchema.from_json(data, self._storage.describe(path))
+        schema = self._parse(schema_id, data)
         if schema.options.get(TABLE_ID_OPTION) in (None, self._known[0].options.get(TABLE_ID_OPTION)):
             return schema
         self.check_identity()  # or it is we who belong to the dropped table
         return None
 
     def _parse(self, schema_id: int, data: bytes) -> TableSchema:
-        self._known[schema_id] = TableSchema.from_json(data, self._storage.describe(schema_path(schema_id)))
-        return self._known[schema_id]
+        return TableSchema.from_json(data, self._storage.describe(schema_path(schema_id)))

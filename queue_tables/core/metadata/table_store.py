@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.definition import Definition
@@ -22,6 +22,8 @@ from queue_tables.storage import Storage
 
 if TYPE_CHECKING:
     from queue_tables.kinds.base import TableKind
+
+T = TypeVar("T")
 
 _MAX_REPLAYED_SNAPSHOTS = 8
 
@@ -98,11 +100,7 @@ class TableStore:
 
     def head_at(self, snapshot: Snapshot) -> Head:
         """The table as of a snapshot, or as of a later one if it expires under us."""
-        while True:
-            try:
-                return Head(snapshot, self.state(snapshot))
-            except MissingFileError as error:
-                snapshot = self._newer_than(snapshot, error)
+        return self._despite_expiry(lambda one: Head(one, self.state(one)), snapshot)
 
     def latest(self) -> tuple[Snapshot, QueueState]:
         """The latest snapshot and its state."""
@@ -118,11 +116,7 @@ class TableStore:
 
     def files_from(self, snapshot: Snapshot) -> LiveFiles:
         """The files of a snapshot, or of a later one if it expires under us."""
-        while True:
-            try:
-                return self.files(snapshot)
-            except MissingFileError as error:
-                snapshot = self._newer_than(snapshot, error)
+        return self._despite_expiry(self.files, snapshot)
 
     def files(self, snapshot: Snapshot) -> LiveFiles:
         known = self._shared.files
@@ -188,11 +182,14 @@ class TableStore:
         partition = self.definition.partition_of(bucket_id)
         return OffsetGoneError(self.name, partition, bucket_id.bucket, offset, earliest)
 
-    def _newer_than(self, snapshot: Snapshot, error: MissingFileError) -> Snapshot:
-        head = self.snapshots.refresh()
-        if head.id == snapshot.id:
-            raise error
-        return head
+    def _despite_expiry(self, read: Callable[[Snapshot], T], snapshot: Snapshot) -> T:
+        while True:
+            try:
+                return read(snapshot)
+            except MissingFileError:
+                if (head := self.snapshots.refresh()).id == snapshot.id:
+                    raise
+                snapshot = head
 
     def _side_file(self, name: str | None) -> QueueState:
         if name is None:

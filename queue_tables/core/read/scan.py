@@ -46,14 +46,7 @@ class Scan(ABC, Generic[SplitT]):
 
     def may_match(self, file: DataFile, *, is_merged: bool = False) -> bool:
         return self._filter is None or self._filter.may_match(
-            partition=file.bucket_id.partition,
-            bucket=file.bucket_id.bucket,
-            total_buckets=file.total_buckets,
-            row_count=file.row_count,
-            stats=file.value_stats,
-            stats_columns=file.stats_columns,
-            written=self._store.schemas.get(file.schema_id),
-            is_merged=is_merged,
+            file, self._store.schemas.get(file.schema_id), is_merged=is_merged
         )
 
     def rows_of(self, split: SplitT) -> Iterator[pa.Table]:

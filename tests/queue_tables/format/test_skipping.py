@@ -14,6 +14,7 @@ from queue_tables.errors import InvalidArgumentError
 from queue_tables.format.binary_row import encode_raw, encode_row, slot_of
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.evolution import project
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.raw_values import raw_values
 from queue_tables.format.skipping import FileFilter
 from queue_tables.format.statistics import EMPTY_STATS, Stats, collect_stats
@@ -44,22 +45,18 @@ ROWS = pa.Table.from_pylist(
 )
 
 
-def entry_of(rows, written, **changes):
-    """What a manifest says about a file of these rows. The first row gives the partition."""
-    partition = [rows[name] for name in written.partition_keys]
-    return {
-        "partition": encode_raw([raw_values(c)[0] for c in partition], [slot_of(c.type) for c in partition]),
-        "bucket": 0,
-        "total_buckets": -1,
-        "row_count": rows.num_rows,
-        "stats": collect_stats(rows),
-        "stats_columns": None,
-        "written": written,
-    } | changes
+def entry_of(rows, written, bucket=0, total_buckets=-1, stats=None, stats_columns=None, **changes):
+    """What a manifest says about a file of these rows, and its schema. The first row gives the partition."""
+    columns = [rows[name] for name in written.partition_keys]
+    partition = encode_raw([raw_values(c)[0] for c in columns], [slot_of(c.type) for c in columns])
+    bucket_id = BucketId(changes.pop("partition", partition), bucket)
+    file = DataFile(bucket_id, total_buckets, "data", 1, len(rows), written.id, stats or collect_stats(rows))
+    described = None if stats_columns is None else tuple(stats_columns)
+    return file._replace(stats_columns=described, **changes), written
 
 
 def may_match(expression, schema=ORDERS, **changes):
-    return FileFilter(expression, schema).may_match(**entry_of(ROWS, ORDERS, **changes))
+    return FileFilter(expression, schema).may_match(*entry_of(ROWS, ORDERS, **changes))
 
 
 @pytest.mark.parametrize(
@@ -117,8 +114,9 @@ def test_a_nan_as_a_bound_rules_nothing_out():
 
 def buckets_read(expression, schema=ORDERS):
     keep = FileFilter(expression, schema).may_match
-    entry = entry_of(ROWS, schema, total_buckets=BUCKETS, stats=EMPTY_STATS, stats_columns=[])
-    return {bucket for bucket in range(BUCKETS) if keep(**entry | {"bucket": bucket})}
+    return {
+        bucket for bucket in range(BUCKETS) if keep(*entry_of(ROWS, schema, bucket, BUCKETS, EMPTY_STATS, []))
+    }
 
 
 def test_only_the_buckets_of_the_keys_asked_for_are_read():
@@ -229,7 +227,7 @@ def test_a_file_with_a_matching_row_is_never_skipped(seed):
                 matches = rows.filter(expression).num_rows
             except pa.ArrowException:
                 continue
-            kept = FileFilter(expression, current).may_match(**entry)
+            kept = FileFilter(expression, current).may_match(*entry)
 
             assert kept or not matches, (expression, rows)
             matched, skipped = matched + bool(matches), skipped + (not kept)
