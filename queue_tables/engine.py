@@ -31,12 +31,7 @@ from queue_tables.core.write.routing import ANY_BUCKET, Integers
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager, gathered, taken_up_to
 from queue_tables.keyed.aggregate_errors import rows_concerned
-from queue_tables.maintenance.load_markers import (
-    ALL_PARTITIONS,
-    last_place,
-    listed_partitions,
-    rows_by_partition_key,
-)
+from queue_tables.maintenance import load_markers
 from queue_tables.schema.alterations import add_columns
 from queue_tables.schema.dead_letters import check_dead_letter_columns, follow_source_columns
 from queue_tables.writer.empty_batches import EmptyBatches

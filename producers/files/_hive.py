@@ -17,7 +17,7 @@ from producers.files._schemas import declarable
 from producers.parsing.errors import LineError, shown
 from producers.parsing.names import Names
 from producers.parsing.options import ReadOptions
-from producers.parsing.scalars import ScalarParser, is_moment, is_number, is_text
+from producers.parsing.scalars import ScalarParser, is_datetime, is_number, is_text
 from queue_tables import InvalidArgumentError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -94,7 +94,7 @@ class HiveColumns:
     def _parsed(self, folder: HiveFolder, field: pa.Field) -> pa.Scalar | None:
         """None for a type such as bytes, which each program writes into a path in its own way."""
         type_, texts = declarable(pa.schema([field]))[0].type, pa.array([folder.value], pa.string())
-        if is_number(type_) or is_moment(type_) or pa.types.is_boolean(type_) or pa.types.is_time(type_):
+        if is_number(type_) or is_datetime(type_) or pa.types.is_boolean(type_) or pa.types.is_time(type_):
             texts = filled_cells(texts, self._parser.options)
         elif not is_text(type_):
             return None

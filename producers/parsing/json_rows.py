@@ -119,10 +119,7 @@ def read_objects(texts: Iterator[str], line: int, reject: Reject | None = None) 
     for text in texts:
         splitter.add(text)
         yield from splitter.batches()
-    while reject and splitter.pending_chars:
-        splitter.skip_line(splitter.cut_short())
-        yield from splitter.batches()
-    splitter.finish()
+    yield from splitter.last_batches()
 
 
 class _ObjectSplitter(JsonSplitter):
@@ -135,7 +132,7 @@ class _ObjectSplitter(JsonSplitter):
         self._state, self._reject = _OUTSIDE, reject
 
     def batches(self) -> Iterator[Values]:
-        """With `reject`, the last is empty, so that lines rejected after the last record are reported too."""
+        """The records so far. With `reject`, an empty batch follows, so that trailing bad lines are reported."""
         while True:
             records, lines = self.take(_BATCH_ROWS)
             if records or self._reject:
@@ -153,23 +150,23 @@ class _ObjectSplitter(JsonSplitter):
         except InvalidRecordError as error:
             if self._reject and self._state == _OUTSIDE and self._awaits_line_end():
                 return INCOMPLETE
-            self.skip_line(error)
+            self._skip_line(error)
             return NO_RECORD
 
-    def finish(self) -> None:
-        if self.pending_chars:
-            raise self.cut_short()
+    def last_batches(self) -> Iterator[Values]:
+        """Once the input has ended, a record that is incomplete is bad, and others may follow it."""
+        while self.pending_chars:
+            problem = f"is cut short or is not JSON: {self._excerpt()}. Complete it."
+            self._skip_line(bad_record(self.line, problem))
+            yield from self.batches()
         if self._state != _OUTSIDE:
             raise bad_record(self.line, "is missing: the input ends inside an array. Get a complete copy.")
-
-    def cut_short(self) -> InvalidRecordError:
-        return bad_record(self.line, f"is cut short or is not JSON: {self._excerpt()}. Complete it.")
 
     def _awaits_line_end(self) -> bool:
         return self.text.find("\n", self.position) < 0 and self.pending_chars <= MAX_RECORD_CHARS
 
-    def skip_line(self, error: InvalidRecordError) -> None:
-        """Only where a line is a record is it certain where the next one starts."""
+    def _skip_line(self, error: InvalidRecordError) -> None:
+        """Reject a bad line of JSON Lines. In other JSON, the next record cannot be found, so this raises."""
         end = self.text.find("\n", self.position)
         if not self._reject or self._state != _OUTSIDE or end < 0 or _CONTINUATION.match(self.text, end):
             raise error

@@ -100,7 +100,7 @@ def _exact_decimal(text: str, type_: pa.DataType) -> Decimal:
 
 
 def loss_in(texts: pa.Array, type_: pa.DataType, style: str) -> str | None:
-    """What these numbers have as text, but not in that type."""
+    """What storing these numbers in that type would lose, in words for a message."""
     if any_match(texts, _CODE):
         return "leading zeros, plus signs and spaces"
     if pa.types.is_float64(type_) and not doubles_keep_digits(to_plain(texts, style)):

@@ -42,7 +42,7 @@ def is_number(type_: pa.DataType) -> bool:
     return bool(pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_))
 
 
-def is_moment(type_: pa.DataType) -> bool:
+def is_datetime(type_: pa.DataType) -> bool:
     return bool(pa.types.is_date(type_) or pa.types.is_timestamp(type_))
 
 
@@ -73,7 +73,7 @@ def first_difference(one: pa.Array, other: pa.Array) -> int | None:
 
 
 def ambiguity(column: str, line: int, value: str, type_: pa.DataType) -> AmbiguityError:
-    if is_moment(type_):
+    if is_datetime(type_):
         doubt, flags = "the day or the month first", "--date-order dmy or --date-order mdy"
     else:
         doubt = "decimals or a thousands separator"
@@ -132,7 +132,7 @@ class ScalarParser:
         return any([order] in self.settled.values() for order in DATE_ORDERS)
 
     def styles(self, type_: pa.DataType) -> list[str]:
-        if is_moment(type_):
+        if is_datetime(type_):
             return [self.options.date_order] if self.options.date_order else list(DATE_ORDERS)
         return self._number_styles if is_number(type_) else [numbers.PLAIN]
 
@@ -175,8 +175,8 @@ class ScalarParser:
             return numbers.parse_floats(texts, type_, style)
         if pa.types.is_decimal(type_):
             return numbers.parse_decimals(texts, type_, style)
-        if is_moment(type_):
-            return times.parse_moments(texts, type_, style, self.options)
+        if is_datetime(type_):
+            return times.parse_datetimes(texts, type_, style, self.options)
         if pa.types.is_time(type_):
             return times.parse_times(texts, type_)
         if pa.types.is_boolean(type_):
@@ -204,7 +204,7 @@ class ScalarParser:
     def _faults(
         self, encoded: pa.DictionaryArray, type_: pa.DataType, column: str, lines: Lines
     ) -> dict[int, InvalidRecordError]:
-        """Every value that the best style refuses. Where each style has values of its own, none is best."""
+        """The fault of each row that the best style refuses. Raises AmbiguityError if no style is best."""
         distinct = encoded.dictionary
         parsers = self._readers(type_, column)
         best, *others = sorted(parsers, key=lambda style: len(_all_refused(parsers[style], distinct[:32])))
@@ -250,7 +250,7 @@ def _parse_booleans(texts: pa.Array) -> pa.Array:
 
 
 def _is_hexadecimal(text: str) -> bool:
-    """Databases export bytes so. It is valid base64 too, but that has this form only for zeros and repeats."""
+    """Databases export bytes as hex. That is valid base64 too, but real base64 looks so only if it repeats."""
     return bool(_HEXADECIMAL.fullmatch(text)) and "AAAA" not in text and len(set(text)) > 4
 
 

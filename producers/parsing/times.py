@@ -22,7 +22,7 @@ _CLOCK = (
     r"^(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d+))?)?"
     r"[ \x{202f}]?(?P<half>[ap]m)?$"
 )
-_MOMENT = (
+_DATETIME = (
     r"^(?P<year>\d{4})[/.-](?P<month>\d\d?)[/.-](?P<day>\d\d?)"
     r"(?:(?:t|,? +)(?P<clock>\d[\d:.,]+(?:[ \x{202f}]?[ap]m)?)"
     r" ?(?P<zone>z|utc|gmt|[+-](?:[01]\d|2[0-3])(?::?[0-5]\d)?)?)?$"
@@ -36,7 +36,7 @@ def parse_times(texts: pa.Array, type_: pa.DataType) -> pa.Array:
     return _to_unit(_microseconds(pc.ascii_lower(texts)).cast(pa.time64("us")), type_)
 
 
-def parse_moments(texts: pa.Array, type_: pa.DataType, order: str, options: ReadOptions) -> pa.Array:
+def parse_datetimes(texts: pa.Array, type_: pa.DataType, order: str, options: ReadOptions) -> pa.Array:
     """Parse dates or timestamps. `order` says which of day and month leads when the year comes last."""
     if pc.any(pc.starts_with(texts, "0000")).as_py():
         raise ParseError(f"is before {date.min}")
@@ -44,7 +44,7 @@ def parse_moments(texts: pa.Array, type_: pa.DataType, order: str, options: Read
     with suppress(pa.ArrowInvalid):
         texts[:1].cast(type_)
         return texts.cast(type_)
-    parts = pc.extract_regex(_year_first(pc.ascii_lower(texts), order, options), _MOMENT)
+    parts = pc.extract_regex(_year_first(pc.ascii_lower(texts), order, options), _DATETIME)
     if parts.null_count:
         raise ParseError(_NOT_A_DATE, _DATE_HINT)
     days = _days(parts)

@@ -40,6 +40,14 @@ def listed_partitions(marker: Mapping[str, Any]) -> list[str] | None:
     return marker.get("partitions") if marker.get("partitions_place") == last_place(marker) else None
 
 
+def is_all_removed(marker: Mapping[str, Any]) -> bool:
+    """Whether the table has none of the marker's rows left."""
+    removed, place = marker.get("removed", {}), last_place(marker)
+    listed = listed_partitions(marker)
+    is_each_gone = listed is not None and all(removed.get(key) == place for key in listed)
+    return bool(removed) and (removed.get(ALL_PARTITIONS) == place or is_each_gone)
+
+
 def note_removal(draft: Draft, partitions: Collection[bytes] | None, *, is_table_emptied: bool) -> None:
     """Note a removal in the markers that count rows of these partitions, or with None of any.
 

@@ -1,6 +1,6 @@
 """Build typed columns from delimited cells.
 
-Invariant: a text column keeps what its cells say. `NA` and its kin mean "no value" only in other columns.
+Invariant: a text column keeps what its cells say. Words such as `NA` mean "no value" only in other columns.
 """
 
 import re

@@ -70,8 +70,8 @@ class _Sample:
 
 def read_header(
     texts: Iterator[str], names: Names | None, options: ReadOptions, notify: Notify
-) -> tuple[CsvHeader, int, Iterator[str]] | None:
-    """The header, the number of the next line, and the text from there on. None for a blank input.
+) -> tuple[CsvHeader, Iterator[str]] | None:
+    """The header, and the text below it. None for a blank input.
 
     `texts` starts below the lines that the options skip. With the table's `names`, this reads no
     further than the text that holds the header.
@@ -104,8 +104,8 @@ def read_header(
             f"Line {row.line} is taken as the header, and {len(skipped)} line(s) above it are skipped, "
             f"starting with {sample.shown(skipped[0])}. If that is wrong, pass --skip-rows."
         )
-    header = _header(row, sample, text, options.quoting)
-    return header, line + count_lines(text[: row.end]), itertools.chain([text[row.end :]], texts)
+    header = _header(row, sample, text, line + count_lines(text[: row.end]), options.quoting)
+    return header, itertools.chain([text[row.end :]], texts)
 
 
 def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
@@ -117,7 +117,7 @@ def skip_lines(texts: Iterator[str], count: int) -> Iterator[str]:
             yield text[start:]
 
 
-def _header(row: CsvRow, sample: _Sample, text: str, quoting: bool | None) -> CsvHeader:
+def _header(row: CsvRow, sample: _Sample, text: str, next_line: int, quoting: bool | None) -> CsvHeader:
     if len(row.cells) > MAX_COLUMNS:
         raise bad_record(row.line, f"has more than the limit of {MAX_COLUMNS:,} columns. Split the file.")
     start = max((above.end for above in sample.rows if above.end < row.end), default=0)
@@ -125,7 +125,8 @@ def _header(row: CsvRow, sample: _Sample, text: str, quoting: bool | None) -> Cs
     if quoting is None and (is_quoted or sample.delimiter not in OFTEN_UNQUOTED):
         quoting = True
     padded = any(cell.startswith(" ") for cell in row.cells[1:])
-    return CsvHeader(row.line, [cell.strip() for cell in row.cells], sample.delimiter, padded, quoting)
+    names = [cell.strip() for cell in row.cells]
+    return CsvHeader(row.line, next_line, names, sample.delimiter, padded, quoting)
 
 
 def _sample(text: str, line: int, delimiter: str, options: ReadOptions) -> _Sample:
@@ -262,7 +263,7 @@ def _regularity(sample: _Sample) -> tuple[int, int]:
 
 
 def _below_title(rows: list[CsvRow], width: int) -> CsvRow | None:
-    """Above the first full row, pass over whatever a blank row sets apart, and over lone cells."""
+    """The first row that is no title. Titles are lone cells, or narrow rows with a blank row below them."""
     header = None
     for row in rows:
         extent = _extent(row)

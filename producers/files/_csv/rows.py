@@ -48,6 +48,7 @@ class CsvHeader:
     """A delimited file's header, and what it shows about how the file is written."""
 
     line: int
+    next_line: int  # on which the rows start
     names: list[str]
     """Empty where a column has no name."""
     delimiter: str
@@ -58,10 +59,10 @@ class CsvHeader:
 
 
 def read_cells(
-    texts: Iterator[str], line: int, header: CsvHeader, notify: Notify, reject: Reject | None = None
+    texts: Iterator[str], header: CsvHeader, notify: Notify, reject: Reject | None
 ) -> Iterator[Cells]:
     """Yield the rows below the header, each batch as soon as its text arrives. Blank rows are left out."""
-    pending = ""
+    pending, line = "", header.next_line
     for text in itertools.chain(texts, [None]):
         pending += text or ""
         end = pending.rfind("\n") + 1

@@ -78,7 +78,7 @@ class ThousandsCheck:
 
 
 def _decimals_if_few(type_: pa.DataType) -> int | None:
-    """How many a type keeps, if it suits thousands better than thousandths."""
+    """How many decimals a type keeps, if that is under three and it has room for thousands."""
     if pa.types.is_decimal(type_):
         return max(0, int(type_.scale)) if type_.scale < 3 < type_.precision - type_.scale else None
     return 0 if pa.types.is_integer(type_) else None

@@ -25,7 +25,7 @@ from producers.parsing.scalars import (
     ambiguity,
     first_difference,
     first_refused,
-    is_moment,
+    is_datetime,
     is_number,
     located,
 )
@@ -200,7 +200,7 @@ def _keeps_meaning(texts: pa.Array, reading: Reading) -> bool:
         return False
     if is_number(type_):
         return numbers.loss_in(texts, type_, style) is None
-    if is_moment(type_) and any_match(texts, _CALENDAR_VERSION):
+    if is_datetime(type_) and any_match(texts, _CALENDAR_VERSION):
         return False
     if pa.types.is_date(type_):
         return not any_match(texts, ":")

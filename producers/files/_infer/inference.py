@@ -43,7 +43,7 @@ class Inference:
         self._json: JsonGuess | None = None
         self._typed: pa.Schema | None = None
         self._null_column_types: dict[str, pa.DataType] = {}  # of Parquet columns that have only nulls
-        self._types_with_values: set[tuple[str, pa.DataType]] = set()  # which no later file is read for
+        self._types_with_values: set[tuple[str, pa.DataType]] = set()  # which need no more reading
         self._text_columns: set[str] = set()  # according to pandas
         self._hive: dict[str, list[str | None]] = {}
         self._hive_options = ReadOptions()
@@ -56,7 +56,7 @@ class Inference:
 
     @property
     def has_new_text_columns(self) -> bool:
-        """Whether CSV or JSON has given any columns. Like the next two, it holds only after `settle`."""
+        """Whether CSV or JSON has given any columns. This and the next two are valid only after `settle`."""
         return bool(self._from_text)
 
     @property

@@ -20,7 +20,7 @@ from queue_tables.engine import (
     Overwrite,
     ProducerState,
     TableWriter,
-    rows_by_partition_key,
+    load_markers,
     store_of,
 )
 
@@ -42,13 +42,14 @@ class LoadCommit:
         definition = self._stager.definition
         for rows in self._stager.check_rows(data):
             if state and state.file and definition.schema.partition_keys:
-                state.partitions = (state.partitions or set()).union(rows_by_partition_key(rows, definition))
+                keys = load_markers.rows_by_partition_key(rows, definition)
+                state.partitions = (state.partitions or set()).union(keys)
             yield rows
 
     def partition_of_each(self, batch: pa.RecordBatch) -> list[str]:
         keys, start = np.empty(len(batch), object), 0
         for rows in self.checked(batch):
-            for key, indexes in rows_by_partition_key(rows, self._stager.definition).items():
+            for key, indexes in load_markers.rows_by_partition_key(rows, self._stager.definition).items():
                 keys[start + indexes] = key
             start += len(rows)
         return list(keys)
@@ -102,7 +103,7 @@ class _InputMarkers(MarkerRule):
 
 
 def _forgotten(stored: Markers) -> Iterator[str]:
-    """Beyond the newest, only files that are still there, or that chose columns' types, are remembered."""
+    """The IDs of old markers to drop: those of files that are gone, and that chose no column's type."""
     files = [
         (one.snapshot_id, name, one.marker) for name, one in stored.items() if name.startswith(FILE_PREFIX)
     ]

@@ -17,7 +17,7 @@ import pyarrow as pa
 from producers.files._load.versions import FileVersion, Marker
 from producers.parsing.errors import Lines
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.engine import ALL_PARTITIONS, ProducerState, last_place, listed_partitions
+from queue_tables.engine import ProducerState, load_markers
 
 MARKER_VERSION = 1
 _FORMER_FILES = 16
@@ -78,7 +78,7 @@ class InputState:
         self, batches: Iterable[pa.RecordBatch], partition_of_each: Callable[[pa.RecordBatch], list[str]]
     ) -> Iterator[pa.RecordBatch]:
         """The batches without the rows that an earlier load stored, unless those were removed since."""
-        stop, good, rows = last_place(self.earlier), 0, self.rows_before
+        stop, good, rows = load_markers.last_place(self.earlier), 0, self.rows_before
         is_found = not stop
         for batch in batches:
             places, known = self._places(len(batch)), 0
@@ -111,9 +111,9 @@ class InputState:
             return marker
         marker.pop("text", None)
         if self.partitions is not None:
-            listed = listed_partitions(self.earlier) if self.rows_before else []
+            listed = load_markers.listed_partitions(self.earlier) if self.rows_before else []
             if listed is not None and len(keys := self.partitions.union(listed)) <= _LISTED_PARTITIONS:
-                marker.update(partitions=sorted(keys), partitions_place=last_place(marker))
+                marker.update(partitions=sorted(keys), partitions_place=load_markers.last_place(marker))
         of_the_path = {
             "former": self._former_files(self.file, replaced),
             "inferred": sorted({*replaced.get("inferred", ()), *self.inferred}),
@@ -138,8 +138,8 @@ class InputState:
         self, batch: pa.RecordBatch, places: Lines, partition_of_each: Callable[[pa.RecordBatch], list[str]]
     ) -> pa.RecordBatch:
         removed = self.earlier["removed"]
-        is_gone = places <= removed.get(ALL_PARTITIONS, 0)
-        if removed.keys() - {ALL_PARTITIONS}:
+        is_gone = places <= removed.get(load_markers.ALL_PARTITIONS, 0)
+        if removed.keys() - {load_markers.ALL_PARTITIONS}:
             is_gone |= places <= np.array([removed.get(key, 0) for key in partition_of_each(batch)])
         return batch.filter(is_gone)
 
@@ -153,13 +153,6 @@ class InputState:
             f"An earlier load stored the first {self.rows_before:,} row(s) of this input, but now {difference}. "
             "Give the same input and flags to go on from there, or pass --again to store all of it."
         )
-
-
-def is_all_removed(marker: Marker) -> bool:
-    removed, place = marker.get("removed", {}), last_place(marker)
-    listed = listed_partitions(marker)
-    is_each_gone = listed is not None and all(removed.get(key) == place for key in listed)
-    return bool(removed) and (removed.get(ALL_PARTITIONS) == place or is_each_gone)
 
 
 def files_in(marker: Marker) -> list[Marker]:

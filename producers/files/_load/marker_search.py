@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from producers.files._load import rotation
-from producers.files._load.input_state import InputState, checked_marker, files_in, is_all_removed
+from producers.files._load.input_state import InputState, checked_marker, files_in
 from producers.files._load.rotation import may_be_copy_of
 from producers.files._load.versions import FILE_PREFIX, FileVersion, Marker, path_in, text_in
 from queue_tables import Table
-from queue_tables.engine import ALL_PARTITIONS, Markers, ProducerState, forks, store_of
+from queue_tables.engine import Markers, ProducerState, forks, load_markers, store_of
 
 
 class _Candidate(NamedTuple):
@@ -67,7 +67,7 @@ class MarkerSearch:
         if not again and (found := self._furthest(name, file, own) if file else own):
             state.found = found.marker
             state.was_removed = restores and "removed" in found.marker
-            if not (restores and is_all_removed(found.marker)):
+            if not (restores and load_markers.is_all_removed(found.marker)):
                 state.earlier, state.earlier_id = found.marker, found.id
         return state
 
@@ -112,11 +112,13 @@ class MarkerSearch:
         return any(one.get("rows") for one in (now, state.found)) and _rank(now) != _rank(state.found)
 
     def _furthest(self, name: str, file: FileVersion, own: _Candidate | None) -> _Candidate | None:
+        """Of the markers that are about this file, the one that covers most of it."""
         if own and "removed" not in own.marker and file.is_unchanged_since(own.marker):
             return own
         origin_table = name.partition("#")[2]  # of a dead letter
         candidates = [own] if own else []
-        for other in (*self._by_identity(file), *self._rotated_into(name, file)):
+        same = [one for one in self._by_inode.get(file.status["inode"], ()) if file.is_same_file(one.marker)]
+        for other in (*same, *self._rotated_into(name, file)):
             if other.id.partition("#")[2] == origin_table:
                 checked_marker(other.id, self._stored[other.id])
                 candidates.append(other)
@@ -137,9 +139,6 @@ class MarkerSearch:
             return True
         file, marker = FileVersion(path), candidate.marker
         return file.starts_with(marker) and not self.rotated_files.has_successor(path, marker, file)
-
-    def _by_identity(self, file: FileVersion) -> Iterator[_Candidate]:
-        return (one for one in self._by_inode.get(file.status["inode"], ()) if file.is_same_file(one.marker))
 
     def _rotated_into(self, own_id: str, file: FileVersion) -> Iterator[_Candidate]:
         """The markers of the files that rotation may have made this one from, or from this one."""
@@ -210,4 +209,5 @@ def _name_in(producer_id: str) -> _Name:
 def _rank(marker: Marker) -> tuple[int, int, int]:
     """Highest for the marker that has got furthest. Of two equal ones, only the newer knows of restored rows."""
     removed = marker.get("removed", {})
-    return text_in(marker).size if marker else -1, -removed.get(ALL_PARTITIONS, -1), -len(removed)
+    size = text_in(marker).size if marker else -1
+    return size, -removed.get(load_markers.ALL_PARTITIONS, -1), -len(removed)

@@ -172,16 +172,16 @@ class Load:
         self._commit(commit, checked, states)
 
     def _survey(
-        self, states: list[InputState], before: pa.Schema | None, inference: Inference
+        self, states: list[InputState], known: pa.Schema | None, inference: Inference
     ) -> WantedColumns:
         """Settle the columns for all the files, and give them to the table."""
         self._passes = 2
         for state in states:
             row_filter = None if self._settings.dead_letter is None else BadRowFilter(lambda *_: None)
             with self._reader(state, row_filter) as reader, self._settings.interruptible():
-                reader.survey(before, inference)
+                reader.survey(known, inference)
         wanted = WantedColumns(inference.settle(self._notify), styles=inference, guarded=self._guarded)
-        if before is not None and wanted.schema != before and self._settings.dead_letter is None:
+        if known is not None and wanted.schema != known and self._settings.dead_letter is None:
             self._passes = 3
             for state in states:  # a bad row must not leave new columns behind
                 with self._reader(state) as reader, self._settings.interruptible():

@@ -80,7 +80,7 @@ class FileVersion:
         return {**self.status, "born_ns": self.born_ns, "sha256": self.sha256, **text}
 
     def start_hashing(self) -> None:
-        """On another core, so that `identity` is ready by the commit, which meets any error again."""
+        """Compute a large file's `identity` in a thread. If that fails, the commit does it again and raises."""
 
         def prepare() -> None:
             with suppress(QueueTablesError):
@@ -116,14 +116,14 @@ class FileVersion:
         return self._text_starts.get(text.size) == text.sha256
 
     def equals(self, marker: Marker) -> bool:
-        """For a marker that it starts with: whether it has no more."""
+        """Given that it starts with the marker's content, whether it has no more than that."""
         size = self.status["size"]
         if self.is_unchanged_since(marker) or (size == marker["size"] and self.sha256 == marker["sha256"]):
             return True
         return self.text == text_in(marker) if self._codec else size == text_in(marker).size
 
     def is_same_file(self, marker: Marker) -> bool:
-        """Whatever its name. A deleted file's inode is soon given to another, so that alone does not tell."""
+        """Whether it is the marker's file, under any name. Inodes are reused, so one alone does not tell."""
         if self.status["inode"] != marker.get("inode"):
             return False
         if self.born_ns and marker.get("born_ns"):

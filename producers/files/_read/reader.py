@@ -117,7 +117,7 @@ def format_named_by(source: Path | BinaryIO) -> str | None:
 
 
 class InputReader:
-    """One reading of a source: `open` or `survey`. Bad rows stop it, unless a `row_filter` takes them."""
+    """A reader of one source, for one `open` or `survey`. Bad rows stop it, unless `row_filter` takes them."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class InputReader:
         self._replay: Replay | None = None
 
     def survey(self, schema: pa.Schema | None, inference: Inference) -> None:
-        """Only add to an inference that several files share."""
+        """Read the input only to add to an inference that several files share."""
         inference.observe_folders(self._folders, self._options)
         if (chunks := self._text_chunks()[0]) is None:
             inference.observe_parquet(self._read_parquet(schema))
@@ -151,8 +151,8 @@ class InputReader:
         if is_json:
             inference.observe_json(self._objects(texts, self._pass_over), self._parser())
         elif found := read_header(texts, schema and Names(schema.names), self._options, self._notify):
-            header, line, texts = found
-            cells = self._cells(texts, line, header, self._pass_over)
+            header, texts = found
+            cells = self._cells(texts, header, self._pass_over)
             inference.observe_csv(self._path, header, self._ahead(cells), self._parser(header.delimiter))
 
     def open(self, wanted: WantedColumns, infer_within: float | None = None) -> Records:
@@ -245,27 +245,25 @@ class InputReader:
                 raise InvalidArgumentError("The input is empty, so it names no columns. Check its source.")
             self._notify("The input is empty.")
             return Records(schema, iter(()))
-        header, line, texts = found
+        header, texts = found
         parser = self._parser(header.delimiter)
         parser.settled = dict(styles.csv_styles.get(self._path, {}) if styles else {})
         if inference:
             texts = replay.below_header(texts) if replay else texts
-            cells = self._sample(self._cells(texts, line, header, self._pass_over))
+            cells = self._sample(self._cells(texts, header, self._pass_over))
             inference.observe_csv(self._path, header, self._ahead(cells), parser)
             schema = inference.settle(self._notify)
-            texts = skip_lines(self._read_again(), line - 1 - (self._options.skip_rows or 0))
+            texts = skip_lines(self._read_again(), header.next_line - 1 - (self._options.skip_rows or 0))
         parser.guarded = self._guarded(wanted)
         hive = self._hive_columns(schema, wanted)
         columns = CsvColumns(header, hive.file_schema, parser, self._notify, hive.names)
-        batches = columns.noting_totals(self._cells(texts, line, header, self._reject))
+        batches = columns.noting_totals(self._cells(texts, header, self._reject))
         batches = map(ThousandsCheck(columns.fields, self._options).checked, batches)
         converted = self._converted(batches, lambda cells: hive.fill(columns.convert(cells)))
         return Records(schema, converted, self._is_live)
 
-    def _cells(
-        self, texts: Iterator[str], line: int, header: CsvHeader, reject: Reject | None
-    ) -> Iterator[Cells]:
-        batches = read_cells(texts, line, header, self._notify, reject)
+    def _cells(self, texts: Iterator[str], header: CsvHeader, reject: Reject | None) -> Iterator[Cells]:
+        batches = read_cells(texts, header, self._notify, reject)
         return without_repeated_headers(batches, header, self._options, self._notify)
 
     def _guarded(self, wanted: WantedColumns) -> frozenset[str]:
