@@ -7,13 +7,13 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from consumers._hooks import Hook
+from consumers._assigner import Hook
 from consumers._in_hand import for_caller
 from consumers._iterator import RecordIterator
 from consumers._records import Batch, Record
 from consumers._subscription import DEFAULT_PREFETCH_BYTES, ConsumerSettings, Subscription
 from consumers._transform import Transform
-from consumers._workers import Key, Retries, WorkerPool
+from consumers._workers import Key, WorkerPool
 from queue_async.threads import in_thread
 from queue_tables import InvalidArgumentError, Table
 from queue_tables.engine import (
@@ -219,12 +219,7 @@ class Consumer:
         `retries` more times, after `backoff` seconds and then twice as long each time. Then its record goes to
         `dead_letter`, or without one, `run` raises the error. The position passes only finished records.
         """
-        policy = Retries(
-            arguments.checked_integer("retries", retries, 0),
-            arguments.checked_seconds("backoff", backoff, allow_zero=True),
-        )
-        concurrency = arguments.checked_integer("concurrency", concurrency, 1)
-        await WorkerPool(self._subscription, handler, concurrency, key, policy, dead_letter).run()
+        await WorkerPool(self._subscription, handler, concurrency, key, retries, backoff, dead_letter).run()
 
     @for_caller
     async def transform(

@@ -10,10 +10,9 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from consumers._assigner import Assigner
+from consumers._assigner import Assigner, HookCaller
 from consumers._delivery import Delivery
 from consumers._heartbeat import Heartbeat
-from consumers._hooks import HookCaller
 from queue_async.threads import ended, in_thread, notifier
 from queue_tables import CommitUnknownError, DeadlineExceededError, FencedError, NotFoundError
 from queue_tables.engine import GroupMember, Membership, Offsets, TableStore

@@ -41,7 +41,7 @@ class Heartbeat:
         self.thread = start_thread("heartbeat", self._run)
 
     def confirm(self) -> None:
-        """Ask for a write, which unlike a look cannot miss that a lease is lost."""
+        """Ask for a write, which unlike a read cannot miss that a lease is lost."""
         self._must_confirm = True
         self.wake()
 
@@ -65,7 +65,7 @@ class Heartbeat:
     def _step(self) -> None:
         member, monotonic = self._member, self._store.runtime.monotonic
         started, is_confirming = monotonic(), self._must_confirm
-        self._write_or_look(member.flush if is_confirming else member.tick)
+        self._try(member.flush if is_confirming else member.tick)
         last_until, now = member.leases_last_until, member.membership  # in this order, as a commit also beats
         news = now.epochs, now.planned, now.is_settled, now.shared_buckets
         if news != self._notified or monotonic() - self._notified_at >= self._commit_interval:
@@ -77,7 +77,8 @@ class Heartbeat:
         if is_confirming or before <= monotonic():
             self._on_renewal()
 
-    def _write_or_look(self, action: Callable[[], object]) -> None:
+    def _try(self, action: Callable[[], object]) -> None:
+        """An error that may pass is only noted, as the next tick tries again."""
         try:
             action()
         except (DeadlineExceededError, StorageError) as error:

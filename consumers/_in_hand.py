@@ -6,7 +6,7 @@ consumer or ends, without an error.
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -139,8 +139,8 @@ class InHand:
             )
         _lower(self._abandoned, starts)
 
-    def _all(self) -> Iterator[Starts]:
-        yield from (*self.by_task.values(), self._returned, self._abandoned)
+    def _all(self) -> tuple[Starts, ...]:
+        return (*self.by_task.values(), self._returned, self._abandoned)
 
 
 def _lower(lowest: Starts, starts: Starts) -> None:

@@ -7,11 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
-from consumers._assigner import LoneAssigner
+from consumers._assigner import Hook, HookCaller, LoneAssigner
 from consumers._coordinator import ConsumerCoordinator
 from consumers._delivery import Delivery
 from consumers._fetcher import Fetcher
-from consumers._hooks import Hook, HookCaller
 from consumers._in_hand import Task, acting_task
 from consumers._signals import on_sigterm
 from queue_async.threads import ended, in_thread, notifier

@@ -13,7 +13,6 @@ from queue_async.threads import in_thread
 from queue_tables import FencedError, InvalidArgumentError, Table
 from queue_tables.engine import (
     AlreadyTransformedError,
-    BucketId,
     CommitDeadline,
     Offsets,
     Staged,
@@ -134,9 +133,7 @@ class Transform:
 
 
 def _bounds(batch: Batch) -> tuple[Offsets, Offsets]:
-    starts: dict[BucketId, int] = {}
-    ends: dict[BucketId, int] = {}
-    for part in read_batches_of(batch):
-        starts.setdefault(part.bucket_id, part.start)
-        ends[part.bucket_id] = part.next_offset
-    return starts, ends
+    """For each bucket, the batch's first offset and the offset after it."""
+    parts = read_batches_of(batch)
+    starts = {part.bucket_id: part.start for part in reversed(parts)}
+    return starts, {part.bucket_id: part.next_offset for part in parts}

@@ -28,13 +28,6 @@ _TAKEN_PER_WORKER = 8
 _LONGEST_BACKOFF_SECONDS = 30.0
 
 
-class Retries(NamedTuple):
-    """How often a failed call is tried again, and the wait before the first retry."""
-
-    times: int
-    backoff_seconds: float
-
-
 class _Job(NamedTuple):
     """One record that waits for its handler."""
 
@@ -57,9 +50,13 @@ class WorkerPool:
         handler: Callable[[Record], Any],
         concurrency: int,
         key: Key | None,
-        retries: Retries,
+        retries: int,
+        backoff: float,
         dead_letter: Table | None,
     ) -> None:
+        self._retries = arguments.checked_integer("retries", retries, 0)
+        self._backoff_seconds = arguments.checked_seconds("backoff", backoff, allow_zero=True)
+        concurrency = arguments.checked_integer("concurrency", concurrency, 1)
         if (
             not callable(handler)
             or inspect.isgeneratorfunction(handler)
@@ -71,7 +68,7 @@ class WorkerPool:
             )
         self._subscription, self._store = subscription, subscription.store
         self._delivery = subscription.delivery
-        self._handler, self._retries, self._key_of = handler, retries, _key_function(subscription, key)
+        self._handler, self._key_of = handler, _key_function(subscription, key)
         self._dead_letters = (
             None
             if dead_letter is None
@@ -112,12 +109,8 @@ class WorkerPool:
         for part in read_batches_of(batch):
             unfinished = self._delivery.unfinished.setdefault(part.bucket_id, {})
             unfinished.update(dict.fromkeys(part.row_offsets()))
-            jobs += [
-                _Job(record, position, part, unfinished)
-                for position, record in zip(
-                    part.row_offsets(), records_of(self._store.definition, part), strict=True
-                )
-            ]
+            records = zip(part.row_offsets(), records_of(self._store.definition, part), strict=True)
+            jobs += [_Job(record, position, part, unfinished) for position, record in records]
         self._delivery.finish(acting_task())  # from here on, `unfinished` decides
         return jobs
 
@@ -191,8 +184,8 @@ class WorkerPool:
 
     def _pauses(self) -> Iterator[float | None]:
         """The wait after each failed attempt; None after the last."""
-        pause = self._retries.backoff_seconds
-        for _ in range(self._retries.times):
+        pause = self._backoff_seconds
+        for _ in range(self._retries):
             yield self._store.runtime.jitter(pause)
             pause = max(pause, min(2 * pause, _LONGEST_BACKOFF_SECONDS))
         yield None

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from producers._pending import RecordAcks
+from producers._acks import RecordAcks
 from queue_async.group_commit import answer
 from queue_tables import AggregateError, QueueTablesError
 from queue_tables.engine import (

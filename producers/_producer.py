@@ -10,10 +10,9 @@ from types import TracebackType
 from typing import Any, Self
 
 from producers._accumulator import RecordAccumulator
-from producers._acks import Ack, BatchAck, LastCommit
+from producers._acks import Ack, BatchAck, LastCommit, PendingAck
 from producers._batch import ProducerBatch
 from producers._batch_input import read_batch
-from producers._pending import PendingAck
 from queue_async.threads import commit_in_thread, result_within
 from queue_tables import (
     ClosedError,
