@@ -36,6 +36,17 @@ _COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+# A kind of token, the column types that it is a constant for, and the function that reads its text.
+_CONSTANTS: list[tuple[str, Callable[[pa.DataType], bool], Callable[[str], Any]]] = [
+    ("number", pa.types.is_floating, float),
+    ("number", pa.types.is_decimal, Decimal),
+    ("number", pa.types.is_integer, int),
+    ("text", pa.types.is_string, str),
+    ("text", pa.types.is_binary, str.encode),
+    ("text", pa.types.is_timestamp, datetime.fromisoformat),
+    ("text", pa.types.is_date, date.fromisoformat),
+    ("text", pa.types.is_time, time.fromisoformat),
+]
 
 
 class Filter(NamedTuple):
@@ -198,32 +209,12 @@ def _like(column: pc.Expression, pattern: str) -> pc.Expression:
 
 
 def _value(token: _Token, kind: pa.DataType) -> Any:
-    types = pa.types
-    if token.kind == "text":
-        return _from_text(token.text[1:-1].replace("''", "'"), kind)
-    if token.kind == "number" and types.is_floating(kind):
-        return float(token.text)
-    if token.kind == "number" and types.is_decimal(kind):
-        return Decimal(token.text)
-    if token.kind == "number" and types.is_integer(kind):
-        return int(token.text)
-    if types.is_boolean(kind) and token.text.upper() in ("TRUE", "FALSE"):
-        return token.text.upper() == "TRUE"
-    raise ValueError(token.text)
-
-
-def _from_text(text: str, kind: pa.DataType) -> Any:
     """A time that has a zone where its column has none, or the reverse, fails the caller's round trip."""
-    types = pa.types
-    readers: list[tuple[Callable[[pa.DataType], bool], Callable[[str], Any]]] = [
-        (types.is_string, str),
-        (types.is_binary, str.encode),
-        (types.is_timestamp, datetime.fromisoformat),
-        (types.is_date, date.fromisoformat),
-        (types.is_time, time.fromisoformat),
-    ]
-    for fits, read in readers:
-        if fits(kind):
+    if pa.types.is_boolean(kind) and token.text.upper() in ("TRUE", "FALSE"):
+        return token.text.upper() == "TRUE"
+    text = token.text[1:-1].replace("''", "'") if token.kind == "text" else token.text
+    for token_kind, fits, read in _CONSTANTS:
+        if token.kind == token_kind and fits(kind):
             return read(text)
     raise ValueError(text)
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from typing import TypeVar
 
 from queue_tables import InvalidArgumentError
@@ -22,6 +23,7 @@ from spark_source._option_values import (
 from spark_source._sink import OverwriteMode
 
 T = TypeVar("T")
+D = TypeVar("D")
 
 _S3, _TABLE = "s3.", "table."
 _PAIMON_S3_KEYS = {"access_key": "access_key_id", "secret_key": "secret_access_key"}
@@ -66,8 +68,25 @@ STREAM_WRITE = (*_WRITE, "failOnDataLoss", "checkpointLocation", "queryName")  #
 _ALL = (*BATCH_READ, *SYSTEM_READ, *STREAM_READ, *BATCH_WRITE, *STREAM_WRITE)
 
 
+def _option(key: str, parse: Callable[[str], T], default: D) -> cached_property[T | D]:
+    """An attribute of `Options` that stands for one option. Its text is parsed when it is first needed."""
+    return cached_property(
+        lambda options: default if (value := options._parsed(key, parse)) is None else value
+    )
+
+
 class Options:
     """The options of one read or write. Keys are compared without regard to case, as everywhere in Spark."""
+
+    columns = _option("columns", parse_names, None)
+    task_bytes = _option("source.split.target-size", parse_size_bytes, None)
+    system_table = _option("system-table", parse_choice(*SYSTEM_TABLES), None)
+    commit_only = _option("consumer.commit-only", parse_boolean, False)
+    fails_on_data_loss = _option("failOnDataLoss", parse_boolean, True)
+    force = _option("force", parse_boolean, False)
+    adds_columns = _option("add-columns", parse_boolean, False)
+    primary_key = _option("primary-key", parse_names, None)
+    partition_by = _option("partition-by", parse_names, None)
 
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = {key.lower(): value for key, value in given.items()}
@@ -100,16 +119,8 @@ class Options:
         return {_PAIMON_S3_KEYS.get(key, key): value for key, value in named.items()}
 
     @property
-    def columns(self) -> list[str] | None:
-        return self._parsed("columns", parse_names)
-
-    @property
     def filter(self) -> str | None:
         return self._given.get("filter")
-
-    @property
-    def task_bytes(self) -> int | None:
-        return self._parsed("source.split.target-size", parse_size_bytes)
 
     @property
     def start(self) -> Start:
@@ -148,10 +159,6 @@ class Options:
         )
 
     @property
-    def system_table(self) -> str | None:
-        return self._parsed("system-table", parse_choice(*SYSTEM_TABLES))
-
-    @property
     def limits(self) -> BatchLimits:
         def limit(key: str, parse: Callable[[str], int]) -> int | None:
             self._at_most_one(key, _PAIMON_LIMIT + key)
@@ -165,22 +172,6 @@ class Options:
         if name is None and "consumer.commit-only" in self._given:
             raise InvalidArgumentError("Option 'consumer.commit-only' needs a 'consumer-id'.")
         return None if name is None else arguments.checked_name("consumer ID", name)
-
-    @property
-    def fails_on_data_loss(self) -> bool:
-        return self._parsed("failOnDataLoss", parse_boolean) is not False
-
-    @property
-    def commit_only(self) -> bool:
-        return bool(self._parsed("consumer.commit-only", parse_boolean))
-
-    @property
-    def force(self) -> bool:
-        return bool(self._parsed("force", parse_boolean))
-
-    @property
-    def adds_columns(self) -> bool:
-        return bool(self._parsed("add-columns", parse_boolean))
 
     def overwrite(self, *, is_on: bool) -> OverwriteMode:
         is_dynamic = self._parsed("partitionOverwriteMode", parse_choice("static", "dynamic")) == "dynamic"
@@ -197,14 +188,6 @@ class Options:
         if query_id is not None or batch_id is not None:
             raise InvalidArgumentError("Give the options 'query-id' and 'batch-id' together, or neither.")
         return None
-
-    @property
-    def primary_key(self) -> list[str] | None:
-        return self._parsed("primary-key", parse_names)
-
-    @property
-    def partition_by(self) -> list[str] | None:
-        return self._parsed("partition-by", parse_names)
 
     @property
     def table_options(self) -> dict[str, str]:

@@ -1,11 +1,11 @@
-"""Spark's batch and stream readers.
+"""Spark's readers: for a batch, a stream and a system table.
 
 Spark builds a reader once to plan and once more, in another process, for the tasks. So a constructor changes
 nothing in the table, and a task learns what to read only from its partition.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import pyarrow as pa
@@ -19,22 +19,61 @@ from pyspark.sql.streaming.datasource import (
 from pyspark.sql.types import StructType
 
 from queue_tables import AggregateError, InvalidArgumentError, NotFoundError, UnsupportedFeatureError
-from queue_tables.engine import BatchLimits, Offsets, ReadTask, SplitScan, SplitsExpiredError, row_kinds
+from queue_tables.engine import (
+    METADATA_COLUMNS,
+    BatchLimits,
+    Offsets,
+    ReadTask,
+    ScanSpec,
+    SplitScan,
+    SplitsExpiredError,
+    TableReader,
+    arguments,
+    row_kinds,
+)
 from spark_source._checkpoint import INITIAL, Checkpoint, OffsetJson, batch_range
 from spark_source._executors import settle_worker
+from spark_source._filter import parse_filter
 from spark_source._handle import TableHandle
 from spark_source._options import Options
 from spark_source._progress import QueryProgress
-from spark_source._request import ReadRequest
 from spark_source._spark_internals import arrow_schema
 from spark_source._types import check_same_types, spark_batches
 
 
+def checked_read(
+    table: TableReader, schema_id: int, options: Options, columns: Sequence[str] | None
+) -> tuple[pa.Schema, ScanSpec]:
+    """What a read's options ask for: the schema of its DataFrame, and the same for the engine.
+
+    A DataFrame keeps to one schema, so any column may be null: it could be dropped meanwhile.
+    """
+    definition = table.definition_of(schema_id)
+    visible = definition.visible
+    offered = {one.name: one.with_nullable(True) for one in visible}
+    offered |= {one.name: one for one in METADATA_COLUMNS}
+    # Spark asks for the columns without saying whether it is for a stream, which cannot do without kinds.
+    columns = columns or (
+        ["*", row_kinds.KIND_COLUMN] if definition.has_row_kinds or options.changes else ["*"]
+    )
+    names = [name for given in columns for name in (visible.names if given == "*" else [given])]
+    schema = pa.schema(offered[name] for name in arguments.checked_columns("columns", names, list(offered)))
+    if options.changes and {"_bucket", "_offset"} & set(names):
+        raise InvalidArgumentError(
+            "Changes between two points have no `_bucket` or `_offset`. Leave them out."
+        )
+    if "_offset" in names:
+        table.require_offsets(table.head())
+    if options.filter is None:
+        return schema, ScanSpec(schema_id, schema.names)
+    return schema, ScanSpec(schema_id, schema.names, *parse_filter(options.filter, visible))
+
+
 class _TaskReader:
-    """The part of both readers that runs in the tasks."""
+    """The part of the batch and stream readers that runs in the tasks."""
 
     def __init__(self, handle: TableHandle, schema_id: int, options: Options, schema: StructType) -> None:
-        stored, self._spec = ReadRequest.checked(handle.reader, schema_id, options, schema.names)
+        stored, self._spec = checked_read(handle.reader, schema_id, options, schema.names)
         check_same_types(schema, stored)
         self._handle, self._task_bytes, self._schema = handle, options.task_bytes, arrow_schema(schema)
 
@@ -147,3 +186,19 @@ class StreamReader(_TaskReader, DataSourceStreamReader, SupportsTriggerAvailable
 
     def _latest_offsets(self) -> Offsets:
         return self._handle.reader.offsets_at("latest")
+
+
+class SystemReader(DataSourceReader):
+    """The source of a DataFrame of one system table, such as a table's snapshots. The driver makes its few rows."""
+
+    def __init__(self, handle: TableHandle, name: str, schema: StructType) -> None:
+        self._handle, self._name, self._schema = handle, name, schema
+
+    def partitions(self) -> list[InputPartition]:
+        rows = getattr(self._handle.table, self._name)()
+        rows = rows.select(arguments.checked_columns("schema", self._schema.names, rows.column_names))
+        check_same_types(self._schema, rows.schema)
+        return [InputPartition(rows)]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        return spark_batches([partition.value], arrow_schema(self._schema))

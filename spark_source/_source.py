@@ -13,11 +13,9 @@ from queue_tables.engine import arguments, open_table_at
 from spark_source._destination import open_destination, prepare_sink
 from spark_source._handle import TableHandle
 from spark_source._options import BATCH_READ, BATCH_WRITE, STREAM_READ, STREAM_WRITE, SYSTEM_READ, Options
-from spark_source._readers import BatchReader, StreamReader
-from spark_source._request import ReadRequest
+from spark_source._readers import BatchReader, StreamReader, SystemReader, checked_read
 from spark_source._sink import Sink, WriteMode
 from spark_source._spark_internals import arrow_schema
-from spark_source._system import SystemReader, system_table
 from spark_source._types import spark_schema
 from spark_source._writers import BatchWriter, StreamWriter
 
@@ -42,11 +40,12 @@ class QueueTablesSource(DataSource):
     def schema(self) -> StructType:
         handle, options = self._open(), self._options
         if options.system_table is not None:
-            return spark_schema(system_table(handle, options.system_table).schema)
+            return spark_schema(getattr(handle.table, options.system_table)().schema)
         if not options.as_of.is_now and not options.may_be_a_start:
             self._schema_id = handle.reader.definition_at(options.as_of).schema.id
         columns = options.columns if self.fixed_table is None else ["*"]  # a view is no stream
-        return spark_schema(ReadRequest.checked(handle.reader, self._schema_id, options, columns).schema)
+        schema, _ = checked_read(handle.reader, self._schema_id, options, columns)
+        return spark_schema(schema)
 
     def reader(self, schema: StructType) -> BatchReader | SystemReader:
         if self._options.system_table is not None:
@@ -85,7 +84,7 @@ class QueueTablesSource(DataSource):
         handle = self._open()
         handle.reader.check_identity(self._identity or handle.identity)
         if (columns := self._options.columns) is not None:
-            offered = ReadRequest.checked(handle.reader, self._schema_id, self._options, columns).schema
+            offered, _ = checked_read(handle.reader, self._schema_id, self._options, columns)
             arguments.checked_columns("schema", schema.names, offered.names)
         return handle
 

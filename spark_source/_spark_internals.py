@@ -68,9 +68,7 @@ def running_run_id(spark: "SparkSession") -> str | None:
 def activate_in_this_thread(spark: "SparkSession") -> None:
     """Make it the thread's active session, without which `writeStream.start` finds no Python format."""
     if spark.getActiveSession() is None:
-        spark.createDataFrame(
-            [], "unused int"
-        )  # PySpark sets the active session only as a side effect of this
+        spark.createDataFrame([], "unused int")  # PySpark sets it only as a side effect of this
 
 
 def is_reused_worker() -> bool:
