@@ -1,5 +1,7 @@
 """`alter`, `rescale` and `partitions`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -47,9 +49,8 @@ def reset_watermark(
 @alter.command()
 def add_column(context: typer.Context, name: TableName, column: TypedColumn, options: Options = None) -> None:
     """Add a column, which is null in the earlier rows."""
-    table = catalog_of(context).table(name)
-    table.add_column(*name_and_type(column), options=pairs("option", options or ()))
-    _print_altered(table)
+    with _altering(context, name) as table:
+        table.add_column(*name_and_type(column), options=pairs("option", options or ()))
 
 
 @alter.command()
@@ -60,25 +61,22 @@ def rename_column(
     new: Annotated[str, typer.Argument(metavar="NEW")],
 ) -> None:
     """Rename a column, keeping its values."""
-    table = catalog_of(context).table(name)
-    table.rename_column(column, new)
-    _print_altered(table)
+    with _altering(context, name) as table:
+        table.rename_column(column, new)
 
 
 @alter.command()
 def drop_column(context: typer.Context, name: TableName, column: ColumnName) -> None:
     """Drop a column with its values."""
-    table = catalog_of(context).table(name)
-    table.drop_column(column)
-    _print_altered(table)
+    with _altering(context, name) as table:
+        table.drop_column(column)
 
 
 @alter.command()
 def widen_column(context: typer.Context, name: TableName, column: TypedColumn) -> None:
     """Give a column a type that holds all its values."""
-    table = catalog_of(context).table(name)
-    table.widen_column(*name_and_type(column))
-    _print_altered(table)
+    with _altering(context, name) as table:
+        table.widen_column(*name_and_type(column))
 
 
 @alter.command()
@@ -88,9 +86,8 @@ def set_options(
     options: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="KEY= restores the default.")],
 ) -> None:
     """Change options."""
-    table = catalog_of(context).table(name)
-    table.set_options({key: value or None for key, value in pairs("option", options).items()})
-    _print_altered(table)
+    with _altering(context, name) as table:
+        table.set_options({key: value or None for key, value in pairs("option", options).items()})
 
 
 def rescale(
@@ -126,8 +123,11 @@ def drop_partition(
     print_result(f"Dropped {' '.join(values)} from {table.name}.", table=table.name, snapshot_id=snapshot)
 
 
-def _print_altered(table: Table) -> None:
+@contextmanager
+def _altering(context: typer.Context, name: str) -> Iterator[Table]:
+    """The table, whose columns are printed once the block has changed it."""
+    table = catalog_of(context).table(name)
+    yield table
     columns = table.schema.names
-    print_result(
-        f"Altered {table.name}. Its columns are {', '.join(columns)}.", table=table.name, columns=columns
-    )
+    sentence = f"Altered {table.name}. Its columns are {', '.join(columns)}."
+    print_result(sentence, table=table.name, columns=columns)

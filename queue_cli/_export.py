@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from queue_cli._output import is_terminal, write
 from queue_cli._text import printable_json, printable_lines
 from queue_tables import InvalidArgumentError, StorageError
-from queue_tables.engine import json_text
+from queue_tables.engine import gathered, json_text
 
 Write = Callable[[bytes], object]
 
@@ -84,14 +84,8 @@ def _encode_parquet(pages: Iterable[pa.Table], schema: pa.Schema, write_bytes: W
     sink = _Sink(write_bytes)
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         try:
-            pending, pending_bytes = [schema.empty_table()], 0
-            for rows in pages:
-                if pending_bytes >= _ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(pending))
-                    pending, pending_bytes = [], 0
-                pending.append(rows)
-                pending_bytes += rows.nbytes
-            writer.write_table(pa.concat_tables(pending))
+            for rows in gathered(pages, _ROW_GROUP_BYTES):
+                writer.write_table(rows)
         except BaseException:
             sink.write_bytes = len  # a footer would make some of the rows look like all of them
             raise

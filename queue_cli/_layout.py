@@ -35,13 +35,13 @@ Topic = Annotated[
 class Layout:
     """The flags' values, as they were typed. None stands for a flag that was left out."""
 
-    buckets: int | None
-    bucket_key: list[str] | None
-    primary_key: list[str] | None
-    partition_by: list[str] | None
-    event_time: str | None
-    options: list[str] | None
-    is_topic: bool
+    buckets: int | None = None
+    bucket_key: list[str] | None = None
+    primary_key: list[str] | None = None
+    partition_by: list[str] | None = None
+    event_time: str | None = None
+    options: list[str] | None = None
+    is_topic: bool = False
 
     def create(
         self, catalog: Catalog, name: str, columns: pa.Schema | Mapping[str, str], *, exist_ok: bool = False

@@ -1,7 +1,7 @@
 """`maintain`, `compact` and `verify`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
@@ -51,10 +51,12 @@ def compact(
     """Merge small files now."""
     with ExitStack() as stack:
         each = stack.enter_context(_each_table(existing_catalog(context), names))
-        merge: Callable[[Table], int] = partial(Table.compact, full=full)
+        merge: Callable[..., int] = Table.compact
         if spark and each.names:
-            merge = stack.enter_context(_spark_merger(full))
-        for table, merged in each.map(merge):
+            import spark_source  # slow to import, and few commands need it
+
+            merge = partial(spark_source.compact, stack.enter_context(spark_session()))
+        for table, merged in each.map(partial(merge, full=full)):
             files = len(table.files())
             sentence = f"{table.name}: merged {counted(merged, 'file')}; it now has {files:,}."
             print_result(sentence, table=table.name, merged_files=merged, files=files)
@@ -72,14 +74,6 @@ def _each_table(catalog: Catalog, names: list[str] | None) -> EachTable:
     if not each.names:
         tell(f"There are no tables in {catalog.location}.")
     return each
-
-
-@contextmanager
-def _spark_merger(full: bool) -> Iterator[Callable[[Table], int]]:
-    with spark_session() as spark:
-        import spark_source  # pyspark is optional
-
-        yield lambda table: spark_source.compact(spark, table, full=full)
 
 
 def _print_maintenance(table: Table, report: MaintenanceReport) -> None:

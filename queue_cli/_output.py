@@ -79,12 +79,10 @@ class RowPrinter:
         plain = json_text.plain_rows(rows)
         if self._grid:
             data = _for_terminal(self._grid.render(plain))
+        elif is_terminal():
+            data = printable_json(json_text.json_lines(plain).decode()).encode()
         else:
-            data = (
-                printable_json(json_text.json_lines(plain).decode()).encode()
-                if is_terminal()
-                else json_text.json_lines(plain)
-            )
+            data = json_text.json_lines(plain)
         write(data, self._is_stopping)
 
 

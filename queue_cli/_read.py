@@ -1,4 +1,4 @@
-"""`read`."""
+"""`read` and `sql`."""
 
 import sys
 from collections.abc import Iterator
@@ -8,7 +8,16 @@ from typing import Annotated
 import pyarrow as pa
 import typer
 
-from queue_cli._arguments import TIME_FORMS, AsJson, Columns, TableName, catalog_of, column_names, parse_time
+from queue_cli._arguments import (
+    TIME_FORMS,
+    AsJson,
+    Columns,
+    TableName,
+    catalog_of,
+    column_names,
+    existing_catalog,
+    parse_time,
+)
 from queue_cli._export import chosen_format, export
 from queue_cli._output import RowPrinter, tell
 from queue_cli._signals import StopSignals
@@ -58,6 +67,24 @@ def read(
         watermark=None if watermark is None else parse_time("--watermark", watermark),
     ) as scan:
         print_rows(scan, limit, as_json, format, output)
+
+
+def sql(
+    context: typer.Context,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from stdin.")],
+    as_json: AsJson = False,
+    format: Format = None,
+    output: Output = None,
+) -> None:
+    """Query the tables with DuckDB's SQL.
+
+    A table is orders or shop.orders; its past is "orders@TAG" or "orders@SNAPSHOT"; its metadata is
+    "orders$snapshots", and likewise files, consumers, tags, partitions, schemas, offsets, lag and producers.
+    """
+    from queue_cli._duckdb import results_of  # slow to import, and optional
+
+    with results_of(existing_catalog(context), sys.stdin.read() if query == "-" else query) as rows:
+        print_rows(rows, None, as_json, format, output)
 
 
 def print_rows(
