@@ -181,7 +181,7 @@ class AlignedConsumer:
             part.ask(task)
 
     async def _wait_for_rows(self, timeout: float | None) -> bool:
-        """On True, `_current` has rows."""
+        """Wait for a table whose rows may be handed out, and make it `_current`. False if none came."""
         self._ask()
         self._settle()
         ends = float("inf") if timeout is None else self._runtime.monotonic() + timeout

@@ -89,7 +89,7 @@ class Delivery:
         self.finish(acting_task())
 
     def next_record(self, task: Task) -> Record:
-        """There must be rows."""
+        """Hand one record to a task. The caller has checked `has_rows`."""
         if not self.records_left:
             self.settle()
             if batch := self.tail.peek():

@@ -37,7 +37,7 @@ class Fetcher:
 
     @property
     def failure(self) -> FetchFailure | None:
-        """None also if the buckets or the position have changed since."""
+        """The error that stopped fetching, unless the buckets or the position have changed since."""
         failure = self._failure
         return failure if failure is not None and failure.fetch_epoch == self._tail.fetch_epoch else None
 

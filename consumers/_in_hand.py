@@ -1,4 +1,4 @@
-"""Which task has which records in hand.
+"""Which task has which records in hand: handed out to it, and not yet done.
 
 Invariant: a task's records stay here, where no commit passes them, until that task reads again, commits, closes the
 consumer or ends, without an error.
@@ -92,12 +92,12 @@ class InHand:
         return {key.bucket for starts in (*self.by_task.values(), self._returned) for key in starts}
 
     def finish(self, task: Task) -> None:
-        """A task's entry stays until it ends, as it will probably read again."""
+        """Mark a task's records as done. Its entry stays until it ends, as it will probably read again."""
         if starts := self.by_task.get(task):
             starts.clear()
 
     def finish_returned(self) -> bool:
-        """False if there were none."""
+        """Mark as done the records of tasks that ended with a result. False if there were none."""
         returned, self._returned = self._returned, {}
         return bool(returned)
 
@@ -111,7 +111,7 @@ class InHand:
         return [task for task in self.by_task if task.done()]
 
     def remove(self, task: Task) -> None:
-        """The task has ended."""
+        """Forget a task that has ended. Its records are done only if it returned None."""
         if not (starts := self.by_task.pop(task, None)):
             return
         if task.cancelled() or task.exception() is not None:

@@ -113,7 +113,7 @@ class Subscription:
         self.assigner = self.coordinator or LoneAssigner(self.delivery, hooks, changed.set)
         self._fetcher: Fetcher | None = None
         self._notify: Callable[[], None] = lambda: None  # sets `changed` from any thread
-        self._was_opened = self._is_driven = self._is_parents = self.is_open = self.is_stopped = False
+        self._was_opened = self._is_driven = self._belongs_to_parent = self.is_open = self.is_stopped = False
 
     @property
     def is_finished(self) -> bool:
@@ -133,7 +133,7 @@ class Subscription:
         return tuple(sorted({self._checked(Definition.checked_bucket, bucket) for bucket in buckets}))
 
     def require_open(self) -> None:
-        if self._is_parents:
+        if self._belongs_to_parent:
             raise forks.opened_by_parent("consumer")
         if not self.is_open:
             raise ClosedError("The consumer is not open. Use it inside `async with`.")
@@ -201,7 +201,7 @@ class Subscription:
         self.assigner.release_if_waiting()
 
     def finish_returned(self) -> None:
-        """A read that is waiting counts as the next one, for tasks that have returned a result since it began."""
+        """Mark as done the records of tasks that have ended with a result while this read was waiting."""
         if self.delivery.in_hand.finish_returned():
             self.assigner.release_if_waiting()
 
@@ -216,7 +216,7 @@ class Subscription:
         return False
 
     async def wait_for_rows(self, timeout: float | None) -> bool:
-        """False if the time is up or the read has finished."""
+        """Wait until rows can be handed out. False if the time is up or the read has finished."""
 
         def answer() -> str | bool:
             self._require_not_driven()
@@ -229,7 +229,7 @@ class Subscription:
 
     @asynccontextmanager
     async def driven(self) -> AsyncIterator[None]:
-        """For a loop of ours that decides what is done: SIGTERM stops it, and its progress is committed."""
+        """Give the consumer to `run` or `transform`. SIGTERM stops it, and its progress is committed."""
         self._require_not_driven()
         self.ask(acting_task())
         self.delivery.put_back()
@@ -270,11 +270,11 @@ class Subscription:
 
     def _leave_to_parent(self) -> None:
         """In a forked child, reading raises and closing does nothing."""
-        self._is_parents, self.is_open, self._notify = True, False, lambda: None
+        self._belongs_to_parent, self.is_open, self._notify = True, False, lambda: None
         self.delivery.drop_records()
 
     def _checked(self, check: Callable[[Definition, Any], T], argument: object) -> T:
-        """Blocks only where it would otherwise raise: the handle may not have seen a new column or bucket."""
+        """Check an argument against the table. A refusal reloads the schema and checks again, which blocks."""
         try:
             return check(self.store.definition, argument)
         except InvalidArgumentError:
@@ -289,7 +289,7 @@ class Subscription:
             )
 
     def _find_start(self) -> Offsets:
-        """Blocks."""
+        """Join the group, or else find the offsets to begin at. Blocks."""
         offsets: Offsets = {}
         if self.coordinator is not None:
             self.coordinator.member.join(self.settings.start, self.settings.pin)

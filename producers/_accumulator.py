@@ -81,7 +81,7 @@ class RecordAccumulator(GroupCommitQueue[ProducerBatch]):
             self._waiting_calls -= 1
 
     async def wait_for_room(self, size_bytes: int) -> None:
-        """Raises if a commit has failed."""
+        """Wait until the buffer can take this much more. Raises if a commit has failed."""
         try:
             if not self._has_room(size_bytes):
                 async with asyncio.timeout(self._timeout):

@@ -35,7 +35,7 @@ class MaintenanceLoop:
     ) -> None:
         self._catalog, self._on_work, self._follows_all = catalog, on_work, names is None
         self._schedules = {table.name: _Schedule(table) for table in map(catalog.table, names or ())}
-        # On an object store each look is a paid request.
+        # On an object store each check is a paid request.
         self._step_seconds, self._list_seconds = (5.0, 60.0) if "://" in catalog.location else (1.0, 2.0)
 
     def run(self, signals: StopSignals) -> None:

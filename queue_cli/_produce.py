@@ -9,19 +9,10 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import pyarrow as pa
 import typer
 
+from queue_cli import _layout
 from queue_cli._arguments import TableName, catalog_of, partition_values
 from queue_cli._changes import ChangeLoad, is_change_format
-from queue_cli._layout import (
-    BucketKey,
-    Buckets,
-    EventTime,
-    Layout,
-    Options,
-    PartitionBy,
-    PrimaryKey,
-    Topic,
-    existing_table,
-)
+from queue_cli._layout import Layout, existing_table
 from queue_cli._output import print_result, tell, tell_error, tell_note
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._text import counted
@@ -54,13 +45,13 @@ def produce(
             metavar="FILE...", help="Files or patterns such as 'data/*.csv'; standard input by default."
         ),
     ] = None,
-    buckets: Buckets = None,
-    bucket_key: BucketKey = None,
-    primary_key: PrimaryKey = None,
-    partition_by: PartitionBy = None,
-    event_time: EventTime = None,
-    options: Options = None,
-    topic: Topic = False,
+    buckets: _layout.Buckets = None,
+    bucket_key: _layout.BucketKey = None,
+    primary_key: _layout.PrimaryKey = None,
+    partition_by: _layout.PartitionBy = None,
+    event_time: _layout.EventTime = None,
+    options: _layout.Options = None,
+    topic: _layout.Topic = False,
     format: Annotated[
         str | None,
         typer.Option(

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import pyarrow as pa
 import typer
-from typer.models import OptionInfo
 
 from queue_cli._arguments import catalog_of
 from queue_cli._output import tell
@@ -25,10 +24,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _OPEN_FILES = 65_536
 
 
-def _port(meaning: str) -> OptionInfo:
-    return cast(
-        OptionInfo, typer.Option(min=0, max=65535, metavar="N", help=f"{meaning} 0 takes any free port.")
-    )
+def _port(meaning: str) -> Any:
+    return typer.Option(min=0, max=65535, metavar="N", help=f"{meaning} 0 takes any free port.")
 
 
 def serve(

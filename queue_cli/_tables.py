@@ -5,19 +5,10 @@ from typing import Annotated
 
 import typer
 
+from queue_cli import _layout
 from queue_cli._arguments import TableName, catalog_of, existing_catalog, name_and_type, unique
 from queue_cli._each_table import EachTable
-from queue_cli._layout import (
-    BucketKey,
-    Buckets,
-    EventTime,
-    Layout,
-    Options,
-    PartitionBy,
-    PrimaryKey,
-    Topic,
-    existing_table,
-)
+from queue_cli._layout import Layout, existing_table
 from queue_cli._output import is_terminal, print_report, print_result, write
 from queue_cli._text import printable
 from queue_tables import AlreadyExistsError, InvalidArgumentError
@@ -33,13 +24,13 @@ def create(
         list[str] | None,
         typer.Argument(metavar="NAME:TYPE...", help="Such as id:int user:str 'price:DECIMAL(9,2) NOT NULL'."),
     ] = None,
-    buckets: Buckets = None,
-    bucket_key: BucketKey = None,
-    primary_key: PrimaryKey = None,
-    partition_by: PartitionBy = None,
-    event_time: EventTime = None,
-    options: Options = None,
-    topic: Topic = False,
+    buckets: _layout.Buckets = None,
+    bucket_key: _layout.BucketKey = None,
+    primary_key: _layout.PrimaryKey = None,
+    partition_by: _layout.PartitionBy = None,
+    event_time: _layout.EventTime = None,
+    options: _layout.Options = None,
+    topic: _layout.Topic = False,
     exist_ok: Annotated[
         bool, typer.Option("--exist-ok", help="Accept an existing table if it has this shape.")
     ] = False,

@@ -84,7 +84,10 @@ class Sink:
         return output._replace(staged=stager.number_ahead(output.staged, task_index))
 
     def can_number_ahead(self) -> bool:
-        """Not a lookup against rows that the same commit removes, nor under a schema that is out of date."""
+        """Whether tasks may number keyed records before the commit.
+
+        They may not if that looks up rows which the same commit removes, or if their schema is out of date.
+        """
         unit = self._stager().numbers_ahead
         if unit is None or (unit == "bucket" and self.mode.overwrite is not None):
             return False
@@ -114,7 +117,7 @@ class Sink:
         maintenance_of(self.handle.table).after_write()
 
     def discard(self, outputs: Sequence[TaskOutput]) -> None:
-        """Only for files that no commit has been attempted with."""
+        """Delete the tasks' files. No commit may have been attempted with them."""
         self._stager().discard(self.joined(outputs).staged)
 
     def _publish(self, whole: TaskOutput, batch: MicroBatch | None) -> None:
