@@ -48,7 +48,7 @@ def export(pages: Iterable[pa.Table], schema: pa.Schema, format: str, output: Pa
             if file.isatty():
                 _encode(pages, schema, format, _escaping(write_bytes, format))
             elif codec := _CODECS.get(output.suffix.lower()):
-                with pa.CompressedOutputStream(_Sink(write_bytes), codec) as compressed:
+                with pa.CompressedOutputStream(_FileOutput(write_bytes), codec) as compressed:
                     _encode(pages, schema, format, compressed.write)
             else:
                 _encode(pages, schema, format, write_bytes)
@@ -81,7 +81,7 @@ def _encode(pages: Iterable[pa.Table], schema: pa.Schema, format: str, write_byt
 
 
 def _encode_parquet(pages: Iterable[pa.Table], schema: pa.Schema, write_bytes: Write) -> None:
-    sink = _Sink(write_bytes)
+    sink = _FileOutput(write_bytes)
     with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
         try:
             for rows in gathered(pages, _ROW_GROUP_BYTES):
@@ -91,7 +91,7 @@ def _encode_parquet(pages: Iterable[pa.Table], schema: pa.Schema, write_bytes: W
             raise
 
 
-class _Sink(io.RawIOBase):
+class _FileOutput(io.RawIOBase):
     """A file object for pyarrow that passes its bytes to a function."""
 
     def __init__(self, write_bytes: Write) -> None:

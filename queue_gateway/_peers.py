@@ -33,13 +33,13 @@ async def is_own_user(local: Address | None, peer: Address | None) -> bool:
     """Whether the connection with these two ends comes from the user who runs this process."""
     if not local or not peer:
         return False
-    if _has_socket_diagnostics():
+    if has_socket_diagnostics():
         return _owner_of(peer, local) == os.geteuid()
     return await off_loop(_is_held_by_own_process, peer[:2], local[:2])
 
 
 @cache
-def _has_socket_diagnostics() -> bool:
+def has_socket_diagnostics() -> bool:
     """Linux has them, though not in every sandbox."""
     with socket.create_server(("127.0.0.1", 0)) as listener, suppress(OSError):
         return _owner_of(listener.getsockname(), ("0.0.0.0", 0)) == os.geteuid()

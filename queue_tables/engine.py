@@ -74,3 +74,4 @@ from queue_tables.rows.inference import with_text_for_null
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, Runtime, ThreadStartError, start_thread
 from queue_tables.storage.watching import watch
+from queue_tables.undocumented import undocumented_part_of

@@ -14,7 +14,7 @@ from aiokafka.protocol.metadata import MetadataRequest_v4
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema
 
 from producers.kafka._cluster import Cluster
-from producers.undocumented import undocumented_part_of
+from queue_tables.engine import undocumented_part_of
 
 _METADATA, _WITH_IDS = 3, 10
 _NO_ID = bytes(16)

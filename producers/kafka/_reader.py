@@ -23,7 +23,7 @@ from aiokafka.errors import (
 from producers.kafka._clients import ClusterError, KafkaRequestError
 from producers.kafka._cluster import Cluster
 from producers.kafka._fingerprints import SILENCE_SECONDS, Fingerprints, fingerprints_of, foreign_partition
-from producers.undocumented import undocumented_part_of
+from queue_tables.engine import undocumented_part_of
 
 Offsets = Mapping[int, int]  # by partition
 

@@ -7,10 +7,9 @@ from aiohttp import web
 import queue_tables
 from queue_gateway._errors import OverloadedError
 from queue_gateway.http._responses import json_response
-from queue_tables import errors
 
 
-class RefusedError(errors.QueueTablesError):
+class RefusedError(queue_tables.QueueTablesError):
     """A refusal that HTTP itself has a status for. `name` is the error's type in the response."""
 
     def __init__(self, status: int, name: str, message: str) -> None:
@@ -27,32 +26,32 @@ def unavailable(message: str) -> RefusedError:
 
 
 _STATUSES: dict[type[Exception], int] = {
-    errors.InvalidArgumentError: 400,
-    errors.InvalidRecordError: 400,
-    errors.NotFoundError: 404,
-    errors.AlreadyExistsError: 409,
-    errors.FencedError: 409,
-    errors.HistoryMismatchError: 409,
-    errors.UnconsumedRowsError: 409,
-    errors.OffsetGoneError: 410,
-    errors.UnsupportedFeatureError: 422,
+    queue_tables.InvalidArgumentError: 400,
+    queue_tables.InvalidRecordError: 400,
+    queue_tables.NotFoundError: 404,
+    queue_tables.AlreadyExistsError: 409,
+    queue_tables.FencedError: 409,
+    queue_tables.HistoryMismatchError: 409,
+    queue_tables.UnconsumedRowsError: 409,
+    queue_tables.OffsetGoneError: 410,
+    queue_tables.UnsupportedFeatureError: 422,
     OverloadedError: 429,
-    errors.MissingFileError: 500,
-    errors.CommitFailedError: 503,
-    errors.DeadlineExceededError: 503,
-    errors.StorageError: 503,
-    errors.CommitUnknownError: 504,
+    queue_tables.MissingFileError: 500,
+    queue_tables.CommitFailedError: 503,
+    queue_tables.DeadlineExceededError: 503,
+    queue_tables.StorageError: 503,
+    queue_tables.CommitUnknownError: 504,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-def status_of(error: errors.QueueTablesError) -> int:
+def status_of(error: queue_tables.QueueTablesError) -> int:
     if isinstance(error, RefusedError):
         return error.status
     return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
 
 
-def _name_of(error: errors.QueueTablesError) -> str:
+def _name_of(error: queue_tables.QueueTablesError) -> str:
     """Never that of a private subclass, which may change."""
     if isinstance(error, RefusedError):
         return error.name
@@ -60,17 +59,17 @@ def _name_of(error: errors.QueueTablesError) -> str:
     return next(name for name in names if name in (*queue_tables.__all__, OverloadedError.__name__))
 
 
-def described(error: errors.QueueTablesError) -> dict[str, Any]:
+def described(error: queue_tables.QueueTablesError) -> dict[str, Any]:
     """`code` and `message` are also what Paimon's REST clients look for."""
     facts: dict[str, Any] = {"error": _name_of(error), "code": status_of(error), "message": str(error)}
-    if isinstance(error, errors.InvalidRecordError):
+    if isinstance(error, queue_tables.InvalidRecordError):
         facts |= {"row": error.row, "field": error.field}
-    if isinstance(error, errors.OffsetGoneError):
+    if isinstance(error, queue_tables.OffsetGoneError):
         facts |= {"bucket": error.bucket, "offset": error.offset, "earliest": error.earliest}
     return facts
 
 
-def error_response(error: errors.QueueTablesError) -> web.Response:
+def error_response(error: queue_tables.QueueTablesError) -> web.Response:
     response = json_response(described(error), status_of(error))
     response.headers.update(_HEADERS.get(response.status, {}))
     return response

@@ -7,34 +7,35 @@ from typing import Any
 
 from kio.schema.errors import ErrorCode
 
+import queue_tables
 from queue_gateway._errors import OverloadedError, without_frames
-from queue_tables import QueueTablesError, errors
+from queue_tables import QueueTablesError
 
 logger = logging.getLogger("queue_tables.kafka")
 
 # The first match counts. Clients retry after a time-out or a storage error, and give up after the others.
 _CODES: tuple[tuple[type[QueueTablesError], ErrorCode], ...] = (
-    (errors.NotFoundError, ErrorCode.unknown_topic_or_partition),
-    (errors.AlreadyExistsError, ErrorCode.topic_already_exists),
-    (errors.OffsetGoneError, ErrorCode.offset_out_of_range),
-    (errors.HistoryMismatchError, ErrorCode.invalid_group_id),  # clients report it, and reset no offset
-    (errors.InvalidRecordError, ErrorCode.invalid_record),
-    (errors.InvalidArgumentError, ErrorCode.invalid_request),
-    (errors.UnsupportedFeatureError, ErrorCode.invalid_topic_exception),
-    (errors.AccessDeniedError, ErrorCode.topic_authorization_failed),
-    (errors.CommitUnknownError, ErrorCode.request_timed_out),
-    (errors.DeadlineExceededError, ErrorCode.request_timed_out),
+    (queue_tables.NotFoundError, ErrorCode.unknown_topic_or_partition),
+    (queue_tables.AlreadyExistsError, ErrorCode.topic_already_exists),
+    (queue_tables.OffsetGoneError, ErrorCode.offset_out_of_range),
+    (queue_tables.HistoryMismatchError, ErrorCode.invalid_group_id),  # clients report it, and reset no offset
+    (queue_tables.InvalidRecordError, ErrorCode.invalid_record),
+    (queue_tables.InvalidArgumentError, ErrorCode.invalid_request),
+    (queue_tables.UnsupportedFeatureError, ErrorCode.invalid_topic_exception),
+    (queue_tables.AccessDeniedError, ErrorCode.topic_authorization_failed),
+    (queue_tables.CommitUnknownError, ErrorCode.request_timed_out),
+    (queue_tables.DeadlineExceededError, ErrorCode.request_timed_out),
     (OverloadedError, ErrorCode.request_timed_out),
-    (errors.CommitFailedError, ErrorCode.kafka_storage_error),
-    (errors.StorageError, ErrorCode.kafka_storage_error),
-    (errors.ClosedError, ErrorCode.not_leader_or_follower),
+    (queue_tables.CommitFailedError, ErrorCode.kafka_storage_error),
+    (queue_tables.StorageError, ErrorCode.kafka_storage_error),
+    (queue_tables.ClosedError, ErrorCode.not_leader_or_follower),
 )
 _PASSING = (
-    errors.StorageError,
-    errors.DeadlineExceededError,
-    errors.CommitFailedError,
-    errors.CommitUnknownError,
-    errors.FencedError,
+    queue_tables.StorageError,
+    queue_tables.DeadlineExceededError,
+    queue_tables.CommitFailedError,
+    queue_tables.CommitUnknownError,
+    queue_tables.FencedError,
 )
 _LOGGED = {
     ErrorCode.unknown_server_error,
@@ -81,7 +82,7 @@ def failure(error: QueueTablesError) -> dict[str, Any]:
 
 def group_failure(error: QueueTablesError) -> dict[str, Any]:
     """Clients take a storage error from a coordinator for a fatal one, so it becomes one that they retry."""
-    if isinstance(error, _PASSING) and not isinstance(error, errors.AccessDeniedError):
+    if isinstance(error, _PASSING) and not isinstance(error, queue_tables.AccessDeniedError):
         error = RefusalError(ErrorCode.coordinator_not_available, str(error))
     return failure(error)
 

@@ -7,7 +7,7 @@ a timestamp's milliseconds, and any codec in Python takes over ten times as long
 from collections.abc import Iterator, Sequence
 
 from producers.kafka import KafkaRecords
-from producers.undocumented import undocumented_part_of
+from queue_tables.engine import undocumented_part_of
 
 with undocumented_part_of("aiokafka"):
     from aiokafka.errors import CorruptRecordException

@@ -35,7 +35,7 @@ _STORED_AS = {
 _EMPTY = {"string": "", "bytes": b"", "records": b"", "datetime_i64": -1, "uuid": None}
 
 
-class _Slot(NamedTuple):
+class _FieldCodec(NamedTuple):
     """One field of one version of a message."""
 
     name: str
@@ -63,7 +63,7 @@ def peek_header(frame: bytes) -> Header:
 
 def decode_request(header: Header, frame: bytes) -> tuple[str, Message]:
     """The client's id and the request. Fields that its version lacks are absent."""
-    schema, decoder = _request_schema(header.api_key, header.version), _Decoder(frame)
+    schema, decoder = _request_schema(header.api_key, header.version), _MessageDecoder(frame)
     try:
         client_id = decoder.entity(schema.__header_schema__).get("client_id")
         return client_id or "", decoder.entity(schema)
@@ -85,7 +85,7 @@ def encode_response(header: Header, response: Mapping[str, Any]) -> bytes:
 
 def subscribed_topics(metadata: bytes) -> list[str]:
     """From a consumer's subscription, which in every version begins with its version and its topics."""
-    decoder = _Decoder(metadata)
+    decoder = _MessageDecoder(metadata)
     try:
         decoder.take(readers.read_int16)
         return [decoder.take(readers.read_legacy_string) for _ in range(decoder.length(is_flexible=False))]
@@ -97,7 +97,7 @@ _request_schema: Callable[[int, int], Any] = cache(load_request_schema)
 _response_schema: Callable[[int, int], Any] = cache(load_response_schema)
 
 
-class _Decoder:
+class _MessageDecoder:
     """A reader of one frame, which counts the items that it builds."""
 
     def __init__(self, data: bytes) -> None:
@@ -130,7 +130,7 @@ class _Decoder:
             self._skip_tagged_fields()
         return message
 
-    def _item(self, slot: _Slot) -> Any:
+    def _item(self, slot: _FieldCodec) -> Any:
         return self.entity(slot.entity) if slot.entity else self.take(slot.read)
 
     def _skip_tagged_fields(self) -> None:
@@ -166,21 +166,21 @@ def _write_entity(buffer: io.BytesIO, schema: Any, message: Mapping[str, Any]) -
 
 
 @cache
-def _slots(schema: Any) -> tuple[_Slot, ...]:
+def _slots(schema: Any) -> tuple[_FieldCodec, ...]:
     """Without the tagged fields: the gateway needs none of them."""
     # A request's header keeps the old form of strings even in its flexible version.
     is_compact = schema.__flexible__ and schema.__name__ != "RequestHeader"
     return tuple(_slot(field, is_compact) for field in fields(schema) if "tag" not in field.metadata)
 
 
-def _slot(field: Field[Any], is_compact: bool) -> _Slot:
+def _slot(field: Field[Any], is_compact: bool) -> _FieldCodec:
     kind: Any = field.type
     is_nullable = NoneType in get_args(kind)
     if get_origin(kind) is UnionType and get_origin(get_args(kind)[0]) is tuple:
         kind = get_args(kind)[0]
     is_array = get_origin(kind) is tuple
     if is_array and is_dataclass(entity := get_args(kind)[0]):
-        return _Slot(field.name, True, is_nullable, (), entity, None, None)
+        return _FieldCodec(field.name, True, is_nullable, (), entity, None, None)
     kafka_type = field.metadata["kafka_type"]
     default = _EMPTY.get(kafka_type, 0)
     if is_array:
@@ -190,7 +190,7 @@ def _slot(field: Field[Any], is_compact: bool) -> _Slot:
     elif field.default is not MISSING and isinstance(field.default, int | str):
         default = field.default
     read, write = _primitive(_STORED_AS.get(kafka_type, kafka_type), is_compact, is_nullable and not is_array)
-    return _Slot(field.name, is_array, is_nullable, default, None, read, write)
+    return _FieldCodec(field.name, is_array, is_nullable, default, None, read, write)
 
 
 def _primitive(name: str, is_compact: bool, is_nullable: bool) -> tuple[Any, Any]:

@@ -67,7 +67,7 @@ def condition_of(node: Node, schema: pa.Schema, depth: int = 0) -> Condition:
         return Condition()
     match node:
         case Reference((column,)):
-            return _Comparison(column, "=", True, is_float=False)
+            return _Compare(column, "=", True, is_float=False)
         case Literal(value) if pa.types.is_boolean(value.type):
             return _Constant(value.as_py())
         case FunctionCall("and_kleene" | "and" | "or_kleene" | "or" as function, arguments):
@@ -148,7 +148,7 @@ class _IsNull(Condition):
 
 
 @dataclass(eq=False, repr=False)
-class _Comparison(Condition):
+class _Compare(Condition):
     """A comparison of a column with a raw value."""
 
     column: str
@@ -198,7 +198,7 @@ def _comparison(column: pa.Field, true_when: str, literal: pa.Scalar) -> Conditi
     value = _comparable(literal, column.type)
     if value is None:
         return Condition()
-    return _Comparison(column.name, true_when, value, pa.types.is_floating(column.type))
+    return _Compare(column.name, true_when, value, pa.types.is_floating(column.type))
 
 
 def _test(column: pa.Field, function: str, options: pa.StructScalar | None) -> Condition:

@@ -27,7 +27,7 @@ _CHUNK = _Fields({2}, {_CHUNK_METADATA})
 _METADATA = _Fields({9, 11}, {1, 2, 3, 4, 5, 6, 7, 12, 13, 16})
 
 
-class _Group(NamedTuple):
+class _RowGroup(NamedTuple):
     """A row group's metadata in its final place. It is kept encoded, to save memory in a large merge."""
 
     start: int
@@ -44,7 +44,7 @@ class Splice:
     def __init__(self, model: bytes) -> None:
         """`model` is the footer of any file from the writer of this one, with its columns."""
         self._common = _common_part(_decode(model))
-        self._groups: list[_Group] = []
+        self._groups: list[_RowGroup] = []
         self._insertions: list[tuple[int, int]] = []  # where in the writer's bytes, and how many
 
     def movable(self, footer: bytes) -> list[Struct] | None:
@@ -87,9 +87,9 @@ def _common_part(file: Struct) -> dict[int, object]:
     }
 
 
-def _placed(group: Struct, distance: int) -> _Group:
+def _placed(group: Struct, distance: int) -> _RowGroup:
     moved = _moved(group, distance)
-    return _Group(moved[_GROUP_START], moved[_GROUP_ROWS], thrift.encode(moved))
+    return _RowGroup(moved[_GROUP_START], moved[_GROUP_ROWS], thrift.encode(moved))
 
 
 def _moved(group: Struct, distance: int) -> Struct:

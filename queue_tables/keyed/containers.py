@@ -10,7 +10,7 @@ from queue_tables.keyed.rules import MergeRules
 from queue_tables.rows.buffers import array_of, bitmap_of, items_of, numbers_of, running_total, validity
 
 
-class _Items:
+class _GatheredItems:
     """The items of the records that count, in order."""
 
     def __init__(self, values: pa.Array, groups: Groups, adds: Flags, retracts: Flags) -> None:
@@ -48,7 +48,7 @@ def collect(
 
     Paimon removes the first, which a merge of only the newer records cannot know of.
     """
-    items = _Items(values, groups, adds, retracts)
+    items = _GatheredItems(values, groups, adds, retracts)
     if is_distinct:
         return _last_of_each(items, items.values)
     if items.is_added.all():
@@ -74,7 +74,7 @@ def merge_map(
     values: pa.Array, groups: Groups, adds: Flags, retracts: Flags
 ) -> tuple[pa.Array, pa.Array | None]:
     """A later entry replaces an earlier one, and a retraction removes its keys."""
-    items = _Items(values, groups, adds, retracts)
+    items = _GatheredItems(values, groups, adds, retracts)
     return _last_of_each(items, items.values.field(0))
 
 
@@ -98,7 +98,7 @@ def without_null_containers(records: pa.Table, retracts: Flags, rules: MergeRule
     return records
 
 
-def _last_of_each(items: _Items, identity: pa.Array) -> tuple[pa.Array, pa.Array | None]:
+def _last_of_each(items: _GatheredItems, identity: pa.Array) -> tuple[pa.Array, pa.Array | None]:
     """An item stands where it first came after its last retraction, with its last value."""
     if not len(identity):
         return items.result(np.arange(0), np.arange(0))

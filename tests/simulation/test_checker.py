@@ -247,8 +247,8 @@ def test_when_watermarks_only_rise_a_fast_clock_makes_all_later_rows_late(monkey
 
 
 def test_when_the_orphan_fence_only_rises_a_fast_clock_stops_all_commits(monkeypatch, many_wrong_clocks):
-    monkeypatch.setattr(base, "_MAX_STEPS_AFTER_STORM", 3000)
-    monkeypatch.setattr(sweep_fence, "_SHORTEST_SPAN_MS", 2**63)
+    monkeypatch.setattr(base, "MAX_STEPS_AFTER_STORM", 3000)
+    monkeypatch.setattr(sweep_fence, "SHORTEST_SPAN_MS", 2**63)
 
     assert_some_seed_breaks(
         "Without faults everyone makes progress", ON_DISK, roles=[PRODUCER, PRODUCER, SWEEPER]

@@ -38,7 +38,7 @@ _PLACEHOLDERS = (
 _TEXT_PLACEHOLDERS = frozenset(one for one in _PLACEHOLDERS if isinstance(one, str))
 
 
-class _Source(msgspec.Struct, gc=False):
+class _SourceBlock(msgspec.Struct, gc=False):
     """An event's `source`: its table, and its place in the database's log."""
 
     db: Any = None
@@ -61,12 +61,12 @@ class _DebeziumMessage(msgspec.Struct, gc=False):
     op: Any
     before: Any = None
     after: Any = None
-    source: _Source | None = None
+    source: _SourceBlock | None = None
     ts_ms: Any = None
 
 
 _FIELDS = JsonFields(_DebeziumMessage, "debezium-json")
-_NO_SOURCE = _Source()
+_NO_SOURCE = _SourceBlock()
 
 
 class Debezium:

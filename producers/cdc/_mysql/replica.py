@@ -11,7 +11,7 @@ from typing import Any
 
 from pymysql.constants import COMMAND
 
-from producers.undocumented import undocumented_part_of
+from queue_tables.engine import undocumented_part_of
 
 
 def dump_packets(connection: Any, file: str, offset: int) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from queue_tables.core.metadata.state import OpenSpan, QueueState, StateEditor
 
-_SHORTEST_SPAN_MS = 60_000
+SHORTEST_SPAN_MS = 60_000
 _KEPT_OF_EACH_KIND = 4
 
 
@@ -29,7 +29,7 @@ def raise_fence(editor: StateEditor, times_ms: Collection[int], now_ms: int) -> 
         (low + 1, high)
         for start_ms, end_ms in [*before, (state.swept_before_ms, swept[-1])]
         for low, high in pairwise([start_ms - 1, *(ms for ms in swept if start_ms <= ms < end_ms), end_ms])
-        if high - low > _SHORTEST_SPAN_MS
+        if high - low > SHORTEST_SPAN_MS
     ]
     latest = sorted(pieces)[-_KEPT_OF_EACH_KIND:]
     longest = sorted(pieces, key=lambda piece: piece[1] - piece[0])[-_KEPT_OF_EACH_KIND:]

@@ -39,7 +39,7 @@ class _Progress(NamedTuple):
     is_end: bool
 
 
-class _Cursor(NamedTuple):
+class _FetchState(NamedTuple):
     """The point up to which rows have been fetched. A new fetch epoch replaces it, which voids a running fetch."""
 
     buckets: frozenset[int]
@@ -72,7 +72,7 @@ class Tail:
         self._rescales = Rescales(store)
         self._known_buckets = 0  # for a reader of all buckets, how many there were when it last looked
         self._lock = Lock()
-        self._cursor = _Cursor(frozenset(), frozenset(), {}, _NO_PROGRESS)
+        self._cursor = _FetchState(frozenset(), frozenset(), {}, _NO_PROGRESS)
         self._buffer: deque[ReadBatch | _Progress] = deque()
         self._buffered_bytes = 0
         self._reached = _NO_PROGRESS
@@ -236,7 +236,7 @@ class Tail:
                 cursor, new, self._known_buckets = self._cursor, range(self._known_buckets, limit), limit
                 self._cursor = cursor._replace(buckets=cursor.buckets.union(new), caught_up_with=None)
 
-    def _target(self, head: Head, cursor: _Cursor) -> tuple[Head, bool]:
+    def _target(self, head: Head, cursor: _FetchState) -> tuple[Head, bool]:
         """The commit to read up to, and whether reading ends there."""
         store, last = self._store, self._end or head
         limit = last.snapshot
@@ -292,7 +292,7 @@ class Tail:
                 room -= batch.held_bytes
         return batches
 
-    def _last_fetched(self, target: Head, offsets: Offsets, cursor: _Cursor) -> Head | None:
+    def _last_fetched(self, target: Head, offsets: Offsets, cursor: _FetchState) -> Head | None:
         """The latest commit before `target` whose rows all lie before `offsets`, if it is of use and known."""
         if target.watermark_ms is None:
             return None  # with no watermark to report, a search is of no use
@@ -320,7 +320,7 @@ class Tail:
         self._buffer.clear()
         self._buffered_bytes = 0
         self._reached = reached._replace(is_end=False)
-        self._cursor = _Cursor(buckets, paused, dict(self.delivered), self._reached)
+        self._cursor = _FetchState(buckets, paused, dict(self.delivered), self._reached)
 
     def _pass_progress(self) -> None:
         while self._buffer and (isinstance(front := self._buffer[0], _Progress) or not len(front.rows)):

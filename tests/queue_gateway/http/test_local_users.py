@@ -47,7 +47,7 @@ def kafka_answers_stranger(gateway):
 @pytest.fixture(params=["the system's way", "searching processes"])
 def lookup(request, monkeypatch):
     if request.param == "searching processes":
-        monkeypatch.setattr(_peers, "_has_socket_diagnostics", lambda: False)
+        monkeypatch.setattr(_peers, "has_socket_diagnostics", lambda: False)
     return lambda end: asyncio.run(_peers.is_own_user(end.getsockname(), end.getpeername()))
 
 

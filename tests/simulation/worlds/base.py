@@ -17,7 +17,7 @@ from tests.simulation.faults import Faults
 from tests.simulation.object_store import Bucket
 from tests.simulation.scheduler import Killed, Process
 
-_MAX_STEPS_AFTER_STORM = 50_000
+MAX_STEPS_AFTER_STORM = 50_000
 _LONGER_THAN_ANY_HOLD_SECONDS = 7 * 3600
 
 
@@ -74,7 +74,7 @@ class World:
         self.note("calm")
         self._faults.is_on, self.is_calm = False, True
         while self._at_work:
-            is_stuck = len(self._scheduler.trace) > storm_steps + _MAX_STEPS_AFTER_STORM
+            is_stuck = len(self._scheduler.trace) > storm_steps + MAX_STEPS_AFTER_STORM
             require(not is_stuck, "Without faults everyone makes progress", *self._at_work)
             self._director.sleep(0.5)
         self._director.sleep(_LONGER_THAN_ANY_HOLD_SECONDS)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 
-from queue_tables import MissingDependencyError
+from queue_tables.errors import MissingDependencyError
 
 _TESTED_VERSIONS = {"aiokafka": "0.15.0", "pymysql": "1.2.4"}
 
