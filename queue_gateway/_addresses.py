@@ -7,7 +7,7 @@ from queue_tables import InvalidArgumentError
 
 
 def address_of(host: str) -> str:
-    """One address, so that what is checked is what is bound, and so that port 0 gives one port."""
+    """Resolve a host to one address, so that what is checked is what is bound, and port 0 gives one port."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -5,7 +5,7 @@ Invariant: requests are committed whole and in the order they arrived. A failed 
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -29,8 +29,8 @@ from queue_tables.engine import (
 
 BUFFER_BYTES = 64 * 2**20
 REQUEST_BYTES = 2048  # what a request takes besides its rows
-# Each commit wakes every follower, so with many senders a pause between commits gets more done.
-_CROWD_REQUESTS = 24
+# Each commit wakes every reader, so with many senders a pause between commits gets more done.
+_PAUSE_ABOVE_REQUESTS = 24
 _LONGEST_PAUSE_SECONDS = 0.08
 
 # Told the rows stored, the seconds it took, and the errors of the requests that failed.
@@ -62,10 +62,8 @@ class Appender(GroupCommitQueue[AppendRequest]):
 
     def check(self, data: Any) -> pa.Table:
         """Check anything that `Table.write` takes, and convert it for `submit`. Blocks; any thread may call it."""
-        return pa.concat_tables(list(self.check_in_pieces(data)) or [self.writer.stager.to_arrow([])])
-
-    def check_in_pieces(self, data: Any) -> Iterator[pa.Table]:
-        return self.writer.stager.check_rows(data)
+        stager = self.writer.stager
+        return pa.concat_tables(list(stager.check_rows(data)) or [stager.to_arrow([])])
 
     def submit(
         self,
@@ -84,7 +82,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
         return request.answer
 
     async def refuse_unless_stored(self, idempotency: IdempotencyCheck, refusal: Exception) -> Appended:
-        """For rows that do not fit the table now, but may have been stored under this key when they did."""
+        """Raise `refusal`, unless the request is a retry of one that was stored before the schema changed."""
         rows = CheckedRows(self.definition, pa.table({}))
         return await self._enqueue(AppendRequest(rows, lambda: rows, idempotency, REQUEST_BYTES, refusal))
 
@@ -93,10 +91,9 @@ class Appender(GroupCommitQueue[AppendRequest]):
         await self._wait_until_empty()
         writer, deadline = self.writer, CommitDeadline(self._store, self._timeout)
         if writer.holds_watermark:
+            last_commit = partial(writer.append, None, deadline, is_last=True)
             with suppress(QueueTablesError):  # then it is released by going idle
-                await commit_in_thread(
-                    self._store, partial(writer.append, None, deadline, is_last=True), deadline
-                )
+                await commit_in_thread(self._store, last_commit, deadline)
 
     def _enqueue(self, request: AppendRequest) -> asyncio.Future[Appended]:
         if not self._has_room(request.size_bytes):
@@ -114,9 +111,8 @@ class Appender(GroupCommitQueue[AppendRequest]):
         return list(self._queue)
 
     async def _commit(self, group: list[AppendRequest], deadline: CommitDeadline) -> None:
-        self._settle(
-            await commit_in_thread(self._store, partial(self._commits.commit, group, deadline), deadline)
-        )
+        commit = partial(self._commits.commit, group, deadline)
+        self._settle(await commit_in_thread(self._store, commit, deadline))
 
     def _fail(self, group: list[AppendRequest], error: QueueTablesError) -> None:
         self._commits = SharedCommits(self.writer.successor())  # its thread may still be running
@@ -128,7 +124,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
             answer(request.answer, outcomes[request])
         now = self._store.runtime.monotonic()
         seconds = now - self._commit_began
-        if len(outcomes) > _CROWD_REQUESTS:
+        if len(outcomes) > _PAUSE_ABOVE_REQUESTS:
             self._paused_until = now + min(seconds, _LONGEST_PAUSE_SECONDS)
         stored = [one for one in outcomes.values() if isinstance(one, Appended) and not one.is_duplicate]
         errors = [one for one in outcomes.values() if isinstance(one, Exception)]

@@ -91,7 +91,7 @@ class Feed:
         self._recent_anchors = deque[Anchor](maxlen=_RECENT_ANCHORS)
 
     async def latest(self) -> Head:
-        """Holds every commit that anyone had acknowledged before this call."""
+        """The latest head. It holds every commit that anyone had acknowledged before this call."""
         return self._publish(await self._heads.later_result("latest", partial(off_loop, self.reader.head)))
 
     async def after(self, commit_number: int, timeout: float) -> Head:
@@ -168,7 +168,7 @@ class Feed:
         return self._head
 
     async def _watch(self, head: Head) -> None:
-        """A failure goes to all who wait, and the next to wait starts a new watcher."""
+        """Publish new heads while anyone waits. A failure goes to all waiters; the next starts a new watcher."""
         loop = asyncio.get_running_loop()
         try:
             self.reader.watch(wake=notifier(self.wake))

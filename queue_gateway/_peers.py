@@ -40,7 +40,7 @@ async def is_own_user(local: Address | None, peer: Address | None) -> bool:
 
 @cache
 def has_socket_diagnostics() -> bool:
-    """Linux has them, though not in every sandbox."""
+    """Whether the kernel tells who owns a socket. Linux does, though not in every sandbox."""
     with socket.create_server(("127.0.0.1", 0)) as listener, suppress(OSError):
         return _owner_of(listener.getsockname(), ("0.0.0.0", 0)) == os.geteuid()
     return False
@@ -77,5 +77,5 @@ def _is_held_by_own_process(source: Address, destination: Address) -> bool:
 
 
 def _plain(address: Address) -> Address:
-    """Java reaches an IPv4 address through an IPv6 socket."""
+    """An address without the prefix of IPv4 in IPv6. Java reaches IPv4 addresses through IPv6 sockets."""
     return address[0].removeprefix("::ffff:"), address[1]

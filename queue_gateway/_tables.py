@@ -41,7 +41,7 @@ class _ServedTable:
         self.checked_at = time.monotonic()
 
     def maintain_if_ours(self) -> None:
-        """If its thread cannot be started, the next look at the table or commit to it tries again."""
+        """Start maintenance, unless Paimon writes the table. If that fails, a later request tries again."""
         if self.maintenance is None and maintenance_of(self.table).is_written_by_us:
             with logging_failure(f"Maintenance of {self.store.name} could not start"):
                 self.maintenance = maintenance_of(self.table).in_background()
@@ -56,9 +56,8 @@ class _ServedTable:
         return True
 
     async def close(self) -> None:
-        failure = f"{self.store.name} could not be closed"
         if self.appender is not None:
-            with logging_failure(failure):
+            with logging_failure(f"{self.store.name} could not be closed"):
                 await self.appender.close()
         await self.feed.close()
         if self.maintenance is not None:
@@ -81,7 +80,7 @@ class ServedTables:
         self._appending = Counter[str]()  # how many hold each table's appender
 
     async def table(self, name: str, *, fresh: bool = False) -> Table:
-        """Raises NotFoundError. Unless `fresh`, another process's drop or change may show a second late."""
+        """The open table, or NotFoundError. Unless `fresh`, another process's change may show a second late."""
         return (await self._served(name, fresh)).table
 
     async def feed(self, name: str) -> Feed:
@@ -115,11 +114,11 @@ class ServedTables:
 
     @property
     def open_names(self) -> Collection[str]:
-        """As `database.table`."""
+        """The names of the open tables, as `database.table`."""
         return self._open.keys()
 
     async def for_each(self, read: Callable[[Table], T]) -> tuple[dict[str, T], dict[str, QueueTablesError]]:
-        """By name, what `read` gave and why it failed. It runs off the loop, and no table is kept open for it."""
+        """Call `read` in a thread for each table, keeping none open. Gives the results and the errors by name."""
         names, turns = await off_loop(self.catalog.tables), asyncio.Semaphore(_TABLES_AT_ONCE)
         found: dict[str, T] = {}
         failed: dict[str, QueueTablesError] = {}
@@ -154,7 +153,7 @@ class ServedTables:
             served.feed.release_waiters()
 
     async def close(self) -> None:
-        """Returns when every request that an appender took has its answer."""
+        """Close all tables, and wait until every queued request has its answer."""
         for name in list(self._open):
             self._forget(name)
         await asyncio.gather(*self._closing)

@@ -41,5 +41,5 @@ class Tokens:
 
 
 def _digest(token: str) -> bytes:
-    """Of equal length, so that the time to compare tells nothing."""
+    """A token's hash. All have one length, so the time that a comparison takes tells nothing."""
     return hashlib.sha256(token.encode(errors="surrogatepass")).digest()

@@ -54,7 +54,7 @@ def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | 
 
 @asynccontextmanager
 async def serving(catalog: Catalog, settings: GatewaySettings) -> AsyncIterator[list[str]]:
-    """Gives what to tell the user. Leaving the block drains."""
+    """Serve during the block, which gets the lines to print. Leaving it lets begun requests finish."""
     address = address_of(settings.host)
     if not is_loopback(address) and not settings.tokens.are_required:
         raise InvalidArgumentError(

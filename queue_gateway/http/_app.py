@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
@@ -21,12 +20,12 @@ from queue_gateway.http import (
 )
 from queue_gateway.http._console import console_files, file_response
 from queue_gateway.http._context import Context
-from queue_gateway.http._errors import RefusedError, error_response, unavailable
+from queue_gateway.http._errors import HttpError, error_response, unavailable
 from queue_gateway.http._guard import Guard
 from queue_gateway.http._openapi import document
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Route
-from queue_tables import QueueTablesError
+from queue_tables import NotFoundError, QueueTablesError
 
 ROUTES = [
     route
@@ -51,7 +50,7 @@ _logger = logging.getLogger("queue_tables")
 
 
 class Dispatcher:
-    """The way of each request: its checks, its route, its errors as a response, and a limit on the time to send.
+    """The steps of every request: check it, call its route, turn an error into a response, and send that in time.
 
     `on_request` is told of each request's connection.
     """
@@ -73,15 +72,13 @@ class Dispatcher:
                 app.router.add_route("HEAD", route.path, handler)
         app.router.add_get("/openapi.json", _openapi)
         for path, file in self._pages.items():
-            app.router.add_get(path, partial(_page, file))
+            app.router.add_get(path, partial(file_response, file))
         return app
 
     async def _call(self, route: Route, request: web.Request) -> web.StreamResponse:
-        permission = (
-            Permission.NONE
-            if route.needs == Permission.NONE
-            else await self._guard.permission(request, route.needs)
-        )
+        permission = Permission.NONE
+        if route.needs != Permission.NONE:
+            permission = await self._guard.permission(request, route.needs)
         return await route.respond(request, self._context, permission)
 
     @web.middleware
@@ -110,19 +107,17 @@ class Dispatcher:
         except QueueTablesError as error:
             return error_response(without_frames(error))
         except web.HTTPMethodNotAllowed as error:
-            response = error_response(RefusedError(405, "MethodError", f"Use {error.headers['Allow']} here."))
+            response = error_response(HttpError(405, "MethodError", f"Use {error.headers['Allow']} here."))
             response.headers["Allow"] = error.headers["Allow"]
             return response
         except web.HTTPNotFound:
-            return error_response(
-                RefusedError(404, "NotFoundError", "There is no such route. See /openapi.json.")
-            )
+            return error_response(NotFoundError("There is no such route. See /openapi.json."))
         except Exception as error:
             _logger.exception("%s %s failed: %r", request.method, request.path, error)
-            return error_response(RefusedError(500, "InternalError", "The server failed. Its log says how."))
+            return error_response(HttpError(500, "InternalError", "The server failed. Its log says how."))
 
     async def _send(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Here rather than in aiohttp, which would wait for ever for a client that takes nothing."""
+        """Send a response within a time limit. aiohttp would wait for ever for a client that reads nothing."""
         if self._context.is_draining:
             response.force_close()
         if isinstance(response, web.FileResponse):
@@ -143,7 +138,3 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 
 async def _openapi(request: web.Request) -> web.Response:
     return json_response(document(ROUTES))
-
-
-async def _page(file: Path, request: web.Request) -> web.StreamResponse:
-    return file_response(file)

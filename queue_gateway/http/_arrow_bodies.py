@@ -31,7 +31,7 @@ def read_stream(body: bytes, limit_bytes: int, max_records: int) -> pa.Table:
 
 
 def _check_sizes(body: bytes, limit_bytes: int) -> None:
-    """pyarrow allocates whatever size a compressed buffer claims, and cannot be given a limit."""
+    """Refuse a stream that claims too much memory. pyarrow would allocate it, and takes no limit."""
     size_bytes = values = 0
     for count, message in enumerate(pa.ipc.MessageReader.open_stream(body)):
         if count > _MAX_MESSAGES:
@@ -66,16 +66,14 @@ def _child(data: bytes, table: int, field: int) -> int:
         return 0
     index = table - struct.unpack_from("<i", data, table)[0]
     slot = 4 + 2 * field
-    offset = (
-        struct.unpack_from("<H", data, index + slot)[0]
-        if slot < struct.unpack_from("<H", data, index)[0]
-        else 0
-    )
+    if slot >= struct.unpack_from("<H", data, index)[0]:
+        return 0
+    offset = struct.unpack_from("<H", data, index + slot)[0]
     return _follow(data, table + offset) if offset else 0
 
 
 def _pairs(data: bytes, table: int, field: int) -> Iterator[tuple[int, int]]:
-    """Read as unsigned, so that a negative size counts as a huge one."""
+    """A field's vector of pairs. They are read as unsigned, so that a negative size counts as a huge one."""
     start = _child(data, table, field)
     count = struct.unpack_from("<I", data, start)[0] if start else 0
     return struct.iter_unpack("<QQ", data[start + 4 : start + 4 + 16 * count])

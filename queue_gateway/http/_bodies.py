@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from queue_gateway.http._context import Context
-from queue_gateway.http._errors import RefusedError, too_large, unavailable
+from queue_gateway.http._errors import HttpError, too_large, unavailable
 from queue_tables import InvalidArgumentError
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
@@ -58,12 +58,12 @@ async def _read(
         inflater.finish()
     except TimeoutError:
         message = f"The body did not arrive within {seconds:g} s. Nothing was stored. Send less at a time."
-        raise RefusedError(408, "TooSlowError", message) from None
+        raise HttpError(408, "TooSlowError", message) from None
     except (zlib.error, web.RequestPayloadError, HttpProcessingError, ConnectionError) as error:
         raise InvalidArgumentError(f"The body is damaged ({error}). Send it again.") from None
 
 
-def _over(limit_bytes: int) -> RefusedError:
+def _over(limit_bytes: int) -> HttpError:
     return too_large(f"The body is over the limit of {limit_bytes:,} bytes, as sent or once decompressed.")
 
 
@@ -72,9 +72,7 @@ class _Inflater:
 
     def __init__(self, encoding: str) -> None:
         if encoding not in ("identity", *_WINDOW_BITS):
-            raise RefusedError(
-                415, "MediaTypeError", "`Content-Encoding` must be gzip or deflate, or left out."
-            )
+            raise HttpError(415, "MediaTypeError", "`Content-Encoding` must be gzip or deflate, or left out.")
         self._bits, self._members = _WINDOW_BITS.get(encoding, 0), 1
         self._stream = zlib.decompressobj(self._bits) if self._bits else None
 

@@ -14,7 +14,7 @@ _TYPES = {
 
 
 def console_files() -> dict[str, Path]:
-    """By the path in a URL. Nothing that a client sends is ever joined to a folder."""
+    """The files by their path in a URL. Nothing that a client sends is ever joined to a folder."""
     files = {
         f"/{file.relative_to(_FOLDER).as_posix()}": file
         for file in _FOLDER.rglob("*")
@@ -23,5 +23,5 @@ def console_files() -> dict[str, Path]:
     return files | {"/": _FOLDER / "index.html"}
 
 
-def file_response(file: Path) -> web.FileResponse:
+async def file_response(file: Path, request: web.Request) -> web.FileResponse:
     return web.FileResponse(file, headers={"Content-Type": _TYPES[file.suffix], "Cache-Control": "no-cache"})

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import pyarrow as pa
 
 from producers.parsing import leaf_count
+from queue_async.group_commit import answer
 from queue_async.threads import off_loop
 from queue_gateway._appender import Appender
 from queue_gateway.http._arrow_bodies import read_stream
@@ -60,7 +61,7 @@ class Decoder:
         return await waiting.rows
 
     async def _in_turn(self, work: Callable[[], T]) -> T:
-        """The turn lasts as long as the work, which goes on if the client leaves."""
+        """Decode a large body, a few at a time. Its slot is held until the work ends, even if the client leaves."""
 
         def end_turn(finished: asyncio.Task[T]) -> None:
             self._large.release()
@@ -83,7 +84,7 @@ class Decoder:
                         size_bytes += len(waiting.body)
                         values += _most_values(waiting)
                 for appender, group in groups.items():
-                    await _answer(appender, group)
+                    await _decode_group(appender, group)
         finally:
             self._task = None
 
@@ -98,27 +99,22 @@ def json_rows(appender: Appender, body: bytes) -> pa.Table:
     if flat := _decode_flat(appender, [body]):
         return flat[0]
     batches = _within_limit(read_in_batches(body, appender.definition.visible, _max_records(appender)))
-    return (
-        _checked(appender, pa.concat_tables(batches, promote_options="default")) if batches else pa.table({})
-    )
+    if not batches:
+        return pa.table({})
+    return _checked(appender, pa.concat_tables(batches, promote_options="default"))
 
 
 def _most_values(waiting: _WaitingBody) -> int:
     return (waiting.body.count(b"{") + waiting.body.count(b"null")) * leaf_count(waiting.appender.definition)
 
 
-async def _answer(appender: Appender, group: list[_WaitingBody]) -> None:
+async def _decode_group(appender: Appender, group: list[_WaitingBody]) -> None:
     try:
         results = await off_loop(_decode, appender, [waiting.body for waiting in group])
     except Exception as error:  # noqa: BLE001 - handed to all who wait
         results = [error] * len(group)
     for waiting, result in zip(group, results, strict=True):
-        if waiting.rows.done():
-            continue
-        if isinstance(result, Exception):
-            waiting.rows.set_exception(result)
-        else:
-            waiting.rows.set_result(result)
+        answer(waiting.rows, result)
 
 
 def _decode_flat(appender: Appender, bodies: Sequence[bytes]) -> list[pa.Table] | None:
@@ -162,7 +158,7 @@ def _split(rows: pa.Table, counts: list[int]) -> list[pa.Table]:
 def _checked(appender: Appender, rows: pa.Table) -> pa.Table:
     if not appender.definition.has_row_kinds and row_kinds.KIND_COLUMN in rows.column_names:
         rows = _with_default_kind(rows)
-    batches = _within_limit(appender.check_in_pieces(rows))
+    batches = _within_limit(appender.writer.stager.check_rows(rows))
     return pa.concat_tables(batches) if batches else rows
 
 
@@ -176,7 +172,7 @@ def _within_limit(tables: Iterable[pa.Table]) -> list[pa.Table]:
 
 
 def _with_default_kind(rows: pa.Table) -> pa.Table:
-    """Where one record has a `_kind`, the others have null, which an append table would refuse."""
+    """Give `+I` to records without a `_kind`. Beside one that has it they get null, which would be refused."""
     index = rows.column_names.index(row_kinds.KIND_COLUMN)
     if not pa.types.is_string(rows.column(index).type):
         return rows

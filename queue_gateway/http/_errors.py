@@ -9,20 +9,20 @@ from queue_gateway._errors import OverloadedError
 from queue_gateway.http._responses import json_response
 
 
-class RefusedError(queue_tables.QueueTablesError):
-    """A refusal that HTTP itself has a status for. `name` is the error's type in the response."""
+class HttpError(queue_tables.QueueTablesError):
+    """An error that has its own HTTP status. `name` is the error's type in the response."""
 
     def __init__(self, status: int, name: str, message: str) -> None:
         self.status, self.name = status, name
         super().__init__(message)
 
 
-def too_large(message: str) -> RefusedError:
-    return RefusedError(413, "TooLargeError", f"{message} Nothing was stored. Send less at a time.")
+def too_large(message: str) -> HttpError:
+    return HttpError(413, "TooLargeError", f"{message} Nothing was stored. Send less at a time.")
 
 
-def unavailable(message: str) -> RefusedError:
-    return RefusedError(503, "UnavailableError", f"{message} Nothing was stored. Try again in a moment.")
+def unavailable(message: str) -> HttpError:
+    return HttpError(503, "UnavailableError", f"{message} Nothing was stored. Try again in a moment.")
 
 
 _STATUSES: dict[type[Exception], int] = {
@@ -46,21 +46,21 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 
 
 def status_of(error: queue_tables.QueueTablesError) -> int:
-    if isinstance(error, RefusedError):
+    if isinstance(error, HttpError):
         return error.status
     return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
 
 
 def _name_of(error: queue_tables.QueueTablesError) -> str:
-    """Never that of a private subclass, which may change."""
-    if isinstance(error, RefusedError):
+    """The name of the error's nearest public class, as that of a private one may change."""
+    if isinstance(error, HttpError):
         return error.name
     names = (kind.__name__ for kind in type(error).__mro__)
     return next(name for name in names if name in (*queue_tables.__all__, OverloadedError.__name__))
 
 
 def described(error: queue_tables.QueueTablesError) -> dict[str, Any]:
-    """`code` and `message` are also what Paimon's REST clients look for."""
+    """An error as JSON. `code` and `message` are also what Paimon's REST clients look for."""
     facts: dict[str, Any] = {"error": _name_of(error), "code": status_of(error), "message": str(error)}
     if isinstance(error, queue_tables.InvalidRecordError):
         facts |= {"row": error.row, "field": error.field}

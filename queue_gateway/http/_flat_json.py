@@ -84,5 +84,5 @@ def _typed(records: pa.Array, fields: list[pa.Field]) -> pa.Table | None:
 
 
 def _are_ordinary(floats: buffers.Numbers) -> bool:
-    """The parsers differ on `1e999`, `Inf` and `-0`."""
+    """False for an infinity, NaN or negative zero, as the two parsers differ on `1e999`, `Inf` and `-0`."""
     return bool(np.isfinite(floats).all()) and not np.signbit(floats[floats == 0]).any()

@@ -16,7 +16,7 @@ from aiohttp import web
 
 from queue_gateway._peers import OTHER_USER, is_own_user
 from queue_gateway._tokens import Permission, Tokens
-from queue_gateway.http._errors import RefusedError
+from queue_gateway.http._errors import HttpError
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 
@@ -27,8 +27,8 @@ class Guard:
     def __init__(self, tokens: Tokens, host: str, allowed_hosts: Iterable[str], *, is_loopback: bool) -> None:
         self._tokens, self._is_loopback = tokens, is_loopback
         own = [] if is_loopback else [socket.gethostname()]
-        self._allowed = {_host_in(name.lower()) or name.lower() for name in allowed_hosts}
-        self._names = self._allowed | {name.lower() for name in ("localhost", host, *own)}
+        allowed = {_host_in(name.lower()) or name.lower() for name in allowed_hosts}
+        self._names = allowed | {name.lower() for name in ("localhost", host, *own)}
         self._own_connections = WeakSet[asyncio.Transport]()
 
     def check_origin(self, request: web.Request, *, is_page: bool) -> None:
@@ -36,10 +36,8 @@ class Guard:
         if not self._is_our_name(_host_in(authority)):
             raise _forbidden(f"This server is not {authority!r:.80}. If it is, start it with --allowed-host.")
         origin = request.headers.get("Origin")
-        is_foreign = origin is not None and origin.lower() not in (
-            f"http://{authority}",
-            f"https://{authority}",
-        )
+        own_origins = f"http://{authority}", f"https://{authority}"
+        is_foreign = origin is not None and origin.lower() not in own_origins
         is_cross_site = request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
         is_followed_link = is_page and request.headers.get("Sec-Fetch-Dest") == "document"
         if is_foreign or (is_cross_site and not is_followed_link):
@@ -55,9 +53,7 @@ class Guard:
         if permission >= needed:
             return permission
         if permission == Permission.NONE:
-            raise RefusedError(
-                401, "UnauthorizedError", "Send a valid token as `Authorization: Bearer TOKEN`."
-            )
+            raise HttpError(401, "UnauthorizedError", "Send a valid token as `Authorization: Bearer TOKEN`.")
         raise _forbidden("This token is read-only. Use a read-write one.")
 
     async def _check_user(self, transport: asyncio.Transport | None) -> None:
@@ -83,5 +79,5 @@ def _host_in(authority: str) -> str | None:
     return (match[1] or match[2]) if match else None
 
 
-def _forbidden(message: str) -> RefusedError:
-    return RefusedError(403, "ForbiddenError", message)
+def _forbidden(message: str) -> HttpError:
+    return HttpError(403, "ForbiddenError", message)

@@ -79,10 +79,9 @@ def _texts(body: bytes) -> Iterator[str]:
 
 def _columns(records: JsonRecords, first_row: int, schema: pa.Schema, parser: ScalarParser) -> pa.Table:
     fields = [field.with_nullable(True) for field in schema]
-    if row_kinds.KIND_COLUMN not in schema.names and any(
-        row_kinds.KIND_COLUMN in record for record in records
-    ):
-        fields.append(pa.field(row_kinds.KIND_COLUMN, pa.string()))
+    kind = row_kinds.KIND_COLUMN
+    if kind not in schema.names and any(kind in record for record in records):
+        fields.append(pa.field(kind, pa.string()))
     # Rows stand in for lines, since an array of records is often all on one line.
     rows = np.arange(first_row, first_row + len(records))
     try:
@@ -95,6 +94,6 @@ def _columns(records: JsonRecords, first_row: int, schema: pa.Schema, parser: Sc
 
 
 def _refuse_non_strings(values: Values, path: str) -> None:
-    """A file's reader keeps them in a text column, with a notice. Here nobody would see that."""
+    """Refuse other JSON values in a text column. A file's reader keeps them with a notice, unseen here."""
     item, row = next(pair for pair in zip(*values, strict=True) if type(pair[0]) not in (str, type(None)))
     raise bad_value(path, row, to_text(item), "is not a JSON string. Put it in quotes.")

@@ -59,9 +59,8 @@ def arguments(*required: str, **members: JsonSchema) -> JsonSchema:
 
 
 def check(value: Any, schema: JsonSchema, name: str) -> None:
-    kinds = [
-        _TYPES[kind] for kind in (schema["type"] if isinstance(schema["type"], list) else [schema["type"]])
-    ]
+    type_names = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+    kinds = [_TYPES[type_name] for type_name in type_names]
     if not any(type(value) in types for types, _ in kinds):
         raise _wrong_value(name, " or ".join(words for _, words in kinds), value)
     if isinstance(value, dict):

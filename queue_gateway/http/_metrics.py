@@ -1,10 +1,9 @@
 """Prometheus metrics. Counters are this server's own; gauges are read from the warehouse at each scrape."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily
 
 from queue_tables import Table
 from queue_tables.engine import TableReader, description, store_of, to_dicts
@@ -50,24 +49,16 @@ class Metrics:
         self._commits.labels(table).observe(seconds)
 
     def text(self, samples: Iterable[Sample]) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Gauges(list(samples)))
-
-
-class _Gauges:
-    """A Prometheus collector of samples that were read for one scrape."""
-
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples = samples
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        families = {
-            name: GaugeMetricFamily(f"qtab_{name}", meaning, labels=labels)
+        """The counters, and a gauge for each sample that was read for this scrape."""
+        scrape = CollectorRegistry()
+        gauges = {
+            name: Gauge(name, meaning, labels, namespace="qtab", registry=scrape)
             for meanings, labels in ((_OF_TABLES, ["table"]), (_OF_CONSUMERS, ["table", "consumer_id"]))
             for name, meaning in meanings.items()
         }
-        for name, labels, value in self._samples:
-            families[name].add_metric(labels, value)
-        return iter(families.values())
+        for name, labels, value in samples:
+            gauges[name].labels(*labels).set(value)
+        return generate_latest(self._registry) + generate_latest(scrape)
 
 
 def samples_of(table: Table) -> list[Sample]:

@@ -18,7 +18,7 @@ _BUCKETS_AT_ONCE = 8
 
 
 class _JsonRows(NamedTuple):
-    """The JSON of some records in a row, and where each begins in it."""
+    """The JSON of some consecutive records, and where each begins in it."""
 
     text: memoryview  # each record is followed by a comma
     starts: memoryview
@@ -46,8 +46,7 @@ class _PageBuilder:
         self._definition, self._head, self._position = definition, head, position
         self._max_records = max_records
         self._texts: list[memoryview] = []
-        self._size_bytes = 0
-        self._record_count = 0
+        self._size_bytes = self._record_count = 0
 
     async def fill(self, feed: Feed) -> Page:
         while (unread := self._unread()) and not self._is_full:
@@ -74,7 +73,7 @@ class _PageBuilder:
         return not self._room or self._size_bytes >= PAGE_BYTES
 
     def _unread(self) -> list[BucketId]:
-        """In an order that changes as the position moves, so that a busy bucket does not starve the others."""
+        """The buckets with rows to read. Their order changes as the position moves, so that none is starved."""
         position, offsets = self._position, self._position.offsets
         unread = sorted(
             bucket_id
@@ -88,9 +87,9 @@ class _PageBuilder:
 
     async def _read(self, feed: Feed, bucket_ids: list[BucketId]) -> list[CachedBatch]:
         places = [(self._head, key, self._position.offsets.get(key, 0)) for key in bucket_ids]
-        at_hand = [cached for place in places if (cached := feed.cached(*place))]
-        if len(at_hand) == len(places):
-            return at_hand
+        found = [cached for place in places if (cached := feed.cached(*place))]
+        if len(found) == len(places):
+            return found
         return await asyncio.gather(*(feed.read(*place) for place in places))
 
     def _take(self, cached: CachedBatch, max_records: int) -> None:

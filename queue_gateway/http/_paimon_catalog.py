@@ -14,7 +14,7 @@ from aiohttp import web
 
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._errors import RefusedError, described
+from queue_gateway.http._errors import HttpError, described
 from queue_gateway.http._json_schemas import ANY_OBJECT
 from queue_gateway.http._responses import json_response
 from queue_gateway.http._routing import Call, Handler, Routes
@@ -44,8 +44,7 @@ async def paimon_config(call: Call) -> dict[str, Any]:
 
 @_get(f"/v1/{_PREFIX}/databases")
 async def paimon_databases(call: Call) -> dict[str, Any]:
-    names, token = _paged(call, await _databases(call), "databaseNamePattern")
-    return {"databases": names, "nextPageToken": token}
+    return _page(call, "databases", await _databases(call), "databaseNamePattern")
 
 
 @_get(_DATABASE)
@@ -63,8 +62,7 @@ async def paimon_tables(call: Call) -> Answer:
     if database not in await _databases(call):
         return _missing("DATABASE", database)
     found = await off_loop(call.context.tables.catalog.tables, database)
-    names, token = _paged(call, (name.partition(".")[2] for name in found), "tableNamePattern")
-    return {"tables": names, "nextPageToken": token}
+    return _page(call, "tables", (name.partition(".")[2] for name in found), "tableNamePattern")
 
 
 def _of_table(path: str) -> Callable[[TableHandler], None]:
@@ -108,10 +106,7 @@ def _snapshot(call: Call, table: Table, reader: TableReader) -> Answer:
 @_of_table("/tags")
 def _tags(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
     prefix = call.request.query.get("tagNamePrefix", "")
-    names, token = _paged(
-        call, (one for one in reader.snapshot_listing.tag_names() if one.startswith(prefix)), ""
-    )
-    return {"tags": names, "nextPageToken": token}
+    return _page(call, "tags", (one for one in reader.snapshot_listing.tag_names() if one.startswith(prefix)))
 
 
 @_of_table("/tags/{tag}")
@@ -123,26 +118,27 @@ def _tag(call: Call, table: Table, reader: TableReader) -> Answer:
 @routes.add(f"* /v1/{_PREFIX}/{{rest:.*}}", **_AS_PAIMON)
 async def paimon_other(call: Call) -> dict[str, Any]:
     if call.request.method != "GET":
-        raise RefusedError(403, "ForbiddenError", "This catalog is read-only. Write through queue_tables.")
+        raise HttpError(403, "ForbiddenError", "This catalog is read-only. Write through queue_tables.")
     # On this status, Paimon's clients look in the table's files instead.
-    raise RefusedError(
+    raise HttpError(
         501, "NotImplementedError", "This catalog serves only databases, tables, snapshots and tags."
     )
 
 
 async def _databases(call: Call) -> list[str]:
-    """Engines expect `default`, and would try to create it."""
+    """The databases, always with `default`, which engines would otherwise try to create."""
     return sorted({"default", *await off_loop(call.context.tables.catalog.databases)})
 
 
-def _paged(call: Call, names: Iterable[str], pattern_parameter: str) -> tuple[list[str], str | None]:
+def _page(call: Call, kind: str, names: Iterable[str], pattern_parameter: str = "") -> dict[str, Any]:
+    """The page of a listing that the query asks for, of the names that match its SQL pattern."""
     query = call.request.query
     like = query.get(pattern_parameter, "%")[:_MAX_PATTERN_CHARS]
     pattern = re.sub(r"\\_|[%_*?\[]", lambda match: {"%": "*", "_": "?", "\\_": "_"}.get(match[0], "/"), like)
     found = sorted(name for name in names if name > query.get("pageToken", "") and fnmatchcase(name, pattern))
     most = query.get("maxResults", "")
     page = found[: int(most)] if re.fullmatch(r"[1-9][0-9]{0,8}", most) else found
-    return page, page[-1] if len(page) < len(found) else None
+    return {kind: page, "nextPageToken": page[-1] if len(page) < len(found) else None}
 
 
 def _audit(time_ms: int) -> dict[str, Any]:

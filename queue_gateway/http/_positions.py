@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from typing import cast
 
 from queue_gateway.http._json_schemas import TEXT, about
 from queue_tables import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
@@ -59,7 +60,7 @@ class ReadPosition:
             )
 
     def check_reached(self, store: TableStore, head: Head) -> None:
-        """A position without an anchor shows a restore only for as long as the table has not regrown."""
+        """Refuse a position past the table's end. Without an anchor, that is the only sign of a restore."""
         if not self.anchor.is_set and any(
             offset > head.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
         ):
@@ -70,13 +71,8 @@ class ReadPosition:
 
     @cached_property
     def text(self) -> str:
-        fields = [
-            self.table_identity,
-            offsets_to_json(self.offsets),
-            self.buckets,
-            self.partition,
-            self.consumer,
-        ]
+        offsets = offsets_to_json(self.offsets)
+        fields = [self.table_identity, offsets, self.buckets, self.partition, self.consumer]
         packer = zlib.compressobj(wbits=_WINDOW_BITS, memLevel=2)
         packed = packer.compress(json.dumps(fields, separators=(",", ":")).encode()) + packer.flush()
         if self.anchor.is_set:  # after the compressed part, where a server of version 0.1 passes over it
@@ -85,9 +81,9 @@ class ReadPosition:
 
     @classmethod
     def decode(cls, text: str, reader: TableReader) -> "ReadPosition":
-        """The reader must have looked for the head since the position was given out.
+        """Parse a position's text. The reader must have looked for the head since it was given out.
 
-        The caller checks the anchor, which may need to read.
+        The caller checks the anchor, which may need I/O.
         """
         if re.match(r"[2-9]", text):
             raise InvalidArgumentError(
@@ -123,10 +119,8 @@ class ReadPosition:
 
 def parse_start(name: str, given: str | int) -> Start:
     text = str(given)
-    if text == "earliest":
-        return "earliest"
-    if text == "latest":
-        return "latest"
+    if text in ("earliest", "latest"):
+        return cast(Start, text)
     if re.fullmatch(r"[1-9][0-9]{0,17}", text):
         return int(text)
     try:

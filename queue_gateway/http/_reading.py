@@ -152,7 +152,7 @@ async def get_row(call: Call) -> dict[str, Any]:
 
 
 class _PageReader:
-    """One request's place in a table. It goes on only in the history that its position counts in."""
+    """One request's reader of pages. It fails if its table is replaced, or restored to before its position."""
 
     def __init__(self, call: Call, feed: Feed, head: Head, position: ReadPosition) -> None:
         self._call, self._feed, self._head, self._position = call, feed, head, position
@@ -192,7 +192,7 @@ class _PageReader:
                 await self._open_again()
 
     async def _has_present_feed(self) -> bool:
-        """Asking each time keeps the table open, and finds out if it has been replaced."""
+        """False if the table has been opened again, as after it was replaced. Asking also keeps it open."""
         return await self._call.context.tables.feed(self._call.name) is self._feed
 
     async def _open_again(self) -> None:
@@ -220,7 +220,7 @@ def _first_position(reader: TableReader, where: Mapping[str, Any], permission: P
         if not is_one_bucket or "start" in where or "consumer_id" in where:
             raise InvalidArgumentError("`offset` needs one `bucket`, and neither `start` nor `consumer_id`.")
         place = {"bucket": buckets[0] if buckets else 0, "partition": position.partition or ""}
-        bucket_id = bucket_named(store, TableReader(store).head(), {**place, "offset": where["offset"]})
+        bucket_id = bucket_named(store, reader.head(), {**place, "offset": where["offset"]})
         offsets = {bucket_id: where["offset"]}
     elif "consumer_id" in where:
         stored = position_of(store, where["consumer_id"], start, may_create=permission >= Permission.WRITE)

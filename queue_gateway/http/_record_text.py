@@ -61,6 +61,6 @@ def _text(data: bytes) -> pa.Scalar:
 
 
 def _texts(items: list[bytes]) -> pa.Array:
-    """Unlike `pa.array`, this does not import pandas."""
+    """A string array. Unlike `pa.array`, this does not import pandas."""
     starts = buffers.running_total(np.fromiter(map(len, items), np.int64, len(items))).astype(np.int32)
     return pa.StringArray.from_buffers(len(items), pa.py_buffer(starts), pa.py_buffer(b"".join(items)))

@@ -11,7 +11,7 @@ from aiohttp import web
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._context import Context
-from queue_gateway.http._errors import RefusedError
+from queue_gateway.http._errors import HttpError
 from queue_gateway.http._json_schemas import JsonSchema, check
 from queue_gateway.http._limits import MAX_ARGUMENT_BYTES
 from queue_gateway.http._responses import JSON, json_response
@@ -52,9 +52,8 @@ class Route:
     query: Mapping[str, JsonSchema] = field(default_factory=dict)
     headers: Mapping[str, JsonSchema] = field(default_factory=dict)
     takes: JsonSchema | None = None
-    raw_bodies: Mapping[str, JsonSchema] = field(
-        default_factory=dict
-    )  # by media type; the handler reads these
+    # Bodies that the handler reads by itself, by media type.
+    raw_bodies: Mapping[str, JsonSchema] = field(default_factory=dict)
     media_type: str = JSON
     statuses: tuple[int, ...] = (200,)
     is_ours: bool = True  # False for another project's protocol, whose clients may send more than we know
@@ -63,9 +62,7 @@ class Route:
         self, request: web.Request, context: Context, permission: Permission
     ) -> web.StreamResponse:
         arguments = self._from_query(request) if self.is_ours else {}
-        for name, schema in self.headers.items():
-            if name in request.headers:
-                arguments[name] = _parsed(request.headers.getall(name), schema, name)
+        arguments |= _given(request.headers, self.headers)
         if self.takes is not None:
             arguments |= await _from_body(request, context, self.takes)
         result = await self.handler(Call(request, context, permission, arguments))
@@ -76,13 +73,8 @@ class Route:
             if name not in self.query:
                 known = f"only {', '.join(self.query)}" if self.query else "none"
                 raise InvalidArgumentError(f"The query has the parameter {name!r:.80}, but takes {known}.")
-        return {
-            name: _parsed(request.query.getall(name), schema, name)
-            if name in request.query
-            else schema["default"]
-            for name, schema in self.query.items()
-            if name in request.query or "default" in schema
-        }
+        arguments = {name: schema["default"] for name, schema in self.query.items() if "default" in schema}
+        return arguments | _given(request.query, self.query)
 
 
 class Routes(list[Route]):
@@ -97,6 +89,11 @@ class Routes(list[Route]):
             return handler
 
         return register
+
+
+def _given(texts: Any, schemas: Mapping[str, JsonSchema]) -> dict[str, Any]:
+    """The arguments in a request's query or headers, parsed and checked."""
+    return {name: _parsed(texts.getall(name), one, name) for name, one in schemas.items() if name in texts}
 
 
 def _parsed(texts: list[str], schema: JsonSchema, name: str) -> Any:
@@ -115,7 +112,7 @@ def _parsed(texts: list[str], schema: JsonSchema, name: str) -> Any:
 
 async def _from_body(request: web.Request, context: Context, schema: JsonSchema) -> dict[str, Any]:
     if request.content_type != JSON:
-        raise RefusedError(415, "MediaTypeError", f"Send the body with `Content-Type: {JSON}`.")
+        raise HttpError(415, "MediaTypeError", f"Send the body with `Content-Type: {JSON}`.")
     async with held_body(request, context, min(MAX_ARGUMENT_BYTES, context.limits.body_bytes)) as body:
         try:
             document: dict[str, Any] = json.loads(body)

@@ -74,7 +74,7 @@ class HttpServer:
         self.context.metrics.connections.set_function(lambda: len(self.connections))
 
     async def close(self) -> None:
-        """Stop listening, end the waits of followers, and let the requests that have begun finish."""
+        """Stop listening, end the waits of readers, and let the requests that have begun finish."""
         if self._listener is not None:
             self._listener.close()
         self.context.is_draining = True
@@ -99,7 +99,7 @@ class HttpServer:
         return cast(web.Server, self._runner.server)
 
     def _admit(self, transport: asyncio.Transport) -> None:
-        """TLS begins only here, so that a handshake can be counted and refused."""
+        """Take or refuse a new connection. TLS begins only here, so that handshakes count against the limit."""
         limit = self.context.limits.connections
         if self.admitted_count >= limit:
             self.context.metrics.refused_connections.inc()

@@ -1,13 +1,13 @@
-"""A table's metadata, with the columns of `Table`'s methods of the same names. Durations are in seconds."""
+"""Routes for a table's metadata and history. Listings have the columns of `Table`'s methods of the same names."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
 
 from queue_async.threads import off_loop
 from queue_gateway._tokens import Permission
-from queue_gateway.http._history import history
 from queue_gateway.http._json_schemas import (
     ANY_OBJECT,
     INTEGER,
@@ -25,7 +25,7 @@ from queue_gateway.http._json_schemas import (
 from queue_gateway.http._positions import PARTITION
 from queue_gateway.http._routing import Call, Routes
 from queue_tables import Table
-from queue_tables.engine import TableReader, json_text, store_of
+from queue_tables.engine import ConsumerGroup, Offsets, TableReader, TableStore, json_text, store_of, times
 
 routes = Routes()
 
@@ -131,6 +131,25 @@ async def get_history(call: Call) -> dict[str, Any]:
 
     Earlier positions of a consumer ID are not stored, so `backlog` shows how its present lag built up.
     """
-    return await off_loop(
-        history, store_of(await call.table()), call.arguments["step"], call.arguments["points"]
-    )
+    store = store_of(await call.table())
+    return await off_loop(_history, store, call.arguments["step"], call.arguments["points"])
+
+
+def _history(store: TableStore, step_seconds: int, points: int) -> dict[str, Any]:
+    step_ms = 1000 * step_seconds
+    last_ms = (store.runtime.now_ms() // step_ms + 1) * step_ms  # aligned, so that a chart holds still
+    times_ms = range(last_ms - points * step_ms, last_ms + 1, step_ms)
+    positions = ConsumerGroup.offsets_by_name(store)
+    ends = TableReader(store).ends_before(times_ms)
+    return {
+        "step": step_seconds,
+        "times": [times.to_datetime(time_ms) for time_ms in times_ms[1:]],
+        "rows": [None if before is None else _beyond(after, before) for before, after in pairwise(ends)],
+        "backlog": {name: [_beyond(one, offsets) for one in ends[1:]] for name, offsets in positions.items()},
+    }
+
+
+def _beyond(ends: Offsets | None, offsets: Offsets) -> int | None:
+    if ends is None:
+        return None
+    return sum(max(0, end - max(0, offsets.get(bucket_id, 0))) for bucket_id, end in ends.items())

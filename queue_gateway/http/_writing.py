@@ -14,7 +14,7 @@ from queue_gateway._errors import MAY_BE_REPLACED, without_frames
 from queue_gateway._tokens import Permission
 from queue_gateway.http._bodies import held_body
 from queue_gateway.http._decoder import arrow_rows, json_rows
-from queue_gateway.http._errors import RefusedError
+from queue_gateway.http._errors import HttpError
 from queue_gateway.http._json_schemas import (
     ANY_OBJECT,
     BOOLEAN,
@@ -55,7 +55,7 @@ class _KeyCheck:
         if stored is None:
             return None
         if stored[0] != self.fingerprint:
-            raise RefusedError(
+            raise HttpError(
                 422,
                 "KeyReusedError",
                 "This idempotency key was used for another request, so nothing was stored. Use a new key for "
@@ -95,7 +95,7 @@ async def send_records(call: Call) -> dict[str, Any]:
     A record for a primary-key table may have a `_kind`. A bad record is refused with its `row` and `field`.
     """
     if call.request.content_type not in _BODIES:
-        raise RefusedError(415, "MediaTypeError", f"`Content-Type` must be one of {', '.join(_BODIES)}.")
+        raise HttpError(415, "MediaTypeError", f"`Content-Type` must be one of {', '.join(_BODIES)}.")
     tables = call.context.tables
     definition = store_of(await tables.table(call.name)).definition
     async with held_body(call.request, call.context, call.context.limits.body_bytes) as body:

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
-from queue_gateway._maintenance import in_rounds
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._group_lease import SESSION_SECONDS, is_gateway
 from queue_tables import NotFoundError, Table
@@ -18,11 +17,7 @@ from queue_tables.engine import GroupState, KafkaConsumerGroup, store_of
 SILENCE_SECONDS = 2 * SESSION_SECONDS
 
 
-async def keep_deleting_abandoned_groups(tables: ServedTables) -> None:
-    await in_rounds(_delete_abandoned_groups, tables)
-
-
-async def _delete_abandoned_groups(tables: ServedTables) -> None:
+async def delete_abandoned_groups(tables: ServedTables) -> None:
     found: dict[str, list[tuple[KafkaConsumerGroup, GroupState]]] = {}
     with logging_failure("Abandoned Kafka groups could not be looked for"):
         found, _ = await tables.for_each(_uncommitted_groups)  # maintenance reports unreadable tables

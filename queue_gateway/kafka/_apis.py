@@ -61,7 +61,7 @@ ADVERTISED: Message = {
 
 
 def handlers(tables: ServedTables, coordinator: Coordinator, create_topics: bool) -> dict[int, Handler]:
-    """For all but Produce and the requests that open a connection."""
+    """The handler of each request, except Produce and the requests that open a connection."""
     topics, offsets = Topics(tables, create_topics), OffsetRequests(tables, coordinator)
     return {
         Api.FETCH: partial(fetch, tables),

@@ -4,7 +4,7 @@ The codec is given only batches whose length and checksum are right, and that ha
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -20,8 +20,8 @@ from queue_gateway.kafka._record_codec import (
     MAX_OFFSET_DELTA,
     OVERRUN_BYTES,
     READ_ERRORS,
+    Encoded,
     read_records,
-    write_batches,
 )
 from queue_tables.engine import Definition
 
@@ -33,7 +33,6 @@ _HEADER = struct.Struct(">qiibIhiqqqhii")
 _MAGIC, _MAGIC_AT = 2, 16
 _LENGTH_COUNTS_FROM, _CHECKSUM_COVERS_FROM = 12, 21
 _CODEC_BITS, _TRANSACTION_BITS = 0x07, 0x30
-_ENCODED_BATCH_BYTES = 32 * 2**10
 
 
 class BatchHeader(NamedTuple):
@@ -64,13 +63,6 @@ class DecodedBatch(NamedTuple):
 
     records: KafkaRecords
     size_bytes: int
-
-
-class Encoded(NamedTuple):
-    """A record batch as it is sent to a consumer."""
-
-    end: int  # the offset after its last record
-    data: bytes
 
 
 def decode_batch(header: BatchHeader, data: bytes, limit_bytes: int) -> DecodedBatch:
@@ -110,7 +102,7 @@ def to_rows(
 
 
 def _check_header_count(batch: memoryview, end: int, record_count: int) -> None:
-    """The codec builds as many headers as a record claims. Records that are cut short are left to it."""
+    """Refuse too many headers, as the codec builds all that a record claims. It finds cut records itself."""
     at, count = _HEADER.size, 0
 
     def take_number() -> int:
@@ -131,11 +123,6 @@ def _check_header_count(batch: memoryview, end: int, record_count: int) -> None:
                 ErrorCode.message_too_large, f"A batch has over {MAX_BATCH_HEADERS:,} headers."
             )
         at = next_record
-
-
-def encode_batches(offsets: Sequence[int], records: KafkaRecords) -> list[Encoded]:
-    """Small batches, because a consumer is sent the whole of the one that has its offset."""
-    return [Encoded(*batch) for batch in write_batches(offsets, records, _ENCODED_BATCH_BYTES)]
 
 
 def encode_gap(start: int, end: int) -> Encoded:

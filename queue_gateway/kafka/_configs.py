@@ -18,7 +18,7 @@ _LEFT_TO_STORAGE = ("min.insync.replicas", "unclean.leader.election.enable")
 
 
 def options_from(configs: Mapping[str, str | None], buckets: int) -> dict[str, str]:
-    """Names that are not Kafka's are taken for table options, which the catalog checks."""
+    """A new topic's table options. Names that are not Kafka's are passed on, for the catalog to check."""
     options = {}
     for name, value in configs.items():
         if value is None or name in _LEFT_TO_STORAGE or _FIXED.get(name) == value:
@@ -36,14 +36,12 @@ def options_from(configs: Mapping[str, str | None], buckets: int) -> dict[str, s
 def configs_of(store: TableStore) -> dict[str, str]:
     """Kafka's settings, and then the table's own options."""
     options = store.definition.options
-    size = options.retention_bytes
+    size, buckets = options.retention_bytes, max(1, TableReader(store).bucket_count())
     return {
         **_FIXED,
         "min.insync.replicas": "1",
         "retention.ms": _UNLIMITED if options.retention_ms is None else str(options.retention_ms),
-        "retention.bytes": _UNLIMITED
-        if size is None
-        else str(size // max(1, TableReader(store).bucket_count())),
+        "retention.bytes": _UNLIMITED if size is None else str(size // buckets),
         "max.message.bytes": str(options.max_record_bytes),
         **store.definition.schema.options,
     }

@@ -132,7 +132,7 @@ class Connection:
             response.release()
 
     async def _write(self, data: bytes) -> None:
-        """In pieces, because what a transport has been given cannot be counted, at least under TLS."""
+        """Write a response in pieces, because the memory of a transport's buffer cannot be counted under TLS."""
         pieces = (memoryview(data)[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
 
         async def write_the_rest() -> None:
@@ -175,7 +175,7 @@ class Connection:
         return size
 
     async def _unless_stalled(self, transfer: Callable[[], Awaitable[T]]) -> T:
-        """`transfer` must lose nothing when it is cancelled."""
+        """Run a read or write, and fail if it stalls while others wait for memory. It must be safe to cancel."""
         memory = self._session.memory
         async with asyncio.timeout(IDLE_SECONDS):
             while True:
@@ -280,7 +280,7 @@ class Connection:
         await self._send(header, {})
 
     def _log_in(self, credentials: bytes) -> bool:
-        """The password is the token. The user's name means nothing."""
+        """Check SASL/PLAIN credentials. The password is the token. The user's name means nothing."""
         parts = credentials.split(b"\0")
         token = parts[2].decode(errors="surrogateescape") if len(parts) == 3 else None
         self._session.permission, self._is_authenticating = self._tokens.permission_of(token), False

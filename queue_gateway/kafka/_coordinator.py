@@ -14,7 +14,6 @@ from queue_gateway.kafka._names import consumer_id_name, table_name
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message, subscribed_topics
 from queue_tables import NotFoundError, UnsupportedFeatureError
-from queue_tables.engine import TableStore
 
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
 _GROUP_KEY = 0
@@ -41,7 +40,7 @@ class Coordinator:
         return self._groups
 
     def group(self, name: str) -> Group:
-        """One with no members, if there is none."""
+        """The group of this name, or an empty one."""
         return self._groups.get(name) or Group()
 
     def lease(self, group: str, table: str) -> GroupLease | None:
@@ -72,19 +71,12 @@ class Coordinator:
         return await group.join(request["member_id"], request["protocol_type"], member)
 
     async def sync_group(self, session: Session, request: Message) -> Message:
-        session.require_group_access()
-        group = self.group(request["group_id"])
-        member = group.heard_from(
-            request["member_id"], request.get("group_instance_id"), request["generation_id"]
-        )
-        return await group.sync(
-            member, {one["member_id"]: one["assignment"] for one in request["assignments"]}
-        )
+        group, member = self._heard_from(session, request)
+        assignments = {one["member_id"]: one["assignment"] for one in request["assignments"]}
+        return await group.sync(member, assignments)
 
     async def heartbeat(self, session: Session, request: Message) -> Message:
-        session.require_group_access()
-        group = self.group(request["group_id"])
-        group.heard_from(request["member_id"], request.get("group_instance_id"), request["generation_id"])
+        group, _ = self._heard_from(session, request)
         return {"error_code": ErrorCode.rebalance_in_progress} if group.state is State.JOINING else {}
 
     async def leave_group(self, session: Session, request: Message) -> Message:
@@ -111,8 +103,13 @@ class Coordinator:
             group.dissolve()
         await asyncio.gather(*(lease.release() for lease in self._leases.values()))
 
+    def _heard_from(self, session: Session, request: Message) -> tuple[Group, KafkaMember]:
+        session.require_group_access()
+        group, instance_id = self.group(request["group_id"]), request.get("group_instance_id")
+        return group, group.heard_from(request["member_id"], instance_id, request["generation_id"])
+
     async def _take_lease(self, group: str, table: str) -> GroupLease | None:
-        """None for a table that cannot be read. Members hear of that when they try."""
+        """The group's lease in a table. None if the table cannot be read, which members learn as they fetch."""
         try:
             feed, _ = await self._tables.latest(table, fresh=True)
         except (NotFoundError, UnsupportedFeatureError):
@@ -124,11 +121,8 @@ class Coordinator:
                 return lease
             lease.lose()
             await lease.release()
-        return self._new_lease(group, table, feed.store)
-
-    def _new_lease(self, group: str, table: str, store: TableStore) -> GroupLease:
-        has_members = partial(self._has_members, group, table)
-        lease = GroupLease(store, consumer_id_name(group), has_members, lambda: self.group(group).dissolve())
+        name, has_members = consumer_id_name(group), partial(self._has_members, group, table)
+        lease = GroupLease(feed.store, name, has_members, lambda: self.group(group).dissolve())
         self._leases[group, table] = lease
         lease.task.add_done_callback(lambda _: self._leases.pop((group, table)))
         return lease

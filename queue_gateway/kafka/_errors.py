@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Any
 
@@ -30,7 +31,7 @@ _CODES: tuple[tuple[type[QueueTablesError], ErrorCode], ...] = (
     (queue_tables.StorageError, ErrorCode.kafka_storage_error),
     (queue_tables.ClosedError, ErrorCode.not_leader_or_follower),
 )
-_PASSING = (
+_TRANSIENT = (
     queue_tables.StorageError,
     queue_tables.DeadlineExceededError,
     queue_tables.CommitFailedError,
@@ -81,10 +82,20 @@ def failure(error: QueueTablesError) -> dict[str, Any]:
 
 
 def group_failure(error: QueueTablesError) -> dict[str, Any]:
-    """Clients take a storage error from a coordinator for a fatal one, so it becomes one that they retry."""
-    if isinstance(error, _PASSING) and not isinstance(error, queue_tables.AccessDeniedError):
+    """`failure` for a group's request. Clients give up on a storage error there, so they get one they retry."""
+    if isinstance(error, _TRANSIENT) and not isinstance(error, queue_tables.AccessDeniedError):
         error = RefusalError(ErrorCode.coordinator_not_available, str(error))
     return failure(error)
+
+
+async def outcome(
+    part: Awaitable[dict[str, Any]], report: Callable[[QueueTablesError], dict[str, Any]] = failure
+) -> dict[str, Any]:
+    """The fields that answer one part of a request, or that report its error. The other parts go on."""
+    try:
+        return await part
+    except QueueTablesError as error:
+        return report(error)
 
 
 @lru_cache(maxsize=256)

@@ -5,21 +5,21 @@ Each cached batch is encoded once, so every consumer of those offsets gets the s
 
 import asyncio
 from bisect import bisect_right
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from kio.schema.errors import ErrorCode
 
 from producers.kafka import YEAR_10000_MS, is_kafka_shaped, to_records
-from queue_async.threads import off_loop
+from queue_async.threads import off_loop, wait_at_most
 from queue_gateway._feed import CachedBatch, Feed
 from queue_gateway._tables import ServedTables
-from queue_gateway.kafka._batches import Encoded, encode_batches, encode_gap
-from queue_gateway.kafka._errors import RefusalError, failure
+from queue_gateway.kafka._batches import encode_gap
+from queue_gateway.kafka._errors import RefusalError, failure, outcome
 from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._partitions import readable_bucket
+from queue_gateway.kafka._record_codec import Encoded, encode_batches
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message
 from queue_tables import QueueTablesError
@@ -54,9 +54,14 @@ class _TopicFetch:
     feed: Feed | None = None
     commit_number: int = 0  # of the head that has been read
 
+    @classmethod
+    def of(cls, topic: Message) -> "_TopicFetch":
+        asked = itemgetter("partition", "fetch_offset", "partition_max_bytes")
+        return cls(topic["topic"], [_PartitionFetch(*asked(part)) for part in topic["partitions"]])
+
 
 async def fetch(tables: ServedTables, session: Session, request: Message) -> Message:
-    """There are no fetch sessions, which the protocol allows: every request names all its partitions."""
+    """Answer a Fetch. There are no fetch sessions, as the protocol allows: each request names all partitions."""
     if request.get("session_epoch", -1) > 0:
         return {"error_code": ErrorCode.fetch_session_id_not_found}
     return await _Fetch(tables, session, request).response()
@@ -72,16 +77,7 @@ class _Fetch:
         self._min_bytes, self._max_bytes = request["min_bytes"], min(request["max_bytes"], MAX_FETCH_BYTES)
         self._size_bytes, self._is_due = 0, False
         self._lacking_bytes = 0  # the size of a batch for which the server had no memory
-        self._topics = [
-            _TopicFetch(
-                topic["topic"],
-                [
-                    _PartitionFetch(part["partition"], part["fetch_offset"], part["partition_max_bytes"])
-                    for part in topic["partitions"]
-                ],
-            )
-            for topic in request["topics"]
-        ]
+        self._topics = [_TopicFetch.of(topic) for topic in request["topics"]]
 
     async def response(self) -> Message:
         while True:
@@ -89,7 +85,8 @@ class _Fetch:
                 await self._gather(topic)
             seconds = self._until - self._loop.time()
             if self._lacking_bytes and not self._size_bytes and seconds > 0:
-                await self._wait_for_memory(seconds)
+                size_bytes, self._lacking_bytes = self._lacking_bytes, 0
+                await wait_at_most(self._share.take(size_bytes), seconds)
             elif self._is_due or self._size_bytes >= self._min_bytes or seconds <= 0:
                 break
             else:
@@ -100,12 +97,6 @@ class _Fetch:
                 for topic in self._topics
             ]
         }
-
-    async def _wait_for_memory(self, seconds: float) -> None:
-        size_bytes, self._lacking_bytes = self._lacking_bytes, 0
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._share.take(size_bytes)
 
     async def _next_commit(self, seconds: float) -> None:
         waits = [self._wait_for(topic, seconds) for topic in self._topics] or [asyncio.sleep(seconds)]
@@ -169,7 +160,7 @@ class _Fetch:
         part.fields = {"high_watermark": end, "last_stable_offset": end, "log_start_offset": start}
 
     def _take(self, part: _PartitionFetch, batch: Encoded) -> bool:
-        """A batch larger than the limits is sent if it is the first, or its consumer would be stuck."""
+        """Add a batch if it fits the limits. The first may exceed them, or its consumer would be stuck."""
         size_bytes = len(batch.data)
         if part.batches and size_bytes > part.room_bytes:
             return False
@@ -195,7 +186,7 @@ async def _encoded(feed: Feed, cached: CachedBatch) -> list[Encoded]:
 
     def encode() -> list[Encoded]:
         times = partial(feed.reader.commit_times_ms, batch)
-        return encode_batches(batch.row_offsets(), to_records(cached.definition, batch.rows, times))
+        return list(encode_batches(batch.row_offsets(), to_records(cached.definition, batch.rows, times)))
 
     if "kafka" not in cached.encoded and len(batch.rows):
         is_quick = is_kafka_shaped(cached.definition) and batch.held_bytes <= _ENCODED_IN_THREAD_ABOVE_BYTES
@@ -206,26 +197,19 @@ async def _encoded(feed: Feed, cached: CachedBatch) -> list[Encoded]:
 
 async def list_offsets(tables: ServedTables, session: Session, request: Message) -> Message:
     async def answer(topic: str, part: Message) -> Message:
-        try:
-            found = await _offset_at(tables, table_name(topic), part["partition_index"], part["timestamp"])
-        except QueueTablesError as error:
-            found = failure(error)
-        return {"partition_index": part["partition_index"], **found}
+        return {"partition_index": part["partition_index"], **await outcome(_offset_at(tables, topic, part))}
 
-    return {
-        "topics": [
-            {
-                "name": topic["name"],
-                "partitions": [await answer(topic["name"], part) for part in topic["partitions"]],
-            }
-            for topic in request["topics"]
-        ]
-    }
+    topics = []
+    for topic in request["topics"]:
+        partitions = [await answer(topic["name"], part) for part in topic["partitions"]]
+        topics.append({"name": topic["name"], "partitions": partitions})
+    return {"topics": topics}
 
 
-async def _offset_at(tables: ServedTables, name: str, partition: int, time_ms: int) -> Message:
-    feed, head = await tables.latest(name)
-    reader, bucket_id = feed.reader, readable_bucket(feed.store, partition)
+async def _offset_at(tables: ServedTables, topic: str, part: Message) -> Message:
+    feed, head = await tables.latest(table_name(topic))
+    reader, time_ms = feed.reader, part["timestamp"]
+    bucket_id = readable_bucket(feed.store, part["partition_index"])
     if time_ms == _LATEST:
         return {"offset": head.range_of(bucket_id).end}
     if time_ms == _EARLIEST:

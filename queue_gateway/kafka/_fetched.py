@@ -44,7 +44,7 @@ class Fetched:
         return self._ends.get((feed.store.name, bucket_id))
 
     async def note(self, feed: Feed, head: Head, bucket_id: BucketId, offset: int) -> None:
-        """The client has the records before `offset`, or is about to be sent them."""
+        """Note that the client has the records before `offset`, or is about to be sent them."""
         store, last = feed.store, self.end_of(feed, bucket_id)
         if not offset:  # the start of any history
             self._ends.pop((store.name, bucket_id), None)

@@ -94,7 +94,7 @@ class Group:
         reply = self._defer_reply(member)
         if member.id == self._leader:
             self.state = State.STABLE
-            self._wait_at_most(None)
+            self._set_rebalance_timer(None)
             for one in self.members.values():
                 one.assignment = assignments.get(one.id, b"")
                 self._answer(one, self._assignment_for(one))
@@ -113,11 +113,8 @@ class Group:
         self._remove(member or self._member(member_id, instance_id))
 
     def dissolve(self) -> None:
-        """Every member learns that it has lost its partitions, and has to join again."""
-        for member in list(self.members.values()):
-            self._drop(member, ErrorCode.unknown_member_id)
-        self._begin_rebalance()
-        self._form_generation_if_all_joined()
+        """Remove all members. Each learns that it has lost its partitions, and has to join again."""
+        self._remove(*self.members.values())
 
     def _member(self, member_id: str, instance_id: str | None) -> KafkaMember:
         if (known := self._instance(instance_id)) is not None and known.id != member_id:
@@ -144,7 +141,7 @@ class Group:
             self.state = State.JOINING
             for member in self.members.values():
                 self._answer(member, {"error_code": ErrorCode.rebalance_in_progress})
-            self._wait_at_most(self._rebalance_seconds())
+            self._set_rebalance_timer(self._rebalance_seconds())
 
     def _end_gathering(self) -> None:
         self._is_gathering = False
@@ -159,13 +156,13 @@ class Group:
         self.generation += 1
         if not members:
             self.state, self.protocol = State.EMPTY, ""
-            self._wait_at_most(None)
+            self._set_rebalance_timer(None)
             return
         shared = set(members[0].protocols).intersection(*(member.protocols for member in members))
         votes = Counter(next(name for name in member.protocols if name in shared) for member in members)
         self.state, self.protocol = State.SYNCING, votes.most_common(1)[0][0]
         self._leader = self._leader if self._leader in self.members else members[0].id
-        self._wait_at_most(self._rebalance_seconds())
+        self._set_rebalance_timer(self._rebalance_seconds())
         for member in members:
             self._answer(member, self._generation_for(member))
 
@@ -197,7 +194,7 @@ class Group:
     def _rebalance_seconds(self) -> float:
         return max((member.rebalance_seconds for member in self.members.values()), default=0.0)
 
-    def _wait_at_most(self, seconds: float | None) -> None:
+    def _set_rebalance_timer(self, seconds: float | None) -> None:
         if self._rebalance_timer is not None:
             self._rebalance_timer.cancel()
         self._rebalance_timer = (
@@ -232,7 +229,7 @@ class Group:
             self._restart_session(member)
 
     def _restart_session(self, member: KafkaMember) -> None:
-        """A session does not run out while its member waits for us."""
+        """Start a member's session timer anew. It does not run while the member waits for our reply."""
         if member.expiry is not None:
             member.expiry.cancel()
         if member.reply is None and self.members.get(member.id) is member:

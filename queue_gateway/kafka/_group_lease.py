@@ -104,7 +104,7 @@ class GroupLease:
         await asyncio.wait([self.task])
 
     async def _keep(self) -> None:
-        """However this fails, the members are told to join again, which takes a new lease."""
+        """Take the lease, renew it, and release it. After any failure, members join again and take a new one."""
         failure = f"Consumer ID {self._name!r} of {self._store.name} could not be"
         with logging_failure(f"{failure} kept for its Kafka group"):
             try:

@@ -30,7 +30,7 @@ class Pool:
         self.waits = 0
 
     def has_room(self, more_bytes: int) -> bool:
-        """What is larger than the whole pool fits once that is empty."""
+        """Whether so many more bytes fit. An empty pool takes any size."""
         return not self.held_bytes or self.held_bytes + more_bytes <= self.size_bytes
 
     def serve_waiters(self) -> None:
@@ -48,7 +48,7 @@ class MemoryShare:
         self._pool, self.size_bytes = pool, 0
 
     async def take(self, size_bytes: int) -> None:
-        """Wait for room, holding none."""
+        """Give up what is held, then wait for room for this size."""
         self.release()
         if self.try_to_hold(size_bytes):
             return
@@ -64,7 +64,7 @@ class MemoryShare:
             raise
 
     def try_to_hold(self, size_bytes: int) -> bool:
-        """At least so much, if that needs no waiting."""
+        """Grow to at least this size, if that needs no waiting."""
         if (more_bytes := size_bytes - self.size_bytes) > 0:
             if self._pool.waiters or not self._pool.has_room(more_bytes):
                 return False

@@ -1,14 +1,16 @@
 """Committing and fetching a group's offsets, and listing, describing and deleting groups."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
+from operator import itemgetter
+from typing import Any
 
 from kio.schema.errors import ErrorCode
 
 from queue_async.threads import off_loop
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._coordinator import Coordinator
-from queue_gateway.kafka._errors import RefusalError, failure, group_failure
+from queue_gateway.kafka._errors import RefusalError, failure, group_failure, outcome
 from queue_gateway.kafka._fetched import check_commit
 from queue_gateway.kafka._group import Group, State
 from queue_gateway.kafka._names import consumer_id_name, group_name, table_name
@@ -22,6 +24,7 @@ from queue_tables.engine import CommittedOffset, ConsumerGroup, TableStore, stor
 
 MAX_METADATA_BYTES = 4096
 _NONE = CommittedOffset(-1)
+_ASKED = itemgetter("name", "partition_indexes")  # of a topic in an OffsetFetch
 
 
 class OffsetRequests:
@@ -46,13 +49,12 @@ class OffsetRequests:
         answers = []
         for group in request.get("groups", [request]):
             try:
-                answer = {
-                    "topics": await self._committed(consumer_id_name(group["group_id"]), group["topics"])
-                }
+                answer: Message = {"topics": await self._committed(group["group_id"], group["topics"])}
             except QueueTablesError as error:
                 answer = refusal = group_failure(error)
                 if session.version < 2:  # which has no error for the whole group
-                    answer = {"topics": [_topic(topic, {}, refusal) for topic in group["topics"]]}
+                    asked = map(_ASKED, group["topics"])
+                    answer = {"topics": [_topic(name, indexes, {}, **refusal) for name, indexes in asked]}
             answers.append({"group_id": group["group_id"], **answer})
         return {"groups": answers} if "groups" in request else answers[0]
 
@@ -82,18 +84,14 @@ class OffsetRequests:
         }
 
     async def delete_groups(self, session: Session, request: Message) -> Message:
-        results = []
-        for name in request["groups_names"]:
-            try:
-                session.require_group_access()
-                await self._delete(name)
-                results.append({"group_id": name})
-            except QueueTablesError as error:
-                results.append({"group_id": name, **group_failure(error)})
+        results = [
+            {"group_id": name, **await outcome(self._delete(session, name), group_failure)}
+            for name in request["groups_names"]
+        ]
         return {"results": results}
 
     async def _commit(self, session: Session, request: Message, topic: Message) -> dict[int, Message]:
-        """Returns the partitions that were refused alone."""
+        """Commit one topic's offsets. Returns the refusals of single partitions, by index."""
         name, table = request["group_id"], table_name(topic["name"])
         store = store_of(await self._tables.table(table))
         commits, refusals = {}, {}
@@ -112,7 +110,7 @@ class OffsetRequests:
     async def _commit_without_members(
         self, session: Session, group: str, table: str, commits: Mapping[int, CommittedOffset]
     ) -> None:
-        """No lease fences such a client when the table is replaced, so its own fetches must tell."""
+        """Commit for a client with no lease. Only its own fetches show if the table has been replaced."""
         feed, _ = await self._tables.latest(table)
         connections = session.fetched_by_client()
         for partition, commit in commits.items():
@@ -121,10 +119,8 @@ class OffsetRequests:
 
     def _check_may_commit(self, request: Message) -> bool:
         """False for a client outside the group, which may commit only while the group has no members."""
-        group, generation = (
-            self._coordinator.group(request["group_id"]),
-            request["generation_id_or_member_epoch"],
-        )
+        group = self._coordinator.group(request["group_id"])
+        generation = request["generation_id_or_member_epoch"]
         if generation < 0 and not group.members:
             return False
         group.heard_from(request["member_id"], request.get("group_instance_id"), generation)
@@ -132,32 +128,27 @@ class OffsetRequests:
             raise RefusalError(ErrorCode.rebalance_in_progress)
         return True
 
-    async def _committed(self, consumer_id: str, topics: list[Message] | None) -> list[Message]:
-        def read(store: TableStore) -> dict[int, CommittedOffset]:
-            return committed_offsets(store, consumer_id)
-
+    async def _committed(self, group: str, topics: list[Message] | None) -> list[Message]:
+        read = partial(committed_offsets, name=consumer_id_name(group))
         if topics is None:
             found = await by_topic(self._tables, read)
-            return [
-                _topic({"name": name, "partition_indexes": one}, one, {})
-                for name, one in found.items()
-                if one
-            ]
+            return [_topic(name, offsets, offsets) for name, offsets in found.items() if offsets]
         answers = []
-        for topic in topics:
+        for name, partitions in map(_ASKED, topics):
             try:
-                store = store_of(await self._tables.table(table_name(topic["name"]), fresh=True))
+                store = store_of(await self._tables.table(table_name(name), fresh=True))
             except (NotFoundError, RefusalError):
-                answers.append(_topic(topic, {}, {}))
+                answers.append(_topic(name, partitions, {}))
             else:
-                answers.append(_topic(topic, await off_loop(read, store), {}))
+                answers.append(_topic(name, partitions, await off_loop(read, store)))
         return answers
 
     async def _stored_groups(self) -> set[str]:
         names = await by_topic(self._tables, ConsumerGroup.names)
         return {group_name(name) for in_table in names.values() for name in in_table}
 
-    async def _delete(self, name: str) -> None:
+    async def _delete(self, session: Session, name: str) -> Message:
+        session.require_group_access()
         if self._coordinator.group(name).members:
             raise RefusalError(ErrorCode.non_empty_group)
         await self._coordinator.release_unused_leases(name)
@@ -169,6 +160,7 @@ class OffsetRequests:
                 await off_loop(partial(group.delete, force=False))
         except InvalidArgumentError:  # it has members elsewhere
             raise RefusalError(ErrorCode.non_empty_group) from None
+        return {}
 
 
 def _if_stored(consumer_id: str, store: TableStore) -> ConsumerGroup | None:
@@ -186,13 +178,13 @@ def _checked_commit(store: TableStore, part: Message) -> CommittedOffset:
     return commit
 
 
-def _topic(topic: Message, committed: Mapping[int, CommittedOffset], refusal: Message) -> Message:
-    found = {index: committed.get(index, _NONE) for index in topic["partition_indexes"]}
+def _topic(name: str, asked: Iterable[int], stored: Mapping[int, CommittedOffset], **refusal: Any) -> Message:
+    found = {index: stored.get(index, _NONE) for index in asked}
     partitions = [
         {"partition_index": index, "committed_offset": offset, "metadata": metadata, **refusal}
         for index, (offset, metadata) in found.items()
     ]
-    return {"name": topic["name"], "partitions": partitions}
+    return {"name": name, "partitions": partitions}
 
 
 def _description(name: str, group: Group) -> Message:

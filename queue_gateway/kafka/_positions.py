@@ -35,7 +35,7 @@ def committed_offsets(store: TableStore, name: str) -> dict[int, CommittedOffset
 
 
 def commit_if_idle(store: TableStore, name: str, commits: Mapping[int, CommittedOffset]) -> None:
-    """For a client that is no member of the group."""
+    """Commit for a client that is no member of the group, unless others are using its consumer ID."""
     group = KafkaConsumerGroup(store, name)
 
     def check_is_idle(stored: GroupState) -> None:

@@ -52,7 +52,7 @@ class _PartitionData(NamedTuple):
 
 
 async def init_producer_id(session: Session, request: Message) -> Message:
-    """IDs are random, so that gateways need not agree on a counter."""
+    """Give a producer its ID. IDs are random, so that gateways need not agree on a counter."""
     if request["transactional_id"] is not None:
         return {**NO_TRANSACTIONS, "producer_epoch": -1}
     session.require_write(ErrorCode.cluster_authorization_failed)
@@ -80,15 +80,11 @@ class Produce:
         self._request = {}  # its records need not stay in memory while the client is slow to read
 
     async def response(self) -> Message:
-        return {
-            "responses": [
-                {
-                    "name": name,
-                    "partition_responses": [{"index": index, **await answer()} for index, answer in answers],
-                }
-                for name, answers in self._answers
-            ]
-        }
+        topics = []
+        for name, answers in self._answers:
+            partitions = [{"index": index, **await answer()} for index, answer in answers]
+            topics.append({"name": name, "partition_responses": partitions})
+        return {"responses": topics}
 
     async def _submit(self, topic: str, partition: int, data: bytes) -> Answer:
         self._check_request()
@@ -184,9 +180,8 @@ def _expected_bytes(definition: Definition, batch: _PartitionData) -> int:
 def _read(appender: Appender, records: KafkaRecords, partition: int) -> CheckedRows:
     definition = appender.definition
     table = to_rows(definition, records, appender.check, MAX_ROWS_BYTES)
-    return CheckedRows(
-        definition, table, np.full(len(table), partition) if may_choose(definition, partition) else None
-    )
+    buckets = np.full(len(table), partition) if may_choose(definition, partition) else None
+    return CheckedRows(definition, table, buckets)
 
 
 def _read_again(appender: Appender, batch: _PartitionData) -> CheckedRows:
@@ -194,7 +189,7 @@ def _read_again(appender: Appender, batch: _PartitionData) -> CheckedRows:
 
 
 def _rows_as_of_now(appender: Appender, records: KafkaRecords, partition: int) -> CheckedRows:
-    """A record is not refused for a column that was added a moment ago."""
+    """Read records, and if one is refused try the latest schema, which may have just gained a column."""
     known = appender.definition
     try:
         return _read(appender, records, partition)
@@ -205,7 +200,7 @@ def _rows_as_of_now(appender: Appender, records: KafkaRecords, partition: int) -
 
 
 async def _with_room(submit: Callable[[], asyncio.Future[Appended]]) -> asyncio.Future[Appended]:
-    """Waiting stops the connection from being read, which is how Kafka slows a producer down."""
+    """Submit once the buffer has room. Meanwhile the connection is not read, which slows the producer down."""
     for _ in range(int(_OVERLOAD_PATIENCE_SECONDS / _OVERLOAD_PAUSE_SECONDS)):
         try:
             return submit()

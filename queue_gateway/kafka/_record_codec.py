@@ -5,6 +5,7 @@ a timestamp's milliseconds, and any codec in Python takes over ten times as long
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from producers.kafka import KafkaRecords
 from queue_tables.engine import undocumented_part_of
@@ -16,6 +17,14 @@ with undocumented_part_of("aiokafka"):
 READ_ERRORS = (CorruptRecordException, ValueError, OverflowError, MemoryError, SystemError)
 MAX_OFFSET_DELTA = 2**31 - 1  # from a batch's base offset
 OVERRUN_BYTES = 20  # the codec checks where a varint starts, but not where it ends
+_BATCH_BYTES = 32 * 2**10  # small, because a consumer is sent the whole of the batch that has its offset
+
+
+class Encoded(NamedTuple):
+    """A record batch as it is sent to a consumer."""
+
+    end: int  # the offset after its last record
+    data: bytes
 
 
 def read_records(batch: memoryview) -> KafkaRecords:
@@ -23,17 +32,15 @@ def read_records(batch: memoryview) -> KafkaRecords:
     return KafkaRecords.of(DefaultRecordBatch(batch))
 
 
-def write_batches(
-    offsets: Sequence[int], records: KafkaRecords, batch_bytes: int
-) -> Iterator[tuple[int, bytes]]:
-    """Uncompressed batches of about that size, each with the offset after its last record."""
-    settings = 2, 0, 0, -1, -1, -1, batch_bytes  # format 2, with no compression, transaction or producer
+def encode_batches(offsets: Sequence[int], records: KafkaRecords) -> Iterator[Encoded]:
+    """Records as uncompressed batches."""
+    settings = 2, 0, 0, -1, -1, -1, _BATCH_BYTES  # format 2, with no compression, transaction or producer
     builder, start, last = DefaultRecordBatchBuilder(*settings), offsets[0], 0
 
-    def finished() -> tuple[int, bytes]:
+    def finished() -> Encoded:
         data = builder.build()
         data[:8] = start.to_bytes(8)  # the base offset, which is outside the checksum
-        return last + 1, bytes(data)
+        return Encoded(last + 1, bytes(data))
 
     for offset, key, value, headers, timestamp_ms in zip(offsets, *records, strict=True):
         delta = offset - start
@@ -49,6 +56,6 @@ def check_codec() -> None:
     """Raise MissingDependencyError unless a record comes back as it was written."""
     sample = KafkaRecords([b"key"], [b"value"], [[("header", None)]], [1001])
     with undocumented_part_of("aiokafka"):
-        ((_, batch),) = write_batches([0], sample, 1000)
+        ((_, batch),) = encode_batches([0], sample)
         if read_records(memoryview(batch + bytes(OVERRUN_BYTES))[: len(batch)]) != sample:
             raise TypeError("its codec changes a record")

@@ -60,9 +60,6 @@ class SequenceCheck:
     def new_value(self, stored: Any | None, appended: Appended, /) -> Any:
         header = self.header
         earlier = stored[1] if stored is not None and stored[0] == header.producer_epoch else []
-        batch = [
-            header.base_sequence,
-            header.record_count,
-            appended.placement.first_offset_in(self.partition),
-        ]
+        first_offset = appended.placement.first_offset_in(self.partition)
+        batch = [header.base_sequence, header.record_count, first_offset]
         return [header.producer_epoch, [*earlier, batch][-_REMEMBERED_BATCHES:]]

@@ -6,9 +6,10 @@ import socket
 import ssl
 from collections.abc import Sequence
 
+from queue_gateway._maintenance import in_rounds
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Tokens
-from queue_gateway.kafka._abandoned import keep_deleting_abandoned_groups
+from queue_gateway.kafka._abandoned import delete_abandoned_groups
 from queue_gateway.kafka._apis import handlers
 from queue_gateway.kafka._connection import AUTHENTICATION_SECONDS, Connection
 from queue_gateway.kafka._coordinator import Coordinator
@@ -55,11 +56,11 @@ class KafkaServer:
 
     @property
     def sockets(self) -> Sequence[socket.socket]:
-        """Those that it listens on."""
+        """The sockets that it listens on."""
         return self._server.sockets if self._server else ()
 
     async def start(self) -> None:
-        """Afterwards `port` is the one in use, also if 0 was asked for."""
+        """Begin to listen. Afterwards `port` is the one in use, also if 0 was asked for."""
         try:
             self._server = await asyncio.start_server(
                 self._accept,
@@ -74,7 +75,7 @@ class KafkaServer:
                 f"Kafka's protocol cannot be served on {self._host}:{self.port} ({error}). Choose another address."
             ) from None
         self.port = self.sockets[0].getsockname()[1]
-        self._sweep = asyncio.create_task(keep_deleting_abandoned_groups(self._tables))
+        self._sweep = asyncio.create_task(in_rounds(delete_abandoned_groups, self._tables))
 
     async def close(self) -> None:
         """Stop listening, answer the requests that have begun, and hand the groups on."""
@@ -110,7 +111,7 @@ class KafkaServer:
 
 
 def _hang_up(writer: asyncio.StreamWriter) -> None:
-    """Closing waits to send what is buffered, which a client that does not read would make for ever."""
+    """Close a connection. Unsent data is dropped, as a client that does not read would keep it open for ever."""
     if writer.transport.get_write_buffer_size():
         writer.transport.abort()
     else:

@@ -38,12 +38,12 @@ class Session:
         return {"node_id": NODE_ID, "host": self.host, "port": self.port}
 
     def fetched_by_client(self) -> list[Fetched]:
-        """From each open connection with this one's address and client ID."""
+        """What was fetched on each open connection with this one's address and client ID."""
         client = self.client_host, self.client_id
         return [one.fetched for one in self.open_sessions if (one.client_host, one.client_id) == client]
 
     def require_group_access(self) -> None:
-        """Joining a group or committing stores a position, which holds the table's rows back."""
+        """Refuse a read-only token. Joining or committing stores a position, which holds the table's rows back."""
         self.require_write(ErrorCode.group_authorization_failed)
 
     def require_write(self, code: ErrorCode = ErrorCode.topic_authorization_failed) -> None:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -14,7 +14,7 @@ from queue_async.threads import off_loop
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Permission
 from queue_gateway.kafka._configs import configs_of, options_from
-from queue_gateway.kafka._errors import RefusalError, failure
+from queue_gateway.kafka._errors import RefusalError, outcome
 from queue_gateway.kafka._names import table_name, topic_name
 from queue_gateway.kafka._session import NODE_ID, Session
 from queue_gateway.kafka._wire import Message
@@ -23,7 +23,6 @@ from queue_tables import (
     DeadlineExceededError,
     InvalidArgumentError,
     NotFoundError,
-    QueueTablesError,
     StorageError,
 )
 from queue_tables.engine import MAX_BUCKETS, TableReader, TableStore, check_new_topic, store_of
@@ -36,7 +35,10 @@ _SET_ON_THE_TOPIC, _SET_ON_THE_BROKER = 1, 4
 
 
 async def by_topic(tables: ServedTables, look: Callable[[TableStore], T]) -> dict[str, T]:
-    """Passes over tables that cannot be read, unless a retry may help: a client would take them for deleted."""
+    """What `look` gives for each topic. Unreadable tables are left out.
+
+    If a retry may help, their error is raised instead, as a client would take them for deleted.
+    """
     found, failed = await tables.for_each(lambda table: look(store_of(table)))
     for error in failed.values():
         if isinstance(error, DeadlineExceededError) or (isinstance(error, StorageError) and error.retriable):
@@ -61,7 +63,7 @@ class Topics:
             may_create = self._creates_topics and request.get("allow_auto_topic_creation", True)
             describe = partial(self._describe, may_create and session.permission is Permission.WRITE)
             names = dict.fromkeys(one["name"] or "" for one in asked)  # a request by ID needs version 12
-            topics = [await _named(name, describe(name)) for name in names]
+            topics = [{"name": name, **await outcome(describe(name))} for name in names]
         return {"brokers": [session.broker], **self._cluster(), "topics": topics}
 
     async def describe_cluster(self, session: Session, request: Message) -> Message:
@@ -69,7 +71,7 @@ class Topics:
 
     async def create_topics(self, session: Session, request: Message) -> Message:
         create = partial(self._create, session, request["validate_only"])
-        return {"topics": [await _named(topic["name"], create(topic)) for topic in request["topics"]]}
+        return {"topics": [{"name": one["name"], **await outcome(create(one))} for one in request["topics"]]}
 
     async def delete_topics(self, session: Session, request: Message) -> Message:
         async def delete(topic: str) -> Message:
@@ -77,16 +79,10 @@ class Topics:
             await self._tables.drop(table_name(topic))
             return {}
 
-        return {"responses": [await _named(topic, delete(topic)) for topic in request["topic_names"]]}
+        return {"responses": [{"name": one, **await outcome(delete(one))} for one in request["topic_names"]]}
 
     async def describe_configs(self, session: Session, request: Message) -> Message:
-        results = []
-        for resource in request["resources"]:
-            try:
-                results.append({**resource, "configs": await self._configs(resource)})
-            except QueueTablesError as error:
-                results.append({**resource, **failure(error)})
-        return {"results": results}
+        return {"results": [one | await outcome(self._configs(one)) for one in request["resources"]]}
 
     def _cluster(self) -> Message:
         return {"cluster_id": self._cluster_id, "controller_id": NODE_ID}
@@ -128,7 +124,7 @@ class Topics:
             await self._tables.table(name, fresh=True)
             raise AlreadyExistsError(f"Table {name} exists.")
 
-    async def _configs(self, resource: Message) -> list[Message]:
+    async def _configs(self, resource: Message) -> Message:
         if resource["resource_type"] == _TOPIC_RESOURCE:
             table = await self._tables.table(table_name(resource["resource_name"]), fresh=True)
             configs, source = await off_loop(configs_of, store_of(table)), _SET_ON_THE_TOPIC
@@ -137,11 +133,12 @@ class Topics:
             source = _SET_ON_THE_BROKER
         else:
             raise RefusalError(ErrorCode.invalid_request, "Only topics and brokers have settings.")
-        return [
+        found = [
             {"name": name, "value": value, "read_only": True, "config_source": source}
             for name, value in configs.items()
             if name in (resource["configuration_keys"] or configs)
         ]
+        return {"configs": found}
 
 
 def _present_description(store: TableStore) -> Message:
@@ -150,15 +147,8 @@ def _present_description(store: TableStore) -> Message:
     return _description(store)
 
 
-async def _named(name: str, outcome: Awaitable[Message]) -> Message:
-    try:
-        return {"name": name, **await outcome}
-    except QueueTablesError as error:
-        return {"name": name, **failure(error)}
-
-
 def _description(store: TableStore) -> Message:
-    """A topic's ID is the same at every gateway, and changes when its table is dropped and created again."""
+    """A topic's metadata. Its ID is the same at every gateway, and changes if its table is created again."""
     reader = TableReader(store)
     here = {"leader_id": NODE_ID, "replica_nodes": [NODE_ID], "isr_nodes": [NODE_ID]}
     return {

@@ -9,7 +9,8 @@ from kio.records.writers import write_batch
 
 from producers.kafka import KafkaRecords
 from queue_gateway.kafka import KafkaServer, _record_codec
-from queue_gateway.kafka._batches import checked_header, decode_batch, encode_batches
+from queue_gateway.kafka._batches import checked_header, decode_batch
+from queue_gateway.kafka._record_codec import encode_batches
 from queue_tables import MissingDependencyError
 
 RECORDS = KafkaRecords([b"k", None], [None, b"v"], [[("h", b"1"), ("h", None)], [("g", b"")]], [1000, 3000])
