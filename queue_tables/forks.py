@@ -5,6 +5,7 @@ locked for ever, and a random token names two processes.
 """
 
 import functools
+import logging  # noqa: F401 - see `import_lock`
 import os
 import threading
 from collections.abc import Callable
@@ -35,6 +36,14 @@ def _renew_all() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_all)
+
+# Held around an import that is put off until first use, to keep start-up short. A fork waits for it, because a
+# child would wait for ever for a module that another thread had half imported. Hooks run last to first before a
+# fork, so this one comes before that of `logging`, whose lock the import may need.
+import_lock = threading.RLock()
+os.register_at_fork(
+    before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release
+)
 
 
 def opened_by_parent(client: str) -> ClosedError:

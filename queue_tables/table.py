@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,16 +23,14 @@ from queue_tables.errors import (
     UnsupportedFeatureError,
     VerificationError,
 )
+from queue_tables.forks import import_lock
 from queue_tables.format.row_kinds import DEFAULT_KIND
-from queue_tables.keyed.deletions import Deletions
-from queue_tables.keyed.getter import Getter
 from queue_tables.kinds import open_store
 from queue_tables.maintenance.maintainer import Maintenance, MaintenanceReport
 from queue_tables.maintenance.removal import drop_partitions, roll_back
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
 from queue_tables.query.as_of import AsOf, Point
-from queue_tables.query.increments import read_changes
 from queue_tables.query.reads import Read
 from queue_tables.query.table_info import TableInfo
 from queue_tables.schema import alterations
@@ -40,6 +38,9 @@ from queue_tables.storage import Storage
 from queue_tables.times import to_datetime, to_ms
 from queue_tables.writer.planning import Overwrite
 from queue_tables.writer.table_writer import TableWriter
+
+if TYPE_CHECKING:
+    from queue_tables.keyed.getter import Getter
 
 _LONGEST_LIFETIME = timedelta(days=365_250)
 
@@ -134,6 +135,8 @@ class Table(TableInfo):
 
         From or to a tag that is the net difference. Otherwise it is every record that a consumer got.
         """
+        with import_lock:
+            from queue_tables.query.increments import read_changes
         return read_changes(self._store, start, end)
 
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -178,6 +181,8 @@ class Table(TableInfo):
             if keys is None
             else (batch for rows in getter.existing(keys) for batch in rows.to_batches())
         )
+        with import_lock:
+            from queue_tables.keyed.deletions import Deletions
         deletions = Deletions(getter.store, found)
         self.write(deletions.stream())
         return deletions.count
@@ -327,12 +332,14 @@ class Table(TableInfo):
 
         commit(self._store, forget)
 
-    def _keyed(self, action: str, *, is_fresh: bool = True) -> Getter:
+    def _keyed(self, action: str, *, is_fresh: bool = True) -> "Getter":
         if not self._store.definition.is_keyed:
             raise InvalidArgumentError(f"`{action}` needs a primary key, and table {self.name} has none.")
         if is_fresh:
             self._store.snapshots.poll()
         if self._getter is None or self._getter.definition is not self._store.definition:
+            with import_lock:
+                from queue_tables.keyed.getter import Getter
             self._getter = Getter(self._store.frozen())
         return self._getter
 

@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
-from queue_tables.forks import cached_property
+from queue_tables.forks import cached_property, import_lock
 
 _MAGIC = b"Obj\x01"
 _SYNC = b"queue_tables\x00\xf7\x9c\x51"
@@ -139,7 +139,8 @@ def _decompress(block: bytes, codec: str) -> bytes:
 @cache
 def _fastavro() -> Any:
     """A seventh of our import time, which waits for the first manifest."""
-    return import_module("fastavro")
+    with import_lock:
+        return import_module("fastavro")
 
 
 def _parse(text: bytes) -> Any:

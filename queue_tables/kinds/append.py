@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.compute as pc
 
@@ -19,16 +19,18 @@ from queue_tables.core.read.search import Offsets
 from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
+from queue_tables.forks import import_lock
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.kinds.base import Merger, TableKind
 from queue_tables.maintenance import removal, verify
 from queue_tables.maintenance.append_merger import AppendMerger
 from queue_tables.maintenance.retention import Fronts
-from queue_tables.query import increments
 from queue_tables.query.splits import append_stream
 from queue_tables.query.splits.limits import BatchLimits
-from queue_tables.query.splits.model import Split
+
+if TYPE_CHECKING:
+    from queue_tables.query.splits.model import Split
 
 
 class AppendKind(TableKind):
@@ -70,16 +72,18 @@ class AppendKind(TableKind):
     def row_checks(self, live: LiveFiles, state: QueueState) -> list[verify.Check]:
         return verify.append_checks(self.store, live, state)
 
-    def change_splits(self, files: Sequence[DataFile]) -> Sequence[Split]:
+    def change_splits(self, files: Sequence[DataFile]) -> Sequence["Split"]:
         return [Span.of([file]) for file in files]
 
-    def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
-        return increments.removed_and_added(self.store, before, after)
+    def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence["Split"]:
+        with import_lock:
+            from queue_tables.query.increments import removed_and_added
+        return removed_and_added(self.store, before, after)
 
     def batch_end(self, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
         return append_stream.batch_end(self.store, start, target, limits)
 
-    def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence[Split]:
+    def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence["Split"]:
         return append_stream.batch_splits(self.store, scan(), start, end)
 
     def derived_state(self, snapshot: Snapshot) -> QueueState:

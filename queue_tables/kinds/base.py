@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import pyarrow.compute as pc
 
@@ -24,7 +24,9 @@ from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance import verify
 from queue_tables.maintenance.retention import Fronts
 from queue_tables.query.splits.limits import BatchLimits
-from queue_tables.query.splits.model import Split
+
+if TYPE_CHECKING:
+    from queue_tables.query.splits.model import Split
 
 
 class Merger(Protocol):
@@ -100,11 +102,11 @@ class TableKind(ABC):
         """The checks with which `verify` reads a snapshot's rows."""
 
     @abstractmethod
-    def change_splits(self, files: Sequence[DataFile]) -> Sequence[Split]:
+    def change_splits(self, files: Sequence[DataFile]) -> Sequence["Split"]:
         """The splits that read one commit's new records in one bucket."""
 
     @abstractmethod
-    def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
+    def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence["Split"]:
         """The splits that read the net change from one snapshot to another."""
 
     @abstractmethod
@@ -112,7 +114,7 @@ class TableKind(ABC):
         """How far towards `target` a stream's batch may go."""
 
     @abstractmethod
-    def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence[Split]:
+    def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence["Split"]:
         """The splits of a stream's batch. `scan` gives the filter by which files may be skipped."""
 
     @abstractmethod

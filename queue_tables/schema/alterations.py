@@ -31,13 +31,13 @@ from queue_tables.errors import (
     QueueTablesError,
     StorageError,
 )
+from queue_tables.forks import import_lock
 from queue_tables.format.declare import declare_schema
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.types import Column, column_from_arrow
 from queue_tables.format.widening import is_widening, may_round
 from queue_tables.keyed.caches import rules_of
-from queue_tables.keyed.rewriting import Regrouping
 from queue_tables.keyed.rules import with_counts_as_sums
 from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.maintenance.removal import refuse_if_unconsumed
@@ -198,6 +198,8 @@ def _regroup(
     store: TableStore, buckets: int, change: Callable[[Draft], TableSchema], on_progress: Callable[[], None]
 ) -> None:
     """Rewrite a primary-key table's files for the new buckets, and commit them with the new schema."""
+    with import_lock:
+        from queue_tables.keyed.rewriting import Regrouping
     deadline = CommitDeadline(store)
     with Rewrites(store, deadline) as rewrites:
         with deadline.working():

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from urllib.parse import unquote, urlsplit
 
 from queue_tables.errors import InvalidArgumentError, MissingDependencyError
+from queue_tables.forks import import_lock
 from queue_tables.runtime import Runtime
 from queue_tables.storage.base import FileInfo, Storage
 from queue_tables.storage.disk import Disk
@@ -21,7 +22,8 @@ def open_storage(location: str | os.PathLike[str], options: Mapping[str, str], r
         raise InvalidArgumentError(f"{location!r} is not a location. Give a folder or s3://bucket/prefix.")
     if text.startswith(("s3://", "s3a://")):
         try:
-            from queue_tables.storage.s3 import open_s3  # obstore is optional
+            with import_lock:
+                from queue_tables.storage.s3 import open_s3  # obstore is optional
         except ImportError as error:
             raise MissingDependencyError.for_extra("S3", "s3", error) from error
         return open_s3(text, options, runtime)

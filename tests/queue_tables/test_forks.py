@@ -4,6 +4,8 @@ import asyncio
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -168,6 +170,40 @@ def test_locks_that_another_thread_holds_are_free_in_the_child():
     finally:
         may_leave.set()
         holder.join()
+
+
+FORK_DURING_AN_IMPORT = """
+import os, signal, sys, threading
+from queue_tables import Catalog
+
+is_importing, is_forking = threading.Event(), threading.Event()
+os.register_at_fork(before=is_forking.set)
+
+def pause(event, arguments):
+    if event == "import" and arguments[0].startswith("queue_tables.keyed."):
+        is_importing.set()
+        is_forking.wait()
+
+sys.addaudithook(pause)
+catalog = Catalog(sys.argv[1])
+threading.Thread(target=catalog.table, args=["keyed"]).start()
+is_importing.wait()
+if not os.fork():
+    signal.alarm(20)
+    catalog.table("keyed").write({"id": 1})
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_child_can_use_code_that_another_thread_was_importing_at_the_fork(catalog):
+    table = catalog.create_table("keyed", {"id": int}, primary_key="id")
+
+    subprocess.run(
+        [sys.executable, "-c", FORK_DURING_AN_IMPORT, catalog.location], check=True, timeout=PATIENCE_SECONDS
+    )
+
+    assert table.read().to_pylist() == [{"id": 1}]
 
 
 async def test_children_forked_from_a_busy_process_write_and_consume_through_its_handle(catalog):

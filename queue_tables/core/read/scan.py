@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.forks import import_lock
 from queue_tables.format.manifest import DataFile
 from queue_tables.runtime import CPU_WIDTH
 
@@ -34,8 +35,8 @@ class Scan(ABC, Generic[SplitT]):
         self.schema = definition.schema_of(self._names)
         self._filter = None
         if filter is not None:
-            from queue_tables.format.skipping import FileFilter  # most programs are spared its import
-
+            with import_lock:
+                from queue_tables.format.skipping import FileFilter
             self._filter = FileFilter(filter, definition.schema)
         needed = sorted(self._filter.columns - set(self._names)) if self._filter else []
         self._read_names = [*self._names, *definition.select(needed)]
