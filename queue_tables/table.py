@@ -32,6 +32,7 @@ from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.reads import Read
+from queue_tables.query.system_tables import SystemTables
 from queue_tables.query.table_info import TableInfo
 from queue_tables.schema import alterations
 from queue_tables.storage import Storage
@@ -47,7 +48,7 @@ _LONGEST_LIFETIME = timedelta(days=365_250)
 _logger = logging.getLogger("queue_tables")
 
 
-class Table(TableInfo):
+class Table(SystemTables, TableInfo):
     """A topic, and a Paimon table. Get one from a `Catalog`. It can be shared by threads, and pickled."""
 
     def __init__(self, store: TableStore) -> None:

@@ -6,12 +6,14 @@ from types import MappingProxyType
 
 import pyarrow as pa
 
-from queue_tables.query.system_tables import SystemTables
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.times import to_datetime
 
 
-class TableInfo(SystemTables):
-    """The part of `Table` that changes nothing and reads no rows."""
+class TableInfo:
+    """The part of `Table` that gives its name, schema, options and watermark."""
+
+    _store: TableStore
 
     @property
     def name(self) -> str:
