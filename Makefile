@@ -9,6 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := -m pip --disable-pip-version-check --quiet
+MAVEN_DEPENDENCY := mvn --quiet --batch-mode org.apache.maven.plugins:maven-dependency-plugin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
 # Servers from conda-forge, as package/version.
@@ -25,8 +26,11 @@ QUICK_TOOLS := jdk $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES)
 MICROMAMBA := $(shell command -v micromamba)
 MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
 DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
-# So do those that need Kafka and Debezium, without Maven.
-KAFKA := $(if $(shell command -v mvn),.tools/kafka/ready.stamp)
+# So do those that need Kafka, Debezium, Flink or the current Paimon, without Maven.
+MAVEN := $(shell command -v mvn)
+KAFKA := $(if $(MAVEN),.tools/kafka/ready.stamp)
+PAIMON := $(if $(MAVEN),.tools/paimon/ready.stamp)
+ENGINES := $(if $(MAVEN),.tools/flink/ready.stamp .tools/paimon-spark/ready.stamp)
 
 .PHONY: help demo test test-full lint install-check soak fuzz bench docs interface setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
@@ -79,7 +83,7 @@ docs: $(DEV)
 interface: $(DEV)
 	$(BIN)/python -m scripts.interface record
 
-setup: $(QUICK_TOOLS) $(MINIO) $(DATABASES) $(KAFKA)
+setup: $(QUICK_TOOLS) $(MINIO) $(DATABASES) $(KAFKA) $(PAIMON) $(ENGINES)
 
 clean:
 	rm -rf .venv .tools
@@ -128,11 +132,26 @@ $(REFERENCES): requirements/references.txt | $(DEV)
 	@$(@D)/bin/python $(PIP) install --no-compile --requirement $<
 	@touch $@
 
-.tools/kafka/ready.stamp: requirements/kafka.xml
-	@echo "Fetching Kafka and Debezium into $(@D)"
+.tools/paimon-spark/ready.stamp: requirements/paimon-spark.txt | $(DEV)
+	@echo "Installing the Spark that Paimon's connector needs into $(@D)"
 	@rm -rf $(@D)
-	@mvn --quiet --batch-mode --file $< org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
-		-DincludeScope=runtime -DoutputDirectory="$(CURDIR)/$(@D)"
+	@$(BIN)/python -m venv $(@D)
+	@$(@D)/bin/python $(PIP) install --no-compile --requirement $<
+	@touch $@
+
+# Later versions of the plugin insist on a jar's parent POM, which is not available for every Paimon release.
+.tools/paimon/ready.stamp: requirements/paimon-jars.txt
+	@echo "Fetching the jars of $< into $(@D)"
+	@rm -rf $(@D)
+	@for jar in $$(grep -v '^#' $<); do \
+		$(MAVEN_DEPENDENCY):2.8:copy -Dartifact=$$jar -Dmdep.stripVersion -DoutputDirectory="$(CURDIR)/$(@D)" || exit; \
+	done
+	@touch $@
+
+.tools/%/ready.stamp: requirements/%.xml
+	@echo "Fetching the jars of $< into $(@D)"
+	@rm -rf $(@D)
+	@$(MAVEN_DEPENDENCY):3.8.1:copy-dependencies --file $< -DincludeScope=runtime -DoutputDirectory="$(CURDIR)/$(@D)"
 	@touch $@
 
 # Each server gets a prefix of its own, because they are built against different libraries.

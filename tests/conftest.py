@@ -6,6 +6,7 @@ pytest_plugins = [
     "tests.support.java_paimon",
     "tests.support.minio",
     "tests.support.moto",
+    "tests.support.paimon_engines",
     "tests.support.python_paimon",
     "tests.support.suites",
 ]

@@ -21,7 +21,7 @@ def topic(catalog):
     return catalog.create_table("events", EVENT, buckets=3, bucket_key="user", options={"write-only": "true"})
 
 
-@pytest.fixture(params=["java", "pypaimon", "paimon_rust"])
+@pytest.fixture(params=["old_java", "current_java", "pypaimon", "paimon_rust"])
 def reader_name(request):
     return request.param
 
@@ -30,6 +30,6 @@ def reader_name(request):
 def paimon_read(request, reader_name):
     """Reads one of our tables as a list of rows, with each of Paimon's implementations in turn."""
     reference = request.getfixturevalue(reader_name)
-    if reader_name == "java":
+    if reader_name.endswith("java"):
         return lambda table: reference.read(table.location)
     return lambda table: rows_of(reference.read(table.location))

@@ -32,7 +32,7 @@ def without_route(rows):
 @pytest.mark.parametrize("partition_by", [[], ["id"]], ids=["whole", "partitioned"])
 @pytest.mark.parametrize("type_name", EVERY_TYPE)
 def test_every_type_keeps_its_nulls_and_extremes(catalog, paimon_read, reader_name, type_name, partition_by):
-    if reader_name == "java" and type_name in BEYOND_JAVA:
+    if reader_name == "old_java" and type_name in BEYOND_JAVA:
         pytest.skip("Java Paimon 0.9 cannot read this type from its own files either.")
     schema, rows = column_of(*EVERY_TYPE[type_name])
     table = catalog.create_table("values", schema, buckets=2, partition_by=partition_by)

@@ -62,7 +62,7 @@ def test_javas_filter_finds_a_column_added_to_a_table_without_a_key(catalog, jav
     assert [row["n"] for row in java.read(table.location, where={"z": 100})] == [0]
 
 
-def test_javas_filter_misses_its_own_old_files_after_a_drop_and_a_widening_until_they_merge(catalog, java):
+def test_old_javas_filter_misses_its_own_files_after_a_drop_and_a_widening_until_they_merge(catalog, java):
     location, options = f"{catalog.location}/default.db/t", {"bucket": "1", "bucket-key": "n"}
     java.create_table(location, {"n": "BIGINT", "c": "STRING", "i": "INT"}, options=options)
     java.write(location, [{"n": 1, "c": "dropped", "i": 7}])
@@ -70,7 +70,7 @@ def test_javas_filter_misses_its_own_old_files_after_a_drop_and_a_widening_until
     table.drop_column("c")
     table.widen_column("i", int)
 
-    assert java.read(location, where={"i": 7}) == []
+    assert java.read(location, where={"i": 7}) == ([{"n": 1, "i": 7}] if java.is_current else [])
     assert rows_of(table, filter=pc.field("i") == 7) == [{"n": 1, "i": 7}]
     table.write({"n": 2, "i": 8})
     table.compact(full=True)

@@ -9,6 +9,7 @@ import java.util.*;
 import org.apache.paimon.catalog.*;
 import org.apache.paimon.data.*;
 import org.apache.paimon.disk.IOManager;
+import org.apache.paimon.fs.Path;
 import org.apache.paimon.index.HashBucketAssigner;
 import org.apache.paimon.operation.OrphanFilesClean;
 import org.apache.paimon.options.ExpireConfig;
@@ -93,9 +94,7 @@ record Command(Catalog catalog, JsonNode request) {
         FileStoreTable table = table();
         boolean isDynamic = table.bucketMode() == BucketMode.HASH_DYNAMIC;
         var keys = new RowPartitionKeyExtractor(table.schema());
-        long rowsPerBucket = table.coreOptions().dynamicBucketTargetRowNum();
-        var assigner = new HashBucketAssigner(
-                table.snapshotManager(), "java", table.store().newIndexFileHandler(), 1, 1, 0, rowsPerBucket);
+        HashBucketAssigner assigner = Releases.bucketAssigner(table);
         commit(write -> {
             int index = 0;
             for (JsonNode values : request.get("rows")) {
@@ -173,8 +172,7 @@ record Command(Catalog catalog, JsonNode request) {
     }
 
     List<String> removeOrphans() throws Exception {
-        var clean = new OrphanFilesClean(table()).olderThan(LocalDate.now().plusDays(2) + " 00:00:00");
-        return clean.clean().stream().map(path -> path.toUri().getPath()).toList();
+        return Releases.removeOrphans(table()).stream().map(path -> path.toUri().getPath()).toList();
     }
 
     List<Split> plan(FileStoreTable table) {
@@ -241,6 +239,38 @@ record Command(Catalog catalog, JsonNode request) {
 
     static DataType type(JsonNode json) {
         return DataTypeJsonParser.parseDataType(json);
+    }
+}
+
+/** The calls that differ between 0.9 and the current release. Reflection lets this file compile with either. */
+class Releases {
+    static final boolean IS_CURRENT = java.lang.reflect.Modifier.isAbstract(OrphanFilesClean.class.getModifiers());
+
+    static HashBucketAssigner bucketAssigner(FileStoreTable table) throws Exception {
+        long rowsPerBucket = table.coreOptions().dynamicBucketTargetRowNum();
+        var arguments = new ArrayList<Object>(
+                List.of(table.snapshotManager(), "java", table.store().newIndexFileHandler(), 1, 1, 0, rowsPerBucket));
+        if (IS_CURRENT) {
+            arguments.add(Integer.valueOf(table.options().getOrDefault("dynamic-bucket.max-buckets", "-1")));
+        }
+        return (HashBucketAssigner) HashBucketAssigner.class.getConstructors()[0].newInstance(arguments.toArray());
+    }
+
+    @SuppressWarnings("unchecked")
+    static List<Path> removeOrphans(FileStoreTable table) throws Exception {
+        if (IS_CURRENT) {
+            Object clean = Class.forName("org.apache.paimon.operation.LocalOrphanFilesClean")
+                    .getConstructor(FileStoreTable.class, long.class)
+                    .newInstance(table, Long.MAX_VALUE);
+            return (List<Path>) call(call(clean, "clean"), "getDeletedFilesPath");
+        }
+        Object clean = OrphanFilesClean.class.getConstructor(FileStoreTable.class).newInstance(table);
+        clean.getClass().getMethod("olderThan", String.class).invoke(clean, LocalDate.now().plusDays(2) + " 00:00:00");
+        return (List<Path>) call(clean, "clean");
+    }
+
+    static Object call(Object target, String method) throws Exception {
+        return target.getClass().getMethod(method).invoke(target);
     }
 }
 

@@ -1,4 +1,7 @@
-"""The `java` fixture: Java Paimon 0.9, the strictest judge of our files, in one JVM for the session.
+"""The `java` fixture: Java Paimon, the strictest judge of our files.
+
+A test that uses it runs twice: with `old_java`, which is 0.9, and in the full suite with `current_java`.
+Each of those is a fixture too, and one JVM for the session.
 
 Tables are named by their folder, `<warehouse>/<database>.db/<table>`. Rows are dicts of ordinary
 Python values (a map is a dict too), in the order that Java returned them. Mark tests that use it
@@ -16,11 +19,17 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from tests.support import installed_tool
+from tests.support import installed_tool, maven_tool
 from tests.support.reference_process import ReferenceProcess
 
-_JVM_FLAGS = ["-Xmx768m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]
-_SPARK_JARS = ["hadoop-client-api-*.jar", "hadoop-client-runtime-*.jar", "snappy-java-*.jar"]
+JAVA = Path(os.environ["JAVA_HOME"], "bin", "java") if os.environ.get("JAVA_HOME") else "java"
+JVM_FLAGS = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Dfile.encoding=UTF-8"]
+_SPARK_JARS = [
+    "hadoop-client-api-*.jar",
+    "hadoop-client-runtime-*.jar",
+    "slf4j-api-*.jar",
+    "snappy-java-*.jar",
+]
 _PLAIN_TYPES = {
     pa.bool_(): "BOOLEAN",
     pa.int8(): "TINYINT",
@@ -49,9 +58,10 @@ _DECODERS = {
 class JavaPaimon:
     """Each method raises `PaimonError` with Java's stack trace if Java refuses."""
 
-    def __init__(self):
+    def __init__(self, *, is_current=False):
+        self.is_current = is_current
         environment = {**os.environ, "LC_ALL": "C.UTF-8"}  # Partition folders may have any name.
-        self._process = ReferenceProcess(_java_command(), environment, _decode)
+        self._process = ReferenceProcess(_java_command(is_current), environment, decode)
 
     def close(self):
         self._process.close()
@@ -135,9 +145,20 @@ class JavaPaimon:
 
 
 @pytest.fixture(scope="session")
-def java():
+def old_java():
     with closing(JavaPaimon()) as paimon:
         yield paimon
+
+
+@pytest.fixture(scope="session")
+def current_java():
+    with closing(JavaPaimon(is_current=True)) as paimon:
+        yield paimon
+
+
+@pytest.fixture(params=["old_java", "current_java"])
+def java(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -146,15 +167,14 @@ def flights_csv():
     return installed_tool("archives/flights.csv")
 
 
-def _java_command():
+def _java_command(is_current=False):
     spark_jars = Path(importlib.util.find_spec("pyspark").origin).with_name("jars")
     jars = [
-        installed_tool("archives/paimon.jar"),
+        maven_tool("paimon/paimon-bundle.jar") if is_current else installed_tool("archives/paimon.jar"),
         *(j for name in _SPARK_JARS for j in spark_jars.glob(name)),
     ]
-    java = Path(home, "bin", "java") if (home := os.environ.get("JAVA_HOME")) else "java"
     source = Path(__file__).with_name("PaimonReference.java")
-    return [java, *_JVM_FLAGS, "-cp", os.pathsep.join(map(str, jars)), source]
+    return [JAVA, "-Xmx768m", *JVM_FLAGS, "-cp", os.pathsep.join(map(str, jars)), source]
 
 
 def _options(options):
@@ -203,6 +223,7 @@ def _encode(value):
     return value
 
 
-def _decode(tagged):
+def decode(tagged):
+    """The Python value for a JSON object such as `{"$date": "2024-01-31"}`."""
     ((tag, value),) = tagged.items()
     return _DECODERS[tag](value) if tag in _DECODERS else tagged

@@ -20,17 +20,17 @@ class ReferenceProcess:
         self._process = self._log = None
 
     def call(self, command, location, **arguments):
-        """Run a command on the table in the folder `location`, starting the process if need be."""
+        """Run a command on the table in the folder `location`."""
         folder = Path(location).resolve()
-        request = {
-            "command": command,
-            "warehouse": str(folder.parents[1]),
-            "database": folder.parent.name.removesuffix(".db"),
-            "table": folder.name,
-            **arguments,
-        }
+        database = folder.parent.name.removesuffix(".db")
+        return self.request(
+            command, warehouse=str(folder.parents[1]), database=database, table=folder.name, **arguments
+        )
+
+    def request(self, command, **arguments):
+        """Run a command, starting the process if need be."""
         try:
-            line = self._exchange(json.dumps(request))
+            line = self._exchange(json.dumps({"command": command, **arguments}))
         except BaseException:
             self.close()
             raise

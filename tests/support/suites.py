@@ -8,8 +8,9 @@ import pytest
 
 # The fixtures that start a program which `make test` does not install.
 OUTSIDE_PROGRAMS = {"minio", "mysql", "postgres", "mongodb", "broker", "chromium"}
+OUTSIDE_PROGRAMS |= {"current_java", "flink", "paimon_spark"}
 # Parameters by which a fixture asks for one of those only when the test runs.
-_ASKING_PARAMETERS = {"s3", "my", "pg", "mongo"}
+_ASKING_PARAMETERS = {"s3", "my", "pg", "mongo", "current_java", "flink", "paimon_spark"}
 
 _running = pytest.StashKey[pytest.Item]()
 
