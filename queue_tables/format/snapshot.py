@@ -9,6 +9,7 @@ from queue_tables.errors import CorruptFileError
 
 CommitKind = Literal["APPEND", "COMPACT", "OVERWRITE", "ANALYZE"]
 _NO_WATERMARK = -(2**63)
+_BATCH_IDENTIFIER = 2**63 - 1  # Paimon's, for a commit that is not part of a stream
 
 
 class Snapshot(NamedTuple):
@@ -28,6 +29,7 @@ class Snapshot(NamedTuple):
     changelog_manifest_list: str | None = None
     changelog_record_count: int | None = None
     index_manifest: str | None = None
+    statistics: str | None = None  # the file that Paimon's ANALYZE wrote
     properties: Mapping[str, str] = {}
 
     @property
@@ -62,6 +64,9 @@ class Snapshot(NamedTuple):
                 raise CorruptFileError(path, f"its field {key!r} is {value!r}")
         if values.get("watermark") == _NO_WATERMARK:
             del values["watermark"]
+        if values.get("commit_identifier") == _BATCH_IDENTIFIER:
+            # Some such commits copy another snapshot's properties, and ours hold only where we wrote them.
+            values.pop("properties", None)
         return cls(**values)
 
 
@@ -80,6 +85,7 @@ _FIELDS: dict[str, tuple[str, type]] = {
     "changelog_manifest_list": ("changelogManifestList", str),
     "changelog_record_count": ("changelogRecordCount", int),
     "index_manifest": ("indexManifest", str),
+    "statistics": ("statistics", str),
     "properties": ("properties", dict),
 }
 _REQUIRED = ("id", "base_manifest_list", "delta_manifest_list")

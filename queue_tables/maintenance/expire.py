@@ -7,6 +7,7 @@ garbage, which the next one takes.
 """
 
 from contextlib import suppress
+from typing import NamedTuple
 
 from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
@@ -26,6 +27,14 @@ from queue_tables.runtime import Deadline
 _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by this part of the limit
 
 
+class _Limits(NamedTuple):
+    """How many snapshots the options keep, and for how long."""
+
+    least: int
+    most: int
+    retained_ms: int
+
+
 class Expiry:
     """One table's snapshot expiry. The *survivor* is the first snapshot that a run of it keeps."""
 
@@ -35,28 +44,28 @@ class Expiry:
 
     def is_due(self, head: Snapshot) -> bool:
         """Whether the options call for expiry. While they do not, this makes no requests."""
-        options = self._store.definition.options
-        if head.id <= options.min_snapshots:
+        _, limits = self._limits()
+        if head.id <= limits.least:
             return False
         first = self._cleaned_to = self._cleaned_to or self._first_stored()
         count = head.id - first + 1
-        if count <= options.min_snapshots:
+        if count <= limits.least:
             return False
-        if count > options.max_snapshots + int(options.max_snapshots * _SLACK):
+        if count > limits.most + int(limits.most * _SLACK):
             return True
         successor, timeline = self._snapshots.get(first + 1), timeline_of(self._store, head)
         age_ms = timeline.now_ms - (timeline.snapshot_ms(successor) if successor else 0)
-        return age_ms >= options.snapshot_retained_ms * (1 + _SLACK)
+        return age_ms >= limits.retained_ms * (1 + _SLACK)
 
     def wanted_survivor(self, head: Snapshot, retain: int | None) -> int:
         """The first snapshot to keep, by `retain` or else by the options, before pins are considered."""
-        options = self._store.definition.options
-        if retain is not None:
+        own, limits = self._limits()
+        if retain is not None and limits == own:
             return head.id - retain + 1
-        low, high = max(1, head.id - options.max_snapshots + 1), head.id - options.min_snapshots + 1
+        low, high = max(1, head.id - limits.most + 1), head.id - max(limits.least, retain or 0) + 1
         # A snapshot's age counts from its successor, because until then readers were still starting on it.
         timeline = timeline_of(self._store, head)
-        cutoff_ms = timeline.now_ms - options.snapshot_retained_ms
+        cutoff_ms = timeline.now_ms - limits.retained_ms
         young_id = self._snapshots.first(lambda one: timeline.snapshot_ms(one) > cutoff_ms, low + 1, high)
         return min(high, young_id - 1)
 
@@ -105,6 +114,13 @@ class Expiry:
         hint = snapshots.read_hint("LATEST")
         if hint is not None and hint < snapshots.boundary.look():
             snapshots.write_hint("LATEST", snapshots.refresh().id, durable=True)
+
+    def _limits(self) -> tuple[_Limits, _Limits]:
+        """The snapshots' own limits, and those with `changelog.*`. We keep a changelog by keeping its snapshot."""
+        options = self._store.definition.options
+        own = _Limits(options.min_snapshots, options.max_snapshots, options.snapshot_retained_ms)
+        changelog = options.min_changelogs, options.max_changelogs, options.changelog_retained_ms
+        return own, _Limits(*map(max, own, changelog))
 
     def _first_stored(self) -> int:
         hint = self._snapshots.read_hint("EARLIEST") or 1

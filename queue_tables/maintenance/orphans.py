@@ -17,7 +17,12 @@ from queue_tables.core.pins.tag_lifetimes import stray_lifetime_paths
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
-from queue_tables.maintenance.references import data_paths, leased_and_tagged_paths, metadata_paths
+from queue_tables.maintenance.references import (
+    data_paths,
+    leased_and_tagged_paths,
+    long_lived_changelog_paths,
+    metadata_paths,
+)
 
 # Only what we could have written. Anything else in the table's folder is left alone.
 _SWEPT = re.compile(
@@ -43,7 +48,7 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
     orphans = _without(orphans, data_paths(store, live))
     references = _References(store)
     if orphans:
-        orphans = _without(orphans, references.collect())
+        orphans = _without(orphans, references.collect() | long_lived_changelog_paths(store))
     if orphans:
         data_times = [
             written_ms(path)

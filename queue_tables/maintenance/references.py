@@ -12,6 +12,8 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 
+_CHANGELOG_FOLDER = "changelog"
+
 
 def leased_and_tagged_paths(store: TableStore) -> set[str]:
     """The files that snapshot leases and tags keep. Leases are read first, as one may turn into a tag."""
@@ -21,6 +23,22 @@ def leased_and_tagged_paths(store: TableStore) -> set[str]:
             paths |= paths_in_use(store, snapshot)
     paths = paths.union(*(tagged_paths(store, tag) for tag in read_tags(store)))
     store.storage.sync(TAG_FOLDER)  # or a power cut could bring back a tag that we saw as deleted
+    return paths
+
+
+def long_lived_changelog_paths(store: TableStore) -> set[str]:
+    """The files of the changelogs that Paimon's expiry has kept beyond their snapshots."""
+    paths: set[str] = set()
+    for name in store.storage.names(_CHANGELOG_FOLDER):
+        path = f"{_CHANGELOG_FOLDER}/{name}"
+        if name.startswith("changelog-") and (data := store.storage.read(path)) is not None:
+            snapshot = Snapshot.from_json(data, store.storage.describe(path))
+            for list_name in filter(None, [*snapshot.manifest_lists, snapshot.changelog_manifest_list]):
+                with suppress(MissingFileError):  # it keeps only the lists that its streams read
+                    manifests = store.manifests.in_lists([list_name])
+                    paths.update(map(manifest_path, [list_name, *(one.name for one in manifests)]))
+                    if list_name != snapshot.base_manifest_list:
+                        paths |= data_paths(store, (one.file for one in store.manifests.entries(manifests)))
     return paths
 
 
@@ -35,10 +53,12 @@ def tagged_paths(store: TableStore, tag: Tag) -> set[str]:
 
 
 def metadata_paths(store: TableStore, snapshot: Snapshot) -> set[str]:
-    """All that a snapshot names apart from the table's data files: manifests, state, indexes and changelog."""
+    """All that a snapshot names apart from the table's data files, such as manifests and its changelog."""
     names = [*snapshot.manifest_lists, *(manifest.name for manifest in store.manifests.of(snapshot))]
     names += filter(None, [snapshot.index_manifest, snapshot.changelog_manifest_list])
     paths = {file.path for file in store.manifests.index_files(snapshot)}
+    if snapshot.statistics is not None:
+        paths.add(f"statistics/{snapshot.statistics}")
     if snapshot.changelog_manifest_list is not None:
         with suppress(MissingFileError):  # Paimon does not keep a tag's changelog
             names += (one.name for one in store.manifests.in_lists([snapshot.changelog_manifest_list]))

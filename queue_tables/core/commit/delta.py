@@ -85,6 +85,7 @@ def encode_commit(store: TableStore, parent: Snapshot, state: QueueState, delta:
         index_manifest=parent.index_manifest
         if delta.index_files is None
         else manifests.new_index_manifest(delta.index_files, files),
+        statistics=parent.statistics if parent.schema_id == definition.schema.id else None,
         properties=properties,
     )
     return EncodedCommit(snapshot, state, files)
