@@ -1,4 +1,4 @@
-<!-- The Kafka broker, Kafka Connect and Debezium connectors that the tests run, on one class path. -->
+<!-- The Kafka broker and tools, Kafka Connect and Debezium connectors that the tests run, on one class path. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>queue-tables</groupId>
@@ -36,6 +36,11 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>connect-runtime</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-tools</artifactId>
       <version>${kafka.version}</version>
     </dependency>
     <dependency>
