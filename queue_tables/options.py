@@ -3,12 +3,14 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.partitions import DEFAULT_PARTITION_NAME
+from queue_tables.paimon_options import FALLBACK_KEYS, check_readable, is_safe_to_ignore, with_current_keys
 
 FORMAT_VERSION = 1
 MAX_BUCKETS = 4096
@@ -87,6 +89,12 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(text.split(","))
 
 
+def _option_names(text: str) -> tuple[str, ...]:
+    if not re.fullmatch(r"[\w.#*-]+(,[\w.#*-]+)*", text):
+        raise ValueError("names of options with commas between them")
+    return _names(text)
+
+
 def _option(key: str, parse: Callable[[str], Any], default: Any) -> Any:
     return field(default=default, metadata={"key": key, "parse": parse})
 
@@ -157,6 +165,7 @@ class TableOptions:
     retention_bytes: int | None = _option("queue.retention-size", parse_size_bytes, None)
     orphan_age_ms: int = _option("queue.orphan-age", parse_duration_ms, 86_400_000)
     max_record_bytes: int = _option("queue.max-record-size", parse_size_bytes, 16 * 2**20)
+    ignored_options: tuple[str, ...] = _option("queue.ignored-options", _option_names, ())
 
     @property
     def has_retention(self) -> bool:
@@ -174,16 +183,18 @@ class TableOptions:
 
     @classmethod
     def parse(cls, stored: Mapping[str, str]) -> "TableOptions":
-        """Options that we do not know belong to other engines; those that would mislead us are refused."""
-        _refuse_unsupported(stored)
+        """What a reader needs. A writer must also ask `unwritable_option`."""
+        check_readable(stored)
         values = {}
-        for key, option in _OPTIONS.items():
-            if key in stored:
-                try:
-                    values[option.name] = option.metadata["parse"](stored[key])
-                except ValueError as error:
-                    problem = f"Option {key!r} is {stored[key]!r:.80}, but must be {error}."
-                    raise InvalidArgumentError(problem) from None
+        for key, text in with_current_keys(stored).items():
+            try:
+                if key in _OPTIONS:
+                    values[_OPTIONS[key].name] = _parsed(key, text)
+            except InvalidArgumentError:
+                if key in _NEEDED_TO_READ or key.startswith("queue."):
+                    raise
+                if key in _COUNTS_FOR_READERS and re.fullmatch("[1-9][0-9]{0,8}", text):
+                    values[_OPTIONS[key].name] = int(text)
         options = cls(**values)
         if options.format_version > FORMAT_VERSION:
             raise UnsupportedFeatureError(
@@ -209,32 +220,39 @@ _SET_BY_US = ("queue.routing", "queue.format-version", COUNTED_FIELDS, MOST_BUCK
 _KEYED_DEFAULTS = {"num-levels": "64"}
 _APPEND_ONLY = ("compaction.min.file-num", "queue.retention-time", "queue.retention-size")
 
-# Each with the one value that we can honour, or None if it must be absent.
-_UNSUPPORTED = {
-    "file.format": "parquet",
-    "file.format.per.level": None,
-    "data-file.path-directory": None,
-    "data-file.external-paths": None,
-    "bucket-function.type": "default",
-    "deletion-vectors.enabled": "false",
-    "row-tracking.enabled": "false",
-    "data-evolution.enabled": "false",
-    "clustering.incremental": "false",
-    "scan.fallback-branch": None,
-    "aggregation.remove-record-on-delete": "false",
-    "partial-update.remove-record-on-sequence-group": None,
-    "sequence.field.sort-order": "ascending",
-    "force-lookup": "false",
-    "branch": "main",
-    "type": "table",
-}
+# A value that we do not take stops reads only in these options, and in our own. The rest concern writers.
+_NEEDED_TO_READ = (
+    "bucket",
+    "changelog-producer",
+    "ignore-delete",
+    "merge-engine",
+    "partial-update.remove-record-on-delete",
+    "partition.legacy-name",
+    "scan.bounded.watermark",
+)
+# Readers go by these numbers too, even where they are outside the range that we can write.
+_COUNTS_FOR_READERS = ("num-levels", "num-sorted-run.compaction-trigger", "dynamic-bucket.max-buckets")
 
 
-def _refuse_unsupported(stored: Mapping[str, str]) -> None:
-    for key, honoured in _UNSUPPORTED.items():
-        if key in stored and stored[key].strip().lower() != honoured:
-            remedy = "without it" if honoured is None else f"with {key}={honoured}"
-            raise UnsupportedFeatureError(f"{key}={stored[key]} is not supported. Use a table {remedy}.")
+def _parsed(key: str, text: str) -> Any:
+    try:
+        return _OPTIONS[key].metadata["parse"](text)
+    except ValueError as error:
+        raise InvalidArgumentError(f"Option {key!r} is {text!r:.80}, but must be {error}.") from None
+
+
+def unwritable_option(stored: Mapping[str, str]) -> str | None:
+    """The first option that we can neither honour nor ignore as writers, as `key=value`."""
+    vouched_for = TableOptions.parse(stored).ignored_options
+    for key, text in with_current_keys(stored).items():
+        if key in _OPTIONS:
+            with suppress(InvalidArgumentError):
+                _parsed(key, text)
+                continue
+        is_ours = key in _OPTIONS and (key, text) != ("dynamic-bucket.max-buckets", "-1")
+        if is_ours or not (_FIELD_OPTION.fullmatch(key) or is_safe_to_ignore(key, text, vouched_for)):
+            return f"{key}={text}"
+    return None
 
 
 def options_to_store(given: Mapping[str, object], *, has_primary_key: bool = False) -> dict[str, str]:
@@ -250,7 +268,7 @@ def with_options(
     before: Mapping[str, str], given: Mapping[str, object], has_primary_key: bool
 ) -> dict[str, str]:
     """Stored options with a user's on top, checked. None stands for the default."""
-    stored = dict(before)
+    stored = with_current_keys(before) if any(key in FALLBACK_KEYS for key in given) else dict(before)
     for key, value in given.items():
         _check_settable(key, has_primary_key)
         stored.pop(key, None)
@@ -258,6 +276,9 @@ def with_options(
         if text is not None:
             stored[key] = text
     options = TableOptions.parse(stored)
+    for key in given:
+        if key in _OPTIONS and key in stored:
+            _parsed(key, stored[key])
     if options.min_snapshots > options.max_snapshots:
         low, high = "snapshot.num-retained.min", "snapshot.num-retained.max"
         if low in given and high in given:

@@ -7,10 +7,10 @@ a column that was dropped and added again starts empty.
 from collections.abc import Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from queue_tables.errors import UnsupportedFeatureError
 from queue_tables.format.schema import TableSchema
+from queue_tables.format.type_changes import changed_type
 from queue_tables.format.types import Column, ColumnType
 
 
@@ -47,7 +47,7 @@ def _column(batch: pa.Table, source: Column | None, target: Column) -> pa.Array 
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError, KeyError) as error:
         raise UnsupportedFeatureError(
             f"Column {target.name!r} is stored as {column.type}, which cannot be read as {target.type.arrow} "
-            f"without loss ({error}). Leave the column out, or read the table with another engine."
+            f"as Paimon reads it ({error}). Leave the column out, or read the table with another engine."
         ) from error
     return pa.chunked_array(chunks, target.type.arrow)
 
@@ -64,14 +64,7 @@ def _convert(array: pa.Array, source: ColumnType, target: ColumnType) -> pa.Arra
     if target.elements and array.type != source.arrow:
         # Another kind of list. A direct cast would match the members inside it by name.
         return _convert(array.cast(source.arrow), source, target)
-    if array.type == target.arrow:
-        return array
-    cast = array.cast(target.arrow)
-    if (array.type, cast.type) == (pa.float64(), pa.float32()):  # the one cast that Arrow does not check
-        is_changed = pc.and_not(pc.not_equal(cast.cast(array.type), array), pc.is_nan(array))
-        if is_changed.true_count:
-            raise pa.ArrowInvalid(f"{array.filter(is_changed)[0]} is no 32-bit float")
-    return cast
+    return changed_type(array, source, target)
 
 
 def _convert_row(array: pa.StructArray, source: ColumnType, target: ColumnType) -> pa.Array:

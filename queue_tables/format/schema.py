@@ -6,7 +6,7 @@ A schema file never changes. Data files name the version that they were written 
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import pyarrow as pa
@@ -16,6 +16,17 @@ from queue_tables.forks import cached_property
 from queue_tables.format.types import Column, column_from_arrow, columns_from_json
 
 _VERSION = 3
+_MEMBERS = (
+    "version",
+    "id",
+    "fields",
+    "highestFieldId",
+    "partitionKeys",
+    "primaryKeys",
+    "options",
+    "comment",
+    "timeMillis",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,9 @@ class TableSchema:
     options: Mapping[str, str]
     time_ms: int
     comment: str | None = None
+    other_members: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # unknown to us, and kept in later versions
 
     @classmethod
     def first(
@@ -43,7 +57,7 @@ class TableSchema:
     ) -> Self:
         """Version 0 of a new table, whose types have been through `declare_schema`."""
         ids = itertools.count()
-        columns = tuple(column_from_arrow(field, ids) for field in arrow_schema)
+        columns = tuple(column_from_arrow(one, ids) for one in arrow_schema)
         return cls(
             0, columns, next(ids) - 1, tuple(partition_keys), tuple(primary_keys), dict(options), time_ms
         )
@@ -70,6 +84,7 @@ class TableSchema:
             options=options,
             time_ms=_member(document, "timeMillis", int, 0),
             comment=_member(document, "comment", str, "") or None,
+            other_members={key: document[key] for key in document if key not in _MEMBERS},
         )
 
     def to_json(self) -> bytes:
@@ -83,6 +98,7 @@ class TableSchema:
             "options": dict(self.options),
             **({} if self.comment is None else {"comment": self.comment}),
             "timeMillis": self.time_ms,
+            **self.other_members,
         }
         return json.dumps(document, indent=2).encode()
 

@@ -5,7 +5,7 @@ into `STRING`. Malformed types raise `ValueError`; the caller knows whether a fi
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,6 +81,8 @@ class Column:
     name: str
     type: ColumnType
     description: str | None = None
+    other_members: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What else Paimon has stored about it, such as `defaultValue`."""
 
     @property
     def arrow(self) -> pa.Field:
@@ -88,7 +90,13 @@ class Column:
 
     def to_json(self) -> dict[str, Any]:
         described = {} if self.description is None else {"description": self.description}
-        return {"id": self.id, "name": self.name, "type": self.type.to_json(), **described}
+        return {
+            "id": self.id,
+            "name": self.name,
+            "type": self.type.to_json(),
+            **described,
+            **self.other_members,
+        }
 
 
 def columns_from_json(fields: Any, depth: int = 0) -> tuple[Column, ...]:
@@ -102,7 +110,8 @@ def columns_from_json(fields: Any, depth: int = 0) -> tuple[Column, ...]:
             raise ValueError("a field lacks its id or its name")
         name.encode()  # JSON can hold half of a surrogate pair, and Arrow cannot
         column_type = _type_from_json(entry.get("type"), depth)
-        columns.append(Column(field_id, name, column_type, entry.get("description")))
+        others = {key: entry[key] for key in entry if key not in ("id", "name", "type", "description")}
+        columns.append(Column(field_id, name, column_type, entry.get("description"), others))
     if not len(columns) == len({c.name for c in columns}) == len({c.id for c in columns}):
         raise ValueError("two fields have the same name or id")
     return tuple(columns)

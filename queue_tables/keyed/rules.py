@@ -13,6 +13,7 @@ from queue_tables.arguments import checked_columns
 from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.schema import TableSchema
 from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options
+from queue_tables.paimon_options import is_on
 
 _COUNTS_BY_DEFAULT = "queue.counts-by-default"  # stands for the default function count, which is not stored
 _DEFAULT_FUNCTION = "fields.default-aggregate-function"
@@ -63,7 +64,9 @@ class MergeRules:
         self.sequence_fields = checked_columns("sequence.field", options.sequence_fields, schema.arrow.names)
         self.removes_on_delete = self.engine == "partial-update" and options.remove_on_delete
         # With lookup, a record above level 0 has all its key's older ones merged in, as in Paimon.
-        self.stores_whole_rows = options.changelog_producer == "lookup"
+        self.stores_whole_rows = options.changelog_producer == "lookup" or is_on(
+            schema.options, "force-lookup"
+        )
         self.counted = options.counted_fields
         self._given = field_options(schema.options)
         self.fields: dict[str, FieldRule] = {}
@@ -222,6 +225,8 @@ class MergeRules:
             raise UnsupportedFeatureError(
                 f"Paimon's own count of {name!r} changes with each compaction. Use sum over ones instead."
             )
+        if function == "listagg" and rule.is_distinct:
+            raise UnsupportedFeatureError(f"`fields.{name}.distinct` is not supported with listagg.")
         kind = self._type(name)
         is_nested_set = rule.is_distinct and _is.is_list(kind) and _is.is_nested(kind.value_type)
         shown = "count" if name in self.counted else function

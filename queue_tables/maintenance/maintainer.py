@@ -137,7 +137,7 @@ class Maintenance:
                 commit(self._store, lambda draft: None)
 
         with self._lock:
-            self._store.snapshots.refresh()
+            self._check_writable()
             merge = partial(self._merge_all, report, full=False)
             expire, mend_hint = partial(self._expire_all, None, report), self._expiry.mend_latest_hint
             _run_all([follow_clock, merge, remove_rows, sweep, self._do_chores, expire, mend_hint])
@@ -147,6 +147,7 @@ class Maintenance:
         """Merge until the rows that are there now need no more of it. Returns the number of files merged."""
         report = MaintenanceReport()
         with self._lock:
+            self._check_writable()
             self._merge_all(report, full=full)
         return report.merged_files
 
@@ -154,6 +155,7 @@ class Maintenance:
         """Expire to the end. Returns the number of snapshots that went."""
         report = MaintenanceReport()
         with self._lock:
+            self._check_writable()
             self._expire_all(retain, report)
         return report.expired_snapshots
 
@@ -166,7 +168,13 @@ class Maintenance:
     def sweep(self, older_than_ms: int) -> int:
         """Delete orphaned files. Returns how many."""
         with self._lock:
+            self._check_writable()
             return sweep_orphans(self._store, older_than_ms)
+
+    def _check_writable(self) -> None:
+        """Paimon changes options without a snapshot, so this looks at the schema files too."""
+        self._store.snapshots.refresh()
+        self._store.schemas.refresh().check_writable()
 
     def _background_step(self) -> None:
         store = self._store
@@ -221,7 +229,7 @@ class Maintenance:
     def _due_jobs(self, head: Snapshot, report: MaintenanceReport) -> list[Job]:
         store, options = self._store, self._store.definition.options
         jobs: list[Job] = []
-        if not head.id:
+        if not head.id or store.definition.unwritable_option:
             return jobs
         if self._tags.is_due(head):
             jobs.append(self._tags.create_due)
@@ -288,7 +296,7 @@ class Maintenance:
         return False
 
     def _watermark_can_advance(self, head: Snapshot) -> bool:
-        if head.watermark is None:
+        if head.watermark is None or self._store.definition.unwritable_option:
             return False
         idle_ms, now_ms = self._store.definition.options.watermark_idle_ms, self._store.runtime.now_ms()
         with suppress(MissingFileError):  # it has expired, so a later commit has had its turn

@@ -86,7 +86,7 @@ class Merging:
 
     def plan_job(self, *, full: bool) -> list[MergeTask]:
         store = self._store
-        store.schemas.refresh()
+        store.schemas.refresh().check_writable()
         store.require_offsets(store.latest()[1])
         return self._tasks(self._merger.plan(store.latest_files(), full=full), TASK_BYTES, TASK_FILES)
 

@@ -45,6 +45,7 @@ def tag_snapshot(store: TableStore, name: str, snapshot_id: int | None, lifetime
 
 def delete_tag(store: TableStore, name: str) -> None:
     """A damaged tag can be deleted too. What it kept is then left to orphan clean-up."""
+    store.definition.check_writable()
     try:
         _delete(store, require_tag(store, name))
     except CorruptFileError as error:

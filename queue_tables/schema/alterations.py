@@ -226,7 +226,7 @@ def _commit_schema(
     def announce(draft: Draft) -> bool:
         if (schema := change(draft)) == draft.definition.schema:
             raise _NoChangeError
-        check_schema(schema, given)
+        check_schema(schema, given, draft.definition.schema)
         draft.next_schema = replace(schema, id=schema.id + 1, time_ms=draft.time_ms)
         return _gives_records_another_meaning(store, draft.definition.schema, schema)
 

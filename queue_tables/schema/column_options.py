@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import InvalidArgumentError
 from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options, same_option
+from queue_tables.paimon_options import option_counting_columns, option_naming
 from queue_tables.schema.new_tables import KAFKA_SCHEMA
 
 _LISTS_OF_COLUMNS = ("sequence.field", "rowkind.field", COUNTED_FIELDS)
@@ -41,6 +42,12 @@ def check_free_column(definition: Definition, name: str, action: str) -> None:
             raise InvalidArgumentError(
                 f"Column {name!r} cannot be {action}, as it {role}. Copy the rows into a new table instead."
             )
+    shifted = option_counting_columns(schema.options) if action == "dropped" else None
+    if key := option_naming(schema.options, name) or shifted:
+        raise InvalidArgumentError(
+            f"Column {name!r} cannot be {action}, as the option {key!r} depends on it. Alter the table with the "
+            "engine that set that option."
+        )
 
 
 def check_fixed_options(before: Mapping[str, str], after: Mapping[str, str]) -> None:

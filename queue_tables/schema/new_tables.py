@@ -14,7 +14,14 @@ from queue_tables.format.declare import declare_schema
 from queue_tables.format.partitions import check_key_type
 from queue_tables.format.schema import TableSchema
 from queue_tables.keyed.rules import MergeRules, with_counts_as_sums
-from queue_tables.options import COUNTED_FIELDS, MAX_BUCKETS, TableOptions, options_to_store, same_option
+from queue_tables.options import (
+    COUNTED_FIELDS,
+    MAX_BUCKETS,
+    TableOptions,
+    field_options,
+    options_to_store,
+    same_option,
+)
 from queue_tables.runtime import Runtime
 
 DYNAMIC_BUCKETS = -1
@@ -77,13 +84,32 @@ def _or_none(names: str | Iterable[str] | None) -> str | Iterable[str]:
     return () if names is None or (isinstance(names, str) and not names) else names
 
 
-def check_schema(schema: TableSchema, given_options: Iterable[str]) -> None:
-    """What must hold between the columns and the options, in every version."""
+def check_schema(
+    schema: TableSchema, given_options: Iterable[str], before: TableSchema | None = None
+) -> None:
+    """What must hold between the columns and the options, in every version. `before` is the one that it follows."""
     options = TableOptions.parse(schema.options)
     _check_options_apply(given_options, options, schema.partition_keys)
     _check_partition_times(schema, options)
     if schema.primary_keys:
         MergeRules(schema, options).check_writable()
+    # A table that already has such a fault must stay alterable, if only to mend it.
+    known = [] if before is None else list(_paimons_objections(before))
+    if objection := next((one for one in _paimons_objections(schema) if one not in known), None):
+        raise InvalidArgumentError(objection)
+
+
+def _paimons_objections(schema: TableSchema) -> Iterator[str]:
+    """Why Paimon's current release could not use the table."""
+    options = TableOptions.parse(schema.options)
+    if options.changelog_producer == "lookup" and options.full_compaction_writes is not None:
+        yield "Paimon refuses `full-compaction.delta-commits` with the lookup changelog. Leave it out."
+    for names, setting in field_options(schema.options):
+        if "." in names or (setting != "sequence-group" and "," in names):
+            yield f"Paimon refuses `fields.` options on {names!r}, as it has a dot or a comma. Use another name."
+    for name in () if options.legacy_partition_names else schema.partition_keys:
+        if pa.types.is_timestamp(schema.arrow.field(name).type):
+            yield f"A timestamp partition, such as {name!r}, needs `partition.legacy-name`. Leave that on."
 
 
 def check_option_values(options: Mapping[str, object], *, allow_none: bool = False) -> None:

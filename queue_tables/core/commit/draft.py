@@ -46,6 +46,7 @@ class Draft:
         self.other_files: Mapping[str, bytes] = {}
         self._entries: list[ManifestEntry] = []
         self._changelog: list[ManifestEntry] = []
+        self.definition.check_writable()
         store.require_offsets(self.state)
         if self.state.dropped_at:
             raise NotFoundError(f"Table {store.name} is being dropped. If that was cut short, drop it again.")

@@ -235,7 +235,12 @@ class ConsumerId:
 
     def _starts_after_retention(self, deadline: Deadline) -> Offsets:
         """The earliest offsets, once no retention that missed the stored position can still commit."""
-        if not self._store.definition.options.has_retention or not self._store.head().has_commits:
+        definition = self._store.definition
+        if (
+            not definition.options.has_retention
+            or definition.unwritable_option
+            or not self._store.head().has_commits
+        ):
             return {}
         barrier = CommitDeadline(self._store, deadline.seconds)
         return commit(self._store, lambda draft: draft.state.starts(), barrier).result

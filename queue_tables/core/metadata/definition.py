@@ -13,11 +13,13 @@ from queue_tables.format.binary_row import decode_row, encode_row
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.partitions import partition_path
 from queue_tables.format.schema import TableSchema
-from queue_tables.options import TableOptions
+from queue_tables.options import TableOptions, unwritable_option
+from queue_tables.paimon_options import DELETION_VECTORS, is_on
 from queue_tables.rows import RecordChecker
 
 # Paimon wants a bucket key to decide the bucket, so a table without one gets this column as its key.
 ROUTE_COLUMN = "_route"
+_POSTPONED_BUCKETS = -2
 
 
 class Definition:
@@ -47,11 +49,35 @@ class Definition:
                 f"The primary key of {name} must have all the partition columns, and at least one more. Updates "
                 "across partitions are not supported."
             )
+        if self.options.buckets == _POSTPONED_BUCKETS:
+            raise UnsupportedFeatureError(
+                f"Table {name} has postponed buckets (bucket=-2), which are not supported. Use a table with fixed "
+                "or dynamic buckets."
+            )
+        self.has_deletion_vectors = is_on(schema.options, DELETION_VECTORS)
+        if self.has_deletion_vectors:
+            raise UnsupportedFeatureError(
+                f"{DELETION_VECTORS}=true is supported only with a primary key, which {name} does not have."
+            )
         self.folder = lru_cache(maxsize=4096)(self._folder)
 
     @cached_property
     def checker(self) -> RecordChecker:
         return RecordChecker(self.visible, self.options.max_record_bytes)
+
+    @cached_property
+    def unwritable_option(self) -> str | None:
+        """An option that leaves the table to Paimon's writers, if it has one."""
+        return unwritable_option(self.schema.options)
+
+    def check_writable(self) -> None:
+        """Called before anything is committed to the table, or deleted from it."""
+        if self.unwritable_option:
+            raise UnsupportedFeatureError(
+                f"Table {self.name} can be read, but not written or maintained, as it has the option "
+                f"{self.unwritable_option:.200}. Leave that to Paimon, or change the option there. If it is a "
+                "property of your own, name it in the option `queue.ignored-options`."
+            )
 
     def select(self, columns: str | Iterable[str] | None) -> tuple[str, ...]:
         names = self.visible.names

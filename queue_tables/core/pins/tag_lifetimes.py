@@ -13,6 +13,7 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tags
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.tag import Tag
+from queue_tables.paimon_options import is_on
 
 _FOLDER = "queue/tag-lifetimes"
 
@@ -22,15 +23,16 @@ class TagLifetimes:
 
     def __init__(self, store: TableStore) -> None:
         self._store, self._timeline = store, timeline_of(store)
+        self._is_enabled = is_on(store.definition.schema.options, "tag.time-expire-enabled", "true")
 
     def expires_ms(self, tag: Tag) -> int | None:
-        if tag.created_ms is None or tag.lifetime_ms is None:
+        if tag.created_ms is None or tag.lifetime_ms is None or not self._is_enabled:
             return None
         return (self._start_ms(tag) or self._timeline.now_ms) + tag.lifetime_ms
 
     def is_outlived(self, tag: Tag) -> bool:
         """Whether a tag has expired. If its own time cannot be believed, its lifetime begins now."""
-        if tag.created_ms is None or tag.lifetime_ms is None:
+        if tag.created_ms is None or tag.lifetime_ms is None or not self._is_enabled:
             return False
         now_ms = self._timeline.now_ms
         if (start_ms := self._start_ms(tag)) is None:

@@ -20,6 +20,7 @@ from queue_tables.core.write.routing import Integers, Router, Share, in_few_chun
 from queue_tables.core.write.spool import Spool
 from queue_tables.core.write.staged import LastRows, Staged
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
+from queue_tables.format.defaults import default_values, with_defaults
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.rows import conform
@@ -45,6 +46,7 @@ class Stager:
     def __init__(self, store: TableStore) -> None:
         self._store, self.definition = store, store.definition
         _check_writable(store)
+        self._defaults = default_values(self.definition.schema)
         self.router = Router(self.definition, store.runtime, is_remote=store.storage.remote)
 
     @property
@@ -112,6 +114,7 @@ class Stager:
         count = self.definition.options.buckets
         if buckets is not None and (last := buckets.max(initial=0)) >= count:
             raise InvalidRecordError(None, f"was sent to bucket {last}, but there are now {count} buckets.")
+        rows = with_defaults(rows, self._defaults)
         staged.last = LastRows(rows, buckets, self.definition.schema.id, len(staged.files))
         staged.is_routed_by_hand |= buckets is not None
         self._encode(staged, rows, buckets)
@@ -173,7 +176,7 @@ class Stager:
         piece_bytes = min(HELD_BYTES, max(8, self.definition.options.buckets) * _SPOOLED_SHARE_BYTES)
         try:
             for rows in gathered(pieces, piece_bytes):
-                stored, shares = self.router.split(rows, _all_to(bucket, rows))
+                stored, shares = self.router.split(with_defaults(rows, self._defaults), _all_to(bucket, rows))
                 spool.write(in_few_chunks(stored, shares), shares)
                 self._note_event_times(staged, stored)
                 self._count_late_rows(staged)
@@ -212,6 +215,7 @@ def _check_insert(kind: str) -> None:
 
 
 def _check_writable(store: TableStore) -> None:
+    store.definition.check_writable()
     store.require_offsets(QueueState())  # each commit checks the real state
     for column in store.definition.schema.arrow:
         if "timestamp[ns" in str(column.type):

@@ -1,3 +1,6 @@
+from datetime import datetime
+from decimal import Decimal
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -79,3 +82,53 @@ def test_a_change_of_type_that_would_lose_data_is_refused():
 
     with pytest.raises(UnsupportedFeatureError, match="Column 'a'"):
         read([{"a": 2**40}], written, current, ["a"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "values", "expected"),
+    [
+        (
+            "DOUBLE",
+            "STRING",
+            [1.0, -0.0, 0.001, 1e-4, 1e7, None],
+            ["1.0", "-0.0", "0.001", "1.0E-4", "1.0E7", None],
+        ),
+        (
+            "FLOAT",
+            "STRING",
+            [0.1, 1.5e10, float("-inf"), float("nan")],
+            ["0.1", "1.5E10", "-Infinity", "NaN"],
+        ),
+        ("DECIMAL(12, 9)", "STRING", [Decimal("1E-8")], ["0.000000010"]),
+        ("TIMESTAMP(0)", "STRING", [datetime(2024, 2, 29, 1)], ["2024-02-29 01:00:00"]),
+        ("TIMESTAMP(4)", "STRING", [datetime(2024, 2, 29, 1)], ["2024-02-29 01:00:00.0000"]),
+        ("DOUBLE", "DECIMAL(30, 20)", [0.1], [Decimal("0.1")]),
+        ("INT", "VARCHAR(2)", [12], ["12"]),
+    ],
+)
+def test_a_value_of_a_type_that_paimon_changed_reads_as_in_java(old, new, values, expected):
+    written = paimon_schema_of(old)
+
+    assert (
+        read([{"a": one} for one in values], written, paimon_schema_of(new), ["a"])["a"].to_pylist()
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "value"),
+    [
+        ("BIGINT", "TIMESTAMP(3)", 1),
+        ("TIMESTAMP(6)", "BIGINT", datetime(2024, 2, 29)),
+        ("TIMESTAMP(6) WITH LOCAL TIME ZONE", "STRING", datetime(2024, 2, 29)),
+        ("STRING", "VARCHAR(2)", "abc"),
+        ("STRING", "CHAR(4)", "abc"),
+    ],
+)
+def test_a_change_of_type_that_java_makes_in_its_own_way_is_refused(old, new, value):
+    with pytest.raises(UnsupportedFeatureError, match="Column 'a'"):
+        read([{"a": value}], paimon_schema_of(old), paimon_schema_of(new), ["a"])
+
+
+def paimon_schema_of(type_name):
+    return evolved(schema_of({"a": int}), lambda fields: fields[0].update(type=type_name))
