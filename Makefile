@@ -28,9 +28,11 @@ MINIO := $(if $(MICROMAMBA),.tools/minio/$(MINIO_VERSION).stamp)
 DATABASES := $(if $(MICROMAMBA),$(DATABASE_VERSIONS:%=.tools/databases/%.stamp))
 # So do those that need Kafka, Debezium, Flink or the current Paimon, without Maven.
 MAVEN := $(shell command -v mvn)
-KAFKA := $(if $(MAVEN),.tools/kafka/ready.stamp)
+KAFKA := $(if $(MAVEN),.tools/kafka/ready.stamp .tools/spark-kafka/ready.stamp)
 PAIMON := $(if $(MAVEN),.tools/paimon/ready.stamp)
 ENGINES := $(if $(MAVEN),.tools/flink/ready.stamp .tools/paimon-spark/ready.stamp)
+# And the one that needs kafkajs, without npm.
+KAFKAJS := $(if $(shell command -v npm),.tools/kafkajs/ready.stamp)
 
 .PHONY: help demo test test-full lint install-check soak fuzz bench docs interface setup clean java jdk
 # Prerequisites are checked before anything is downloaded, and two pips must not share an environment.
@@ -83,7 +85,7 @@ docs: $(DEV)
 interface: $(DEV)
 	$(BIN)/python -m scripts.interface record
 
-setup: $(QUICK_TOOLS) $(MINIO) $(DATABASES) $(KAFKA) $(PAIMON) $(ENGINES)
+setup: $(QUICK_TOOLS) $(MINIO) $(DATABASES) $(KAFKA) $(KAFKAJS) $(PAIMON) $(ENGINES)
 
 clean:
 	rm -rf .venv .tools
@@ -146,6 +148,13 @@ $(REFERENCES): requirements/references.txt | $(DEV)
 	@for jar in $$(grep -v '^#' $<); do \
 		$(MAVEN_DEPENDENCY):2.8:copy -Dartifact=$$jar -Dmdep.stripVersion -DoutputDirectory="$(CURDIR)/$(@D)" || exit; \
 	done
+	@touch $@
+
+.tools/kafkajs/ready.stamp: requirements/kafkajs.txt
+	@echo "Installing kafkajs into $(@D)"
+	@rm -rf $(@D)
+	@npm install --prefix $(@D) --loglevel error --no-save --no-package-lock --ignore-scripts \
+		--no-audit --no-fund --no-update-notifier $$(grep -v '^#' $<)
 	@touch $@
 
 .tools/%/ready.stamp: requirements/%.xml

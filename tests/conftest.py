@@ -4,6 +4,7 @@ from queue_tables import Catalog
 
 pytest_plugins = [
     "tests.support.java_paimon",
+    "tests.support.kafka",
     "tests.support.minio",
     "tests.support.moto",
     "tests.support.paimon_engines",

@@ -9,6 +9,7 @@ import pytest
 # The fixtures that start a program which `make test` does not install.
 OUTSIDE_PROGRAMS = {"minio", "mysql", "postgres", "mongodb", "broker", "chromium"}
 OUTSIDE_PROGRAMS |= {"current_java", "flink", "paimon_spark"}
+OUTSIDE_PROGRAMS |= {"kafka_tool", "kafkajs", "kcat", "spark_with_kafka"}
 # Parameters by which a fixture asks for one of those only when the test runs.
 _ASKING_PARAMETERS = {"s3", "my", "pg", "mongo", "current_java", "flink", "paimon_spark"}
 

@@ -4,7 +4,6 @@ from producers._address import PASSWORD_VARIABLE
 from tests.producers.cdc.sources import MongoSource, MySqlSource, PostgresSource
 from tests.queue_cli.conftest import qtab  # noqa: F401
 from tests.support.databases import PASSWORD, mongodb, mysql, postgres  # noqa: F401
-from tests.support.kafka import broker, connect  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ def chromium():
     program = shutil.which("chromium")
     if program is None:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("Chromium is not on PATH. On Debian, `sh scripts/install_chromium.sh` installs it.")
+        give_up("Chromium is not on PATH. On Debian, `sh scripts/install_debian_packages.sh` installs it.")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu", *NO_OTHER_HOSTS])

@@ -1,0 +1,26 @@
+#!/bin/sh
+# Installs the programs that the full suite takes from Debian, unless they are on PATH: Chromium, which the
+# console's tests drive, and kcat, a Kafka client.
+set -eu
+
+packages=""
+command -v chromium >/dev/null || packages="$packages chromium fonts-dejavu-core"
+command -v kcat >/dev/null || packages="$packages kcat"
+if [ -z "$packages" ]; then
+    exit 0
+fi
+if ! command -v apt-get >/dev/null; then
+    echo "The full suite needs 'chromium' and 'kcat' on PATH. Install these:$packages" >&2
+    exit 1
+fi
+
+apt_get() {
+    set -- env DEBIAN_FRONTEND=noninteractive apt-get --quiet --quiet --option DPkg::Lock::Timeout=300 "$@"
+    if [ "$(id -u)" -eq 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+echo "Installing$packages"
+# One unreachable source fails the update, though the others may well have the package.
+apt_get update || echo "Not every package list could be updated." >&2
+# shellcheck disable=SC2086 # one word for each package
+apt_get install --yes --no-install-recommends $packages
