@@ -1,5 +1,6 @@
 """Bringing staged rows to a schema or a number of buckets that came into force before their commit."""
 
+import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.commit.draft import Draft
@@ -15,6 +16,8 @@ from queue_tables.errors import (
 )
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.widening import may_round
+from queue_tables.rows.casts import cast_members
+from queue_tables.rows.problems import InvalidValueError
 
 
 def needs_restaging(store: TableStore, staged: Staged, definition: Definition) -> bool:
@@ -66,10 +69,20 @@ def _carried_over(rows: pa.Table, written: TableSchema, stager: Stager) -> pa.Ta
     columns = []
     for field in target:
         name = names.get(field.name) if field.name in current.field_ids else field.name
-        try:
-            columns.append(pa.nulls(len(rows), field.type) if name is None else rows[name].cast(field.type))
-        except pa.ArrowException as error:
-            raise InvalidRecordError(
-                field.name, f"is now {field.type}, which a value does not fit."
-            ) from error
+        columns.append(pa.nulls(len(rows), field.type) if name is None else _converted(rows[name], field))
     return pa.Table.from_arrays(columns, schema=target)
+
+
+def _converted(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+    """A column in the field's type, by the rules of any write. Arrow's own cast would turn 5 into "5" or true."""
+    if column.type == field.type:
+        return column
+    nullable = field.with_nullable(True)  # no change of schema forbids a null that has passed its check
+    try:
+        chunks = [
+            cast_members([field.name], [chunk], [nullable], np.ones(len(chunk), bool))[0]
+            for chunk in column.chunks
+        ]
+    except InvalidValueError as error:
+        raise InvalidRecordError(field.name, f"is now {field.type}, which a value does not fit.") from error
+    return pa.chunked_array(chunks, field.type)

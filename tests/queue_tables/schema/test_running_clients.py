@@ -1,13 +1,14 @@
 """Producers and consumers that stay open while their table changes."""
 
 import asyncio
+from datetime import datetime
 
 import pyarrow as pa
 import pytest
 
 from consumers import Consumer
 from producers import Producer
-from queue_tables import InvalidRecordError
+from queue_tables import CommitFailedError, InvalidRecordError
 from tests.consumers.helpers import take
 from tests.queue_tables.harness import another_handle
 from tests.queue_tables.helpers import both_kinds, records_of, rows_of, squeeze
@@ -61,6 +62,34 @@ async def test_a_value_for_a_column_that_was_dropped_and_added_again_is_kept(cat
         await producer.send({"n": 1, "c": "kept"})
 
     assert rows_of(table) == [{"n": 1, "c": "kept"}]
+
+
+@both_kinds
+@pytest.mark.parametrize(("value", "new_type"), [(5, str), (5, bool), (5, datetime), ("007", int)])
+async def test_a_buffered_value_is_not_coerced_for_a_new_column_of_its_name(catalog, key, value, new_type):
+    table = catalog.create_table("t", {"n": int, "c": type(value)}, **key)
+    async with Producer(another_handle(table), linger=60) as producer:
+        await producer.send({"n": 1, "c": value})
+        table.drop_column("c")
+        table.add_column("c", new_type)
+
+        with pytest.raises(CommitFailedError, match="Field 'c' is now"):
+            await producer.close()
+
+    assert rows_of(table) == []
+
+
+@both_kinds
+async def test_buffered_values_that_fit_go_into_a_widened_column_and_a_new_one_of_their_name(catalog, key):
+    table = catalog.create_table("t", {"n": int, "wide": "INT", "c": "INT", "unused": int}, **key)
+    async with Producer(another_handle(table), linger=60) as producer:
+        await producer.send({"n": 1, "wide": 7, "c": 5})
+        table.widen_column("wide", "DECIMAL(12, 2)")
+        for name, new_type in [("c", int), ("unused", str)]:
+            table.drop_column(name)
+            table.add_column(name, new_type)
+
+    assert rows_of(table) == [{"n": 1, "wide": 7, "c": 5, "unused": None}]
 
 
 async def test_a_producer_takes_wider_values_once_the_column_does(any_catalog):
