@@ -123,7 +123,7 @@ class AlignedConsumer:
     @property
     def watermarks(self) -> dict[str, datetime | None]:
         """How far each table has been handed out, by its name."""
-        self._settle()
+        self._count_taken()
         return {part.table.name: times.to_datetime(part.delivery.tail.watermark_ms) for part in self._parts}
 
     @property
@@ -132,7 +132,7 @@ class AlignedConsumer:
 
         It never goes back, except that it starts again when a bucket is gained or a table's is reset.
         """
-        self._settle()
+        self._count_taken()
         assignment = {(part, bucket) for part in self._parts for bucket in part.delivery.tail.buckets}
         reached = list(map(_reached_ms, self._parts))
         was_reset = any(now < earlier for now, earlier in zip(reached, self._reached, strict=False))
@@ -145,18 +145,18 @@ class AlignedConsumer:
     @property
     def late_rows(self) -> int:
         """How many records came with an event time before their own table's entry in `watermarks`."""
-        self._settle()
+        self._count_taken()
         return sum(part.delivery.late_rows for part in self._parts)
 
     @property
     def finished(self) -> bool:
         """Whether a bounded read has reached the end of every table, or `stop` was called."""
-        self._settle()
+        self._count_taken()
         return all(part.is_finished for part in self._parts)
 
-    def _settle(self) -> None:
+    def _count_taken(self) -> None:
         for part in self._parts:
-            part.delivery.settle()
+            part.delivery.count_taken()
 
     async def _next_for_reader(self, task: Task) -> Record:
         """The fast path, for the task that took the last record."""
@@ -183,7 +183,7 @@ class AlignedConsumer:
     async def _wait_for_rows(self, timeout: float | None) -> bool:
         """Wait for a table whose rows may be handed out, and make it `_current`. False if none came."""
         self._ask()
-        self._settle()
+        self._count_taken()
         ends = float("inf") if timeout is None else self._runtime.monotonic() + timeout
         while True:
             left = ends - self._runtime.monotonic()

@@ -130,7 +130,7 @@ class Consumer:
             raise InvalidArgumentError("`seek` takes a `bucket` and an `offset`, or else `to`.")
         if to is not None:
             offsets = await in_thread(store, partial(reader.offsets_at, checked_start("to", to)), timeout)
-            self._delivery.settle()
+            self._delivery.count_taken()
             keys = (
                 {*offsets, *self._delivery.tail.delivered}
                 if bucket is None
@@ -146,7 +146,7 @@ class Consumer:
     def position(self, bucket: int, partition: Mapping[str, Any] | None = None) -> int | None:
         """The offset of a bucket's next record to be handed out; None during a keyed table's initial state."""
         self._subscription.require_open()
-        self._delivery.settle()
+        self._delivery.count_taken()
         offset = self._delivery.tail.delivered.get(self._own(bucket, partition), 0)
         return None if offset < 0 else offset
 
@@ -154,7 +154,7 @@ class Consumer:
         """How many rows of this consumer's buckets have not been handed out yet."""
         self._subscription.require_open()
         store, tail = self._subscription.store, self._delivery.tail
-        self._delivery.settle()
+        self._delivery.count_taken()
         count = partial(TableReader(store).rows_behind, dict(tail.delivered), tail.buckets)
         return await in_thread(store, count, self._subscription.timeout)
 
@@ -183,7 +183,7 @@ class Consumer:
 
         It starts again from None after a seek, or when a bucket is gained.
         """
-        self._delivery.settle()
+        self._delivery.count_taken()
         return times.to_datetime(self._delivery.tail.watermark_ms)
 
     @property
@@ -192,13 +192,13 @@ class Consumer:
 
         In a backlog its watermark trails, so fewer are late. `Table.late_rows` does not depend on the reader.
         """
-        self._delivery.settle()
+        self._delivery.count_taken()
         return self._delivery.late_rows
 
     @property
     def finished(self) -> bool:
         """Whether a bounded read has reached its end, or `stop` was called."""
-        self._delivery.settle()
+        self._delivery.count_taken()
         return self._subscription.is_finished
 
     @for_caller

@@ -37,7 +37,7 @@ class ConsumerCoordinator(Assigner):
         self._monotonic = store.runtime.monotonic
         self._lapsed_at: float | None = None  # when a read first found that the leases had run out
         self.auto_commit = False
-        self.is_settled = False
+        self.is_settled = False  # whether it reads all the buckets that are planned for it, in a live group
         self._epochs: dict[int, int] = {}  # of the leases under which it reads, by bucket
         self._released: dict[int, int] = {}  # the same, for those that it has offered to give up
         self._fenced: dict[int, bool] = {}  # lost since the last commit, and whether progress was lost too
@@ -224,7 +224,7 @@ class ConsumerCoordinator(Assigner):
             _logger.warning(
                 "A consumer of %s was taken for dead, and lost buckets %s.", self._store.name, sorted(lost)
             )
-            self._delivery.settle()
+            self._delivery.count_taken()
             delivered = self._delivery.tail.delivered.items()
             moved = {
                 key.bucket for key, offset in delivered if offset != self.member.stored_by_me.get(key, 0)

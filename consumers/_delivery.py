@@ -19,7 +19,7 @@ _RECORDS_AT_ONCE = 1024  # converting more would hold the event loop up
 class Delivery:
     """The event loop's side of a tail: it turns fetched rows into records and batches, and tracks which are done.
 
-    `async for` takes converted records straight from `records`, and `settle` tells the tail afterwards.
+    `async for` takes converted records straight from `records`, and `count_taken` tells the tail afterwards.
     """
 
     def __init__(self, store: TableStore, columns: Iterable[str] | None, prefetch_bytes: int) -> None:
@@ -37,9 +37,9 @@ class Delivery:
         self.reader: Task | None = None  # the task that takes from `records` now
         self._left_when_noted = 0  # how many records were left when `in_hand` was last brought up to date
         self._record_offsets: tuple[BucketId, Sequence[int]] | None = None  # their bucket and offsets
-        self._unsettled = 0  # how many of them the tail does not yet count as delivered
+        self._uncounted = 0  # how many of them the tail does not yet count as delivered
         self.in_hand = InHand(store.name, self._remove_task)
-        # Ascending offsets, kept by `run` and `transform`.
+        # The offsets that `run` or `transform` has taken and not finished, in ascending order.
         self.unfinished: dict[BucketId, dict[int, None]] = {}
         self.marked_done: Offsets = {}  # as of `mark_done`, or a seek since
         self.paused: frozenset[int] = frozenset()
@@ -48,19 +48,19 @@ class Delivery:
 
     @property
     def has_rows(self) -> bool:
-        self.settle()  # another task may have taken records while this one waited
+        self.count_taken()  # another task may have taken records while this one waited
         return self.tail.peek() is not None
 
     @property
     def records_left(self) -> int:
         return length_hint(self._values)
 
-    def settle(self) -> None:
-        """Catch up with what `async for` has taken from `records`."""
+    def count_taken(self) -> None:
+        """Count as delivered, in the tail, the records that `async for` has taken from `records`."""
         self._set_reader(self.reader)
         left = self.records_left
-        if (count := self._unsettled - left) and (batch := self.tail.peek()):
-            self._unsettled = left
+        if (count := self._uncounted - left) and (batch := self.tail.peek()):
+            self._uncounted = left
             self._advance(batch, count)
 
     def switch_to(self, task: Task | None) -> bool:
@@ -91,11 +91,11 @@ class Delivery:
     def next_record(self, task: Task) -> Record:
         """Hand one record to a task. The caller has checked `has_rows`."""
         if not self.records_left:
-            self.settle()
+            self.count_taken()
             if batch := self.tail.peek():
                 batch = self._visible(batch, _RECORDS_AT_ONCE)
                 self.records, self._values = records_and_values(self._definition, batch)
-                self._unsettled = self._left_when_noted = self.records_left
+                self._uncounted = self._left_when_noted = self.records_left
                 self._record_offsets = batch.bucket_id, batch.row_offsets()
         self.in_hand.watch(task)
         self._set_reader(task)
@@ -118,7 +118,7 @@ class Delivery:
 
     def done_offsets(self) -> dict[BucketId, int]:
         """For each bucket, the offset before which every row is done."""
-        self.settle()
+        self.count_taken()
         offsets = {**self.tail.delivered, **self.in_hand.starts()}
         for bucket_id, unfinished in self.unfinished.items():
             if unfinished:
@@ -129,7 +129,7 @@ class Delivery:
         self.marked_done = self.done_offsets()
 
     def busy_buckets(self) -> set[int]:
-        self.settle()
+        self.count_taken()
         return self.in_hand.busy_buckets() | {key.bucket for key, left in self.unfinished.items() if left}
 
     def assign(self, buckets: Collection[int], offsets: Offsets) -> None:
@@ -172,12 +172,12 @@ class Delivery:
 
     def put_back(self) -> None:
         """Drop the converted records that nobody has taken. Their rows stay in the tail."""
-        self.settle()
+        self.count_taken()
         self.drop_records()
 
     def drop_records(self) -> None:
         self.records = self._values = iter(())
-        self._unsettled = self._left_when_noted = 0
+        self._uncounted = self._left_when_noted = 0
 
     def _remove_task(self, task: Task) -> None:
         self._set_reader(None)

@@ -11,11 +11,13 @@ from queue_tables.engine import TableReader, TableStore, Tail, start_thread
 
 
 class FetchFailure(NamedTuple):
-    """An error, with the time on the monotonic clock and the tail's fetch epoch at which it arose."""
+    """An error that stopped fetching, and when it arose."""
 
     error: Exception
-    at: float
-    fetch_epoch: int
+    at: float  # on the monotonic clock
+    fetch_epoch: (
+        int  # the tail's count of seeks and changes of buckets, any of which makes the error obsolete
+    )
 
 
 class Fetcher:

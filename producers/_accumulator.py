@@ -19,7 +19,7 @@ from queue_async.threads import commit_in_thread
 from queue_tables import ClosedError, CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
 from queue_tables.engine import CommitDeadline, Placement, TableWriter, ThreadStartError, forks
 
-_HANDOVER_SECONDS = 0.0002
+_HANDOVER_SECONDS = 0.0002  # how long a busy sender sleeps, so that the committing thread gets the GIL
 _TURN_BYTES = 192 * 2**10  # after which a task that never waits lets others run
 
 _logger = logging.getLogger("queue_tables")
@@ -48,7 +48,7 @@ class RecordAccumulator(GroupCommitQueue[ProducerBatch]):
         return 0 if self._waiting_calls else min(self._room_bytes, _TURN_BYTES)
 
     def lets_pass(self, size_bytes: int) -> bool:
-        """Whether this task may send so much ahead of those who wait. That uses its turn up."""
+        """Whether this task may send so much ahead of those who wait. The bytes are taken off its turn."""
         if self._turn_of is not asyncio.current_task():
             return False
         self._turn_bytes -= size_bytes

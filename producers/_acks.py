@@ -117,7 +117,7 @@ class PendingAck:
         acks, index = self._acks, self._index
         if acks.snapshot_id is None or index in acks.futures:
             return (yield from acks.future(index))
-        # The same as `acks.ack(index)`, whose call would be a fifth of this.
+        # This repeats `acks.ack(index)`, because the call would take a fifth of the time of an await.
         partition, bucket = acks.buckets[acks.bucket_of_row[index]]
         offset = None if acks.offsets is None else acks.offsets[index]
         ack: Ack = _new_ack(Ack, (partition, bucket, offset, acks.snapshot_id))

@@ -39,7 +39,7 @@ from queue_tables.engine import (
 )
 
 _RECORD_BYTES = 256  # for a buffered record's Python objects
-_NO_ROOM = 2**62
+_NO_ROOM = 2**62  # a size that fits no batch, and so sends a record down the slow path
 _MAX_MARKER_BYTES = 4096
 
 Checked = tuple[tuple[Any, ...], int]  # a record's values and size
@@ -89,7 +89,7 @@ class Producer:
         self._schema, self._monotonic = self._writer.known_schema, self._writer.store.runtime.monotonic
         self._use(self._writer.stager)
         self._background: BackgroundMaintenance | None = None
-        self._has_flushed_last = False
+        self._has_flushed_last = False  # whether the flush that `close` makes has ended
 
     @property
     def last_commit(self) -> LastCommit | None:
@@ -152,7 +152,7 @@ class Producer:
                 batch = None
         if batch is None or (size_bytes := batch.size_bytes + size_bytes + _RECORD_BYTES) > batch.max_bytes:
             batch, values, size_bytes = await self._admit(record, kind, bucket, marker)
-        pending = PendingAck()  # an `__init__` would be a tenth of a send
+        pending = PendingAck()  # filled in here, as calling an `__init__` would make a send a tenth slower
         pending._acks, pending._index = batch.acks, batch.record_count
         batch.record_count += 1
         batch.values += values
@@ -312,6 +312,7 @@ class Producer:
         await result_within(store.runtime.submit(look), self._timeout, too_slow)
 
     def _use(self, stager: Stager) -> Stager:
+        """Check later records with this stager."""
         self._stager, self._check_insert = stager, stager.check_insert
         return stager
 

@@ -44,7 +44,7 @@ class Overwrite(NamedTuple):
 class WatermarkReport(NamedTuple):
     """What a write tells the table about its writer's watermark."""
 
-    source: str
+    source: str  # the producer ID, or else the writer's token
     earlier: tuple[int, int | None]  # the number of the writer's last commit, and the watermark in it
     given_ms: int | None
     follows_event_time: bool
@@ -61,7 +61,7 @@ class Write(NamedTuple):
     marker: Any
     rule: MarkerRule
     overwrite: Overwrite | None
-    restages: bool  # or the rows are stored only under the schema that they were staged under
+    restages: bool  # whether the rows may be staged again if the schema changes; if not, the write fails
 
 
 class Written(NamedTuple):

@@ -111,11 +111,14 @@ class TableWriter(SchemaFollower):
         return self._commit(write, deadline or CommitDeadline(self.store))
 
     def successor(self) -> Self:
-        """The same source of the watermark, sharing nothing that an abandoned commit could still change."""
+        """A copy to go on with after giving up on a commit, whose thread may still change this writer."""
         return copy(self)
 
     def _commit(self, write: Write, deadline: CommitDeadline) -> Written:
-        """`commit_plan` retries races and faults. This loop is for repairs, which must not hold up others."""
+        """Commit a write, repairing its rows in between if need be, as by staging them for a new schema.
+
+        `commit_plan` retries races and faults. Repairs happen outside it, where they hold up no other writer.
+        """
         store, started = self.store, self.store.runtime.monotonic()
         with Rewrites(store, deadline) as rewrites:
             planner = WritePlanner(store, write, rewrites, deadline)

@@ -52,8 +52,10 @@ class CommitDeadline(Deadline):
         self._table = store.name
         self._lock = threading.Lock()
         self._is_abandoned = self._is_in_doubt = False
-        self._free_rounds = 3
-        self.keep_turn: Callable[[], None] = lambda: None
+        self._extensions_left = 3
+        self.keep_turn: Callable[[], None] = lambda: (
+            None
+        )  # renews our ticket, while we are in the commit queue
 
     @property
     def remaining(self) -> float:
@@ -61,15 +63,15 @@ class CommitDeadline(Deadline):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Time spent on the rows grows with their number, so the first few such blocks extend the deadline."""
+        """A block of work whose time grows with the number of rows. The first few extend the deadline by theirs."""
         started = self._runtime.monotonic()
         yield
-        if self._free_rounds:
-            self._free_rounds -= 1
+        if self._extensions_left:
+            self._extensions_left -= 1
             self._ends += self._runtime.monotonic() - started
 
     def keep_alive(self) -> None:
-        """Call this often during such work, so that other writers go on waiting for their turns."""
+        """Call this often inside `working`, so that other writers go on waiting for their turns."""
         self.keep_turn()
 
     def enter_doubt(self) -> bool:
@@ -235,7 +237,7 @@ class _Commit(Generic[T]):
             if snapshot.id in snapshots.foreign_ids:
                 snapshots.take_over(snapshot)
                 return None
-            if not staged.publish(self._turn.close) or not self._counts(parent):
+            if not staged.publish(self._turn.close) or not self._is_in_history(parent):
                 self._losses += 1
                 self._writer.lost_a_race_at = self._store.runtime.monotonic()
                 return None
@@ -245,7 +247,7 @@ class _Commit(Generic[T]):
         snapshots.adopt(snapshot)
         return attempt.committed
 
-    def _counts(self, parent: Snapshot) -> bool:
+    def _is_in_history(self, parent: Snapshot) -> bool:
         """Whether the snapshot just put after `parent` is in the table's history."""
         boundary = self._store.snapshots.boundary.look()
         self._store.snapshots.boundary.check_identity()

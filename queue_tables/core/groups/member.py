@@ -3,6 +3,8 @@
 Invariant: a bucket's offsets change only in a swap that finds the writer's lease, with its epoch, still in
 place. So however wrong a guess about who is dead, a stale owner commits nothing. The guess itself uses no
 shared clock: a member is dropped when its beat has stood still for its timeout on the observer's own clock.
+
+A swap is a compare-and-swap of the consumer ID's document. Each one raises a counter, the writer's beat.
 """
 
 from collections.abc import Callable, Collection

@@ -87,8 +87,8 @@ def read_batches_of(batch: _MadeOfReadBatches) -> Sequence[ReadBatch]:
 def gather(batches: Iterable[ReadBatch], quota_bytes: int) -> Iterator[ReadBatch]:
     """About `quota_bytes` of a source's batches as one, with the gaps between them and after them.
 
-    Two kinds of move stay batches of their own: one that comes before the first row, and one that leaves a keyed
-    table's initial state, as the numbers between its two ends are not a gap.
+    A batch without rows is joined too, unless it comes before the first row or leaves a primary-key table's initial
+    state. The latter jumps from a negative position to an offset, and the numbers in between are not a gap.
     """
     taken, size_bytes = list[ReadBatch](), 0
     for batch in batches:

@@ -38,9 +38,10 @@ CheckedRecord = tuple[tuple[Any, ...], int]  # its values, for `to_arrow`, and i
 
 
 class Stager:
-    """The checker and encoder of rows for one schema of an append table. It takes a frozen store."""
+    """The checker and encoder of rows for one schema of an append table. Make it from `store.frozen()`."""
 
-    # What `number_ahead` must be given at once: the rows of any one task, or all of a bucket's.
+    # What `number_ahead` must be given at once: the rows of one Spark task, or all of a bucket's. None if it
+    # has nothing to do, as in an append table.
     numbers_ahead: Literal["task", "bucket"] | None = None
 
     def __init__(self, store: TableStore) -> None:
@@ -126,7 +127,10 @@ class Stager:
         staged.unwritten, staged.shares, staged.last = {}, [], None
 
     def number_ahead(self, staged: Staged, place: int = 0) -> Staged:
-        """Do the heavy part of a commit early, for written-out rows that follow those of any lower `place`."""
+        """Give written-out rows their sequence numbers before the commit, which only a primary-key table needs.
+
+        `place` orders the parts of one write: these rows follow those of any lower one.
+        """
         return staged
 
     def discard(self, staged: Staged) -> None:
