@@ -9,7 +9,7 @@ from producers import Producer
 from queue_tables import Catalog
 from queue_tables.errors import InvalidRecordError
 from tests.consumers.helpers import read_all
-from tests.queue_tables.core.test_processes import run_to_the_end, running
+from tests.queue_tables.core.commit.test_processes import run_to_the_end, running
 from tests.queue_tables.harness import (
     PATIENCE_SECONDS,
     PROCESSES,
