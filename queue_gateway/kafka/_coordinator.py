@@ -55,7 +55,7 @@ class Coordinator:
         protocols = {protocol["name"]: protocol["metadata"] for protocol in request["protocols"]}
         member = KafkaMember(
             session.client_id,
-            session.client_host,
+            f"/{session.client_host}",  # as a broker prints an address
             request.get("group_instance_id"),
             session_ms / 1000,
             max(session_ms, request.get("rebalance_timeout", 0)) / 1000,

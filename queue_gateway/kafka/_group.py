@@ -45,6 +45,10 @@ class KafkaMember:
     reply: asyncio.Future[Message] | None = field(default=None, repr=False)  # while it waits for the others
     expiry: asyncio.TimerHandle | None = field(default=None, repr=False)
 
+    def asks_as(self, other: "KafkaMember") -> bool:
+        """Whether both want the same tables and assignors."""
+        return self.tables == other.tables and list(self.protocols) == list(other.protocols)
+
 
 class Group:
     """The members of one Kafka group, and the state of its rebalance."""
@@ -69,6 +73,8 @@ class Group:
         if known is not None and is_repeat and (self.state is State.SYNCING or is_follower_of_stable):
             self._restart_session(known)
             return self._generation_for(known)  # it missed the reply
+        if known is not None and not member_id and self.state is State.STABLE and member.asks_as(known):
+            return self._take_over(known, member)
         if known is not None:
             self._drop(known, ErrorCode.rebalance_in_progress if member_id else ErrorCode.fenced_instance_id)
         self.members[member.id], self.protocol_type = member, protocol_type
@@ -115,6 +121,17 @@ class Group:
     def dissolve(self) -> None:
         """Remove all members. Each learns that it has lost its partitions, and has to join again."""
         self._remove(*self.members.values())
+
+    def _take_over(self, old: KafkaMember, new: KafkaMember) -> Message:
+        """A static member that has restarted gets its old partitions, and the others are not disturbed.
+
+        A leader stays one, so that it watches for new partitions. What it assigns now is ignored.
+        """
+        self._drop(old, ErrorCode.fenced_instance_id)
+        self.members[new.id], new.assignment = new, old.assignment
+        self._leader = new.id if self._leader == old.id else self._leader
+        self._restart_session(new)
+        return self._generation_for(new)
 
     def _member(self, member_id: str, instance_id: str | None) -> KafkaMember:
         if (known := self._instance(instance_id)) is not None and known.id != member_id:

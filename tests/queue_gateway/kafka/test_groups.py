@@ -169,6 +169,25 @@ def test_a_static_member_that_comes_back_fences_its_old_self_at_once(wire, topic
     assert beat(wire, {**old, "group_instance_id": "pod-1"}) == ErrorCode.fenced_instance_id
 
 
+@pytest.mark.parametrize(
+    ("subscribed", "partitions", "is_kept"), [("t", 2, True), ("t", 3, False), ("u", 2, False)]
+)
+def test_a_static_member_that_comes_back_keeps_its_assignment_unless_that_is_outdated(
+    wire, topic, subscribed, partitions, is_kept
+):
+    def join(subscribed, assignment):
+        joined = wire.ask(Api.JOIN_GROUP, **joining("g", subscribed, group_instance_id="pod-1"))
+        assert joined.leader == joined.member_id
+        member = {"group_id": "g", "member_id": joined.member_id, "generation_id": joined.generation_id}
+        assignments = [{"member_id": joined.member_id, "assignment": assignment}]
+        return wire.ask(Api.SYNC_GROUP, **member, assignments=assignments).assignment
+
+    join("t", b"old")
+    topic.rescale(partitions, force=True)
+
+    assert join(subscribed, b"new") == (b"old" if is_kept else b"new")
+
+
 def test_a_member_that_does_not_fit_the_group_is_refused(wire, topic):
     wire.become_sole_member("g", "t")
 
