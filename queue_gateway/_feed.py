@@ -18,6 +18,7 @@ from typing import Any
 from queue_async.group_commit import answer
 from queue_async.threads import notifier, off_loop, wait_at_most
 from queue_gateway._shared_calls import SharedCalls
+from queue_tables import NotFoundError
 from queue_tables.engine import (
     Anchor,
     BucketId,
@@ -84,6 +85,7 @@ class Feed:
         self._heads, self._reads = SharedCalls[Head](), SharedCalls[CachedBatch]()
         self._cached: dict[BucketId, list[CachedBatch]] = {}  # in the order of their starts
         self._head: Head | None = None
+        self.is_outdated = False  # the offsets that it has served are void, so a new feed must take over
         self.waiters: set[asyncio.Future[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
         self._woken, self._waited_at = asyncio.Event(), 0.0
@@ -161,6 +163,9 @@ class Feed:
 
     def _publish(self, head: Head) -> Head:
         self.reader.require_offsets(head)
+        if self._head is not None and head.rewritten_at > self._head.rewritten_at:
+            self.is_outdated = True
+            raise NotFoundError(f"Paimon has rewritten rows of table {self.store.name}. Open it again.")
         if self._head is None or head.commit_number > self._head.commit_number:
             self._head = head
             self._recent_anchors.append(Anchor.of(head))

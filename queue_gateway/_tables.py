@@ -47,13 +47,13 @@ class _ServedTable:
                 self.maintenance = maintenance_of(self.table).in_background()
 
     def is_current(self) -> bool:
-        """False if the table has been dropped or restored since it was opened."""
+        """False if the table has been dropped, restored or rewritten by Paimon since it was opened."""
         try:
             self.feed.reader.check_is_current()
         except MAY_BE_REPLACED:
             return False
         self.feed.reader.latest_definition()
-        return True
+        return not self.feed.is_outdated
 
     async def close(self) -> None:
         if self.appender is not None:
@@ -88,10 +88,9 @@ class ServedTables:
 
     async def latest(self, name: str, *, fresh: bool = False) -> tuple[Feed, Head]:
         """A table's feed and its latest commit. A table that turns out to have been replaced is opened again."""
-        if not fresh:
-            with suppress(*MAY_BE_REPLACED):
-                feed = await self.feed(name)
-                return feed, await feed.latest()
+        with suppress(*MAY_BE_REPLACED):
+            feed = (await self._served(name, fresh)).feed
+            return feed, await feed.latest()
         feed = (await self._served(name, fresh=True)).feed
         return feed, await feed.latest()
 

@@ -143,7 +143,7 @@ class OffsetGoneError(QueueTablesError):
 
 
 class HistoryMismatchError(QueueTablesError):
-    """A stored position counts rows that a table no longer has, because it was restored from an older copy."""
+    """A stored position counts rows that a table no longer has, after a restore or a rewrite by Paimon."""
 
 
 class UnconsumedRowsError(QueueTablesError):

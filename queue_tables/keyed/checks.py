@@ -21,7 +21,19 @@ from queue_tables.keyed.runs import sorted_runs
 def keyed_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list[Callable[[], Iterator[str]]]:
     changelog = partial(_changelog_faults, store, live)
     levels = [partial(_level_faults, store, files) for files in live.by_bucket.values()]
-    return [changelog, *levels, *(partial(_file_faults, store, live, state, file) for file in live)]
+    counts = partial(_bucket_count_faults, store, live)
+    return [changelog, counts, *levels, *(partial(_file_faults, store, live, state, file) for file in live)]
+
+
+def _bucket_count_faults(store: TableStore, live: LiveFiles) -> Iterator[str]:
+    first: dict[bytes, DataFile] = {}
+    for file in () if store.definition.is_dynamic else live:
+        other = first.setdefault(file.bucket_id.partition, file)
+        if file.total_buckets != other.total_buckets:
+            yield (
+                f"{store.definition.path_of(file)} was written for {file.total_buckets} buckets, and {other.name} "
+                f"for {other.total_buckets}, so a key can have two rows."
+            )
 
 
 def _level_faults(store: TableStore, files: Sequence[DataFile]) -> Iterator[str]:

@@ -108,7 +108,7 @@ class Getter:
             found = self._lookup.find(files, np.unique(wanted) if len(wanted) > 1 else wanted)
             return None if found is None else found.where(found.is_added())
 
-        shares, tables, count = self._locator.shares(rows, live.snapshot) if len(rows) else [], [], 0
+        shares, tables, count = self._locator.stored_shares(rows, live) if len(rows) else [], [], 0
         width = CPU_WIDTH if len(rows) > _THREADS_ABOVE_KEYS or self.store.storage.remote else 1
         for share, found in zip(shares, self.store.runtime.map(look, shares, width), strict=True):
             if found is not None:

@@ -1,15 +1,18 @@
 """Which bucket has a key, for reading it and for sending a join's rows to the process that has that bucket."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.schemas import schema_id_after
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Router, Share
+from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.hash_index import UNKNOWN, HashIndex, hashes_of
@@ -44,6 +47,26 @@ class Locator:
             )
         shares = self._routers[schema_id].split(keys, None)[1]
         return list(self._indexed(keys, shares, snapshot)) if self._definition.is_dynamic else shares
+
+    def stored_shares(self, keys: pa.Table, live: LiveFiles) -> list[Share]:
+        """Like `shares`, but goes by the files where Paimon has left a partition another number of buckets."""
+        shares = self.shares(keys, live.snapshot)
+        buckets = self._store.schemas.get(schema_id_after(live.snapshot)).options.get("bucket", "-1")
+        others = live.partitions_not_in(int(buckets))
+        moved: defaultdict[bytes, list[Integers]] = defaultdict(list)
+        for (partition, _), rows in shares:
+            if partition in others:
+                moved[partition].append(rows)
+        shares = [share for share in shares if share.bucket_id.partition not in others]
+        for partition, parts in moved.items():
+            mine = np.sort(np.concatenate(parts))
+            found = bucket_ids(
+                take(keys, mine).select(self._definition.bucket_key).columns, others[partition]
+            )
+            shares += [
+                Share(BucketId(partition, one), mine[found == one]) for one in np.unique(found).tolist()
+            ]
+        return shares
 
     def slots(self, keys: pa.Table, count: int) -> Integers:
         """A number below `count` for each key, equal for the keys of one bucket.

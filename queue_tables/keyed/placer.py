@@ -19,7 +19,13 @@ from queue_tables.core.write.placement import Placement
 from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.routing import Share
 from queue_tables.core.write.staged import Staged
-from queue_tables.errors import CommitFailedError, CommitUnknownError, QueueTablesError, StorageError
+from queue_tables.errors import (
+    CommitFailedError,
+    CommitUnknownError,
+    QueueTablesError,
+    StorageError,
+    UnsupportedFeatureError,
+)
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.compaction import CrowdedError, free_level, is_crowded, make_room
@@ -60,6 +66,8 @@ class KeyedPlacer(Placer):
         index_files = store.manifests.index_files(draft.parent)
         for spilled in self._staged.files:
             draft.check_not_swept(spilled.name)
+        if files:
+            self._check_bucket_counts(draft)
         self._check_room(files)
         self._number(draft, files, index_files)
         numbered = [self._attempts[target].numbered for target in sorted(self._sources)]
@@ -113,6 +121,18 @@ class KeyedPlacer(Placer):
                 self._attempts[target] = NumberingAttempt(target, {}, Numbered(writes))
             else:  # a large commit came between two of the parts
                 self._superseded += Numbered(writes).paths(self._store)
+
+    def _check_bucket_counts(self, draft: Draft) -> None:
+        """A key whose old records are in another bucket would be stored twice."""
+        store, buckets = self._store, draft.definition.options.buckets
+        others = store.files(draft.parent).partitions_not_in(buckets)
+        for target in self._sources:
+            if target.partition in others:
+                folder = f"{store.name}/{draft.definition.partition_text(target)}".rstrip("/")
+                raise UnsupportedFeatureError(
+                    f"The rows of {folder} are in {others[target.partition]} buckets, but Paimon has left the "
+                    f"option `bucket` at {buckets}. Move them with `rescale({buckets})`, and write again."
+                )
 
     def _check_room(self, files: Mapping[BucketId, Sequence[DataFile]]) -> None:
         partitions = {target.partition for target in self._sources}

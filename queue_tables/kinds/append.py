@@ -1,5 +1,6 @@
 """Append tables."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.live_files import LiveFiles
-from queue_tables.core.metadata.state import STATE_PROPERTY, OffsetRange, QueueState
+from queue_tables.core.metadata.state import OffsetRange, QueueState
 from queue_tables.core.read.row_source import AppendSource, RowSource
 from queue_tables.core.read.scan import AppendScan, Scan
 from queue_tables.core.read.search import Offsets
@@ -20,7 +21,7 @@ from queue_tables.core.write.placer import Placer
 from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
 from queue_tables.forks import import_lock
-from queue_tables.format.manifest import DataFile
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.kinds.base import Merger, TableKind
 from queue_tables.maintenance import removal, verify
@@ -38,6 +39,7 @@ class AppendKind(TableKind):
 
     offsets_in_files = True
     has_initial_state = scans_need_lease = rescale_moves_rows = merges_on_write = False
+    why_rewritten = "there Paimon overwrote or deleted rows, or gave new rows offsets that others had had"
     why_no_offsets = "was written by a program that does not number rows densely, such as pypaimon"
 
     def stager(self) -> Stager:
@@ -86,31 +88,51 @@ class AppendKind(TableKind):
     def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence["Split"]:
         return append_stream.batch_splits(self.store, scan(), start, end)
 
-    def derived_state(self, snapshot: Snapshot) -> QueueState:
-        """Paimon's writers drop our properties, so take offsets from the files and the rest from before."""
-        earlier = self._state_before(snapshot)
-        offsets = {bucket_id: OffsetRange(end, end) for bucket_id, (_, end) in earlier.offsets.items()}
-        has_offsets = True
-        for bucket_id, files in self.store.files(snapshot).by_bucket.items():
-            has_offsets = (
-                has_offsets
-                and files[-1].end >= earlier.range_of(bucket_id).end
-                and all(file.max_sequence + 1 == file.end for file in files)
-                and all(
-                    earlier.past_gaps(bucket_id, one.end) == after.start for one, after in pairwise(files)
-                )
-            )
-            offsets[bucket_id] = OffsetRange(files[0].start, files[-1].end)
-        state = earlier._replace(offsets=offsets, has_offsets=has_offsets, side_file=None)
-        return state._replace(recent=state.all_keys())
+    def state_after(self, earlier: QueueState, snapshot: Snapshot, *, is_next: bool) -> QueueState:
+        """Paimon numbers new rows from the end of a bucket's files, so after a removal it uses offsets again."""
+        live, offsets, gaps = self.store.files(snapshot).by_bucket, {}, {}
+        is_rewritten = is_next and self._rewrites_rows(earlier, snapshot)
+        for bucket_id in sorted({*earlier.offsets, *live}):
+            files, old_end = live.get(bucket_id, ()), earlier.range_of(bucket_id).end
+            if any(file.max_sequence + 1 != file.end for file in files) or any(
+                one.end > after.start for one, after in pairwise(files)
+            ):
+                return earlier._replace(has_offsets=False)
+            start, end = (files[0].start, max(files[-1].end, old_end)) if files else (old_end, old_end)
+            for gap in reversed(old_gaps := earlier.gaps_of(bucket_id)):  # a reader may stand before one
+                start = gap.start if gap.end == start else start
+            holes = [
+                OffsetRange(one.end, after.start) for one, after in pairwise(files) if one.end < after.start
+            ]
+            edges = [*holes, (files[-1].end, end)] if files else []
+            if all(earlier.past_gaps(bucket_id, low) == high or low == high == end for low, high in edges):
+                holes = [gap for gap in old_gaps if gap.start >= start]
+            else:
+                is_rewritten, start, end = True, files[0].start, files[-1].end
+            offsets[bucket_id], gaps[bucket_id] = OffsetRange(start, end), tuple(holes)
+        return earlier._replace(
+            offsets=offsets,
+            gaps={bucket_id: found for bucket_id, found in gaps.items() if found},
+            has_offsets=True,
+            rewritten_at=snapshot.id if is_rewritten or not earlier.has_offsets else earlier.rewritten_at,
+        )
 
-    def _state_before(self, snapshot: Snapshot) -> QueueState:
-        for earlier_id in range(snapshot.id - 1, 0, -1):
-            if cached := self.store.cached_state(earlier_id):
-                return cached
-            earlier = self.store.snapshots.get(earlier_id)
-            if earlier is None:
-                break
-            if STATE_PROPERTY in earlier.properties:
-                return self.store.state(earlier)
-        return QueueState()
+    def _rewrites_rows(self, earlier: QueueState, snapshot: Snapshot) -> bool:
+        """Whether the snapshot adds files other than by appending to a bucket or by merging its files."""
+        added, removed = (
+            defaultdict[BucketId, list[DataFile]](list),
+            defaultdict[BucketId, list[DataFile]](list),
+        )
+        for entry in self.store.manifests.delta(snapshot):
+            (removed if entry.is_delete else added)[entry.file.bucket_id].append(entry.file)
+        return any(
+            snapshot.commit_kind != "COMPACT" or _extent(files) != _extent(removed[bucket_id])
+            if bucket_id in removed
+            else _extent(files)[0] < earlier.range_of(bucket_id).end
+            for bucket_id, files in added.items()
+        )
+
+
+def _extent(files: Sequence[DataFile]) -> tuple[int, int]:
+    """The files' first offset, and how many rows they have."""
+    return min(file.start for file in files), sum(file.row_count for file in files)

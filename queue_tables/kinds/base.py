@@ -21,6 +21,7 @@ from queue_tables.core.write.staged import Staged
 from queue_tables.core.write.staging import Stager
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.kinds.derived_states import derive_state
 from queue_tables.maintenance import verify
 from queue_tables.maintenance.retention import Fronts
 from queue_tables.query.splits.limits import BatchLimits
@@ -64,6 +65,7 @@ class TableKind(ABC):
     merges_on_write: ClassVar[bool]
     # Why a table of this kind can be without offsets, to follow "Table NAME".
     why_no_offsets: ClassVar[str]
+    why_rewritten: ClassVar[str]  # what one of Paimon's snapshots did, if it made positions void
 
     def __init__(self, store: TableStore) -> None:
         self.store = store
@@ -118,5 +120,9 @@ class TableKind(ABC):
         """The splits of a stream's batch. `scan` gives the filter by which files may be skipped."""
 
     @abstractmethod
+    def state_after(self, earlier: QueueState, snapshot: Snapshot, *, is_next: bool) -> QueueState:
+        """The state of one of Paimon's snapshots. Unless `is_next`, unseen commits came after `earlier`."""
+
     def derived_state(self, snapshot: Snapshot) -> QueueState:
         """The state of a snapshot that has none of its own, because one of Paimon's writers made it."""
+        return derive_state(self.store, snapshot)

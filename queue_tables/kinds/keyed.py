@@ -48,6 +48,9 @@ class KeyedKind(TableKind):
 
     offsets_in_files = False
     has_initial_state = scans_need_lease = rescale_moves_rows = merges_on_write = True
+    why_rewritten = (
+        "there Paimon replaced rows without change records, or had expired some that we never counted"
+    )
     why_no_offsets = "was written by Paimon, and snapshots have expired whose changes we had not counted"
 
     def __init__(self, store: TableStore, caches: KeyedCaches) -> None:
@@ -97,38 +100,46 @@ class KeyedKind(TableKind):
     def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence[Split]:
         return keyed_stream.batch_splits(self.store, start, end)
 
-    def derived_state(self, snapshot: Snapshot) -> QueueState:
-        """Paimon's writers do not count change records, so count them from the last snapshot that has a count."""
-        uncounted = [snapshot]
-        while (known := self._counted_state(uncounted[-1].id - 1)) is None:
-            if (earlier := self.store.snapshots.get(uncounted[-1].id - 1)) is None:
-                return QueueState(has_offsets=False)
-            uncounted.append(earlier)
-        offsets, keyed = dict(known.offsets), dict(known.keyed)
-        for one in uncounted:
-            for bucket_id, files in change_files(self.store.manifests, self.store.definition, one).items():
-                offsets[bucket_id] = OffsetRange(
-                    0, offsets.get(bucket_id, OffsetRange()).end + sum(file.row_count for file in files)
-                )
-        for bucket_id, live in self.store.files(snapshot).by_bucket.items():
+    def state_after(self, earlier: QueueState, snapshot: Snapshot, *, is_next: bool) -> QueueState:
+        """Count the snapshot's change records. Where uncounted ones have expired, the count begins again."""
+        store, is_counted = self.store, is_next and earlier.has_offsets
+        if not is_counted and self._is_counted_later(snapshot):
+            return QueueState(has_offsets=False)
+        offsets, keyed = dict(earlier.offsets if is_counted else {}), dict(earlier.keyed)
+        changes = change_files(store.manifests, store.definition, snapshot)
+        for bucket_id, files in changes.items():
+            end = offsets.get(bucket_id, OffsetRange()).end
+            offsets[bucket_id] = OffsetRange(0, end + sum(file.row_count for file in files))
+        for bucket_id, live in store.files(snapshot).by_bucket.items():
             offsets.setdefault(bucket_id, OffsetRange())
-            next_sequence = 1 + max(file.max_sequence for file in live)
-            keyed[bucket_id] = KeyedBucket(
-                max(next_sequence, keyed.get(bucket_id, KeyedBucket()).next_sequence + 1)
+            used = max(
+                keyed.get(bucket_id, KeyedBucket()).next_sequence, *(file.max_sequence for file in live)
             )
-        state = known._replace(
-            offsets=offsets, keyed=keyed, writes=known.writes + len(uncounted), side_file=None
+            keyed[bucket_id] = KeyedBucket(used + 1)
+        is_rewritten = not is_counted or self._rewrites_rows(earlier, snapshot)
+        return earlier._replace(
+            offsets=offsets,
+            keyed=keyed,
+            writes=earlier.writes + 1,
+            has_offsets=True,
+            rewritten_at=snapshot.id if is_rewritten else earlier.rewritten_at,
         )
-        return state._replace(recent=state.all_keys())
 
-    def _counted_state(self, snapshot_id: int) -> QueueState | None:
-        if not snapshot_id:
-            return QueueState()
-        if cached := self.store.cached_state(snapshot_id):
-            return cached
-        snapshot = self.store.snapshots.get(snapshot_id)
-        return (
-            self.store.state(snapshot)
-            if snapshot is not None and STATE_PROPERTY in snapshot.properties
-            else None
+    def _is_counted_later(self, snapshot: Snapshot) -> bool:
+        """Whether a count exists that a new one would contradict, as one of ours comes after the snapshot."""
+        snapshots = self.store.snapshots
+        later = map(snapshots.get, range(snapshot.id + 1, snapshots.head.id + 1))
+        return any(one is None or STATE_PROPERTY in one.properties for one in later)
+
+    def _rewrites_rows(self, earlier: QueueState, snapshot: Snapshot) -> bool:
+        """Whether the snapshot changes rows without change records, as Paimon's overwrites do."""
+        entries = self.store.manifests.delta(snapshot) if snapshot.commit_kind == "OVERWRITE" else []
+        options = self.store.definition.options
+        if options.partition_lifetime_ms is not None and all(entry.is_delete for entry in entries):
+            return False  # partitions expire unannounced, as ours do
+        return any(
+            entry.file.bucket_id in earlier.offsets
+            or entry.file.source
+            or options.changelog_producer != "none"
+            for entry in entries
         )

@@ -13,6 +13,7 @@ from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
+from queue_tables.core.metadata.state import STATE_PROPERTY, derived_state_path
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, MissingFileError
 from queue_tables.format.snapshot import Snapshot
@@ -27,7 +28,7 @@ from queue_tables.runtime import Deadline
 _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by this part of the limit
 
 
-class _Limits(NamedTuple):
+class _SnapshotLimits(NamedTuple):
     """How many snapshots the options keep, and for how long."""
 
     least: int
@@ -83,6 +84,8 @@ class Expiry:
         survivor = snapshots.get(survivor_id)
         if survivor is None:
             return 0
+        if STATE_PROPERTY not in survivor.properties:
+            store.head_at(survivor)  # its state follows from those that are about to go
         snapshots.write_hint("LATEST", head.id, durable=True)  # Paimon would believe a hint that has expired
         snapshots.boundary.publish_intent(survivor_id)
         if _lowest_pin(store) < survivor_id:
@@ -115,12 +118,12 @@ class Expiry:
         if hint is not None and hint < snapshots.boundary.look():
             snapshots.write_hint("LATEST", snapshots.refresh().id, durable=True)
 
-    def _limits(self) -> tuple[_Limits, _Limits]:
+    def _limits(self) -> tuple[_SnapshotLimits, _SnapshotLimits]:
         """The snapshots' own limits, and those with `changelog.*`. We keep a changelog by keeping its snapshot."""
         options = self._store.definition.options
-        own = _Limits(options.min_snapshots, options.max_snapshots, options.snapshot_retained_ms)
+        own = _SnapshotLimits(options.min_snapshots, options.max_snapshots, options.snapshot_retained_ms)
         changelog = options.min_changelogs, options.max_changelogs, options.changelog_retained_ms
-        return own, _Limits(*map(max, own, changelog))
+        return own, _SnapshotLimits(*map(max, own, changelog))
 
     def _first_stored(self) -> int:
         hint = self._snapshots.read_hint("EARLIEST") or 1
@@ -145,6 +148,8 @@ class Expiry:
                 data = self._deleted_data(snapshot)
                 metadata = set(map(manifest_path, snapshot.manifest_lists))  # in case the next line fails
                 metadata = metadata_paths(self._store, snapshot)
+                if STATE_PROPERTY not in snapshot.properties:
+                    metadata.add(derived_state_path(snapshot))
         return data, metadata
 
     def _deleted_data(self, snapshot: Snapshot) -> set[str]:

@@ -21,8 +21,21 @@ def leased_and_tagged_paths(store: TableStore) -> set[str]:
     for snapshot in (*leased_snapshots(store), *staged_snapshots(store)):
         with suppress(MissingFileError):  # a lease that came too late has nothing left to keep
             paths |= paths_in_use(store, snapshot)
-    paths = paths.union(*(tagged_paths(store, tag) for tag in read_tags(store)))
+    paths = paths.union(_restored_paths(store), *(tagged_paths(store, tag) for tag in read_tags(store)))
     store.storage.sync(TAG_FOLDER)  # or a power cut could bring back a tag that we saw as deleted
+    return paths
+
+
+def _restored_paths(store: TableStore) -> set[str]:
+    """The files that Paimon's overwrites add. Its `rollback_to_as_latest` adds some that were removed before."""
+    head, snapshots, paths = store.known_head(), store.snapshots, set[str]()
+    last_id = head.rewritten_at if head.state.has_offsets else head.snapshot_id
+    if last_id > snapshots.boundary.last_seen:
+        for snapshot in map(snapshots.get, range(snapshots.earliest_id() + 1, last_id + 1)):
+            if snapshot and snapshot.commit_kind == "OVERWRITE":
+                with suppress(MissingFileError):  # it has expired meanwhile
+                    entries = store.manifests.delta(snapshot)
+                    paths |= data_paths(store, (entry.file for entry in entries if not entry.is_delete))
     return paths
 
 

@@ -91,6 +91,8 @@ def restore_rows(
     store: TableStore, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool
 ) -> None:
     """Roll an append table back. The offsets that came after `target` become gaps."""
+    remedy = "Write its rows again, with `overwrite`."
+    store.check_not_rewritten(draft.state, target.snapshot.id, f"Snapshot {target.snapshot.id}", remedy)
     now, then = store.files(draft.parent).by_bucket, store.state(target.snapshot)
     if not force:
         removed = (file for files in now.values() for file in files if _has_rows_beyond(then, file))

@@ -14,6 +14,7 @@ from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import change_files
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, first_snapshot_since, offsets_at, surviving_expiry
 from queue_tables.errors import InvalidArgumentError, NotFoundError
@@ -110,7 +111,9 @@ def _rows_between(store: TableStore, start: int | datetime, end: int | datetime)
     def offsets_after(what: str, point: int | datetime) -> Offsets:
         if isinstance(point, datetime):
             return offsets_at(store, to_datetime(to_ms(what, point) + 1))
-        return store.state(_state_at(store, what, point)).ends()
+        snapshot = _state_at(store, what, point)
+        _check_comparable(store, store.latest()[1], snapshot.id)
+        return store.state(snapshot).ends()
 
     starts, ends, live = offsets_after("start", start), offsets_after("end", end), store.latest_files()
     return [
@@ -123,8 +126,14 @@ def _rows_between(store: TableStore, start: int | datetime, end: int | datetime)
 
 def removed_and_added(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
     """The net difference of two states of an append table."""
-    store.require_offsets(store.state(after.snapshot))
+    store.require_offsets(state := store.state(after.snapshot))
+    _check_comparable(store, state, before.snapshot.id)
     return [*map(RemovedRows, _only_in(before, after)), *_only_in(after, before)]
+
+
+def _check_comparable(store: TableStore, state: QueueState, snapshot_id: int) -> None:
+    if snapshot_id:
+        store.check_not_rewritten(state, snapshot_id, f"Snapshot {snapshot_id}", "Read each of them whole.")
 
 
 def _only_in(one: LiveFiles, other: LiveFiles) -> Iterator[Span]:

@@ -175,7 +175,7 @@ def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force:
 
     if not store.kind.rescale_moves_rows:
         return _commit_schema(store, change)
-    if definition.options.buckets == buckets:
+    if definition.options.buckets == buckets and not store.latest_files().partitions_not_in(buckets):
         return None  # a commit could meet another number, and change it without moving the rows
     check(store.latest()[1])  # before the long work too
     if definition.looks_up_on_write and any(file.level == 0 for file in store.latest_files()):
@@ -212,7 +212,16 @@ def _regroup(
                 regrouping.apply(draft)
             return schema
 
-        _commit_schema(store, change_with_files, deadline=deadline)
+        def move_files(draft: Draft) -> None:
+            if draft.definition.options.buckets != buckets:
+                raise MergeConflictError
+            with rewrites.attempt():
+                regrouping.apply(draft)
+
+        if store.definition.options.buckets == buckets:  # Paimon changed the option, and left the rows
+            commit(store, move_files, deadline)
+        else:
+            _commit_schema(store, change_with_files, deadline=deadline)
 
 
 def _commit_schema(

@@ -19,7 +19,7 @@ from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_j
 from queue_tables.core.metadata.state import QueueState, WatermarkReset
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
-from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
 from queue_tables.core.read.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
 from queue_tables.core.write.staged import Staged
@@ -82,7 +82,9 @@ class TransformWriter(TableWriter):
         check_anchor(
             self._source, anchor, f"The position that {output.name} keeps for {self._subject}", _RESET
         )
-        if position.output == output.schemas.identity and not is_in_history(output, position.output_anchor):
+        if position.output == output.schemas.identity and not output.snapshots.has_had(
+            *position.output_anchor
+        ):
             raise self._lost_results(offsets)
         self._anchor = max(self._anchor, anchor)
         if offsets:

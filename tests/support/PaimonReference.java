@@ -23,6 +23,7 @@ import org.apache.paimon.table.BucketMode;
 import org.apache.paimon.table.FileStoreTable;
 import org.apache.paimon.table.sink.*;
 import org.apache.paimon.table.source.*;
+import org.apache.paimon.tag.Tag;
 import org.apache.paimon.types.*;
 
 public class PaimonReference {
@@ -67,6 +68,10 @@ record Command(Catalog catalog, JsonNode request) {
             case "create": create(); break;
             case "write": write(); break;
             case "compact": compact(); break;
+            case "truncate": try (var commit = table().newCommit("java")) { commit.truncateTable(); } break;
+            case "rollback": table().rollbackTo(request.get("snapshot").asLong()); break;
+            case "rollback_to_as_latest": Releases.rollbackToAsLatest(table(), request.get("snapshot").asLong()); break;
+            case "set_option": alter(SchemaChange.setOption(text("name"), text("value"))); break;
             case "tag": table().createTag(text("name"), request.get("snapshot").asLong()); break;
             case "add_column": alter(SchemaChange.addColumn(text("name"), type(request.get("type")))); break;
             case "rename_column": alter(SchemaChange.renameColumn(text("name"), text("new_name"))); break;
@@ -128,6 +133,10 @@ record Command(Catalog catalog, JsonNode request) {
                 var write = builder.newWrite();
                 var commit = builder.newCommit()) {
             write.withIOManager(scratch);
+            if (request.has("overwrite")) {
+                ((InnerTableWrite) write).withIgnorePreviousFiles(true);
+                ((InnerTableCommit) commit).withOverwrite(Map.of());
+            }
             work.on(write);
             commit.commit(1, write.prepareCommit(true, 1));
         }
@@ -267,6 +276,13 @@ class Releases {
         Object clean = OrphanFilesClean.class.getConstructor(FileStoreTable.class).newInstance(table);
         clean.getClass().getMethod("olderThan", String.class).invoke(clean, LocalDate.now().plusDays(2) + " 00:00:00");
         return (List<Path>) call(clean, "clean");
+    }
+
+    static void rollbackToAsLatest(FileStoreTable table, long id) throws Exception {
+        var target = Tag.fromSnapshotAndTagTtl(table.snapshotManager().snapshot(id), null, null);
+        try (var commit = table.newCommit("java")) {
+            commit.getClass().getMethod("rollbackToAsLatest", Tag.class).invoke(commit, target);
+        }
     }
 
     static Object call(Object target, String method) throws Exception {

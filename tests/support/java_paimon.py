@@ -85,6 +85,27 @@ class JavaPaimon:
         kinds = [row.pop("_kind", "+I") for row in rows]
         self._process.call("write", location, rows=_encode(rows), kinds=kinds)
 
+    def overwrite(self, location, rows, *, options=None):
+        """Replace the partitions that get rows, with `options` in the place of the table's."""
+        kinds = ["+I"] * len(rows)
+        self._process.call(
+            "write", location, rows=_encode(rows), kinds=kinds, options=options or {}, overwrite=True
+        )
+
+    def truncate(self, location):
+        self._process.call("truncate", location)
+
+    def rollback(self, location, snapshot):
+        """Delete the later snapshots, whose ids are then used again."""
+        self._process.call("rollback", location, snapshot=snapshot)
+
+    def rollback_to_as_latest(self, location, snapshot):
+        """Commit an earlier snapshot's files and properties again. Only the current release can."""
+        self._process.call("rollback_to_as_latest", location, snapshot=snapshot)
+
+    def set_option(self, location, name, value):
+        self._process.call("set_option", location, name=name, value=value)
+
     def compact(self, location):
         """Run a full compaction of every bucket."""
         self._process.call("compact", location)

@@ -83,6 +83,7 @@ class FileReader:
         self._store, self._opener = store, FileOpener(store.storage, definition)
         self._definition, self._names = definition, names
         self._ahead: dict[str, pa.Table] = {}  # by file name
+        self._opened_at = store.known_commit_number
 
     def read_ahead(self, files: Sequence[DataFile]) -> None:
         """Keep the rows of a few small files. A name never has other content, so they cannot become wrong."""
@@ -132,7 +133,8 @@ class FileReader:
                     yield rows
             except MissingFileError as error:
                 live = self._store.latest_files()
-                if not self._store.latest()[1].has_offsets:
+                state = self._store.latest()[1]
+                if not state.has_offsets or state.rewritten_at > self._opened_at:
                     raise
                 span = _plan_span(self._store, live, span.bucket_id, position, end)
                 if any(error.path.endswith(file.name) for file in span.files):

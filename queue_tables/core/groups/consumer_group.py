@@ -82,7 +82,12 @@ class ConsumerGroup:
     def open_if_needed(self, start: Start) -> GroupState:
         """Like `open`, but an ID that exists keeps its kind of pin, and is usually only read."""
         state = self.read()
-        if state is None or state.unconfirmed or self.needs_renewal(state):
+        if (
+            state is None
+            or state.unconfirmed
+            or self.needs_renewal(state)
+            or self._id.pin_file.read_if_ahead(state)
+        ):
             pin = state.pin if state else "snapshot"
             return self._id.open(start, pin, lambda same: same, self._deadline())
         self.check_history(state)

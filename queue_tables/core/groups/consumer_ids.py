@@ -21,7 +21,7 @@ from queue_tables.core.groups.pinning import (
 from queue_tables.core.metadata.clock import SKEW_MS
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
-from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
 from queue_tables.core.read.search import Offsets, Start, offsets_at
 from queue_tables.errors import CorruptFileError, FencedError, InvalidArgumentError
 from queue_tables.runtime import Deadline
@@ -86,10 +86,13 @@ class ConsumerId:
     def check_history(self, state: GroupState) -> None:
         """Raise HistoryMismatchError if the position counts rows that the table has lost."""
         remedy = "Choose where it goes on with `reset_consumer`, or `qtab consumers reset`."
-        check_anchor(self._store, state.anchor, f"Consumer ID {self.name!r}", remedy)
+        store, what = self._store, f"Consumer ID {self.name!r}"
+        check_anchor(store, state.anchor, what, remedy)
+        if state.updated_ms and not state.anchor.is_set:  # stored with nothing read, or by release 0.1.0
+            store.check_not_rewritten(store.known_head().state, state.next_snapshot - 1, what, remedy)
 
     def open(self, start: Start, pin: Pin, change: StateChange, deadline: Deadline) -> GroupState:
-        """Like `update`, but an ID with no position begins at `start`, or where Paimon's reader stopped."""
+        """Like `update`, but goes on where Paimon's reader stopped. An ID with no position begins at `start`."""
         self._store.require_offsets(self._store.latest()[1])
         if pin == "rows" and not self._store.kind.offsets_in_files:
             raise InvalidArgumentError(
@@ -100,6 +103,8 @@ class ConsumerId:
             if stored.is_deleted:
                 fresh = starting_state(self._store, self.pin_file.read() or start)
                 stored = replace(fresh, generation=stored.generation, epoch=stored.epoch)
+            elif paimons_pin := self.pin_file.read_if_ahead(stored):
+                stored = self._moved_on(stored, paimons_pin)
             self.check_history(stored)
             return change(replace(stored, pin=pin))
 
@@ -174,6 +179,13 @@ class ConsumerId:
             return None if is_used and not stored.is_deleted else stored.generation
 
         self.delete(generation, deadline)
+
+    def _moved_on(self, stored: GroupState, snapshot_id: int) -> GroupState:
+        """The state after one of Paimon's readers has consumed everything before a snapshot."""
+        if not is_in_history(self._store, stored.anchor):
+            stored = replace(stored, offsets={})
+        moved = stored.advanced(offsets_at(self._store, snapshot_id))
+        return replace(moved, anchor=anchor_for(self._store, moved.offsets, NO_ANCHOR))
 
     def _refresh(self) -> bytes | None:
         if self._is_spelling_unchecked:

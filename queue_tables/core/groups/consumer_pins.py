@@ -40,13 +40,12 @@ def read_consumer_pins(store: TableStore) -> list[ConsumerPin]:
     def read(name: str) -> ConsumerPin:
         consumer_id = ConsumerId(store, name)
         state = consumer_id.read()
+        pin = consumer_id.pin_file.read() if name in pin_times else None
+        if state and (pin or 0) > state.next_snapshot and consumer_id.pin_file.read_if_ahead(state):
+            state = None  # one of Paimon's readers has the ID now
         if state is not None and not is_in_history(store, state.anchor):
             state = replace(state, offsets={}, next_snapshot=1)  # it may have consumed none of the rows
-        pinned = [
-            consumer_id.pin_file.read() if name in pin_times else None,
-            state.pinned_snapshot if state else None,
-        ]
-        lowest = min((pin for pin in pinned if pin is not None), default=None)
+        lowest = min(filter(None, [pin, state.pinned_snapshot if state else None]), default=None)
         used_ms = state.last_used_ms(store.runtime.now_ms()) if state else pin_times.get(name, 0)
         return ConsumerPin(consumer_id, state, lowest, used_ms)
 

@@ -6,6 +6,7 @@ reads the pins. An ID stores a new pin as unchecked, and the next swap, whoever 
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from queue_tables.core.groups.group_state import GroupState
@@ -30,7 +31,21 @@ class PinFile:
         return self._storage.read(self.path) is not None
 
     def read(self) -> int | None:
-        data = self._storage.read(self.path)
+        return self._parsed(self._storage.read(self.path))
+
+    def read_if_ahead(self, state: GroupState) -> int | None:
+        """Where one of Paimon's readers stopped, if it has taken the ID beyond the state.
+
+        Our own file can be ahead too, after a crash while the ID moved back. Its layout tells it from Paimon's.
+        """
+        with suppress(CorruptFileError):  # our next write replaces it
+            pin = self._parsed(data := self._storage.read(self.path))
+            is_in_changes = min(state.offsets.values(), default=0) >= 0  # Paimon's reader got no initial rows
+            if pin is not None and pin > state.next_snapshot and data != _encoded(pin) and is_in_changes:
+                return pin
+        return None
+
+    def _parsed(self, data: bytes | None) -> int | None:
         try:
             return None if data is None else max(1, int(json.loads(data)["nextSnapshot"]))
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
@@ -47,13 +62,17 @@ class PinFile:
             if pin is None:
                 self._storage.delete([self.path])
             else:
-                self._storage.replace(self.path, json.dumps({"nextSnapshot": pin}).encode(), durable=True)
+                self._storage.replace(self.path, _encoded(pin), durable=True)
             self._written = pin
             state = read_state()
 
     def delete(self) -> None:
         self._storage.delete([self.path])
         self._storage.sync(_FOLDER)
+
+
+def _encoded(pin: int) -> bytes:
+    return json.dumps({"nextSnapshot": pin}).encode()
 
 
 def pin_file_times(store: TableStore) -> dict[str, int]:

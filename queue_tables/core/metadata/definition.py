@@ -25,7 +25,7 @@ _POSTPONED_BUCKETS = -2
 class Definition:
     """One version of a table's schema and options, with the facts that follow from them. Immutable."""
 
-    def __init__(self, name: str, schema: TableSchema) -> None:
+    def __init__(self, name: str, schema: TableSchema, most_buckets: int = 0) -> None:
         self.name, self.schema = name, schema
         self.options = TableOptions.parse(schema.options)
         self.has_route_column = self.options.routing != "key"
@@ -39,7 +39,8 @@ class Definition:
         self.is_dynamic = self.is_keyed and self.options.buckets == -1
         self.bucket_key = self.options.bucket_key or self.key_names
         # Buckets that a rescale has retired take no more rows, but can still be read.
-        fixed_buckets = max(self.options.buckets, self.options.most_buckets or self.options.buckets)
+        buckets = self.options.buckets
+        fixed_buckets = max(buckets, self.options.most_buckets, most_buckets) if buckets > 0 else buckets
         self.bucket_limit = self.options.max_dynamic_buckets if self.is_dynamic else fixed_buckets
         self.looks_up_on_write = self.is_keyed and (
             self.options.changelog_producer == "lookup" or self.options.merge_engine == "first-row"

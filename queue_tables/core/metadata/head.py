@@ -32,6 +32,11 @@ class Head:
     def watermark_ms(self) -> int | None:
         return self.snapshot.watermark
 
+    @property
+    def rewritten_at(self) -> int:
+        """The last commit in which Paimon's writers made all earlier positions void, or 0."""
+        return self.state.rewritten_at
+
     def range_of(self, bucket_id: BucketId) -> OffsetRange:
         return self.state.range_of(bucket_id)
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from queue_tables.core.metadata.manifests import Manifests, net_effect
 from queue_tables.errors import MissingFileError
+from queue_tables.forks import cached_property
 from queue_tables.format.manifest import BucketId, DataFile, ManifestEntry
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
 
@@ -25,6 +26,16 @@ class LiveFiles:
     def __iter__(self) -> Iterator[DataFile]:
         for bucket_id in sorted(self.by_bucket):
             yield from self.by_bucket[bucket_id]
+
+    @cached_property
+    def _bucket_counts(self) -> set[tuple[bytes, int]]:
+        """Each partition with the number of buckets that its files were written for. Paimon's can differ."""
+        ends = (file for files in self.by_bucket.values() for file in (files[0], files[-1]))
+        return {(file.bucket_id.partition, file.total_buckets) for file in ends}
+
+    def partitions_not_in(self, buckets: int) -> dict[bytes, int]:
+        """The partitions that have another number of buckets than this, each with that number."""
+        return dict(sorted(pair for pair in self._bucket_counts if buckets > 0 and pair[1] != buckets))
 
     def holding(
         self, bucket_id: BucketId, start: int, end: int, limit: int | None = None

@@ -47,10 +47,11 @@ class Schemas:
         self._first, self._lock = first, Lock()
         self.identity = hashlib.sha256(first).hexdigest()[:16]
         self.is_dropped = False  # as of the last check
+        self._most_buckets = 0  # Paimon changes their number without noting what it was
         self._known = {0: self._parse(0, first)}
         self.trusted_seconds = _REMOTE_TRUSTED_SECONDS if storage.remote else _LOCAL_TRUSTED_SECONDS
         self.trusted_until = storage.runtime.monotonic() + self.trusted_seconds  # read it before `definition`
-        self.definition = Definition(name, self._newest_after(self._known[0]))
+        self.definition = self._defined(self._newest_after(self._known[0]))
 
     @property
     def is_trusted(self) -> bool:
@@ -64,9 +65,14 @@ class Schemas:
 
     def definition_of(self, schema_id: int) -> Definition:
         definition = self.definition
-        return (
-            definition if schema_id == definition.schema.id else Definition(self._name, self.get(schema_id))
-        )
+        return definition if schema_id == definition.schema.id else self._defined(self.get(schema_id))
+
+    def note_buckets(self, count: int) -> None:
+        """Let readers reach this many buckets, whatever the options say."""
+        if count > self.definition.bucket_limit and self.definition.options.buckets > 0:
+            with self._lock:
+                self._most_buckets = max(self._most_buckets, count)
+                self.definition = self._defined(self.definition.schema)
 
     def refresh(self) -> Definition:
         started = self._storage.runtime.monotonic()
@@ -110,7 +116,12 @@ class Schemas:
             self.check_identity()  # it may be the schema of a later table of this name
             with self._lock:
                 if schema.id > self.definition.schema.id:
-                    self.definition = Definition(self._name, schema)
+                    self.definition = self._defined(schema)
+
+    def _defined(self, schema: TableSchema) -> Definition:
+        counts = (one.options.get("bucket", "") for one in list(self._known.values()) if one.id < schema.id)
+        earlier = (int(count) for count in counts if count.isdecimal())
+        return Definition(self._name, schema, max([self._most_buckets, *earlier]))
 
     def _newest_after(self, schema: TableSchema) -> TableSchema:
         while (newer := self._read(schema.id + 1)) is not None:

@@ -14,9 +14,10 @@ from typing import Literal
 
 from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.commit_queue import CommitQueue
-from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
+from queue_tables.core.metadata.expiry_boundary import GATE_FOLDER, ExpiryBoundary
 from queue_tables.core.metadata.fingerprints import ExpiredFingerprints
 from queue_tables.core.metadata.schemas import Schemas
+from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.errors import CorruptFileError, NotFoundError, StorageError
 from queue_tables.forks import Lock
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
@@ -185,6 +186,8 @@ class Snapshots:
             parent = snapshot.properties.get(PARENT_PROPERTY)
             if parent not in (None, str(head.fingerprint)):
                 raise self._restored()
+            if STATE_PROPERTY not in snapshot.properties:  # Paimon's, which name no parent
+                self._check_descends_from(head, snapshot)
         return snapshot
 
     def _parsed(self, data: bytes, path: str) -> Snapshot:
@@ -268,7 +271,8 @@ class Snapshots:
             boundary = self.boundary.last_seen
             found = self._discover()
             if found.id < boundary and self.boundary.look() == boundary:
-                raise CorruptFileError(self._storage.describe(snapshot_path(boundary)), "it is missing")
+                problem = f"it is missing (if Paimon rolled back to an older tag, delete {GATE_FOLDER})"
+                raise CorruptFileError(self._storage.describe(snapshot_path(boundary)), problem)
         self.boundary.check_identity()  # or the snapshot may be one that we left in a namesake's folder
         if found.id > self.head.id:
             # A name is visible before it is durable, and what we hand out must survive a power cut.

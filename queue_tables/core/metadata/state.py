@@ -11,10 +11,12 @@ from queue_tables.core.metadata.documents import bucket_text, encode_document, p
 from queue_tables.errors import UnsupportedFeatureError
 from queue_tables.format.file_names import new_name
 from queue_tables.format.manifest import BucketId
+from queue_tables.format.snapshot import Snapshot
 from queue_tables.runtime import Runtime
 
 STATE_PROPERTY = "queue.state"
 STATE_FOLDER = "queue/state"
+DERIVED_FOLDER = "queue/derived"
 MAX_COLD_ENTRIES = 64
 
 
@@ -90,7 +92,15 @@ _SECTIONS: dict[str, Any] = {
     "clock_steps": ClockStep,
     "open_spans": OpenSpan,
 }
-_COUNTERS = ("dropped_at", "forgotten_through", "swept_before_ms", "late_rows", "writes")
+_COUNTERS = (
+    "dropped_at",
+    "forgotten_through",
+    "swept_before_ms",
+    "late_rows",
+    "writes",
+    "rewritten_at",
+    "most_buckets",
+)
 _BY_BUCKET = ("offsets", "gaps", "keyed")
 _BY_NUMBER = ("watermark_resets", "clock_steps", "open_spans")
 
@@ -112,6 +122,8 @@ class QueueState(NamedTuple):
     late_rows: int = 0
     writes: int = 0  # to a primary-key table
     dropped_at: int = 0  # the snapshot after which nothing may be committed
+    rewritten_at: int = 0  # the last of Paimon's snapshots that no position from before it can go on through
+    most_buckets: int = 0  # in any partition that Paimon's writers have left
     side_file: str | None = None
     recent: tuple[tuple[str, Any], ...] = ()  # the sections and keys that differ from the side file
     has_offsets: bool = True  # False after a writer that does not number rows
@@ -216,8 +228,18 @@ def encode_state(
         name = new_name("state", data, runtime)
         unwritten[f"{STATE_FOLDER}/{name}"] = data
         state = state._replace(side_file=name, recent=())
+    return state, encode_recent(state).decode()
+
+
+def encode_recent(state: QueueState) -> bytes:
+    """The document with all of a state that is not in its side file."""
     scalars = {name: value for name in (*_COUNTERS, "side_file") if (value := getattr(state, name))}
-    return state, encode_document(scalars | _entries(state, state.recent)).decode()
+    return encode_document(scalars | _entries(state, state.recent))
+
+
+def derived_state_path(snapshot: Snapshot) -> str:
+    """Where the state of one of Paimon's snapshots is kept. Its rollback gives an id to another commit."""
+    return f"{DERIVED_FOLDER}/v1-{snapshot.id}-{snapshot.fingerprint}"
 
 
 def _parsed_key(section: str, text: str) -> Any:

@@ -15,7 +15,12 @@ from queue_tables.core.metadata.manifests import Manifests
 from queue_tables.core.metadata.schemas import Schemas
 from queue_tables.core.metadata.snapshots import Snapshots, snapshot_path
 from queue_tables.core.metadata.state import STATE_FOLDER, STATE_PROPERTY, QueueState
-from queue_tables.errors import MissingFileError, OffsetGoneError, UnsupportedFeatureError
+from queue_tables.errors import (
+    HistoryMismatchError,
+    MissingFileError,
+    OffsetGoneError,
+    UnsupportedFeatureError,
+)
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage import Storage
@@ -143,6 +148,7 @@ class TableStore:
         return self._states.get(snapshot_id)
 
     def remember_state(self, snapshot: Snapshot, state: QueueState) -> None:
+        self.schemas.note_buckets(state.most_buckets)
         self._states.put(snapshot.id, state, weight=100 + len(state.offsets) + len(state.writers))
 
     def stored_state(self, snapshot: Snapshot) -> QueueState:
@@ -171,6 +177,14 @@ class TableStore:
             f"Table {self.name} {problem}, so its rows have no offsets. It can be read, but not used as a "
             "queue. Copy it into a new table with `write(old.scan())`."
         )
+
+    def check_not_rewritten(self, state: QueueState, snapshot_id: int, what: str, remedy: str) -> None:
+        """Raise HistoryMismatchError if offsets as of a snapshot mean nothing in a later state."""
+        if snapshot_id < state.rewritten_at:
+            raise HistoryMismatchError(
+                f"{what} is from before snapshot {state.rewritten_at} of table {self.name}, and cannot go on "
+                f"through it: {self.kind.why_rewritten}. {remedy}"
+            )
 
     def bucket_count(self) -> int:
         """With dynamic buckets, how many are in use as of the last known snapshot."""

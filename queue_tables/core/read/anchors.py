@@ -2,7 +2,8 @@
 
 A table that is restored from an older copy gives its lost offsets to new rows, and nothing in the table shows
 that this happened. So whoever stores offsets also stores an anchor, which names the snapshot that had reached
-them, and checks it before using them again.
+them, and checks it before using them again. Paimon's rollback is such a restore. Its overwrites and deletes
+keep the history, but also void every position whose anchor is older.
 """
 
 from collections.abc import Mapping
@@ -66,27 +67,30 @@ def anchor_for(store: TableStore, offsets: Mapping[BucketId, int], previous: Anc
             for bucket_id, offset in offsets.items()
         )
 
-    snapshots = store.snapshots
-    if not any(offsets.values()):
-        return previous
+    snapshots, rewritten_at = store.snapshots, store.known_head().rewritten_at
+    if 0 < previous.snapshot_id < rewritten_at or not (any(offsets.values()) or rewritten_at):
+        return previous  # a void position stays void
     head = snapshots.head if has_reached(snapshots.head) else snapshots.refresh()
     if head.id <= previous.snapshot_id:
         return previous
-    low = max(previous.snapshot_id, snapshots.boundary.last_seen, 1)
-    before_head = snapshots.get(head.id - 1)
+    low = max(previous.snapshot_id, snapshots.boundary.last_seen, rewritten_at, 1)
+    before_head = snapshots.get(head.id - 1) if head.id > rewritten_at else None
     if before_head is None or not has_reached(before_head):  # the usual case, of a reader that keeps up
         return Anchor.at(head)
     return Anchor.at(snapshots.get(snapshots.first(has_reached, low, head.id - 1)) or head)
 
 
 def is_in_history(store: TableStore, anchor: Anchor) -> bool:
-    return store.snapshots.has_had(*anchor)
+    """Whether the offsets that go with the anchor still mean the same rows."""
+    return store.snapshots.has_had(*anchor) and not 0 < anchor.snapshot_id < store.known_head().rewritten_at
 
 
 def check_anchor(store: TableStore, anchor: Anchor, what: str, remedy: str) -> None:
     """Raise HistoryMismatchError unless the table's history has the anchor. `what` names the position."""
-    if not is_in_history(store, anchor):
+    if not store.snapshots.has_had(*anchor):
         raise HistoryMismatchError(
             f"{what} counts rows that table {store.name} does not have: its snapshot {anchor.snapshot_id} is gone "
-            f"or is another commit now, as after a restore from an older copy. {remedy}"
+            f"or is another commit now, as after a restore from an older copy or Paimon's rollback. {remedy}"
         )
+    if anchor.is_set:
+        store.check_not_rewritten(store.known_head().state, anchor.snapshot_id, what, remedy)

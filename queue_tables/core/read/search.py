@@ -44,6 +44,9 @@ def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
         return state.starts()
     if start == "latest" or start == head.id + 1:
         return state.ends()
+    store.check_not_rewritten(
+        state, int(start), f"Snapshot {start}", 'Start there or later, or at "earliest".'
+    )
     return surviving_expiry(store, lambda: offsets_before(store, store.snapshots.require(int(start))))
 
 
@@ -142,6 +145,7 @@ def first_unconsumed(
     """The first snapshot from `low` on that is not consumed, or the one after `head`."""
     if is_consumed(store, head, offsets, buckets):
         return head.id + 1
+    low = max(low, store.head_at(head).rewritten_at)
     return store.snapshots.first(
         lambda one: is_consumed(store, one, offsets, buckets) is False, max(low, 1), head.id
     )
@@ -177,10 +181,13 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     timeline = timeline_of(store, head, sought_ms=time_ms)
     later = first_snapshot_since(store, timeline, time_ms, store.snapshots.earliest_id(), head.id)
     before = store.snapshots.get(later - 1)
-    if before is not None and timeline.snapshot_ms(before) < time_ms:
+    if before is not None and before.id >= state.rewritten_at and timeline.snapshot_ms(before) < time_ms:
         ends = store.state(before).ends()
         return {bucket_id: max(start, ends.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
     if not store.kind.offsets_in_files:
+        store.check_not_rewritten(
+            state, later - 1, str(to_datetime(time_ms)), 'Start later, or at "earliest".'
+        )
         if later > 1:
             raise NotFoundError(
                 f"The changes of {store.name} from {to_datetime(time_ms)} have expired with their snapshots. "

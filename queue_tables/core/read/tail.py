@@ -28,6 +28,9 @@ from queue_tables.runtime import CPU_WIDTH
 
 _FILES_PER_FETCH = 256
 _THREADS_ABOVE_ROWS = 20_000
+_AFTER_A_REWRITE = (
+    'Start again at that snapshot or at "earliest"; for a consumer ID, with `qtab consumers reset`.'
+)
 
 
 class _Progress(NamedTuple):
@@ -78,6 +81,7 @@ class Tail:
         self._reached = _NO_PROGRESS
         self._last_turn: dict[BucketId, int] = {}  # the last fetch of each, so that buckets take turns
         self._fetches = 0
+        self._placed_at = 0  # the commit as of which its offsets were chosen
         self._end: Head | None = None
         self._end_ms: int | None = None
         self._hold_ms: int | None = None
@@ -127,6 +131,8 @@ class Tail:
 
     def assign(self, buckets: Collection[int], offsets: Offsets) -> None:
         with self._lock:
+            if not self._cursor.buckets:
+                self._placed_at = self._store.known_commit_number
             self.delivered.update({key: offset for key, offset in offsets.items() if key.bucket in buckets})
             self._restart(self._cursor.buckets.union(buckets), self._cursor.paused, _NO_PROGRESS)
 
@@ -146,6 +152,7 @@ class Tail:
                 self._restart(self._cursor.buckets, frozenset(buckets), self._reached)
 
     def seek(self, offsets: Offsets) -> None:
+        self._placed_at = self._store.known_commit_number
         self.assign(self._cursor.buckets, offsets)
 
     def peek(self) -> ReadBatch | None:
@@ -181,6 +188,7 @@ class Tail:
         target, is_end = self._target(head, cursor)
         state = target.state
         store.require_offsets(state)
+        store.check_not_rewritten(head.state, self._placed_at, "This consumer's position", _AFTER_A_REWRITE)
         ends = state.ends() if cursor.caught_up_with is None else state.ends_since(cursor.caught_up_with)
         unread = {
             key: end
