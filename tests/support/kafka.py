@@ -11,14 +11,18 @@ import time
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from types import MappingProxyType
+from uuid import uuid4
 
 import pytest
-from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+from confluent_kafka import Consumer, IsolationLevel, KafkaException, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic, OffsetSpec
 
 from tests.support import TOOLS
 
 HOST = "127.0.0.1"
+USER, PASSWORD = "ada", "sesame-1"
+SCRAM_MECHANISMS = ("SCRAM-SHA-256", "SCRAM-SHA-512")
 _JARS = TOOLS / "kafka"
 _WAIT_SECONDS = 240
 
@@ -32,6 +36,7 @@ def _free_port():
 
 class _JavaServer:
     main_class = ""
+    jvm_flags = ("-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 
     def __init__(self, folder, settings):
         self._folder, self._process = folder, None
@@ -58,47 +63,72 @@ class _JavaServer:
 
     def _spawn(self, *arguments):
         java = Path(home, "bin", "java") if (home := os.environ.get("JAVA_HOME")) else "java"
-        options = ["-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Duser.timezone=UTC"]
+        options = [*self.jvm_flags, "-Duser.timezone=UTC"]
         options += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{_JARS}/*"]
         with (self._folder / "log").open("ab") as log:
             return subprocess.Popen([java, *options, *arguments], stdout=log, stderr=log, cwd=self._folder)
 
 
 class Broker(_JavaServer):
+    """One node. `address` takes anyone, and `scram_address` only USER with PASSWORD."""
+
     main_class = "kafka.Kafka"
+    tuning = MappingProxyType({"log.cleaner.dedupe.buffer.size": 2**21, "log.index.size.max.bytes": 2**16})
 
     def __init__(self, folder):
-        self.address, controller = f"{HOST}:{_free_port()}", f"{HOST}:{_free_port()}"
+        self.address, self.scram_address, controller = (f"{HOST}:{_free_port()}" for _ in range(3))
+        listeners = {
+            "PLAINTEXT": self.address,
+            "SASL_PLAINTEXT": self.scram_address,
+            "CONTROLLER": controller,
+        }
+        login = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
         settings = {
             "node.id": 1,
             "process.roles": "broker,controller",
-            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{controller}",
+            "listeners": ",".join(f"{name}://{address}" for name, address in listeners.items()),
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT",
+            "sasl.enabled.mechanisms": ",".join(SCRAM_MECHANISMS),
+            **{
+                f"listener.name.sasl_plaintext.{one.lower()}.sasl.jaas.config": login
+                for one in SCRAM_MECHANISMS
+            },
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": f"1@{controller}",
             "log.dirs": folder / "data",
             "log.retention.ms": -1,
-            "log.cleaner.dedupe.buffer.size": 2**21,
-            "log.index.size.max.bytes": 2**16,
             "offsets.topic.num.partitions": 1,
             "offsets.topic.replication.factor": 1,
             "group.initial.rebalance.delay.ms": 0,
+            "transaction.state.log.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            **self.tuning,
         }
         super().__init__(folder, settings)
         self._client = {"bootstrap.servers": self.address, "enable.metrics.push": False, "log_level": 0}
         self._admin = AdminClient(self._client | {"reconnect.backoff.max.ms": 200})
         formatting = ("format", "--cluster-id", "cXVldWUtdGFibGVzLXRlc3", "--config", self._settings_file)
-        if self._spawn("kafka.tools.StorageTool", *formatting).wait():
+        users = [f"--add-scram={one}=[name={USER},password={PASSWORD}]" for one in SCRAM_MECHANISMS]
+        if self._spawn("kafka.tools.StorageTool", *formatting, *users).wait():
             raise ChildProcessError((folder / "log").read_text())
 
     def url(self, topic):
         return f"kafka://{self.address}/{topic}"
 
+    def scram_url(self, topic, mechanism):
+        return f"kafka://{USER}@{self.scram_address}/{topic}?security_protocol=SASL_PLAINTEXT&sasl_mechanism={mechanism}"
+
     def topics(self):
         return self._admin.list_topics(timeout=_WAIT_SECONDS).topics
 
-    def create_topic(self, topic, partitions=1):
-        self._admin.create_topics([NewTopic(topic, partitions)])[topic].result()
+    def create_topic(self, topic, partitions=1, settings=None):
+        self._admin.create_topics([NewTopic(topic, partitions, config=settings or {})])[topic].result()
         self._wait_for_partitions(topic, partitions)
+
+    def setting_of(self, topic, name):
+        (described,) = self._admin.describe_configs([ConfigResource("topic", topic)]).values()
+        return described.result()[name].value
 
     def add_partitions(self, topic, total):
         self._admin.create_partitions([NewPartitions(topic, total)])[topic].result()
@@ -119,6 +149,29 @@ class Broker(_JavaServer):
         for record in records:
             producer.produce(topic, **record)
         assert producer.flush(_WAIT_SECONDS) == 0
+
+    def begin_transaction(self, topic, records):
+        """Send the records in a transaction, and return its producer, for the caller to commit or abort."""
+        producer = Producer(self._client | {"transactional.id": uuid4().hex, "retry.backoff.ms": 10})
+        producer.list_topics(topic, _WAIT_SECONDS)
+        producer.init_transactions(_WAIT_SECONDS)
+        producer.begin_transaction()
+        for record in records:
+            producer.produce(topic, **record)
+        assert producer.flush(_WAIT_SECONDS) == 0
+        return producer
+
+    def wait_for_transactions(self, topic):
+        """A transaction's markers reach its partitions only after its producer has been answered."""
+        partitions = [TopicPartition(topic, one) for one in self.topics()[topic].partitions]
+
+        def ends(level):
+            found = self._admin.list_offsets(
+                dict.fromkeys(partitions, OffsetSpec.latest()), isolation_level=level
+            )
+            return [found[one].result().offset for one in partitions]
+
+        self.wait_until(lambda: ends(IsolationLevel.READ_COMMITTED) == ends(IsolationLevel.READ_UNCOMMITTED))
 
     def records(self, topic):
         """All that the topic has now, one partition after another."""
