@@ -7,7 +7,7 @@ from queue_tables import MissingDependencyError
 if not find_spec("aiokafka"):
     raise MissingDependencyError.for_extra("Reading Kafka", "kafka")
 
-from producers.kafka._clients import KafkaRequestError, connected, find_topic
+from producers.kafka._clients import ClusterError, KafkaRequestError, connected, find_topic, topic_settings
 from producers.kafka._cluster import Cluster
 from producers.kafka._mirror import mirror_from_kafka
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
@@ -16,6 +16,7 @@ from producers.kafka._rows import YEAR_10000_MS, KafkaRecords, is_kafka_shaped, 
 __all__ = [
     "YEAR_10000_MS",
     "Cluster",
+    "ClusterError",
     "KafkaRecords",
     "KafkaRequestError",
     "LostOffsetError",
@@ -27,4 +28,5 @@ __all__ = [
     "mirror_from_kafka",
     "row_pieces",
     "to_records",
+    "topic_settings",
 ]

@@ -1,14 +1,15 @@
-"""Asking Kafka for a topic's ID and its number of partitions.
+"""What aiokafka has no public call for: a topic's ID, why a login failed, and never creating a topic by asking.
 
-aiokafka has no public way to get the ID: its Metadata request ends at version 5, and the ID came with version 10,
-in Kafka 2.8. So this module, and no other, uses its undocumented protocol classes and `AIOKafkaClient`.
+Its Metadata request ends at version 5, and the ID came with version 10, in Kafka 2.8. This module, and no other,
+uses its undocumented protocol classes, connections and `AIOKafkaClient`.
 """
 
 from io import BytesIO
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaClient
-from aiokafka.errors import UnknownTopicOrPartitionError, for_code
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import KafkaConnectionError, KafkaError, UnknownTopicOrPartitionError, for_code
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest_v4
 from aiokafka.protocol.types import Boolean, CompactArray, CompactString, Int16, Int32, Schema
@@ -18,7 +19,35 @@ from queue_tables.engine import undocumented_part_of
 
 _METADATA, _WITH_IDS = 3, 10
 _NO_ID = bytes(16)
+_PROBE_MS = 5000
 _TEXT, _NODES = CompactString("utf-8"), CompactArray(Int32)
+
+
+async def start_client(client: Any, cluster: Cluster) -> None:
+    """Start a consumer, producer, admin client or `MetadataClient`."""
+    with undocumented_part_of("aiokafka"):
+        # A broker may create a missing topic that is asked for by name. Without names, a client asks for all.
+        inner = getattr(client, "client", None) or client._client
+        inner.add_topic = inner.set_topics = lambda _: inner.force_metadata_update()
+    try:
+        await client.start()
+    except KafkaConnectionError as error:
+        raise await _connection_failure(cluster) or error from None
+
+
+async def _connection_failure(cluster: Cluster) -> KafkaError | None:
+    """Why a client could not connect. It only logs that, and raises the same for a wrong password as for an "
+    "outage."""
+    settings, failure = dict(cluster.settings), None
+    with undocumented_part_of("aiokafka"):
+        for host, port, _ in collect_hosts(settings.pop("bootstrap_servers")):
+            try:
+                (await create_conn(host, port, request_timeout_ms=_PROBE_MS, **settings)).close()
+            except (OSError, KafkaError) as error:
+                if isinstance(error, KafkaError) and not error.retriable:
+                    return error
+                failure = KafkaConnectionError(f"no connection to {host}:{port}: {str(error) or 'no answer'}")
+    return failure
 
 
 class TopicMetadata(NamedTuple):

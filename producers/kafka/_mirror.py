@@ -58,7 +58,7 @@ async def mirror_from_kafka(
     await _committing(writer, partial(_take_over, writer))
     maintenance = maintenance_of(table).in_background()
     try:
-        return await _Mirror(cluster, writer).run(follow, should_stop)
+        return await _Mirror(cluster, table, writer).run(follow, should_stop)
     except LostOffsetError as error:
         raise ClusterError(
             f"Partition {error.partition} of {cluster.topic!r} has no offset {error.offset} as the mirror knew it: "
@@ -97,8 +97,8 @@ def _checked(stager: Stager, rows: pa.Table) -> pa.Table:
 class _Mirror:
     """One run's copy of a topic, which makes a commit of each fetch."""
 
-    def __init__(self, cluster: Cluster, writer: TableWriter) -> None:
-        self._topic, self._writer, self._count = cluster.topic, writer, 0
+    def __init__(self, cluster: Cluster, table: Table, writer: TableWriter) -> None:
+        self._topic, self._table, self._writer, self._count = cluster.topic, table, writer, 0
         self._position = TopicPosition(writer.committed.marker or {})
         self._reader = TopicReader(
             cluster, self._position, self._starts, stall_seconds=_STALL_SECONDS, client_id=MIRROR_CLIENT_ID
@@ -128,8 +128,19 @@ class _Mirror:
             records = [record for found in (await reader.fetch(behind)).values() for record in found]
             offsets = {str(partition): offset for partition, offset in reader.next_offsets.items()}
             if offsets != self._position.offsets:
+                if len(offsets) > len(self._position.offsets):
+                    await off_loop(self._add_buckets, len(offsets))
                 await _committing(self._writer, partial(self._commit, records, offsets))
                 self._count += len(records)
+
+    def _add_buckets(self, partitions: int) -> None:
+        """A table that had a bucket for each partition grows with the topic, or its keys would change buckets."""
+        definition = self._writer.stager.definition
+        if is_kafka_shaped(definition) and definition.options.buckets == len(self._position.offsets):
+            self._table.rescale(partitions, force=True)  # Kafka did not wait for consumers either
+            _logger.warning(
+                f"{self._topic!r} has {partitions} partitions now, so {definition.name} has as many buckets."
+            )
 
     def _commit(self, records: Sequence[Any], offsets: dict[str, int], deadline: CommitDeadline) -> None:
         """Store the records. If one does not fit, store those before it, and raise."""
@@ -141,8 +152,8 @@ class _Mirror:
                 staged = stager.stage_table(rows, self._buckets(stager.definition, records))
         except InvalidRecordError as error:
             good, bad = records[: error.row or 0], records[error.row or 0]
-            passed = {str(record.partition): record.offset + 1 for record in good}
-            self._commit(good, self._position.offsets | passed, deadline)
+            left = {str(record.partition): record.offset for record in reversed(records[len(good) :])}
+            self._commit(good, offsets | left, deadline)
             where = f"at offset {bad.offset} of partition {bad.partition}"
             raise InvalidRecordError(error.field, f"{where} {error.problem}") from None
         self._position.advance(records, offsets)

@@ -141,7 +141,7 @@ class TopicReader:
 
     async def _connect_and(self, read: Callable[[], Awaitable[None]]) -> None:
         with undocumented_part_of("aiokafka"):  # imported here, so that a change to it stops only readers
-            from producers.kafka._metadata import MetadataClient
+            from producers.kafka._metadata import MetadataClient, start_client
         self._consumer = consumer = AIOKafkaConsumer(
             **self._settings,
             enable_auto_commit=False,
@@ -152,8 +152,8 @@ class TopicReader:
         self._metadata, self._checked_at = MetadataClient(self._cluster), -math.inf
         self.next_offsets = {}
         try:
-            await self._metadata.start()
-            await consumer.start()
+            await start_client(self._metadata, self._cluster)
+            await start_client(consumer, self._cluster)
             await self._look_at_topic()
             await self._check_fingerprints()
             self._has_connected = self._is_connected = True

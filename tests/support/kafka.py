@@ -82,12 +82,13 @@ class Broker(_JavaServer):
             "SASL_PLAINTEXT": self.scram_address,
             "CONTROLLER": controller,
         }
+        protocols = "PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT"
         login = "org.apache.kafka.common.security.scram.ScramLoginModule required;"
         settings = {
             "node.id": 1,
             "process.roles": "broker,controller",
             "listeners": ",".join(f"{name}://{address}" for name, address in listeners.items()),
-            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:PLAINTEXT",
+            "listener.security.protocol.map": protocols,
             "sasl.enabled.mechanisms": ",".join(SCRAM_MECHANISMS),
             **{
                 f"listener.name.sasl_plaintext.{one.lower()}.sasl.jaas.config": login

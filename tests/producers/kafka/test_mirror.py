@@ -3,11 +3,15 @@
 import json
 import signal
 import time
+from contextlib import nullcontext
+from datetime import UTC, datetime
 
 import pytest
 
+from producers.kafka import Cluster, KafkaRequestError
 from producers.kafka._fingerprints import SILENCE_SECONDS
 from queue_gateway._tokens import Tokens
+from queue_gateway.kafka import mirror_to_kafka
 from queue_tables.engine import TableWriter, store_of
 from tests.queue_cli.running import Qtab, finish
 from tests.queue_gateway.kafka.serving import wait_until
@@ -86,6 +90,34 @@ def test_into_a_table_with_other_buckets_keys_go_where_they_hash(qtab, url, remo
     assert ends(copy) == ends(expected)
 
 
+def test_the_table_grows_with_the_topic_so_that_keys_stay_in_their_partitions(qtab, url, remote, catalog):
+    source = remote.create_topic("t", 2)
+    keyed = [{"key": b"%d" % n, "value": b"v", "headers": []} for n in range(9)]
+    source.write(keyed, bucket=1)
+    qtab("mirror", url, "copy")
+    source.rescale(4)
+    source.write(keyed, bucket=1)
+    source.write(keyed[:1], bucket=3)
+
+    qtab("mirror", url, "copy")
+
+    assert ends(catalog.table("copy")) == ends(source)
+
+
+def test_a_first_run_that_meets_a_bad_record_keeps_its_place_in_a_trimmed_topic(qtab, url, remote, catalog):
+    source, orders = remote.create_topic("t", 2), catalog.create_table("orders", {"id": int})
+    for bucket in range(2):
+        source.write([{"value": b"{}"}], bucket=bucket)
+    source.write([], overwrite=True)
+    source.write([{"value": b'{"id": 1}'}, {"value": b'{"id": 2, "user": "ada"}'}], bucket=0)
+    assert "is not in the table" in qtab.error("mirror", url, "orders")
+    orders.add_column("user", str)
+
+    qtab("mirror", url, "orders")
+
+    assert orders.read()["id"].to_pylist() == [1, 2]
+
+
 def test_json_goes_into_a_typed_table_up_to_the_first_record_that_does_not_fit(qtab, url, remote, catalog):
     remote.create_topic("t").write(
         [{"value": value} for value in (b'{"id": 1}', b'{"id": 2, "user": "ada"}')]
@@ -159,12 +191,61 @@ def test_a_record_with_neither_key_nor_value_is_copied_out(qtab, url, remote, ca
 
 
 def test_rows_that_kafka_refuses_stay_unconsumed(qtab, url, remote, catalog):
+    remote.create_table("t", COLUMNS)
+    table = catalog.create_topic("mine")
+    table.write([{"value": b"not JSON"}])
+
+    assert "failed with" in qtab.error("mirror", "mine", url)
+    assert table.consumers()["rows_behind"].to_pylist() == [1]
+
+
+def test_a_record_that_is_too_large_for_the_topic_stays_unconsumed(qtab, url, remote, catalog):
     remote.create_topic("t", options={"queue.max-record-size": "1 kb"})
     table = catalog.create_topic("mine")
     table.write([{"value": bytes(5000)}])
 
-    assert "failed with" in qtab.error("mirror", "mine", url)
+    assert "Raise the topic's max.message.bytes" in qtab.error("mirror", "mine", url)
     assert table.consumers()["rows_behind"].to_pylist() == [1]
+
+
+def test_records_that_are_too_old_for_the_topic_are_sent_with_a_warning(qtab, url, remote, catalog, caplog):
+    remote.create_topic("t", options={"queue.retention-time": "7 d"})
+    table = catalog.create_topic("mine")
+    table.write([{"value": b"new"}])
+    assert (copied(qtab, "mine", url), caplog.text) == (1, "")
+    table.write([{"value": b"old", "timestamp": datetime(2020, 1, 1, tzinfo=UTC)}])
+
+    assert copied(qtab, "mine", url) == 1
+    assert "older than the retention.ms" in caplog.text
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ending", ["the broker returns", "it is stopped", "it gives up"])
+async def test_a_copy_to_kafka_does_not_hang_in_an_outage(
+    ending, serve, remote, catalog, monkeypatch, caplog
+):
+    monkeypatch.setattr("queue_gateway.kafka._mirror_out.STALL_SECONDS", 2)
+    table, broker, follow = catalog.create_topic("mine"), serve(remote), ending != "it gives up"
+    fill(table, 0, 3)
+    brokers = [broker]
+
+    def should_stop():
+        """It is first asked once the mirror has connected."""
+        if brokers:
+            brokers.pop().close()
+        elif "waits for the brokers" in caplog.text and ending == "the broker returns":
+            caplog.clear()
+            serve(remote, port=broker.port)
+        return "waits for the brokers" in caplog.text or len(remote.table("t").read()) == 3
+
+    copy = mirror_to_kafka(
+        table, Cluster(f"kafka://{broker.address}/t"), follow=follow, should_stop=should_stop
+    )
+    with nullcontext() if follow else pytest.raises(KafkaRequestError, match="no acknowledgement"):
+        await copy
+
+    sent = 3 if ending == "the broker returns" else 0
+    assert (len(remote.table("t").read()), table.consumers()["rows_behind"].to_pylist()) == (sent, [3 - sent])
 
 
 def test_the_mirror_logs_in_over_tls(qtab, serve, remote, certificate):
@@ -173,7 +254,9 @@ def test_the_mirror_logs_in_over_tls(qtab, serve, remote, certificate):
     command = [f"kafka://me@{gateway.address}/t?ssl_cafile={certificate.path}", "copy"]
 
     qtab.environment["QTAB_SOURCE_PASSWORD"] = "wrong"
-    assert "Check the address, TLS and credentials" in qtab.error("mirror", *command)
+    assert "Check the address, TLS and credentials" in (refusal := qtab.error("mirror", *command))
+    assert "SaslAuthenticationFailed" in refusal
+    assert "CERTIFICATE_VERIFY_FAILED" in qtab.error("mirror", command[0].partition("?")[0], "copy")
     qtab.environment["QTAB_SOURCE_PASSWORD"] = "secret"
     assert copied(qtab, *command) == 3
     qtab.environment["QTAB_SOURCE_PASSWORD"] = "wrong"
