@@ -107,8 +107,8 @@ class _TopicLimits:
             if size > self.batch_bytes:
                 row = "A row" if part.is_initial_state else f"The record at offset {part.offset_of(index)}"
                 raise ClusterError(
-                    f"{row} of bucket {part.bucket_id.bucket} takes {size:,} bytes, and the limit for {self._topic!r} "
-                    f"is {self.batch_bytes:,}. Raise the topic's max.message.bytes, and run the mirror again."
+                    f"{row} of bucket {part.bucket_id.bucket} takes {size:,} bytes, and the limit for "
+                    f"{self._topic!r} is {self.batch_bytes:,}. Raise the topic's max.message.bytes, and run again."
                 )
         now_ms = time.time() * 1000
         if 0 <= self._retention_ms < now_ms - min(filter(None, records.timestamps_ms), default=now_ms):
