@@ -1,7 +1,8 @@
 """The reading half of Paimon's REST catalog protocol.
 
 It tells an engine where a table is, and its schema and latest snapshot. The engine then reads the files by
-itself, with its own credentials. Writing is refused, because Paimon's writers do not keep offsets.
+itself, with its own credentials. Its commits come here and are refused, because Paimon's writers do not keep
+offsets.
 """
 
 import json
@@ -9,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import unquote_plus
 
 from aiohttp import web
 
@@ -65,6 +67,25 @@ async def paimon_tables(call: Call) -> Answer:
     return _page(call, "tables", (name.partition(".")[2] for name in found), "tableNamePattern")
 
 
+def _has_none(plural: str, kind: str) -> None:
+    """Add the routes of a kind of thing that no database has. Engines ask for these even in plain queries."""
+
+    @_get(f"{_DATABASE}/{plural}")
+    async def listing(call: Call) -> Answer:
+        database = call.request.match_info["database"]
+        return (
+            _page(call, plural, ()) if database in await _databases(call) else _missing("DATABASE", database)
+        )
+
+    @_get(f"{_DATABASE}/{plural}/{{name}}")
+    async def one(call: Call) -> Answer:
+        return _missing(kind, call.request.match_info["name"])
+
+
+_has_none("views", "VIEW")
+_has_none("functions", "FUNCTION")
+
+
 def _of_table(path: str) -> Callable[[TableHandler], None]:
     def register(read: TableHandler) -> None:
         @_get(_TABLE + path)
@@ -88,7 +109,7 @@ def _table(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
         "database": database,
         "name": name,
         "path": table.location,
-        "isExternal": True,  # so that the engine uses its own credentials
+        "isExternal": False,  # to an external table, engines commit without asking the catalog
         "schemaId": schema.id,
         "schema": {
             key: stored.get(key) for key in ("fields", "partitionKeys", "primaryKeys", "options", "comment")
@@ -111,7 +132,8 @@ def _tags(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
 
 @_of_table("/tags/{tag}")
 def _tag(call: Call, table: Table, reader: TableReader) -> Answer:
-    snapshot = reader.snapshot_listing.tagged(name := call.request.match_info["tag"])
+    name = unquote_plus(call.request.rel_url.raw_name)  # Java sends a space as "+"
+    snapshot = reader.snapshot_listing.tagged(name)
     return _missing("TAG", name) if snapshot is None else {"tagName": name, "snapshot": snapshot}
 
 

@@ -3,9 +3,13 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from queue_gateway._tokens import Tokens
 from tests.queue_gateway.http.client import rows, served
 from tests.support import installed_tool
+
+DEFAULT = "/v1/paimon/databases/default"
 
 
 async def test_pypaimon_finds_and_reads_tables_by_name_but_cannot_change_them(catalog):
@@ -42,3 +46,34 @@ async def test_pypaimon_finds_and_reads_tables_by_name_but_cannot_change_them(ca
         ],
     }
     assert len(orders.read()) == 2
+
+
+async def test_a_table_is_not_external_so_that_engines_send_their_commits_here(catalog):
+    catalog.create_table("orders", {"id": int})
+
+    async with served(catalog) as api:
+        assert (await api.get(f"{DEFAULT}/tables/orders"))["isExternal"] is False
+        assert (await api.post(f"{DEFAULT}/tables/orders/commit", {})).status == 403
+
+
+@pytest.mark.parametrize(("plural", "kind"), [("views", "VIEW"), ("functions", "FUNCTION")])
+async def test_a_database_has_no_views_or_functions(catalog, plural, kind):
+    async with served(catalog) as api:
+        listing, one = await api.get(f"{DEFAULT}/{plural}"), await api.get(f"{DEFAULT}/{plural}/id")
+        elsewhere = await api.get(f"/v1/paimon/databases/absent/{plural}")
+
+    assert (listing.status, listing[plural]) == (200, [])
+    assert (one.status, one["resourceType"]) == (404, kind)
+    assert (elsewhere.status, elsewhere["resourceType"]) == (404, "DATABASE")
+
+
+@pytest.mark.parametrize("space", ["+", "%20"])
+async def test_an_hourly_tag_is_found_however_its_space_is_sent(catalog, space):
+    orders = catalog.create_table("orders", {"id": int})
+    orders.write({"id": 1})
+    orders.create_tag("2025-03-31 14")
+
+    async with served(catalog) as api:
+        tag = await api.get(f"{DEFAULT}/tables/orders/tags/2025-03-31{space}14")
+
+    assert (tag["tagName"], tag["snapshot"]["id"]) == ("2025-03-31 14", 1)
