@@ -64,6 +64,12 @@ class DataFile(NamedTuple):
     def identity(self) -> tuple[BucketId, int, str]:
         return self.bucket_id, self.level, self.name
 
+    @property
+    def described_columns(self) -> tuple[str, ...] | None:
+        """The columns in `value_stats`, or None for all. Ours has all, even where `stats_columns` offers fewer."""
+        listed = self.stats_columns
+        return None if listed is None or len(self.value_stats.null_counts or ()) > len(listed) else listed
+
     def placed_at(self, offset: int, time_ms: int | None) -> "DataFile":
         last = offset + self.row_count - 1
         return self._replace(min_sequence=offset, max_sequence=last, creation_ms=time_ms)

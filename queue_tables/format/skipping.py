@@ -41,10 +41,10 @@ class FileFilter:
 
         With `is_merged`, other files' records may fill in the columns that this one lacks.
         """
-        key = written.id, file.stats_columns
+        key = written.id, file.described_columns
         layout = self._layouts.get(key)
         if layout is None or layout.written is not written:
-            layout = self._layouts[key] = _StatsLayout(written, file.stats_columns)
+            layout = self._layouts[key] = _StatsLayout(written, file.described_columns)
         if layout.bucket_key == self._bucket_key and not self._may_be_in_bucket(file):
             return False
         known = layout.decode(file)

@@ -2,6 +2,9 @@
 
 Bounds may be wider than the data, never narrower. NULL bounds mean that nothing is known,
 unless the null count shows that the column holds no values at all.
+
+Paimon's engines also answer MIN, MAX and top-N queries on numbers, booleans and dates from these bounds, and take
+NULL bounds for "no values". So `offered_columns` keeps such a column from them unless its bounds are known.
 """
 
 import math
@@ -93,6 +96,19 @@ def decode_stats(stats: Stats, slots: Sequence[Slot]) -> list[ColumnStats]:
         else ColumnStats(null_count=count)
         for low, high, count in zip(lows, highs, counts, strict=True)
     ]
+
+
+def offered_columns(stats: Stats, schema: pa.Schema, row_count: int) -> tuple[str, ...] | None:
+    """The columns whose statistics Paimon may use, as a manifest entry lists them. None means all.
+
+    The list ends before the first column that would mislead, such as a float with a NaN. The statistics themselves
+    keep every column, because Paimon 0.9 knows of no list and goes by position.
+    """
+    types = schema.types
+    for index, column in enumerate(decode_stats(stats, [slot_of(arrow) for arrow in types])):
+        if column.low is None and column.null_count != row_count and pa.types.is_primitive(types[index]):
+            return tuple(schema.names[:index])
+    return None
 
 
 def _encode(columns: Sequence[ColumnStats], slots: Sequence[Slot]) -> Stats:

@@ -115,6 +115,18 @@ def test_java_skips_our_files_by_bucket_and_by_statistics(java, topic):
     assert len(java.planned_files(topic.location, where={"id": 150})) == 3
 
 
+def test_java_filters_on_the_columns_around_a_nan(java, catalog):
+    others = {f"n{n}": n for n in range(70)}  # enough to lengthen the header of a row of statistics
+    table = catalog.create_table(
+        "wide", {"id": int, "x": float} | dict.fromkeys(others, int), bucket_key="id"
+    )
+    for number in 1, 2:
+        table.write({"id": number, "x": float("nan")} | others)
+
+    assert len(java.planned_files(table.location, where={"id": 1})) == 1
+    assert [row["id"] for row in java.read(table.location, where={"n0": 0, "n69": 69})] == [1, 2]
+
+
 def test_java_streams_each_of_our_rows_once_and_passes_over_our_merges(java, topic):
     commit_one_by_one(topic, events(0, 20))
     assert java.stream(topic.location, from_snapshot=3, consumer_id="flink") == events(2, 20)

@@ -11,7 +11,7 @@ from queue_tables.core.metadata.definition import Definition
 from queue_tables.format import parquet
 from queue_tables.format.file_names import new_name
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.format.statistics import Stats, collect_stats, merge_stats
+from queue_tables.format.statistics import Stats, collect_stats, merge_stats, offered_columns
 from queue_tables.rows.buffers import concatenated
 from queue_tables.runtime import Runtime
 from queue_tables.storage import Storage
@@ -96,6 +96,6 @@ def _stats(definition: Definition, rows: pa.Table) -> Stats:
 def _describe(
     definition: Definition, bucket_id: BucketId, name: str, size_bytes: int, rows: int, stats: Stats
 ) -> DataFile:
-    return DataFile(
-        bucket_id, definition.options.buckets, name, size_bytes, rows, definition.schema.id, stats
-    )
+    schema, buckets = definition.schema, definition.options.buckets
+    offered = offered_columns(stats, schema.arrow, rows)
+    return DataFile(bucket_id, buckets, name, size_bytes, rows, schema.id, stats, stats_columns=offered)

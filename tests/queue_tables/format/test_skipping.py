@@ -92,6 +92,10 @@ def test_a_partition_is_skipped_without_any_statistics():
     assert may_match(field("id") > 20, stats=EMPTY_STATS, stats_columns=[])
 
 
+def test_statistics_that_paimon_is_not_offered_still_skip_files():
+    assert not may_match(field("id") > 20, stats_columns=["day"])
+
+
 def test_statistics_for_some_columns_are_matched_by_their_names():
     listed = {"stats": collect_stats(ROWS.select(["user", "id"])), "stats_columns": ["user", "id"]}
 

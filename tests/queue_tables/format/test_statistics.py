@@ -12,6 +12,7 @@ from queue_tables.format.statistics import (
     collect_stats,
     decode_stats,
     merge_stats,
+    offered_columns,
     partition_stats,
 )
 from tests.queue_tables.format.samples import TOP, VALUES, random_column
@@ -94,3 +95,12 @@ def test_partition_bounds_are_not_shortened():
 def test_no_partitions_give_nulls_and_no_partition_columns_give_the_empty_row():
     assert summary(partition_stats([], [pa.int32()]), pa.int32()) == (None, None, 0)
     assert partition_stats([encode_row([], [])], []) == EMPTY_STATS
+
+
+@pytest.mark.parametrize(
+    ("values", "offered"), [([1.0, 2.0], None), ([None, None], None), ([1.0, math.nan], ("id", "bytes"))]
+)
+def test_paimon_is_offered_no_number_that_has_values_but_no_bounds(values, offered):
+    rows = pa.table({"id": [1, 2], "bytes": [b"a", b"b"], "x": pa.array(values, pa.float64()), "n": [3, 4]})
+
+    assert offered_columns(collect_stats(rows), rows.schema, 2) == offered
