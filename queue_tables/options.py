@@ -141,6 +141,7 @@ class TableOptions:
     merge_engine: str = _keyed("merge-engine", _one_of(*_MERGE_ENGINES), "deduplicate")
     changelog_producer: str = _keyed("changelog-producer", _one_of(*_CHANGELOG_PRODUCERS), "none")
     row_deduplicate: bool = _keyed("changelog-producer.row-deduplicate", _boolean, False)
+    streams_overwrites: bool = _keyed("streaming-read-overwrite", _boolean, False)
     full_compaction_writes: int | None = _keyed("full-compaction.delta-commits", _integer(1), None)
     sequence_fields: tuple[str, ...] = _keyed("sequence.field", _names, ())
     kind_field: str | None = _keyed("rowkind.field", str, None)
@@ -257,11 +258,15 @@ def unwritable_option(stored: Mapping[str, str]) -> str | None:
 
 def options_to_store(given: Mapping[str, object], *, has_primary_key: bool = False) -> dict[str, str]:
     """Check what a user passes for a new table, and add our defaults."""
-    return with_options(_defaults(has_primary_key), given, has_primary_key)
+    return with_options(_defaults(has_primary_key, given), given, has_primary_key)
 
 
-def _defaults(has_primary_key: bool) -> dict[str, str]:
-    return {**_QUEUE_DEFAULTS, **(_KEYED_DEFAULTS if has_primary_key else {})}
+def _defaults(has_primary_key: bool, options: Mapping[str, object]) -> dict[str, str]:
+    if not has_primary_key:
+        return dict(_QUEUE_DEFAULTS)
+    # Paimon's streams find a rollback or an overwrite in the changelog. Without one, they must be told to look.
+    has_changelog = str(options.get("changelog-producer", "none")).strip().lower() != "none"
+    return _QUEUE_DEFAULTS | _KEYED_DEFAULTS | ({} if has_changelog else {"streaming-read-overwrite": "true"})
 
 
 def with_options(
@@ -272,7 +277,7 @@ def with_options(
     for key, value in given.items():
         _check_settable(key, has_primary_key)
         stored.pop(key, None)
-        text = _defaults(has_primary_key).get(key) if value is None else _as_text(key, value)
+        text = _defaults(has_primary_key, before).get(key) if value is None else _as_text(key, value)
         if text is not None:
             stored[key] = text
     options = TableOptions.parse(stored)

@@ -58,7 +58,7 @@ def replace_records(
 def forget_records(store: TableStore, draft: Draft, buckets: Mapping[BucketId, Sequence[DataFile]]) -> None:
     """Remove whole buckets without change records, so that totals built from them stay."""
     partitions, index_files = {key.partition for key in buckets}, store.manifests.index_files(draft.parent)
-    draft.kind = "OVERWRITE"
+    _hide_from_streams(draft)
     draft.index_files = [file for file in index_files if file.bucket_id.partition not in partitions]
     for bucket_id, files in buckets.items():
         draft.remove(*files)
@@ -90,7 +90,7 @@ class Regrouping:
         has_lost_files = len(live) - len(newer) < len(names)
         if has_lost_files or any(file.level == changelog_level == top_level for file in newer):
             raise MergeConflictError
-        draft.kind = "OVERWRITE"
+        _hide_from_streams(draft)
         _swap(draft, live, [*self._base, *self._regrouped(store, newer, top_level - 2)], [])
 
     def _regrouped(self, store: TableStore, files: Sequence[DataFile], level: int) -> list[DataFile]:
@@ -172,6 +172,15 @@ def _replacement(
     rewrites.wrote(unwritten)
     store.storage.write_all(unwritten)
     return _Replacement(data.finish(options.top_level), changelog.finish(0), new_index_files)
+
+
+def _hide_from_streams(draft: Draft) -> None:
+    """Give a commit without change records a kind that Paimon's streams pass over.
+
+    A stream that reads overwrites would get a delete for every old row. After a rescale, it could get a key's
+    delete from the old bucket after its insert from the new one.
+    """
+    draft.kind = "COMPACT" if draft.definition.options.streams_overwrites else "OVERWRITE"
 
 
 def _newest(timeline: Timeline, files: Iterable[DataFile]) -> DataFile:

@@ -9,7 +9,7 @@ garbage, which the next one takes.
 from contextlib import suppress
 from typing import NamedTuple
 
-from queue_tables.core.groups.consumer_pins import read_consumer_pins
+from queue_tables.core.groups.consumer_pins import ConsumerPin, read_consumer_pins
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
@@ -174,6 +174,16 @@ def drop_unused_consumer_ids(store: TableStore) -> None:
                 pin.consumer_id.drop_if_unused_since(now_ms - expiration_ms, Deadline(store.runtime))
 
 
+def _first_needed(store: TableStore, pin: ConsumerPin) -> int | None:
+    """To stream an overwrite, Paimon reads the files that it removed, which only the snapshot before it keeps."""
+    pinned = pin.pinned_snapshot
+    if pin.state is None and pinned and store.definition.options.streams_overwrites:
+        snapshot = store.snapshots.get(pinned)
+        if snapshot and snapshot.commit_kind == "OVERWRITE" and pinned > store.snapshots.boundary.look():
+            return pinned - 1
+    return pinned
+
+
 def _lowest_pin(store: TableStore) -> int:
-    pinned = (pin.pinned_snapshot for pin in read_consumer_pins(store))
+    pinned = (_first_needed(store, pin) for pin in read_consumer_pins(store))
     return min((snapshot_id for snapshot_id in pinned if snapshot_id is not None), default=2**63)

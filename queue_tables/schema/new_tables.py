@@ -104,6 +104,8 @@ def _paimons_objections(schema: TableSchema) -> Iterator[str]:
     options = TableOptions.parse(schema.options)
     if options.changelog_producer == "lookup" and options.full_compaction_writes is not None:
         yield "Paimon refuses `full-compaction.delta-commits` with the lookup changelog. Leave it out."
+    if options.streams_overwrites and options.changelog_producer in ("lookup", "full-compaction"):
+        yield "Paimon refuses `streaming-read-overwrite` with this changelog producer. Leave it out."
     for names, setting in field_options(schema.options):
         if "." in names or (setting != "sequence-group" and "," in names):
             yield f"Paimon refuses `fields.` options on {names!r}, as it has a dot or a comma. Use another name."
