@@ -2,6 +2,7 @@ import pytest
 
 from queue_tables import Catalog
 from tests.interop.samples import EVENT, rows_of
+from tests.support.gateway import Gateway
 
 
 @pytest.fixture
@@ -19,6 +20,19 @@ def foreign_location(tmp_path):
 def topic(catalog):
     """Merged and expired only on request, so that commit n is snapshot n."""
     return catalog.create_table("events", EVENT, buckets=3, bucket_key="user", options={"write-only": "true"})
+
+
+@pytest.fixture
+def rest_catalog(catalog):
+    """The address of our REST catalog for `catalog`'s warehouse."""
+    with Gateway(catalog.location) as gateway:
+        yield gateway.url
+
+
+@pytest.fixture(params=["files", "rest"])
+def warehouse(request, catalog):
+    """The test runs twice: an engine finds the tables in their folder, and through our REST catalog."""
+    return catalog.location if request.param == "files" else request.getfixturevalue("rest_catalog")
 
 
 @pytest.fixture(params=["old_java", "current_java", "pypaimon", "paimon_rust"])

@@ -306,9 +306,9 @@ def test_a_table_whose_rows_depend_on_compaction_is_read_but_not_written(java, c
         table.write({"id": 1})
 
 
-def test_javas_count_is_refused_by_name(java, catalog, foreign_location):
+def test_old_javas_count_is_refused_by_name(old_java, catalog, foreign_location):
     options = {"bucket": "1", "merge-engine": "aggregation", "fields.v.aggregate-function": "count"}
-    java.create_table(foreign_location, {"id": "INT", "v": "INT"}, primary_key=["id"], options=options)
+    old_java.create_table(foreign_location, {"id": "INT", "v": "INT"}, primary_key=["id"], options=options)
 
     with pytest.raises(UnsupportedFeatureError, match="count"):
         catalog.table("foreign")

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import traceback
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 
 from pyspark.sql import SparkSession, types
@@ -59,23 +59,22 @@ class Server:
 
 
 def rows_of(frame):
-    return [render(row, frame.schema) for row in frame.collect()]
+    return render(frame.collect())
 
 
-def render(value, kind):
+def render(value):
     """What JSON has no type for is tagged with the Python type that it becomes."""
     match value:
         case types.Row():
-            return {"$dict": [[f.name, render(v, f.dataType)] for f, v in zip(kind, value, strict=True)]}
+            return render(value.asDict())
         case dict():
-            return {"$dict": [[render(k, kind.keyType), render(v, kind.valueType)] for k, v in value.items()]}
+            return {"$dict": [[render(key), render(item)] for key, item in value.items()]}
         case list():
-            return [render(item, kind.elementType) for item in value]
+            return [render(item) for item in value]
         case bytes() | bytearray():
             return {"$bytes": base64.b64encode(value).decode()}
         case datetime():
-            has_zone = isinstance(kind, types.TimestampType)
-            return {"$datetime": (value.astimezone(UTC) if has_zone else value).isoformat()}
+            return {"$datetime": value.isoformat()}
         case date():
             return {"$date": value.isoformat()}
         case Decimal():
@@ -83,7 +82,18 @@ def render(value, kind):
     return value
 
 
+def convert_timestamps_exactly():
+    """PySpark's own conversion drops the zone, and fails in the year 1."""
+
+    def since(epoch):
+        return lambda _, micros: None if micros is None else epoch + timedelta(microseconds=micros)
+
+    types.TimestampType.fromInternal = since(datetime(1970, 1, 1, tzinfo=UTC))
+    types.TimestampNTZType.fromInternal = since(datetime(1970, 1, 1))
+
+
 def main():
+    convert_timestamps_exactly()
     # The JVM inherits standard output, so replies go to a copy of it that the JVM does not get.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -13,7 +13,9 @@ COMMITS = 20_000
 @pytest.mark.xdist_group("java")
 @pytest.mark.timeout(1800)
 @pytest.mark.full
-async def test_twenty_thousand_commits_leave_few_files_that_java_reads_in_order(catalog, clock, disk, java):
+async def test_twenty_thousand_commits_leave_few_files_that_java_reads_in_order(
+    catalog, clock, disk, old_java
+):
     disk.calls = deque(maxlen=0)
     table = catalog.create_table("t", {"n": int}, buckets=4, bucket_key="n")
     sent, received = ({bucket: [] for bucket in range(4)} for _ in range(2))
@@ -39,5 +41,5 @@ async def test_twenty_thousand_commits_leave_few_files_that_java_reads_in_order(
     table.maintain()
     assert len(stored(table)) < 1000
     table.verify()
-    by_java = java.read_buckets(table.location)
+    by_java = old_java.read_buckets(table.location)
     assert {bucket: [row["n"] for row in rows] for bucket, rows in by_java.items()} == sent
