@@ -14,7 +14,7 @@ from queue_tables.table import maintenance_of, store_of
 # Consumer groups and maintenance, with the values that they take and give.
 from queue_tables.core.groups.consumer_group import ConsumerGroup
 from queue_tables.core.groups.group_state import Epochs, GroupState, Member, Pin
-from queue_tables.core.groups.kafka_groups import CommittedOffset, KafkaConsumerGroup
+from queue_tables.core.groups.kafka_groups import NO_OFFSET, CommittedOffset, KafkaConsumerGroup
 from queue_tables.core.groups.member import GroupMember, Membership
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.maintenance.maintainer import Maintenance
@@ -33,6 +33,7 @@ from queue_tables.core.write.staging import Stager, gathered, taken_up_to
 from queue_tables.keyed.aggregate_errors import rows_concerned
 from queue_tables.maintenance import load_markers
 from queue_tables.schema.alterations import add_columns
+from queue_tables.schema.column_options import check_new_options
 from queue_tables.schema.dead_letters import check_dead_letter_columns, follow_source_columns
 from queue_tables.writer.empty_batches import EmptyBatches
 from queue_tables.writer.planning import Overwrite, SchemaChangedError, Written
@@ -62,6 +63,7 @@ from queue_tables.query.table_reader import TableReader
 from queue_tables import arguments, forks, times
 from queue_tables.format import logical_types, row_kinds, thrift, widening
 from queue_tables.options import (
+    KAFKA_SETTING_PREFIX,
     MAX_BUCKETS,
     options_to_store,
     parse_duration_ms,
@@ -71,6 +73,7 @@ from queue_tables.options import (
 from queue_tables.rows import RecordChecker, buffers, conform, indexes, instants, json_text, to_dicts
 from queue_tables.rows.builders import array_builder
 from queue_tables.rows.inference import with_text_for_null
+from queue_tables.rows.problems import is_oversize
 from queue_tables.rows.scalars import FLOAT32_OVERFLOW
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline, Runtime, ThreadStartError, start_thread
 from queue_tables.storage.watching import watch

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 MAX_BUCKETS = 4096
 COUNTED_FIELDS = "queue.counted-fields"
 MOST_BUCKETS = "queue.most-buckets"
+KAFKA_SETTING_PREFIX = "queue.kafka."  # the gateway keeps a topic's settings under it, and checks them itself
 
 _MERGE_ENGINES = ("deduplicate", "first-row", "partial-update", "aggregation")
 _CHANGELOG_PRODUCERS = ("none", "input", "lookup", "full-compaction")
@@ -303,6 +304,8 @@ def field_options(stored: Mapping[str, str]) -> dict[tuple[str, str], str]:
 def _check_settable(key: str, has_primary_key: bool) -> None:
     if not isinstance(key, str):
         raise InvalidArgumentError(f"An option's name must be text, not of type {type(key).__name__}.")
+    if key.startswith(KAFKA_SETTING_PREFIX):
+        return
     is_for_field = _FIELD_OPTION.fullmatch(key) is not None
     if not is_for_field and (key not in _OPTIONS or key in _SET_BY_US):
         settable = [known for known in _OPTIONS if known not in _SET_BY_US]

@@ -1,4 +1,4 @@
-"""The requests and versions that the gateway advertises. Later versions name topics by ID, or add features."""
+"""The requests and versions that the gateway advertises."""
 
 from collections.abc import Awaitable, Callable
 from enum import IntEnum
@@ -27,35 +27,40 @@ class Api(IntEnum):
         api._value_, api.versions = key, (first, last)
         return api
 
-    PRODUCE = 0, 3, 11
-    FETCH = 1, 4, 12
-    LIST_OFFSETS = 2, 1, 6
+    PRODUCE = 0, 3, 13
+    FETCH = 1, 4, 18
+    LIST_OFFSETS = 2, 1, 11
     # librdkafka parses this response into 4 times its size. Version 9 with short names is too small for that.
-    METADATA = 3, 0, 10
-    OFFSET_COMMIT = 8, 2, 8
-    OFFSET_FETCH = 9, 1, 8
+    METADATA = 3, 0, 13
+    OFFSET_COMMIT = 8, 2, 10
+    OFFSET_FETCH = 9, 1, 10
     FIND_COORDINATOR = 10, 0, 4
     JOIN_GROUP = 11, 0, 8
     HEARTBEAT = 12, 0, 4
     LEAVE_GROUP = 13, 0, 5
     SYNC_GROUP = 14, 0, 5
-    DESCRIBE_GROUPS = 15, 0, 5
+    DESCRIBE_GROUPS = 15, 0, 6
     LIST_GROUPS = 16, 0, 5
     SASL_HANDSHAKE = 17, 0, 1
     API_VERSIONS = 18, 0, 4
-    CREATE_TOPICS = 19, 2, 6
-    DELETE_TOPICS = 20, 1, 5
+    CREATE_TOPICS = 19, 2, 7
+    DELETE_TOPICS = 20, 1, 6
     INIT_PRODUCER_ID = 22, 0, 4
     DESCRIBE_CONFIGS = 32, 1, 4
     SASL_AUTHENTICATE = 36, 0, 2
+    CREATE_PARTITIONS = 37, 0, 3
     DELETE_GROUPS = 42, 0, 2
+    INCREMENTAL_ALTER_CONFIGS = 44, 0, 1
+    OFFSET_DELETE = 47, 0, 0
     DESCRIBE_CLUSTER = 60, 0, 0
 
 
 VERSIONS: dict[int, tuple[int, int]] = {api: api.versions for api in Api}
+# As a broker does, we advertise versions of Produce that we do not take. Older librdkafka compresses only then.
 ADVERTISED: Message = {
     "api_keys": [
-        {"api_key": key, "min_version": low, "max_version": high} for key, (low, high) in VERSIONS.items()
+        {"api_key": key, "min_version": 0 if key == Api.PRODUCE else low, "max_version": high}
+        for key, (low, high) in VERSIONS.items()
     ]
 }
 
@@ -80,6 +85,9 @@ def handlers(tables: ServedTables, coordinator: Coordinator, create_topics: bool
         Api.DELETE_TOPICS: topics.delete_topics,
         Api.INIT_PRODUCER_ID: init_producer_id,
         Api.DESCRIBE_CONFIGS: topics.describe_configs,
+        Api.CREATE_PARTITIONS: topics.create_partitions,
         Api.DELETE_GROUPS: offsets.delete_groups,
+        Api.INCREMENTAL_ALTER_CONFIGS: topics.incremental_alter_configs,
+        Api.OFFSET_DELETE: offsets.offset_delete,
         Api.DESCRIBE_CLUSTER: topics.describe_cluster,
     }

@@ -39,7 +39,14 @@ _LINGER_SECONDS = 1.0  # for a client to read its last answers
 
 _MECHANISM = "PLAIN"
 # These can say that the whole request failed. After any other fails as a whole, its connection is closed.
-_HAVE_AN_ERROR_CODE = {Api.JOIN_GROUP, Api.SYNC_GROUP, Api.HEARTBEAT, Api.LIST_GROUPS, Api.INIT_PRODUCER_ID}
+_HAVE_AN_ERROR_CODE = {
+    Api.JOIN_GROUP,
+    Api.SYNC_GROUP,
+    Api.HEARTBEAT,
+    Api.LIST_GROUPS,
+    Api.INIT_PRODUCER_ID,
+    Api.OFFSET_DELETE,
+}
 # These can wait long, and store no records, so a gateway that stops cuts them short.
 _ANSWERS_WHEN_STOPPING: dict[int, Message] = {
     Api.FETCH: {},

@@ -11,6 +11,7 @@ from kio.schema.errors import ErrorCode
 import queue_tables
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_tables import QueueTablesError
+from queue_tables.engine import is_oversize
 
 logger = logging.getLogger("queue_tables.kafka")
 
@@ -75,6 +76,7 @@ def failure(error: QueueTablesError) -> dict[str, Any]:
     without_frames(error)
     code = next((code for kind, code in _CODES if isinstance(error, kind)), ErrorCode.unknown_server_error)
     code = error.code if isinstance(error, RefusalError) else code
+    code = ErrorCode.message_too_large if is_oversize(error) else code
     if code in _LOGGED:
         _warn_once_a_minute(code, str(error), int(time.monotonic() // 60))
     message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()

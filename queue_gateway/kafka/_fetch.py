@@ -21,14 +21,23 @@ from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._partitions import readable_bucket
 from queue_gateway.kafka._record_codec import Encoded, encode_batches
 from queue_gateway.kafka._session import Session
-from queue_gateway.kafka._wire import Message
+from queue_gateway.kafka._wire import Message, naming
 from queue_tables import QueueTablesError
 from queue_tables.engine import Head
 
 MAX_FETCH_BYTES = 32 * 2**20
 MAX_WAIT_SECONDS = 30.0
 _ENCODED_IN_THREAD_ABOVE_BYTES = 16_384
-_LATEST, _EARLIEST = -1, -2
+# What ListOffsets takes in place of a time, and the first version that takes each. Nothing here is tiered.
+_LATEST, _EARLIEST, _HIGHEST_TIME, _EARLIEST_LOCAL, _LATEST_TIERED, _EARLIEST_NOT_TIERED = range(-1, -7, -1)
+_FIRST_VERSIONS = {
+    _LATEST: 0,
+    _EARLIEST: 0,
+    _HIGHEST_TIME: 7,
+    _EARLIEST_LOCAL: 8,
+    _LATEST_TIERED: 9,
+    _EARLIEST_NOT_TIERED: 11,
+}
 
 
 @dataclass
@@ -49,7 +58,7 @@ class _PartitionFetch:
 class _TopicFetch:
     """One topic of a fetch request."""
 
-    name: str
+    named: Message  # by its name or its ID
     partitions: list[_PartitionFetch]
     feed: Feed | None = None
     commit_number: int = 0  # of the head that has been read
@@ -57,7 +66,7 @@ class _TopicFetch:
     @classmethod
     def of(cls, topic: Message) -> "_TopicFetch":
         asked = itemgetter("partition", "fetch_offset", "partition_max_bytes")
-        return cls(topic["topic"], [_PartitionFetch(*asked(part)) for part in topic["partitions"]])
+        return cls(naming(topic), [_PartitionFetch(*asked(part)) for part in topic["partitions"]])
 
 
 async def fetch(tables: ServedTables, session: Session, request: Message) -> Message:
@@ -72,7 +81,7 @@ class _Fetch:
 
     def __init__(self, tables: ServedTables, session: Session, request: Message) -> None:
         self._tables, self._share, self._fetched = tables, session.response, session.fetched
-        self._loop = asyncio.get_running_loop()
+        self._topic_ids, self._loop = session.topic_ids, asyncio.get_running_loop()
         self._until = self._loop.time() + min(request["max_wait"] / 1000, MAX_WAIT_SECONDS)
         self._min_bytes, self._max_bytes = request["min_bytes"], min(request["max_bytes"], MAX_FETCH_BYTES)
         self._size_bytes, self._is_due = 0, False
@@ -93,7 +102,7 @@ class _Fetch:
                 await self._next_commit(seconds)
         return {
             "responses": [
-                {"topic": topic.name, "partitions": [part.response() for part in topic.partitions]}
+                {**topic.named, "partitions": [part.response() for part in topic.partitions]}
                 for topic in self._topics
             ]
         }
@@ -119,7 +128,7 @@ class _Fetch:
 
     async def _gather(self, topic: _TopicFetch) -> None:
         try:
-            name = table_name(topic.name)
+            name = await self._topic_ids.table_of(topic.named)
             if topic.feed is None:
                 feed, head = await self._tables.latest(name)
             elif (feed := await self._tables.feed(name)) is topic.feed:
@@ -197,7 +206,8 @@ async def _encoded(feed: Feed, cached: CachedBatch) -> list[Encoded]:
 
 async def list_offsets(tables: ServedTables, session: Session, request: Message) -> Message:
     async def answer(topic: str, part: Message) -> Message:
-        return {"partition_index": part["partition_index"], **await outcome(_offset_at(tables, topic, part))}
+        found = await outcome(_offset_at(tables, topic, part, session.version))
+        return {"partition_index": part["partition_index"], **found}
 
     topics = []
     for topic in request["topics"]:
@@ -206,21 +216,20 @@ async def list_offsets(tables: ServedTables, session: Session, request: Message)
     return {"topics": topics}
 
 
-async def _offset_at(tables: ServedTables, topic: str, part: Message) -> Message:
+async def _offset_at(tables: ServedTables, topic: str, part: Message, version: int) -> Message:
     feed, head = await tables.latest(table_name(topic))
     reader, time_ms = feed.reader, part["timestamp"]
     bucket_id = readable_bucket(feed.store, part["partition_index"])
+    if time_ms < 0 and version < _FIRST_VERSIONS.get(time_ms, version + 1):
+        raise RefusalError(ErrorCode.unsupported_version)
     if time_ms == _LATEST:
         return {"offset": head.range_of(bucket_id).end}
-    if time_ms == _EARLIEST:
+    if time_ms in (_EARLIEST, _EARLIEST_LOCAL):
         return {"offset": (await off_loop(reader.earliest_offsets)).get(bucket_id, 0)}
-    if time_ms < 0:
-        raise RefusalError(ErrorCode.unsupported_version)
-    if time_ms >= YEAR_10000_MS:
-        return {}
-    # A Kafka-shaped topic's record has the time that its producer gave it. Any other has that of its commit.
-    if is_kafka_shaped(feed.store.definition):
-        found = await off_loop(reader.first_stamped_since, bucket_id, time_ms, "timestamp")
+    if time_ms == _HIGHEST_TIME:
+        found = await off_loop(reader.highest_stamped, bucket_id)
+    elif 0 <= time_ms < YEAR_10000_MS:
+        found = await off_loop(reader.first_stamped_since, bucket_id, time_ms)
     else:
-        found = await off_loop(reader.first_committed_since, bucket_id, time_ms)
+        return {}
     return {} if found is None else {"offset": found.offset, "timestamp": found.time_ms}

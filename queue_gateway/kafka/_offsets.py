@@ -1,8 +1,7 @@
 """Committing and fetching a group's offsets, and listing, describing and deleting groups."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from kio.schema.errors import ErrorCode
@@ -15,16 +14,14 @@ from queue_gateway.kafka._fetched import check_commit
 from queue_gateway.kafka._group import Group, State
 from queue_gateway.kafka._names import consumer_id_name, group_name, table_name
 from queue_gateway.kafka._partitions import readable_bucket
-from queue_gateway.kafka._positions import commit_if_idle, committed_offsets
+from queue_gateway.kafka._positions import commit_if_idle, committed_offsets, delete_if_idle
 from queue_gateway.kafka._session import Session
-from queue_gateway.kafka._topics import by_topic
-from queue_gateway.kafka._wire import Message
+from queue_gateway.kafka._topic_ids import by_topic
+from queue_gateway.kafka._wire import Message, naming
 from queue_tables import InvalidArgumentError, NotFoundError, QueueTablesError
-from queue_tables.engine import CommittedOffset, ConsumerGroup, TableStore, store_of
+from queue_tables.engine import NO_OFFSET, CommittedOffset, ConsumerGroup, TableStore, store_of
 
 MAX_METADATA_BYTES = 4096
-_NONE = CommittedOffset(-1)
-_ASKED = itemgetter("name", "partition_indexes")  # of a topic in an OffsetFetch
 
 
 class OffsetRequests:
@@ -42,21 +39,41 @@ class OffsetRequests:
             except QueueTablesError as error:
                 refusals = {part["partition_index"]: group_failure(error) for part in topic["partitions"]}
             answers = [{**part, **refusals.get(part["partition_index"], {})} for part in topic["partitions"]]
-            topics.append({"name": topic["name"], "partitions": answers})
+            topics.append({**naming(topic), "partitions": answers})
         return {"topics": topics}
 
     async def offset_fetch(self, session: Session, request: Message) -> Message:
         answers = []
         for group in request.get("groups", [request]):
             try:
-                answer: Message = {"topics": await self._committed(group["group_id"], group["topics"])}
+                answer: Message = {
+                    "topics": await self._committed(session, group["group_id"], group["topics"])
+                }
             except QueueTablesError as error:
                 answer = refusal = group_failure(error)
                 if session.version < 2:  # which has no error for the whole group
-                    asked = map(_ASKED, group["topics"])
-                    answer = {"topics": [_topic(name, indexes, {}, **refusal) for name, indexes in asked]}
+                    answer = {"topics": [_topic(one, {}, **refusal) for one in group["topics"]]}
             answers.append({"group_id": group["group_id"], **answer})
         return {"groups": answers} if "groups" in request else answers[0]
+
+    async def offset_delete(self, session: Session, request: Message) -> Message:
+        session.require_group_access()
+        name, group = request["group_id"], self._coordinator.group(request["group_id"])
+        consumer_id_name(name)
+        if group.members and group.protocol_type != "consumer":
+            raise RefusalError(ErrorCode.non_empty_group)
+        if not group.members and name not in await self._stored_groups():
+            raise RefusalError(ErrorCode.group_id_not_found)
+        await self._coordinator.release_unused_leases(name)
+        topics = []
+        for topic in request["topics"]:
+            delete = partial(self._delete_offset, name, topic["name"])
+            answers = [
+                one | await outcome(delete(one["partition_index"]), group_failure)
+                for one in topic["partitions"]
+            ]
+            topics.append({**topic, "partitions": answers})
+        return {"topics": topics}
 
     async def list_groups(self, session: Session, request: Message) -> Message:
         groups = {name: Group() for name in await self._stored_groups()} | self._coordinator.active()
@@ -74,11 +91,12 @@ class OffsetRequests:
         known = set(self._coordinator.active())
         if not known.issuperset(request["groups"]):
             known |= await self._stored_groups()
+        missing = ErrorCode.group_id_not_found if session.version >= 6 else ErrorCode.none
         return {
             "groups": [
                 _description(name, self._coordinator.group(name))
                 if name in known
-                else {"group_id": name, "group_state": "Dead"}
+                else {"group_id": name, "group_state": "Dead", "error_code": missing}
                 for name in request["groups"]
             ]
         }
@@ -92,7 +110,7 @@ class OffsetRequests:
 
     async def _commit(self, session: Session, request: Message, topic: Message) -> dict[int, Message]:
         """Commit one topic's offsets. Returns the refusals of single partitions, by index."""
-        name, table = request["group_id"], table_name(topic["name"])
+        name, table = request["group_id"], await session.topic_ids.table_of(topic)
         store = store_of(await self._tables.table(table))
         commits, refusals = {}, {}
         for part in topic["partitions"]:
@@ -128,20 +146,33 @@ class OffsetRequests:
             raise RefusalError(ErrorCode.rebalance_in_progress)
         return True
 
-    async def _committed(self, group: str, topics: list[Message] | None) -> list[Message]:
-        read = partial(committed_offsets, name=consumer_id_name(group))
+    async def _committed(self, session: Session, group: str, topics: list[Message] | None) -> list[Message]:
+        read, ids = partial(committed_offsets, name=consumer_id_name(group)), session.topic_ids
         if topics is None:
-            found = await by_topic(self._tables, read)
-            return [_topic(name, offsets, offsets) for name, offsets in found.items() if offsets]
+            found = await by_topic(self._tables, lambda store: (ids.id_of(store), read(store)))
+            return [
+                _topic({"name": name, "topic_id": topic_id}, offsets)
+                for name, (topic_id, offsets) in found.items()
+                if offsets
+            ]
         answers = []
-        for name, partitions in map(_ASKED, topics):
+        for topic in topics:
             try:
-                store = store_of(await self._tables.table(table_name(name), fresh=True))
-            except (NotFoundError, RefusalError):
-                answers.append(_topic(name, partitions, {}))
+                store = store_of(await self._tables.table(await ids.table_of(topic, fresh=True), fresh=True))
+            except (NotFoundError, RefusalError):  # only an unknown ID is an error
+                code = ErrorCode.unknown_topic_id if "topic_id" in topic else ErrorCode.none
+                answers.append(_topic(topic, {}, error_code=code))
             else:
-                answers.append(_topic(name, partitions, await off_loop(read, store)))
+                answers.append(_topic(topic, await off_loop(read, store)))
         return answers
+
+    async def _delete_offset(self, group: str, topic: str, partition: int) -> Message:
+        feed, _ = await self._tables.latest(table_name(topic), fresh=True)
+        readable_bucket(feed.store, partition)
+        if any(feed.store.name in one.tables for one in self._coordinator.group(group).members.values()):
+            raise RefusalError(ErrorCode.group_subscribed_to_topic)
+        await off_loop(delete_if_idle, feed.store, consumer_id_name(group), partition)
+        return {}
 
     async def _stored_groups(self) -> set[str]:
         names = await by_topic(self._tables, ConsumerGroup.names)
@@ -171,20 +202,18 @@ def _if_stored(consumer_id: str, store: TableStore) -> ConsumerGroup | None:
 def _checked_commit(store: TableStore, part: Message) -> CommittedOffset:
     readable_bucket(store, part["partition_index"])
     commit = CommittedOffset(part["committed_offset"], part["committed_metadata"] or "")
-    if commit.offset < 0:
-        raise RefusalError(ErrorCode.offset_out_of_range)
     if len(commit.metadata.encode()) > MAX_METADATA_BYTES:
         raise RefusalError(ErrorCode.offset_metadata_too_large)
     return commit
 
 
-def _topic(name: str, asked: Iterable[int], stored: Mapping[int, CommittedOffset], **refusal: Any) -> Message:
-    found = {index: stored.get(index, _NONE) for index in asked}
+def _topic(asked: Message, stored: Mapping[int, CommittedOffset], **refusal: Any) -> Message:
+    found = {index: stored.get(index, NO_OFFSET) for index in asked.get("partition_indexes", stored)}
     partitions = [
         {"partition_index": index, "committed_offset": offset, "metadata": metadata, **refusal}
         for index, (offset, metadata) in found.items()
     ]
-    return {"name": name, "partitions": partitions}
+    return {**naming(asked), "partitions": partitions}
 
 
 def _description(name: str, group: Group) -> Message:

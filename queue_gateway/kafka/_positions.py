@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables.engine import CommittedOffset, GroupState, KafkaConsumerGroup, TableStore
+from queue_tables import InvalidArgumentError
+from queue_tables.engine import NO_OFFSET, CommittedOffset, GroupState, KafkaConsumerGroup, TableStore
 
 
 def in_use_elsewhere(store: TableStore, name: str) -> RefusalError:
@@ -43,3 +44,16 @@ def commit_if_idle(store: TableStore, name: str, commits: Mapping[int, Committed
             raise in_use_elsewhere(store, name)
 
     group.commit_without_members(commits, check_is_idle)
+
+
+def delete_if_idle(store: TableStore, name: str, partition: int) -> None:
+    """Forget a partition's offset. The consumer ID goes with its last one, so that it holds no rows back."""
+    if not (others := committed_offsets(store, name)).pop(partition, None):
+        return
+    if others:
+        commit_if_idle(store, name, {partition: NO_OFFSET})
+        return
+    try:
+        KafkaConsumerGroup(store, name).delete(force=False)
+    except InvalidArgumentError:  # it has members elsewhere
+        raise RefusalError(ErrorCode.group_subscribed_to_topic) from None

@@ -6,6 +6,7 @@ answered only when its commit is durable. So requests in flight share commits, a
 
 import asyncio
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -24,13 +25,13 @@ from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch, to_rows
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._memory import MemoryShare
-from queue_gateway.kafka._names import table_name
 from queue_gateway.kafka._partitions import check_partition, may_choose
 from queue_gateway.kafka._sequences import SequenceCheck
 from queue_gateway.kafka._session import Session, Stream
-from queue_gateway.kafka._wire import Message
+from queue_gateway.kafka._timestamps import append_time, checked_times
+from queue_gateway.kafka._wire import Message, naming
 from queue_tables import CorruptFileError, InvalidRecordError, QueueTablesError
-from queue_tables.engine import Definition, store_of
+from queue_tables.engine import Definition, is_oversize, store_of
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
 MAX_ROWS_BYTES = 256 * 2**20  # of one batch, in a typed table's types
@@ -49,6 +50,7 @@ class _PartitionData(NamedTuple):
     header: BatchHeader
     data: bytes
     partition: int
+    received_ms: int
 
 
 async def init_producer_id(session: Session, request: Message) -> Message:
@@ -65,15 +67,15 @@ class Produce:
     def __init__(self, tables: ServedTables, session: Session, request: Message) -> None:
         self._tables, self._session, self._request = tables, session, request
         self._room_bytes = MAX_REQUEST_BYTES
-        self._answers: list[tuple[str, list[tuple[int, Answer]]]] = []
+        self._answers: list[tuple[Message, list[tuple[int, Answer]]]] = []
 
     async def submit(self) -> None:
         for topic in self._request["topic_data"]:
             answers: list[tuple[int, Answer]] = []
-            self._answers.append((topic["name"], answers))
+            self._answers.append((naming(topic), answers))
             for part in topic["partition_data"]:
                 try:
-                    answer = await self._submit(topic["name"], part["index"], part["records"] or b"")
+                    answer = await self._submit(topic, part["index"], part["records"] or b"")
                 except QueueTablesError as error:
                     answer = _at_once(_refusal(error))
                 answers.append((part["index"], answer))
@@ -81,18 +83,25 @@ class Produce:
 
     async def response(self) -> Message:
         topics = []
-        for name, answers in self._answers:
+        for topic, answers in self._answers:
             partitions = [{"index": index, **await answer()} for index, answer in answers]
-            topics.append({"name": name, "partition_responses": partitions})
+            topics.append({**topic, "partition_responses": partitions})
         return {"responses": topics}
 
-    async def _submit(self, topic: str, partition: int, data: bytes) -> Answer:
+    async def _submit(self, topic: Message, partition: int, data: bytes) -> Answer:
         self._check_request()
-        name, header, unstored = table_name(topic), checked_header(data), self._session.unstored
-        stream = name, partition, header.producer_id, header.producer_epoch
+        header, unstored = checked_header(data), self._session.unstored
+        stream = (
+            str(topic.get("topic_id") or topic.get("name")),
+            partition,
+            header.producer_id,
+            header.producer_epoch,
+        )
         idempotency = self._sequence_check(stream, header, partition)  # first, as any later step can fail
+        name = await self._session.topic_ids.table_of(topic)
         store = store_of(await self._tables.table(name))
         check_partition(store, partition)
+        batch = _PartitionData(header, data, partition, time.time_ns() // 1_000_000)
 
         def forget_batch() -> None:
             if unstored.get(stream) == header.base_sequence:
@@ -100,14 +109,17 @@ class Produce:
 
         async with self._tables.appender(name) as appender:
             try:
-                stored = await self._append(appender, _PartitionData(header, data, partition), idempotency)
+                stored = await self._append(appender, batch, idempotency)
             except (InvalidRecordError, RefusalError) as refusal:
-                forget_batch()
+                if not (is_oversize(refusal) and header.record_count > 1):  # Java sends that again in parts
+                    forget_batch()
                 if idempotency is None or not isinstance(refusal, InvalidRecordError):
                     raise
                 # It may be a retry of a batch that was stored before the table's columns changed.
                 appended = await appender.refuse_unless_stored(idempotency, without_frames(refusal))
                 return _at_once(_acknowledgement(appended, partition))
+
+        stamped_ms = append_time(store.definition, batch.received_ms)
 
         async def answer() -> Message:
             try:
@@ -117,7 +129,7 @@ class Produce:
                     forget_batch()
                 return _refusal(_retriable_if_restored(appender, error))
             unstored.pop(stream, None)
-            return _acknowledgement(appended, partition)
+            return _acknowledgement(appended, partition) | {"log_append_time": stamped_ms}
 
         return answer
 
@@ -154,12 +166,12 @@ class Produce:
             raise RefusalError(ErrorCode.invalid_required_acks)
 
     async def _rows(self, appender: Appender, batch: _PartitionData) -> CheckedRows:
-        header, data, partition = batch
+        header, data = batch.header, batch.data
         is_small = len(data) <= _DECODED_IN_THREAD_ABOVE_BYTES and not header.codec
         if is_small and is_kafka_shaped(appender.definition):
             with suppress(InvalidRecordError):  # only a look at the latest schema can refuse it
-                return _read(appender, self._records(header, data), partition)
-        return await off_loop(lambda: _rows_as_of_now(appender, self._records(header, data), partition))
+                return _read(appender, self._records(header, data), batch)
+        return await off_loop(lambda: _rows_as_of_now(appender, self._records(header, data), batch))
 
     def _records(self, header: BatchHeader, data: bytes) -> KafkaRecords:
         room_bytes = self._room_bytes
@@ -177,26 +189,27 @@ def _expected_bytes(definition: Definition, batch: _PartitionData) -> int:
     return max(size_bytes, min(batch.header.record_count * record_bytes, MAX_ROWS_BYTES))
 
 
-def _read(appender: Appender, records: KafkaRecords, partition: int) -> CheckedRows:
-    definition = appender.definition
+def _read(appender: Appender, records: KafkaRecords, batch: _PartitionData) -> CheckedRows:
+    definition, partition = appender.definition, batch.partition
+    records = checked_times(definition, records, batch.received_ms)
     table = to_rows(definition, records, appender.check, MAX_ROWS_BYTES)
     buckets = np.full(len(table), partition) if may_choose(definition, partition) else None
     return CheckedRows(definition, table, buckets)
 
 
 def _read_again(appender: Appender, batch: _PartitionData) -> CheckedRows:
-    return _read(appender, decode_batch(batch.header, batch.data, MAX_BATCH_BYTES).records, batch.partition)
+    return _read(appender, decode_batch(batch.header, batch.data, MAX_BATCH_BYTES).records, batch)
 
 
-def _rows_as_of_now(appender: Appender, records: KafkaRecords, partition: int) -> CheckedRows:
+def _rows_as_of_now(appender: Appender, records: KafkaRecords, batch: _PartitionData) -> CheckedRows:
     """Read records, and if one is refused try the latest schema, which may have just gained a column."""
     known = appender.definition
     try:
-        return _read(appender, records, partition)
+        return _read(appender, records, batch)
     except InvalidRecordError:
         if appender.writer.known_schema.refresh() is known:
             raise
-    return _read(appender, records, partition)
+    return _read(appender, records, batch)
 
 
 async def _with_room(submit: Callable[[], asyncio.Future[Appended]]) -> asyncio.Future[Appended]:
@@ -230,7 +243,7 @@ def _retriable_if_restored(appender: Appender, error: QueueTablesError) -> Queue
 
 def _refusal(error: QueueTablesError) -> Message:
     answer = {"base_offset": -1, **failure(error)}
-    if isinstance(error, InvalidRecordError) and error.row is not None:
+    if isinstance(error, InvalidRecordError) and error.row is not None and not is_oversize(error):
         culprit = {"batch_index": error.row, "batch_index_error_message": answer["error_message"]}
         answer["record_errors"] = [culprit]
     return answer

@@ -16,6 +16,7 @@ from queue_gateway.kafka._coordinator import Coordinator
 from queue_gateway.kafka._memory import Memory, MemoryShare
 from queue_gateway.kafka._record_codec import check_codec
 from queue_gateway.kafka._session import Session
+from queue_gateway.kafka._topic_ids import TopicIds
 from queue_tables import InvalidArgumentError
 
 MAX_CONNECTIONS = 2000
@@ -45,7 +46,7 @@ class KafkaServer:
         self._tables, self._host, self.port = tables, host, port
         self._tokens, self._ssl_context = tokens or Tokens(), ssl_context
         self._advertised = None if advertised_host is None else _host_and_port(advertised_host)
-        self._coordinator = Coordinator(tables)
+        self._coordinator, self._topic_ids = Coordinator(tables), TopicIds(tables)
         self._handlers = handlers(tables, self._coordinator, create_topics)
         self.memory = Memory()
         self._connections: dict[asyncio.Task[None], Connection] = {}
@@ -100,7 +101,14 @@ class KafkaServer:
         host, port = self._advertised or (local[0], None)
         permission, response = self._tokens.permission_of(None), MemoryShare(self.memory.responses)
         session = Session(
-            permission, peer[0], host, port or local[1], self.memory, response, self._sessions.values()
+            permission,
+            peer[0],
+            host,
+            port or local[1],
+            self.memory,
+            response,
+            self._sessions.values(),
+            self._topic_ids,
         )
         connection = Connection((reader, writer), session, self._tables, self._tokens, self._handlers)
         task = asyncio.create_task(connection.serve())

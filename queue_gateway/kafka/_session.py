@@ -9,11 +9,12 @@ from queue_gateway._tokens import Permission
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._fetched import Fetched
 from queue_gateway.kafka._memory import Memory, MemoryShare
+from queue_gateway.kafka._topic_ids import TopicIds
 from queue_gateway.kafka._wire import Message
 
 NODE_ID = 1  # each gateway presents itself as a cluster of one broker
 
-Stream = tuple[str, int, int, int]  # a table and partition, and a producer's id and epoch
+Stream = tuple[str, int, int, int]  # a topic and partition, and a producer's id and epoch
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Session:
     memory: Memory  # the server's
     response: MemoryShare  # of the response that is being made or sent
     open_sessions: Collection["Session"]  # all the server's
+    topic_ids: TopicIds  # the server's
     client_id: str = ""  # of the request being answered, like its version
     version: int = 0
     fetched: Fetched = field(default_factory=Fetched)

@@ -83,6 +83,11 @@ def encode_response(header: Header, response: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
+def naming(topic: Message) -> Message:
+    """The fields by which a part of a request names its topic, which the answer repeats."""
+    return {field: topic[field] for field in ("name", "topic", "topic_id") if field in topic}
+
+
 def subscribed_topics(metadata: bytes) -> list[str]:
     """From a consumer's subscription, which in every version begins with its version and its topics."""
     decoder = _MessageDecoder(metadata)

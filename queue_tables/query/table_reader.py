@@ -10,7 +10,7 @@ from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read import anchors, row_times, search
+from queue_tables.core.read import anchors, row_times, search, timestamps
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch, gather
 from queue_tables.core.read.head_watcher import REMOTE_POLL_SECONDS, HeadWatcher
@@ -178,13 +178,13 @@ class TableReader(HeadWatcher):
         """When each of a batch's rows was committed. A keyed table's initial state has no such times."""
         return row_times.commit_times_ms(self.store, batch.bucket_id, batch.row_offsets())
 
-    def first_committed_since(self, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
-        """A bucket's first row that was committed at this time or later."""
-        return row_times.first_committed_since(self.store, bucket_id, time_ms)
+    def first_stamped_since(self, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
+        """A bucket's first record whose timestamp, as a Kafka client sees it, is this time or later."""
+        return timestamps.first_stamped_since(self.store, bucket_id, time_ms)
 
-    def first_stamped_since(self, bucket_id: BucketId, time_ms: int, column: str) -> TimeMark | None:
-        """An append table's first row in a bucket with this time or a later one in a column of microseconds."""
-        return row_times.first_stamped_since(self.store, bucket_id, time_ms, column)
+    def highest_stamped(self, bucket_id: BucketId) -> TimeMark | None:
+        """A bucket's first record with its highest timestamp."""
+        return timestamps.highest_stamped(self.store, bucket_id)
 
     def ends_before(self, times_ms: Sequence[int]) -> list[Offsets | None]:
         """The end offsets just before each of some ascending times, or None where they are no longer known."""

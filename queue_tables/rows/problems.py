@@ -9,6 +9,7 @@ import pyarrow as pa
 from queue_tables.errors import InvalidRecordError
 
 _SHOWN_CHARACTERS = 80
+_OVERSIZE_ADVICE = "Send less, or raise the table option queue.max-record-size."
 
 
 class InvalidValueError(Exception):
@@ -37,9 +38,14 @@ class OversizeError(InvalidValueError):
     def __init__(self, size_bytes: int, limit_bytes: int) -> None:
         super().__init__(
             f"is the largest in a record of at least {size_bytes:,} bytes, and the limit is {limit_bytes:,}. "
-            "Send less, or raise the table option queue.max-record-size."
+            + _OVERSIZE_ADVICE
         )
         self.size_bytes = size_bytes
+
+
+def is_oversize(error: Exception) -> bool:
+    """Whether an error that a caller got refuses a record for its size."""
+    return isinstance(error, InvalidRecordError) and error.problem.endswith(_OVERSIZE_ADVICE)
 
 
 class _ShortRepr(reprlib.Repr):

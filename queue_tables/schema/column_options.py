@@ -1,12 +1,13 @@
 """What a table's keys and options forbid changing, and how options follow the columns that they name."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import InvalidArgumentError
-from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options, same_option
+from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options, same_option, with_options
 from queue_tables.paimon_options import option_counting_columns, option_naming
-from queue_tables.schema.new_tables import KAFKA_SCHEMA
+from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_schema
 
 _LISTS_OF_COLUMNS = ("sequence.field", "rowkind.field", COUNTED_FIELDS)
 _STORED_ROWS_DEPEND_ON = (
@@ -48,6 +49,15 @@ def check_free_column(definition: Definition, name: str, action: str) -> None:
             f"Column {name!r} cannot be {action}, as the option {key!r} depends on it. Alter the table with the "
             "engine that set that option."
         )
+
+
+def check_new_options(definition: Definition, options: Mapping[str, object]) -> None:
+    """Raise what `set_options` would raise for these options, without changing anything."""
+    before = definition.schema
+    stored = with_options(before.options, options, definition.is_keyed)
+    check_fixed_options(before.options, stored)
+    given = [key for key, value in options.items() if value is not None]
+    check_schema(replace(before, options=stored), given, before)
 
 
 def check_fixed_options(before: Mapping[str, str], after: Mapping[str, str]) -> None:

@@ -19,7 +19,7 @@ from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
-from queue_tables.core.read.search import Offsets, Start, first_unconsumed
+from queue_tables.core.read.search import Offsets, Start, earliest_offsets, first_unconsumed
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 
@@ -33,11 +33,15 @@ class CommittedOffset(NamedTuple):
     metadata: str = ""
 
 
+NO_OFFSET = CommittedOffset(-1)  # what a partition has before its first commit
+
+
 class _Notes(NamedTuple):
     """What a Kafka group stores beside its consumer ID."""
 
     buckets: dict[str, Any]  # an offset, and its commit's metadata or None if it was not committed
     first_epoch: int | None = None  # the ID's epoch when a Kafka group created it, until its first commit
+    negative: Mapping[str, Any] = {}  # commits below 0, which leave a bucket uncommitted but are given back
 
 
 class KafkaConsumerGroup(ConsumerGroup):
@@ -55,7 +59,10 @@ class KafkaConsumerGroup(ConsumerGroup):
     def committed(self, state: GroupState) -> dict[int, CommittedOffset]:
         """The buckets that have been committed, in a state that was just read."""
         self._document.refresh()
-        return self._committed_in(state)
+        negative = self._notes(self._document.value, state).negative
+        return {int(bucket): CommittedOffset(*one) for bucket, one in negative.items()} | self._committed_in(
+            state
+        )
 
     def if_never_committed(self) -> GroupState | None:
         """The state, if a Kafka group created the ID and nobody has moved it since."""
@@ -124,16 +131,33 @@ class KafkaConsumerGroup(ConsumerGroup):
             self.delete(force=True)
 
     def _note(self, commits: Mapping[int, CommittedOffset]) -> Offsets:
-        """The first step of a commit. It writes only for a partition's first commit, or for metadata."""
-        state = self.create_if_missing()
+        """The first step of a commit. It writes only for a partition's first commit, or for metadata.
+
+        A negative offset takes the partition back to its earliest offset, and to having no commit.
+        """
+        state, undone = (
+            self.create_if_missing(),
+            {bucket for bucket, one in commits.items() if one.offset < 0},
+        )
+        earliest = earliest_offsets(self._store) if undone else {}
+        noted: dict[int, tuple[int, str | None]] = {
+            bucket: (earliest.get(BucketId(EMPTY_ROW, bucket), 0), None) if bucket in undone else one
+            for bucket, one in commits.items()
+        }
+
+        def without_commits(notes: Mapping[str, Any]) -> dict[str, Any]:
+            return {bucket: note for bucket, note in notes.items() if int(bucket) not in commits}
 
         def change(notes: _Notes) -> _Notes:
-            kept = {bucket: note for bucket, note in notes.buckets.items() if int(bucket) not in commits}
-            return _Notes(kept | {str(bucket): list(one) for bucket, one in commits.items() if one.metadata})
+            buckets = {str(bucket): list(note) for bucket, note in noted.items() if note[1] != ""}
+            negative = {str(one): list(commits[one]) for one in undone if commits[one] != NO_OFFSET}
+            return _Notes(
+                without_commits(notes.buckets) | buckets, None, without_commits(notes.negative) | negative
+            )
 
         self._document.refresh()
         self._change_notes(state, change)
-        return {BucketId(EMPTY_ROW, bucket): one.offset for bucket, one in commits.items()}
+        return {BucketId(EMPTY_ROW, bucket): offset for bucket, (offset, _) in noted.items()}
 
     def _release_snapshots(self) -> None:
         """The last step of a commit: pin only the snapshots that the committed partitions have not finished."""
@@ -174,8 +198,9 @@ class KafkaConsumerGroup(ConsumerGroup):
         """The stored notes, or none if the ID has been reset or deleted since they were written."""
 
         def build(body: dict[str, Any]) -> _Notes:
-            is_valid = body["generation"] == state.generation
-            return _Notes(dict(body["buckets"]), body.get("first_epoch", 0)) if is_valid else _Notes({})
+            if body["generation"] != state.generation:
+                return _Notes({})
+            return _Notes(dict(body["buckets"]), body.get("first_epoch", 0), body.get("negative", {}))
 
         return _Notes({}) if stored is None else decode_document(stored, self._document.path, build)
 

@@ -8,13 +8,10 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pyarrow.compute as pc
 
 from queue_tables.core.datafiles.commit_times import TimeMark, read_marks
-from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.scan import AppendScan
 from queue_tables.core.read.search import (
     Offsets,
     earliest_offsets,
@@ -25,8 +22,6 @@ from queue_tables.core.read.search import (
 )
 from queue_tables.errors import NotFoundError
 from queue_tables.format.manifest import BucketId
-from queue_tables.rows.buffers import numbers_of
-from queue_tables.times import to_datetime
 
 
 def commit_times_ms(store: TableStore, bucket_id: BucketId, row_offsets: Sequence[int]) -> list[int]:
@@ -49,20 +44,6 @@ def first_committed_since(store: TableStore, bucket_id: BucketId, time_ms: int) 
     if offset >= store.head().range_of(bucket_id).end:
         return None
     return TimeMark(offset, commit_times_ms(store, bucket_id, [offset])[0])
-
-
-def first_stamped_since(store: TableStore, bucket_id: BucketId, time_ms: int, column: str) -> TimeMark | None:
-    definition = store.definition
-    scan = AppendScan(store, definition, (), pc.field(column) >= to_datetime(time_ms))
-    reader = FileReader(store, definition, [column])
-    for file in filter(scan.may_match, store.latest_files().by_bucket.get(bucket_id, ())):
-        offset = file.start
-        for rows in reader.read_span(Span.of([file])):
-            times_ms = numbers_of(rows[column].combine_chunks()) // 1000
-            if len(late := np.flatnonzero(times_ms >= time_ms)):
-                return TimeMark(offset + int(late[0]), int(times_ms[late[0]]))
-            offset += len(rows)
-    return None
 
 
 def ends_before(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:

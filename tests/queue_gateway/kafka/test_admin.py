@@ -12,9 +12,11 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._apis import Api
+from queue_gateway.kafka._names import table_name
 from queue_tables import AccessDeniedError, StorageError
 from tests.queue_gateway.kafka.clients import QUICK, Confluent, confluent_settings, numbered
 from tests.queue_gateway.kafka.serving import PATIENCE_SECONDS
+from tests.queue_gateway.kafka.wire import batch, records_in
 
 
 @pytest.fixture
@@ -84,7 +86,7 @@ def test_a_topic_that_cannot_be_created_says_why(admin, catalog, topic, validate
         "TOPIC_ALREADY_EXISTS": NewTopic("t", 1),
         "INVALID_PARTITIONS": NewTopic("u", 5000),
         "INVALID_CONFIG.*can only be 'delete'": NewTopic("u", 1, config={"cleanup.policy": "compact"}),
-        "INVALID_CONFIG.*Unknown option": NewTopic("u", 1, config={"segment.ms": "1"}),
+        "INVALID_CONFIG.*Unknown option": NewTopic("u", 1, config={"segment.mss": "1"}),
         "TOPIC_EXCEPTION": NewTopic("../u", 1),
     }
     for expected, wanted in refusals.items():
@@ -157,20 +159,23 @@ def test_a_topics_name_may_have_dots_and_no_two_names_share_a_table(wire, catalo
     assert [metadata(wire, name).error_code for name in names] == [0] * 4
     assert catalog.tables() == ["default.__offsets", "default.orders", "shop.orders", "shop.orders__v1"]
     assert [topic.name for topic in wire.ask(Api.METADATA, topics=None).topics] == names
-    for name in [
-        "shop.orders__v1",
-        "default.a.b",
-        "a._.b",
-        "",
-        ".",
-        "..",
-        "a.",
-        "-a",
-        "a/b",
-        "a\0",
-        "x" * 249,
-    ]:
+    for name in ["", ".", "..", "a/b", "a\0", "x" * 250]:
         assert metadata(wire, name).error_code == ErrorCode.invalid_topic_exception, name
+
+
+def test_every_name_that_a_broker_takes_has_a_table_of_its_own(serve, connect, wire, catalog):
+    names = ["a.b.c", "a.b__c", "a.b_.c", "a.b._c", "default.a.b", "a__b", "a.", ".a", "-a", "a.-b", "..."]
+    names += ["x" * 249, "x" * 248 + "y", table_name("a.").removeprefix("default.")]
+    for name in names:
+        metadata(wire, name)
+        assert wire.produce(name, batch([name.encode()])).base_offset == 0
+
+    other = connect(serve())
+
+    assert sorted(one.name for one in other.ask(Api.METADATA, topics=None).topics) == sorted(names)
+    for name in names:
+        assert [one.value for one in records_in(other.fetch(name, 0).records)] == [name.encode()]
+    assert {"a.b__c", "a.b___c", "default.a__b"} < set(catalog.tables())
 
 
 @pytest.mark.parametrize(

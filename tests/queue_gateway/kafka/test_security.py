@@ -73,6 +73,14 @@ def test_a_read_only_token_reads_and_changes_nothing(wire, catalog, topic):
     )
     assert wire.ask(Api.JOIN_GROUP, **joining("g", "t")).error_code == ErrorCode.group_authorization_failed
     assert wire.commit("t", 0, group_id="g") == ErrorCode.group_authorization_failed
+    assert wire.ask(Api.OFFSET_DELETE, group_id="g").error_code == ErrorCode.group_authorization_failed
+    by_id = [{"name": None, "topic_id": wire.topic_id("t")}]
+    assert wire.ask(Api.DELETE_TOPICS, 6, topics=by_id).responses[0].error_code == refused
+    more = [{"name": "t", "count": 3, "assignments": None}]
+    assert wire.ask(Api.CREATE_PARTITIONS, topics=more).results[0].error_code == refused
+    change = {"resource_type": 2, "resource_name": "t", "configs": [{"name": "retention.ms", "value": "1"}]}
+    assert wire.ask(Api.INCREMENTAL_ALTER_CONFIGS, resources=[change]).responses[0].error_code == refused
+    assert len(topic.snapshots()) == 0
     assert (catalog.tables(), len(topic.read()), len(topic.consumers())) == (["default.t"], 0, 0)
     assert wire.fetch("t", 0).error_code == 0
 

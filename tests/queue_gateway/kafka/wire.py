@@ -16,6 +16,14 @@ from kio.serial import entity_reader, entity_writer
 from queue_gateway.kafka._apis import VERSIONS, Api
 from tests.queue_gateway.kafka.serving import PATIENCE_SECONDS
 
+# Unless a test gives a version, it names topics by their names.
+LAST_BY_NAME = {
+    Api.PRODUCE: 12,
+    Api.FETCH: 12,
+    Api.OFFSET_COMMIT: 9,
+    Api.OFFSET_FETCH: 9,
+    Api.DELETE_TOPICS: 5,
+}
 _BLANKS = {"string": "", "bytes": b"", "records": b"", "uuid": None}
 
 
@@ -63,6 +71,15 @@ def resealed(data):
         + struct.pack(">I", crc32c(data[21:]))
         + data[21:]
     )
+
+
+def with_topic_id(fields, topic_id):
+    """A request's fields, with an ID beside each topic's name."""
+    if isinstance(fields, list):
+        return [with_topic_id(one, topic_id) for one in fields]
+    if not isinstance(fields, dict):
+        return fields
+    return {"topic_id": topic_id} | {name: with_topic_id(value, topic_id) for name, value in fields.items()}
 
 
 def records_in(data):
@@ -115,7 +132,7 @@ class Wire:
             return None
 
     def send(self, api, version=None, **fields):
-        version = VERSIONS[api][1] if version is None else version
+        version = LAST_BY_NAME.get(api, VERSIONS[api][1]) if version is None else version
         self._count += 1
         self.send_frame(request(api, version, self._count, **fields))
         if fields.get("acks") != 0:
@@ -131,6 +148,9 @@ class Wire:
     def ask(self, api, version=None, **fields):
         self.send(api, version, **fields)
         return self.receive()
+
+    def topic_id(self, topic):
+        return self.ask(Api.METADATA, topics=[{"name": topic}]).topics[0].topic_id
 
     def produced(self):
         return self.receive().responses[0].partition_responses[0]
