@@ -8,6 +8,7 @@ The lists cover Paimon 2.1. In their patterns, `*` stands for any text.
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from queue_tables.errors import UnsupportedFeatureError
 
@@ -53,6 +54,7 @@ _WRITABLE_AS = {
     "dynamic-bucket.max-buckets": "-1",
     "force-lookup": "false",
     "ignore-update-before": "false",
+    "manifest.sidecar.enabled": "false",
     "metadata.iceberg.storage": "disabled",
     "metastore.partitioned-table": "false",
     "partition.timestamp-format.strict": "false",
@@ -80,25 +82,31 @@ _HARMLESS = (
     "sink.clustering.* sink.committer-* sink.cross-partition.* sink.managed.* sink.operator-uid.* sink.parallelism "
     "sink.savepoint.* sink.use-managed-memory-allocator sink.writer-* snapshot.ignore-empty-commit "
     "snapshot.watermark-idle-timeout sort-* spill-* unaware-bucket.* write-buffer-* write-manifest-cache "
-    "write-max-writers-to-spill write.batch-* write.merge-schema* zorder.*",
+    "write-max-writers-to-spill write.batch-* write.merge-schema* zorder.* commit.last-safe-snapshot",
     # They tune its compaction and clean-up. Without them we delete nothing sooner.
     "changelog-producer.lookup-wait clustering.columns clustering.history-partition.* clustering.incremental.* "
     "clustering.strategy compaction.* delete-file.thread-num deletion-vector.* deletion-vectors.bitmap64 "
     "deletion-vectors.merge-on-read deletion-vectors.modifiable file-operation.thread-num lookup-compact* "
     "lookup-wait manifest-sort.* manifest.* partition.expiration-batch-size partition.expiration-max-num "
     "snapshot.clean-empty-directories snapshot.expire.clean-empty-directories snapshot.expire.execution-mode "
-    "tag.automatic-completion tag.batch.customized-name tag.default-time-retained",
+    "continuous-compaction.* tag.automatic-completion tag.batch.customized-name tag.default-time-retained",
     # They shape its files, and it reads files of any shape.
     "avro.* changelog-file.compression changelog-file.prefix changelog-file.stats-mode data-file.prefix "
     "data-file.thin-mode fields.*.stats-mode file-index.* file.block-size file.compression.per.level "
     "file.suffix.include.compression metadata.stats-* orc.* parquet.b* parquet.compression* "
     "parquet.dictionary.* parquet.enable.* parquet.page.* parquet.writer.* target-file-row-num",
     # We honour these where they apply.
-    "tag.time-expire-enabled queue.*",
+    "fields.*.fail-on-overflow tag.time-expire-enabled queue.*",
 )
 
 # Options whose values name columns: Flink's watermark and computed columns, indexes and clustering.
 _NAMING_COLUMNS = ("schema.*.rowtime", "schema.*.expr", "file-index.*.columns", "*clustering.*columns")
+_SETTINGS_FOR_A_COLUMN = (
+    "stats-mode",
+    "sum.fail-on-overflow",
+    "product.fail-on-overflow",
+    "map.storage-layout",
+)
 
 
 def with_current_keys(stored: Mapping[str, str]) -> dict[str, str]:
@@ -136,8 +144,8 @@ def option_naming(stored: Mapping[str, str], column: str) -> str | None:
     word = re.compile(rf"(?<!\w){re.escape(column)}(?!\w)")
     naming = (key for pattern in _NAMING_COLUMNS for key in _matching(stored, pattern))
     found = (key for key in naming if word.search(stored[key]))
-    own_key = f"fields.{column}.stats-mode"
-    return own_key if own_key in stored else next(found, None)
+    for_column = (f"fields.{column}.{setting}" for setting in _SETTINGS_FOR_A_COLUMN)
+    return next(chain(found, (key for key in for_column if key in stored)), None)
 
 
 def option_counting_columns(stored: Mapping[str, str]) -> str | None:
