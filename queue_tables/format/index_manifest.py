@@ -10,6 +10,8 @@ from queue_tables.errors import CorruptFileError
 from queue_tables.format.avro import AvroFormat, array_type, read_container, record_type
 from queue_tables.format.manifest import BucketId
 
+_RANGES = "_DELETIONS_VECTORS_RANGES"
+
 
 class IndexFile(NamedTuple):
     """One bucket's index file, as the index manifest describes it."""
@@ -19,6 +21,7 @@ class IndexFile(NamedTuple):
     size_bytes: int
     row_count: int
     index_type: str = "HASH"
+    vector_ranges: tuple[tuple[str, int, int], ...] = ()  # each deletion vector's data file, start and length
 
     @property
     def path(self) -> str:
@@ -27,7 +30,10 @@ class IndexFile(NamedTuple):
 
 def encode_index_manifest(files: Iterable[IndexFile]) -> bytes:
     def record(file: IndexFile) -> dict[str, Any]:
-        values = 1, 0, *file.bucket_id, file.index_type, file.name, file.size_bytes, file.row_count, None
+        ranges = [
+            {"f0": name, "f1": start, "f2": length} for name, start, length in file.vector_ranges
+        ] or None
+        values = 1, 0, *file.bucket_id, file.index_type, file.name, file.size_bytes, file.row_count, ranges
         return dict(zip((key for key, _ in _FIELDS), values, strict=True))
 
     return _FORMAT.container([_FORMAT.encode(record(file)) for file in files])
@@ -42,6 +48,7 @@ def decode_index_manifest(data: bytes, path: str) -> tuple[IndexFile, ...]:
                 record["_FILE_SIZE"],
                 record["_ROW_COUNT"],
                 record["_INDEX_TYPE"],
+                tuple((one["f0"], one["f1"], one["f2"]) for one in record.get(_RANGES) or ()),
             )
             for record in read_container(data, path)
         )
@@ -69,6 +76,6 @@ _FIELDS: list[tuple[str, Any]] = [
     ("_FILE_NAME", "string"),
     ("_FILE_SIZE", "long"),
     ("_ROW_COUNT", "long"),
-    ("_DELETIONS_VECTORS_RANGES", [array_type(["null", _RANGE])]),
+    (_RANGES, [array_type(["null", _RANGE])]),
 ]
 _FORMAT = AvroFormat(record_type("index_file", _FIELDS))

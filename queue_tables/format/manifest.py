@@ -10,6 +10,7 @@ from queue_tables.errors import CorruptFileError
 from queue_tables.forks import cached_property
 from queue_tables.format.avro import AvroFormat, array_type, record_type
 from queue_tables.format.binary_row import EMPTY_ROW
+from queue_tables.format.deletion_vector import VectorLocation
 from queue_tables.format.statistics import EMPTY_STATS, Stats
 from queue_tables.times import to_ms
 
@@ -50,6 +51,9 @@ class DataFile(NamedTuple):
     extra_files: tuple[str, ...] = ()
     embedded_index: bytes | None = None
     external_path: str | None = None
+    vector: VectorLocation | None = (
+        None  # its deletion vector, which a read attaches: manifests do not have it
+    )
 
     @property
     def start(self) -> int:

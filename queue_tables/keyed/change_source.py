@@ -14,6 +14,7 @@ from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.keyed.deletion_vectors import with_vectors
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import KIND, as_rows, with_numbers
 
@@ -78,7 +79,7 @@ class ChangeSource:
         try:
             if snapshot is None:
                 raise MissingFileError(f"Snapshot {initial.snapshot_id}")
-            files = store.files(snapshot).by_bucket.get(bucket_id, ())
+            files = with_vectors(store, store.files(snapshot)).by_bucket.get(bucket_id, ())
             end, skip = store.state(snapshot).range_of(bucket_id).end, initial.rows_read
             # Skip files whose change records are still to come: the consumer gets those from the changelog.
             logged = [file for file in files if file.level >= options.changelog_level]

@@ -41,7 +41,7 @@ def comparisons(store: TableStore, before: Iterable[DataFile], after: Iterable[D
     return [
         Comparison(partition, old, new)
         for (partition, _), (old, new) in sorted(groups.items())
-        if {file.identity for file in old} != {file.identity for file in new}
+        if {(file.identity, file.vector) for file in old} != {(file.identity, file.vector) for file in new}
     ]
 
 

@@ -13,6 +13,7 @@ from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Share
 from queue_tables.errors import InvalidArgumentError, MissingFileError
 from queue_tables.keyed.caches import codec_of
+from queue_tables.keyed.deletion_vectors import visible_files
 from queue_tables.keyed.keys import positions_in
 from queue_tables.keyed.locator import Locator
 from queue_tables.keyed.lookup import Lookup
@@ -102,6 +103,7 @@ class Getter:
 
     def _find(self, rows: pa.Table, live: LiveFiles) -> tuple[pa.Table, Integers]:
         keys, positions = codec_of(self.store).of_rows(rows), np.full(len(rows), -1)
+        live = visible_files(self.store, live)
 
         def look(share: Share) -> Sorted | None:
             wanted, files = keys[share.rows], live.by_bucket.get(share.bucket_id, ())

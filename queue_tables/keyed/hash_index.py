@@ -29,7 +29,9 @@ class HashIndex:
     def __init__(self, store: TableStore, partition: bytes, files: Sequence[IndexFile]) -> None:
         self._store, self._partition = store, partition
         self._hashes = {
-            file.bucket_id.bucket: self._load(file) for file in files if file.bucket_id.partition == partition
+            file.bucket_id.bucket: self._load(file)
+            for file in files
+            if file.bucket_id.partition == partition and file.index_type == "HASH"
         }
         self._grown: set[int] = set()
 

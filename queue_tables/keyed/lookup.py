@@ -1,6 +1,6 @@
 """Finding the records of given keys, at a cost that follows the keys rather than the table's size.
 
-Files are immutable, so decoded row groups are cached by file name and never go stale.
+Files are immutable, so decoded row groups are cached by file name and deletion vector, and never go stale.
 """
 
 from bisect import bisect_right
@@ -86,7 +86,7 @@ class Lookup:
         return [codec.of_rows(row)[0] for row in firsts]
 
     def _cached(self, file: DataFile, row_group: int | None) -> Any:
-        return self._decoded.get((file.name, row_group, self._schema_id))
+        return self._decoded.get((file.name, file.vector, row_group, self._schema_id))
 
     def _remember(self, file: DataFile, row_group: int | None, value: Any, size_bytes: int) -> None:
-        self._decoded.put((file.name, row_group, self._schema_id), value, size_bytes)
+        self._decoded.put((file.name, file.vector, row_group, self._schema_id), value, size_bytes)

@@ -12,6 +12,7 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.evolution import project, stored_names
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.caches import codec_of, rules_of, stored_schema
+from queue_tables.keyed.deletion_vectors import without_deleted
 from queue_tables.keyed.engines import merge_stored
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
 from queue_tables.keyed.runs import Run, sections, sorted_runs
@@ -35,7 +36,7 @@ class RecordReader:
     def row_group(
         self, file: DataFile, opened: pq.ParquetFile, index: int, names: Sequence[str] | None = None
     ) -> pa.Table:
-        """With `names`, only those columns."""
+        """Its records that no deletion vector marks. With `names`, only those columns, of all its records."""
         written, current = self._store.schemas.get(file.schema_id), self._definition.schema
         wanted = self._names if names is None else names
         columns = [*stored_names(written, current, wanted), *(() if names else (SEQUENCE.name, KIND.name))]
@@ -44,8 +45,11 @@ class RecordReader:
         rows = project(stored, written, current, wanted)
         if names:
             return rows
-        return pa.Table.from_arrays(
+        rows = pa.Table.from_arrays(
             [*rows.columns, stored[SEQUENCE.name], stored[KIND.name]], schema=self.schema
+        )
+        return (
+            without_deleted(self._store, rows, file.vector, opened.metadata, index) if file.vector else rows
         )
 
     def sorted(self, rows: pa.Table) -> Sorted:

@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.format.manifest import BucketId, DataFile
+from queue_tables.keyed.deletion_vectors import visible_files
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import as_rows
 from queue_tables.keyed.runs import sections
@@ -39,11 +41,11 @@ class KeyedScan(Scan[MergeSplit]):
         self._records = RecordReader(store, self._read_names)
         self._read_schema = definition.schema_of(self._read_names)
 
-    def plan(self, files: Iterable[DataFile]) -> list[MergeSplit]:
+    def plan(self, files: LiveFiles) -> list[MergeSplit]:
         # A filter on values applies to merged rows, so among overlapping files only the keys can rule one out.
         by_bucket: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
         key_names = self._store.definition.key_names
-        for file in files:
+        for file in visible_files(self._store, files):
             by_keys = file._replace(value_stats=file.key_stats, stats_columns=key_names)
             if self.may_match(by_keys, is_merged=True):
                 by_bucket[file.bucket_id].append(file)

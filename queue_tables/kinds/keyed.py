@@ -27,6 +27,7 @@ from queue_tables.keyed.caches import KeyedCaches
 from queue_tables.keyed.change_source import ChangeSource
 from queue_tables.keyed.checks import keyed_checks
 from queue_tables.keyed.compaction import KeyedMerger
+from queue_tables.keyed.deletion_vectors import visible_files, with_vectors
 from queue_tables.keyed.differences import comparisons
 from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.keyed.rewriting import forget_records, replace_records
@@ -85,14 +86,14 @@ class KeyedKind(TableKind):
         replace_records(self.store, draft, rewrites, self.store.files(draft.parent), target)
 
     def row_checks(self, live: LiveFiles, state: QueueState) -> list[verify.Check]:
-        checks = keyed_checks(self.store, live, state)
+        checks = keyed_checks(self.store, with_vectors(self.store, live), state)
         return [partial(verify.unless_expired, self.store, live.snapshot.id, check) for check in checks]
 
     def change_splits(self, files: Sequence[DataFile]) -> Sequence[Split]:
         return [ChangeFiles(files)]
 
     def difference_splits(self, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
-        return comparisons(self.store, before, after)
+        return comparisons(self.store, visible_files(self.store, before), visible_files(self.store, after))
 
     def batch_end(self, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
         return keyed_stream.batch_end(self.store, start, target, limits)

@@ -123,11 +123,11 @@ async def test_a_table_without_dense_offsets_is_read_but_not_consumed(
 @pytest.mark.parametrize(
     ("declaration", "feature"),
     [
-        ({"primary_key": ["id"], "options": {"deletion-vectors.enabled": "true"}}, "deletion-vectors"),
+        ({"options": {"deletion-vectors.enabled": "true"}}, "deletion-vectors"),
         ({"options": {"file.format": "orc"}}, "orc"),
         ({"options": {"file.format": "avro"}}, "avro"),
     ],
-    ids=["deletion vectors", "orc", "avro"],
+    ids=["deletion vectors without a key", "orc", "avro"],
 )
 def test_a_feature_that_we_lack_is_refused_by_name(java, catalog, foreign_location, declaration, feature):
     java.create_table(foreign_location, EVENT, **declaration)

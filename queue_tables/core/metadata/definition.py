@@ -56,7 +56,7 @@ class Definition:
                 "or dynamic buckets."
             )
         self.has_deletion_vectors = is_on(schema.options, DELETION_VECTORS)
-        if self.has_deletion_vectors:
+        if self.has_deletion_vectors and not self.is_keyed:
             raise UnsupportedFeatureError(
                 f"{DELETION_VECTORS}=true is supported only with a primary key, which {name} does not have."
             )

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.forks import import_lock
 from queue_tables.format.manifest import DataFile
@@ -42,8 +43,8 @@ class Scan(ABC, Generic[SplitT]):
         self._read_names = [*self._names, *definition.select(needed)]
 
     @abstractmethod
-    def plan(self, files: Iterable[DataFile]) -> list[SplitT]:
-        """The splits that hold the files' rows, without the files that the filter rules out."""
+    def plan(self, files: LiveFiles) -> list[SplitT]:
+        """The splits that hold a snapshot's rows, without the files that the filter rules out."""
 
     def may_match(self, file: DataFile, *, is_merged: bool = False) -> bool:
         return self._filter is None or self._filter.may_match(

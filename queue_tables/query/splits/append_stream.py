@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from queue_tables.core.datafiles.commit_times import index_of_mark, read_marks
 from queue_tables.core.datafiles.file_reader import Span, plan_spans
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.scan import Scan
 from queue_tables.core.read.search import Offsets
@@ -32,7 +33,7 @@ def batch_splits(store: TableStore, scan: Scan[Span], start: Offsets, end: Offse
     return [
         part._replace(start=max(part.start, whole.start), end=min(part.end, whole.end))
         for whole in _spans(store, start, end)[0]
-        for part in scan.plan(whole.files)
+        for part in scan.plan(LiveFiles(by_bucket={whole.bucket_id: whole.files}))
     ]
 
 
