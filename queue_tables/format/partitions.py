@@ -14,10 +14,13 @@ from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.raw_values import UNITS_PER_SECOND, from_raw, to_raw
 
 DEFAULT_PARTITION_NAME = "__DEFAULT_PARTITION__"
+# Text with only these is blank to Paimon. Unlike Python, Java leaves out the spaces that do not break.
+JAVA_WHITESPACE = (
+    "\t\n\v\f\r\x1c\x1d\x1e\x1f \u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2008\u2009\u200a"
+    "\u2028\u2029\u205f\u3000"
+)
 
 _ESCAPES = {code: f"%{code:02X}" for code in (*range(0x20), 0x7F, *b"\"#%'*/:=?\\{}[]^")}
-# Python counts these as white space, and Java does not.
-_NOT_BLANK_IN_JAVA = frozenset("\x85\xa0\u2007\u202f")
 _EPOCH = date(1970, 1, 1)
 _DAYS_IN_400_YEARS = 146_097
 
@@ -38,7 +41,7 @@ def partition_path(
     path = ""
     for name, value, arrow in zip(names, values, types, strict=True):
         text = "" if value is None else _text(name, to_raw(value, arrow), arrow, legacy_names)
-        shown = default_name if not text.strip() and _NOT_BLANK_IN_JAVA.isdisjoint(text) else text
+        shown = text if text.strip(JAVA_WHITESPACE) else default_name
         if is_unique and value is not None and shown == default_name:
             shown = "".join(f"%{byte:02X}" for byte in text.encode())
         else:

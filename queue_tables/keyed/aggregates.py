@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from queue_tables.format.partitions import JAVA_WHITESPACE
 from queue_tables.keyed.arithmetic import products, sums
 from queue_tables.keyed.containers import collect, merge_map
 from queue_tables.keyed.groups import Groups, ascending_by
 from queue_tables.keyed.records import Flags, Integers, take, take_or_null
 from queue_tables.keyed.rules import FieldRule
-from queue_tables.rows.buffers import array_of, running_total, validity
+from queue_tables.rows.buffers import array_of, numbers_of, running_total, validity
 
 
 class Inputs(NamedTuple):
@@ -76,7 +77,10 @@ def _last_non_null(inputs: Inputs) -> Reduced:
 
 
 def _listagg(inputs: Inputs) -> Reduced:
-    flags = inputs.added_values
+    """Blank text is skipped, unless it is its key's only record."""
+    lengths = pc.utf8_length(pc.utf8_trim(inputs.values, JAVA_WHITESPACE)).fill_null(0)
+    is_alone = (inputs.groups.first == inputs.groups.last)[inputs.groups.of_record]
+    flags = inputs.added_values & ((numbers_of(lengths) > 0) | is_alone)
     counts = inputs.groups.count(flags)
     offsets = array_of(running_total(counts), pa.int32())
     lists = pa.ListArray.from_arrays(offsets, take(inputs.values, np.flatnonzero(flags)))

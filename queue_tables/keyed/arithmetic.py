@@ -36,7 +36,7 @@ def largest(kind: pa.DataType) -> float:
 
 def sums(values: pa.Array, groups: Groups, adds: Flags, retracts: Flags) -> pa.Array:
     signs = adds.astype(np.int8) - retracts
-    has_value = bitmap_of(groups.any(signs != 0))
+    has_value = bitmap_of(groups.any(adds | retracts))
     if pa.types.is_decimal(values.type):
         stored = pa.py_buffer(_decimal_sums(values, signs, groups))
         return pa.Array.from_buffers(values.type, len(groups), [has_value, stored])
@@ -51,11 +51,12 @@ def products(
 
     A retraction cancels against the factors before it. What does not cancel goes into the divisor.
     """
+    has_value, adds, retracts = groups.any(adds), adds & ~retracts, retracts & ~adds  # a record may be both
     multiply = _float_products if pa.types.is_floating(values.type) else _exact_products
     results, divisors = multiply(values, groups, adds, retracts)
     is_divided = divisors != 1
     divided = _array(divisors, values.type, is_divided) if is_divided.any() else None
-    return _array(results, values.type, groups.any(adds)), divided
+    return _array(results, values.type, has_value), divided
 
 
 def _check(is_out_of_range: Flags, groups: Groups) -> None:

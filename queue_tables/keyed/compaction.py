@@ -248,7 +248,7 @@ def _merge(store: TableStore, plan: CompactionPlan, on_progress: Callable[[], No
                 kept.append(first)
                 continue
             for parts in reader.steps(section):
-                after, before_them = merge_stored(parts, rules)
+                after, before_them = merge_stored(parts, rules, is_whole=plan.reaches_oldest)
                 if emits_changes:
                     logged = [(level, part) for level, part in parts if level >= options.changelog_level]
                     before = merge_stored(logged, rules).main if logged else None

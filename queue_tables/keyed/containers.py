@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.keyed.groups import Groups
-from queue_tables.keyed.records import Flags, Integers, take
+from queue_tables.keyed.records import Flags, Integers, take, with_value
 from queue_tables.keyed.rules import MergeRules
 from queue_tables.rows.buffers import array_of, bitmap_of, items_of, numbers_of, running_total, validity
 
@@ -89,12 +89,7 @@ def without_null_containers(records: pa.Table, retracts: Flags, rules: MergeRule
     for name, rule in rules.fields.items():
         is_container = rule.function in ("collect", "merge_map")
         if is_container and not rule.ignores_retractions and name in records.column_names:
-            values = records.column(name).combine_chunks()
-            if (is_null := retracts & ~validity(values)).any():
-                filled = pa.concat_arrays([values, pa.array([[]], values.type)])
-                filled = take(filled, np.where(is_null, len(values), np.arange(len(values))))
-                place = records.schema.get_field_index(name)
-                records = records.set_column(place, records.field(name), filled)
+            records = with_value(records, name, retracts & ~validity(records[name].combine_chunks()), [])
     return records
 
 

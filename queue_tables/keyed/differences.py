@@ -45,7 +45,9 @@ def comparisons(store: TableStore, before: Iterable[DataFile], after: Iterable[D
     ]
 
 
-def merged_in_step(store: TableStore, *sides: Sequence[DataFile]) -> Iterator[list[Merged | None]]:
+def merged_in_step(
+    store: TableStore, *sides: Sequence[DataFile], is_whole: bool = True
+) -> Iterator[list[Merged | None]]:
     """For one range of keys after another, what each side's files merge to. A side may span buckets."""
     reader, runs, side_of = RecordReader(store), list[Run](), list[int]()
     for index, files in enumerate(sides):
@@ -57,7 +59,7 @@ def merged_in_step(store: TableStore, *sides: Sequence[DataFile]) -> Iterator[li
             [(runs[run][0].level, part) for run, part in parts.items() if side_of[run] == index]
             for index in range(len(sides))
         ]
-        yield [merge_stored(side, reader.rules) if side else None for side in by_side]
+        yield [merge_stored(side, reader.rules, is_whole=is_whole) if side else None for side in by_side]
 
 
 def difference(before: Merged | None, after: Merged | None) -> pa.Table:

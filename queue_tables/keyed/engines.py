@@ -40,19 +40,24 @@ class Merged(NamedTuple):
     earlier: Sorted | None = None  # retractions that come before some of them
 
 
-def merge_stored(parts: Sequence[tuple[int, Sorted]], rules: MergeRules) -> Merged:
+def merge_stored(parts: Sequence[tuple[int, Sorted]], rules: MergeRules, *, is_whole: bool = True) -> Merged:
     """Merge records that were read from files, given with each file's level."""
     settled = [part for level, part in parts if level > 0]
     if not (rules.stores_whole_rows and rules.fields and len(settled) > 1):
-        return merge_records(combine([part for _, part in parts]), rules)
+        return merge_records(combine([part for _, part in parts]), rules, is_whole=is_whole)
     records = combine(settled)
     last = Groups(records.keys).last
     newest = Sorted(records.at(last), records.keys[last])
-    return merge_records(combine([newest, *(part for level, part in parts if level == 0)]), rules)
+    return merge_records(
+        combine([newest, *(part for level, part in parts if level == 0)]), rules, is_whole=is_whole
+    )
 
 
-def merge_records(records: Sorted, rules: MergeRules) -> Merged:
-    """As in Paimon, a key's only record stays as it is, even a retraction."""
+def merge_records(records: Sorted, rules: MergeRules, *, is_whole: bool = False) -> Merged:
+    """As in Paimon, a key's only record stays as it is, even a retraction.
+
+    `is_whole` says that the keys have no older records.
+    """
     groups = Groups(records.keys)
     if len(groups) == groups.records:
         return Merged(Sorted(records.table(), records.keys))
@@ -61,7 +66,7 @@ def merge_records(records: Sorted, rules: MergeRules) -> Merged:
     keys = records.keys[groups.first]
     if not rules.fields:
         return Merged(Sorted(records.at(groups.first if rules.engine == "first-row" else groups.last), keys))
-    return _FieldMerge(records.table().combine_chunks(), groups, rules).merged(keys)
+    return _FieldMerge(records.table().combine_chunks(), groups, rules, is_whole=is_whole).merged(keys)
 
 
 def _by_sequence_fields(records: Sorted, groups: Groups, rules: MergeRules) -> Sorted:
@@ -74,7 +79,7 @@ def _by_sequence_fields(records: Sorted, groups: Groups, rules: MergeRules) -> S
 class _FieldMerge:
     """A merge by partial update or aggregation, in which each column has its own rule."""
 
-    def __init__(self, rows: pa.Table, groups: Groups, rules: MergeRules) -> None:
+    def __init__(self, rows: pa.Table, groups: Groups, rules: MergeRules, *, is_whole: bool) -> None:
         self._rows, self._groups, self._rules = rows, groups, rules
         kinds = column_numbers(rows, KIND)
         self._adds = kinds & 1 == 0
@@ -85,6 +90,12 @@ class _FieldMerge:
             self._adds = self._adds & (np.arange(len(rows)) > self._last_delete[groups.of_record])
         # Retractions from sequence groups make no row. Until a key has one, they merge to a retraction.
         self._has_row = groups.any(self._adds) if rules.groups else np.ones(len(groups), bool)
+        # The retractions with whose values Paimon begins a partial-update row. Only its own writers store such values.
+        self._begins = np.zeros(len(rows), bool)
+        if is_whole and rules.engine == "partial-update":
+            self._begins[groups.first[self._has_row & (self._last_delete < 0)]] = True
+        self._begins[self._last_delete[self._last_delete >= 0]] = True
+        self._begins &= self._retracts
         self._winners: dict[tuple[str, ...], tuple[Flags, Integers]] = {}
 
     def merged(self, keys: Keys) -> Merged:
@@ -131,11 +142,14 @@ class _FieldMerge:
             counts, winner = self._winner(rule.ordered_by)
             if rule.function == "last_value":
                 is_cleared = ~self._adds[winner] & (name not in rule.ordered_by)
-                return take_or_null(values, np.where(is_cleared, -1, winner)), None
+                first = np.where(self._begins[groups.first], groups.first, -1)
+                return take_or_null(
+                    values, np.where(winner < 0, first, np.where(is_cleared, -1, winner))
+                ), None
             has_row = self._has_row[groups.of_record]
             adds, retracts = np.where(has_row, adds, retracts) & counts, retracts & has_row & counts
         try:
-            return aggregate(Inputs(values, groups, adds, retracts, rule))
+            return aggregate(Inputs(values, groups, adds | self._begins, retracts, rule))
         except OutOfRangeError as error:
             raise out_of_range(self._rules, name, take(self._rows, groups.first[error.groups])) from None
 

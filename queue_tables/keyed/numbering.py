@@ -22,13 +22,16 @@ from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_records
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
+from queue_tables.keyed.keys import Keys
 from queue_tables.keyed.lookup import Lookup
 from queue_tables.keyed.record_reader import RecordReader, in_step
 from queue_tables.keyed.record_writer import RecordWriter
 from queue_tables.keyed.records import SEQUENCE, Sorted, combine, with_numbers
+from queue_tables.keyed.retractions import without_leading_values
 from queue_tables.keyed.runs import Run
 from queue_tables.keyed.totals import Totals
 
+UNKNOWN_SEQUENCE = -1  # the parent's number, for an attempt that did not see the parent's files
 _NUMBERS_PER_PLACE = 2**26  # a place with more records in one bucket is numbered again by the commit
 
 
@@ -50,6 +53,7 @@ class BucketWrite(NamedTuple):
     next_sequence: int
     runs: Sequence[Run]  # oldest first
     changelog: Sequence[DataFile]
+    has_looked_up: bool = False  # whether a retraction was stored according to the bucket's older records
 
 
 @dataclass(eq=False, repr=False)
@@ -92,6 +96,7 @@ def number_ahead(store: TableStore, files: Sequence[DataFile], place: int = 0) -
     streams = [reader.read_run([file]) for file in files]
     numbered = number_records(store, target, streams, base, lambda: None, is_small=False)
     store.storage.write_all(numbered.unwritten)
+    sequences = sequences if base.is_known else {target: UNKNOWN_SEQUENCE}
     return NumberingAttempt(target, sequences, replace(numbered, index=None, unwritten={}))
 
 
@@ -137,6 +142,7 @@ class _BucketOutput:
         self, store: TableStore, bucket_id: BucketId, base: Base, unwritten: dict[str, bytes] | None
     ) -> None:
         self._rules, self._options = rules_of(store), store.definition.options
+        self._store, self._has_looked_up = store, False
         self._bucket_id, self._older_files = bucket_id, base.files.get(bucket_id, ())
         self._first = self._next = base.sequences.get(bucket_id, 0) + base.headroom
         self._lookup = Lookup(store) if store.definition.looks_up_on_write else None
@@ -156,6 +162,8 @@ class _BucketOutput:
         self._next += count
         if self._options.changelog_producer == "input":
             self._changelog.write(records.table())
+        if self._rules.groups:
+            records = without_leading_values(records, self._rules, self._find_older)
         merged = merge_records(records, self._rules)
         if self._totals is not None:
             self._totals.check(records, merged.main)
@@ -167,18 +175,24 @@ class _BucketOutput:
 
     def finish(self) -> BucketWrite:
         runs = [run for run in (self._earlier.finish(), self._main.finish()) if run]
-        return BucketWrite(self._bucket_id, self._first, self._next, runs, self._changelog.finish())
+        return BucketWrite(
+            self._bucket_id, self._first, self._next, runs, self._changelog.finish(), self._has_looked_up
+        )
 
     def abandon(self) -> None:
         for writer in (self._earlier, self._main, self._changelog):
             writer.abandon()
+
+    def _find_older(self, keys: Keys) -> Sorted | None:
+        self._has_looked_up = True
+        return Lookup(self._store).find(self._older_files, keys)
 
     def _against_older(self, lookup: Lookup, new: Merged) -> Merged:
         """The keys' whole rows, where they have changed: Paimon takes the newest such record as it is."""
         before, after = lookup.find(self._older_files, new.main.keys), new.main
         if before is not None and (self._rules.engine != "deduplicate" or self._rules.sequence_fields):
             parts = [part for part in (before, new.earlier, new.main) if part is not None]
-            after = merge_records(combine(parts), self._rules).main
+            after = merge_records(combine(parts), self._rules, is_whole=True).main
         if self._options.changelog_producer == "lookup":
             changes = changes_between(before, after, skips_equal_rows=self._options.row_deduplicate)
             self._changelog.write(changes)

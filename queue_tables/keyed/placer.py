@@ -30,7 +30,14 @@ from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.keyed.compaction import CrowdedError, free_level, is_crowded, make_room
 from queue_tables.keyed.hash_index import HashIndex
-from queue_tables.keyed.numbering import Base, BucketWrite, Numbered, NumberingAttempt, number_records
+from queue_tables.keyed.numbering import (
+    UNKNOWN_SEQUENCE,
+    Base,
+    BucketWrite,
+    Numbered,
+    NumberingAttempt,
+    number_records,
+)
 from queue_tables.keyed.record_reader import RecordReader
 from queue_tables.keyed.records import Sorted
 from queue_tables.keyed.totals import Totals
@@ -118,7 +125,9 @@ class KeyedPlacer(Placer):
             if len(parts) == 1:
                 self._attempts[target] = parts[0]
             elif all(older.next_sequence <= newer.first_sequence for older, newer in pairwise(writes)):
-                self._attempts[target] = NumberingAttempt(target, {}, Numbered(writes))
+                self._attempts[target] = NumberingAttempt(
+                    target, {target: UNKNOWN_SEQUENCE}, Numbered(writes)
+                )
             else:  # a large commit came between two of the parts
                 self._superseded += Numbered(writes).paths(self._store)
 
@@ -184,7 +193,7 @@ class KeyedPlacer(Placer):
             return False
         if definition.is_dynamic:
             keys = [key for key in sequences if key.partition == target.partition]
-        elif definition.looks_up_on_write:
+        elif definition.looks_up_on_write or any(write.has_looked_up for write in attempt.numbered.buckets):
             keys = [target]
         else:
             return all(write.first_sequence >= sequences.get(target, 0) for write in attempt.numbered.buckets)

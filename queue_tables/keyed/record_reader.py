@@ -10,11 +10,13 @@ import pyarrow.parquet as pq
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.evolution import project, stored_names
+from queue_tables.format.file_names import written_ms
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.caches import codec_of, rules_of, stored_schema
 from queue_tables.keyed.deletion_vectors import without_deleted
 from queue_tables.keyed.engines import merge_stored
 from queue_tables.keyed.records import KIND, SEQUENCE, Sorted
+from queue_tables.keyed.retractions import without_placeholders
 from queue_tables.keyed.runs import Run, sections, sorted_runs
 
 STEP_BYTES = 4 * 2**20
@@ -48,6 +50,8 @@ class RecordReader:
         rows = pa.Table.from_arrays(
             [*rows.columns, stored[SEQUENCE.name], stored[KIND.name]], schema=self.schema
         )
+        if self.rules.required_in_deletes and written_ms(file.name) is not None:
+            rows = without_placeholders(rows, self.rules)
         return (
             without_deleted(self._store, rows, file.vector, opened.metadata, index) if file.vector else rows
         )

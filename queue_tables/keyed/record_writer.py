@@ -13,8 +13,9 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.parquet import ROW_GROUP_BYTES
 from queue_tables.format.raw_values import raw_values
 from queue_tables.format.statistics import Stats, collect_stats, merge_stats
-from queue_tables.keyed.caches import codec_of, stored_schema
+from queue_tables.keyed.caches import codec_of, rules_of, stored_schema
 from queue_tables.keyed.records import KIND, SEQUENCE, column_numbers
+from queue_tables.keyed.retractions import with_placeholders
 from queue_tables.rows.buffers import concatenated
 
 FIRST_KEYS = b"queue.first-keys"
@@ -82,7 +83,7 @@ class RecordWriter:
 
     def _write_row_group(self, records: pa.Table) -> None:
         definition, keys = self._definition, records.select(self._codec.names)
-        values = records.select(definition.schema.arrow.names)
+        values = with_placeholders(records, rules_of(self._store)).select(definition.schema.arrow.names)
         columns = [*keys.columns, records[SEQUENCE.name], records[KIND.name], *values.columns]
         if self._sink is None:
             self._sink = ParquetSink(

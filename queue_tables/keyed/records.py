@@ -65,6 +65,15 @@ def with_numbers(rows: pa.Table, field: pa.Field, numbers: Integers) -> pa.Table
     return rows.set_column(rows.schema.get_field_index(field.name), field, array_of(numbers, field.type))
 
 
+def with_value(rows: pa.Table, name: str, flags: Flags, value: Any) -> pa.Table:
+    """The same rows, with one value in a column wherever they are flagged."""
+    if not flags.any():
+        return rows
+    values = pa.concat_arrays([rows[name].combine_chunks(), pa.array([value], rows.field(name).type)])
+    filled = take(values, np.where(flags, len(rows), np.arange(len(rows))))
+    return rows.set_column(rows.schema.get_field_index(name), rows.field(name), filled)
+
+
 def take(values: Any, positions: Integers) -> Any:
     """Rows of a table or values of an array."""
     return values.take(array_of(positions, pa.int64()))

@@ -100,7 +100,7 @@ class Regrouping:
             earlier, main = (
                 _PartitionWriter(store, self._rewrites, partition, self._buckets) for _ in range(2)
             )
-            for [merged] in merged_in_step(store, mine):
+            for [merged] in merged_in_step(store, mine, is_whole=is_top):
                 if merged is not None and merged.earlier is not None and not is_top:
                     earlier.write(merged.earlier.table())
                 main.write(_as_oldest(store, merged) if is_top else _whole(merged))

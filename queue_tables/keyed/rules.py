@@ -75,6 +75,8 @@ class MergeRules:
             names = [name for name in schema.arrow.names if name not in schema.primary_keys]
             self.fields = {name: self._rule(name, groups.get(name, ())) for name in names}
         self.groups = sorted({rule.ordered_by for rule in self.fields.values() if rule.ordered_by})
+        required = (name for name in self.fields if not schema.arrow.field(name).nullable)
+        self.required_in_deletes = list(required) if self.removes_on_delete else []
         self.sums, self.products = (
             [name for name, rule in self.fields.items() if rule.function == one] for one in ("sum", "product")
         )

@@ -205,7 +205,9 @@ def _grouped(records):
     if not _added(records):
         return None
     row = dict.fromkeys(records[0][1])
+    has_row = False
     for kind, values in records:
+        has_row = has_row or kind in ADDS
         if kind in ADDS and values["note"] is not None:
             row["note"] = values["note"]
         for ordering, (plain, aggregated) in _GROUPS.items():
@@ -214,7 +216,7 @@ def _grouped(records):
             if _order(values, ordering) >= _order(row, ordering):
                 row |= {name: values[name] for name in ordering}
                 row[plain] = values[plain] if kind in ADDS else None
-            step = (_ADD if kind in ADDS else _RETRACT).get(aggregated, _keep)
+            step = (_ADD if kind in ADDS else _RETRACT).get(aggregated, _keep) if has_row else _keep
             row[aggregated] = step(row[aggregated], values[aggregated])
     return row
 
