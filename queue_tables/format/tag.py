@@ -16,6 +16,7 @@ class Tag(NamedTuple):
     snapshot: Snapshot
     created_ms: int | None = None
     lifetime_ms: int | None = None
+    has_local_time: bool = False  # Paimon gives `created_ms` in its own time zone, and we in UTC
 
     def to_json(self) -> bytes:
         document = json.loads(self.snapshot.to_json())
@@ -27,14 +28,15 @@ class Tag(NamedTuple):
 
     @classmethod
     def from_json(cls, name: str, data: bytes, path: str) -> "Tag":
-        """The time of creation names no zone, and is taken as UTC."""
+        """Paimon's tags are told from ours by their layout: it indents its JSON, and we never do."""
         snapshot, document = Snapshot.from_json(data, path), json.loads(data)
         created, seconds = document.get("tagCreateTime"), document.get("tagTimeRetained")
         try:
             if created is not None:
                 year, month, day, hour, minute, second, nanos = [*created, 0, 0][:7]
                 created = to_ms("", datetime(year, month, day, hour, minute, second, nanos // 1000, UTC))
-            return cls(name, snapshot, created, None if seconds is None else round(1000 * float(seconds)))
+            lifetime_ms = None if seconds is None else round(1000 * float(seconds))
+            return cls(name, snapshot, created, lifetime_ms, has_local_time=data[1:2].isspace())
         except (TypeError, ValueError, OverflowError) as error:
             raise CorruptFileError(
                 path, f"its time of creation or lifetime is not valid ({error})"

@@ -261,7 +261,7 @@ def _merge(store: TableStore, plan: CompactionPlan, on_progress: Callable[[], No
                 on_progress()
         if not main.finish() and tombstone is not None and options.partition_age_from == "update-time":
             main.write(tombstone)  # only a file can tell when the partition was last written
-        newest = max(plan.files, key=lambda file: file.max_sequence)
+        newest = store.dated(max(plan.files, key=lambda file: file.max_sequence))
         first_run, second_run, changes = (  # the keys stay in their bucket, whatever `bucket` is now
             [file._replace(total_buckets=newest.total_buckets) for file in writer.finish()]
             for writer in (earlier, main, changelog)

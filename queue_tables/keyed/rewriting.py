@@ -49,7 +49,7 @@ def replace_records(
         if written.changelog:
             dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
         else:  # the same rows in other files, which is no write to their partition
-            newest = _newest(timeline_of(store, draft.parent), [*pair.before, *pair.after])
+            newest = _newest(timeline_of(store, draft.parent), map(store.dated, [*pair.before, *pair.after]))
             dated = dated_as(newest, written.data)
         _swap(draft, pair.before, dated, written.changelog)
         draft.put_index_files(written.index_files)
@@ -105,7 +105,9 @@ class Regrouping:
                     earlier.write(merged.earlier.table())
                 main.write(_as_oldest(store, merged) if is_top else _whole(merged))
                 self._on_progress()
-            return dated_as(_newest(timeline, mine), [*earlier.finish(level + 1), *main.finish(level)])
+            return dated_as(
+                _newest(timeline, map(store.dated, mine)), [*earlier.finish(level + 1), *main.finish(level)]
+            )
 
         timeline, by_partition = timeline_of(store), dict[bytes, list[DataFile]]()
         for file in files:

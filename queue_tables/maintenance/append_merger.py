@@ -58,14 +58,15 @@ class AppendMerger:
         return plan[1].start < state.range_of(plan[1].bucket_id).end
 
     def rewrite(self, plan: Run, on_progress: Callable[[], None]) -> Merge:
+        dated = [self._store.dated(file) for file in plan]
         try:
-            output = join_files(self._store, plan, on_progress)
+            output = join_files(self._store, dated, on_progress)
         except MissingFileError:
             _check_live(self._store.latest_files(), plan)
             raise
         output = output._replace(total_buckets=plan[0].total_buckets)
         # The time of the newest row, so that merging does not put retention off.
-        return Merge(plan, output.placed_at(plan[0].start, plan[-1].creation_ms or 0))
+        return Merge(plan, output.placed_at(plan[0].start, dated[-1].creation_ms or 0))
 
     def commit(self, results: Sequence[Merge]) -> None:
         def swap(draft: Draft) -> None:

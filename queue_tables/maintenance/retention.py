@@ -32,7 +32,7 @@ def removable(store: TableStore, live: LiveFiles, *, with_partitions: bool = Tru
         return {}
     expired: set[bytes] = set()
     if with_partitions:
-        expired = expired_partitions(definition, live.by_bucket, timeline_of(store, live.snapshot))
+        expired = expired_partitions(store, live.by_bucket, timeline_of(store, live.snapshot))
     if not expired and not _past_retention(store, live, live.by_bucket):
         return {}
     positions = [pin.offsets(store) for pin in read_consumer_pins(store)]
@@ -79,7 +79,7 @@ def _past_retention(store: TableStore, live: LiveFiles, candidates: Fronts) -> F
     excess_bytes = 0 if max_bytes is None else sum(file.size_bytes for file in live) - max_bytes
 
     def committed_ms(file: DataFile) -> int:
-        return timeline.stored_ms(file.creation_ms or 0)
+        return timeline.stored_ms(store.dated(file).creation_ms or 0)
 
     fronts: dict[BucketId, list[DataFile]] = {}
     for file in heapq.merge(*candidates.values(), key=committed_ms):

@@ -58,7 +58,7 @@ class SystemTables:
     def files(self) -> pa.Table:
         """The live data files."""
         store, has_offsets = self._store, self._store.kind.offsets_in_files
-        timeline, files = timeline_of(store), list(store.latest_files())
+        timeline, files = timeline_of(store), list(map(store.dated, store.latest_files()))
         return _table(
             **_bucket_columns(store, [file.bucket_id for file in files]),
             path=_texts(map(store.definition.path_of, files)),
@@ -123,7 +123,7 @@ class SystemTables:
             committed_at=_times(timeline.snapshot_ms(tag.snapshot) for tag in tags),
             total_rows=_ints(tag.snapshot.total_record_count for tag in tags),
             watermark=_times(tag.snapshot.watermark for tag in tags),
-            created_at=_times(tag.created_ms for tag in tags),
+            created_at=_times(map(lifetimes.created_ms, tags)),
             expires_at=_times(map(lifetimes.expires_ms, tags)),
         )
 
@@ -132,7 +132,7 @@ class SystemTables:
         store, timeline = self._store, timeline_of(self._store)
         by_name: dict[str, list[DataFile]] = {}
         for file in store.latest_files() if store.definition.schema.partition_keys else ():
-            by_name.setdefault(store.definition.partition_text(file.bucket_id), []).append(file)
+            by_name.setdefault(store.definition.partition_text(file.bucket_id), []).append(store.dated(file))
         groups = [by_name[name] for name in sorted(by_name)]
         keys = store.definition.schema_of(store.definition.schema.partition_keys)
         values = [store.definition.partition_of(files[0].bucket_id) for files in groups]

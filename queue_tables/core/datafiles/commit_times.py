@@ -47,6 +47,7 @@ def marks_of(file: DataFile, metadata: pq.FileMetaData, path: str) -> list[TimeM
 
 def read_marks(store: TableStore, file: DataFile) -> list[TimeMark]:
     """When a file's rows were committed. Only a merged file has to be opened for that."""
+    file = store.dated(file)
     if not file.source:
         return [TimeMark(file.start, file.creation_ms or 0)]
     opener = FileOpener(store.storage, store.definition)

@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from queue_tables.core.metadata.clock import Timeline
-from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.options import TableOptions
 from queue_tables.times import to_ms
@@ -17,15 +17,16 @@ _UNSEPARATED = re.compile(r"%\w%\w")
 
 
 def expired_partitions(
-    definition: Definition, by_bucket: Mapping[BucketId, Sequence[DataFile]], timeline: Timeline
+    store: TableStore, by_bucket: Mapping[BucketId, Sequence[DataFile]], timeline: Timeline
 ) -> set[bytes]:
     """A partition whose values give no time never expires."""
+    definition = store.definition
     options, times = definition.options, dict[bytes, int | None]()
     if options.partition_lifetime_ms is None or not definition.schema.partition_keys:
         return set()
     for bucket_id, files in by_bucket.items():
         if options.partition_age_from == "update-time":
-            written = (timeline.stored_ms(file.creation_ms or timeline.now_ms) for file in files)
+            written = (timeline.stored_ms(store.dated(file).creation_ms or timeline.now_ms) for file in files)
             times[bucket_id.partition] = max(times.get(bucket_id.partition) or 0, *written)
         elif bucket_id.partition not in times:
             times[bucket_id.partition] = _time_of_values(definition.partition_of(bucket_id), options)

@@ -11,6 +11,7 @@ from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import decode_document
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.local_times import LocalTimes
 from queue_tables.core.metadata.manifests import Manifests
 from queue_tables.core.metadata.schemas import Schemas
 from queue_tables.core.metadata.snapshots import Snapshots, snapshot_path
@@ -21,7 +22,8 @@ from queue_tables.errors import (
     OffsetGoneError,
     UnsupportedFeatureError,
 )
-from queue_tables.format.manifest import BucketId
+from queue_tables.format.file_names import written_ms
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage import Storage
 
@@ -63,6 +65,7 @@ class TableStore:
         storage.guard(self.schemas.check_identity)
         self.snapshots = Snapshots(storage, self.schemas)
         self.manifests = Manifests(storage)
+        self._local_times = LocalTimes(storage)
         self._shared = _Shared(WriterIdentity(self.runtime.token()))
         self._frozen: Definition | None = None
         self._states: Cache[int, QueueState] = Cache(20_000)
@@ -133,6 +136,14 @@ class TableStore:
         if snapshot.id > self._shared.files.snapshot.id:
             self._shared.files = files
         return files
+
+    def dated(self, file: DataFile) -> DataFile:
+        """The file with its time in UTC. Only one that Paimon wrote can differ, and may take a request."""
+        if file.creation_ms is None or written_ms(file.name) is not None:
+            return file
+        return file._replace(
+            creation_ms=self._local_times.utc_ms(self.definition.path_of(file), file.creation_ms)
+        )
 
     def state(self, snapshot: Snapshot) -> QueueState:
         if not snapshot.id:

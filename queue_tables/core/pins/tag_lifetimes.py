@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.documents import decode_document, encode_document
+from queue_tables.core.metadata.local_times import LocalTimes
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.pins.tags import read_tags
+from queue_tables.core.pins.tags import read_tags, tag_path
 from queue_tables.errors import CorruptFileError
 from queue_tables.format.tag import Tag
 from queue_tables.paimon_options import is_on
@@ -23,7 +24,13 @@ class TagLifetimes:
 
     def __init__(self, store: TableStore) -> None:
         self._store, self._timeline = store, timeline_of(store)
+        self._local_times = LocalTimes(store.storage)  # not the table's, as a tag's name can be used again
         self._is_enabled = is_on(store.definition.schema.options, "tag.time-expire-enabled", "true")
+
+    def created_ms(self, tag: Tag) -> int | None:
+        if tag.created_ms is None or not tag.has_local_time:
+            return tag.created_ms
+        return self._local_times.utc_ms(tag_path(tag.name), tag.created_ms)
 
     def expires_ms(self, tag: Tag) -> int | None:
         if tag.created_ms is None or tag.lifetime_ms is None or not self._is_enabled:
@@ -42,8 +49,8 @@ class TagLifetimes:
         return (start_ms or now_ms) + tag.lifetime_ms <= now_ms
 
     def _start_ms(self, tag: Tag) -> int | None:
-        if self._is_believable(tag, tag.created_ms or 0):
-            return tag.created_ms
+        if self._is_believable(tag, (created_ms := self.created_ms(tag)) or 0):
+            return created_ms
         if data := self._store.storage.read(path := lifetime_path(tag)):
             with suppress(CorruptFileError):  # by a power cut, which only begins the lifetime again
                 start_ms = decode_document(data, path, lambda body: int(body["start_ms"]))

@@ -201,7 +201,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
         return stored_ms is None or timeline.stored_ms(stored_ms) >= time_ms
 
     for bucket_id, files in store.files(head).by_bucket.items():
-        file = next((file for file in files if is_reached(file.creation_ms)), None)
+        file = next((file for file in files if is_reached(store.dated(file).creation_ms)), None)
         if file is not None:
             marks = read_marks(store, file)
             offsets[bucket_id] = next((mark.offset for mark in marks if is_reached(mark.time_ms)), file.start)
