@@ -35,10 +35,11 @@ def decode_vector(data: bytes, path: str) -> NDArray[np.int64]:
     from pyroaring import BitMap, BitMap64  # most programs are spared its import
 
     end = 4 + int.from_bytes(data[:4], "big")
-    body, bitmaps = data[4:end], {_MAGIC_32: BitMap, _MAGIC_64: BitMap64}
-    if body[:4] not in bitmaps or data[end : end + 4] != zlib.crc32(body).to_bytes(4, "big"):
+    body = data[4:end]
+    if body[:4] not in (_MAGIC_32, _MAGIC_64) or data[end : end + 4] != zlib.crc32(body).to_bytes(4, "big"):
         raise CorruptFileError(path, "a deletion vector in it is damaged")
     try:
-        return np.array(bitmaps[body[:4]].deserialize(body[4:]).to_array(), np.int64)
+        bitmap = BitMap.deserialize(body[4:]) if body[:4] == _MAGIC_32 else BitMap64.deserialize(body[4:])
     except ValueError as error:
         raise CorruptFileError(path, f"a deletion vector in it is no Roaring bitmap ({error})") from error
+    return np.array(bitmap.to_array(), np.int64)

@@ -14,7 +14,7 @@ from tests.queue_cli.running import Qtab
 from tests.queue_tables.keyed.helpers import LOOKUP, SUM, dicts
 from tests.spark_source.driving import Stream, read_batch
 
-pytestmark = [pytest.mark.full, pytest.mark.xdist_group("java")]
+pytestmark = pytest.mark.xdist_group("java")
 
 KEYS = 3000
 # Paimon rewrites a file that is not much larger than the new ones, and then needs no vector.

@@ -120,3 +120,16 @@ def test_a_lookup_join_that_cannot_work_is_refused_before_any_task(spark, catalo
             spark_source.lookup_join(frame, *arguments)
     with pytest.raises(InvalidArgumentError, match="Cast it first"):
         spark_source.lookup_join(frame.drop("n"), table, "text")
+
+
+def test_executors_leave_out_the_rows_that_paimons_deletion_vectors_mark(spark, catalog, current_java):
+    location = f"{catalog.location}/default.db/t"
+    options = {"bucket": "1", "deletion-vectors.enabled": "true", "deletion-vectors.bitmap64": "true"}
+    current_java.create_table(location, {"id": "INT", "n": "INT"}, primary_key=["id"], options=options)
+    current_java.write(location, put(range(3000), 1))
+    current_java.write(location, put([1], 2) + put([2], None, "-D"))
+
+    rows = spark.read.format(FORMAT).load(location, columns="id,n").orderBy("id").collect()
+
+    assert len(rows) == 2999
+    assert [row.asDict() for row in rows] == sorted(current_java.read(location), key=lambda row: row["id"])
