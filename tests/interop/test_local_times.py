@@ -62,6 +62,23 @@ def test_rows_and_tags_go_neither_early_nor_late(
     assert (table.read().num_rows, table.tags().num_rows) == (0, 0)
 
 
+def test_a_partition_named_for_the_local_time_does_not_expire_early(
+    distant_java, catalog, foreign_location, monkeypatch
+):
+    options = {"bucket": "1", "bucket-key": "id", "partition.expiration-time": "6 h"}
+    distant_java.create_table(
+        foreign_location, {"id": "INT", "p": "STRING"}, partition_by=["p"], options=options
+    )
+    distant_java.write(
+        foreign_location, [{"id": 1, "p": f"{datetime.now(UTC) - timedelta(hours=8):%Y-%m-%d %H:%M:%S}"}]
+    )
+    table = catalog.table("foreign")
+
+    assert table.maintain().removed_rows == 0
+    move_clock(monkeypatch, 11)
+    assert table.maintain().removed_rows == 1
+
+
 @pytest.mark.parametrize("is_merged", [False, True])
 async def test_a_consumer_that_starts_at_a_time_skips_no_row(
     distant_java, catalog, foreign_location, is_merged

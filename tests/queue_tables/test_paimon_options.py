@@ -146,6 +146,20 @@ def test_tags_outlive_their_time_where_paimon_has_turned_their_expiry_off(catalo
     assert table.tags().select(["tag", "expires_at"]).to_pylist() == [{"tag": "brief", "expires_at": None}]
 
 
+@pytest.mark.parametrize("hours", [-12, -3.5, 0, 5.75, 14])
+def test_a_tag_that_paimon_dated_in_its_own_time_zone_is_dated_in_utc(catalog, hours):
+    table = accounts(catalog)
+    upsert(table, [1], 1)
+    table.create_tag("theirs", lifetime=60)
+    ours, path = table.tags(), Path(table.location, "tag", "tag-theirs")
+    tag = json.loads(path.read_text())
+    local = datetime(*tag["tagCreateTime"][:6]) + timedelta(hours=hours)
+    tag["tagCreateTime"][:6] = local.timetuple()[:6]
+    path.write_text(json.dumps(tag, indent=2))
+
+    assert table.tags() == ours
+
+
 @pytest.mark.parametrize("primary_key", [None, "id"])
 def test_a_default_value_is_stored_for_null_and_outlasts_our_changes(catalog, primary_key):
     table = catalog.create_table("t", {"id": int, "v": "INT", "text": str}, primary_key=primary_key)

@@ -9,8 +9,9 @@ import posixpath
 from queue_tables.core.metadata.cache import Cache
 from queue_tables.storage import Storage
 
+EASTMOST_MS, WESTMOST_MS = -14 * 3_600_000, 12 * 3_600_000  # what takes a zone's time to UTC
+
 _QUARTER_MS = 900_000
-_EASTMOST_QUARTERS, _WESTMOST_QUARTERS = -14 * 4, 12 * 4  # what takes a zone's time to UTC
 _WRITING_MS = 60_000  # how long after its stored time a file may be finished
 
 
@@ -30,4 +31,4 @@ class LocalTimes:
                 self._modified_ms.put(one, time_ms)
             modified_ms = listed.get(path, 2**62)  # a file that has gone gets the latest reading
         quarters = -((local_ms + _WRITING_MS - modified_ms) // _QUARTER_MS)
-        return local_ms + _QUARTER_MS * min(max(quarters, _EASTMOST_QUARTERS), _WESTMOST_QUARTERS)
+        return local_ms + min(max(quarters * _QUARTER_MS, EASTMOST_MS), WESTMOST_MS)
