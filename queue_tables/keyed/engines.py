@@ -90,7 +90,7 @@ class _FieldMerge:
             self._adds = self._adds & (np.arange(len(rows)) > self._last_delete[groups.of_record])
         # Retractions from sequence groups make no row. Until a key has one, they merge to a retraction.
         self._has_row = groups.any(self._adds) if rules.groups else np.ones(len(groups), bool)
-        # The retractions with whose values Paimon begins a partial-update row. Only its own writers store such values.
+        # The retractions with whose values Paimon begins a partial-update row. See `retractions.py`.
         self._begins = np.zeros(len(rows), bool)
         if is_whole and rules.engine == "partial-update":
             self._begins[groups.first[self._has_row & (self._last_delete < 0)]] = True
@@ -104,9 +104,10 @@ class _FieldMerge:
         kinds = np.where(self._has_row, INSERT, DELETE)
         main = with_numbers(pa.Table.from_arrays(list(added), schema=schema), KIND, kinds)
         ends_deleted = (self._last_delete >= 0) & ~groups.any(self._adds)
-        # A key's only record stays as it is. Merging changes it only if it retracts or has duplicates.
+        # A key's only record stays as it is. Merging could change it if it retracts, has duplicates, or
+        # has values in a sequence group with nothing to order them by.
         has_sets = any(rule.is_distinct for rule in self._rules.fields.values())
-        may_change = self._retracts[groups.last] | has_sets
+        may_change = self._retracts[groups.last] | has_sets | bool(self._rules.groups)
         stands = ends_deleted | ((groups.first == groups.last) & may_change)
         if stands.any():
             originals = take(self._rows, groups.last[stands])

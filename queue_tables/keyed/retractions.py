@@ -1,9 +1,9 @@
 """Retractions in a partial-update table, stored so that Paimon's releases and we read the same rows.
 
-Paimon's current release begins a row with all the values of a key's first record, even of a retraction, and with
-those of a `-D` that removes the row. Its older releases ignore them, and its compaction may drop them. So we store no
-such values. It also refuses a null there in a NOT NULL column, which therefore gets a placeholder. The next record has
-a value in that column, so the placeholder never shows in a row.
+Paimon's current release begins a row with all the values of a key's first record, even of a retraction, and
+with those of a `-D` that removes the row. Its older releases ignore them, and its compaction may drop them.
+So we store no such values. It also refuses a null there in a NOT NULL column, which therefore gets a
+placeholder. The next record has a value in that column, so the placeholder never shows in a row.
 """
 
 from collections.abc import Callable, Iterable

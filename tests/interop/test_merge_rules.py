@@ -2,17 +2,20 @@
 
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
+from random import Random
 
 import pyarrow as pa
 import pytest
 
 from queue_tables import AggregateError
 from tests.queue_tables.keyed.helpers import SUM, changes, dicts
+from tests.queue_tables.keyed.model import ENGINES, LAYOUTS, Model
 from tests.queue_tables.keyed.special_cases import GROUPED, LISTAGG, REMOVING, create
 from tests.queue_tables.test_paimon_options import altered, latest_schema
 from tests.support.reference_process import PaimonError
 
-pytestmark = [pytest.mark.full, pytest.mark.xdist_group("java")]
+pytestmark = pytest.mark.xdist_group("java")
 
 
 @pytest.mark.parametrize("writer", ["java", "us"])
@@ -34,6 +37,18 @@ def test_java_and_we_read_the_same_rows_before_and_after_our_compaction(current_
     assert dicts(table.read()) == current_java.read(table.location) == theirs
     if writer == "us" or case is LISTAGG:
         assert theirs == case.rows
+
+
+@pytest.mark.parametrize("writer", ["java", "us"])
+@pytest.mark.parametrize("engine", ["sequence groups", "remove on delete"])
+def test_java_and_we_read_random_retractions_alike(current_java, catalog, engine, writer):
+    model, random = Model(ENGINES[engine], LAYOUTS["composite key"]), Random(engine)
+    table = model.create(catalog, **{"write-only": True})
+    write = table.write if writer == "us" else partial(current_java.write, table.location)
+
+    for _ in range(8):
+        write(model.random_write(random, 8))
+        assert model.by_key(dicts(table.read())) == model.by_key(current_java.read(table.location))
 
 
 @pytest.mark.parametrize("producer", ["none", "input", "lookup"])

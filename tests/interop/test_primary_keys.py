@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import product
 from random import Random
 
 import pyarrow as pa
@@ -114,6 +115,12 @@ def test_the_same_writes_through_java_and_through_us_give_equal_tables(
     is_fragile = "-D" in kinds and engine in ("sequence field", "sequence groups", "retraction")
     create_in_java(java, foreign_location, model, **options, **{"write-only": str(is_fragile)})
     ours = model.create(catalog, **options)
+    if (
+        engine == "sequence groups"
+    ):  # what Java makes of a retraction before the row depends on its compaction
+        rows = [model.named(key) for key in product(*(keys for _, keys in model.layout.keys.values()))]
+        java.write(foreign_location, rows)
+        ours.write(rows)
 
     for _ in range(7):
         rows = model.random_write(random, 10, repeats_keys=not is_fragile and engine != "remove on delete")
