@@ -9,14 +9,20 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
+from zipfile import ZipFile
 
-from benchmarks.systems import DELTA, JAVA_PAIMON, NATS, PAIMON_RUST, PYPAIMON, REDIS
+from benchmarks.systems import DELTA, JAVA_PAIMON, KAFKA, KAFKA_SYNCING, NATS, PAIMON_RUST, PYPAIMON, REDIS
+from benchmarks.systems.kafka_broker import start_warm_broker
 from benchmarks.workloads import MINIO, SPARK
 from tests.support import TOOLS
 from tests.support.minio import MINIO_PROGRAM
 
 _REFERENCES = TOOLS / "references"
 _INSTALL_SECONDS = 300
+_VERSION_FILES = {
+    "kafka": "kafka/kafka-version.properties",
+    "paimon": "META-INF/maven/org.apache.paimon/paimon-core/pom.properties",
+}
 
 
 class UnavailableError(Exception):
@@ -28,9 +34,12 @@ class Tool:
     versions: str
     python: str = sys.executable
     program: str = ""
+    port: int = 0  # of a server that is already running
 
 
-def provide(name: str) -> Tool:
+def provide(name: str, *, quick: bool) -> Tool:
+    if name in (KAFKA, KAFKA_SYNCING):
+        return _kafka(quick)
     if name == REDIS:
         return _broker("Redis", "redis-server", "redis", "hiredis")
     if name == NATS:
@@ -46,12 +55,24 @@ def provide(name: str) -> Tool:
     if name == SPARK:
         return Tool(f"{_package_versions(sys.path, 'pyspark')}, {_java_version(name)}")
     if name == JAVA_PAIMON:
-        if not (TOOLS / "archives" / "paimon.jar").exists():
-            raise UnavailableError("Paimon's jar is not installed. Run `make setup`")
-        return Tool(f"Java Paimon 0.9 on {_java_version(name)}")
+        return Tool(f"Java Paimon {_jar_version('paimon', 'paimon-bundle.jar')} on {_java_version(name)}")
     if name == DELTA:
         return Tool(_package_versions(sys.path, "deltalake"))
     return Tool(_package_versions(sys.path, "queue-tables", "pyarrow", "numpy"))
+
+
+@cache
+def _kafka(quick: bool) -> Tool:
+    broker = f"Kafka {_jar_version('kafka', 'kafka-clients-*.jar')} on {_java_version('Kafka')}"
+    clients = _package_versions(sys.path, "confluent-kafka", "msgspec")
+    return Tool(f"{broker}, {clients}", port=start_warm_broker(quick=quick))
+
+
+def _jar_version(folder: str, pattern: str) -> str:
+    if not (TOOLS / folder / "ready.stamp").exists():
+        raise UnavailableError(f"{TOOLS / folder} is not installed. Put mvn on PATH, and run `make bench`")
+    with ZipFile(next((TOOLS / folder).glob(pattern))) as jar:
+        return re.search(r"^version=(\S+)", jar.read(_VERSION_FILES[folder]).decode(), re.MULTILINE)[1]
 
 
 def _java_version(needed_by: str) -> str:

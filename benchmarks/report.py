@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 from contextlib import suppress
+from operator import sub, truediv
 from pathlib import Path
 from statistics import median
 
@@ -36,9 +37,12 @@ def _cells(outcome: Outcome, comparison: Comparison, quick: bool) -> list[str]:
     if comparison.own:
         others[comparison.own] = _median(outcome, comparison.system, comparison.own)
     measured = [figure for figure in others.values() if figure is not None]
-    judged = ours
+    judged, suffix = ours, "x" if others and not comparison.subtracts else f" {comparison.unit}"
     if others:
-        judged = ours / max(measured) if ours is not None and measured else None
+        compare = sub if comparison.subtracts else truediv
+        judged = compare(ours, max(measured)) if ours is not None and measured else None
+    if comparison.subtracts:
+        suffix += " more"
 
     if outcome.failed.keys() & {comparison.system, *comparison.peers}:
         result = "failed"
@@ -50,8 +54,8 @@ def _cells(outcome: Outcome, comparison: Comparison, quick: bool) -> list[str]:
         comparison.title,
         _quantity(ours, comparison.unit),
         "; ".join(f"{name}: {_quantity(figure, comparison.unit)}" for name, figure in others.items()),
-        f"{judged:.2f}x" if others and judged is not None else "",
-        _target(comparison, "x" if others else f" {comparison.unit}"),
+        f"{judged:.2f}{suffix}" if others and judged is not None else "",
+        _target(comparison, suffix),
         result,
         str(len(outcome.runs.get(comparison.system, []))),
     ]

@@ -39,7 +39,7 @@ class Worker:
     def measure(self, scratch: Path, size: int) -> Figures:
         os.sync()  # Or this run's fsyncs would pay for what the last one left unwritten.
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-            place = Place(self._system, folder, self._tool.program, free_port())
+            place = Place(self._system, folder, self._tool.program, self._tool.port or free_port())
             print(json.dumps([asdict(place), size]), file=self._process.stdin, flush=True)
             if not select.select([self._process.stdout], [], [], _RUN_SECONDS)[0]:
                 raise ChildProcessError(f"a run took more than {_RUN_SECONDS} s")
@@ -59,7 +59,7 @@ def run(name: str, workload: Workload, scratch: Path, runs: int | None, *, quick
     with ExitStack() as stack:
         workers = {
             system: stack.enter_context(closing(Worker(name, system, tool)))
-            for system, tool in _tools(outcome).items()
+            for system, tool in _tools(outcome, quick).items()
         }
         # Turn 0 is the warm-up.
         for turn in range(1 + (runs or DEFAULT_RUNS)):
@@ -81,12 +81,12 @@ def run(name: str, workload: Workload, scratch: Path, runs: int | None, *, quick
     return outcome
 
 
-def _tools(outcome: Outcome) -> dict[str, Tool]:
+def _tools(outcome: Outcome, quick: bool) -> dict[str, Tool]:
     """Provide for each system, and note in the outcome which versions they have, or why they cannot run."""
     tools = {}
     for system in outcome.workload.systems:
         try:
-            needed = [provide(name) for name in (system, *outcome.workload.needs)]
+            needed = [provide(name, quick=quick) for name in (system, *outcome.workload.needs)]
         except UnavailableError as error:
             outcome.missing[system] = str(error)
         else:

@@ -1,7 +1,8 @@
 """Records at a steady rate, from one process to another.
 
 Records that fall due while a send is under way go together in the next, and their wait counts as latency.
-Otherwise a slow system would be given less to do, and look faster for it.
+Otherwise a slow system would be given less to do, and look faster for it. A Kafka client's send returns
+at once, and the client batches by itself.
 """
 
 import asyncio
@@ -39,6 +40,13 @@ def trickle(sender_place: Place, receiver_place: Place, count: int, per_second: 
         sent_at, sends = sender.recv()
         received_at = receiver.recv()
     return Trickle(1000 * (received_at[_WARM_UP_RECORDS:] - sent_at), sends)
+
+
+def latency_percentiles(place: Place, count: int, per_second: int = 50) -> dict[str, float]:
+    """In milliseconds, through a new table or topic."""
+    with place.queue().created():
+        p50, p99 = np.percentile(trickle(place, place, count, per_second).latencies_ms, [50, 99])
+    return {"p50": p50, "p99": p99}
 
 
 async def _send(

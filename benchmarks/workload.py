@@ -1,9 +1,10 @@
 """What a workload declares, and what one run of it is given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from benchmarks.systems import OURS, Place
+from benchmarks.systems import KAFKA, KAFKA_SYNCING, OURS, Place
 
 Figures = dict[str, float]
 
@@ -13,6 +14,7 @@ class Comparison:
     """One line of the report: a figure of `system`, divided by that of a peer or by another of its own.
 
     Of several `peers`, the highest figure counts. With nothing to divide by, the bound is on the figure itself.
+    With `subtracts`, it is on the difference in place of the ratio.
     """
 
     title: str
@@ -23,6 +25,15 @@ class Comparison:
     at_least: float | None = None
     at_most: float | None = None
     system: str = OURS
+    subtracts: bool = False
+
+
+def beside_kafka(title: str, figure: str, unit: str, **target: float) -> list[Comparison]:
+    """A line for each way to run the broker. The target is against the one that is as durable as we are."""
+    return [
+        Comparison(title, figure, unit, (KAFKA_SYNCING,), **target),
+        Comparison(title, figure, unit, (KAFKA,)),
+    ]
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,15 @@ class Workload:
     @property
     def systems(self) -> list[str]:
         return list(dict.fromkeys(name for one in self.comparisons for name in (one.system, *one.peers)))
+
+    def with_peers(self, words: list[str]) -> Self:
+        """Without the lines of peers that have none of these words in their names."""
+        kept = [
+            one
+            for one in self.comparisons
+            if not one.peers or any(word.lower() in peer.lower() for word in words for peer in one.peers)
+        ]
+        return replace(self, comparisons=kept)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Our side of the benchmarks runs at tiny sizes and checks its rows. Nothing here judges a speed."""
 
 import multiprocessing
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
@@ -14,9 +15,21 @@ from benchmarks.plot import write_latency_plot
 from benchmarks.report import markdown
 from benchmarks.rows import WrongRowsError, check_rows, make_rows, with_ids
 from benchmarks.stream import Stream
-from benchmarks.systems import NATS, OURS, OURS_WITH_LOOKUP, OURS_WRITE_ONLY, REDIS, Place
-from benchmarks.workload import Outcome
-from benchmarks.workloads import MINIO, NAMES, load, send
+from benchmarks.systems import (
+    GATEWAY,
+    KAFKA,
+    KAFKA_SYNCING,
+    NATS,
+    OURS,
+    OURS_WITH_LOOKUP,
+    OURS_WRITE_ONLY,
+    REDIS,
+    Place,
+)
+from benchmarks.systems.broker import free_port
+from benchmarks.workload import Comparison, Outcome
+from benchmarks.workloads import MINIO, NAMES, busy_latency, load, send, send_and_wait
+from tests.support.kafka import on_kafka
 
 ROWS = make_rows(3)
 
@@ -38,14 +51,25 @@ def test_our_side_of_a_workload_gives_every_figure_that_the_report_needs(name, t
         request.getfixturevalue("minio")  # skips as the other tests of S3 do
 
     figures = {
-        system: workload.measure(Place(system, str(tmp_path_factory.mktemp("bench"))), workload.tiny_size)
+        system: workload.measure(
+            Place(system, str(tmp_path_factory.mktemp("bench")), port=free_port()), workload.tiny_size
+        )
         for system in workload.systems
-        if system in (OURS, OURS_WITH_LOOKUP, OURS_WRITE_ONLY)
+        if system in (OURS, OURS_WITH_LOOKUP, OURS_WRITE_ONLY, GATEWAY)
     }
 
     for comparison in workload.comparisons:
         assert figures[comparison.system][comparison.figure] > 0
         assert comparison.own is None or figures[comparison.system][comparison.own] > 0
+
+
+@on_kafka
+@pytest.mark.usefixtures("quick_children")
+@pytest.mark.parametrize("module", [send, send_and_wait, busy_latency])
+def test_the_kafka_peer_moves_the_right_rows_with_each_tuning(module, broker, tmp_path):
+    place = Place(KAFKA_SYNCING, str(tmp_path), port=int(broker.address.rpartition(":")[2]))
+
+    assert min(module.WORKLOAD.measure(place, module.WORKLOAD.tiny_size).values()) > 0
 
 
 @pytest.mark.parametrize(
@@ -116,3 +140,16 @@ def test_the_report_judges_our_median_against_the_fastest_peer_that_was_measured
     runs |= {peer: [{"rate": rate}] for peer, rate in peers.items()}
 
     assert expected in markdown([Outcome("send", send.WORKLOAD, runs)], quick=False)
+
+
+def test_the_report_can_judge_a_difference():
+    added = Comparison("Added", "served", "ms", own="native", at_most=1.5, subtracts=True)
+    outcome = Outcome(
+        "send", replace(send.WORKLOAD, comparisons=[added]), {OURS: [{"served": 12, "native": 10}]}
+    )
+
+    assert "| 2.00 ms more | at most 1.5 ms more | **missed** |" in markdown([outcome], quick=False)
+
+
+def test_peers_can_be_chosen_by_a_word():
+    assert send.WORKLOAD.with_peers(["kafka"]).systems == [OURS, KAFKA_SYNCING, KAFKA]

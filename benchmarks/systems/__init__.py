@@ -3,17 +3,21 @@
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
 import pyarrow as pa
 
-from benchmarks.rows import Record
+from benchmarks.rows import BUCKETS, Record
 
 OURS = "queue_tables"
 OURS_WITH_LOOKUP = "queue_tables with lookup"
 OURS_WRITE_ONLY = "queue_tables, write-only"
+GATEWAY = "queue_tables through the gateway"
+KAFKA = "Kafka as it comes"
+KAFKA_SYNCING = "Kafka, syncing"
 REDIS = "Redis"
 NATS = "NATS"
 PAIMON_RUST = "Paimon-Rust"
@@ -26,6 +30,9 @@ _CLASSES = {
     OURS: "ours.Ours",
     OURS_WITH_LOOKUP: "ours.OursWithLookup",
     OURS_WRITE_ONLY: "ours.OursWriteOnly",
+    GATEWAY: "kafka.Gateway",
+    KAFKA: "kafka.Kafka",
+    KAFKA_SYNCING: "kafka.SyncingKafka",
     REDIS: "redis_streams.RedisStreams",
     NATS: "jetstream.JetStream",
     PAIMON_RUST: "paimon.PaimonRust",
@@ -36,12 +43,22 @@ _CLASSES = {
 }
 
 Send = Callable[[list[Record]], Awaitable[None]]
-"""Send the records one by one, and return once all are acknowledged."""
+"""Send the records one by one, and return once all are acknowledged, unless the client's `Goal` has no need to."""
 Take = Callable[[Record], None]
 Receive = Callable[[int, Take], Awaitable[None]]
 """Hand over this many records from the beginning, one by one, waiting for those that are not there yet."""
 Write = Callable[[pa.Table], object]
 """Store the rows as one commit."""
+
+
+class Goal(StrEnum):
+    """What a Kafka client is tuned for. The other systems have the same settings for all."""
+
+    THROUGHPUT = auto()
+    ROUND_TRIP = auto()
+    LATENCY = auto()
+    NO_LINGER = auto()  # latency, as a user would first try
+    NONE = auto()
 
 
 class Queue(Protocol):
@@ -75,6 +92,8 @@ class Place:
     program: str = ""
     port: int = 0
     storage_options: dict[str, str] = field(default_factory=dict)
+    goal: Goal = Goal.THROUGHPUT
+    partitions: int = BUCKETS  # of a Kafka topic
 
     def queue(self) -> Queue:
         return self._open()
@@ -88,6 +107,9 @@ class Place:
 
     def inside(self, name: str) -> Self:
         return replace(self, location=str(Path(self.location, name)))
+
+    def aiming_at(self, goal: Goal) -> Self:
+        return replace(self, goal=goal)
 
     def _open(self) -> Any:
         module, name = _CLASSES[self.system].split(".")

@@ -1,4 +1,4 @@
-"""Java Paimon 0.9 on one thread, in a JVM that lasts for all runs. It keeps its own time, and does not fsync."""
+"""The current Java Paimon on one thread, in one JVM for all runs. It keeps its own time, and does not fsync."""
 
 from functools import cache
 from pathlib import Path
@@ -52,7 +52,7 @@ class JavaPaimon:
 
 @cache
 def _jvm() -> ReferenceProcess:
-    java, *arguments = _java_command()
+    java, *arguments = _java_command(is_current=True)
     class_path = arguments[arguments.index("-cp") + 1]
     source = Path(__file__).with_name("PaimonBenchmark.java")
     return ReferenceProcess([java, *_JVM_FLAGS, "-cp", class_path, source])

@@ -10,8 +10,10 @@ NAMES = {
     name: f"{__name__}.{name.replace('-', '_')}"
     for name in [
         "latency",
+        "busy-latency",
         "load",
         "send",
+        "send-and-wait",
         "receive",
         "bulk-write",
         "bulk-read",
@@ -29,6 +31,7 @@ NAMES = {
         "start-up",
         "http",
         "kafka",
+        "gateway",
         "change-events",
         "csv-load",
         "endurance",

@@ -5,10 +5,7 @@ measured. The native latency beside it is the `latency` workload's, taken in the
 """
 
 import asyncio
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from time import monotonic, perf_counter, sleep
 from typing import Any
@@ -19,6 +16,7 @@ from confluent_kafka import Consumer, Producer
 from benchmarks.children import child
 from benchmarks.rows import BUCKETS, WrongRowsError, make_rows
 from benchmarks.systems import Place
+from benchmarks.systems.kafka import running_gateway
 from benchmarks.timing import start_clock
 from benchmarks.workload import Comparison, Figures, Workload
 from benchmarks.workloads import latency
@@ -34,10 +32,10 @@ def measure(place: Place, count: int) -> Figures:
     trickled, warehouse = max(5, count // _RECORDS_PER_TRICKLED), place.inside("served").location
     for topic in ("bulk", "trickle"):
         Catalog(warehouse).create_topic(topic, BUCKETS)
-    with _gateway(warehouse) as address:
+    with running_gateway(warehouse) as address:
         p50, p99 = np.percentile(_latencies_ms(address, values[:trickled]), [50, 99])
         produce_seconds = _time_producing(address, values)
-    with _gateway(warehouse) as address:  # a new one has nothing cached
+    with running_gateway(warehouse) as address:  # a new one has nothing cached
         consume_seconds = _time_checked_consuming(address, values)
     native = latency.measure(place.inside("native"), trickled)["p50"]
     return {
@@ -47,28 +45,6 @@ def measure(place: Place, count: int) -> Figures:
         "p99": p99,
         "native p50": native,
     }
-
-
-@contextmanager
-def _gateway(warehouse: str) -> Iterator[str]:
-    command = [
-        sys.executable,
-        "-m",
-        "queue_cli",
-        "-w",
-        warehouse,
-        "serve",
-        "--port",
-        "0",
-        "--kafka-port",
-        "0",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield next(line for line in server.stderr or () if line.startswith("Kafka clients")).split()[-1]
-        finally:
-            server.terminate()
-            server.communicate()
 
 
 def _client(kind: Any, address: str, topic: str, settings: dict[str, Any]) -> Any:

@@ -1,16 +1,12 @@
 """One record every 20 ms, from its send to its receipt in another process."""
 
-import numpy as np
-
-from benchmarks.systems import PAIMON_RUST, PYPAIMON, REDIS, Place
-from benchmarks.trickle import trickle
-from benchmarks.workload import Comparison, Figures, Workload
+from benchmarks.systems import PAIMON_RUST, PYPAIMON, REDIS, Goal, Place
+from benchmarks.trickle import latency_percentiles
+from benchmarks.workload import Comparison, Figures, Workload, beside_kafka
 
 
 def measure(place: Place, count: int) -> Figures:
-    with place.queue().created():
-        p50, p99 = np.percentile(trickle(place, place, count).latencies_ms, [50, 99])
-    return {"p50": p50, "p99": p99}
+    return latency_percentiles(place.aiming_at(Goal.LATENCY), count)
 
 
 WORKLOAD = Workload(
@@ -21,6 +17,7 @@ WORKLOAD = Workload(
         Comparison("Latency, p50", "p50", "ms", peers=(PAIMON_RUST,), at_most=0.25),
         Comparison("Latency, p50", "p50", "ms", peers=(REDIS,), at_most=6),
         Comparison("Latency, p50", "p50", "ms", peers=(PYPAIMON,)),
+        *beside_kafka("Latency, p50", "p50", "ms", at_most=2),
         Comparison("Latency, p99", "p99", "ms", own="p50", at_most=4),
     ],
 )
