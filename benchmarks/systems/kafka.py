@@ -32,7 +32,8 @@ class _Tuning(NamedTuple):
 
 # With no bound on the requests in flight, a broker that syncs each of them falls seconds behind.
 _AT_ONCE = {"linger.ms": 0, "max.in.flight": 1}
-_NO_BACKOFF = {"fetch.queue.backoff.ms": 1}
+# A new reader would otherwise lose 50 ms between its first two connections.
+_NO_BACKOFF = {"fetch.queue.backoff.ms": 1, "reconnect.backoff.ms": 1}
 _TUNINGS = {
     Goal.THROUGHPUT: _Tuning({}, _NO_BACKOFF, records_per_poll=1000, awaits_acks=True),
     Goal.ROUND_TRIP: _Tuning(_AT_ONCE, _NO_BACKOFF, awaits_acks=True),
