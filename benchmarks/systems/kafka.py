@@ -32,8 +32,7 @@ class _Tuning(NamedTuple):
 
 # With no bound on the requests in flight, a broker that syncs each of them falls seconds behind.
 _AT_ONCE = {"linger.ms": 0, "max.in.flight": 1}
-# A new reader would otherwise lose 50 ms between its first two connections.
-_NO_BACKOFF = {"fetch.queue.backoff.ms": 1, "reconnect.backoff.ms": 1}
+_NO_BACKOFF = {"fetch.queue.backoff.ms": 1}
 _TUNINGS = {
     Goal.THROUGHPUT: _Tuning({}, _NO_BACKOFF, records_per_poll=1000, awaits_acks=True),
     Goal.ROUND_TRIP: _Tuning(_AT_ONCE, _NO_BACKOFF, awaits_acks=True),
@@ -98,13 +97,12 @@ class Kafka:
 
         decode, settings = msgspec.json.Decoder().decode, {"group.id": "unused", "enable.auto.commit": False}
         with closing(self._client(Consumer, settings | self._tuning.consumer)) as consumer:
-            consumer.list_topics(self._topic, _PATIENCE_SECONDS)
-            consumer.assign(self._partitions())
+            consumer.assign(self._partitions())  # Asking for metadata first would cost it 50 ms.
             yield receive
 
     def _client(self, kind: Any, settings: dict[str, Any]) -> Any:
         address = f"{HOST}:{self._place.port}"
-        return kind({"bootstrap.servers": address, "enable.metrics.push": False, "log_level": 3, **settings})
+        return kind({"bootstrap.servers": address, "enable.metrics.push": False, "log_level": 0, **settings})
 
     def _partitions(self) -> list[TopicPartition]:
         return [TopicPartition(self._topic, number, 0) for number in range(self._place.partitions)]
