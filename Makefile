@@ -76,7 +76,7 @@ soak: $(DEV)
 fuzz: $(DEV)
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-bench: $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO)
+bench: $(DEV) $(BENCH) $(ARCHIVES) $(REFERENCES) $(MINIO) $(filter .tools/kafka/%,$(KAFKA)) $(PAIMON)
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(DEV)
