@@ -66,7 +66,9 @@ def _option(random):
 def try_one(random):
     given = random.choice(_SETTINGS) | dict(_option(random) for _ in range(random.choice([1, 1, 2, 3])))
     keys = {"primary-key": random.choice([None, ["id", "day"]])}
-    outcome(TableOptions.parse, {key: value for key, value in given.items() if isinstance(value, str)})
+    outcome(
+        TableOptions.parse, {key: value for key, value in given.items() if type(key) is type(value) is str}
+    )
     made = outcome(first_schema, _COLUMNS, "day", keys, given, Runtime())
     if made is None:
         return

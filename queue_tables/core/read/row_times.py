@@ -89,7 +89,7 @@ def _ends_by_snapshots(store: TableStore, times_ms: Sequence[int]) -> list[Offse
 def _ends_by_files(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
     live = store.latest_files()
     state, time_of = store.state(live.snapshot), timeline_of(store, live.snapshot).stored_ms
-    recent = [file for file in live if time_of(file.creation_ms or 0) >= times_ms[0]]
+    recent = [file for file in live if time_of(store.dated(file).creation_ms or 0) >= times_ms[0]]
     marks: dict[BucketId, list[tuple[int, int]]] = {bucket_id: [] for bucket_id in state.offsets}
     found = store.runtime.map(lambda file: read_marks(store, file), recent, store.storage.read_width)
     for file, file_marks in zip(recent, found, strict=True):
