@@ -1,6 +1,7 @@
 """The requests by which consumers form groups."""
 
 import asyncio
+import uuid
 from contextlib import suppress
 from functools import partial
 
@@ -17,6 +18,8 @@ from queue_tables import NotFoundError, UnsupportedFeatureError
 
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
 _GROUP_KEY = 0
+_TAKES_ID_FIRST_FROM_VERSION = 4
+_MAX_OFFERED_IDS = 10_000
 
 
 async def find_coordinator(session: Session, request: Message) -> Message:
@@ -33,6 +36,7 @@ class Coordinator:
         self._tables = tables
         self._groups: dict[str, Group] = {}
         self._leases: dict[tuple[str, str], GroupLease] = {}  # by group and table
+        self._offered_ids: dict[str, None] = {}  # that no member has joined under yet, oldest first
 
     def active(self) -> dict[str, Group]:
         """The groups that have members."""
@@ -52,11 +56,15 @@ class Coordinator:
         consumer_id_name(name)
         if not MIN_SESSION_MS <= session_ms <= MAX_SESSION_MS:
             raise RefusalError(ErrorCode.invalid_session_timeout)
+        member_id, instance_id = request["member_id"], request.get("group_instance_id")
+        if not member_id and instance_id is None and session.version >= _TAKES_ID_FIRST_FROM_VERSION:
+            return {"error_code": ErrorCode.member_id_required, "member_id": self._offer_id(session)}
         protocols = {protocol["name"]: protocol["metadata"] for protocol in request["protocols"]}
         member = KafkaMember(
+            member_id or _new_member_id(session),
             session.client_id,
             f"/{session.client_host}",  # as a broker prints an address
-            request.get("group_instance_id"),
+            instance_id,
             session_ms / 1000,
             max(session_ms, request.get("rebalance_timeout", 0)) / 1000,
             protocols,
@@ -68,7 +76,10 @@ class Coordinator:
         for lease in leases:
             lease.check_is_held()
         group = self.active().setdefault(name, Group())
-        return await group.join(request["member_id"], request["protocol_type"], member)
+        if member_id in self._offered_ids:
+            del self._offered_ids[member_id]
+            member_id = ""
+        return await group.join(member_id, request["protocol_type"], member)
 
     async def sync_group(self, session: Session, request: Message) -> Message:
         group, member = self._heard_from(session, request)
@@ -108,6 +119,18 @@ class Coordinator:
         group, instance_id = self.group(request["group_id"]), request.get("group_instance_id")
         return group, group.heard_from(request["member_id"], instance_id, request["generation_id"])
 
+    def _offer_id(self, session: Session) -> str:
+        """An ID for a newcomer to join under.
+
+        A client may give up on a join and send another. Without an ID it would then be two members, and the
+        group would wait for the first until its session ran out.
+        """
+        if len(self._offered_ids) >= _MAX_OFFERED_IDS:
+            del self._offered_ids[next(iter(self._offered_ids))]
+        member_id = _new_member_id(session)
+        self._offered_ids[member_id] = None
+        return member_id
+
     async def _take_lease(self, group: str, table: str) -> GroupLease | None:
         """The group's lease in a table. None if the table cannot be read, which members learn as they fetch."""
         try:
@@ -129,6 +152,10 @@ class Coordinator:
 
     def _has_members(self, group: str, table: str) -> bool:
         return any(table in member.tables for member in self.group(group).members.values())
+
+
+def _new_member_id(session: Session) -> str:
+    return f"{session.client_id[:200]}-{uuid.uuid4()}"
 
 
 def _tables_in(protocols: dict[str, bytes]) -> frozenset[str]:

@@ -5,7 +5,6 @@ a generation are given the same partition. This lives in memory; after a restart
 """
 
 import asyncio
-import uuid
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
@@ -33,6 +32,7 @@ class State(Enum):
 class KafkaMember:
     """One client in a group, as its last JoinGroup request described it."""
 
+    id: str
     client_id: str
     client_host: str
     instance_id: str | None
@@ -40,7 +40,6 @@ class KafkaMember:
     rebalance_seconds: float
     protocols: dict[str, bytes]  # in order of preference
     tables: frozenset[str]  # that it subscribes to
-    id: str = ""
     assignment: bytes = b""
     reply: asyncio.Future[Message] | None = field(default=None, repr=False)  # while it waits for the others
     expiry: asyncio.TimerHandle | None = field(default=None, repr=False)
@@ -62,12 +61,11 @@ class Group:
         self._is_gathering = False
 
     async def join(self, member_id: str, protocol_type: str, member: KafkaMember) -> Message:
-        """Waits until the next generation has formed."""
+        """Waits until the next generation has formed. `member_id` is empty for a newcomer."""
         known = (
             self._member(member_id, member.instance_id) if member_id else self._instance(member.instance_id)
         )
         self._check_fits(protocol_type, member, known)
-        member.id = member_id or f"{member.client_id[:200]}-{uuid.uuid4()}"
         is_repeat = known is not None and known.id == member.id and known.protocols == member.protocols
         is_follower_of_stable = self.state is State.STABLE and member.id != self._leader
         if known is not None and is_repeat and (self.state is State.SYNCING or is_follower_of_stable):
@@ -87,7 +85,7 @@ class Group:
         try:
             return await asyncio.shield(reply)
         except asyncio.CancelledError:
-            if not member_id:  # it never learned its id, so it cannot come back
+            if not member_id:  # a newcomer that has hung up must not hold the others up
                 self._remove(member)
             raise
 

@@ -111,7 +111,9 @@ def prepared(wire, api, catalog):
         member = wire.become_sole_member("g", "t", group_instance_id="only")
         return {**member, "members": [member]}
     if api is Api.JOIN_GROUP:
-        return {"group_id": f"g{len(catalog.table('t').consumers())}", "session_timeout": 60_000}
+        group = f"g{len(catalog.table('t').consumers())}"
+        member_id = wire.ask(api, 4, **joining(group, "t")).member_id
+        return {"group_id": group, "member_id": member_id, "session_timeout": 60_000}
     if api is Api.SASL_AUTHENTICATE:
         wire.ask(Api.SASL_HANDSHAKE, mechanism="PLAIN")
     if api is Api.CREATE_TOPICS:

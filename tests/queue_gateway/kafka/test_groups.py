@@ -161,6 +161,20 @@ def test_a_member_that_hangs_up_before_it_has_joined_does_not_hold_the_group_up(
     wait_until(lambda: len(wire.ask(Api.DESCRIBE_GROUPS, groups=["g"]).groups[0].members) == 1)
 
 
+def test_a_newcomer_gets_its_id_first_so_that_joining_twice_makes_one_member(wire, topic):
+    def join(member_id, subscribed="t"):
+        return wire.ask(Api.JOIN_GROUP, 5, **joining("g", subscribed, member_id, session_ms=1_000_000))
+
+    offer = join("")
+    assert offer.error_code == ErrorCode.member_id_required
+
+    join(offer.member_id, "another")
+    assert [one.member_id for one in join(offer.member_id).members] == [offer.member_id]
+
+    wire.ask(Api.LEAVE_GROUP, 2, group_id="g", member_id=offer.member_id)
+    assert join(offer.member_id).error_code == ErrorCode.unknown_member_id
+
+
 def test_a_static_member_that_comes_back_fences_its_old_self_at_once(wire, topic):
     old = wire.become_sole_member("g", "t", session_ms=1_000_000, group_instance_id="pod-1")
 

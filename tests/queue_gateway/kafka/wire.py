@@ -132,6 +132,9 @@ class Wire:
             return None
 
     def send(self, api, version=None, **fields):
+        is_newcomer = api is Api.JOIN_GROUP and not (fields["member_id"] or fields.get("group_instance_id"))
+        if version is None and is_newcomer:
+            version = 3  # the last in which it joins with one request
         version = LAST_BY_NAME.get(api, VERSIONS[api][1]) if version is None else version
         self._count += 1
         self.send_frame(request(api, version, self._count, **fields))
