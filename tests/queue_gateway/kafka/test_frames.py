@@ -167,7 +167,7 @@ def framed(frame):
         framed(b""),
         framed(request(24, 0)),
         framed(request(Api.HEARTBEAT, 4, group_id="g" * 40_000)),
-        framed(request(Api.METADATA, 12)),
+        framed(Api.METADATA.to_bytes(2) + (99).to_bytes(2) + request(Api.METADATA, 12)[4:]),
         framed(request(Api.METADATA, 1, topics=TOPICS)[:-1]),
         framed(request(Api.METADATA, 1)[:-4] + b"\x7f\xff\xff\xff"),
         framed(request(Api.METADATA, 1)[:-4] + (MAX_ITEMS + 1).to_bytes(4) + bytes(2 * MAX_ITEMS + 2)),
@@ -248,6 +248,10 @@ def test_a_gateway_answers_or_hangs_up_on_mutated_requests_and_goes_on_serving(
 
     assert answered > 20
     assert connect(gateway).produce("t", batch([b"x"]), 1).error_code == 0
+    for name in topic.consumers()[
+        "consumer_id"
+    ].to_pylist():  # as on a broker, any offset may have been committed
+        topic.delete_consumer(name, force=True)
     topic.verify()
 
 

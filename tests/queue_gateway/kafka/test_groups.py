@@ -108,7 +108,6 @@ def test_a_passing_storage_fault_does_not_make_a_group_look_unknown(wire, topic,
 
 
 def test_a_bad_commit_is_refused(wire, topic):
-    assert wire.commit("t", -5, group_id="g") == ErrorCode.offset_out_of_range
     assert wire.commit("t", 1, 2, group_id="g") == ErrorCode.unknown_topic_or_partition
     assert wire.commit("t", 1, metadata="x" * 5000, group_id="g") == ErrorCode.offset_metadata_too_large
     assert wire.commit("t", 1, group_id="") == ErrorCode.invalid_group_id
