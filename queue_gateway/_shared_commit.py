@@ -83,7 +83,10 @@ class SharedCommits:
         self, stager: Stager, requests: Sequence[AppendRequest], deadline: CommitDeadline
     ) -> Outcomes:
         rows = [request.rows for request in requests]
-        staged = stager.stage_table(pa.concat_tables(one.table for one in rows), _chosen_buckets(rows))
+        joined = pa.concat_tables(
+            (one.table for one in rows), promote_options="default"
+        )  # some have envelopes
+        staged = stager.stage_table(joined, _chosen_buckets(rows))
         rule = _KeysRule(self._keys, requests) if _keys_of(requests) else None
         written = self.writer.append(staged, deadline, rule=rule, restages=False)
         return dict(zip(requests, _results(written, requests), strict=True))

@@ -23,6 +23,7 @@ from queue_tables.maintenance.merging import MergeTask, MergeTaskResult
 # isort: split
 # Writing: `TableWriter`, and the values that it takes and gives.
 from queue_tables.catalog import drop_if_never_used
+from queue_tables.core.datafiles.envelopes import ENVELOPE
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.write.idempotency_keys import IdempotencyKeys
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit

@@ -11,7 +11,14 @@ from producers.kafka._clients import ClusterError, KafkaRequestError, connected,
 from producers.kafka._cluster import Cluster
 from producers.kafka._mirror import mirror_from_kafka
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
-from producers.kafka._rows import YEAR_10000_MS, KafkaRecords, is_kafka_shaped, row_pieces, to_records
+from producers.kafka._rows import (
+    YEAR_10000_MS,
+    KafkaRecords,
+    is_kafka_shaped,
+    row_pieces,
+    to_records,
+    with_envelopes,
+)
 
 __all__ = [
     "YEAR_10000_MS",
@@ -29,4 +36,5 @@ __all__ = [
     "row_pieces",
     "to_records",
     "topic_settings",
+    "with_envelopes",
 ]

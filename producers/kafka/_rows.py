@@ -1,7 +1,7 @@
 """Between Kafka's records and a table's rows.
 
 A Kafka-shaped topic stores a record as it is. Any other table's record is its row as a JSON object, which is
-checked on the way in as strictly as a file is.
+checked on the way in as strictly as a file is. Its key, headers and timestamp are kept as the row's envelope.
 """
 
 from base64 import b64encode
@@ -23,13 +23,25 @@ from producers.parsing import (
     parse_cell,
 )
 from queue_tables import InvalidRecordError
-from queue_tables.engine import KAFKA_SCHEMA, Definition, array_builder, buffers, json_text, row_kinds
+from queue_tables.engine import (
+    ENVELOPE,
+    KAFKA_SCHEMA,
+    Definition,
+    ReadBatch,
+    TableReader,
+    array_builder,
+    buffers,
+    json_text,
+    row_kinds,
+)
 
 Headers = Sequence[tuple[str, bytes | None]]
 
 YEAR_10000_MS = 253_402_300_800_000
 _PARSED_AT_ONCE_BYTES, _RECORD_BYTES = 2**20, 16
 _BUILDERS = [array_builder(field.type) for field in KAFKA_SCHEMA]
+_ENVELOPE_BUILDERS = [array_builder(field.type) for field in ENVELOPE.type]
+_NO_ENVELOPE: dict[str, Any] = dict.fromkeys(ENVELOPE.type.names)
 
 
 class KafkaRecords(NamedTuple):
@@ -127,10 +139,18 @@ def _fault_of(error: InvalidRecordError) -> tuple[str | None, str]:
     return error.field, error.fault if isinstance(error, LineError) else error.problem
 
 
-def to_records(
-    definition: Definition, rows: pa.Table, commit_times_ms: Callable[[], Sequence[Any]]
-) -> KafkaRecords:
-    """`rows` have all the table's columns, and `_kind` if it has a primary key."""
+def with_envelopes(rows: pa.Table, records: KafkaRecords) -> pa.Table:
+    """A typed table's checked rows, with their records' keys, headers and timestamps if there are any."""
+    fields = records.keys, [headers or None for headers in records.headers], _checked_times(records)
+    if all(value is None for values in fields for value in values):
+        return rows
+    arrays = [build(list(values)) for build, values in zip(_ENVELOPE_BUILDERS, fields, strict=True)]
+    return rows.append_column(ENVELOPE, pa.StructArray.from_arrays(arrays, fields=list(ENVELOPE.type)))
+
+
+def to_records(reader: TableReader, definition: Definition, batch: ReadBatch) -> KafkaRecords:
+    """The batch has all the table's columns, and `_kind` if it has a primary key. For a typed table it blocks."""
+    rows = batch.rows
     if is_kafka_shaped(definition):
         micros = buffers.numbers_of(rows["timestamp"].combine_chunks())
         times = np.maximum(micros // 1000, 0).tolist()  # Kafka has no times before 1970
@@ -138,12 +158,22 @@ def to_records(
             rows["key"].to_pylist(), rows["value"].to_pylist(), _headers(rows["headers"]), times
         )
     objects, names = json_text.plain_rows(rows), _key_names(definition)
+    envelopes = reader.envelopes(batch)
+    sent = [envelopes.get(offset, _NO_ENVELOPE) for offset in batch.row_offsets()]
     keys = [
-        json_text.to_json({name: row[name] for name in names}).encode() if names else None for row in objects
+        json_text.to_json({name: row[name] for name in names}).encode()
+        if names and one["key"] is None
+        else one["key"]
+        for row, one in zip(objects, sent, strict=True)
     ]
-    return KafkaRecords(
-        keys, [json_text.to_json(row).encode() for row in objects], [[]] * len(rows), commit_times_ms()
-    )
+    times = [one["timestamp_ms"] for one in sent]
+    if None in times and not batch.is_initial_state:
+        times = [
+            committed if ms is None else ms
+            for ms, committed in zip(times, reader.commit_times_ms(batch), strict=True)
+        ]
+    values = [json_text.to_json(row).encode() for row in objects]
+    return KafkaRecords(keys, values, [_pairs(one["headers"]) for one in sent], times)
 
 
 def _key_names(definition: Definition) -> tuple[str, ...]:
@@ -153,17 +183,22 @@ def _key_names(definition: Definition) -> tuple[str, ...]:
 def _headers(column: pa.ChunkedArray) -> list[Headers]:
     if not any(len(chunk.values) for chunk in column.chunks):
         return [[]] * len(column)
-    return [
-        [(header["key"] or "", header["value"]) for header in headers or () if header is not None]
-        for headers in column.to_pylist()
-    ]
+    return list(map(_pairs, column.to_pylist()))
 
 
-def _raw_rows(records: KafkaRecords) -> pa.Table:
+def _pairs(headers: list[Any] | None) -> Headers:
+    return [(header["key"] or "", header["value"]) for header in headers or () if header is not None]
+
+
+def _checked_times(records: KafkaRecords) -> Sequence[int | None]:
     times = [ms for ms in records.timestamps_ms if ms is not None]
     if times and not 0 <= min(times) <= max(times) < YEAR_10000_MS:
         raise InvalidRecordError("timestamp", "must be in milliseconds, from 1970 to the year 9999.")
-    micros = [None if ms is None else ms * 1000 for ms in records.timestamps_ms]
+    return records.timestamps_ms
+
+
+def _raw_rows(records: KafkaRecords) -> pa.Table:
+    micros = [None if ms is None else ms * 1000 for ms in _checked_times(records)]
     columns = records.keys, records.values, records.headers, micros
     arrays = [build(list(column)) for build, column in zip(_BUILDERS, columns, strict=True)]
     return pa.Table.from_arrays(arrays, schema=KAFKA_SCHEMA)

@@ -13,7 +13,7 @@ from kio.schema.errors import ErrorCode
 from kio.serial.errors import SerialError
 from kio.serial.readers import read_signed_varlong
 
-from producers.kafka import KafkaRecords, is_kafka_shaped, row_pieces
+from producers.kafka import KafkaRecords, is_kafka_shaped, row_pieces, with_envelopes
 from queue_gateway.kafka._compression import decompressed, too_large
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._record_codec import (
@@ -98,7 +98,7 @@ def to_rows(
                 ErrorCode.message_too_large,
                 f"A batch takes over {limit_bytes:,} bytes in the table's types. Lower `batch.size`.",
             )
-    return pa.concat_tables(pieces)
+    return with_envelopes(pa.concat_tables(pieces), records)
 
 
 def _check_header_count(batch: memoryview, end: int, record_count: int) -> None:

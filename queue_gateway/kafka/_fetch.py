@@ -6,7 +6,6 @@ Each cached batch is encoded once, so every consumer of those offsets gets the s
 import asyncio
 from bisect import bisect_right
 from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter, itemgetter
 
 from kio.schema.errors import ErrorCode
@@ -194,8 +193,7 @@ async def _encoded(feed: Feed, cached: CachedBatch) -> list[Encoded]:
     batch = cached.batch
 
     def encode() -> list[Encoded]:
-        times = partial(feed.reader.commit_times_ms, batch)
-        return list(encode_batches(batch.row_offsets(), to_records(cached.definition, batch.rows, times)))
+        return list(encode_batches(batch.row_offsets(), to_records(feed.reader, cached.definition, batch)))
 
     if "kafka" not in cached.encoded and len(batch.rows):
         is_quick = is_kafka_shaped(cached.definition) and batch.held_bytes <= _ENCODED_IN_THREAD_ABOVE_BYTES

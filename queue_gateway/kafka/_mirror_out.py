@@ -73,7 +73,10 @@ async def mirror_to_kafka(
         while not consumer.finished and not should_stop():
             messages = []
             for part in read_batches_of(await consumer.poll(_POLL_SECONDS)):
-                bucket, records = part.bucket_id.bucket, await off_loop(_records_of, reader, part)
+                bucket, records = (
+                    part.bucket_id.bucket,
+                    await off_loop(to_records, reader, reader.store.definition, part),
+                )
                 limits.check(part, records)
                 for key, value, headers, time_ms in zip(*records, strict=True):
                     # With other counts than the table's, keys go by hash and the rest stay in order.
@@ -133,13 +136,6 @@ async def _warn_if_created_anew(
             f"{cluster.topic!r} has never had a record, but the consumer ID {consumer_id!r} has passed some. If "
             "the topic was created anew, reset that ID to send them again."
         )
-
-
-def _records_of(reader: TableReader, part: ReadBatch) -> KafkaRecords:
-    def times() -> Sequence[int | None]:
-        return [None] * len(part.rows) if part.is_initial_state else reader.commit_times_ms(part)
-
-    return to_records(reader.store.definition, part.rows, times)
 
 
 async def _deliver(

@@ -10,6 +10,7 @@ import zlib
 from queue_tables.errors import CorruptFileError
 from queue_tables.runtime import Runtime
 
+ENVELOPED = "-kafka"  # ends the prefix of a file that has a column of envelopes
 _OURS = re.compile(r"-([0-9a-f]{8})-([0-9a-f]{4})-8[0-9a-f]{3}-a[0-9a-f]{3}-[0-9a-f]{12}-(\d+)(?:\.\w+)?$")
 
 
@@ -23,6 +24,10 @@ def written_ms(name: str) -> int | None:
     """When the file was written, by its writer's clock. None if the name is not one of ours."""
     match = _OURS.search(name)
     return int(match[1] + match[2], 16) if match else None
+
+
+def has_envelopes(name: str) -> bool:
+    return ENVELOPED in name and written_ms(name) is not None
 
 
 def check_content(path: str, content: bytes) -> None:

@@ -18,9 +18,10 @@ import numpy as np
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.keyed.caches import rules_of
+from queue_tables.keyed.caches import codec_of, rules_of
 from queue_tables.keyed.changelog import changes_between
 from queue_tables.keyed.engines import Merged, merge_records
+from queue_tables.keyed.envelopes import Envelopes
 from queue_tables.keyed.hash_index import HashIndex, hashes_of
 from queue_tables.keyed.keys import Keys
 from queue_tables.keyed.lookup import Lookup
@@ -143,6 +144,7 @@ class _BucketOutput:
     ) -> None:
         self._rules, self._options = rules_of(store), store.definition.options
         self._store, self._has_looked_up = store, False
+        self._codec = codec_of(store)
         self._bucket_id, self._older_files = bucket_id, base.files.get(bucket_id, ())
         self._first = self._next = base.sequences.get(bucket_id, 0) + base.headroom
         self._lookup = Lookup(store) if store.definition.looks_up_on_write else None
@@ -158,20 +160,24 @@ class _BucketOutput:
         count, order = len(records.keys), slice(None) if records.order is None else records.order
         numbers = np.empty(count, np.int64)
         numbers[order] = np.arange(self._next, self._next + count)
-        records = records._replace(rows=with_numbers(records.rows, SEQUENCE, numbers))
+        envelopes = Envelopes(
+            records._replace(rows=with_numbers(records.rows, SEQUENCE, numbers)), self._codec
+        )
+        records = envelopes.records
         self._next += count
         if self._options.changelog_producer == "input":
-            self._changelog.write(records.table())
+            self._changelog.write(envelopes.added_to(records.table()))
         if self._rules.groups:
             records = without_leading_values(records, self._rules, self._find_older)
         merged = merge_records(records, self._rules)
         if self._totals is not None:
             self._totals.check(records, merged.main)
         if self._lookup is not None:
-            merged = self._against_older(self._lookup, merged)
-        if merged.earlier is not None:
-            self._earlier.write(merged.earlier.table())
-        self._main.write(merged.main.table())
+            merged = self._against_older(self._lookup, merged, envelopes)
+        is_own_changelog = self._options.changelog_producer == "none"
+        for writer, run in ((self._earlier, merged.earlier), (self._main, merged.main)):
+            if run is not None:
+                writer.write(envelopes.added_to(run.table()) if is_own_changelog else run.table())
 
     def finish(self) -> BucketWrite:
         runs = [run for run in (self._earlier.finish(), self._main.finish()) if run]
@@ -187,7 +193,7 @@ class _BucketOutput:
         self._has_looked_up = True
         return Lookup(self._store).find(self._older_files, keys)
 
-    def _against_older(self, lookup: Lookup, new: Merged) -> Merged:
+    def _against_older(self, lookup: Lookup, new: Merged, envelopes: Envelopes) -> Merged:
         """The keys' whole rows, where they have changed: Paimon takes the newest such record as it is."""
         before, after = lookup.find(self._older_files, new.main.keys), new.main
         if before is not None and (self._rules.engine != "deduplicate" or self._rules.sequence_fields):
@@ -195,5 +201,5 @@ class _BucketOutput:
             after = merge_records(combine(parts), self._rules, is_whole=True).main
         if self._options.changelog_producer == "lookup":
             changes = changes_between(before, after, skips_equal_rows=self._options.row_deduplicate)
-            self._changelog.write(changes)
+            self._changelog.write(envelopes.added_to(changes))
         return Merged(after.where(after.numbers(SEQUENCE) >= self._first))

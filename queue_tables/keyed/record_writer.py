@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.datafiles.envelopes import ENVELOPE, is_enveloped
 from queue_tables.core.datafiles.parquet_sink import ParquetSink
 from queue_tables.core.metadata.documents import encode_document
 from queue_tables.core.metadata.table_store import TableStore
@@ -89,7 +90,10 @@ class RecordWriter:
             self._sink = ParquetSink(
                 definition, self._store.storage, self._bucket_id, self._prefix, self._unwritten
             )
-        self._sink.write_row_group(pa.Table.from_arrays(columns, schema=self._schema))
+        stored = pa.Table.from_arrays(columns, schema=self._schema)
+        if is_enveloped(records):
+            stored = stored.append_column(ENVELOPE, records[ENVELOPE.name])
+        self._sink.write_row_group(stored)
         sequences = column_numbers(records, SEQUENCE)
         self._parts.append(
             DataFile(

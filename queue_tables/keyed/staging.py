@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from queue_tables.core.datafiles.envelopes import ENVELOPE, is_enveloped
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.core.write.routing import Integers, Share
@@ -35,6 +36,8 @@ class KeyedStager(Stager):
     def __init__(self, store: TableStore) -> None:
         super().__init__(store)
         self._checker = KeyedChecker(store)
+        # Under `full-compaction` no commit's files are read as changes.
+        self._keeps_envelopes = self.definition.options.changelog_producer != "full-compaction"
         self.numbers_ahead = "bucket" if needs_whole_buckets(store) else "task"
 
     def to_arrow(self, values: list[Any]) -> pa.Table:
@@ -76,7 +79,10 @@ class KeyedStager(Stager):
 
     def _encode(self, staged: Staged, rows: pa.Table, buckets: Integers | None) -> None:
         store = self._store
-        records, is_stored = self._checker.to_records(rows.combine_chunks())
+        checked = rows.drop_columns(ENVELOPE.name) if is_enveloped(rows) else rows
+        records, is_stored = self._checker.to_records(checked.combine_chunks())
+        if is_enveloped(rows) and self._keeps_envelopes:
+            records = records.append_column(ENVELOPE, rows[ENVELOPE.name].combine_chunks())
         _, staged.shares = self.router.split(records, None)
         keys = codec_of(store).of_rows(records)
 

@@ -10,12 +10,13 @@ from itertools import pairwise
 import pyarrow.parquet as pq
 
 from queue_tables.core.datafiles.commit_times import FOOTER_KEY, TimeMark, encode_marks, marks_of
+from queue_tables.core.datafiles.envelopes import with_envelopes
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.datafiles.file_reader import FileReader
 from queue_tables.core.datafiles.file_writer import GrowingFile
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError
-from queue_tables.format.file_names import written_ms
+from queue_tables.format.file_names import has_envelopes, written_ms
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.parquet import ROW_GROUP_BYTES
 
@@ -36,14 +37,16 @@ def join_files(store: TableStore, files: Sequence[DataFile], on_progress: Callab
                 opener.describe(file), f"it starts at offset {file.start}, not {before.end}"
             )
     output = GrowingFile(definition, store.storage, files[0].bucket_id)
+    keeps_envelopes = any(has_envelopes(file.name) for file in files)
     try:
         for file, data in opener.with_small_contents(files):
-            if _may_copy(file, definition.schema.id):
+            if not keeps_envelopes and _may_copy(file, definition.schema.id):
                 with opener.in_parts(file, data) as parts:
                     if _has_large_row_groups(parts.metadata) and output.copy(file, parts, on_progress):
                         marks += marks_of(file, parts.metadata, opener.describe(file))
                         continue
-            for rows in reader.read_whole(file, data, marks):
+            pieces = reader.read_whole(file, data, marks)
+            for rows in with_envelopes(pieces, opener, file, data) if keeps_envelopes else pieces:
                 on_progress()
                 output.write(rows)
         return output.finish({FOOTER_KEY: encode_marks(marks)})._replace(source=1)

@@ -13,6 +13,7 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read import anchors, row_times, search, timestamps
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch, gather
+from queue_tables.core.read.envelopes import Envelopes, envelopes_at
 from queue_tables.core.read.head_watcher import REMOTE_POLL_SECONDS, HeadWatcher
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
@@ -177,6 +178,12 @@ class TableReader(HeadWatcher):
     def commit_times_ms(self, batch: ReadBatch) -> list[int]:
         """When each of a batch's rows was committed. A keyed table's initial state has no such times."""
         return row_times.commit_times_ms(self.store, batch.bucket_id, batch.row_offsets())
+
+    def envelopes(self, batch: ReadBatch) -> Envelopes:
+        """The key, headers and timestamp of those of a batch's rows that a Kafka client sent to a typed table."""
+        if batch.is_initial_state or not len(batch.rows):
+            return {}
+        return envelopes_at(self.store, batch.bucket_id, batch.row_offsets())
 
     def first_stamped_since(self, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
         """A bucket's first record whose timestamp, as a Kafka client sees it, is this time or later."""

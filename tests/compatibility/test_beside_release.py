@@ -14,6 +14,7 @@ import pytest
 from queue_tables import Catalog, NotFoundError, UnconsumedRowsError, UnsupportedFeatureError
 from queue_tables.errors import AggregateError
 from tests.compatibility import user
+from tests.queue_gateway.kafka.sending import produce_with_envelopes
 
 pytestmark = pytest.mark.xdist_group("release")
 
@@ -243,3 +244,16 @@ def test_the_release_refuses_a_decimal_product_by_name(old, new):
 
     with pytest.raises(UnsupportedFeatureError, match="product is not supported for 'v'"):
         read(old)
+
+
+@every_shape
+def test_the_release_reads_and_merges_files_that_have_kafkas_envelopes(old, new, tmp_path, shape):
+    old.create("t", COLUMNS, **shape)
+    rows = [{"n": number, "v": number} for number in range(4)]
+    produce_with_envelopes(Catalog(tmp_path), "t", rows)
+
+    assert sorted(value["n"] for _, value in old.consume("t", "reader")) == [0, 1, 2, 3]
+    old.call("t", "verify")
+    old.call("t", "compact", full=True)
+    for one in (old, new):
+        assert sorted(one.call("t", "read"), key=lambda row: row["n"]) == rows

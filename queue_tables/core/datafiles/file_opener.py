@@ -11,7 +11,7 @@ from queue_tables.core.datafiles.block_checksums import BLOCKS_KEY, BlockSource,
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import CorruptFileError, QueueTablesError, UnsupportedFeatureError
 from queue_tables.format import parquet
-from queue_tables.format.file_names import check_content, written_ms
+from queue_tables.format.file_names import check_content, has_envelopes, written_ms
 from queue_tables.format.manifest import DataFile
 from queue_tables.runtime import has_spare_cores
 from queue_tables.storage import Storage
@@ -89,7 +89,7 @@ class FileOpener:
     ) -> pa.Table:
         """Decode some columns of a row group. `out_of` is how many columns we write in such a file."""
         count = opened.metadata.row_group(index).num_rows
-        is_whole = len(columns) == out_of
+        is_whole = len(columns) == out_of and not has_envelopes(file.name)
         use_threads = count > _THREADS_ABOVE_ROWS and has_spare_cores()
         rows = opened.read_row_group(index, None if is_whole else columns, use_threads=use_threads)
         if rows.num_rows != count:  # other writers' footers have no checksum

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from queue_tables.core.datafiles.block_checksums import BlockSink
+from queue_tables.core.datafiles.envelopes import is_enveloped, prefix_for
 from queue_tables.core.datafiles.file_opener import WHOLE_FILE_BYTES, Parts
 from queue_tables.core.datafiles.parquet_sink import ParquetSink
 from queue_tables.core.metadata.definition import Definition
@@ -26,7 +27,8 @@ def encode_file(
     data = _encoded(definition, rows, has_blocks=not is_small)
     if is_small and len(data) > WHOLE_FILE_BYTES:  # as when columns share a buffer
         data = _encoded(definition, rows, has_blocks=True)
-    name = new_name("data", data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
+    prefix = prefix_for("data", has_envelopes=is_enveloped(rows))
+    name = new_name(prefix, data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
     return _describe(definition, bucket_id, name, len(data), rows.num_rows, _stats(definition, rows)), data
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_tables.core.datafiles.block_checksums import BlockSink
+from queue_tables.core.datafiles.envelopes import is_enveloped, prefix_for
 from queue_tables.core.datafiles.file_opener import WHOLE_FILE_BYTES, Parts
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import StorageError
@@ -53,6 +54,8 @@ class ParquetSink:
 
     def write_row_group(self, rows: pa.Table, max_rows: int | None = None) -> None:
         """One row group, or several of `max_rows`."""
+        if self._writer is None:
+            self._prefix = prefix_for(self._prefix, has_envelopes=is_enveloped(rows))
         writer = self._writer or self._open(parquet.layout_for(rows))
         writer.write_table(rows, row_group_size=max_rows or len(rows))
         self._spill_if_large()

@@ -1,6 +1,7 @@
 """Finding records by the timestamps that Kafka's clients see, which need not be in order.
 
-A Kafka-shaped topic has them in a column. Any other table's record has the time of its commit.
+A Kafka-shaped topic has them in a column. Any other table's record has that of its envelope, or else the time
+of its commit.
 """
 
 from collections.abc import Iterator
@@ -10,13 +11,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from queue_tables.core.datafiles.commit_times import TimeMark
+from queue_tables.core.datafiles.envelopes import TIMES_ONLY, read_envelopes
+from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.datafiles.file_reader import FileReader, Span
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.envelopes import files_with_records
 from queue_tables.core.read.row_times import commit_times_ms, first_committed_since
 from queue_tables.core.read.scan import AppendScan
-from queue_tables.core.read.search import earliest_offsets
+from queue_tables.core.read.search import earliest_offsets, surviving_expiry
+from queue_tables.format.file_names import has_envelopes
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.rows.buffers import numbers_of
+from queue_tables.rows.buffers import numbers_of, validity
 from queue_tables.times import to_datetime
 
 _COLUMN = "timestamp"
@@ -26,25 +31,69 @@ Piece = tuple[int, NDArray[np.int64]]  # an offset, and the times in millisecond
 
 def first_stamped_since(store: TableStore, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
     if store.definition.options.routing != "kafka":
-        return first_committed_since(store, bucket_id, time_ms)
+        return surviving_expiry(store, lambda: _first_typed_since(store, bucket_id, time_ms))
     for file in filter(_scan_since(store, time_ms).may_match, _files(store, bucket_id)):
-        for offset, times_ms in _times_in(store, file):
-            if len(late := np.flatnonzero(times_ms >= time_ms)):
-                return TimeMark(offset + int(late[0]), int(times_ms[late[0]]))
+        if found := _first_in(_times_in(store, file), time_ms):
+            return found
     return None
 
 
 def highest_stamped(store: TableStore, bucket_id: BucketId) -> TimeMark | None:
     if store.definition.options.routing != "kafka":
-        end = store.head().range_of(bucket_id).end
-        if end <= earliest_offsets(store).get(bucket_id, 0):
-            return None
-        return first_committed_since(store, bucket_id, commit_times_ms(store, bucket_id, [end - 1])[0])
+        return first_stamped_since(
+            store, bucket_id, surviving_expiry(store, lambda: _highest_typed_ms(store, bucket_id))
+        )
     highest_ms = -1
     for file in reversed(_files(store, bucket_id)):  # the newest usually has it, and rules the others out
         if _scan_since(store, highest_ms + 1).may_match(file):
             highest_ms = max(highest_ms, *(int(times_ms.max()) for _, times_ms in _times_in(store, file)))
     return first_stamped_since(store, bucket_id, max(highest_ms, 0))
+
+
+def _first_in(pieces: Iterator[Piece], time_ms: int) -> TimeMark | None:
+    for offset, times_ms in pieces:
+        if len(late := np.flatnonzero(times_ms >= time_ms)):
+            return TimeMark(offset + int(late[0]), int(times_ms[late[0]]))
+    return None
+
+
+def _first_typed_since(store: TableStore, bucket_id: BucketId, time_ms: int) -> TimeMark | None:
+    committed = first_committed_since(store, bucket_id, time_ms)
+    for first, file in _typed_files(store, bucket_id):
+        if has_envelopes(file.name):
+            if found := _first_in(_sent_times_in(store, first, file), time_ms):
+                return found
+        elif committed and (offset := max(first, committed.offset)) < first + file.row_count:
+            return TimeMark(offset, commit_times_ms(store, bucket_id, [offset])[0])
+    return None
+
+
+def _highest_typed_ms(store: TableStore, bucket_id: BucketId) -> int:
+    times_ms, last_plain = [0], []
+    for first, file in _typed_files(store, bucket_id):
+        if has_envelopes(file.name):
+            times_ms += [int(piece.max()) for _, piece in _sent_times_in(store, first, file)]
+        else:
+            last_plain = [first + file.row_count - 1]
+    return max(times_ms + (last_plain and commit_times_ms(store, bucket_id, last_plain)))
+
+
+def _typed_files(store: TableStore, bucket_id: BucketId) -> Iterator[tuple[int, DataFile]]:
+    start, end = earliest_offsets(store).get(bucket_id, 0), store.head().range_of(bucket_id).end
+    return files_with_records(store, bucket_id, start, end)
+
+
+def _sent_times_in(store: TableStore, offset: int, file: DataFile) -> Iterator[Piece]:
+    for piece in read_envelopes(
+        FileOpener(store.storage, store.definition), file, 0, file.row_count, TIMES_ONLY
+    ):
+        (sent,) = piece.combine_chunks().flatten()
+        times_ms = numbers_of(sent)
+        if sent.null_count:
+            committed_ms = commit_times_ms(store, file.bucket_id, range(offset, offset + len(sent)))
+            times_ms = np.where(validity(sent), times_ms, committed_ms)
+        yield offset, times_ms
+        offset += len(sent)
 
 
 def _files(store: TableStore, bucket_id: BucketId) -> list[DataFile]:

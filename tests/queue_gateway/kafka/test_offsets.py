@@ -14,7 +14,7 @@ def delete(wire, topic, *partitions):
 
 
 @pytest.mark.parametrize("is_member", [False, True])
-@pytest.mark.parametrize("offset", [-1, -2])
+@pytest.mark.parametrize("offset", [-1, -2, -5])
 def test_a_negative_commit_comes_back_and_leaves_the_rows_unread(wire, topic, offset, is_member):
     wire.produce("t", batch([b"a", b"b"]))
     who = wire.become_sole_member("g", "t") if is_member else {"group_id": "g"}
@@ -23,7 +23,7 @@ def test_a_negative_commit_comes_back_and_leaves_the_rows_unread(wire, topic, of
     assert wire.commit("t", offset, **who) == 0
 
     assert wire.committed("g", "t") == (offset, "")
-    assert sum(topic.lag()["lag"].to_pylist()) == 2
+    assert sum(topic.lag()["rows_behind"].to_pylist()) == 2
     assert wire.commit("t", 0, **who) == 0
     assert wire.committed("g", "t") == (0, "")
 

@@ -180,7 +180,8 @@ def test_a_record_over_the_tables_limit_is_named(wire, catalog):
 
     answer = wire.produce("t", batch([b"small", bytes(2000), b"small"]))
 
-    assert (answer.error_code, answer.record_errors[0].batch_index) == (ErrorCode.invalid_record, 1)
+    assert answer.error_code == ErrorCode.message_too_large
+    assert answer.error_message.startswith("Row 1: Field 'value'")
 
 
 def test_a_record_with_no_timestamp_gets_the_time_of_writing(wire, topic):

@@ -1,0 +1,51 @@
+"""Finding the envelopes of a bucket's records by offset, whatever the kind of table."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from queue_tables.core.datafiles.envelopes import read_envelopes
+from queue_tables.core.datafiles.file_opener import FileOpener
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.search import changes_in, first_unconsumed, surviving_expiry
+from queue_tables.format.file_names import has_envelopes
+from queue_tables.format.manifest import BucketId, DataFile
+
+Envelopes = dict[int, dict[str, Any]]  # by offset
+
+
+def envelopes_at(store: TableStore, bucket_id: BucketId, offsets: Sequence[int]) -> Envelopes:
+    """The envelopes from the first of some ascending offsets to the last."""
+    start, end = offsets[0], offsets[-1] + 1
+    opener = FileOpener(store.storage, store.definition)
+
+    def read() -> Envelopes:
+        found: Envelopes = {}
+        for first, file in files_with_records(store, bucket_id, start, end):
+            if has_envelopes(file.name):
+                pieces = read_envelopes(opener, file, start - first, end - first)
+                stored = (one for piece in pieces for one in piece.to_pylist())
+                found |= {offset: one for offset, one in enumerate(stored, max(start, first)) if one}
+        return found
+
+    return surviving_expiry(store, read)
+
+
+def files_with_records(
+    store: TableStore, bucket_id: BucketId, start: int, end: int
+) -> Iterator[tuple[int, DataFile]]:
+    """The files that a range of offsets is read from, each with the offset of its first record."""
+    head, low = store.snapshots.head, 1
+    if store.kind.offsets_in_files:
+        yield from ((file.start, file) for file in store.files_from(head).holding(bucket_id, start, end))
+        return
+    ends = store.state(head).ends()
+    while start < end:
+        snapshot = store.snapshots.get(first_unconsumed(store, {**ends, bucket_id: start}, low, head))
+        if snapshot is None:
+            return
+        if span := changes_in(store, snapshot, bucket_id).get(bucket_id):
+            first = span.start
+            for file in span.files:
+                yield first, file
+                first += file.row_count
+        start, low = store.state(snapshot).range_of(bucket_id).end, snapshot.id + 1
