@@ -4,7 +4,7 @@ Each change is checked against the snapshot that it is committed on, so no write
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -44,9 +44,9 @@ from queue_tables.maintenance.removal import refuse_if_unconsumed
 from queue_tables.options import MAX_BUCKETS, MOST_BUCKETS, with_options
 from queue_tables.runtime import Deadline
 from queue_tables.schema.column_options import (
-    check_fixed_options,
     check_free_column,
     check_new_groups,
+    check_new_options,
     options_without,
     with_new_name,
 )
@@ -141,14 +141,7 @@ def widen_column(store: TableStore, name: str, declared: Any) -> None:
 
 def set_options(store: TableStore, options: Mapping[str, object]) -> None:
     check_option_values(options, allow_none=True)
-
-    def change(draft: Draft) -> TableSchema:
-        schema = draft.definition.schema
-        stored = with_options(schema.options, options, draft.definition.is_keyed)
-        check_fixed_options(schema.options, stored)
-        return replace(schema, options=stored)
-
-    _commit_schema(store, change, given=[key for key, value in options.items() if value is not None])
+    _commit_schema(store, lambda draft: check_new_options(draft.definition, options))
 
 
 def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force: bool) -> None:
@@ -227,15 +220,14 @@ def _regroup(
 def _commit_schema(
     store: TableStore,
     change: Callable[[Draft], TableSchema],
-    given: Iterable[str] = (),
     deadline: CommitDeadline | None = None,
 ) -> None:
-    """Announce the changed schema in a snapshot, and then write its file. `given` are the options asked for."""
+    """Announce the changed schema in a snapshot, and then write its file."""
 
     def announce(draft: Draft) -> bool:
         if (schema := change(draft)) == draft.definition.schema:
             raise _NoChangeError
-        check_schema(schema, given, draft.definition.schema)
+        check_schema(schema, (), draft.definition.schema)
         draft.next_schema = replace(schema, id=schema.id + 1, time_ms=draft.time_ms)
         return _gives_records_another_meaning(store, draft.definition.schema, schema)
 

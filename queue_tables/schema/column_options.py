@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import InvalidArgumentError
+from queue_tables.format.schema import TableSchema
 from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options, same_option, with_options
 from queue_tables.paimon_options import option_counting_columns, option_naming
 from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_schema
@@ -51,13 +52,15 @@ def check_free_column(definition: Definition, name: str, action: str) -> None:
         )
 
 
-def check_new_options(definition: Definition, options: Mapping[str, object]) -> None:
-    """Raise what `set_options` would raise for these options, without changing anything."""
+def check_new_options(definition: Definition, options: Mapping[str, object]) -> TableSchema:
+    """The schema with these options on top of its own, if the table can take them. Nothing is stored."""
     before = definition.schema
     stored = with_options(before.options, options, definition.is_keyed)
     check_fixed_options(before.options, stored)
     given = [key for key, value in options.items() if value is not None]
-    check_schema(replace(before, options=stored), given, before)
+    if (after := replace(before, options=stored)) != before:
+        check_schema(after, given, before)
+    return after
 
 
 def check_fixed_options(before: Mapping[str, str], after: Mapping[str, str]) -> None:
