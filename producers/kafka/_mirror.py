@@ -16,7 +16,7 @@ import pyarrow as pa
 from producers.kafka._clients import MIRROR_CLIENT_ID, ClusterError, KafkaRequestError, find_topic
 from producers.kafka._cluster import Cluster
 from producers.kafka._reader import LostOffsetError, TopicPosition, TopicReader
-from producers.kafka._rows import KafkaRecords, is_kafka_shaped, row_pieces
+from producers.kafka._rows import KafkaRecords, is_kafka_shaped, row_pieces, with_envelopes
 from queue_async.threads import commit_in_thread, off_loop
 from queue_tables import Catalog, InvalidRecordError, NotFoundError, Table
 from queue_tables.engine import (
@@ -147,8 +147,9 @@ class _Mirror:
         stager, staged = self._writer.stager, None
         try:
             if records:
-                pieces = row_pieces(stager.definition, KafkaRecords.of(records), partial(_checked, stager))
-                rows = pa.concat_tables(pieces)
+                sent = KafkaRecords.of(records)
+                rows = pa.concat_tables(row_pieces(stager.definition, sent, partial(_checked, stager)))
+                rows = rows if is_kafka_shaped(stager.definition) else with_envelopes(rows, sent)
                 staged = stager.stage_table(rows, self._buckets(stager.definition, records))
         except InvalidRecordError as error:
             good, bad = records[: error.row or 0], records[error.row or 0]

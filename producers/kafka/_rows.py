@@ -141,7 +141,8 @@ def _fault_of(error: InvalidRecordError) -> tuple[str | None, str]:
 
 def with_envelopes(rows: pa.Table, records: KafkaRecords) -> pa.Table:
     """A typed table's checked rows, with their records' keys, headers and timestamps if there are any."""
-    fields = records.keys, [headers or None for headers in records.headers], _checked_times(records)
+    times = [ms if ms is not None and 0 <= ms < YEAR_10000_MS else None for ms in records.timestamps_ms]
+    fields = records.keys, [headers or None for headers in records.headers], times
     if all(value is None for values in fields for value in values):
         return rows
     arrays = [build(list(values)) for build, values in zip(_ENVELOPE_BUILDERS, fields, strict=True)]
@@ -190,15 +191,11 @@ def _pairs(headers: list[Any] | None) -> Headers:
     return [(header["key"] or "", header["value"]) for header in headers or () if header is not None]
 
 
-def _checked_times(records: KafkaRecords) -> Sequence[int | None]:
+def _raw_rows(records: KafkaRecords) -> pa.Table:
     times = [ms for ms in records.timestamps_ms if ms is not None]
     if times and not 0 <= min(times) <= max(times) < YEAR_10000_MS:
         raise InvalidRecordError("timestamp", "must be in milliseconds, from 1970 to the year 9999.")
-    return records.timestamps_ms
-
-
-def _raw_rows(records: KafkaRecords) -> pa.Table:
-    micros = [None if ms is None else ms * 1000 for ms in _checked_times(records)]
+    micros = [None if ms is None else ms * 1000 for ms in records.timestamps_ms]
     columns = records.keys, records.values, records.headers, micros
     arrays = [build(list(column)) for build, column in zip(_BUILDERS, columns, strict=True)]
     return pa.Table.from_arrays(arrays, schema=KAFKA_SCHEMA)

@@ -257,3 +257,14 @@ def test_the_release_reads_and_merges_files_that_have_kafkas_envelopes(old, new,
     old.call("t", "compact", full=True)
     for one in (old, new):
         assert sorted(one.call("t", "read"), key=lambda row: row["n"]) == rows
+
+
+def test_the_release_merges_such_files_that_are_large_enough_to_copy_page_by_page(old, new, tmp_path):
+    old.create("t", {"text": str})
+    rows = [{"text": os.urandom(2**20).hex()} for _ in range(3)]
+    old.call("t", "write", rows[0])
+    produce_with_envelopes(Catalog(tmp_path), "t", rows[1:])
+
+    old.call("t", "compact", full=True)
+
+    assert old.call("t", "read") == new.call("t", "read") == rows

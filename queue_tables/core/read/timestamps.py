@@ -43,11 +43,11 @@ def highest_stamped(store: TableStore, bucket_id: BucketId) -> TimeMark | None:
         return first_stamped_since(
             store, bucket_id, surviving_expiry(store, lambda: _highest_typed_ms(store, bucket_id))
         )
-    highest_ms = -1
+    highest_ms = 0
     for file in reversed(_files(store, bucket_id)):  # the newest usually has it, and rules the others out
-        if _scan_since(store, highest_ms + 1).may_match(file):
+        if _scan_since(store, highest_ms).may_match(file):
             highest_ms = max(highest_ms, *(int(times_ms.max()) for _, times_ms in _times_in(store, file)))
-    return first_stamped_since(store, bucket_id, max(highest_ms, 0))
+    return first_stamped_since(store, bucket_id, highest_ms)
 
 
 def _first_in(pieces: Iterator[Piece], time_ms: int) -> TimeMark | None:

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.commit.draft import Draft
+from queue_tables.core.datafiles.envelopes import ENVELOPE, is_enveloped
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.staged import Staged
@@ -70,7 +71,8 @@ def _carried_over(rows: pa.Table, written: TableSchema, stager: Stager) -> pa.Ta
     for field in target:
         name = names.get(field.name) if field.name in current.field_ids else field.name
         columns.append(pa.nulls(len(rows), field.type) if name is None else _converted(rows[name], field))
-    return pa.Table.from_arrays(columns, schema=target)
+    carried = pa.Table.from_arrays(columns, schema=target)
+    return carried.append_column(ENVELOPE, rows[ENVELOPE.name]) if is_enveloped(rows) else carried
 
 
 def _converted(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:

@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
+from producers.kafka import Cluster, mirror_from_kafka
+from queue_gateway.kafka import mirror_to_kafka
 from queue_gateway.kafka._apis import Api
 from tests.queue_gateway.kafka.wire import batch, producing, records_in
 
@@ -111,6 +113,19 @@ def test_a_seek_by_time_goes_by_the_timestamps_that_consumers_get(wire, catalog,
         written = 3, fetched(wire)[3][2]
         assert [(one.offset, one.timestamp) for one in found] == [(0, 1005), (1, 1009), written, written]
         table.compact(full=True)
+
+
+@pytest.mark.parametrize("primary_key", [None, "id"])
+async def test_the_mirror_keeps_envelopes_in_both_directions(gateway, wire, catalog, primary_key):
+    catalog.create_topic("from")
+    wire.produce("from", record(1))
+    table = catalog.create_table("typed", COLUMNS, primary_key=primary_key)
+    table.reset_consumer("out", "latest", create=True)
+
+    await mirror_from_kafka(Cluster(f"kafka://{gateway.address}/from"), catalog, "typed")
+    await mirror_to_kafka(table, Cluster(f"kafka://{gateway.address}/t"), consumer_id="out")
+
+    assert fetched(wire) == [envelope(1)]
 
 
 def test_rows_with_nothing_to_keep_get_no_column(wire, catalog):
