@@ -31,10 +31,10 @@ class Connector:
         self.broker, self.notices = connect.broker, []
 
     @contextmanager
-    def running(self, settings=()):
-        """A setting that is None is left at Debezium's default."""
+    def running(self, settings=(), resume=False):
+        """A setting that is None is left at Debezium's default. `resume` goes on where the last run ended."""
         source, number = self._source, next(_numbers)
-        self._name = f"{source.name}_{number}"
+        self._name = self._name if resume else f"{source.name}_{number}"
         common = {
             "database.hostname": HOST,
             "database.port": source.server.port,
