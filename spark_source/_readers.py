@@ -158,7 +158,10 @@ class StreamReader(_TaskReader, DataSourceStreamReader, SupportsTriggerAvailable
         # An idle query asks a hundred times a second, and an object store charges for each request.
         timeout = math.inf if table.is_remote and idle_commit is not None else 0
         commit_number = table.wait_for_head(idle_commit or 0, timeout).commit_number
-        end = finished if commit_number == idle_commit else self._batch_end(finished, limits)
+        if commit_number == idle_commit:
+            return start
+        Checkpoint.decode(table, start)  # again, as a new commit of Paimon's can make the position void
+        end = self._batch_end(finished, limits)
         if any(offset > finished.get(key, 0) for key, offset in end.items()):
             return Checkpoint(end, anchor=anchor).encode(table)
         self._idle_at = start, commit_number

@@ -5,6 +5,7 @@ which Paimon's expiry may delete at any time. So whoever works a state out store
 on with the stored one.
 """
 
+import re
 from contextlib import suppress
 
 from queue_tables.core.groups.consumer_ids import ConsumerId, stored_names
@@ -22,6 +23,7 @@ from queue_tables.errors import CorruptFileError, StorageError
 from queue_tables.format.snapshot import Snapshot
 
 _CLEAN_UP_EVERY = 16  # snapshots
+_STATE_PATH = re.compile(rf"{DERIVED_FOLDER}/v1-\d+-\d+")
 
 
 def derive_state(store: TableStore, snapshot: Snapshot) -> QueueState:
@@ -39,6 +41,7 @@ def derive_state(store: TableStore, snapshot: Snapshot) -> QueueState:
             pending.append(earlier)
     state, is_next = (state, True) if state else _state_before(store, pending[-1].id)
     for one in reversed(pending):
+        is_next &= state.has_offsets
         state = store.kind.state_after(state, one, is_next=is_next)
         if one.id >= earliest_id:  # or it is a tag's, and no other state will follow from it
             state = _agreed(store, one, _with_most_buckets(state), is_next=is_next)
@@ -61,9 +64,9 @@ def _state_before(store: TableStore, snapshot_id: int) -> tuple[QueueState, bool
         return QueueState(), True
     state = QueueState()
     for path in _paths_before(store, snapshot_id)[-1:]:
-        state = _read(store, path) or state
-        if state.offsets and _id_in(path) == snapshot_id - 1:
-            return state, True
+        if (stored := _read(store, path)) and _id_in(path) == snapshot_id - 1:
+            return stored, True
+        state = stored or state
     # Our last commit has gone with its state. An ID that had consumed exactly that much still knows the ends.
     for name in stored_names(store):
         with suppress(CorruptFileError):
@@ -88,10 +91,12 @@ def _agreed(store: TableStore, snapshot: Snapshot, state: QueueState, *, is_next
     path, state = derived_state_path(snapshot), state._replace(side_file=None, recent=state.all_keys())
     try:
         return state if store.storage.create(path, encode_recent(state)) else _read(store, path) or state
-    except StorageError:  # a reader may have no right to write, but then it must not begin a count of its own
+    except StorageError as error:  # a reader may have no right to write
         if is_next or store.kind.offsets_in_files:
             return state
-        raise
+        if error.retriable:
+            raise
+        return QueueState(has_offsets=False)  # nobody else would know of the count that it began
 
 
 def _read(store: TableStore, path: str) -> QueueState | None:
@@ -102,9 +107,10 @@ def _read(store: TableStore, path: str) -> QueueState | None:
 
 
 def _paths_before(store: TableStore, snapshot_id: int) -> list[str]:
-    """The stored states of earlier snapshots, oldest first."""
-    paths = (f"{DERIVED_FOLDER}/{name}" for name in store.storage.names(DERIVED_FOLDER) if name[:3] == "v1-")
-    return sorted((path for path in paths if _id_in(path) < snapshot_id), key=_id_in)
+    """The stored states of earlier snapshots, oldest first. After Paimon's rollback an id can have two."""
+    files = (file for file in store.storage.walk(DERIVED_FOLDER) if _STATE_PATH.fullmatch(file.path))
+    ordered = sorted((_id_in(file.path), file.modified_ms, file.path) for file in files)
+    return [path for one, _, path in ordered if one < snapshot_id]
 
 
 def _id_in(path: str) -> int:

@@ -1,15 +1,17 @@
 """After Paimon has changed a table, a consumer gets every new row once, or an error that names the cause."""
 
+import shutil
 from itertools import product
 from pathlib import Path
 
 import pytest
 
 from consumers import Consumer
-from queue_tables.errors import HistoryMismatchError, NotFoundError, OffsetGoneError
+from queue_tables.errors import CorruptFileError, HistoryMismatchError, NotFoundError, OffsetGoneError
 from queue_tables.table import store_of
 from tests.interop.observing import snapshot_ids, take
 from tests.queue_gateway.http.client import ids_in, served
+from tests.spark_source.driving import Stream
 from tests.support.paimon_engines import on_flink, on_paimon_spark
 
 on_java = pytest.mark.xdist_group("java")
@@ -103,6 +105,35 @@ async def test_an_http_position_from_before_an_overwrite_is_refused(java, catalo
         assert ids_in(page := await api.get(path)) == [10, 11, 12, 13]
         table.write(rows(14))
         assert ids_in(await api.get(path, position=page["position"])) == [14]
+
+
+@on_java
+@both_kinds
+@pytest.mark.parametrize("new_ids", [[10], [10, 11, 12], [10, 11, 12, 13]], ids=["fewer", "as many", "more"])
+def test_a_spark_query_stops_at_an_overwrite(old_java, catalog, primary_key, new_ids):
+    table = ours(catalog, primary_key)
+    stream = Stream(table)
+    stream.rest()
+
+    old_java.overwrite(table.location, rows(*new_ids))
+
+    with pytest.raises(HistoryMismatchError, match="Paimon"):
+        stream.rest()
+
+
+@on_java
+def test_a_rollback_to_a_tag_that_our_expiry_had_passed_names_its_remedy(current_java, catalog):
+    table = ours(catalog)
+    table.create_tag("first", snapshot=1)
+    table.expire_snapshots(retain=1)
+
+    current_java.rollback(table.location, 1)
+
+    with pytest.raises(CorruptFileError, match=r"if Paimon rolled back .* delete queue/gate"):
+        catalog.table("t").read()
+    shutil.rmtree(Path(table.location, "queue/gate"))
+    catalog.table("t").write(rows(4))
+    assert catalog.table("t").read().to_pylist() == current_java.read(table.location) == rows(1, 4)
 
 
 @on_java

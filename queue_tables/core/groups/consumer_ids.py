@@ -21,9 +21,9 @@ from queue_tables.core.groups.pinning import (
 from queue_tables.core.metadata.clock import SKEW_MS
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
-from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, is_in_history
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
 from queue_tables.core.read.search import Offsets, Start, offsets_at
-from queue_tables.errors import CorruptFileError, FencedError, InvalidArgumentError
+from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, InvalidArgumentError
 from queue_tables.runtime import Deadline
 
 _FOLDER = "queue/consumers"
@@ -182,7 +182,9 @@ class ConsumerId:
 
     def _moved_on(self, stored: GroupState, snapshot_id: int) -> GroupState:
         """The state after one of Paimon's readers has consumed everything before a snapshot."""
-        if not is_in_history(self._store, stored.anchor):
+        try:
+            self.check_history(stored)
+        except HistoryMismatchError:
             stored = replace(stored, offsets={})
         moved = stored.advanced(offsets_at(self._store, snapshot_id))
         return replace(moved, anchor=anchor_for(self._store, moved.offsets, NO_ANCHOR))
