@@ -3,7 +3,9 @@
 import pytest
 
 from consumers import Consumer
-from queue_tables.errors import UnsupportedFeatureError
+from queue_tables.core.commit.protocol import commit
+from queue_tables.errors import UnsupportedFeatureError, VerificationError
+from queue_tables.table import store_of
 from tests.interop.observing import snapshot_ids
 
 pytestmark = pytest.mark.xdist_group("java")
@@ -72,6 +74,21 @@ async def test_a_partition_that_paimon_rescaled_is_looked_up_and_consumed_whole(
     with pytest.raises(UnsupportedFeatureError, match="8 buckets"):
         table.write(rows(2))
     assert await consumed(catalog.table("t"), None) == rows(1) + rows(2, "tue")
+
+
+def test_verify_finds_a_partition_with_two_numbers_of_buckets(table):
+    """Release 0.1.0 left such partitions, by writing on after Paimon had changed `bucket`."""
+    store = store_of(table)
+    file = next(iter(store.latest_files()))
+
+    def relabel(draft):
+        draft.remove(file)
+        draft.add(file._replace(total_buckets=64, level=1))
+
+    commit(store, relabel)
+
+    with pytest.raises(VerificationError, match="a key can have two rows"):
+        table.verify()
 
 
 LONG_LIVED = {"bucket": "1", "changelog.time-retained": "7 d", "changelog.num-retained.max": "1000"}
