@@ -153,3 +153,16 @@ def test_spark_groups_and_joins_rightly_after_a_rescale(paimon_spark, catalog, k
         query = f"SELECT id, count(*) AS n FROM {source} GROUP BY id"
         groups = paimon_spark.sql(catalog.location, query, settings=settings)
         assert sorted((row["id"], row["n"]) for row in groups) == sorted(counts.items())
+
+
+@on_paimon_spark
+def test_sparks_bucketed_scan_of_a_rescaled_append_table_is_right_once_it_is_rewritten(paimon_spark, catalog):
+    table = catalog.create_table("rescaled", {"id": int}, buckets=4, bucket_key="id")
+    table.write([{"id": n} for n in range(12)])
+    table.rescale(2)
+    table.write([{"id": n} for n in range(12)])
+
+    table.write(table.read(), overwrite=True)
+
+    query = "SELECT count(*) AS n FROM rescaled GROUP BY id"
+    assert paimon_spark.sql(catalog.location, query, settings=BUCKETED_SCANS) == [{"n": 2}] * 12

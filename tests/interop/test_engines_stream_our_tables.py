@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.interop.observing import snapshot_ids
 from tests.interop.samples import EVENT, events, exactly
 from tests.support.paimon_engines import on_flink, on_paimon_spark
 
@@ -27,8 +28,7 @@ def inserted(rows):
 
 def wait_until_saved(table):
     """Flink saves a consumer ID's progress at a checkpoint, some time after it has given the rows."""
-    folder, deadline = Path(table.location), time.monotonic() + 120
-    latest = max(int(file.name.removeprefix("snapshot-")) for file in folder.glob("snapshot/snapshot-*"))
+    folder, latest, deadline = Path(table.location), snapshot_ids(table)[-1], time.monotonic() + 120
     while not any(
         json.loads(file.read_text())["nextSnapshot"] > latest for file in folder.glob("consumer/c*")
     ):

@@ -48,12 +48,16 @@ public class FlinkSql {
         System.exit(0);
     }
 
-    static void startCluster() throws Exception {
+    static Configuration onLoopback() {
         var settings = new Configuration();
         List.of("rest.address", "rest.bind-address", "jobmanager.bind-host", "taskmanager.bind-host", "taskmanager.host")
                 .forEach(name -> settings.setString(name, HOST));
         settings.setString("rest.bind-port", "0");
-        var layout = new MiniClusterConfiguration.Builder().setConfiguration(settings).setNumSlotsPerTaskManager(4);
+        return settings;
+    }
+
+    static void startCluster() throws Exception {
+        var layout = new MiniClusterConfiguration.Builder().setConfiguration(onLoopback()).setNumSlotsPerTaskManager(4);
         cluster = new MiniCluster(layout.build());
         cluster.start();
     }
@@ -91,13 +95,13 @@ public class FlinkSql {
     static TableResult execute(JsonNode request, String mode) throws Exception {
         var settings = Configuration.fromMap(Map.of(
                 "execution.target", "remote",
-                "rest.address", HOST,
                 "rest.port", String.valueOf(cluster.getRestAddress().get().getPort()),
                 "execution.runtime-mode", mode,
                 "parallelism.default", "1",
                 "restart-strategy.type", "none",
                 "table.dml-sync", "true",
                 "table.local-time-zone", "UTC"));
+        settings.addAll(onLoopback()); // Some procedures start a cluster of their own.
         settings.addAll(configuration(request.get("settings")));
         var session = TableEnvironment.create(settings);
         var catalog = configuration(request.get("catalog"));
