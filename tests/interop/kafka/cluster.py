@@ -20,7 +20,7 @@ def outcome(action, *arguments, **keywords):
 
 
 def java_only(scenario):
-    """Marks a scenario whose requests confluent-kafka cannot make."""
+    """Marks a scenario that confluent-kafka cannot run."""
     scenario.clients = ("java",)
     return scenario
 

@@ -41,6 +41,7 @@ def answers_of(scenario, client, name):
 
 
 @on_kafka
+@pytest.mark.timeout(300, method="thread")  # a signal would not end a call that hangs in librdkafka
 @pytest.mark.parametrize(("scenario", "client"), RUNS)
 def test_the_gateway_answers_as_a_broker_does(clients, scenario, client):
     name = f"{client}-{scenario}".replace("_", "-")

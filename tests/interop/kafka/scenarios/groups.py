@@ -94,11 +94,11 @@ def members_that_do_not_fit(kafka):
     yield "a session of 3 s", join({"session.timeout.ms": 3000})
 
 
+@java_only  # confluent-kafka has hung for good in the stalled member's last calls
 def a_member_that_stops_polling(kafka):
     topic = kafka.create()
     kafka.send(numbered(3))
-    patience = {"max.poll.interval.ms": 6000, "session.timeout.ms": 6000}
-    stalled = kafka.member("a", patience | kafka.by_client({"max.poll.interval.ms": 4000}, {}))
+    stalled = kafka.member("a", {"max.poll.interval.ms": 4000})
     stalled.take(3)
     stalled.commit([[topic, 0, 1]])
     yield "what its successor gets", offsets_of(kafka.member("b").take(2))
