@@ -156,6 +156,7 @@ class GroupLease:
             self._group.delete_if_still(state)
             if self._group.read() is None:
                 return
+        self._member.consumer_id.read()  # after a restore, what it last saw has offsets that are lost
         self._member.leave()
         if self._group.if_never_committed() is not None:
             self._group.delete(force=False)  # the others may have left meanwhile

@@ -52,6 +52,8 @@ class VersionedDocument:
         while True:
             try:
                 self._storage.check_exclusive_create()
+                if is_current and self._is_lost():
+                    self.version, self.value, is_current = 0, None, False
                 value = change(self.value if is_current else self.refresh())
                 started = runtime.monotonic()
                 if value is None or self._swap(value):
@@ -79,6 +81,13 @@ class VersionedDocument:
 
     def watch(self, on_change: Callable[[], None]) -> Callable[[], None]:
         return self._storage.watch(self._folder, on_change)
+
+    def _is_lost(self) -> bool:
+        """Whether the version last seen is gone or is another one now, as after a restore.
+
+        A swap that built on it would bring its value back. On an object store, asking would slow every commit.
+        """
+        return not self._storage.remote and self._storage.read(self._path(self.version)) != self.value
 
     def _swap(self, value: bytes) -> bool:
         version = self.version + 1

@@ -13,6 +13,6 @@ def backed_up(table, tmp_path):
         for name in kept:
             shutil.copytree(folder / name, copy / name, dirs_exist_ok=True)
         folder.rename(tmp_path / "lost")
-        shutil.copytree(copy, folder)
+        copy.rename(folder)
 
     return restore

@@ -137,6 +137,22 @@ def test_members_commit_nothing_into_a_restored_table_and_miss_none_of_its_rows(
     assert wire.committed("g", "t") == (2, "")
 
 
+def test_a_gateway_that_leaves_a_restored_table_never_shows_a_lost_offset(
+    wire, catalog, disk, topic, tmp_path
+):
+    member = wire.become_sole_member("g", "t")
+    wire.commit("t", 2, **member)
+    restore = backed_up(topic, tmp_path)
+    write_each(catalog, 2)
+    wire.commit("t", 3, **member)
+
+    with disk.hanging("linked", "queue/consumers/g/") as leaving:
+        restore()
+        wait_until(lambda: leaving.hits)
+
+        assert wire.committed("g", "t") == (2, "")
+
+
 def test_a_running_consumer_gets_every_new_row_of_a_restored_table(gateway, catalog, topic, tmp_path):
     settings, found = {**QUICK, "auto_offset_reset": "latest", "enable_auto_commit": False}, set()
     topic.reset_consumer("g", "earliest")

@@ -4,6 +4,7 @@ from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.runtime import Deadline, Runtime
 from queue_tables.table import store_of
 from tests.consumers.helpers import PATIENCE_SECONDS, numbers
+from tests.queue_gateway.http.backups import backed_up
 
 
 def add(register, name):
@@ -41,3 +42,17 @@ def test_a_change_is_kept_however_far_behind_its_writer_was(catalog):
         add(sleeper, f"slow-{index}")
 
     assert len(fast.refresh().split()) == 60
+
+
+def test_a_value_that_a_restore_has_lost_is_not_built_upon(catalog, tmp_path):
+    table = numbers(catalog)
+    storage = store_of(table).storage
+    add(stale := VersionedDocument(storage, "queue/names"), "kept")
+    restore = backed_up(table, tmp_path)
+    add(stale, "lost")
+    restore()
+    add(VersionedDocument(storage, "queue/names"), "new")
+
+    add(stale, "late")
+
+    assert VersionedDocument(storage, "queue/names").refresh() == b"kept late new"
