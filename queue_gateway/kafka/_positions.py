@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from kio.schema.errors import ErrorCode
 
 from queue_gateway.kafka._errors import RefusalError
-from queue_tables import InvalidArgumentError
 from queue_tables.engine import NO_OFFSET, CommittedOffset, GroupState, KafkaConsumerGroup, TableStore
 
 
@@ -48,12 +47,14 @@ def commit_if_idle(store: TableStore, name: str, commits: Mapping[int, Committed
 
 def delete_if_idle(store: TableStore, name: str, partition: int) -> None:
     """Forget a partition's offset. The consumer ID goes with its last one, so that it holds no rows back."""
-    if not (others := committed_offsets(store, name)).pop(partition, None):
+    group = KafkaConsumerGroup(store, name)
+    if (state := group.read()) is None:
         return
-    if others:
+    committed = committed_offsets(store, name).keys()
+    if committed <= {partition}:
+        if group.is_in_use(state):  # it has members elsewhere
+            raise RefusalError(ErrorCode.group_subscribed_to_topic)
+        if group.delete_unless_changed(state):
+            return
+    if partition in committed:
         commit_if_idle(store, name, {partition: NO_OFFSET})
-        return
-    try:
-        KafkaConsumerGroup(store, name).delete(force=False)
-    except InvalidArgumentError:  # it has members elsewhere
-        raise RefusalError(ErrorCode.group_subscribed_to_topic) from None

@@ -130,6 +130,13 @@ class KafkaConsumerGroup(ConsumerGroup):
             self._id.pin_file.delete()  # first: left alone by a kill, it would pass for a Paimon reader's ID
             self.delete(force=True)
 
+    def delete_unless_changed(self, state: GroupState) -> bool:
+        """Delete the ID, unless a commit or a member has come since `state` was read. True if it is gone."""
+        self._id.delete(
+            lambda stored: self._generation_after(stored) if stored == state else None, self._deadline()
+        )
+        return self.state is None
+
     def _note(self, commits: Mapping[int, CommittedOffset]) -> Offsets:
         """The first step of a commit. It writes only for a partition's first commit, or for metadata.
 

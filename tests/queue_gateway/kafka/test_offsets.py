@@ -3,7 +3,9 @@
 import pytest
 from kio.schema.errors import ErrorCode
 
+from queue_gateway.kafka import _positions
 from queue_gateway.kafka._apis import Api
+from queue_tables.engine import CommittedOffset
 from tests.queue_gateway.kafka.wire import batch
 
 
@@ -39,6 +41,29 @@ def test_offsets_are_deleted_one_by_one_and_the_consumer_id_with_the_last(wire, 
     assert delete(wire, "t", 0, 1) == [0, 0]
     assert len(topic.consumers()) == 0
     assert delete(wire, "t", 0) == ErrorCode.group_id_not_found
+
+
+def test_deleting_an_offset_that_was_taken_back_deletes_the_consumer_id(wire, topic):
+    for offset in (0, -1):
+        wire.commit("t", offset, group_id="g")
+
+    assert (delete(wire, "t", 0), len(topic.consumers())) == ([0], 0)
+
+
+def test_a_commit_that_races_the_deletion_of_the_last_offset_is_kept(wire, topic, monkeypatch):
+    def read_before_a_commit(store, name):
+        found = committed_offsets(store, name)
+        _positions.commit_if_idle(store, name, {1: CommittedOffset(1)})
+        return found
+
+    wire.produce("t", batch([b"a"]), 1)
+    wire.commit("t", 0, group_id="g")
+    committed_offsets = _positions.committed_offsets
+    monkeypatch.setattr(_positions, "committed_offsets", read_before_a_commit)
+
+    assert delete(wire, "t", 0) == [0]
+
+    assert [wire.committed("g", "t", one)[0] for one in (0, 1)] == [-1, 1]
 
 
 def test_a_group_keeps_its_offsets_in_a_topic_that_it_subscribes_to(wire, catalog, topic):
