@@ -18,13 +18,18 @@ class Envelopes:
             self.records = Sorted(rows.drop_columns(ENVELOPE.name), numbered.keys)
             self._column = rows[ENVELOPE.name]
 
-    def added_to(self, changes: pa.Table) -> pa.Table:
-        """A change has its record's sequence number. One that retracts an older row takes its key's last."""
+    def added_to(self, changes: pa.Table, winners: Sorted | None = None) -> pa.Table:
+        """A change has its record's sequence number, or else takes the envelope of its key's last record.
+
+        One that retracts an older row has that row's number. So if each key's winning record is known, it counts.
+        """
         if self._column is None or not len(changes):
             return changes
         keys, sequences = self.records.keys, self.records.numbers(SEQUENCE)
-        own = column_numbers(changes, SEQUENCE) - sequences[0]
-        changed = self._codec.of_rows(changes)
+        changed, causes = self._codec.of_rows(changes), column_numbers(changes, SEQUENCE)
+        if winners is not None:
+            causes = winners.numbers(SEQUENCE)[np.searchsorted(winners.keys, changed)]
+        own = causes - sequences[0]
         first, end = np.searchsorted(keys, changed, "left"), np.searchsorted(keys, changed, "right")
         positions = np.where((first <= own) & (own < end), own, end - 1)
         return changes.append_column(ENVELOPE, take(self._column, positions))

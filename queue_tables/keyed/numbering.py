@@ -201,5 +201,5 @@ class _BucketOutput:
             after = merge_records(combine(parts), self._rules, is_whole=True).main
         if self._options.changelog_producer == "lookup":
             changes = changes_between(before, after, skips_equal_rows=self._options.row_deduplicate)
-            self._changelog.write(envelopes.added_to(changes))
+            self._changelog.write(envelopes.added_to(changes, after))
         return Merged(after.where(after.numbers(SEQUENCE) >= self._first))

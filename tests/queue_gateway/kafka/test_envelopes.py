@@ -25,6 +25,15 @@ def envelope(number):
     return b"\xffkey %d" % number, [("trace", b"%d" % number), ("trace", None)], 1000 + number
 
 
+def one_batch(rows):
+    """A record for each row. Its number gives its envelope and its `user`."""
+    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 2**20)
+    for offset, (number, row) in enumerate(rows.items()):
+        key, headers, time_ms = envelope(number)
+        builder.append(offset, time_ms, key, json.dumps(row | {"user": str(number)}).encode(), headers)
+    return bytes(builder.build())
+
+
 def fetched(wire, offset=0, partition=0):
     records = records_in(wire.fetch("t", offset, partition=partition).records)
     return [(one.key, list(one.headers), one.timestamp) for one in records if one.offset >= offset]
@@ -88,16 +97,20 @@ def test_a_change_has_the_envelope_of_the_record_that_caused_it(wire, catalog, c
 def test_of_several_records_for_one_key_each_change_has_its_own(wire, catalog, changelog, expected):
     options = {"changelog-producer": changelog, "sequence.field": "user"}
     catalog.create_table("t", COLUMNS, primary_key="id", options=options)
-    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 2**20)
-    for offset, (number, row_id) in enumerate([(2, 9), (0, 9), (1, 5)]):
-        key, headers, time_ms = envelope(number)
-        builder.append(
-            offset, time_ms, key, json.dumps({"id": row_id, "user": str(number)}).encode(), headers
-        )
 
-    wire.produce("t", bytes(builder.build()))
+    wire.produce("t", one_batch({2: {"id": 9}, 0: {"id": 9}, 1: {"id": 5}}))
 
     assert fetched(wire) == list(map(envelope, expected))
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("+U", 2), ("-D", 1)])
+def test_a_retraction_does_not_get_the_envelope_of_a_late_record_that_lost(wire, catalog, kind, changes):
+    options = {"changelog-producer": "lookup", "sequence.field": "user"}
+    catalog.create_table("t", COLUMNS, primary_key="id", options=options).write({"id": 9, "user": "1"})
+
+    wire.produce("t", one_batch({2: {"id": 9, "_kind": kind}, 0: {"id": 9}}))
+
+    assert fetched(wire, 1) == [envelope(2)] * changes
 
 
 @pytest.mark.parametrize("primary_key", [None, "id"])
