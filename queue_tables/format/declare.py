@@ -24,7 +24,8 @@ from queue_tables.format.types import LIST_TYPES, MAX_NESTING, decimal_type
 
 _OUR_NAMES = {"_bucket", "_offset", "_kind", "_route"}
 _PAIMON_NAMES = {"_SEQUENCE_NUMBER", "_VALUE_KIND", "_VALUE_COUNT", "_LEVEL", "_ROW_ID", "rowkind"}
-_PAIMON_KEY_PREFIX = "_KEY_"
+# Files have more columns than their table: Paimon's copies of the key, and the envelopes of Kafka's records.
+_RESERVED_PREFIXES = ("_KEY_", "_QUEUE_ENVELOPE")
 
 _PYTHON_TYPES = {
     bool: pa.bool_(),
@@ -101,7 +102,7 @@ class _SchemaOnly:
 
 
 def _column(name: str, declared: Any) -> pa.Field:
-    if name.lower() in _OUR_NAMES or name in _PAIMON_NAMES or name.startswith(_PAIMON_KEY_PREFIX):
+    if name.lower() in _OUR_NAMES or name in _PAIMON_NAMES or name.startswith(_RESERVED_PREFIXES):
         raise InvalidArgumentError(f"The column name {name!r} is reserved. Choose another name.")
     try:
         return _field(name, declared, 0)

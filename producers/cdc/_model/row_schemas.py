@@ -144,7 +144,9 @@ class TypedSchema:
 
 def column_name(name: str) -> str:
     """A source's name for a column, with a prefix if tables keep that name for themselves."""
-    is_reserved = name.lower() in _RESERVED or name.startswith("_KEY_") or not name.strip()
+    is_reserved = (
+        name.lower() in _RESERVED or name.startswith(("_KEY_", "_QUEUE_ENVELOPE")) or not name.strip()
+    )
     return f"source_{name}" if is_reserved else name
 
 

@@ -84,6 +84,8 @@ def test_an_exported_arrow_schema_is_preferred_to_a_mapping_and_loses_its_metada
         ({"_Offset": int}, "reserved"),
         ({"_KEY_a": int}, "reserved"),
         ({"rowkind": int}, "reserved"),
+        ({"_QUEUE_ENVELOPE": str}, "reserved"),
+        ({"_QUEUE_ENVELOPE.timestamp_ms": int}, "reserved"),
         ({"a": list}, "what it holds"),
         ({"a": int | str}, "not a supported type"),
         ({"a": [int]}, "not a supported type"),
