@@ -7,11 +7,14 @@ a slow one carries it itself.
 import pytest
 
 # The fixtures that start a program which `make test` does not install.
-OUTSIDE_PROGRAMS = {"minio", "mysql", "postgres", "mongodb", "broker", "chromium"}
-OUTSIDE_PROGRAMS |= {"current_java", "flink", "paimon_spark"}
-OUTSIDE_PROGRAMS |= {"kafka_tool", "kafkajs", "kcat", "spark_with_kafka"}
+OUTSIDE_PROGRAMS = {
+    *("minio", "chromium"),
+    *("mongodb", "mysql", "postgres", "unusual_server", "watchful_server"),
+    *("current_java", "flink", "paimon_spark"),
+    *("broker", "kafka_tool", "kafkajs", "kcat", "spark_with_kafka"),
+}
 # Parameters by which a fixture asks for one of those only when the test runs.
-_ASKING_PARAMETERS = {"s3", "my", "pg", "mongo", "current_java", "flink", "paimon_spark"}
+_ASKING_PARAMETERS = {"s3", "my", "unusual", "pg", "mongo", "current_java", "flink", "paimon_spark"}
 
 _running = pytest.StashKey[pytest.Item]()
 

@@ -9,6 +9,7 @@ from tests.spark_source.driving import FORMAT
 pytestmark = pytest.mark.xdist_group("spark")
 
 
+@pytest.mark.full
 def test_spark_reads_what_a_kafka_client_wrote_and_the_client_reads_what_spark_wrote(spark, gateway, catalog):
     sent = Sent(b"\xffvalue", b"key", [("a", b"1"), ("a", b"2")], 1_700_000_000_123, 0)
     Confluent.send(gateway.address, "in", [sent])

@@ -302,7 +302,9 @@ def test_a_backlog_is_merged_a_few_runs_and_a_few_keys_at_a_time(catalog, monkey
     monkeypatch.setattr(record_reader, "LEAST_SHARE_BYTES", 400)
     steps, merge = [], compaction.merge_stored
     monkeypatch.setattr(
-        compaction, "merge_stored", lambda parts, rules: merge(steps.append(parts) or parts, rules)
+        compaction,
+        "merge_stored",
+        lambda parts, rules, **how: merge(steps.append(parts) or parts, rules, **how),
     )
 
     table.compact()

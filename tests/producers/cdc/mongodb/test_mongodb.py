@@ -312,6 +312,7 @@ def test_a_position_older_than_the_oplog_is_explained_and_a_recopy_mends_the_tab
     assert mongo.is_level("t")
 
 
+@pytest.mark.full
 def test_a_standalone_server_gets_the_steps_that_set_it_up(catalog):
     with running(StandaloneMongoDb) as server, pytest.raises(SourceError, match=r"--replSet.*rs\.initiate"):
         sync(catalog, f"mongodb://{HOST}:{server.port}/shop")

@@ -312,6 +312,7 @@ def test_a_server_that_is_not_set_up_gets_the_statement_that_sets_it_up(my, name
         my.run(f"SET GLOBAL {name} = {needed}")
 
 
+@pytest.mark.full
 def test_a_database_that_the_server_keeps_out_of_its_log_is_refused(catalog):
     """This server also has no TLS, without which a first login takes an RSA key."""
     with running(MySql, "--tls-version=", "--binlog-ignore-db=other", "--binlog-ignore-db=shop") as server:

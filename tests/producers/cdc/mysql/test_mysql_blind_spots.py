@@ -274,6 +274,7 @@ def test_a_url_may_spell_the_database_in_another_case_where_the_server_ignores_i
     assert unusual.is_level("orders")
 
 
+@pytest.mark.full
 def test_writes_made_while_the_server_ran_without_a_log_arrive(unusual):
     server = unusual.server
     unusual.create("t")

@@ -203,6 +203,7 @@ def test_a_user_without_the_rights_is_told_which(pg, rights, remedy):
         sync(pg.catalog, pg.server.url(pg.name, pg.name), follow=False)
 
 
+@pytest.mark.full
 def test_a_server_without_a_logical_log_gets_the_statement_that_sets_it_up(catalog):
     with (
         running(Postgres, "--wal_level=replica") as server,

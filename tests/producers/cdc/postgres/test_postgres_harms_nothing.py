@@ -219,6 +219,7 @@ def test_the_databases_timeouts_do_not_end_a_sync_that_waits_for_a_transaction(p
         wait_for(lambda: pg.is_level("t"))
 
 
+@pytest.mark.full
 def test_a_server_that_would_wait_for_the_sync_as_for_a_standby_is_refused(catalog):
     options = "--synchronous_standby_names=ANY 1 (east, *)", "--synchronous_commit=local"
     with running(Postgres, *options) as server, PostgresSource(server, catalog) as pg:
@@ -228,6 +229,7 @@ def test_a_server_that_would_wait_for_the_sync_as_for_a_standby_is_refused(catal
         assert pg.run("SELECT slot_name FROM pg_replication_slots") == []
 
 
+@pytest.mark.full
 def test_a_following_sync_does_not_hold_up_the_servers_shutdown(catalog, monkeypatch):
     monkeypatch.setattr(session, "CHECKPOINT_SECONDS", 3600)
     with running(Postgres) as server, PostgresSource(server, catalog) as pg:
@@ -251,6 +253,7 @@ class PostgresWithYen(Postgres):
         super().set_up()
 
 
+@pytest.mark.full
 def test_money_is_read_in_the_databases_currency_and_again_when_that_changes(catalog):
     with running(PostgresWithYen) as server, PostgresSource(server, catalog) as pg:
         pg.run("CREATE TABLE t (id int PRIMARY KEY, price money)", "INSERT INTO t VALUES (1, 15)")
