@@ -84,8 +84,8 @@ async def check_commit(connections: Iterable[Fetched], feed: Feed, bucket_id: Bu
 
 def _refusal(feed: Feed, offset: int, outcome: str) -> RefusalError:
     message = (
-        f"A Kafka client's offset {offset} is from before {feed.store.name} was created again, or restored from an "
-        f"older copy. {outcome}"
+        f"A Kafka client's offset {offset} is from before {feed.store.name} was created again, restored from an "
+        f"older copy, or rewritten by Paimon. {outcome}"
     )
     logger.warning("%s", message)
     return RefusalError(ErrorCode.offset_out_of_range, message)

@@ -21,7 +21,7 @@ def check_has_offsets(store: TableStore, name: str, state: GroupState) -> None:
         raise RefusalError(
             ErrorCode.invalid_group_id,
             f"Consumer ID {name!r} is among the initial rows of {store.name}, which have no "
-            "offsets. Let a Python consumer finish them, or reset the ID to `latest`.",
+            "offsets. Let a Python consumer finish them, or reset the ID to a snapshot or to `latest`.",
         )
 
 

@@ -103,15 +103,14 @@ class Topics:
     async def _describe(self, session: Session, may_create: bool, topic: str) -> Message:
         name = table_name(topic)
         try:
-            table = await self._tables.table(name, fresh=True)
+            feed, _ = await self._tables.latest(name, fresh=True)  # which finds new dynamic buckets
         except NotFoundError:
             if not may_create:
                 raise
             with suppress(AlreadyExistsError):
                 await off_loop(partial(self._tables.catalog.create_topic, name, options=name_options(topic)))
-            table = await self._tables.table(name, fresh=True)
-        await (await self._tables.feed(name)).latest()  # which finds new dynamic buckets
-        return _description(session, store_of(table))
+            feed, _ = await self._tables.latest(name, fresh=True)
+        return _description(session, feed.store)
 
     async def _describe_by_id(self, session: Session, topic_id: uuid.UUID) -> Message:
         store = await session.topic_ids.store_of(topic_id, fresh=True)

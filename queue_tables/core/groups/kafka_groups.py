@@ -19,7 +19,13 @@ from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
-from queue_tables.core.read.search import Offsets, Start, earliest_offsets, first_unconsumed
+from queue_tables.core.read.search import (
+    Offsets,
+    Start,
+    earliest_change_snapshot,
+    earliest_offsets,
+    first_unconsumed,
+)
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
 
@@ -82,10 +88,10 @@ class KafkaConsumerGroup(ConsumerGroup):
         if (state := self.read()) is not None:
             return state
         store, is_new = self._store, self._id.pin_file.read() is None
-        store.snapshots.refresh()
-        start: Start = (
-            "earliest" if store.kind.offsets_in_files else store.snapshots.earliest_id() or "latest"
-        )
+        has_commits = store.head().has_commits
+        start: Start = "earliest"
+        if not store.kind.offsets_in_files:
+            start = earliest_change_snapshot(store).id if has_commits else "latest"
         created: GroupState | None = None
 
         def with_notes(state: GroupState) -> GroupState:

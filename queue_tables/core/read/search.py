@@ -78,12 +78,23 @@ def earliest_snapshot(store: TableStore) -> Snapshot:
     return snapshot
 
 
+def earliest_change_snapshot(store: TableStore) -> Snapshot:
+    """The first snapshot whose changes lead to a keyed table's present rows. The table must have one.
+
+    Paimon's rewrites leave no change records for the rows that they remove, so earlier changes do not count.
+    """
+    rewritten_at, earliest = store.known_head().rewritten_at, earliest_snapshot(store)
+    if rewritten_at <= earliest.id:
+        return earliest
+    return store.snapshots.get(rewritten_at) or earliest_snapshot(store)  # it may just have expired
+
+
 def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
     """The first offsets that can be read. A keyed table's change records go with their snapshots."""
     head = store.head()
     if store.kind.offsets_in_files or not head.has_commits:
         return head.starts()
-    kept = surviving_expiry(store, lambda: offsets_before(store, earliest_snapshot(store)))
+    kept = surviving_expiry(store, lambda: offsets_before(store, earliest_change_snapshot(store)))
     return {bucket_id: max(start, kept.get(bucket_id, 0)) for bucket_id, start in head.starts().items()}
 
 
