@@ -12,7 +12,8 @@ from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.partitions import DEFAULT_PARTITION_NAME
 from queue_tables.paimon_options import FALLBACK_KEYS, check_readable, is_safe_to_ignore, with_current_keys
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FORMAT_VERSION_OPTION = "queue.format-version"
 MAX_BUCKETS = 4096
 COUNTED_FIELDS = "queue.counted-fields"
 MOST_BUCKETS = "queue.most-buckets"
@@ -156,7 +157,7 @@ class TableOptions:
     max_dynamic_buckets: int = _keyed("dynamic-bucket.max-buckets", _integer(1, MAX_BUCKETS), MAX_BUCKETS)
     lookup_cache_bytes: int = _keyed("lookup.cache-max-memory-size", parse_size_bytes, 256 * 2**20)
     counted_fields: tuple[str, ...] = _keyed(COUNTED_FIELDS, _names, ())
-    format_version: int = _option("queue.format-version", _integer(1), FORMAT_VERSION)
+    format_version: int = _option(FORMAT_VERSION_OPTION, _integer(1), 1)
     routing: str = _option("queue.routing", _one_of("key", "keyless", "kafka"), "key")
     most_buckets: int = _option(MOST_BUCKETS, _integer(1), 0)
     event_time: str | None = _option("queue.event-time", str, None)
@@ -215,9 +216,9 @@ _QUEUE_DEFAULTS = {
     "snapshot.num-retained.min": "1",  # more would keep the last merges' inputs on an idle table for ever
     "snapshot.num-retained.max": "10000",
     "snapshot.expire.limit": "1000",
-    "queue.format-version": str(FORMAT_VERSION),
+    FORMAT_VERSION_OPTION: str(FORMAT_VERSION),
 }
-_SET_BY_US = ("queue.routing", "queue.format-version", COUNTED_FIELDS, MOST_BUCKETS)
+_SET_BY_US = ("queue.routing", FORMAT_VERSION_OPTION, COUNTED_FIELDS, MOST_BUCKETS)
 # A run that was looked up needs a level of its own, and commits can come faster than compactions.
 _KEYED_DEFAULTS = {"num-levels": "64"}
 _APPEND_ONLY = ("compaction.min.file-num", "queue.retention-time", "queue.retention-size")

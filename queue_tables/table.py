@@ -242,6 +242,10 @@ class Table(SystemTables, TableInfo):
         with self._store.storage.freeing_space():  # a shorter retention is one way off a full disk
             alterations.set_options(self._store, options)
 
+    def upgrade(self) -> None:
+        """Move the table to the newest format version, which earlier releases refuse. No row is rewritten."""
+        alterations.upgrade(self._store)
+
     def rescale(self, buckets: int, *, force: bool = False) -> None:
         """Change the number of buckets. Offsets and consumers' positions stay.
 

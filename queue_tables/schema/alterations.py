@@ -41,7 +41,7 @@ from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.rules import with_counts_as_sums
 from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.maintenance.removal import refuse_if_unconsumed
-from queue_tables.options import MAX_BUCKETS, MOST_BUCKETS, with_options
+from queue_tables.options import FORMAT_VERSION, FORMAT_VERSION_OPTION, MAX_BUCKETS, MOST_BUCKETS, with_options
 from queue_tables.runtime import Deadline
 from queue_tables.schema.column_options import (
     check_free_column,
@@ -142,6 +142,18 @@ def widen_column(store: TableStore, name: str, declared: Any) -> None:
 def set_options(store: TableStore, options: Mapping[str, object]) -> None:
     check_option_values(options, allow_none=True)
     _commit_schema(store, lambda draft: check_new_options(draft.definition, options))
+
+
+def upgrade(store: TableStore) -> None:
+    """It is one change of options, so a kill leaves the table wholly in one version or the other."""
+
+    def change(draft: Draft) -> TableSchema:
+        schema = draft.definition.schema
+        if draft.definition.options.format_version == FORMAT_VERSION:
+            return schema
+        return replace(schema, options={**schema.options, FORMAT_VERSION_OPTION: str(FORMAT_VERSION)})
+
+    _commit_schema(store, change)
 
 
 def rescale(store: TableStore, maintenance: Maintenance, buckets: int, *, force: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from queue_tables.core.metadata.clock import Timeline
 from queue_tables.core.metadata.local_times import WESTMOST_MS
+from queue_tables.core.metadata.schemas import TABLE_ID_OPTION
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.options import TableOptions
@@ -32,13 +33,9 @@ def expired_partitions(
         elif bucket_id.partition not in times:
             times[bucket_id.partition] = _time_of_values(definition.partition_of(bucket_id), options)
     cutoff_ms = timeline.now_ms - options.partition_lifetime_ms
-    if (
-        options.partition_age_from == "values-time"
-        and "queue.format-version" not in definition.schema.options
-    ):
-        cutoff_ms -= (
-            WESTMOST_MS  # in a table that Paimon created, the values are in a zone that we do not know
-        )
+    if options.partition_age_from == "values-time" and TABLE_ID_OPTION not in definition.schema.options:
+        # In a table that Paimon created, the values are in a zone that we do not know.
+        cutoff_ms -= WESTMOST_MS
     return {partition for partition, time_ms in times.items() if time_ms is not None and time_ms < cutoff_ms}
 
 
