@@ -80,6 +80,7 @@ class Producer:
             follows_event_time=auto_watermark,
             follows_renames=True,
             adds_columns=add_columns,
+            uses_journal=True,
         )
         self._maintenance = maintenance_of(table)
         self._timeout = arguments.checked_seconds("timeout", timeout)

@@ -49,7 +49,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
     ) -> None:
         super().__init__(store, buffer_bytes or BUFFER_BYTES, timeout)
-        self._commits, self._on_commit = SharedCommits(TableWriter(store)), on_commit
+        self._commits, self._on_commit = SharedCommits(TableWriter(store, uses_journal=True)), on_commit
         self._commit_began = self._paused_until = -math.inf
 
     @property

@@ -170,6 +170,8 @@ class Feed:
             self._head = head
             self._recent_anchors.append(Anchor.of(head))
             self.release_waiters()
+        elif head.commit_number == self._head.commit_number:
+            self._head = head  # after a cut it holds no rows in memory
         return self._head
 
     async def _watch(self, head: Head) -> None:

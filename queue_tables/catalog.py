@@ -12,7 +12,6 @@ from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.schemas import schema_path
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from queue_tables.kinds import open_store
@@ -236,9 +235,9 @@ def drop_if_never_used(catalog: Catalog, table: Table) -> None:
     store = store_of(table)
 
     def close_for_good(draft: Draft) -> None:
-        if Head(draft.parent, draft.state).has_commits or read_consumer_pins(store):
+        if draft.parent.id or read_consumer_pins(store):
             raise AlreadyExistsError(f"Table {table.name} is in use.")
-        draft.editor.raise_counter("dropped_at", draft.commit_number)
+        draft.editor.raise_counter("dropped_at", draft.snapshot_id)
 
     commit(store, close_for_good)
     catalog.drop_table(table.name)

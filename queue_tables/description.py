@@ -9,10 +9,11 @@ from queue_tables.times import to_datetime
 
 
 def description(table: Table) -> dict[str, Any]:
-    """All its figures are from one snapshot."""
+    """All its figures are from one commit."""
     store = store_of(table)
     live = store.latest_files()
-    head, files, definition = live.snapshot, list(live), store.definition
+    files, definition = list(live), store.definition
+    head = live.snapshot if live.head is None else live.head.last_commit._replace(id=live.head.snapshot_id)
     return {
         "table": table.name,
         "location": table.location,
@@ -24,10 +25,10 @@ def description(table: Table) -> dict[str, Any]:
         "topic": definition.options.routing == "kafka",
         "watermark": to_datetime(head.watermark),
         "snapshot_id": head.id or None,
-        "committed_at": to_datetime(timeline_of(store, head).snapshot_ms(head) if head.id else None),
-        "committed_rows": sum(store.state(head).ends().values()),
+        "committed_at": to_datetime(timeline_of(store, live.snapshot).snapshot_ms(head) if head.id else None),
+        "committed_rows": sum(store.state_of(live).ends().values()),
         "rows": sum(file.row_count for file in files),
-        "files": len(files),
+        "files": sum(file.inline is None for file in files),
         "size_bytes": sum(file.size_bytes for file in files),
         "columns": [{"name": field.name, "type": type_text(field)} for field in definition.visible],
         "options": dict(definition.schema.options),

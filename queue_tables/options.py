@@ -14,6 +14,7 @@ from queue_tables.paimon_options import FALLBACK_KEYS, check_readable, is_safe_t
 
 FORMAT_VERSION = 2
 FORMAT_VERSION_OPTION = "queue.format-version"
+JOURNAL = "queue.journal"
 MAX_BUCKETS = 4096
 COUNTED_FIELDS = "queue.counted-fields"
 MOST_BUCKETS = "queue.most-buckets"
@@ -159,6 +160,8 @@ class TableOptions:
     counted_fields: tuple[str, ...] = _keyed(COUNTED_FIELDS, _names, ())
     format_version: int = _option(FORMAT_VERSION_OPTION, _integer(1), 1)
     routing: str = _option("queue.routing", _one_of("key", "keyless", "kafka"), "key")
+    journal: bool = _option(JOURNAL, _boolean, False)
+    snapshot_interval_ms: int | None = _option("queue.snapshot-interval", parse_duration_ms, None)
     most_buckets: int = _option(MOST_BUCKETS, _integer(1), 0)
     event_time: str | None = _option("queue.event-time", str, None)
     watermark_delay_ms: int = _option("queue.watermark-delay", parse_duration_ms, 0)
@@ -221,7 +224,13 @@ _QUEUE_DEFAULTS = {
 _SET_BY_US = ("queue.routing", FORMAT_VERSION_OPTION, COUNTED_FIELDS, MOST_BUCKETS)
 # A run that was looked up needs a level of its own, and commits can come faster than compactions.
 _KEYED_DEFAULTS = {"num-levels": "64"}
-_APPEND_ONLY = ("compaction.min.file-num", "queue.retention-time", "queue.retention-size")
+_APPEND_ONLY = (
+    "compaction.min.file-num",
+    "queue.retention-time",
+    "queue.retention-size",
+    JOURNAL,
+    "queue.snapshot-interval",
+)
 
 # A value that we do not take stops reads only in these options, and in our own. The rest concern writers.
 _NEEDED_TO_READ = (
@@ -260,12 +269,13 @@ def unwritable_option(stored: Mapping[str, str]) -> str | None:
 
 def options_to_store(given: Mapping[str, object], *, has_primary_key: bool = False) -> dict[str, str]:
     """Check what a user passes for a new table, and add our defaults."""
-    return with_options(_defaults(has_primary_key, given), given, has_primary_key)
+    return with_options(_defaults(has_primary_key, {**given, **_QUEUE_DEFAULTS}), given, has_primary_key)
 
 
 def _defaults(has_primary_key: bool, options: Mapping[str, object]) -> dict[str, str]:
     if not has_primary_key:
-        return dict(_QUEUE_DEFAULTS)
+        is_current = options.get(FORMAT_VERSION_OPTION) == str(FORMAT_VERSION)
+        return _QUEUE_DEFAULTS | ({JOURNAL: "true"} if is_current else {})
     # Paimon's streams find a rollback or an overwrite in the changelog. Without one, they must be told to look.
     has_changelog = str(options.get("changelog-producer", "none")).strip().lower() != "none"
     return _QUEUE_DEFAULTS | _KEYED_DEFAULTS | ({} if has_changelog else {"streaming-read-overwrite": "true"})
@@ -286,6 +296,10 @@ def with_options(
     for key in given:
         if key in _OPTIONS and key in stored:
             _parsed(key, stored[key])
+    if options.journal and options.format_version < FORMAT_VERSION:
+        raise UnsupportedFeatureError(
+            f"Option {JOURNAL!r} needs a newer format. Run `qtab upgrade` on the table."
+        )
     if options.min_snapshots > options.max_snapshots:
         low, high = "snapshot.num-retained.min", "snapshot.num-retained.max"
         if low in given and high in given:

@@ -212,7 +212,7 @@ class Table(SystemTables, TableInfo):
         Offsets are not used again. Unless forced, it refuses to remove rows that a consumer ID has yet to read.
         """
         check_flags(force=force)
-        return roll_back(self._store, partial(AsOf.at("to", to).find, self._store), force=force)
+        return roll_back(self._store, partial(AsOf.at("to", to).files, self._store), force=force)
 
     def drop_partition(self, partition: Mapping[str, Any], *, force: bool = False) -> int:
         """Remove the partitions that have these values, refusing as `rollback` does. Returns the snapshot's id."""

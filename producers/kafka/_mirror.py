@@ -54,7 +54,7 @@ async def mirror_from_kafka(
         raise NotFoundError(f"Kafka at {cluster.servers} has no topic {cluster.topic!r}.")
     table = await off_loop(_table_or_new_topic, catalog, name, partitions)
     producer_id = f"mirror:{cluster_id}:{cluster.topic}"
-    writer = TableWriter(store_of(table), producer_id)
+    writer = TableWriter(store_of(table), producer_id, uses_journal=True)
     await _committing(writer, partial(_take_over, writer))
     maintenance = maintenance_of(table).in_background()
     try:

@@ -11,6 +11,8 @@ from queue_tables.errors import CorruptFileError
 from queue_tables.runtime import Runtime
 
 ENVELOPED = "-kafka"  # ends the prefix of a file that has a column of envelopes
+TIMED = "-cut"  # in the prefix of a file that was not merged, but has rows of several commits
+INLINE = "journal"  # the prefix of rows that are in no file of their own
 _OURS = re.compile(r"-([0-9a-f]{8})-([0-9a-f]{4})-8[0-9a-f]{3}-a[0-9a-f]{3}-[0-9a-f]{12}-(\d+)(?:\.\w+)?$")
 
 
@@ -27,7 +29,11 @@ def written_ms(name: str) -> int | None:
 
 
 def has_envelopes(name: str) -> bool:
-    return ENVELOPED in name and written_ms(name) is not None
+    return ENVELOPED in name and (name.startswith(INLINE) or written_ms(name) is not None)
+
+
+def has_commit_times(name: str) -> bool:
+    return TIMED in name and written_ms(name) is not None
 
 
 def check_content(path: str, content: bytes) -> None:

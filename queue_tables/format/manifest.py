@@ -11,6 +11,7 @@ from queue_tables.forks import cached_property
 from queue_tables.format.avro import AvroFormat, array_type, record_type
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.deletion_vector import VectorLocation
+from queue_tables.format.inline_rows import InlineRows
 from queue_tables.format.statistics import EMPTY_STATS, Stats
 from queue_tables.times import to_ms
 
@@ -51,9 +52,9 @@ class DataFile(NamedTuple):
     extra_files: tuple[str, ...] = ()
     embedded_index: bytes | None = None
     external_path: str | None = None
-    vector: VectorLocation | None = (
-        None  # its deletion vector, which a read attaches: manifests do not have it
-    )
+    # Manifests have neither of these.
+    vector: VectorLocation | None = None  # its deletion vector, which a read attaches
+    inline: InlineRows | None = None  # its rows, if it only stands for one bucket's part of a journal entry
 
     @property
     def start(self) -> int:

@@ -62,7 +62,7 @@ class AppendMerger:
         try:
             output = join_files(self._store, dated, on_progress)
         except MissingFileError:
-            _check_live(self._store.latest_files(), plan)
+            _check_live(self._store.latest_snapshot_files(), plan)
             raise
         output = output._replace(total_buckets=plan[0].total_buckets)
         # The time of the newest row, so that merging does not put retention off.

@@ -9,7 +9,13 @@ from itertools import pairwise
 
 import pyarrow.parquet as pq
 
-from queue_tables.core.datafiles.commit_times import FOOTER_KEY, TimeMark, encode_marks, marks_of
+from queue_tables.core.datafiles.commit_times import (
+    FOOTER_KEY,
+    TimeMark,
+    encode_marks,
+    marks_between,
+    marks_of,
+)
 from queue_tables.core.datafiles.envelopes import with_envelopes
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.datafiles.file_reader import FileReader
@@ -53,6 +59,30 @@ def join_files(store: TableStore, files: Sequence[DataFile], on_progress: Callab
     except BaseException:
         output.abandon()
         raise
+
+
+def first_rows_of(store: TableStore, file: DataFile, end: int) -> DataFile:
+    """Write one durable file with the rows of another up to an offset."""
+    definition, marks = store.definition, list[TimeMark]()
+    opener, output = (
+        FileOpener(store.storage, definition),
+        GrowingFile(definition, store.storage, file.bucket_id),
+    )
+    pieces = FileReader(store, definition, definition.schema.arrow.names).read_whole(file, None, marks)
+    left = end - file.start
+    try:
+        for rows in with_envelopes(pieces, opener, file, None) if has_envelopes(file.name) else pieces:
+            if left > 0:
+                output.write(rows.slice(0, left))
+            left -= len(rows)
+        marks = marks_between(marks, file.start, end)
+        written = output.finish({FOOTER_KEY: encode_marks(marks)})
+    except BaseException:
+        output.abandon()
+        raise
+    return written._replace(source=1, total_buckets=file.total_buckets).placed_at(
+        file.start, marks[-1].time_ms
+    )
 
 
 def _may_copy(file: DataFile, schema_id: int) -> bool:

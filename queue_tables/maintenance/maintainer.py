@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from queue_tables.core.commit.cuts import cut_if_pending, trim
+from queue_tables.core.commit.cutter import cut_if_due, cut_own_commits
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import table_watermark
-from queue_tables.errors import CorruptFileError, MissingFileError, QueueTablesError
+from queue_tables.errors import CorruptFileError, QueueTablesError
 from queue_tables.forks import after_fork
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.background import BackgroundMaintenance
@@ -66,7 +68,7 @@ class Maintenance:
     @property
     def is_written_by_us(self) -> bool:
         """Whether the last known commit is ours. Ours are not safe beside those of Paimon's own writers."""
-        return STATE_PROPERTY in self._store.snapshots.head.properties
+        return self._store.journal.has_entries or STATE_PROPERTY in self._store.snapshots.head.properties
 
     def step(self, report: MaintenanceReport) -> bool:
         """Do a bounded amount of due work, unless someone else is at it. True if something was done."""
@@ -100,6 +102,7 @@ class Maintenance:
             self._store.runtime,
             self._interval_seconds,
             self._background_step,
+            partial(cut_own_commits, self._store),
             self.after_write,
             self._log_failure,
         )
@@ -122,7 +125,7 @@ class Maintenance:
 
         def remove_rows() -> None:
             drop_unused_consumer_ids(self._store)
-            if removable(self._store, self._store.latest_files()):
+            if removable(self._store, self._store.latest_snapshot_files()):
                 self._retain(report)
 
         def sweep() -> None:
@@ -136,11 +139,28 @@ class Maintenance:
             if timeline_of(self._store, head).steps != state.clock_steps:  # until then, the head does not age
                 commit(self._store, lambda draft: None)
 
+        def trim_journal() -> None:
+            if self._store.definition.may_journal and self._store.journal.stored_slots():
+                trim(self._store, at_once=True)
+
         with self._lock:
             self._check_writable()
             merge = partial(self._merge_all, report, full=False)
             expire, mend_hint = partial(self._expire_all, None, report), self._expiry.mend_latest_hint
-            _run_all([follow_clock, merge, remove_rows, sweep, self._do_chores, expire, mend_hint])
+            cut = partial(cut_if_pending, self._store)
+            _run_all(
+                [
+                    cut,
+                    follow_clock,
+                    merge,
+                    remove_rows,
+                    sweep,
+                    self._do_chores,
+                    expire,
+                    mend_hint,
+                    trim_journal,
+                ]
+            )
         return report
 
     def compact(self, *, full: bool) -> int:
@@ -148,6 +168,7 @@ class Maintenance:
         report = MaintenanceReport()
         with self._lock:
             self._check_writable()
+            cut_if_pending(self._store)
             self._merge_all(report, full=full)
         return report.merged_files
 
@@ -187,10 +208,15 @@ class Maintenance:
             self.step(MaintenanceReport())
 
     def _do_chores(self) -> Snapshot:
-        """What even a `write-only` writer does: idle watermarks, hints and the disk reserve. Returns the head."""
+        """What even a `write-only` writer does: cuts, idle watermarks, hints and the disk reserve."""
         store = self._store
-        head = store.snapshots.poll()
-        if self._watermark_can_advance(head):  # a producer has gone idle
+        if not store.definition.has_journal:
+            store.snapshots.poll()
+        if store.definition.has_journal and not store.definition.unwritable_option:
+            store.poll_head()
+            with suppress(DiskFullError):  # expiry may make room
+                cut_if_due(store)
+        if self._watermark_can_advance():  # a producer has gone idle
             with store.storage.freeing_space():  # or it would stand in the way of expiry
                 commit(store, lambda draft: None)
         with suppress(DiskFullError):
@@ -295,13 +321,17 @@ class Maintenance:
             report.removed_orphans += sweep_orphans(self._store, age_ms)
         return False
 
-    def _watermark_can_advance(self, head: Snapshot) -> bool:
-        if head.watermark is None or self._store.definition.unwritable_option:
+    def _watermark_can_advance(self) -> bool:
+        store = self._store
+        if store.definition.unwritable_option or (
+            store.snapshots.head.watermark is None and not store.journal.has_entries
+        ):
             return False
-        idle_ms, now_ms = self._store.definition.options.watermark_idle_ms, self._store.runtime.now_ms()
-        with suppress(MissingFileError):  # it has expired, so a later commit has had its turn
-            return table_watermark(self._store.state(head), head.watermark, now_ms, idle_ms) != head.watermark
-        return False
+        head, idle_ms = store.known_head(), store.definition.options.watermark_idle_ms
+        return (
+            table_watermark(head.state, head.watermark_ms, store.runtime.now_ms(), idle_ms)
+            != head.watermark_ms
+        )
 
 
 def _raise(error: QueueTablesError) -> None:

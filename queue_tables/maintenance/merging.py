@@ -68,7 +68,7 @@ class Merging:
         self.unreadable.clear()  # they may have been restored
         return lambda: [
             plan
-            for plan in self.plan(self._store.latest_files(), full=full)
+            for plan in self.plan(self._store.latest_snapshot_files(), full=full)
             if self._merger.predates(plan, state)
         ]
 
@@ -88,7 +88,9 @@ class Merging:
         store = self._store
         store.schemas.refresh().check_writable()
         store.require_offsets(store.latest()[1])
-        return self._tasks(self._merger.plan(store.latest_files(), full=full), TASK_BYTES, TASK_FILES)
+        return self._tasks(
+            self._merger.plan(store.latest_snapshot_files(), full=full), TASK_BYTES, TASK_FILES
+        )
 
     def run_task(self, task: MergeTask) -> MergeTaskResult:
         def rewrite_if_live(plan: Any) -> Any:
@@ -101,7 +103,7 @@ class Merging:
 
     def commit_job(self, results: Sequence[MergeTaskResult]) -> int:
         """Commit the merges whose inputs are all still live, so that a writer's small merge cannot undo the job."""
-        live = {file.name for file in self._store.latest_files()}
+        live = {file.name for file in self._store.latest_snapshot_files()}
         kept: list[Rewritten] = []
         overtaken: list[Rewritten] = []
         for one in (one for result in results for one in result):

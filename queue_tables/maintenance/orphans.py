@@ -27,7 +27,7 @@ from queue_tables.maintenance.references import (
 # Only what we could have written. Anything else in the table's folder is left alone.
 _SWEPT = re.compile(
     r"([^/]+=[^/]*/)*bucket-\d+/(data|changelog)-[^/]+|manifest/(index-)?manifest-[^/]+|index/index-[^/]+|"
-    r"queue/state/[^/]+|(.*/)?\.[0-9a-f]{16}\.tmp"
+    r"queue/state/[^/]+|queue/journal/\w+/\d+-\d+|(.*/)?\.[0-9a-f]{16}\.tmp"
 )
 
 
@@ -40,10 +40,11 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
         file.path
         for file in store.storage.walk("")
         if _SWEPT.fullmatch(file.path)
+        and not _is_entry_of(store, file.path)
         and file.modified_ms <= now_ms - older_than_ms
         and (written_ms(file.path) or 0) <= now_ms
     }
-    live = store.latest_files()
+    live = store.latest_snapshot_files()
     # The live files are usually nearly all of them, which spares reading every snapshot.
     orphans = _without(orphans, data_paths(store, live))
     references = _References(store)
@@ -61,6 +62,11 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
     doomed = [*_stray_snapshots(store), *stray_lifetime_paths(store), *sorted(orphans)]
     store.storage.delete(doomed)
     return len(doomed)
+
+
+def _is_entry_of(store: TableStore, path: str) -> bool:
+    """Trimming deletes those. The entries in another folder are from a dropped namesake's writer."""
+    return posixpath.dirname(path) == store.journal.folder and not path.endswith(".tmp")
 
 
 def _without(listed: set[str], used: set[str]) -> set[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
+from queue_tables.core.metadata.commit_marks import Cut
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import leased_snapshots
@@ -70,6 +71,8 @@ def metadata_paths(store: TableStore, snapshot: Snapshot) -> set[str]:
     names = [*snapshot.manifest_lists, *(manifest.name for manifest in store.manifests.of(snapshot))]
     names += filter(None, [snapshot.index_manifest, snapshot.changelog_manifest_list])
     paths = {file.path for file in store.manifests.index_files(snapshot)}
+    if (cut := Cut.of(snapshot)) is not None and cut.marks_file is not None:
+        paths.add(cut.marks_file)
     if snapshot.statistics is not None:
         paths.add(f"statistics/{snapshot.statistics}")
     if snapshot.changelog_manifest_list is not None:

@@ -7,6 +7,7 @@ them to read. In a primary-key table consumers get change records for the remova
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
+from queue_tables.core.commit.cuts import cut
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.core.commit.rewrites import Rewrites
@@ -15,6 +16,7 @@ from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import OffsetRange, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import SnapshotLease
+from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import (
     CommitFailedError,
     MergeConflictError,
@@ -23,8 +25,8 @@ from queue_tables.errors import (
     UnconsumedRowsError,
 )
 from queue_tables.format.manifest import BucketId, DataFile
-from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.append_merger import AppendMerger
+from queue_tables.maintenance.joining import first_rows_of
 from queue_tables.maintenance.load_markers import note_removal, restore_load_markers
 
 Scope = Callable[[BucketId], bool]
@@ -65,11 +67,13 @@ def drop_partitions(store: TableStore, scope: Scope, *, force: bool) -> int:
         return commit(store, drop, deadline).snapshot_id
 
 
-def roll_back(store: TableStore, find_target: Callable[[], Snapshot], *, force: bool) -> int:
+def roll_back(store: TableStore, find_target: Callable[[], LiveFiles], *, force: bool) -> int:
     """Commit the rows of an earlier snapshot. Its files are never added again, as expiry counts on that."""
-    deadline, lease = CommitDeadline(store), SnapshotLease(store, LiveFiles(find_target()), may_move_on=False)
+    while (target := surviving_expiry(store, find_target)).head is not None and target.head.entries:
+        cut(store)  # a rollback brings back files, not entries
+    deadline, lease = CommitDeadline(store), SnapshotLease(store, target, may_move_on=False)
     try:
-        target = store.files(find_target())  # looked for again, now that it is leased
+        find_target()  # raises if it expired just before the lease
 
         def restore(draft: Draft) -> None:
             with rewrites.attempt():
@@ -93,14 +97,17 @@ def restore_rows(
     """Roll an append table back. The offsets that came after `target` become gaps."""
     remedy = "Write its rows again, with `overwrite`."
     store.check_not_rewritten(draft.state, target.snapshot.id, f"Snapshot {target.snapshot.id}", remedy)
-    now, then = store.files(draft.parent).by_bucket, store.state(target.snapshot)
+    now, then = store.files(draft.parent).by_bucket, store.state_of(target)
     if not force:
         removed = (file for files in now.values() for file in files if _has_rows_beyond(then, file))
         refuse_if_unconsumed(store, {file.bucket_id: file.end for file in removed})  # the last in each bucket
     draft.kind = "OVERWRITE"
 
     def copy(file: DataFile) -> DataFile:
-        written = AppendMerger(store).rewrite([file], rewrites.keep_alive).output
+        if (end := target.end_of(file)) < file.end:
+            written = first_rows_of(store, file, end)
+        else:
+            written = AppendMerger(store).rewrite([file], rewrites.keep_alive).output
         rewrites.wrote([store.definition.path_of(written)])
         return written
 

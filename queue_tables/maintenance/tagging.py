@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from queue_tables.arguments import checked_integer
+from queue_tables.core.commit.cuts import cut_if_pending
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
@@ -32,6 +33,7 @@ _PERIODS_MS = {"daily": 86_400_000, "hourly": 3_600_000, "two-hours": 7_200_000}
 
 def tag_snapshot(store: TableStore, name: str, snapshot_id: int | None, lifetime_ms: int | None) -> int:
     """Tag a snapshot, or the latest, and return its id."""
+    cut_if_pending(store, None if snapshot_id is None else checked_integer("snapshot", snapshot_id, 1))
     if snapshot_id is not None:
         snapshot = store.snapshots.require(checked_integer("snapshot", snapshot_id, 1))
         create_tag(store, name, snapshot, lifetime_ms)

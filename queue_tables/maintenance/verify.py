@@ -15,6 +15,7 @@ from queue_tables.core.metadata.snapshots import snapshot_path
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
+from queue_tables.core.read.commits import CommitRun
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
@@ -29,12 +30,14 @@ def find_faults(store: TableStore) -> list[str]:
     """Read every live row, every kept snapshot and every position. `store` must be freshly opened."""
     try:
         live, state = surviving_expiry(store, partial(_latest, store))
-    except (CorruptFileError, MissingFileError) as error:
+    except (CorruptFileError, HistoryMismatchError, MissingFileError) as error:
         return [str(error)]
     checks: list[Check] = [
         partial(_head_faults, store),
         partial(unless_expired, store, live.snapshot.id, partial(_count_faults, store, live)),
         *store.kind.row_checks(live, state),
+        partial(_journal_faults, store),
+        partial(unless_expired, store, live.snapshot.id, partial(_cut_faults, store, live.snapshot)),
         partial(_history_faults, store, live.snapshot),
         partial(_tag_faults, store),
         *(partial(_position_faults, store, name) for name in consumer_id_names(store)),
@@ -52,7 +55,7 @@ def append_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list
 
 
 def _latest(store: TableStore) -> tuple[LiveFiles, QueueState]:
-    live = store.latest_files()
+    live = store.latest_snapshot_files()
     return live, store.state(live.snapshot)
 
 
@@ -82,6 +85,27 @@ def _head_faults(store: TableStore) -> Iterator[str]:
     if highest > head.id:
         path = store.storage.describe(snapshot_path(head.id + 1))
         yield f"{path} is missing, though the table had reached snapshot {highest}."
+
+
+def _journal_faults(store: TableStore) -> Iterator[str]:
+    """Finding the head checks every entry's checksum, and that none is missing."""
+    if (head := store.journal_head()) is None:
+        return
+    ends = store.head_at(head.snapshot).ends()
+    for entry in head.entries:
+        path = store.storage.describe(store.journal.path_of(entry.slot))
+        for file in entry.content.files:
+            if (
+                file.start != ends.get(file.bucket_id, file.start)
+                or len(file.inline.table if file.inline else ()) != file.row_count
+            ):
+                yield f"The offsets in {path} do not match its rows, or those before them."
+            ends[file.bucket_id] = file.end
+
+
+def _cut_faults(store: TableStore, snapshot: Snapshot) -> Iterator[str]:
+    if (commits := CommitRun.in_snapshot(store, snapshot)) and commits.marks[-1].time_ms != snapshot.time_ms:
+        yield f"Snapshot {snapshot.id} does not end with the last of its commits."
 
 
 def _count_faults(store: TableStore, live: LiveFiles) -> Iterator[str]:
@@ -139,6 +163,7 @@ def _snapshot_faults(
     if snapshot is None:
         raise MissingFileError(store.storage.describe(snapshot_path(snapshot_id)))
     store.state(snapshot)
+    yield from _cut_faults(store, snapshot)
     unread = [manifest for manifest in store.manifests.of(snapshot) if manifest.name not in read_manifests]
     store.manifests.entries(unread)
     read_manifests.update(manifest.name for manifest in unread)

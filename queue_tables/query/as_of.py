@@ -1,15 +1,20 @@
-"""Finding the snapshot that a user means by an id, a tag, a time or a watermark."""
+"""Finding the commit that a user means by a snapshot's id, a tag, a time or a watermark."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
 from queue_tables.arguments import checked_integer
+from queue_tables.core.commit.cuts import cut_if_pending
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.schemas import schema_id_after
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tags, require_tag
-from queue_tables.core.read.search import first_reaching_watermark, snapshot_at_time
-from queue_tables.errors import InvalidArgumentError, NotFoundError
+from queue_tables.core.read.commits import CommitRun
+from queue_tables.core.read.search import commit_at_time, first_commit_reaching, snapshot_at_time
+from queue_tables.errors import InvalidArgumentError, NotFoundError, StorageError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.times import to_ms
 
@@ -40,32 +45,66 @@ class AsOf(NamedTuple):
     def is_now(self) -> bool:
         return all(value is None for value in self)
 
+    def files(self, store: TableStore) -> LiveFiles:
+        if self.is_now:
+            return store.latest_files()
+        found = self._locate(store)
+        if isinstance(found, Snapshot):
+            return store.files(found)
+        live = store.files(found.snapshot)
+        return live if found.mark is None else live.as_of(found)
+
     def find(self, store: TableStore) -> Snapshot:
-        if len(given := [name for name, value in self._asdict().items() if value is not None]) > 1:
-            raise InvalidArgumentError(f"Give `{given[0]}` or `{given[1]}`, not both.")
-        if self.snapshot is not None:
-            return _kept_or_tagged(store, checked_integer("snapshot", self.snapshot, 1))
-        if self.tag is not None:
-            return require_tag(store, self.tag).snapshot
-        if self.timestamp is not None:
-            return snapshot_at_time(store, to_ms("timestamp", self.timestamp))
-        head = store.snapshots.refresh()
-        if self.watermark is None:
-            return head
-        watermark_ms, earliest = to_ms("watermark", self.watermark), store.snapshots.earliest_id()
-        found = first_reaching_watermark(store, watermark_ms, earliest, head.id)
-        if found is None:
-            raise NotFoundError(f"The watermark of {store.name} has not reached {self.watermark}.")
-        if found.id == earliest > 1 and found.watermark != watermark_ms:
-            raise NotFoundError(
-                f"The snapshots of {store.name} from before its watermark passed {self.watermark} have expired. "
-                "Use tags to look back so far."
-            )
-        return found
+        """The snapshot that has the point's files, apart from any in the journal."""
+        found = self._locate(store)
+        return found if isinstance(found, Snapshot) else found.snapshot
 
     def definition(self, store: TableStore, found: Snapshot) -> Definition:
         """The past is read with the columns that it had."""
         return store.schemas.refresh() if self.is_now else store.schemas.definition_of(schema_id_after(found))
+
+    def _locate(self, store: TableStore) -> Snapshot | Head:
+        if len(given := [name for name, value in self._asdict().items() if value is not None]) > 1:
+            raise InvalidArgumentError(f"Give `{given[0]}` or `{given[1]}`, not both.")
+        if self.snapshot is not None:
+            snapshot_id = checked_integer("snapshot", self.snapshot, 1)
+            return _if_uncut(store, snapshot_id) or _kept_or_tagged(store, snapshot_id)
+        if self.tag is not None:
+            return require_tag(store, self.tag).snapshot
+        if self.timestamp is not None:
+            time_ms = to_ms("timestamp", self.timestamp)
+            return commit_at_time(store, time_ms) or snapshot_at_time(store, time_ms)
+        return store.snapshots.refresh() if self.watermark is None else _at_watermark(store, self.watermark)
+
+
+def cut_for_reading(store: TableStore, snapshot_id: int | None = None) -> None:
+    """Cut a snapshot that is asked for, so that it is the same when asked for again. Not every reader may write."""
+    with suppress(StorageError):
+        cut_if_pending(store, snapshot_id)
+
+
+def _if_uncut(store: TableStore, snapshot_id: int) -> Head | None:
+    """The commits so far of a snapshot that has been promised, and that this process cannot cut."""
+    cut_for_reading(store, snapshot_id)
+    head = store.journal_head() if snapshot_id > store.snapshots.head.id else None
+    if head is None or not head.snapshot.id < snapshot_id <= head.snapshot_id:
+        return None
+    commits = CommitRun.in_journal(head)
+    return commits.after(commits.count_before(lambda mark: mark.snapshot_id > snapshot_id))
+
+
+def _at_watermark(store: TableStore, watermark: datetime) -> Head:
+    head, watermark_ms, earliest = store.head(), to_ms("watermark", watermark), store.snapshots.earliest_id()
+    found = first_commit_reaching(store, watermark_ms, earliest, head)
+    if found is None:
+        raise NotFoundError(f"The watermark of {store.name} has not reached {watermark}.")
+    is_first = found.mark is None or found.mark.number == 1
+    if is_first and found.snapshot_id == earliest > 1 and found.watermark_ms != watermark_ms:
+        raise NotFoundError(
+            f"The snapshots of {store.name} from before its watermark passed {watermark} have expired. "
+            "Use tags to look back so far."
+        )
+    return found
 
 
 def _kept_or_tagged(store: TableStore, snapshot_id: int) -> Snapshot:

@@ -16,11 +16,16 @@ from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.search import Offsets, first_snapshot_since, offsets_at, surviving_expiry
+from queue_tables.core.read.search import (
+    Offsets,
+    commit_at_time,
+    first_snapshot_since,
+    offsets_at,
+    surviving_expiry,
+)
 from queue_tables.errors import InvalidArgumentError, NotFoundError
 from queue_tables.format.row_kinds import KIND_COLUMN
-from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
-from queue_tables.query.as_of import AsOf, Point
+from queue_tables.query.as_of import AsOf, Point, cut_for_reading
 from queue_tables.query.splits.model import RemovedRows, ScanSpec, Split
 from queue_tables.query.splits.reading import SplitReader
 from queue_tables.runtime import CPU_WIDTH
@@ -45,18 +50,25 @@ def stream_changes(store: TableStore, start: Point, end: Point | None) -> pa.Rec
 
 def plan_changes(store: TableStore, start: Point, end: Point | None) -> Sequence[Split]:
     """The splits in order. The changes to one key must be applied in that order."""
-    head = store.snapshots.refresh()
     _check_points(start, end)
+    cut_for_reading(store)
+    head = store.journal_head()
+    newest_id = store.snapshots.head.id if head is None else head.snapshot_id
     if isinstance(start, str) or isinstance(end, str):
-        before = _state_at(store, "start", start)
-        after = head if end is None else _state_at(store, "end", end)
-        if before.id > after.id:
+        before = _files_at(store, "start", start, newest_id)
+        after = store.latest_files() if end is None else _files_at(store, "end", end, newest_id)
+        if _order_of(store, before) > _order_of(store, after):
             raise _wrong_order()
-        return store.kind.difference_splits(store.files(before), store.files(after))
+        return store.kind.difference_splits(before, after)
     if store.kind.offsets_in_files and (isinstance(start, datetime) or isinstance(end, datetime)):
-        return _rows_between(store, start, head.id if end is None else end)
-    last = head.id if end is None else _snapshot_id_at(store, "end", end, head.id)
-    return list(_committed(store, range(_snapshot_id_at(store, "start", start, last) + 1, last + 1)))
+        return _rows_between(store, start, end, newest_id)
+    last = newest_id if end is None else _snapshot_id_at(store, "end", end, newest_id)
+    ids = range(_snapshot_id_at(store, "start", start, last) + 1, last + 1)
+    if head is None:
+        return list(_committed(store, ids))
+    uncut = (file for one in head.entries if one.slot.snapshot_id in ids for file in one.content.files)
+    splits = _committed(store, range(ids.start, min(last, head.snapshot.id) + 1))
+    return [*splits, *(Span.of([file]) for file in sorted(uncut, key=lambda file: file.bucket_id))]
 
 
 def _reader_of_changes(store: TableStore) -> SplitReader:
@@ -76,10 +88,18 @@ def _wrong_order() -> InvalidArgumentError:
     return InvalidArgumentError("`start` is later than `end`. Swap them.")
 
 
-def _state_at(store: TableStore, what: str, point: Point) -> Snapshot:
+def _files_at(store: TableStore, what: str, point: Point, newest_id: int) -> LiveFiles:
+    if isinstance(point, datetime) and (head := commit_at_time(store, to_ms(what, point))):
+        return store.files(head.snapshot).as_of(head)
     if not isinstance(point, str):
-        point = _snapshot_id_at(store, what, point, store.snapshots.head.id)
-    return NO_SNAPSHOT if point == 0 else AsOf.at(what, point).find(store)
+        point = _snapshot_id_at(
+            store, what, point, store.snapshots.head.id if isinstance(point, datetime) else newest_id
+        )
+    return LiveFiles() if point == 0 else AsOf.at(what, point).files(store)
+
+
+def _order_of(store: TableStore, live: LiveFiles) -> int:
+    return store.schemas.commit_number_of(live.snapshot) if live.head is None else live.head.commit_number
 
 
 def _snapshot_id_at(store: TableStore, what: str, point: int | datetime, most: int) -> int:
@@ -105,15 +125,19 @@ def _committed(store: TableStore, snapshot_ids: range) -> Iterator[Split]:
             yield from store.kind.change_splits(files)
 
 
-def _rows_between(store: TableStore, start: int | datetime, end: int | datetime) -> list[Split]:
+def _rows_between(
+    store: TableStore, start: int | datetime, end: int | datetime | None, newest_id: int
+) -> list[Split]:
     """An append table's files know when their rows were committed, so this outlasts the snapshots."""
 
-    def offsets_after(what: str, point: int | datetime) -> Offsets:
+    def offsets_after(what: str, point: int | datetime | None) -> Offsets:
+        if point is None:
+            return store.known_head().ends()
         if isinstance(point, datetime):
             return offsets_at(store, to_datetime(to_ms(what, point) + 1))
-        snapshot = _state_at(store, what, point)
-        _check_comparable(store, store.latest()[1], snapshot.id)
-        return store.state(snapshot).ends()
+        live = _files_at(store, what, point, newest_id)
+        _check_comparable(store, store.latest()[1], live.snapshot.id)
+        return store.state_of(live).ends()
 
     starts, ends, live = offsets_after("start", start), offsets_after("end", end), store.latest_files()
     return [
@@ -126,7 +150,7 @@ def _rows_between(store: TableStore, start: int | datetime, end: int | datetime)
 
 def removed_and_added(store: TableStore, before: LiveFiles, after: LiveFiles) -> Sequence[Split]:
     """The net difference of two states of an append table."""
-    store.require_offsets(state := store.state(after.snapshot))
+    store.require_offsets(state := store.state_of(after))
     _check_comparable(store, state, before.snapshot.id)
     return [*map(RemovedRows, _only_in(before, after)), *_only_in(after, before)]
 
@@ -139,9 +163,11 @@ def _check_comparable(store: TableStore, state: QueueState, snapshot_id: int) ->
 def _only_in(one: LiveFiles, other: LiveFiles) -> Iterator[Span]:
     """An offset always means the same row, so offsets are all there is to compare."""
     for file in one:
-        position = file.start
-        shared = [(twin.start, twin.end) for twin in other.holding(file.bucket_id, file.start, file.end)]
-        for start, end in [*shared, (file.end, file.end)]:
+        position, last = file.start, one.end_of(file)
+        shared = [
+            (twin.start, other.end_of(twin)) for twin in other.holding(file.bucket_id, file.start, last)
+        ]
+        for start, end in [*shared, (last, last)]:
             if position < start:
                 yield Span(file.bucket_id, position, start, [file])
-            position = end
+            position = max(position, end)

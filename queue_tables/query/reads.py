@@ -73,5 +73,4 @@ class Read:
             lease.release()
 
     def _find_files(self) -> LiveFiles:
-        store = self._store
-        return store.latest_files() if self._is_latest else store.files(self._as_of.find(store))
+        return self._as_of.files(self._store)

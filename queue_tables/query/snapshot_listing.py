@@ -41,7 +41,7 @@ class SnapshotListing:
 
     def latest(self) -> dict[str, Any] | None:
         """The latest snapshot and its files' totals, as Paimon's REST catalog gives them."""
-        live = self._store.latest_files()
+        live = self._store.latest_snapshot_files()
         if not live.snapshot.id:
             return None
         files = list(live)

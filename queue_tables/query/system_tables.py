@@ -56,9 +56,9 @@ class SystemTables:
         )
 
     def files(self) -> pa.Table:
-        """The live data files."""
+        """The live data files. Rows that are still in the journal are in none."""
         store, has_offsets = self._store, self._store.kind.offsets_in_files
-        timeline, files = timeline_of(store), list(map(store.dated, store.latest_files()))
+        timeline, files = timeline_of(store), list(map(store.dated, store.latest_snapshot_files()))
         return _table(
             **_bucket_columns(store, [file.bucket_id for file in files]),
             path=_texts(map(store.definition.path_of, files)),
@@ -141,7 +141,7 @@ class SystemTables:
             partition=_texts(sorted(by_name)),
             values=pa.array(values, pa.struct(keys) if len(keys) else pa.null()),
             rows=_ints(sum(file.row_count for file in files) for files in groups),
-            files=_ints(map(len, groups)),
+            files=_ints(sum(file.inline is None for file in files) for files in groups),
             size_bytes=_ints(sum(file.size_bytes for file in files) for files in groups),
             updated_at=_times(max(map(timeline.stored_ms, stored), default=None) for stored in times),
         )
@@ -171,7 +171,7 @@ class _Lag(NamedTuple):
 
 
 def _lags(store: TableStore, live: LiveFiles, pin: ConsumerPin) -> Iterator[_Lag]:
-    positions, ends, now_ms = pin.offsets(store), store.state(live.snapshot).ends(), store.runtime.now_ms()
+    positions, ends, now_ms = pin.offsets(store), store.state_of(live).ends(), store.runtime.now_ms()
     for bucket_id, end in sorted(ends.items()):
         offset = positions.get(bucket_id, 0)
         rows = rows_behind(store, bucket_id, offset, end)

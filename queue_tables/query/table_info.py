@@ -58,7 +58,7 @@ class TableInfo:
 
     def watermark(self) -> datetime | None:
         """The event time up to which the table is taken to be complete."""
-        return to_datetime(self._store.snapshots.refresh().watermark)
+        return to_datetime(self._store.latest_watermark_ms())
 
     def late_rows(self) -> int:
         """How many rows have ever been committed with an event time before the table's watermark."""

@@ -95,13 +95,16 @@ class TableReader(HeadWatcher):
 
     def latest_snapshot_id(self) -> int:
         """Look for new commits without reading their state, which is dear if Paimon wrote them. 0 if none."""
-        return self.store.snapshots.refresh().id
+        head = self.store.journal_head()
+        return self.store.snapshots.head.id if head is None else head.snapshot_id
 
     def check_is_current(self) -> None:
         """Raise NotFoundError or CorruptFileError if the table was dropped or restored since it was opened."""
         snapshots = self.store.snapshots
         self.store.schemas.check_identity()
-        if not snapshots.is_intact(snapshots.head):
+        if self.store.journal.has_entries:
+            self.store.head()
+        elif not snapshots.is_intact(snapshots.head):
             snapshots.refresh()
 
     def require_offsets(self, head: Head) -> None:

@@ -41,7 +41,14 @@ from queue_tables.keyed.caches import rules_of
 from queue_tables.keyed.rules import with_counts_as_sums
 from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.maintenance.removal import refuse_if_unconsumed
-from queue_tables.options import FORMAT_VERSION, FORMAT_VERSION_OPTION, MAX_BUCKETS, MOST_BUCKETS, with_options
+from queue_tables.options import (
+    FORMAT_VERSION,
+    FORMAT_VERSION_OPTION,
+    JOURNAL,
+    MAX_BUCKETS,
+    MOST_BUCKETS,
+    with_options,
+)
 from queue_tables.runtime import Deadline
 from queue_tables.schema.column_options import (
     check_free_column,
@@ -151,7 +158,8 @@ def upgrade(store: TableStore) -> None:
         schema = draft.definition.schema
         if draft.definition.options.format_version == FORMAT_VERSION:
             return schema
-        return replace(schema, options={**schema.options, FORMAT_VERSION_OPTION: str(FORMAT_VERSION)})
+        options = {**schema.options, FORMAT_VERSION_OPTION: str(FORMAT_VERSION)}
+        return replace(schema, options=options | ({JOURNAL: "true"} if store.kind.offsets_in_files else {}))
 
     _commit_schema(store, change)
 

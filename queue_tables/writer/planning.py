@@ -45,7 +45,7 @@ class WatermarkReport(NamedTuple):
     """What a write tells the table about its writer's watermark."""
 
     source: str  # the producer ID, or else the writer's token
-    earlier: tuple[int, int | None]  # the number of the writer's last commit, and the watermark in it
+    earlier: tuple[int, int | None]  # the snapshot of the writer's last commit, and the watermark in it
     given_ms: int | None
     follows_event_time: bool
     is_last: bool  # the source stops holding the table's watermark back

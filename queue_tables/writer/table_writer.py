@@ -6,14 +6,16 @@ Invariant: after any error of ours but CommitUnknownError, nothing was stored an
 from copy import copy
 from typing import Any, Self
 
+from queue_tables.core.commit.cutter import Cutter
 from queue_tables.core.commit.draft import Draft
-from queue_tables.core.commit.protocol import CommitDeadline, commit, commit_plan
+from queue_tables.core.commit.protocol import CommitDeadline, NeedsSnapshotError, commit, commit_plan
 from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import ProducerState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.write.markers import MarkerRule, Markers
 from queue_tables.core.write.restaging import restaged
 from queue_tables.core.write.staged import Staged
+from queue_tables.core.write.staging import Stager
 from queue_tables.errors import CommitUnknownError, QueueTablesError
 from queue_tables.forks import after_fork
 from queue_tables.writer.adapting import SchemaFollower
@@ -35,6 +37,7 @@ class TableWriter(SchemaFollower):
         writer.append(stager.stage(pieces), marker={"line": 1000})
 
     With a `producer_id`, each commit stores a marker under that ID. After `claim`, only this writer can.
+    With `uses_journal`, small writes go into the table's journal, if it has one. Otherwise each makes a snapshot.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class TableWriter(SchemaFollower):
         follows_event_time: bool = True,
         follows_renames: bool = False,
         adds_columns: bool = False,
+        uses_journal: bool = False,
     ) -> None:
         super().__init__(store, follows_renames=follows_renames, adds_columns=adds_columns)
         self.producer_id = producer_id
@@ -52,7 +56,11 @@ class TableWriter(SchemaFollower):
         self._token = store.runtime.token()
         self._follows_event_time = follows_event_time
         self._has_claimed = False
-        self._reported: tuple[int, int | None] = 0, None  # the last commit's number, and our watermark in it
+        self._cutter = Cutter(store) if uses_journal else None
+        self._reported: tuple[int, int | None] = (
+            0,
+            None,
+        )  # the last commit's snapshot, and our watermark in it
         after_fork(self._become_another)
 
     @property
@@ -63,7 +71,8 @@ class TableWriter(SchemaFollower):
     @property
     def known_snapshot_id(self) -> int:
         """The newest snapshot that this process has seen, which answers a write of no rows. Makes no request."""
-        return self.store.snapshots.head.id
+        head = self.store.journal.head
+        return max(self.store.snapshots.head.id, 0 if head is None else head.snapshot_id)
 
     @property
     def has_lost_head(self) -> bool:
@@ -120,21 +129,36 @@ class TableWriter(SchemaFollower):
         `commit_plan` retries races and faults. Repairs happen outside it, where they hold up no other writer.
         """
         store, started = self.store, self.store.runtime.monotonic()
+        may_be_entry = self._cutter is not None and write.overwrite is None and store.definition.has_journal
         with Rewrites(store, deadline) as rewrites:
             planner = WritePlanner(store, write, rewrites, deadline)
             while True:
+                rows = planner.write.rows
+                as_entry = may_be_entry and (rows.is_inline or not rows.files)
+                if rows.is_inline and not as_entry:
+                    self._stager_of(rows.files[0].schema_id).encode_inline(rows)
+                    planner = WritePlanner(store, planner.write, rewrites, deadline)
                 try:
-                    written = commit_plan(store, planner.plan, deadline, planner.placer.unwritten).result
+                    unwritten = planner.placer.unwritten
+                    written = commit_plan(store, planner.plan, deadline, unwritten, as_entry=as_entry).result
                     break
+                except NeedsSnapshotError:
+                    may_be_entry = False
                 except CommitUnknownError:
                     raise
                 except QueueTablesError as error:
                     planner = self._repaired(planner, error, rewrites, deadline)
             store.schemas.confirm(started)  # the new snapshot is built on every change before it
             self.committed = written.markers.get(self.producer_id or "", NO_PRODUCER)
-            self._reported = written.commit_number, written.watermark_ms
+            self._reported = written.snapshot_id, written.watermark_ms
             planner.placer.clean_up(is_committed=True)
+        if as_entry and self._cutter is not None:
+            self._cutter.note_commit()
         return written
+
+    def _stager_of(self, schema_id: int) -> Stager:
+        stager = self._newest_stager()
+        return stager if stager.definition.schema.id == schema_id else self.stager_at(schema_id)
 
     def _repaired(
         self, planner: WritePlanner, error: QueueTablesError, rewrites: Rewrites, deadline: CommitDeadline

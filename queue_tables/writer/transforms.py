@@ -19,7 +19,7 @@ from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_j
 from queue_tables.core.metadata.state import QueueState, WatermarkReset
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
-from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
+from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor, has_had
 from queue_tables.core.read.search import Offsets, commit_time_of, first_unconsumed, surviving_expiry
 from queue_tables.core.write.markers import MarkerChanges, MarkerRule, Markers, NextCommit
 from queue_tables.core.write.staged import Staged
@@ -71,6 +71,7 @@ class TransformWriter(TableWriter):
             follows_event_time=has_own_time,
             follows_renames=True,
             adds_columns=adds_columns,
+            uses_journal=True,
         )
 
     def stored_offsets(self) -> dict[BucketId, int]:
@@ -82,9 +83,7 @@ class TransformWriter(TableWriter):
         check_anchor(
             self._source, anchor, f"The position that {output.name} keeps for {self._subject}", _RESET
         )
-        if position.output == output.schemas.identity and not output.snapshots.has_had(
-            *position.output_anchor
-        ):
+        if position.output == output.schemas.identity and not has_had(output, position.output_anchor):
             raise self._lost_results(offsets)
         self._anchor = max(self._anchor, anchor)
         if offsets:
@@ -94,9 +93,10 @@ class TransformWriter(TableWriter):
     def commit_step(self, staged: Staged | None, step: TransformStep, deadline: CommitDeadline) -> None:
         """Store a step's results, or raise AlreadyTransformedError."""
         self._anchor = anchor_for(self._source, step.ends, self._anchor)
-        known, head = self._source.known_state(), self._source.snapshots.head
+        head = self._source.known_head()
+        known = head.state
         if known.watermark_resets and step.watermark_ms is not None:  # the step may be from before a reset
-            step = step._replace(watermark_ms=head.watermark and min(step.watermark_ms, head.watermark))
+            step = step._replace(watermark_ms=head.watermark_ms and min(step.watermark_ms, head.watermark_ms))
         rule = _PositionRule(step, self._anchor, self._generation, self._source, known, self._marker)
         self._note_results(self.append(staged, deadline, rule=rule).snapshot_id)
 
@@ -107,7 +107,8 @@ class TransformWriter(TableWriter):
     def _note_results(self, snapshot_id: int) -> None:
         """Have the consumer ID name this commit of the output, the next time that it is saved."""
         output = self.store
-        anchor = Anchor.at(output.snapshots.get(snapshot_id) or output.snapshots.head)
+        snapshot = output.snapshots.get(snapshot_id)
+        anchor = Anchor.of(output.known_head()) if snapshot is None else Anchor.at(snapshot)
         self._consumer_id.results = StoredResults(self._generation, output.schemas.identity, anchor)
 
     def _lost_results(self, stored: Offsets) -> HistoryMismatchError:

@@ -1,16 +1,16 @@
-"""A commit's changes as a value, and the two things that follow from it: the next state, and the next snapshot.
+"""A commit's changes as a value, and the snapshot that follows from it.
 
-Planning a commit may read storage and the clock. All that it decides is in the delta, so `apply` needs neither:
-the same deltas, in the same order, always give the same state.
+Planning a commit may read storage and the clock. All that it decides is in the delta, so the same deltas, in the
+same order, always give the same state.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.schemas import NEXT_SCHEMA_PROPERTY
 from queue_tables.core.metadata.snapshots import PARENT_PROPERTY, TABLE_PROPERTY
-from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState, StateEditor, encode_state
+from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState, StateChanges, encode_state
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.index_manifest import IndexFile
 from queue_tables.format.manifest import ManifestEntry
@@ -33,37 +33,29 @@ class Delta(NamedTuple):
     changelog_files: Sequence[ManifestEntry]
     index_files: Sequence[IndexFile] | None  # None keeps the parent's
     other_files: Mapping[str, bytes]  # by path: files that only this commit's markers name
-    entries: Mapping[tuple[str, Any], Any]  # of the state, by section and key; None removes one
-    counters: Mapping[str, int]  # of the state: those that rose
+    changes: StateChanges
+    properties: Mapping[str, str] = {}  # of the snapshot
 
 
 class EncodedCommit(NamedTuple):
     """A delta as a Paimon snapshot that is ready to be published."""
 
     snapshot: Snapshot
-    state: QueueState
+    state: QueueState | None  # if it is at hand
     files: dict[str, bytes]  # the manifests, lists and side files that only this snapshot names
-
-
-def apply(state: QueueState, delta: Delta) -> QueueState:
-    """The state after a commit. It is pure: it changes neither argument, and reads no storage and no clock."""
-    editor = StateEditor(state)
-    for (section, key), value in delta.entries.items():
-        editor.put(section, key, value)
-    for name, value in delta.counters.items():
-        editor.raise_counter(name, value)
-    return editor.state._replace(recent=tuple(dict.fromkeys(state.recent) | editor.entries))
 
 
 def encode_commit(store: TableStore, parent: Snapshot, state: QueueState, delta: Delta) -> EncodedCommit:
     """The snapshot after `parent`, whose state is `state`. It may read manifests, but writes nothing."""
     manifests, definition, files = store.manifests, delta.definition, dict(delta.other_files)
-    state, state_text = encode_state(apply(state, delta), len(delta.entries), store.runtime, files)
+    state, state_text = encode_state(
+        state.changed(delta.changes), len(delta.changes.entries), store.runtime, files
+    )
     base = manifests.merged(manifests.of(parent), definition, files)
     added = manifests.new_manifests(delta.data_files, definition, files)
     changelog = manifests.new_manifests(delta.changelog_files, definition, files)
     added_rows = sum(-one.file.row_count if one.is_delete else one.file.row_count for one in delta.data_files)
-    properties = {TABLE_PROPERTY: store.schemas.identity, STATE_PROPERTY: state_text}
+    properties = {TABLE_PROPERTY: store.schemas.identity, STATE_PROPERTY: state_text, **delta.properties}
     if parent.id:
         properties[PARENT_PROPERTY] = str(parent.fingerprint)
     if delta.next_schema is not None:

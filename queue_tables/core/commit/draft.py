@@ -8,6 +8,7 @@ from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.state import (
     OffsetRange,
     QueueState,
+    StateChanges,
     StateEditor,
     WatermarkReset,
     WatermarkSource,
@@ -35,7 +36,8 @@ class Draft:
 
     def __init__(self, store: TableStore, head: Head) -> None:
         self._store, self.parent = store, head.snapshot
-        self.commit_number, self.snapshot_id = head.commit_number + 1, head.snapshot_id + 1
+        self.commit_number, self.snapshot_id = head.commit_number + 1, head.sealed_id + 1
+        self._last = head.last_commit
         self._now_ms = store.runtime.now_ms()
         self.watermark = head.watermark_ms  # before this commit's rows
         self.kind: CommitKind = "APPEND"
@@ -90,7 +92,8 @@ class Draft:
             self.editor.put("gaps", bucket_id, tuple(gaps) or None)
 
     def add(self, file: DataFile) -> None:
-        self.check_not_swept(file.name)
+        if file.inline is None:
+            self.check_not_swept(file.name)
         self._entries.append(ManifestEntry(file))
 
     def remove(self, *files: DataFile) -> None:
@@ -140,7 +143,7 @@ class Draft:
         self.watermark = watermark_ms
         resets = sorted(self.state.watermark_resets.items())[1 - _MAX_WATERMARK_RESETS :]
         self.editor.put_all(
-            "watermark_resets", {**dict(resets), self.commit_number: WatermarkReset(watermark_ms)}
+            "watermark_resets", {**dict(resets), self.snapshot_id: WatermarkReset(watermark_ms)}
         )
         lowered = {
             name: source._replace(watermark_ms=min(source.watermark_ms, watermark_ms))
@@ -159,7 +162,7 @@ class Draft:
 
         If the clock has just gone back, a smaller lead is taken back too, as far as that step explains it.
         """
-        step_ms = self.parent.time_ms - self._now_ms
+        step_ms = self._last.time_ms - self._now_ms
         reported = [self.watermark or 0, *(source.watermark_ms for source in self.state.watermarks.values())]
         most_ms = min(self.most_event_ms, max(self._now_ms, max(reported) - step_ms) + _WATERMARK_SKEW_MS)
         if max(reported) > most_ms:
@@ -183,8 +186,7 @@ class Draft:
             changelog_files=self._changelog,
             index_files=self.index_files,
             other_files=self.other_files,
-            entries=self.editor.entries,
-            counters=self.editor.counters,
+            changes=StateChanges(self.editor.entries, self.editor.counters),
         )
 
     def check_not_swept(self, name: str) -> None:
@@ -197,11 +199,11 @@ class Draft:
 
     def _follow_clock(self) -> int:
         """This commit's time. The watermark goes back with the clock, and returns if the step is undone."""
-        time_ms, steps = next_commit_time(self.state.clock_steps, self.parent, self._now_ms)
-        if self.commit_number in steps:
+        time_ms, steps = next_commit_time(self.state.clock_steps, self._last, self._now_ms)
+        if self.snapshot_id in steps:
             self.reset_watermark_if_ahead()
         for step_id, step in steps.items():
-            if step.last_id == self.parent.id and step_id in self.state.watermark_resets:
+            if step.last_id == self._last.id and step_id in self.state.watermark_resets:
                 self.editor.put("watermark_resets", step_id, None)
                 self.watermark = highest(self.watermark, step.watermark_ms)
         self.editor.put_all("clock_steps", steps)

@@ -1,8 +1,8 @@
-"""The one way to change a table: publish its next snapshot.
+"""The one way to change a table: publish its next snapshot, or the next entry of its journal.
 
-Invariant: a commit is reported only once a durable snapshot in the table's history holds it, and at most one
-does. An id can be created once, so of racing writers one wins and the rest build on its snapshot. The
-exception is an id that has expired, which is why a put counts only if it is not below the expiry boundary.
+Invariant: a commit is reported only once a durable snapshot or entry in the table's history holds it, and at most
+one does. A name can be created once, so of racing writers one wins and the rest build on its commit. The
+exception is a name that clean-up has freed, which is why a put counts only if it is not below a boundary.
 Every other attempt is in doubt until the latest head, which carries each writer's last sequence number,
 settles it. A put also counts only if the folder still holds the table that the commit was built on.
 Files are deleted only when no attempt that names them can have landed.
@@ -11,13 +11,15 @@ Files are deleted only when no attempt that names them can have landed.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from operator import call
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar
 
-from queue_tables.core.commit.delta import Delta, EncodedCommit, encode_commit
+from queue_tables.core.commit.cuts import MAX_UNCUT_SNAPSHOTS, finish_barrier, finish_cut, is_full, seal, trim
+from queue_tables.core.commit.delta import Delta, encode_commit
 from queue_tables.core.commit.draft import Draft
+from queue_tables.core.commit.puts import BarrierPut, EntryPut, Put, SnapshotPut
 from queue_tables.core.metadata.head import Head
-from queue_tables.core.metadata.snapshots import snapshot_path
+from queue_tables.core.metadata.journal_entries import EntryContent
+from queue_tables.core.metadata.schemas import schema_id_after
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import (
     CommitFailedError,
@@ -26,14 +28,16 @@ from queue_tables.errors import (
     QueueTablesError,
     StorageError,
 )
-from queue_tables.format.snapshot import Snapshot
 from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS, Deadline
-from queue_tables.storage.base import StagedFile
 
 T = TypeVar("T")
 
 _LOSSES_BEFORE_QUEUEING = 2
 _SHARED_FOR_SECONDS = 60.0
+
+
+class NeedsSnapshotError(QueueTablesError):
+    """The commit cannot be an entry of the journal. Nothing was stored."""
 
 
 class Committed(NamedTuple, Generic[T]):
@@ -119,27 +123,33 @@ def commit_plan(
     plan: Callable[[Head], tuple[Delta, T]],
     deadline: CommitDeadline,
     unwritten: dict[str, bytes],
+    *,
+    as_entry: bool = False,
 ) -> Committed[T]:
     """Commit the delta that `plan` makes for the latest head, and return the result that came with it.
 
     `plan` runs again for each attempt, and may raise to give up. `unwritten` has files that the commit needs,
     by path: `plan` may add to it, and they leave it once they are durable. Any error of ours but
-    CommitUnknownError means that nothing was stored.
+    CommitUnknownError means that nothing was stored. Unless `as_entry`, the commit has a snapshot of its own.
     """
     writer = store.writer
     if not writer.lock.acquire(timeout=deadline.remaining):
         raise deadline.abandon()
     try:
         writer.sequence += 1
-        return _Commit(store, plan, deadline, unwritten).run()
+        attempts = _Commit(store, plan, deadline, unwritten, as_entry=as_entry)
+        committed = attempts.run()
     finally:
         writer.lock.release()
+    if attempts.has_tried_barrier:
+        trim(store)
+    return committed
 
 
 class _Attempt(NamedTuple, Generic[T]):
     """One try at a commit, and what to report if it is the one that lands."""
 
-    encoded: EncodedCommit
+    put: Put
     committed: Committed[T]
 
 
@@ -152,12 +162,15 @@ class _Commit(Generic[T]):
         plan: Callable[[Head], tuple[Delta, T]],
         deadline: CommitDeadline,
         unwritten: dict[str, bytes],
+        *,
+        as_entry: bool,
     ) -> None:
         self._writer, self._store, self._storage = store.writer, store, store.storage
-        self._plan, self._deadline, self._unwritten = plan, deadline, unwritten
+        self._plan, self._deadline, self._unwritten, self._as_entry = plan, deadline, unwritten, as_entry
         self._in_doubt: list[_Attempt[T]] = []
         self._attempts = self._losses = 0
         self._has_queued = False
+        self.has_tried_barrier = False
         self._turn = ExitStack()
 
     def run(self) -> Committed[T]:
@@ -180,28 +193,27 @@ class _Commit(Generic[T]):
                     return self._give_up(cause)
 
     def _attempt(self) -> Committed[T] | None:
+        store = self._store
         self._storage.check_exclusive_create()
         self._attempts += 1
         self._queue_if_crowded()
-        if self._in_doubt:
-            head = self._store.head()
-            if committed := self._settle(head):
-                return committed
-            parent = head.snapshot
-        else:
-            parent = self._likely_parent()
-        self._store.schemas.store_announced(parent)
+        head = finish_barrier(store, store.head() if self._in_doubt else self._likely_parent())
+        if self._in_doubt and (committed := self._settle(head)):
+            return committed
+        parent = self._cut_if_needed(head)
+        if parent is None or (self._in_doubt and parent is not head):  # a late put may have landed meanwhile
+            return None
+        if not parent.entries:
+            store.schemas.store_announced(parent.snapshot)
         try:
-            head = Head(parent, self._store.state(parent))  # never a later one: the snapshot follows `parent`
-            delta, result = self._plan(head)
-            encoded = encode_commit(self._store, parent, head.state, delta)
+            delta, result = self._plan(parent)
+            put = self._put_of(parent, delta)
         except QueueTablesError as error:
             may_be_outdated = isinstance(error, MissingFileError) or self._attempts == 1
-            if may_be_outdated and self._store.snapshots.refresh().id != parent.id:
+            if may_be_outdated and store.head().commit_number != parent.commit_number:
                 return None
             raise
-        committed = Committed(delta.commit_number, encoded.snapshot.id, result)
-        return self._publish(parent, _Attempt(encoded, committed))
+        return self._publish(_Attempt(put, Committed(delta.commit_number, put.snapshot_id, result)))
 
     def _queue_if_crowded(self) -> None:
         queue = self._store.snapshots.commit_queue
@@ -215,65 +227,68 @@ class _Commit(Generic[T]):
     def _forget_turn(self) -> None:
         self._has_queued, self._deadline.keep_turn = False, lambda: None
 
-    def _likely_parent(self) -> Snapshot:
-        snapshots = self._store.snapshots
-        is_shared = self._store.runtime.monotonic() - self._writer.lost_a_race_at < _SHARED_FOR_SECONDS
-        # On an object store a lone writer saves a round trip by trusting its own last snapshot.
-        if self._storage.remote and snapshots.head.id and not is_shared and not self._has_queued:
-            return snapshots.head
-        return snapshots.poll()
+    def _likely_parent(self) -> Head:
+        """A lone writer saves a look by trusting its own last commit, as the put fails if there is a later one."""
+        store, known = self._store, self._store.journal.head
+        is_shared = store.runtime.monotonic() - self._writer.lost_a_race_at < _SHARED_FOR_SECONDS
+        is_alone = not is_shared and not self._has_queued
+        if self._as_entry and (known is None or not known.is_open):
+            store.snapshots.poll()  # except that of an entry, if the later one is Paimon's
+        if not store.schemas.has_journal(store.snapshots.head):
+            is_trusted = self._storage.remote and store.snapshots.head.id > 0
+        else:
+            known = store.known_head()
+            last_writer = known.entries[-1].content.writer if known.entries else known.snapshot.commit_user
+            is_trusted = last_writer == self._writer.id and (self._storage.remote or self._as_entry)
+        return store.known_head() if is_alone and is_trusted else store.poll_head()
 
-    def _publish(self, parent: Snapshot, attempt: _Attempt[T]) -> Committed[T] | None:
+    def _cut_if_needed(self, head: Head) -> Head | None:
+        """The head to plan on, or None to begin again. A snapshot can follow only a snapshot."""
+        store, deadline = self._store, self._deadline
+        most_uncut = MAX_UNCUT_SNAPSHOTS if self._as_entry else 0
+        if head.is_open and not self._as_entry:
+            if not self._has_queued and head.entries[-1].content.writer != self._writer.id:
+                self._losses = (
+                    _LOSSES_BEFORE_QUEUEING  # or other writers would open the next one during the cut
+                )
+                return None
+            if not seal(store, head):
+                self._losses += 1
+                return None
+            head = store.known_head()
+        while head.sealed_id - head.snapshot.id > most_uncut and deadline.remaining:
+            with deadline.working():
+                finish_cut(store, deadline, deadline.keep_alive)
+            head = store.known_head()
+        is_ready = head.sealed_id - head.snapshot.id <= most_uncut and (self._as_entry or not head.entries)
+        return head if is_ready else None
+
+    def _put_of(self, parent: Head, delta: Delta) -> Put:
+        store = self._store
+        if self._as_entry:
+            return EntryPut(store, parent, _entry_of(store, parent, delta), delta.other_files)
+        encoded = encode_commit(store, parent.snapshot, parent.state, delta)
+        if store.schemas.has_journal(parent.snapshot):
+            self.has_tried_barrier = True
+            return BarrierPut(store, parent, encoded)
+        return SnapshotPut(store, parent.snapshot, encoded)
+
+    def _publish(self, attempt: _Attempt[T]) -> Committed[T] | None:
         """None if the attempt lost, or is in doubt."""
-        snapshots, encoded, snapshot = self._store.snapshots, attempt.encoded, attempt.encoded.snapshot
-        staged = self._stage(parent, encoded)
-        if staged is None:
+        if (staged := attempt.put.stage(self._unwritten)) is None:
             return None
         try:
             if not self._deadline.enter_doubt():
-                self._storage.discard(list(encoded.files))
+                self._storage.discard(list(attempt.put.files))
                 return None
             self._in_doubt.append(attempt)
-            if snapshot.id in snapshots.foreign_ids:
-                snapshots.take_over(snapshot)
-                return None
-            if not staged.publish(self._turn.close) or not self._is_in_history(parent):
+            if not staged.publish(self._turn.close):
                 self._losses += 1
                 self._writer.lost_a_race_at = self._store.runtime.monotonic()
                 return None
         finally:
             staged.discard()
-        self._store.remember_state(snapshot, encoded.state)
-        snapshots.adopt(snapshot)
         return attempt.committed
-
-    def _is_in_history(self, parent: Snapshot) -> bool:
-        """Whether the snapshot just put after `parent` is in the table's history."""
-        boundary = self._store.snapshots.boundary.look()
-        self._store.snapshots.boundary.check_identity()
-        return parent.id + 1 >= boundary
-
-    def _stage(self, parent: Snapshot, encoded: EncodedCommit) -> StagedFile | None:
-        """Write all that the snapshot names. None if its parent has expired or the table has gone."""
-        snapshots, snapshot = self._store.snapshots, encoded.snapshot
-        files = {**self._unwritten, **encoded.files}
-
-        def stage() -> StagedFile:
-            staged = self._storage.stage(snapshot_path(snapshot.id), snapshot.to_json(), files)
-            undo.callback(staged.discard)
-            return staged
-
-        steps: list[Callable[[], Any]] = [stage, lambda: snapshots.is_intact(parent)]
-        with ExitStack() as undo:
-            undo.callback(self._storage.discard, list(encoded.files))
-            # On a disk the check comes second, so that it vouches for the folder that holds the staged file.
-            staged, is_intact = self._store.runtime.map(call, steps, width=2 if self._storage.remote else 1)
-            self._unwritten.clear()
-            if is_intact:
-                undo.pop_all()
-                return cast(StagedFile, staged)
-        snapshots.refresh()
-        return None
 
     def _settle(self, head: Head) -> Committed[T] | None:
         """Find out what became of the attempts in doubt, as of `head`."""
@@ -286,20 +301,13 @@ class _Commit(Generic[T]):
                 "It was held up for so long that the table no longer remembers this writer."
             )
         # A put whose number is still free may yet arrive, so it stays in doubt.
-        lost = [one.encoded for one in self._in_doubt if one.committed.number <= head.commit_number]
+        lost = [one.put for one in self._in_doubt if one.committed.number <= head.commit_number]
         self._in_doubt = [one for one in self._in_doubt if one.committed.number > head.commit_number]
         if not self._in_doubt:
             self._deadline.leave_doubt()
-        for encoded in lost:
-            self._withdraw(encoded)
+        for put in lost:
+            put.withdraw()
         return None
-
-    def _withdraw(self, encoded: EncodedCommit) -> None:
-        """Delete a lost attempt's files, and its snapshot if that took an expired id."""
-        snapshots, snapshot = self._store.snapshots, encoded.snapshot
-        if snapshot.id < snapshots.boundary.last_seen and snapshots.peek(snapshot.id) == snapshot:
-            self._storage.discard([snapshot_path(snapshot.id)])
-        self._storage.discard(list(encoded.files))
 
     def _give_up(self, cause: StorageError | None) -> Committed[T]:
         """Raise, unless one last look shows that an attempt in doubt has landed."""
@@ -309,3 +317,19 @@ class _Commit(Generic[T]):
         except QueueTablesError as error:
             raise self._deadline.abandon(error) from error
         raise self._deadline.abandon(cause)
+
+
+def _entry_of(store: TableStore, parent: Head, delta: Delta) -> EntryContent:
+    """An entry only adds rows under its snapshot's schema. What is kept by snapshot id needs a snapshot."""
+    files, schema_id = [entry.file for entry in delta.data_files], schema_id_after(parent.snapshot)
+    if (
+        not store.schemas.has_journal(parent.snapshot)
+        or delta.definition.schema.id != schema_id
+        or any(file.inline is None or file.schema_id != schema_id for file in files)
+        or any(section in ("clock_steps", "watermark_resets") for section, _ in delta.changes.entries)
+    ):
+        raise NeedsSnapshotError
+    is_last = is_full(store, parent)
+    return EntryContent(
+        delta.writer, delta.sequence, delta.time_ms, delta.watermark_ms, is_last, delta.changes, files
+    )

@@ -1,4 +1,4 @@
-"""When the rows of a merged file were committed, kept in its footer so that it outlives their snapshots."""
+"""When the rows of a merged or cut file were committed, kept in its footer so that it outlives their snapshots."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.format.file_names import has_commit_times
 from queue_tables.format.manifest import DataFile
 
 FOOTER_KEY = b"queue.commit-times"
@@ -45,10 +46,21 @@ def marks_of(file: DataFile, metadata: pq.FileMetaData, path: str) -> list[TimeM
     return decode_document(data, path, build)
 
 
+def has_marks(file: DataFile) -> bool:
+    return bool(file.source) or has_commit_times(file.name)
+
+
+def marks_between(marks: Sequence[TimeMark], start: int, end: int) -> list[TimeMark]:
+    """Those for a range of offsets, without any that repeats the time before it."""
+    first, *rest = marks[index_of_mark(marks, start) : index_of_mark(marks, end - 1) + 1]
+    changes = (mark for before, mark in pairwise([first, *rest]) if mark.time_ms != before.time_ms)
+    return [TimeMark(start, first.time_ms), *changes]
+
+
 def read_marks(store: TableStore, file: DataFile) -> list[TimeMark]:
-    """When a file's rows were committed. Only a merged file has to be opened for that."""
+    """When a file's rows were committed. Only one that `has_marks` has to be opened for that."""
     file = store.dated(file)
-    if not file.source:
+    if not has_marks(file):
         return [TimeMark(file.start, file.creation_ms or 0)]
     opener = FileOpener(store.storage, store.definition)
     with opener.opened(file) as opened:

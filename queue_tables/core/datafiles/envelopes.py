@@ -38,6 +38,12 @@ def read_envelopes(
     data: bytes | None = None,
 ) -> Iterator[pa.ChunkedArray]:
     """The envelopes of a file's rows from index `start` up to `end`, a row group at a time."""
+    if file.inline is not None:
+        column = file.inline.table[ENVELOPE.name].slice(first := max(0, start), end - first)
+        yield (
+            column if part == ENVELOPE.name else column.cast(pa.struct([ENVELOPE.type.field("timestamp_ms")]))
+        )
+        return
     with opener.opened(file, data) as opened:
         first = 0
         for index in range(opened.metadata.num_row_groups):

@@ -1,11 +1,12 @@
 """The one read path: rows of data files, by offset.
 
 A row's offset never changes, so when a file has been merged away and deleted the same rows are simply read
-from wherever the latest snapshot keeps them. That is how a long read outlives its snapshot.
+from wherever the latest head keeps them. That is how a long read outlives its snapshot.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+from weakref import ref
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +18,7 @@ from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, MissingFileError, NotFoundError
 from queue_tables.format.evolution import project, stored_names
+from queue_tables.format.inline_rows import InlineRows, RowBlock
 from queue_tables.format.manifest import BucketId, DataFile
 
 _AHEAD_FILES = 16
@@ -83,7 +85,8 @@ class FileReader:
         self._store, self._opener = store, FileOpener(store.storage, definition)
         self._definition, self._names = definition, names
         self._ahead: dict[str, pa.Table] = {}  # by file name
-        self._opened_at = store.known_commit_number
+        self._projected: tuple[Callable[[], RowBlock | None], pa.Table | None] = lambda: None, None
+        self._opened_at = store.snapshots.head.id
 
     def read_ahead(self, files: Sequence[DataFile]) -> None:
         """Keep the rows of a few small files. A name never has other content, so they cannot become wrong."""
@@ -145,13 +148,16 @@ class FileReader:
         """Rows from exactly these files."""
         position = start
         ahead = {file.name: rows for file in files if (rows := self._ahead.pop(file.name, None)) is not None}
-        contents = self._opener.with_small_contents([file for file in files if file.name not in ahead])
+        stored = [file for file in files if file.inline is None and file.name not in ahead]
+        contents = self._opener.with_small_contents(stored)
         for file in files:
             if file.start != position and not file.start < position == start:
                 raise CorruptFileError(
                     self._opener.describe(file), f"it starts at offset {file.start}, not {position}"
                 )
-            if file.name in ahead:
+            if file.inline is not None:
+                yield self._inline_rows(file, file.inline, position, min(end, file.end))
+            elif file.name in ahead:
                 yield ahead[file.name].slice(position - file.start, min(end, file.end) - position)
             else:
                 with self._opener.opened(*next(contents)) as opened:
@@ -163,6 +169,20 @@ class FileReader:
         with self._opener.opened(file, data) as opened:
             marks += marks_of(file, opened.metadata, self._opener.describe(file))
             yield from self._row_groups(file, opened, file.start, file.end)
+
+    def _inline_rows(self, file: DataFile, inline: InlineRows, start: int, end: int) -> pa.Table:
+        block, (last_block, rows) = inline.block, self._projected
+        if rows is None or last_block() is not block:
+            if not block.is_at_hand:  # it was planned by another process
+                raise MissingFileError(self._store.storage.describe(self._store.journal.folder))
+            written, current = self._store.schemas.get(file.schema_id), self._definition.schema
+            if written.id > current.id:  # later rows may not fit an older schema
+                return project(
+                    inline.table.slice(start - file.start, end - start), written, current, self._names
+                )
+            rows = project(block.table, written, current, self._names)
+            self._projected = ref(block), rows
+        return rows.slice(inline.first_row + start - file.start, end - start)
 
     def _row_groups(self, file: DataFile, opened: pq.ParquetFile, start: int, end: int) -> Iterator[pa.Table]:
         written, current = self._store.schemas.get(file.schema_id), self._definition.schema

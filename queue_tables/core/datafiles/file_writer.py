@@ -1,16 +1,19 @@
 """Writing data files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import pyarrow as pa
 
 from queue_tables.core.datafiles.block_checksums import BlockSink
+from queue_tables.core.datafiles.commit_times import FOOTER_KEY, TimeMark, encode_marks
 from queue_tables.core.datafiles.envelopes import is_enveloped, prefix_for
 from queue_tables.core.datafiles.file_opener import WHOLE_FILE_BYTES, Parts
 from queue_tables.core.datafiles.parquet_sink import ParquetSink
 from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.journal_entries import block_files
 from queue_tables.format import parquet
-from queue_tables.format.file_names import new_name
+from queue_tables.format.file_names import INLINE, TIMED, new_name
+from queue_tables.format.inline_rows import RowBlock
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.statistics import Stats, collect_stats, merge_stats, offered_columns
 from queue_tables.rows.buffers import concatenated
@@ -19,27 +22,44 @@ from queue_tables.storage import Storage
 
 
 def encode_file(
-    definition: Definition, runtime: Runtime, bucket_id: BucketId, rows: pa.Table
+    definition: Definition,
+    runtime: Runtime,
+    bucket_id: BucketId,
+    rows: pa.Table,
+    marks: Sequence[TimeMark] = (),
 ) -> tuple[DataFile, bytes]:
-    """A data file in memory, for a commit to write."""
+    """A data file in memory, for a commit to write. `marks` are for rows that already have offsets and times."""
+    footer = {FOOTER_KEY: encode_marks(marks)} if len(marks) > 1 else {}
     # Rows seldom grow this much when stored, and a small commit is spared the calls into Python.
     is_small = rows.get_total_buffer_size() <= WHOLE_FILE_BYTES // 8
-    data = _encoded(definition, rows, has_blocks=not is_small)
+    data = _encoded(definition, rows, footer, has_blocks=not is_small)
     if is_small and len(data) > WHOLE_FILE_BYTES:  # as when columns share a buffer
-        data = _encoded(definition, rows, has_blocks=True)
-    prefix = prefix_for("data", has_envelopes=is_enveloped(rows))
+        data = _encoded(definition, rows, footer, has_blocks=True)
+    prefix = prefix_for("data" + (TIMED if footer else ""), has_envelopes=is_enveloped(rows))
     name = new_name(prefix, data if len(data) <= WHOLE_FILE_BYTES else None, runtime, ".parquet")
     return _describe(definition, bucket_id, name, len(data), rows.num_rows, _stats(definition, rows)), data
 
 
-def _encoded(definition: Definition, rows: pa.Table, *, has_blocks: bool) -> bytes:
+def inline_files(
+    definition: Definition, rows: pa.Table, counts: Sequence[tuple[BucketId, int]], size_bytes: int
+) -> list[DataFile]:
+    """Stand-ins for the files of rows that are to go into a journal entry. `counts` divides them among buckets."""
+    name, block = prefix_for(INLINE, has_envelopes=is_enveloped(rows)), RowBlock(rows)
+    return block_files(block, name, counts, size_bytes, definition.schema.id, definition.options.buckets)
+
+
+def _encoded(
+    definition: Definition, rows: pa.Table, footer: dict[bytes, bytes], *, has_blocks: bool
+) -> bytes:
     sink, options = pa.BufferOutputStream(), definition.options
     blocks = BlockSink(sink.write) if has_blocks else None
     layout = parquet.layout_for(rows)
     with parquet.open_writer(blocks or sink, layout, options.compression, options.zstd_level) as writer:
         parquet.write_rows(writer, rows)
         if blocks:
-            blocks.finish(writer, {})
+            blocks.finish(writer, footer)
+        elif footer:
+            writer.add_key_value_metadata(footer)
     return bytes(sink.getvalue())
 
 

@@ -22,9 +22,9 @@ class ConsumerPin(NamedTuple):
     def offsets(self, store: TableStore) -> Offsets:
         if self.state is not None:
             return self.state.offsets
-        head, table_state = store.latest()
-        if (self.pinned_snapshot or 0) > head.id:
-            return table_state.ends()
+        head = store.head_at(store.snapshots.refresh())  # Paimon's readers know nothing of the journal
+        if (self.pinned_snapshot or 0) > head.snapshot_id:
+            return head.ends()
         snapshot = store.snapshots.get(self.pinned_snapshot or 0)
         return {} if snapshot is None else offsets_before(store, snapshot)
 

@@ -62,12 +62,15 @@ class Timeline(NamedTuple):
 
     def snapshot_ms(self, snapshot: Snapshot) -> int:
         """When a snapshot was committed. These times are in the order of the snapshots."""
-        time_ms = snapshot.time_ms
+        return self.commit_ms(snapshot.id, snapshot.time_ms)
+
+    def commit_ms(self, snapshot_id: int, time_ms: int) -> int:
+        """The same, for the stored time of one of a snapshot's commits."""
         for step_id, step in self.steps.items():
-            if step_id <= snapshot.id <= step.last_id:
+            if step_id <= snapshot_id <= step.last_id:
                 time_ms = max(time_ms, step.from_ms)
         for step_id, step in self.steps.items():
-            if snapshot.id < step_id and not step.last_id:
+            if snapshot_id < step_id and not step.last_id:
                 time_ms = min(time_ms, step.to_ms)
         return time_ms
 

@@ -37,6 +37,8 @@ class Definition:
         self.has_row_kinds = self.is_keyed  # rows are written and consumed with `_kind`
         self.key_names = tuple(name for name in schema.primary_keys if name not in schema.partition_keys)
         self.is_dynamic = self.is_keyed and self.options.buckets == -1
+        self.may_journal = not self.is_keyed and self.options.format_version >= 2
+        self.has_journal = self.may_journal and self.options.journal
         self.bucket_key = self.options.bucket_key or self.key_names
         # Buckets that a rescale has retired take no more rows, but can still be read.
         buckets = self.options.buckets

@@ -8,6 +8,8 @@ boundary comes an intent, which tells whoever pins a snapshot just then that the
 On an object store a dropped table's writer can put files into its namesake. So there the table's identity is a
 file's name here, which lets the same listing show that the table still stands. It is also the content of each
 boundary and intent, and those of another table are passed over.
+
+The journal's trim boundary is here too, and works alike: entries for the snapshots below it may have been deleted.
 """
 
 import re
@@ -18,6 +20,7 @@ from queue_tables.storage import Storage
 GATE_FOLDER = "queue/gate"
 _BOUNDARY = re.compile(r"v1-boundary-(\d+)")
 _IDENTITY = "v1-table-"
+_TRIMMED = "v2-trimmed-"
 _INTENT = re.compile(r"v1-intent-(\d+)")
 
 
@@ -30,6 +33,9 @@ class ExpiryBoundary:
         self.listing: list[str] = []  # the folder as last seen, which also has the commit queue's tickets
         self._has_identity = False  # as last seen
         self.last_seen = self.intent = 0  # the intent, also as last seen, is never below the boundary
+        self._trim_prefix = f"{_TRIMMED}{schemas.identity}-"
+        self._trim_mark = re.compile(rf"{self._trim_prefix}(\d+)")
+        self.trimmed_to = 0  # as last seen
 
     def look(self) -> int:
         """Read the boundary afresh."""
@@ -56,6 +62,17 @@ class ExpiryBoundary:
     def publish_boundary(self, snapshot_id: int) -> None:
         self._publish("boundary", snapshot_id)
 
+    def publish_trimmed_to(self, snapshot_id: int) -> None:
+        """It is not synced. It guards against writers that slept, and a power cut leaves none."""
+        if snapshot_id > self.trimmed_to:
+            self._storage.replace(f"{GATE_FOLDER}/{self._trim_prefix}{snapshot_id}", b"", durable=False)
+            self.trimmed_to = max(self.trimmed_to, snapshot_id)
+
+    def earlier_trim_marks(self) -> list[str]:
+        """The paths of those in the last listing that a higher one has passed."""
+        marks = numbered(self._trim_mark, self.listing)
+        return [f"{GATE_FOLDER}/{name}" for number, name in marks if number < self.trimmed_to]
+
     def _publish(self, mark: str, snapshot_id: int) -> None:
         path = f"{GATE_FOLDER}/v1-{mark}-{snapshot_id}"
         if not self._storage.create(path, self._signature):
@@ -75,6 +92,7 @@ class ExpiryBoundary:
         boundaries, intents = numbered(_BOUNDARY, names), numbered(_INTENT, names)
         self.last_seen = max(self._highest_of_ours(boundaries, self.last_seen), self.last_seen)
         self.intent = max(self._highest_of_ours(intents, max(self.intent, self.last_seen)), self.intent)
+        self.trimmed_to = max([self.trimmed_to, *(number for number, _ in numbered(self._trim_mark, names))])
         return [*boundaries, *intents]
 
     def _highest_of_ours(self, marks: list[tuple[int, str]], known: int) -> int:

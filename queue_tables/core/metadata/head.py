@@ -1,23 +1,28 @@
 """A table as of one commit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from queue_tables.core.metadata.state import OffsetRange, QueueState
+from queue_tables.core.metadata.commit_marks import COMMITS_PER_SNAPSHOT, CommitMark, Cut
+from queue_tables.core.metadata.journal_entries import JournalEntry, Slot
+from queue_tables.core.metadata.state import OffsetRange, QueueState, StateChanges
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Head:
-    """A table as of the latest commit that somebody saw. Only the engine looks at `snapshot` and `state`."""
+    """A table as of the latest commit that somebody saw: a snapshot, and the journal's entries after it.
+
+    Only the engine looks at `snapshot`, `state` and `entries`.
+    """
 
     snapshot: Snapshot
     state: QueueState
-
-    @property
-    def commit_number(self) -> int:
-        """Rises with every commit, so it is what tells a newer head from an older one."""
-        return self.snapshot.id
+    commit_number: int  # rises with every commit, so it is what tells a newer head from an older one
+    entries: tuple[JournalEntry, ...] = ()
+    mark: CommitMark | None = None  # its commit, unless that is simply the snapshot
+    open_bytes: int = 0  # the size of the entries that the next would share a snapshot with
 
     @property
     def has_commits(self) -> bool:
@@ -25,17 +30,49 @@ class Head:
 
     @property
     def snapshot_id(self) -> int:
-        """For time travel and pins only. Do not count on each commit having a snapshot of its own."""
-        return self.snapshot.id
+        """The snapshot that holds its commit, or will. For time travel and pins only."""
+        return self.snapshot.id if self.mark is None else self.mark.snapshot_id
+
+    @property
+    def time_ms(self) -> int:
+        return self.snapshot.time_ms if self.mark is None else self.mark.time_ms
 
     @property
     def watermark_ms(self) -> int | None:
-        return self.snapshot.watermark
+        return self.snapshot.watermark if self.mark is None else self.mark.watermark_ms
+
+    @property
+    def last_commit(self) -> Snapshot:
+        """A stand-in with its commit's time and watermark, for what goes by those of the last snapshot."""
+        if self.mark is None:
+            return self.snapshot
+        return Snapshot(self.sealed_id, time_ms=self.time_ms, watermark=self.watermark_ms)
 
     @property
     def rewritten_at(self) -> int:
-        """The last commit in which Paimon's writers made all earlier positions void, or 0."""
+        """The last snapshot in which Paimon's writers made all earlier positions void, or 0."""
         return self.state.rewritten_at
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the next entry would share a snapshot with its last."""
+        return bool(self.entries) and not self.entries[-1].content.is_last
+
+    @property
+    def sealed_id(self) -> int:
+        """The last snapshot whose commits are final, though it may be yet to be cut."""
+        return self.snapshot_id - self.is_open
+
+    @property
+    def next_slot(self) -> Slot:
+        return Slot.after(self.commit_number)
+
+    @property
+    def checksum(self) -> int:
+        """What the next entry names as the one before it."""
+        if self.entries:
+            return self.entries[-1].checksum
+        return cut.checksum if (cut := Cut.of(self.snapshot)) else self.snapshot.fingerprint
 
     def range_of(self, bucket_id: BucketId) -> OffsetRange:
         return self.state.range_of(bucket_id)
@@ -52,3 +89,22 @@ class Head:
 
     def gap_at(self, bucket_id: BucketId, offset: int) -> OffsetRange | None:
         return next((gap for gap in self.gaps_of(bucket_id) if gap.start <= offset < gap.end), None)
+
+    def extended(self, entries: Sequence[JournalEntry]) -> "Head":
+        """The head after the entries that follow this one."""
+        if not entries:
+            return self
+        last = entries[-1]
+        state = self.state.changed(StateChanges.joined(entry.content.changes for entry in entries))
+        number = commit_number_after(last.slot, is_last=last.content.is_last)
+        open_bytes = self.open_bytes
+        for entry in entries:
+            open_bytes = 0 if entry.content.is_last else open_bytes + entry.size_bytes
+        return Head(self.snapshot, state, number, (*self.entries, *entries), last.mark, open_bytes)
+
+
+def commit_number_after(slot: Slot, *, is_last: bool) -> int:
+    """A snapshot's last entry leaves the number that the snapshot has, so that a cut is no new commit."""
+    if is_last:
+        return slot.snapshot_id * COMMITS_PER_SNAPSHOT
+    return (slot.snapshot_id - 1) * COMMITS_PER_SNAPSHOT + slot.number

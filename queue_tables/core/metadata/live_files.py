@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
 
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.manifests import Manifests, net_effect
 from queue_tables.errors import MissingFileError
 from queue_tables.forks import cached_property
@@ -16,12 +17,19 @@ _START = attrgetter("min_sequence")
 
 
 class LiveFiles:
-    """The data files of one snapshot. Immutable."""
+    """The data files of one snapshot. Immutable.
+
+    With a `head`, they are as of that commit. They then include the rows of its entries, as inline files. If it lies
+    within the snapshot, a bucket's last file may go on past it.
+    """
 
     def __init__(
-        self, snapshot: Snapshot = NO_SNAPSHOT, by_bucket: Mapping[BucketId, Sequence[DataFile]] | None = None
+        self,
+        snapshot: Snapshot = NO_SNAPSHOT,
+        by_bucket: Mapping[BucketId, Sequence[DataFile]] | None = None,
+        head: Head | None = None,
     ) -> None:
-        self.snapshot, self.by_bucket = snapshot, by_bucket or {}
+        self.snapshot, self.by_bucket, self.head = snapshot, by_bucket or {}, head
 
     def __iter__(self) -> Iterator[DataFile]:
         for bucket_id in sorted(self.by_bucket):
@@ -45,6 +53,22 @@ class LiveFiles:
         first = bisect_right(files, start, key=attrgetter("end"))
         last = bisect_right(files, end - 1, key=_START) if start < end else first
         return files[first : last if limit is None else min(last, first + limit)]
+
+    def end_of(self, file: DataFile) -> int:
+        """The offset after the last of a file's rows that count."""
+        return file.end if self.head is None else min(file.end, self.head.range_of(file.bucket_id).end)
+
+    def as_of(self, head: Head) -> "LiveFiles":
+        """The files of a head that has this snapshot, and any entries that we have."""
+        if not head.entries:
+            kept = {key: self.holding(key, 0, head.range_of(key).end) for key in self.by_bucket}
+            return LiveFiles(self.snapshot, {key: files for key, files in kept.items() if files}, head)
+        added: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
+        for entry in head.entries[len(self.head.entries) if self.head else 0 :]:
+            for file in entry.content.files:
+                added[file.bucket_id].append(file)
+        longer = {key: [*self.by_bucket.get(key, ()), *files] for key, files in added.items()}
+        return LiveFiles(self.snapshot, {**self.by_bucket, **longer}, head)
 
     def moved_to(
         self, snapshot: Snapshot, manifests: Manifests, steps: Sequence[Snapshot] | None

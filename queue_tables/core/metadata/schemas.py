@@ -12,6 +12,8 @@ A change that gives a fitting record another meaning waits out that time before 
 
 import hashlib
 
+from queue_tables.core.metadata.cache import Cache
+from queue_tables.core.metadata.commit_marks import COMMITS_PER_SNAPSHOT
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.errors import NotFoundError
 from queue_tables.forks import Lock
@@ -49,6 +51,7 @@ class Schemas:
         self.is_dropped = False  # as of the last check
         self._most_buckets = 0  # Paimon changes their number without noting what it was
         self._known = {0: self._parse(0, first)}
+        self._earlier: Cache[int, Definition] = Cache(2)
         self.trusted_seconds = _REMOTE_TRUSTED_SECONDS if storage.remote else _LOCAL_TRUSTED_SECONDS
         self.trusted_until = storage.runtime.monotonic() + self.trusted_seconds  # read it before `definition`
         self.definition = self._defined(self._newest_after(self._known[0]))
@@ -66,6 +69,25 @@ class Schemas:
     def definition_of(self, schema_id: int) -> Definition:
         definition = self.definition
         return definition if schema_id == definition.schema.id else self._defined(self.get(schema_id))
+
+    def after(self, snapshot: Snapshot) -> Definition:
+        """The definition that a snapshot leaves in force.
+
+        It alone decides whether the next commit goes through the journal, so all writers agree on that.
+        """
+        definition, schema_id = self.definition, schema_id_after(snapshot)
+        if schema_id == definition.schema.id:
+            return definition
+        return self._earlier.get(schema_id) or self._earlier.put(
+            schema_id, self._defined(self.get(schema_id))
+        )
+
+    def commit_number_of(self, snapshot: Snapshot) -> int:
+        may_journal = self.definition.may_journal and self.after(snapshot).may_journal
+        return snapshot.id * (COMMITS_PER_SNAPSHOT if may_journal else 1)
+
+    def has_journal(self, snapshot: Snapshot) -> bool:
+        return self.definition.may_journal and self.after(snapshot).has_journal
 
     def note_buckets(self, count: int) -> None:
         """Let readers reach this many buckets, whatever the options say."""

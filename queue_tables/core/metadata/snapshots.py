@@ -13,6 +13,7 @@ from operator import call
 from typing import Literal
 
 from queue_tables.core.metadata.cache import Cache
+from queue_tables.core.metadata.commit_marks import Cut, is_among, is_of_entry
 from queue_tables.core.metadata.commit_queue import CommitQueue
 from queue_tables.core.metadata.expiry_boundary import GATE_FOLDER, ExpiryBoundary
 from queue_tables.core.metadata.fingerprints import ExpiredFingerprints
@@ -47,7 +48,7 @@ class Snapshots:
         self.commit_queue = CommitQueue(storage, self.boundary)
         self.head = NO_SNAPSHOT  # the latest that we know of
         self.has_lost_head = False  # to a restore, or to damage
-        self.expired = ExpiredFingerprints(storage)
+        self.expired = ExpiredFingerprints(storage, schemas)
         self.foreign_ids: set[int] = set()  # where we last saw a snapshot of a dropped namesake
         self._cache: Cache[int, Snapshot] = Cache(1024)
         self._confirmed: Cache[tuple[int, int], bool] = Cache(10_000)  # for `has_had`
@@ -101,8 +102,15 @@ class Snapshots:
         if snapshot_id > self.head.id and snapshot_id > self.refresh().id:
             return False
         snapshot = self.get(snapshot_id)
-        stored = snapshot.fingerprint if snapshot else self.expired.get(snapshot_id)
-        return stored in (fingerprint, None) and self._confirmed.put((snapshot_id, fingerprint), True)
+        if is_of_entry(fingerprint):
+            commits = Cut.last_commits_of(snapshot) if snapshot else self.expired.last_commits(snapshot_id)
+            is_had = commits is None or is_among(fingerprint, commits)
+        else:
+            is_had = (snapshot.fingerprint if snapshot else self.expired.get(snapshot_id)) in (
+                fingerprint,
+                None,
+            )
+        return is_had and self._confirmed.put((snapshot_id, fingerprint), True)
 
     def take_over(self, snapshot: Snapshot) -> None:
         """Bid for an id that a dropped namesake's snapshot occupies. The latest snapshot then shows who won.
@@ -185,7 +193,7 @@ class Snapshots:
         if head.id and snapshot_id == head.id + 1:
             parent = snapshot.properties.get(PARENT_PROPERTY)
             if parent not in (None, str(head.fingerprint)):
-                raise self._restored()
+                raise self.restored()
             if STATE_PROPERTY not in snapshot.properties:  # Paimon's, which name no parent
                 self._check_descends_from(head, snapshot)
         return snapshot
@@ -311,9 +319,9 @@ class Snapshots:
             raise CorruptFileError(self._storage.describe(snapshot_path(known.id)), problem)
         if (stored.fingerprint if stored else self.expired.get(known.id)) not in (known.fingerprint, None):
             self._schemas.check_identity()
-            raise self._restored()
+            raise self.restored()
 
-    def _restored(self) -> NotFoundError:
+    def restored(self) -> NotFoundError:
         self.has_lost_head = True
         return NotFoundError(
             f"Table {self._schemas.definition.name} has been replaced by an older copy since it was opened. "

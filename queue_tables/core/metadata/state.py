@@ -4,7 +4,7 @@ The property holds the recent entries. When many of them have gone cold, all ent
 side file, which later snapshots name and overlay. So a snapshot's size follows its commit, not the table.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from queue_tables.core.metadata.documents import bucket_text, encode_document, parse_bucket_text
@@ -105,6 +105,37 @@ _BY_BUCKET = ("offsets", "gaps", "keyed")
 _BY_NUMBER = ("watermark_resets", "clock_steps", "open_spans")
 
 
+class StateChanges(NamedTuple):
+    """What one commit changes in the state."""
+
+    entries: Mapping[tuple[str, Any], Any] = {}  # by section and key; None removes one
+    counters: Mapping[str, int] = {}  # those that rose
+
+    @classmethod
+    def joined(cls, parts: Iterable["StateChanges"]) -> "StateChanges":
+        entries, counters = dict[tuple[str, Any], Any](), dict[str, int]()
+        for part in parts:
+            entries.update(part.entries)
+            counters.update(part.counters)
+        return cls(entries, counters)
+
+    @classmethod
+    def from_json(cls, body: Mapping[str, Any]) -> "StateChanges":
+        entries = {
+            (section, _parsed_key(section, text)): None if values is None else kind(*values)
+            for section, kind in _SECTIONS.items()
+            if section in body
+            for text, values in body[section].items()
+        }
+        return cls(entries, {name: int(body[name]) for name in _COUNTERS if name in body})
+
+    def to_json(self) -> dict[str, Any]:
+        body: dict[str, Any] = dict(self.counters)
+        for (section, key), value in self.entries.items():
+            body.setdefault(section, {})[bucket_text(key) if section in _BY_BUCKET else str(key)] = value
+        return body
+
+
 class QueueState(NamedTuple):
     """A table's offsets, producers and watermarks as of one snapshot. Immutable."""
 
@@ -176,14 +207,22 @@ class QueueState(NamedTuple):
 
     def overlaid(self, body: Mapping[str, Any]) -> "QueueState":
         """This state, read from a side file, with a stored document on top."""
-        editor = StateEditor(self)
-        for section, kind in _SECTIONS.items():
-            for text, values in body.get(section, {}).items():
-                editor.put(section, _parsed_key(section, text), None if values is None else kind(*values))
-        counters: dict[str, Any] = {name: int(body.get(name, 0)) for name in _COUNTERS}
-        return editor.state._replace(
-            **counters, side_file=body.get("side_file"), recent=tuple(editor.entries)
-        )
+        cleared: dict[str, Any] = dict.fromkeys(_COUNTERS, 0)
+        state = self._replace(**cleared, side_file=body.get("side_file"), recent=())
+        return state.changed(StateChanges.from_json(body))
+
+    def changed(self, changes: StateChanges) -> "QueueState":
+        """The state after a commit. It changes neither, and reads no storage and no clock."""
+        sections: dict[str, Any] = {}
+        for (section, key), value in changes.entries.items():
+            if section not in sections:
+                sections[section] = dict(getattr(self, section))
+            if value is None:
+                sections[section].pop(key, None)
+            else:
+                sections[section][key] = value
+        recent = tuple({**dict.fromkeys(self.recent), **changes.entries})
+        return self._replace(**sections, **changes.counters, recent=recent)  # type: ignore[arg-type]
 
 
 class StateEditor:
@@ -247,8 +286,4 @@ def _parsed_key(section: str, text: str) -> Any:
 
 
 def _entries(state: QueueState, keys: tuple[tuple[str, Any], ...]) -> dict[str, dict[str, Any]]:
-    body: dict[str, dict[str, Any]] = {}
-    for section, key in keys:
-        text = bucket_text(key) if section in _BY_BUCKET else str(key)
-        body.setdefault(section, {})[text] = getattr(state, section).get(key)
-    return body
+    return StateChanges({(section, key): getattr(state, section).get(key) for section, key in keys}).to_json()

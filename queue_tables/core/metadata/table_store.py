@@ -3,13 +3,15 @@
 import copy
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from queue_tables.core.metadata.cache import Cache
+from queue_tables.core.metadata.commit_marks import CommitMark, decode_commit_marks
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import decode_document
 from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.journal import Journal
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.local_times import LocalTimes
 from queue_tables.core.metadata.manifests import Manifests
@@ -22,7 +24,7 @@ from queue_tables.errors import (
     OffsetGoneError,
     UnsupportedFeatureError,
 )
-from queue_tables.format.file_names import written_ms
+from queue_tables.format.file_names import check_content, written_ms
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage import Storage
@@ -64,12 +66,14 @@ class TableStore:
         self.schemas, self._kind = schemas, kind
         storage.guard(self.schemas.check_identity)
         self.snapshots = Snapshots(storage, self.schemas)
+        self.journal = Journal(storage, self.schemas, self.snapshots)
         self.manifests = Manifests(storage)
         self._local_times = LocalTimes(storage)
         self._shared = _Shared(WriterIdentity(self.runtime.token()))
         self._frozen: Definition | None = None
         self._states: Cache[int, QueueState] = Cache(20_000)
         self._decoded: Cache[str, QueueState] = Cache(1)  # by text, as a snapshot read ahead may lose its id
+        self._marks: Cache[str, list[CommitMark]] = Cache(2)
         self._side_files: Cache[str, QueueState] = Cache(2)
 
     @property
@@ -96,31 +100,83 @@ class TableStore:
     @property
     def known_commit_number(self) -> int:
         """That of the last head that this process has seen."""
-        return self.snapshots.head.id
+        return self.journal.commit_number
 
     def head(self) -> Head:
         """The latest head. It holds every commit that was acknowledged before this call."""
-        return self.head_at(self.snapshots.refresh())
+        return self.journal.refresh(self.head_at)
+
+    def poll_head(self, read_ahead: Callable[[Sequence[Snapshot]], None] | None = None) -> Head:
+        """Like `head`, but costs one GET while nothing happens, and may be late to notice clean-up."""
+        return self.journal.poll(self.head_at, read_ahead)
 
     def known_head(self) -> Head:
         """The last head that this process has seen, which usually takes no request."""
-        return self.head_at(self.snapshots.head)
+        return self.journal.known_head(self.head_at)
 
     def head_at(self, snapshot: Snapshot) -> Head:
         """The table as of a snapshot, or as of a later one if it expires under us."""
-        return self._despite_expiry(lambda one: Head(one, self.state(one)), snapshot)
+        return self._despite_expiry(self.head_of, snapshot)
+
+    def head_of(self, snapshot: Snapshot) -> Head:
+        return Head(snapshot, self.state(snapshot), self.schemas.commit_number_of(snapshot))
+
+    def journal_head(self) -> Head | None:
+        """The latest head, if it has entries. Without a journal it reads no state, which is dear if Paimon's."""
+        if not self.schemas.has_journal(self.snapshots.head) and not self.schemas.has_journal(
+            self.snapshots.refresh()
+        ):
+            return None
+        head = self.head()
+        return head if head.entries else None
 
     def latest(self) -> tuple[Snapshot, QueueState]:
-        """The latest snapshot and its state."""
+        """The latest snapshot, and the state after the journal's entries."""
         head = self.head()
         return head.snapshot, head.state
 
     def known_state(self) -> QueueState:
-        """The state of the last known snapshot, which usually takes no request."""
-        return self._states.get(self.snapshots.head.id) or self.latest()[1]
+        """The state of the last known head, which usually takes no request."""
+        return self.known_head().state
+
+    def state_of(self, live: LiveFiles) -> QueueState:
+        return self.state(live.snapshot) if live.head is None else live.head.state
+
+    def latest_watermark_ms(self) -> int | None:
+        head = self.journal_head()
+        return self.snapshots.head.watermark if head is None else head.watermark_ms
 
     def latest_files(self) -> LiveFiles:
+        """The files with every acknowledged row, those of the journal included."""
+        head = self.journal_head()
+        return self.files_from(self.snapshots.head) if head is None else self.files_at(head)
+
+    def latest_snapshot_files(self) -> LiveFiles:
+        """For maintenance, which leaves the journal's rows alone."""
         return self.files_from(self.snapshots.refresh())
+
+    def known_files(self) -> LiveFiles:
+        return self.files_at(self.known_head())
+
+    def files_at(self, head: Head) -> LiveFiles:
+        """The files of a head, or of a later one if it has been cut or has expired since."""
+        if not head.entries:
+            return self.files_from(head.snapshot)
+        live = self.journal.files
+        if live is None or live.head is None or live.snapshot.id != head.snapshot.id:
+            live = self.files_from(self.snapshots.head)
+        if live.snapshot.id != head.snapshot.id:
+            return self.known_files()
+        if live.head is None or live.head.commit_number < head.commit_number:
+            live = self.journal.files = live.as_of(head)
+        return live
+
+    def commit_marks(self, snapshot_id: int, path: str) -> list[CommitMark]:
+        if marks := self._marks.get(path):
+            return marks
+        data, described = self.storage.require(path), self.storage.describe(path)
+        check_content(described, data)
+        return self._marks.put(path, decode_commit_marks(snapshot_id, data, described))
 
     def files_from(self, snapshot: Snapshot) -> LiveFiles:
         """The files of a snapshot, or of a later one if it expires under us."""
@@ -139,7 +195,7 @@ class TableStore:
 
     def dated(self, file: DataFile) -> DataFile:
         """The file with its time in UTC. Only one that Paimon wrote can differ, and may take a request."""
-        if file.creation_ms is None or written_ms(file.name) is not None:
+        if file.creation_ms is None or file.inline is not None or written_ms(file.name) is not None:
             return file
         return file._replace(
             creation_ms=self._local_times.utc_ms(self.definition.path_of(file), file.creation_ms)

@@ -4,14 +4,19 @@ A table that is restored from an older copy gives its lost offsets to new rows, 
 that this happened. So whoever stores offsets also stores an anchor, which names the snapshot that had reached
 them, and checks it before using them again. Paimon's rollback is such a restore. Its overwrites and deletes
 keep the history, but also void every position whose anchor is older.
+
+Where commits share a snapshot, the fingerprint is that of one commit, whether it has been cut or not.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from queue_tables.core.metadata.changes import InitialPosition
+from queue_tables.core.metadata.commit_marks import Cut, is_of_entry
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.commits import CommitRun
 from queue_tables.errors import HistoryMismatchError, MissingFileError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
@@ -29,11 +34,11 @@ class Anchor(NamedTuple):
 
     @classmethod
     def at(cls, snapshot: Snapshot) -> "Anchor":
-        return cls(snapshot.id, snapshot.fingerprint) if snapshot.id else cls()
+        return cls(snapshot.id, (Cut.of(snapshot) or snapshot).fingerprint) if snapshot.id else cls()
 
     @classmethod
     def of(cls, head: Head) -> "Anchor":
-        return cls.at(head.snapshot)
+        return cls.at(head.snapshot) if head.mark is None else cls(head.snapshot_id, head.mark.fingerprint)
 
     @classmethod
     def from_json(cls, value: object) -> "Anchor":
@@ -50,44 +55,70 @@ NO_ANCHOR = Anchor()
 
 
 def anchor_for(store: TableStore, offsets: Mapping[BucketId, int], previous: Anchor) -> Anchor:
-    """The first snapshot from `previous` on that has reached `offsets`.
+    """The first commit from `previous` on that has reached `offsets`.
 
     The first, so that restoring a copy that has all the rows read so far does not void the position.
     """
-
-    def has_reached(snapshot: Snapshot) -> bool:
-        try:
-            state = store.state(snapshot)
-        except MissingFileError:  # it has just expired
-            return False
-        return all(
-            snapshot.id >= initial.snapshot_id
-            if (initial := InitialPosition.of(offset))
-            else offset <= state.range_of(bucket_id).end
-            for bucket_id, offset in offsets.items()
-        )
-
-    snapshots, rewritten_at = store.snapshots, store.known_head().rewritten_at
-    if 0 < previous.snapshot_id < rewritten_at or not (any(offsets.values()) or rewritten_at):
+    head = store.known_head()
+    if 0 < previous.snapshot_id < head.rewritten_at or not (any(offsets.values()) or head.rewritten_at):
         return previous  # a void position stays void
-    head = snapshots.head if has_reached(snapshots.head) else snapshots.refresh()
-    if head.id <= previous.snapshot_id:
+    if not _has_reached(head, offsets):
+        head = store.head()
+    if head.snapshot_id < previous.snapshot_id + (not is_of_entry(previous.fingerprint)):
         return previous
-    low = max(previous.snapshot_id, snapshots.boundary.last_seen, rewritten_at, 1)
-    before_head = snapshots.get(head.id - 1) if head.id > rewritten_at else None
-    if before_head is None or not has_reached(before_head):  # the usual case, of a reader that keeps up
-        return Anchor.at(head)
-    return Anchor.at(snapshots.get(snapshots.first(has_reached, low, head.id - 1)) or head)
+    low = max(previous.snapshot_id, store.snapshots.boundary.last_seen, head.rewritten_at, 1)
+    snapshot_id = _first_reaching(store, offsets, low, head)
+    with suppress(MissingFileError):  # it has just expired
+        if commits := CommitRun.of(store, head, snapshot_id):
+            mark = commits.last_read(offsets)
+            return max(previous, Anchor(mark.snapshot_id, mark.fingerprint))
+    found = Anchor.at(snapshot) if (snapshot := store.snapshots.get(snapshot_id)) else Anchor.of(head)
+    return max(previous, found) if is_of_entry(previous.fingerprint) else found
+
+
+def _first_reaching(store: TableStore, offsets: Mapping[BucketId, int], low: int, head: Head) -> int:
+    """A snapshot's id from `low` on. The one after the last stands for the journal."""
+
+    def has_reached(snapshot: Snapshot | None) -> bool:
+        with suppress(MissingFileError):  # it has just expired
+            return snapshot is not None and _has_reached(store.head_of(snapshot), offsets)
+        return False
+
+    last_id = head.snapshot.id + bool(head.entries)
+    if last_id <= low or not has_reached(store.snapshots.get(last_id - 1)):  # as for a reader that keeps up
+        return last_id
+    return store.snapshots.first(has_reached, low, last_id - 1)
+
+
+def _has_reached(head: Head, offsets: Mapping[BucketId, int]) -> bool:
+    return all(
+        head.snapshot_id >= initial.snapshot_id
+        if (initial := InitialPosition.of(offset))
+        else offset <= head.range_of(bucket_id).end
+        for bucket_id, offset in offsets.items()
+    )
+
+
+def has_had(store: TableStore, anchor: Anchor) -> bool:
+    """Whether the commit is in the table's history. True also if it expired too long ago to tell."""
+    if is_of_entry(anchor.fingerprint) and anchor.snapshot_id > store.snapshots.head.id:
+        head = store.known_head()
+        head = head if Anchor.of(head) >= anchor else store.head()
+        if anchor.snapshot_id > head.snapshot.id:
+            return any(
+                (one.mark.snapshot_id, one.mark.fingerprint) == anchor for one in reversed(head.entries)
+            )
+    return store.snapshots.has_had(*anchor)
 
 
 def is_in_history(store: TableStore, anchor: Anchor) -> bool:
     """Whether the offsets that go with the anchor still mean the same rows."""
-    return store.snapshots.has_had(*anchor) and not 0 < anchor.snapshot_id < store.known_head().rewritten_at
+    return has_had(store, anchor) and not 0 < anchor.snapshot_id < store.known_head().rewritten_at
 
 
 def check_anchor(store: TableStore, anchor: Anchor, what: str, remedy: str) -> None:
     """Raise HistoryMismatchError unless the table's history has the anchor. `what` names the position."""
-    if not store.snapshots.has_had(*anchor):
+    if not has_had(store, anchor):
         raise HistoryMismatchError(
             f"{what} counts rows that table {store.name} does not have: its snapshot {anchor.snapshot_id} is gone "
             f"or is another commit now, as after a restore from an older copy or Paimon's rollback. {remedy}"

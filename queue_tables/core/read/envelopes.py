@@ -36,7 +36,7 @@ def files_with_records(
     """The files that a range of offsets is read from, each with the offset of its first record."""
     head, low = store.snapshots.head, 1
     if store.kind.offsets_in_files:
-        yield from ((file.start, file) for file in store.files_from(head).holding(bucket_id, start, end))
+        yield from ((file.start, file) for file in store.known_files().holding(bucket_id, start, end))
         return
     ends = store.state(head).ends()
     while start < end:

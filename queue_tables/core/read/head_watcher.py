@@ -36,7 +36,9 @@ class HeadWatcher:
     def __init__(self, store: TableStore, remote_poll_seconds: tuple[float, float]) -> None:
         self.store, self._remote_poll_seconds = store, remote_poll_seconds
         self._woken, self._is_interrupted = threading.Event(), False
-        self._unwatch: Callable[[], None] | None = None
+        self._unwatch: dict[str, Callable[[], None]] = {}  # by folder
+        self._on_change = self.wake
+        self._watching = Lock()
         self._tail: Tail | None = None
         self._staged_path: str | None = None
         self._commit_number, self._changed_at = 0, store.runtime.monotonic()
@@ -70,7 +72,8 @@ class HeadWatcher:
     def poll_head(self) -> Head:
         """Look for the head once. While nothing is committed, that costs one request."""
         self._await_staged_commit()
-        return self.store.head_at(self.store.snapshots.poll(self._tail.read_ahead if self._tail else None))
+        self._watch_journal()
+        return self.store.poll_head(self._tail.read_ahead if self._tail else None)
 
     def wake(self) -> None:
         """Make the present wait, or the next one, look for the head at once. It does not block."""
@@ -86,16 +89,29 @@ class HeadWatcher:
 
         A caller that pauses by itself passes its own `wake`, which any thread may call.
         """
-        if self._unwatch is None:
-            wake = wake or self.wake
-            self._tail, on_staged = tail, self._on_staged if tail else None
-            self._unwatch = self.store.storage.watch(SNAPSHOT_FOLDER, wake, on_staged)
-            wake()  # a commit may have come just before the watch
+        if not self._unwatch:
+            self._tail, self._on_change = tail, wake or self.wake
+            on_staged = self._on_staged if tail else None
+            self._unwatch[SNAPSHOT_FOLDER] = self.store.storage.watch(
+                SNAPSHOT_FOLDER, self._on_change, on_staged
+            )
+            self._on_change()  # a commit may have come just before the watch
 
     def stop_watching(self) -> None:
-        unwatch, self._unwatch = self._unwatch, None
-        if unwatch is not None:
+        with self._watching:
+            watches, self._unwatch = self._unwatch, {}
+        for unwatch in watches.values():
             unwatch()
+
+    def _watch_journal(self) -> None:
+        """From the first poll at which the table has one, since it can be turned on at any time."""
+        store = self.store
+        if len(self._unwatch) == 1 and store.definition.has_journal:
+            with self._watching:
+                if len(self._unwatch) == 1:
+                    self._unwatch[store.journal.folder] = store.storage.watch(
+                        store.journal.folder, self._on_change
+                    )
 
     def _on_staged(self, path: str) -> None:
         self._staged_path = path

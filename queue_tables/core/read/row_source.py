@@ -45,7 +45,7 @@ class AppendSource:
     def read(
         self, head: Head, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[ReadBatch]:
-        live = self._store.files_from(head.snapshot)
+        live = self._store.files_at(head)
         spans, next_offset = plan_spans(self._store, live, bucket_id, start, end, max_files)
         for span in spans:
             if start < span.start:

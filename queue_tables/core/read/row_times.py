@@ -52,7 +52,7 @@ def ends_before(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | No
 
 
 def _marks_in_files(store: TableStore, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
-    live = store.files_from(store.snapshots.head)
+    live = store.known_files()
     timeline = timeline_of(store, live.snapshot)
     for file in live.holding(bucket_id, start, end):
         for offset, time_ms in read_marks(store, file):
@@ -88,7 +88,7 @@ def _ends_by_snapshots(store: TableStore, times_ms: Sequence[int]) -> list[Offse
 
 def _ends_by_files(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
     live = store.latest_files()
-    state, time_of = store.state(live.snapshot), timeline_of(store, live.snapshot).stored_ms
+    state, time_of = store.state_of(live), timeline_of(store, live.snapshot).stored_ms
     recent = [file for file in live if time_of(store.dated(file).creation_ms or 0) >= times_ms[0]]
     marks: dict[BucketId, list[tuple[int, int]]] = {bucket_id: [] for bucket_id in state.offsets}
     found = store.runtime.map(lambda file: read_marks(store, file), recent, store.storage.read_width)

@@ -73,7 +73,7 @@ class Scan(ABC, Generic[SplitT]):
 class AppendScan(Scan[Span]):
     """A scan of an append table. Its splits are ranges of offsets, so they outlast merges."""
 
-    def plan(self, files: Iterable[DataFile]) -> list[Span]:
+    def plan(self, files: LiveFiles) -> list[Span]:
         runs: list[list[DataFile]] = []
         for file in filter(self.may_match, files):
             last = runs[-1][-1] if runs and len(runs[-1]) < _FILES_PER_SPAN else None
@@ -81,7 +81,7 @@ class AppendScan(Scan[Span]):
                 runs[-1].append(file)
             else:
                 runs.append([file])
-        return [Span.of(run) for run in runs]
+        return [Span.of(run)._replace(end=files.end_of(run[-1])) for run in runs]
 
     def _unfiltered(self, split: Span) -> Iterator[pa.Table]:
         return FileReader(self._store, self._definition, self._read_names).read_as_planned(split)

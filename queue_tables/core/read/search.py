@@ -1,6 +1,7 @@
 """Finding the offsets that go with a snapshot or a time, and the snapshots that go with offsets or a watermark."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Literal, TypeVar
 
@@ -8,9 +9,12 @@ from queue_tables.core.datafiles.commit_times import index_of_mark, read_marks
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import InitialPosition, change_files
 from queue_tables.core.metadata.clock import Timeline, timeline_of
+from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
+from queue_tables.core.read.commits import CommitRun
 from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
@@ -36,14 +40,17 @@ def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
     """Where to begin, so as to read the given snapshot, or the first commit at or after the given time."""
     if isinstance(start, datetime):
         return offsets_at_time(store, to_ms("start", start))
-    head, state = store.latest()
-    store.require_offsets(state)
+    head = store.head()
+    store.require_offsets(state := head.state)
     if start == "earliest" and store.kind.has_initial_state:
-        return dict.fromkeys(state.offsets, InitialPosition(head.id, 0).offset)
+        return dict.fromkeys(state.offsets, InitialPosition(head.snapshot_id, 0).offset)
     if start == "earliest":
         return state.starts()
-    if start == "latest" or start == head.id + 1:
+    if start == "latest":
         return state.ends()
+    if head.snapshot.id < (snapshot_id := int(start)) <= head.snapshot_id + 1:
+        commits = CommitRun.in_journal(head)
+        return commits.ends_after(commits.count_before(lambda mark: mark.snapshot_id >= snapshot_id))
     store.check_not_rewritten(
         state, int(start), f"Snapshot {start}", 'Start there or later, or at "earliest".'
     )
@@ -112,6 +119,17 @@ def snapshot_at_time(store: TableStore, time_ms: int) -> Snapshot:
     return snapshot
 
 
+def commit_at_time(store: TableStore, time_ms: int) -> Head | None:
+    """The last commit up to a time, if that is not simply a snapshot."""
+    if not store.definition.may_journal:
+        return None
+    head = store.head()
+    timeline, earliest = timeline_of(store, head.snapshot, sought_ms=time_ms), store.snapshots.earliest_id()
+    later = first_snapshot_since(store, timeline, time_ms + 1, max(1, earliest), head.snapshot.id)
+    commits = CommitRun.of(store, head, later)
+    return commits and commits.after(commits.count_before_time(timeline, time_ms + 1))
+
+
 def first_snapshot_since(store: TableStore, timeline: Timeline, time_ms: int, low: int, high: int) -> int:
     """The first id from `low` to `high` that was committed at this time or later, or else `high + 1`."""
     return store.snapshots.first(lambda snapshot: timeline.snapshot_ms(snapshot) >= time_ms, low, high)
@@ -135,17 +153,48 @@ def first_reaching_watermark(store: TableStore, watermark_ms: int, low: int, hig
     return found
 
 
+def first_commit_reaching(store: TableStore, watermark_ms: int, low: int, last: Head) -> Head | None:
+    """The first commit from the snapshot `low` up to `last` whose watermark is at least `watermark_ms`."""
+    if snapshot := first_reaching_watermark(store, watermark_ms, low, last.snapshot.id):
+        with suppress(MissingFileError):  # it has just expired
+            if commits := CommitRun.in_snapshot(store, snapshot):
+                return commits.first_with_watermark(store, watermark_ms)
+        return store.head_of(snapshot)
+    reached_ms = watermark_as_of(store.known_state(), last.snapshot_id, last.watermark_ms)
+    if last.entries and reached_ms is not None and reached_ms >= watermark_ms:
+        return CommitRun.in_journal(last).first_with_watermark(store, watermark_ms)
+    return None
+
+
+def last_consumed(
+    store: TableStore, offsets: Offsets, low: int, last: Head, buckets: frozenset[int]
+) -> Head | None:
+    """The latest commit up to `last` whose rows in `buckets` all lie before `offsets`, unless it has expired."""
+    next_id = first_unconsumed(store, offsets, low, last.snapshot, buckets)
+    with suppress(MissingFileError):
+        commits = CommitRun.of(store, last, next_id)
+        found = commits and commits.after(commits.count_consumed(offsets, buckets))
+        if not found and (snapshot := store.snapshots.get(next_id - 1)):
+            found = store.head_of(snapshot)
+        if found and _is_before(found.state, offsets, buckets):
+            return min(found, last, key=lambda head: head.commit_number)
+    return None
+
+
 def is_consumed(
     store: TableStore, snapshot: Snapshot, offsets: Offsets, buckets: frozenset[int] | None = None
 ) -> bool | None:
     """Whether all the snapshot's rows, in `buckets` if given, lie before `offsets`. None if it has expired."""
     try:
-        ranges = store.state(snapshot).offsets
+        return _is_before(store.state(snapshot), offsets, buckets)
     except MissingFileError:
         return None
+
+
+def _is_before(state: QueueState, offsets: Offsets, buckets: frozenset[int] | None) -> bool:
     return all(
         end <= offsets.get(bucket_id, 0)
-        for bucket_id, (_, end) in ranges.items()
+        for bucket_id, (_, end) in state.offsets.items()
         if buckets is None or bucket_id.bucket in buckets
     )
 
@@ -187,13 +236,18 @@ def commit_time_of(store: TableStore, live: LiveFiles, bucket_id: BucketId, offs
 
 
 def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
-    head, state = store.latest()
-    store.require_offsets(state)
-    timeline = timeline_of(store, head, sought_ms=time_ms)
-    later = first_snapshot_since(store, timeline, time_ms, store.snapshots.earliest_id(), head.id)
+    head = store.head()
+    store.require_offsets(state := head.state)
+    timeline, earliest = timeline_of(store, head.snapshot, sought_ms=time_ms), store.snapshots.earliest_id()
+    later = first_snapshot_since(store, timeline, time_ms, earliest, head.snapshot.id)
     before = store.snapshots.get(later - 1)
     if before is not None and before.id >= state.rewritten_at and timeline.snapshot_ms(before) < time_ms:
-        ends = store.state(before).ends()
+        commits = CommitRun.of(store, head, later)
+        ends = (
+            commits.ends_after(commits.count_before_time(timeline, time_ms))
+            if commits
+            else store.state(before).ends()
+        )
         return {bucket_id: max(start, ends.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
     if not store.kind.offsets_in_files:
         store.check_not_rewritten(
@@ -211,7 +265,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     def is_reached(stored_ms: int | None) -> bool:
         return stored_ms is None or timeline.stored_ms(stored_ms) >= time_ms
 
-    for bucket_id, files in store.files(head).by_bucket.items():
+    for bucket_id, files in store.files_at(head).by_bucket.items():
         file = next((file for file in files if is_reached(store.dated(file).creation_ms)), None)
         if file is not None:
             marks = read_marks(store, file)

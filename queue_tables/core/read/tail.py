@@ -12,13 +12,14 @@ from typing import NamedTuple, cast
 
 import pyarrow as pa
 
+from queue_tables.core.metadata.commit_marks import Cut
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.read.batches import ReadBatch, gather
 from queue_tables.core.read.rescales import Rescales
-from queue_tables.core.read.search import Offsets, first_reaching_watermark, first_unconsumed, is_consumed
+from queue_tables.core.read.search import Offsets, first_commit_reaching, last_consumed
 from queue_tables.core.read.selection import ColumnSelection
 from queue_tables.errors import QueueTablesError
 from queue_tables.forks import Lock
@@ -53,11 +54,11 @@ class _FetchState(NamedTuple):
 
 
 class _StopSearch(NamedTuple):
-    """The last search for the first snapshot that reaches a watermark."""
+    """The last search for the first commit that reaches a watermark."""
 
     sought_ms: int | None = None
     searched_to: int = 0
-    found: Snapshot | None = None
+    found: Head | None = None
 
 
 _NO_PROGRESS = _Progress(0, 0, None, is_end=False)
@@ -81,7 +82,7 @@ class Tail:
         self._reached = _NO_PROGRESS
         self._last_turn: dict[BucketId, int] = {}  # the last fetch of each, so that buckets take turns
         self._fetches = 0
-        self._placed_at = 0  # the commit as of which its offsets were chosen
+        self._placed_at = 0  # the snapshot as of which its offsets were chosen
         self._end: Head | None = None
         self._end_ms: int | None = None
         self._hold_ms: int | None = None
@@ -121,18 +122,18 @@ class Tail:
         self._end = head
 
     def end_at_watermark(self, watermark_ms: int) -> None:
-        """End with the first snapshot whose watermark is at least this."""
+        """End with the first commit whose watermark is at least this."""
         self._end_ms = watermark_ms
 
     def hold_at_watermark(self, watermark_ms: int | None) -> bool:
-        """For now, fetch no further than that snapshot. True if this is a change."""
+        """For now, fetch no further than that commit. True if this is a change."""
         before, self._hold_ms = self._hold_ms, watermark_ms
         return before != watermark_ms
 
     def assign(self, buckets: Collection[int], offsets: Offsets) -> None:
         with self._lock:
             if not self._cursor.buckets:
-                self._placed_at = self._store.known_commit_number
+                self._placed_at = self._store.snapshots.head.id
             self.delivered.update({key: offset for key, offset in offsets.items() if key.bucket in buckets})
             self._restart(self._cursor.buckets.union(buckets), self._cursor.paused, _NO_PROGRESS)
 
@@ -152,7 +153,7 @@ class Tail:
                 self._restart(self._cursor.buckets, frozenset(buckets), self._reached)
 
     def seek(self, offsets: Offsets) -> None:
-        self._placed_at = self._store.known_commit_number
+        self._placed_at = self._store.snapshots.head.id
         self.assign(self._cursor.buckets, offsets)
 
     def peek(self) -> ReadBatch | None:
@@ -232,7 +233,9 @@ class Tail:
         with suppress(QueueTablesError):  # `fetch` will meet it again, if it matters
             if STATE_PROPERTY in coming[-1].properties:
                 self._store.stored_state(coming[-1])
-            appends = [one.delta_manifest_list for one in coming if one.commit_kind == "APPEND"]
+            appends = [
+                one.delta_manifest_list for one in coming if one.commit_kind == "APPEND" and not Cut.of(one)
+            ]
             files = (entry.file for entry in manifests.entries(manifests.in_lists(appends)))
             buckets = cursor.buckets - cursor.paused
             self._selection.source.read_ahead([file for file in files if file.bucket_id.bucket in buckets])
@@ -246,32 +249,31 @@ class Tail:
 
     def _target(self, head: Head, cursor: _FetchState) -> tuple[Head, bool]:
         """The commit to read up to, and whether reading ends there."""
-        store, last = self._store, self._end or head
-        limit = last.snapshot
-        stop = self._first_to_stop_at(limit)
-        if stop is not None and self._hold_ms is not None:
-            # What has been consumed is not held back, or a resuming reader would step through it all again.
-            consumed_id = cursor.progress.snapshot_id or (
-                first_unconsumed(store, cursor.offsets, stop.id, limit, cursor.buckets) - 1
-            )
-            if consumed_id > stop.id:
-                stop = store.snapshots.get(consumed_id) or stop
-        if stop is None or (stop.id == limit.id and self._end is not None):
+        last = self._end or head
+        stop = self._first_to_stop_at(last)
+        if stop is None:
             return last, self._end is not None
-        is_end = self._end_ms is not None and (stop.watermark or 0) >= self._end_ms
-        return Head(stop, store.state(stop)), is_end
+        if self._hold_ms is not None and cursor.progress.commit_number != stop.commit_number:
+            # What has been consumed is not held back, or a resuming reader would step through it all again.
+            low = max(stop.snapshot_id, cursor.progress.snapshot_id)
+            if not 0 < cursor.progress.commit_number < stop.commit_number:
+                consumed = last_consumed(self._store, cursor.offsets, low, last, cursor.buckets) or stop
+                stop = consumed if consumed.commit_number > stop.commit_number else stop
+        if stop.commit_number >= last.commit_number and self._end is not None:
+            return last, True
+        return stop, self._end_ms is not None and (stop.watermark_ms or 0) >= self._end_ms
 
-    def _first_to_stop_at(self, limit: Snapshot) -> Snapshot | None:
-        """The first snapshot that reaches the watermark to end or hold at. Goes on from the last search."""
+    def _first_to_stop_at(self, last: Head) -> Head | None:
+        """The first commit that reaches the watermark to end or hold at. Goes on from the last search."""
         stop_ms = min((ms for ms in (self._end_ms, self._hold_ms) if ms is not None), default=None)
         if stop_ms is None:
             return None
         sought, searched, found = self._stop
         if sought != stop_ms:
             is_later = sought is not None and sought < stop_ms
-            searched, found = ((found.id - 1 if found else searched) if is_later else 0), None
-        found = found or first_reaching_watermark(self._store, stop_ms, searched + 1, limit.id)
-        self._stop = _StopSearch(stop_ms, limit.id, found)
+            searched, found = ((found.snapshot_id - 1 if found else searched) if is_later else 0), None
+        found = found or first_commit_reaching(self._store, stop_ms, searched + 1, last)
+        self._stop = _StopSearch(stop_ms, last.snapshot.id, found)
         return found
 
     def _read(self, head: Head, wanted: Offsets, offsets: Offsets) -> list[ReadBatch]:
@@ -284,7 +286,7 @@ class Tail:
         room = self._prefetch_bytes - self._buffered_bytes
         quota, max_files = room // len(keys), _FILES_PER_FETCH // len(keys)
         if len(keys) > 1 and store.kind.offsets_in_files:
-            store.files_from(head.snapshot)  # once, rather than in each thread
+            store.files_at(head)  # once, rather than in each thread
 
         def read(key: BucketId) -> list[ReadBatch]:
             start = offsets.get(key, 0)
@@ -304,12 +306,7 @@ class Tail:
         """The latest commit before `target` whose rows all lie before `offsets`, if it is of use and known."""
         if target.watermark_ms is None:
             return None  # with no watermark to report, a search is of no use
-        store, low = self._store, cursor.progress.snapshot_id + 1
-        next_id = first_unconsumed(store, offsets, low, target.snapshot, cursor.buckets)
-        snapshot = store.snapshots.get(next_id - 1)
-        if snapshot is None or not is_consumed(store, snapshot, offsets, cursor.buckets):
-            return None
-        return Head(snapshot, store.state(snapshot))
+        return last_consumed(self._store, offsets, cursor.progress.snapshot_id, target, cursor.buckets)
 
     def _progress(self, before: _Progress, reached: Head | None, *, is_end: bool) -> _Progress:
         if reached is None:

@@ -67,7 +67,7 @@ class IdempotencyKeys:
             try:
                 return self.find(markers, keys)
             except MissingFileError:
-                if self._store.snapshots.refresh().id == markers.commit_number:
+                if self._store.head().commit_number == markers.commit_number:
                     raise
 
     def changes(self, commit: NextCommit, values: Mapping[str, Any]) -> MarkerChanges:

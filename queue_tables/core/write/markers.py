@@ -27,9 +27,9 @@ class Markers(Mapping[str, ProducerState]):
 
     @classmethod
     def known(cls, store: TableStore) -> Self:
-        """As of the last commit seen, which usually takes no request. MissingFileError if it has expired."""
-        head = store.snapshots.head
-        return cls(head.id, store.state(head))
+        """As of the last commit seen, which usually takes no request."""
+        head = store.known_head()
+        return cls(head.commit_number, head.state)
 
     def marker(self, producer_id: str, version: int) -> dict[str, Any]:
         """The marker of an ID that we name ourselves, or an empty one. One of another version is refused."""

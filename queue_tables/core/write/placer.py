@@ -30,5 +30,5 @@ class Placer:
 
     def clean_up(self, *, is_committed: bool) -> None:
         """Delete the files that no commit names."""
-        if not is_committed:
+        if not is_committed and not self._staged.is_inline:
             self._store.storage.discard([self._store.definition.path_of(file) for file in self._staged.files])

@@ -45,7 +45,7 @@ def restaged(store: TableStore, stager: Stager, staged: Staged) -> Staged:
             raise CommitFailedError(problem) from error
         if isinstance(error, MissingFileError):
             draft = Draft(store, store.head())
-            for file in staged.files:
+            for file in () if staged.is_inline else staged.files:
                 draft.check_not_swept(file.name)
         raise
     return fresh

@@ -45,6 +45,13 @@ def rows_of(rows: pa.Table, share: Share) -> pa.Table:
     return pa.Table.from_batches(taken, rows.schema)
 
 
+def in_order_of(rows: pa.Table, shares: Sequence[Share]) -> pa.Table:
+    """All the rows, one share after the other."""
+    if len(shares) < 2:
+        return rows
+    return rows.take(array_of(np.concatenate([share.rows for share in shares]), pa.int64()))
+
+
 def in_few_chunks(rows: pa.Table, shares: Sequence[Share]) -> pa.Table:
     """Join small chunks, which costs less than taking each share from each of them."""
     chunks = max(column.num_chunks for column in rows.columns)

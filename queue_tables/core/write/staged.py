@@ -55,6 +55,11 @@ class Staged:
         return self.held_rows + sum(file.row_count for file in self.files)
 
     @property
+    def is_inline(self) -> bool:
+        """Whether its rows have not been encoded, so that they can go into a journal entry."""
+        return bool(self.files) and self.files[0].inline is not None
+
+    @property
     def buckets(self) -> set[BucketId]:
         return {file.bucket_id for file in self.files} | {bucket_id for bucket_id, _ in self.held}
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,28 +12,30 @@ import pyarrow as pa
 from queue_tables.arguments import checked_integer
 from queue_tables.core.datafiles.early_writes import early_writes
 from queue_tables.core.datafiles.file_reader import FileReader
-from queue_tables.core.datafiles.file_writer import encode_file
+from queue_tables.core.datafiles.file_writer import encode_file, inline_files
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest
-from queue_tables.core.write.routing import Integers, Router, Share, in_few_chunks, rows_of
+from queue_tables.core.write.routing import Integers, Router, Share, in_few_chunks, in_order_of, rows_of
 from queue_tables.core.write.spool import Spool
 from queue_tables.core.write.staged import LastRows, Staged
 from queue_tables.errors import InvalidArgumentError, InvalidRecordError, UnsupportedFeatureError
 from queue_tables.format.defaults import default_values, with_defaults
-from queue_tables.format.manifest import DataFile
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.rows import conform
 from queue_tables.rows.buffers import numbers_of
 from queue_tables.runtime import CPU_WIDTH, Deadline
 
 HELD_BYTES = 128 * 2**20  # how much of a write is in memory at a time
+INLINE_BYTES = 4 * 2**20  # a larger write is worth files and a snapshot of its own
 SPOOL_ABOVE_BYTES = 16 * 2**20
 _SPOOLED_SHARE_BYTES = 4 * 2**20
 _SLIVER_BYTES = 4 * 2**20  # not worth cutting off
 _THREADS_ABOVE_BYTES = 256 * 2**10
 _TICKS_PER_MS = {"ms": 1, "us": 1000, "ns": 1_000_000}
 
+T = TypeVar("T")
 CheckedRecord = tuple[tuple[Any, ...], int]  # its values, for `to_arrow`, and its size in bytes
 
 
@@ -122,9 +124,17 @@ class Stager:
 
     def write_out(self, staged: Staged) -> None:
         """Make the files durable ahead of the commit, and let go of their rows. Then `staged` can be pickled."""
+        self.encode_inline(staged)
         self._store.storage.write_all(staged.unwritten)
         self._count_late_rows(staged)
         staged.unwritten, staged.shares, staged.last = {}, [], None
+
+    def encode_inline(self, staged: Staged) -> None:
+        """Turn inline rows into files, for a commit that has a snapshot of its own."""
+        if staged.is_inline:
+            parts = [(file.bucket_id, file.inline) for file in staged.files if file.inline]
+            size_bytes = sum(file.size_bytes for file in staged.files)
+            staged.files = self._encoded(staged, parts, lambda inline: inline.table, size_bytes)
 
     def number_ahead(self, staged: Staged, place: int = 0) -> Staged:
         """Give written-out rows their sequence numbers before the commit, which only a primary-key table needs.
@@ -135,7 +145,9 @@ class Stager:
 
     def discard(self, staged: Staged) -> None:
         """Delete files that are certain not to have been committed."""
-        self._store.storage.discard([self.definition.path_of(file) for file in staged.files])
+        self._store.storage.discard(
+            [self.definition.path_of(file) for file in staged.files if not file.inline]
+        )
 
     def restage_files(self, files: Sequence[DataFile], fresh: Staged) -> None:
         """Stage the rows of another schema's files into `fresh`, in the same order for each key."""
@@ -156,22 +168,37 @@ class Stager:
         return conform(data, self.definition.checker)
 
     def _encode(self, staged: Staged, rows: pa.Table, buckets: Integers | None) -> None:
-        definition, runtime = self.definition, self._store.runtime
+        definition = self.definition
         stored, shares = self.router.split(rows, buckets)
         size_bytes, target_bytes = stored.get_total_buffer_size(), definition.options.target_file_bytes
         if size_bytes > target_bytes:
             shares = _cut(shares, max(1, rows.num_rows * target_bytes // stored.nbytes))
         stored = in_few_chunks(stored, shares)
+        if definition.has_journal and not staged.files and size_bytes <= INLINE_BYTES:
+            counts = [(share.bucket_id, len(share.rows)) for share in shares]
+            staged.files = inline_files(definition, in_order_of(stored, shares), counts, size_bytes)
+        else:
+            parts = [(share.bucket_id, share) for share in shares]
+            staged.files += self._encoded(staged, parts, partial(rows_of, stored), size_bytes)
+        staged.shares = shares
+        self._note_event_times(staged, stored)
 
-        def encode(share: Share) -> DataFile:
-            file, data = encode_file(definition, runtime, share.bucket_id, rows_of(stored, share))
+    def _encoded(
+        self,
+        staged: Staged,
+        parts: Sequence[tuple[BucketId, T]],
+        rows: Callable[[T], pa.Table],
+        size_bytes: int,
+    ) -> list[DataFile]:
+        definition, runtime = self.definition, self._store.runtime
+
+        def encode(part: tuple[BucketId, T]) -> DataFile:
+            file, data = encode_file(definition, runtime, part[0], rows(part[1]))
             add_files({definition.path_of(file): data})
             return file
 
         with early_writes(self._store.storage, staged.unwritten) as add_files:
-            staged.files += runtime.map(encode, shares, CPU_WIDTH if size_bytes > _THREADS_ABOVE_BYTES else 1)
-        staged.shares = shares
-        self._note_event_times(staged, stored)
+            return runtime.map(encode, parts, CPU_WIDTH if size_bytes > _THREADS_ABOVE_BYTES else 1)
 
     def _spooled(self, pieces: Iterator[pa.Table], bucket: int | None) -> Staged:
         staged = Staged(is_routed_by_hand=bucket is not None)
@@ -199,7 +226,7 @@ class Stager:
 
     def _count_late_rows(self, staged: Staged) -> None:
         if staged.event_times_ms is not None:
-            staged.late_rows = staged.rows_behind(self._store.snapshots.refresh().watermark)
+            staged.late_rows = staged.rows_behind(self._store.latest_watermark_ms())
         staged.event_times_ms = None
 
 

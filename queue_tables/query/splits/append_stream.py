@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
 
-from queue_tables.core.datafiles.commit_times import index_of_mark, read_marks
+from queue_tables.core.datafiles.commit_times import has_marks, index_of_mark, read_marks
 from queue_tables.core.datafiles.file_reader import Span, plan_spans
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
@@ -41,7 +41,7 @@ def _spans(store: TableStore, start: Offsets, end: Offsets) -> tuple[list[Span],
     """The spans in a range, and the offsets after them. Raises OffsetGoneError if rows have been removed."""
     spans, reached = [], dict(start)
     for key in sorted(key for key in end if end[key] > start.get(key, 0)):
-        live = store.files_from(store.snapshots.head)
+        live = store.known_files()
         found, reached[key] = plan_spans(store, live, key, start.get(key, 0), end[key])
         spans += found
     return spans, reached
@@ -49,7 +49,7 @@ def _spans(store: TableStore, start: Offsets, end: Offsets) -> tuple[list[Span],
 
 def _slices(store: TableStore, span: Span) -> Iterator[FileSlice]:
     for file in span.files:
-        marks = _cached_marks(store, file) if file.source else read_marks(store, file)
+        marks = _cached_marks(store, file) if has_marks(file) else read_marks(store, file)
         for index in range(index_of_mark(marks, span.start), len(marks)):
             start = max(span.start, marks[index].offset)
             end = min(span.end, marks[index + 1].offset if index + 1 < len(marks) else file.end)

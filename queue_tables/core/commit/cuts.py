@@ -1,0 +1,229 @@
+"""Turning the journal's entries into snapshots, and trimming them.
+
+A seal fixes which entries a snapshot holds, and writers go on at once with those of the next. Anyone can then cut the
+snapshot: each who tries writes the same rows at the same offsets, and the first to create it wins. Entries are
+trimmed only below a durable snapshot, and the trim boundary is published first.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+import numpy as np
+import pyarrow as pa
+
+from queue_tables.core.commit.delta import Delta, EncodedCommit, encode_commit
+from queue_tables.core.commit.puts import EntryPut, SnapshotPut
+from queue_tables.core.datafiles.commit_times import TimeMark, marks_between
+from queue_tables.core.datafiles.file_writer import encode_file
+from queue_tables.core.metadata.commit_marks import CUT_PROPERTY, Cut, encode_commit_marks
+from queue_tables.core.metadata.definition import Definition
+from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.journal import SNAPSHOT_POLL_SECONDS
+from queue_tables.core.metadata.journal_entries import EntryContent, JournalEntry, Slot
+from queue_tables.core.metadata.schemas import schema_id_after
+from queue_tables.core.metadata.state import STATE_FOLDER, StateChanges
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.errors import MissingFileError, QueueTablesError, StorageError
+from queue_tables.format.file_names import new_name
+from queue_tables.format.manifest import BucketId, DataFile, ManifestEntry
+from queue_tables.rows.buffers import array_of
+from queue_tables.runtime import Deadline
+
+# A snapshot takes no further entry past one of these. Whoever opens the table reads all that is not cut.
+MAX_ENTRIES, MAX_REMOTE_ENTRIES, MAX_BYTES = 1000, 200, 32 * 2**20
+MAX_UNCUT_SNAPSHOTS = 2  # with so many sealed, a writer cuts before it appends
+
+_REMOTE_LINGER_SECONDS = 1.5 * SNAPSHOT_POLL_SECONDS
+
+
+class CutNotFinishedError(StorageError):
+    """Others kept a cut from being made in time. Trying again is safe."""
+
+
+def cut(store: TableStore, deadline: Deadline | None = None) -> Head:
+    """Put every commit that has been acknowledged into a snapshot. Returns a head that has them all."""
+    deadline = deadline or Deadline(store.runtime)
+    wanted_id = deadline.retrying(store.head).snapshot_id
+
+    def attempt() -> Head:
+        while (head := store.known_head()).snapshot.id < wanted_id:
+            if head.sealed_id < wanted_id:
+                seal_in_turn(store, deadline)
+            else:
+                finish_cut(store, deadline)
+            if store.known_head().snapshot.id < wanted_id and not deadline.remaining:
+                raise _too_slow(store)
+        return head
+
+    return deadline.retrying(attempt)
+
+
+def cut_if_pending(store: TableStore, snapshot_id: int | None = None) -> None:
+    """Make sure that a snapshot which has been promised exists, by default the latest."""
+    if store.schemas.definition.may_journal and (
+        snapshot_id is None or snapshot_id > store.snapshots.head.id
+    ):
+        head = store.head()
+        if head.snapshot.id < (snapshot_id or head.snapshot_id) <= head.snapshot_id:
+            cut(store)
+
+
+def seal_in_turn(store: TableStore, deadline: Deadline) -> None:
+    """As `seal`, between the commits of this process."""
+    lock = store.writer.lock
+    if not lock.acquire(timeout=deadline.remaining):
+        raise _too_slow(store)
+    try:
+        seal(store, store.known_head())
+    finally:
+        lock.release()
+
+
+def seal(store: TableStore, head: Head) -> bool:
+    """One attempt to end the open snapshot after `head`. If it fails, the known head is brought up to date."""
+    content = EntryContent(store.writer.id, store.writer.sequence, head.time_ms, head.watermark_ms)
+    if not head.is_open or EntryPut(store, head, content, {}).attempt():
+        return True
+    store.head()
+    return False
+
+
+def is_full(store: TableStore, head: Head) -> bool:
+    """Whether the entry after `head` must be its snapshot's last."""
+    count = head.next_slot.number
+    return (
+        count >= (MAX_REMOTE_ENTRIES if store.storage.remote else MAX_ENTRIES) or head.open_bytes >= MAX_BYTES
+    )
+
+
+def finish_cut(store: TableStore, deadline: Deadline, keep_alive: Callable[[], None] = lambda: None) -> None:
+    """One attempt to make the first snapshot that is sealed, if there is one."""
+    lock = store.journal.cutting
+    if not lock.acquire(timeout=deadline.remaining):
+        raise _too_slow(store)
+    try:
+        head = store.known_head()
+        if head.sealed_id > head.snapshot.id:
+            _make_snapshot(store, head, keep_alive)
+            trim(store)
+    finally:
+        lock.release()
+
+
+def finish_barrier(store: TableStore, head: Head) -> Head:
+    """Create the snapshot of a barrier that follows `head`, whose writer may have died. Returns the head then."""
+    barrier = store.journal.barrier
+    if barrier is None or barrier.id != head.snapshot.id + 1:
+        return head
+    SnapshotPut(store, head.snapshot, EncodedCommit(barrier, None, {})).attempt()
+    return store.head()
+
+
+def trim(store: TableStore, *, at_once: bool = False) -> None:
+    """Delete the entries that snapshots hold. After a failure, the next trim takes them.
+
+    On an object store the youngest stay unless `at_once`, so that whoever polls for one finds it.
+    """
+    storage, journal, boundary = store.storage, store.journal, store.snapshots.boundary
+    with suppress(QueueTablesError):
+        first_kept, now = store.known_head().snapshot.id + 1, store.runtime.monotonic()
+        boundary.publish_trimmed_to(first_kept)
+        if storage.remote and not at_once:
+            if now - journal.deleted_at < _REMOTE_LINGER_SECONDS:
+                return
+            now_ms, files = store.runtime.now_ms(), storage.walk(journal.folder)
+            old = (file for file in files if abs(now_ms - file.modified_ms) > 1000 * _REMOTE_LINGER_SECONDS)
+            slots = [slot for file in old if (slot := Slot.from_name(file.path.rpartition("/")[2]))]
+        else:
+            slots = journal.stored_slots()
+        paths = [journal.path_of(slot) for slot in slots if slot.snapshot_id < first_kept]
+        storage.delete([*paths, *boundary.earlier_trim_marks()])
+        journal.deleted_at = now
+
+
+def _make_snapshot(store: TableStore, head: Head, keep_alive: Callable[[], None]) -> None:
+    parent, snapshots = head.snapshot, store.snapshots
+    entries = list(takewhile(lambda entry: entry.slot.snapshot_id == parent.id + 1, head.entries))
+    try:
+        delta = _delta_of(store, head, entries, keep_alive)
+        encoded = encode_commit(store, parent, store.state(parent), delta)
+    except MissingFileError:
+        if snapshots.refresh().id == parent.id:
+            raise
+        return
+    put = SnapshotPut(store, parent, encoded)
+    # Only a snapshot that is seen to be another's lets ours go. In any doubt, its files are left to the sweep.
+    if not put.attempt() and snapshots.refresh().id > parent.id:
+        winner = snapshots.get(parent.id + 1)
+        if winner is not None and winner.fingerprint != encoded.snapshot.fingerprint:
+            put.withdraw()
+
+
+def _delta_of(
+    store: TableStore, head: Head, entries: Sequence[JournalEntry], keep_alive: Callable[[], None]
+) -> Delta:
+    definition, last = store.schemas.definition_of(schema_id_after(head.snapshot)), entries[-1]
+    added, unwritten = [], {}
+    for file, data in _data_files(store, definition, [file for one in entries for file in one.content.files]):
+        added.append(ManifestEntry(file))
+        unwritten[definition.path_of(file)] = data
+        keep_alive()
+    marks, marks_file = [entry.mark for entry in entries], None
+    if any(entry.content.changes.entries for entry in entries[1:]):
+        data = encode_commit_marks(marks)
+        marks_file = f"{STATE_FOLDER}/{new_name('commits', data, store.runtime)}"
+        unwritten[marks_file] = data
+    return Delta(
+        commit_number=head.commit_number,
+        writer=last.content.writer,
+        sequence=last.content.sequence,
+        kind="APPEND",
+        time_ms=last.content.time_ms,
+        watermark_ms=last.content.watermark_ms,
+        definition=definition,
+        next_schema=None,
+        data_files=added,
+        changelog_files=(),
+        index_files=None,
+        other_files=unwritten,
+        changes=StateChanges.joined(entry.content.changes for entry in entries),
+        properties={
+            CUT_PROPERTY: Cut(
+                {mark.writer: mark.number for mark in marks}, last.checksum, marks_file
+            ).to_text()
+        },
+    )
+
+
+def _data_files(
+    store: TableStore, definition: Definition, inline: Sequence[DataFile]
+) -> Iterator[tuple[DataFile, bytes]]:
+    """Parquet files with these rows, each of which knows when its rows were committed."""
+    if not inline:
+        return
+    blocks = dict.fromkeys(file.inline.block for file in inline if file.inline)
+    # Only some may have envelopes.
+    rows = pa.concat_tables((block.table for block in blocks), promote_options="default").combine_chunks()
+    by_bucket: dict[BucketId, list[DataFile]] = {}
+    for file in inline:
+        by_bucket.setdefault(file.bucket_id, []).append(file)
+    places = {bucket_id: place for place, bucket_id in enumerate(by_bucket)}
+    place_of_row = np.repeat([places[file.bucket_id] for file in inline], [file.row_count for file in inline])
+    order, taken = np.argsort(place_of_row, kind="stable"), 0
+    max_rows = max(1, len(rows) * definition.options.target_file_bytes // max(1, rows.nbytes))
+    for bucket_id, files in by_bucket.items():
+        marks = [TimeMark(file.start, file.creation_ms or 0) for file in files]
+        for start in range(files[0].start, files[-1].end, max_rows):
+            end = min(start + max_rows, files[-1].end)
+            own = marks_between(marks, start, end)
+            part = rows.take(array_of(order[taken : taken + end - start], pa.int64()))
+            taken += len(part)
+            file, data = encode_file(definition, store.runtime, bucket_id, part, own)
+            yield file.placed_at(start, own[-1].time_ms), data
+
+
+def _too_slow(store: TableStore) -> CutNotFinishedError:
+    return CutNotFinishedError(
+        f"The journal of {store.name} could not be cut into a snapshot in time. Try again."
+    )

@@ -1,0 +1,91 @@
+"""Cutting a snapshot when it is due. That takes no lease and waits for no maintenance."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+
+from queue_tables.core.commit.cuts import cut, finish_barrier, finish_cut, seal_in_turn
+from queue_tables.core.metadata.head import Head
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.errors import NotFoundError, QueueTablesError
+from queue_tables.runtime import Deadline, ThreadStartError
+
+_LOCAL_INTERVAL_MS, _REMOTE_INTERVAL_MS = 10_000, 60_000
+# The part of the interval after which a snapshot is sealed. Until its end, only the sealer works on the cut.
+_SEAL_AFTER = 0.9
+_LONGEST_PAUSE_SECONDS = 1.0
+
+_logger = logging.getLogger("queue_tables")
+
+
+def cut_if_due(store: TableStore) -> None:
+    """Do what the last known head calls for. While that is nothing, it makes no request."""
+    if _seconds_until_due(store, store.known_head()) > 0:
+        return
+    deadline = Deadline(store.runtime)
+    head = finish_barrier(store, store.poll_head())
+    if head.is_open and head.sealed_id == head.snapshot.id and _seconds_until_due(store, head) <= 0:
+        seal_in_turn(store, deadline)
+    if _seconds_until_due(store, store.known_head()) <= 0:
+        finish_cut(store, deadline)
+
+
+def cut_own_commits(store: TableStore) -> None:
+    """For a writer that is closing, so that Paimon's readers have its rows at once."""
+    head = store.journal.head
+    if head is not None and any(entry.content.writer == store.writer.id for entry in head.entries):
+        cut(store)
+
+
+class Cutter:
+    """A writer's job in the background, which runs only while the journal has entries that are not cut."""
+
+    def __init__(self, store: TableStore) -> None:
+        self._store, self._woken = store, threading.Event()
+        self._running_in: int | None = None  # a process id, as a forked child has no such thread
+
+    def note_commit(self) -> None:
+        head = self._store.journal.head
+        if self._running_in != os.getpid():
+            self._running_in, self._woken = os.getpid(), threading.Event()
+            try:
+                self._store.runtime.submit(self._run)
+            except ThreadStartError:  # the next commit tries again
+                self._running_in = None
+        elif head is not None and head.entries and not head.is_open:
+            self._woken.set()
+
+    def _run(self) -> None:
+        store = self._store
+        try:
+            with suppress(NotFoundError):  # the table has gone
+                while (head := store.known_head()).entries:
+                    self._woken.wait(min(_seconds_until_due(store, head), _LONGEST_PAUSE_SECONDS))
+                    self._woken.clear()
+                    del head  # which would keep its rows in memory
+                    cut_if_due(store)
+        except QueueTablesError as error:
+            _logger.warning(
+                "A snapshot of %s could not be cut, which will be tried again: %s", store.name, error
+            )
+            return
+        finally:
+            self._running_in = None
+        if not store.schemas.is_dropped and not store.snapshots.has_lost_head and store.known_head().entries:
+            self.note_commit()  # one came just as this job ended
+
+
+def _seconds_until_due(store: TableStore, head: Head) -> float:
+    if (barrier := store.journal.barrier) is not None and barrier.id == head.snapshot.id + 1:
+        return 0.0
+    if not head.entries:
+        return float("inf")
+    interval_ms = store.definition.options.snapshot_interval_ms
+    if interval_ms is None:
+        interval_ms = _REMOTE_INTERVAL_MS if store.storage.remote else _LOCAL_INTERVAL_MS
+    age_ms = abs(store.runtime.now_ms() - head.entries[0].content.time_ms)
+    if head.sealed_id == head.snapshot.id:
+        return max(0.0, _SEAL_AFTER * interval_ms - age_ms) / 1000
+    sealer = next(entry.content.writer for entry in head.entries if entry.content.is_last)
+    return 0.0 if sealer == store.writer.id else max(0.0, interval_ms - age_ms) / 1000

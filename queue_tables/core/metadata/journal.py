@@ -1,0 +1,240 @@
+"""Finding a table's head: its latest snapshot, and the journal's entries after that.
+
+Invariant: an entry handed out here is part of the table's history and is durable. It names the one before it, its
+folder was synced after it appeared, and it was read before a look at the trim boundary that did not rule it out.
+A trimmed slot can be filled again by a writer that slept, and only that look tells such a stray from the real one.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call
+from typing import Any
+
+from queue_tables.core.metadata.expiry_boundary import GATE_FOLDER
+from queue_tables.core.metadata.head import Head, commit_number_after
+from queue_tables.core.metadata.journal_entries import JOURNAL_FOLDER, JournalEntry, Slot, decode_entry
+from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.schemas import Schemas
+from queue_tables.core.metadata.snapshots import Snapshots, snapshot_path
+from queue_tables.core.metadata.state import STATE_PROPERTY
+from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, QueueTablesError
+from queue_tables.forks import Lock
+from queue_tables.format.snapshot import Snapshot
+from queue_tables.storage import Storage
+
+# On an object store a poll asks only for the next entry. So it looks at the snapshots this often, and trimming
+# leaves an entry for longer.
+SNAPSHOT_POLL_SECONDS = 10.0
+
+_LOCAL_LISTING_SECONDS, _REMOTE_LISTING_SECONDS = 10.0, 600.0
+
+HeadAt = Callable[[Snapshot], Head]
+
+
+class Journal:
+    """A table's journal, and the latest head that this process knows of, which may have no entries."""
+
+    def __init__(self, storage: Storage, schemas: Schemas, snapshots: Snapshots) -> None:
+        self._storage, self._schemas, self._snapshots = storage, schemas, snapshots
+        self.folder = f"{JOURNAL_FOLDER}/{schemas.identity}"  # so a dropped namesake's writer takes no slot
+        self.head: Head | None = None  # its snapshot may be behind; see `known_head`
+        self.files: LiveFiles | None = None  # the last that were worked out for a head with entries
+        self.barrier: Snapshot | None = None  # the last that was seen in an entry and had no file yet
+        self.cutting = Lock()  # spares the threads of one process the same work
+        self.deleted_at = self._listed_at = self._polled_at = float("-inf")
+        self._lock = Lock()
+
+    @property
+    def commit_number(self) -> int:
+        """That of the last commit seen. Makes no request."""
+        head, snapshot = self.head, self._snapshots.head
+        if head is not None and head.snapshot is snapshot:
+            return head.commit_number
+        return max(0 if head is None else head.commit_number, self._schemas.commit_number_of(snapshot))
+
+    @property
+    def has_entries(self) -> bool:
+        """As last seen. Makes no request."""
+        return self.head is not None and self.head.snapshot_id > self._snapshots.head.id
+
+    def path_of(self, slot: Slot) -> str:
+        return f"{self.folder}/{slot.name}"
+
+    def stored_slots(self) -> list[Slot]:
+        return sorted(filter(None, map(Slot.from_name, self._storage.names(self.folder))))
+
+    def known_head(self, head_at: HeadAt) -> Head:
+        """The last head seen, on the last snapshot seen."""
+        known, snapshot = self.head, self._snapshots.head
+        if known is not None and known.snapshot.id >= snapshot.id:
+            return known
+        head, entries = head_at(snapshot), known.entries if known else ()
+        self._check_none_is_passed_over(head.snapshot)
+        count = sum(entry.slot.snapshot_id <= head.snapshot.id for entry in entries)
+        if count and not self._snapshots.has_had(
+            (last := entries[count - 1].mark).snapshot_id, last.fingerprint
+        ):
+            raise self._snapshots.restored()
+        self.files = None
+        return self._adopt(head.extended(entries[count:]))
+
+    def refresh(self, head_at: HeadAt) -> Head:
+        """The latest head. It holds every commit that was acknowledged before this call."""
+        self._snapshots.refresh()
+        return self._follow(head_at, is_thorough=True)
+
+    def poll(self, head_at: HeadAt, read_ahead: Callable[[Sequence[Snapshot]], None] | None) -> Head:
+        """Like `refresh`, but costs one GET while nothing happens, and may be late to notice clean-up."""
+        now, head = self._storage.runtime.monotonic(), self.head
+        is_due = not self._storage.remote or now - self._polled_at > SNAPSHOT_POLL_SECONDS
+        if is_due or head is None or not self._is_next_an_entry(head):
+            self._snapshots.poll(read_ahead)
+            self._polled_at = now
+        return self._follow(head_at, is_thorough=False, checks_head=is_due)
+
+    def confirm(self, parent: Head, entry: JournalEntry) -> bool:
+        """Take note of an entry that we have just created. False if it may be a stray."""
+        boundary = self._snapshots.boundary
+        steps: list[Callable[[], Any]] = [partial(self._is_intact, parent), boundary.look]
+        is_intact, _ = self._storage.runtime.map(call, steps, width=2 if self._storage.remote else 1)
+        boundary.check_identity()
+        if not is_intact:
+            try:
+                if self._snapshots.refresh().id < parent.snapshot_id:
+                    raise self._lost(parent)
+            finally:
+                if self._snapshots.has_lost_head:  # our entry would look like damage to those who come later
+                    self._storage.discard([self.path_of(entry.slot)])
+            return False
+        if entry.slot.snapshot_id < boundary.trimmed_to:
+            return False
+        self._adopt(parent.extended([entry]))
+        return True
+
+    def _is_next_an_entry(self, head: Head) -> bool:
+        """Whether the next thing to happen must be an entry, rather than a snapshot."""
+        snapshot = head.snapshot
+        is_ours = not snapshot.id or STATE_PROPERTY in snapshot.properties
+        return is_ours and head.sealed_id == snapshot.id and self._schemas.has_journal(snapshot)
+
+    def _follow(self, head_at: HeadAt, *, is_thorough: bool, checks_head: bool = True) -> Head:
+        while self._schemas.has_journal((head := self.known_head(head_at)).snapshot):
+            if found := self._read_on(head, is_thorough=is_thorough, checks_head=checks_head):
+                return found
+        return head
+
+    def _read_on(self, head: Head, *, is_thorough: bool, checks_head: bool) -> Head | None:
+        """The head with the entries that follow it. None if there is a later snapshot to go on from."""
+        storage, boundary, now = self._storage, self._snapshots.boundary, self._storage.runtime.monotonic()
+        lists = now - self._listed_at > (
+            _REMOTE_LISTING_SECONDS if storage.remote else _LOCAL_LISTING_SECONDS
+        )
+        listed = [slot for slot in self.stored_slots() if slot >= head.next_slot] if lists else []
+        entries, slot, stop = self._entries_after(head, listed)
+        is_intact = bool(entries) or not (checks_head and head.entries) or self._is_intact(head)
+        is_whole = stop is None and is_intact and not (listed and listed[-1] > slot)
+        if entries or is_thorough or lists or not is_whole:
+            if entries:
+                storage.sync(self.folder)  # a name is visible before it is durable
+            boundary.look()
+            boundary.check_identity()
+        trimmed_to = boundary.trimmed_to
+        if trimmed_to > head.next_slot.snapshot_id or not is_whole:
+            if self._snapshots.refresh().id > head.snapshot.id:
+                return None
+            if trimmed_to > head.snapshot.id + 1 or stop is None or stop.content.barrier is None:
+                raise self._fault(head, slot, stop, trimmed_to)
+            self.barrier = stop.content.barrier  # it counts once its snapshot is there
+        if lists:
+            self._listed_at = now
+        return self._adopt(head.extended(entries))
+
+    def _entries_after(
+        self, head: Head, listed: Sequence[Slot]
+    ) -> tuple[list[JournalEntry], Slot, JournalEntry | None]:
+        """Those that follow in a chain, the slot after them, and what is in it: a barrier, or a broken link."""
+        storage, entries, slot, previous = self._storage, [], head.next_slot, head.checksum
+        paths = list(map(self.path_of, listed))
+        ahead = dict(zip(listed, storage.runtime.map(storage.read, paths, storage.read_width), strict=True))
+        while (data := ahead.pop(slot, None) or storage.read(self.path_of(slot))) is not None:
+            entry = decode_entry(slot, data, storage.describe(self.path_of(slot)))
+            if entry.previous != previous:
+                return entries, slot, entry._replace(content=entry.content._replace(barrier=None))
+            if entry.content.barrier is not None:
+                return entries, slot, entry
+            entries.append(entry)
+            slot, previous = (
+                Slot.after(commit_number_after(slot, is_last=entry.content.is_last)),
+                entry.checksum,
+            )
+        return entries, slot, None
+
+    def _is_intact(self, head: Head) -> bool:
+        """False if the head's last commit has since been trimmed or has expired, or the table has gone."""
+        if not head.entries:
+            return self._snapshots.is_intact(head.snapshot)
+        entry = head.entries[-1]
+        try:
+            file = self._storage.open(self.path_of(entry.slot), entry.size_bytes)
+            try:
+                return bool(file.read(len(entry.opening)) == entry.opening)
+            finally:
+                file.close()
+        except MissingFileError:
+            return False
+
+    def _adopt(self, head: Head) -> Head:
+        with self._lock:
+            known = self.head
+            if known is None or (head.commit_number, head.snapshot.id) > (
+                known.commit_number,
+                known.snapshot.id,
+            ):
+                known = self.head = head
+            return known
+
+    def _fault(self, head: Head, slot: Slot, stop: JournalEntry | None, trimmed_to: int) -> QueueTablesError:
+        """Why the journal does not go on from `head` at `slot`, though no snapshot has taken its place."""
+        describe = self._storage.describe
+        if trimmed_to > head.snapshot.id + 1:
+            problem = (
+                f"it is missing (if Paimon rolled the table back, delete {GATE_FOLDER} and {JOURNAL_FOLDER})"
+            )
+            return CorruptFileError(describe(snapshot_path(trimmed_to - 1)), problem)
+        if head.entries and not self._is_intact(head):
+            return self._lost(head)
+        if stop is None:
+            return CorruptFileError(
+                describe(self.path_of(slot)), "it is missing, though later entries are there"
+            )
+        return CorruptFileError(describe(self.path_of(slot)), "it does not follow the commit before it")
+
+    def _lost(self, head: Head) -> CorruptFileError:
+        self._schemas.check_identity()
+        self._snapshots.has_lost_head = True
+        problem = "it is missing (if the table was restored from an older copy, open it again)"
+        return CorruptFileError(self._storage.describe(self.path_of(head.entries[-1].slot)), problem)
+
+    def _check_none_is_passed_over(self, snapshot: Snapshot) -> None:
+        """Raise if a snapshot of Paimon's has taken the id that acknowledged rows in the journal were to have."""
+        if (
+            not snapshot.id
+            or STATE_PROPERTY in snapshot.properties
+            or not self._schemas.definition.may_journal
+        ):
+            return
+        snapshots = self._snapshots
+        for slot in (
+            one for one in self.stored_slots() if one.number == 1 and one.snapshot_id <= snapshot.id
+        ):
+            data, taken = self._storage.read(path := self.path_of(slot)), snapshots.get(slot.snapshot_id)
+            is_cut = slot.snapshot_id < max(snapshots.boundary.look(), snapshots.boundary.trimmed_to)
+            if data is None or is_cut or (taken is not None and STATE_PROPERTY in taken.properties):
+                continue
+            if decode_entry(slot, data, self._storage.describe(path)).content.barrier is None:
+                raise HistoryMismatchError(
+                    f"Paimon wrote snapshot {slot.snapshot_id} of {self._schemas.definition.name} while its "
+                    "journal had commits that were in no snapshot yet. They are safe. Roll back with Paimon to "
+                    f"the snapshot before, or move away snapshot/snapshot-{slot.snapshot_id} and the later ones. "
+                    "Then open it again and run `qtab maintain`, before Paimon repeats its work."
+                )
