@@ -1,7 +1,7 @@
 """Turning the journal's entries into snapshots, and trimming them.
 
-A seal fixes which entries a snapshot holds, and writers go on at once with those of the next. Anyone can then cut the
-snapshot: each who tries writes the same rows at the same offsets, and the first to create it wins. Entries are
+A seal fixes which entries a snapshot holds, and writers go on at once with those of the next. Anyone can then cut
+the snapshot: each who tries writes the same rows at the same offsets, and the first to create it wins. Entries are
 trimmed only below a durable snapshot, and the trim boundary is published first.
 """
 

@@ -1,8 +1,8 @@
 """What a snapshot that was cut from the journal remembers of the commits in it.
 
 With these marks a late reader stops at the same row as a live one did, for a time or a watermark. They also tell
-whether a position belongs to this history. After a restore every writer has a new name, so a commit is in a snapshot
-exactly if its writer has made that commit or a later one there.
+whether a position belongs to this history. After a restore every writer has a new name, so a commit is in a
+snapshot exactly if its writer has made that commit or a later one there.
 """
 
 import zlib

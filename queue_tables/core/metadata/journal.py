@@ -153,7 +153,7 @@ class Journal:
         self, head: Head, listed: Sequence[Slot]
     ) -> tuple[list[JournalEntry], Slot, JournalEntry | None]:
         """Those that follow in a chain, the slot after them, and what is in it: a barrier, or a broken link."""
-        storage, entries, slot, previous = self._storage, [], head.next_slot, head.checksum
+        storage, entries, slot, previous = self._storage, list[JournalEntry](), head.next_slot, head.checksum
         paths = list(map(self.path_of, listed))
         ahead = dict(zip(listed, storage.runtime.map(storage.read, paths, storage.read_width), strict=True))
         while (data := ahead.pop(slot, None) or storage.read(self.path_of(slot))) is not None:

@@ -1,7 +1,7 @@
 """The journal's entries, as values and as files.
 
-A file is one line with a document, padded to a multiple of eight bytes, and then the commit's rows as an Arrow stream,
-bucket after bucket. The document has the rows' checksum, so its own stands for the whole entry.
+A file is one line with a document, padded to a multiple of eight bytes, and then the commit's rows as an Arrow
+stream, bucket after bucket. The document has the rows' checksum, so its own stands for the whole entry.
 """
 
 import zlib

@@ -19,8 +19,8 @@ _START = attrgetter("min_sequence")
 class LiveFiles:
     """The data files of one snapshot. Immutable.
 
-    With a `head`, they are as of that commit. They then include the rows of its entries, as inline files. If it lies
-    within the snapshot, a bucket's last file may go on past it.
+    With a `head`, they are as of that commit. They then include the rows of its entries, as inline files. If it
+    lies within the snapshot, a bucket's last file may go on past it.
     """
 
     def __init__(

@@ -127,7 +127,7 @@ def commit_at_time(store: TableStore, time_ms: int) -> Head | None:
     timeline, earliest = timeline_of(store, head.snapshot, sought_ms=time_ms), store.snapshots.earliest_id()
     later = first_snapshot_since(store, timeline, time_ms + 1, max(1, earliest), head.snapshot.id)
     commits = CommitRun.of(store, head, later)
-    return commits and commits.after(commits.count_before_time(timeline, time_ms + 1))
+    return None if commits is None else commits.after(commits.count_before_time(timeline, time_ms + 1))
 
 
 def first_snapshot_since(store: TableStore, timeline: Timeline, time_ms: int, low: int, high: int) -> int:
