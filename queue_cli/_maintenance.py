@@ -1,4 +1,4 @@
-"""`maintain`, `compact` and `verify`."""
+"""`maintain`, `compact`, `verify` and `upgrade`."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -16,6 +16,8 @@ from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._spark import spark_session
 from queue_cli._text import counted
 from queue_tables import Catalog, MaintenanceReport, Table
+
+_FORMAT_VERSION = "queue.format-version"
 
 
 def maintain(
@@ -67,6 +69,28 @@ def verify(context: typer.Context, names: TableNames = None) -> None:
     with _each_table(existing_catalog(context, may_be_empty=False), names) as each:
         for table, _ in each.map(Table.verify):
             print_result(f"{table.name} has no faults.", table=table.name, faults=0)
+
+
+def upgrade(
+    context: typer.Context,
+    names: Annotated[list[str], typer.Argument(metavar="TABLE...", help="One or more names.")],
+) -> None:
+    """Move tables of an earlier release to the newest format, and give append tables a journal.
+
+    No row is rewritten, and this release's clients go on running. It cannot be undone: earlier releases then
+    refuse the table, so update every client first.
+    """
+
+    def is_changed_by_upgrade(table: Table) -> bool:
+        before = table.options.get(_FORMAT_VERSION)
+        table.upgrade()
+        return table.options[_FORMAT_VERSION] != before
+
+    with EachTable(existing_catalog(context), names) as each:
+        for table, is_changed in each.map(is_changed_by_upgrade):
+            version = int(table.options[_FORMAT_VERSION])
+            sentence = f"{table.name} {'now' if is_changed else 'already'} has format version {version}."
+            print_result(sentence, table=table.name, format_version=version, upgraded=is_changed)
 
 
 def _each_table(catalog: Catalog, names: list[str] | None) -> EachTable:

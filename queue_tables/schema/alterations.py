@@ -159,7 +159,9 @@ def upgrade(store: TableStore) -> None:
         if draft.definition.options.format_version == FORMAT_VERSION:
             return schema
         options = {**schema.options, FORMAT_VERSION_OPTION: str(FORMAT_VERSION)}
-        return replace(schema, options=options | ({JOURNAL: "true"} if store.kind.offsets_in_files else {}))
+        if store.kind.offsets_in_files:
+            options.setdefault(JOURNAL, "true")
+        return replace(schema, options=options)
 
     _commit_schema(store, change)
 

@@ -59,8 +59,19 @@ def _system_tables():
         return {name: getattr(empty, name)().schema for name in system_tables.NAMES}
 
 
+def _format_facts(key):
+    """A new table's version rises with releases. The promise is that every earlier one still opens."""
+    yield f"table option {key}", ""
+    for version in range(1, options.FORMAT_VERSION + 1):
+        opened = options.TableOptions.parse({key: str(version)})
+        yield f"table option {key} may be {opened.format_version}", ""
+
+
 def facts():
     for key in sorted([*_OPTIONS, *_FOR_A_COLUMN]):
+        if key == options.FORMAT_VERSION_OPTION:
+            yield from _format_facts(key)
+            continue
         yield f"table option {key}", "" if _default(key) is None else f"by default {_default(key)}"
         yield from (
             (f"table option {key} takes {choice}", "")
