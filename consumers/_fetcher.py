@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from consumers._failures import as_exception
+from consumers._shared_watch import Follower, shared_watches
 from queue_tables import StorageError
 from queue_tables.engine import TableReader, TableStore, Tail, start_thread
+
+_SHARED_REMOTE_POLL_SECONDS = 10.0  # behind a shared watcher, as each poll costs money
 
 
 class FetchFailure(NamedTuple):
@@ -24,6 +27,7 @@ class Fetcher:
     """A thread that waits for commits and fetches their rows into a tail.
 
     After an error it rests until `retry`. A store that fails for less than `timeout` is not an error.
+    Beside other consumers of the table, a shared watcher waits for it, and fetches rows that are already in memory.
     """
 
     def __init__(self, store: TableStore, tail: Tail, timeout: float, notify: Callable[[], None]) -> None:
@@ -35,7 +39,14 @@ class Fetcher:
         self._failing_since: float | None = None
         self._failure: FetchFailure | None = None
         self.wake = self._reader.wake
-        self.thread = start_thread("fetcher", self._run)
+        self._fetching = threading.Lock()
+        self._follower = Follower(self._offer, self.wake)
+        self._shared = shared_watches.join(store, self._follower)
+        try:
+            self.thread = start_thread("fetcher", self._run)
+        except BaseException:
+            shared_watches.leave(self._shared, self._follower)
+            raise
 
     @property
     def failure(self) -> FetchFailure | None:
@@ -50,6 +61,7 @@ class Fetcher:
 
     def close(self) -> None:
         self._is_closed = True
+        shared_watches.leave(self._shared, self._follower)
         self._retried.set()
         self._reader.interrupt()
 
@@ -67,10 +79,16 @@ class Fetcher:
         reader, tail, epoch = self._reader, self._tail, self._tail.fetch_epoch
         timeout, self._has_fetched = 0 if self._has_fetched else math.inf, False
         try:
-            reader.watch(tail)
+            if self._shared.is_running:
+                reader.stop_watching()
+                reader.least_pause_seconds = _SHARED_REMOTE_POLL_SECONDS if reader.is_remote else 0.0
+            else:
+                reader.watch(tail, reads_ahead=True)
+                reader.least_pause_seconds = 0.0
             self._seen = reader.wait_for_head(self._seen, timeout).commit_number
-            epoch = tail.fetch_epoch  # it may have changed during the wait
-            self._has_fetched = not self._is_closed and tail.fetch()
+            with self._fetching:
+                epoch = tail.fetch_epoch  # it may have changed during the wait
+                self._has_fetched = not self._is_closed and tail.fetch()
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
             self._seen = reader.known_commit_number
             self._note(error, epoch)
@@ -78,6 +96,25 @@ class Fetcher:
             self._failing_since = None
         if self._has_fetched:
             self._notify()
+
+    def _offer(self, other: TableReader) -> None:
+        """In the shared watcher's thread, which must not wait for storage on one consumer's behalf."""
+        is_done = False
+        if self._fetching.acquire(blocking=False):
+            try:
+                if (
+                    self._tail.has_fetched_all
+                    and self.failure is None
+                    and self._reader.take_entries_of(other)
+                ):
+                    self._seen = self._reader.known_commit_number
+                    if self._tail.fetch():
+                        self._notify()
+                    is_done = self._tail.has_fetched_all
+            finally:
+                self._fetching.release()
+        if not is_done:
+            self.wake()
 
     def _note(self, error: BaseException, fetch_epoch: int) -> None:
         now = self._monotonic()

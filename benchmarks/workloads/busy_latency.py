@@ -1,8 +1,8 @@
 """10,000 records a second for three seconds, each from its send to its receipt in another process."""
 
-from benchmarks.systems import Goal, Place
+from benchmarks.systems import REDIS, Goal, Place
 from benchmarks.trickle import latency_percentiles
-from benchmarks.workload import Figures, Workload, beside_kafka
+from benchmarks.workload import Comparison, Figures, Workload, beside_kafka
 
 RATE = 10_000
 
@@ -16,6 +16,7 @@ WORKLOAD = Workload(
     size=3 * RATE,
     tiny_size=100,
     comparisons=[
+        Comparison("Latency at 10,000 rows/s, p50", "p50", "ms", peers=(REDIS,), at_most=5),
         *beside_kafka("Latency at 10,000 rows/s, p50", "p50", "ms", at_most=0.5),
         *beside_kafka("Latency at 10,000 rows/s, p99", "p99", "ms"),
     ],

@@ -15,7 +15,7 @@ WORKLOAD = Workload(
     tiny_size=5,
     comparisons=[
         Comparison("Latency, p50", "p50", "ms", peers=(PAIMON_RUST,), at_most=0.25),
-        Comparison("Latency, p50", "p50", "ms", peers=(REDIS,), at_most=6),
+        Comparison("Latency, p50", "p50", "ms", peers=(REDIS,), at_most=2.5),
         Comparison("Latency, p50", "p50", "ms", peers=(PYPAIMON,)),
         *beside_kafka("Latency, p50", "p50", "ms", at_most=2),
         Comparison("Latency, p99", "p99", "ms", own="p50", at_most=4),

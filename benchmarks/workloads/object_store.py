@@ -49,8 +49,8 @@ WORKLOAD = Workload(
     size=250,
     tiny_size=5,
     comparisons=[
-        Comparison("Object store, commit", "round trips", "round trips", at_most=3),
-        Comparison("Object store, latency p50", "p50", "ms", at_most=400),
+        Comparison("Object store, commit", "round trips", "round trips", at_most=2),
+        Comparison("Object store, latency p50", "p50", "ms", at_most=170),
     ],
     needs=(MINIO,),
 )

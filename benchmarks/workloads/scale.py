@@ -195,8 +195,8 @@ WORKLOAD = Workload(
         Comparison(
             "Scale: 200 tables, woken by file events", "200 tables, woken by file events", "%", at_least=100
         ),
-        _comparison("50 consumers", "1 consumer", "commit", "ms"),
-        _comparison("50 consumers", "1 consumer", "receipt", "ms", at_most=50),
+        _comparison("50 consumers", "1 consumer", "commit", "ms", at_most=2),
+        _comparison("50 consumers", "1 consumer", "receipt", "ms", at_most=5),
         _comparison("1 MB records", "1 kB records", "send", "MB/s", at_least=1),
         _comparison("1 MB records", "1 kB records", "receive", "MB/s", at_least=1),
     ],

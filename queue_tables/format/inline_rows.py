@@ -23,8 +23,10 @@ class RowBlock:
 
     @property
     def table(self) -> pa.Table:
-        if self._table is None:
-            self._table = pa.ipc.open_stream(self._stream).read_all()
+        return self.decode() if self._table is None else self._table
+
+    def decode(self) -> pa.Table:
+        self._table = pa.ipc.open_stream(self._stream).read_all()
         return self._table
 
     def encoded(self) -> pa.Buffer:

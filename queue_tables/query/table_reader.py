@@ -1,6 +1,6 @@
 """The way in which our other packages read a table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import pyarrow as pa
 
@@ -54,6 +54,11 @@ class TableReader(HeadWatcher):
         return self.store.schemas.identity
 
     @property
+    def sharing_key(self) -> Hashable:
+        """Equal for readers that reach the same table in the same way."""
+        return self.store.storage.sharing_key, self.table_identity
+
+    @property
     def snapshot_listing(self) -> SnapshotListing:
         return SnapshotListing(self.store)
 
@@ -92,6 +97,11 @@ class TableReader(HeadWatcher):
     def head(self) -> Head:
         """The latest head. It holds every commit that was acknowledged before this call."""
         return self.store.head()
+
+    def take_entries_of(self, other: "TableReader") -> bool:
+        """Go on to the head of a reader with the same `sharing_key`, if it has only more entries than ours."""
+        live = other.store.known_files() if other.store.journal.has_entries else None
+        return live is not None and self.store.journal.go_on_to(live)
 
     def latest_snapshot_id(self) -> int:
         """Look for new commits without reading their state, which is dear if Paimon wrote them. 0 if none."""

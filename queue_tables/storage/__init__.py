@@ -14,6 +14,8 @@ from queue_tables.storage.reserve import Reserve
 
 __all__ = ["FileInfo", "Storage", "open_storage"]
 
+_DISK = Disk()
+
 
 def open_storage(location: str | os.PathLike[str], options: Mapping[str, str], runtime: Runtime) -> Storage:
     """Open a folder, a `file:` URL or an `s3://bucket/prefix`."""
@@ -34,4 +36,4 @@ def open_storage(location: str | os.PathLike[str], options: Mapping[str, str], r
     if options:
         raise InvalidArgumentError(f"Storage options apply to S3 only, and {text!r} is a folder.")
     root = os.path.abspath(os.path.expanduser(text))
-    return LocalStorage(root, runtime, Disk(), reserve=Reserve(root))
+    return LocalStorage(root, runtime, _DISK, reserve=Reserve(root))

@@ -1,7 +1,7 @@
 """What the engine needs from a disk or an object store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -53,6 +53,11 @@ class Storage(ABC):
     def read_width(self) -> int:
         """How many small files to read side by side. On a disk, threads would cost more than they save."""
         return 16 if self.remote else 1
+
+    @property
+    def sharing_key(self) -> Hashable:
+        """Equal for two that reach the same files in the same way."""
+        return self
 
     @abstractmethod
     def child(self, folder: str) -> "Storage": ...

@@ -10,7 +10,7 @@ tried again: what it was for is removed, to be made anew, or else the failure is
 import errno
 import posixpath
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -63,6 +63,10 @@ class LocalStorage(Storage):
     def __reduce__(self) -> tuple[Any, ...]:
         reopen = partial(LocalStorage, creates_root=self._creates_root, reserve=self._reserve)
         return reopen, (self.location, self.runtime, self._disk)
+
+    @property
+    def sharing_key(self) -> Hashable:
+        return self.location, self._disk
 
     def child(self, folder: str) -> Storage:
         self.check_spelling(folder)

@@ -5,7 +5,7 @@ the paths exactly as given. Pickles carry the keys. A process forked after its p
 use S3 and is told so.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
@@ -48,6 +48,10 @@ class S3Storage(Storage):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return S3Storage, (self._client.settings, self._prefix, self.runtime)
+
+    @property
+    def sharing_key(self) -> Hashable:
+        return self.location, self._client.settings
 
     def child(self, folder: str) -> Storage:
         return S3Storage(self._client.settings, self._key(folder), self.runtime)

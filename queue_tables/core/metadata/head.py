@@ -34,6 +34,11 @@ class Head:
         return self.snapshot.id if self.mark is None else self.mark.snapshot_id
 
     @property
+    def last_snapshot_id(self) -> int:
+        """The last snapshot that exists."""
+        return self.snapshot.id
+
+    @property
     def time_ms(self) -> int:
         return self.snapshot.time_ms if self.mark is None else self.mark.time_ms
 

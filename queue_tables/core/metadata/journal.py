@@ -6,6 +6,8 @@ A trimmed slot can be filled again by a writer that slept, and only that look te
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import call
 from typing import Any
@@ -42,6 +44,7 @@ class Journal:
         self.barrier: Snapshot | None = None  # the last that was seen in an entry and had no file yet
         self.cutting = Lock()  # spares the threads of one process the same work
         self.deleted_at = self._listed_at = self._polled_at = float("-inf")
+        self._ahead: tuple[bytes, JournalEntry] | None = None
         self._lock = Lock()
 
     @property
@@ -111,6 +114,29 @@ class Journal:
         self._adopt(parent.extended([entry]))
         return True
 
+    def go_on_to(self, live: LiveFiles) -> bool:
+        """Adopt the head of some files that another store has confirmed, if it only adds entries to ours."""
+        known, head = self.head, live.head
+        if known is None or head is None or head.snapshot.fingerprint != self._snapshots.head.fingerprint:
+            return False
+        shared = head.entries[: len(known.entries)]
+        if known.snapshot.id != head.snapshot.id or (shared and shared[-1].checksum != known.checksum):
+            return False
+        self.files = live
+        return self._adopt(replace(head, snapshot=known.snapshot)).commit_number == head.commit_number
+
+    def read_ahead(self, path: str) -> str | None:
+        """Decode a temporary file if it is a writer's bid for the next slot, and return that slot's path."""
+        if (head := self.head) is None or not (data := self._storage.read(path)):
+            return None
+        with suppress(QueueTablesError):  # it is half written, or for another slot
+            entry = decode_entry(head.next_slot, data, path)
+            self._ahead = data, entry
+            if entry.content.files and (inline := entry.content.files[0].inline):
+                inline.block.decode()
+            return self.path_of(entry.slot)
+        return None
+
     def _is_next_an_entry(self, head: Head) -> bool:
         """Whether the next thing to happen must be an entry, rather than a snapshot."""
         snapshot = head.snapshot
@@ -157,7 +183,11 @@ class Journal:
         paths = list(map(self.path_of, listed))
         ahead = dict(zip(listed, storage.runtime.map(storage.read, paths, storage.read_width), strict=True))
         while (data := ahead.pop(slot, None) or storage.read(self.path_of(slot))) is not None:
-            entry = decode_entry(slot, data, storage.describe(self.path_of(slot)))
+            bid, self._ahead = self._ahead, None
+            is_known = bid is not None and bid[1].slot == slot and bid[0] == data
+            entry = (
+                bid[1] if bid and is_known else decode_entry(slot, data, storage.describe(self.path_of(slot)))
+            )
             if entry.previous != previous:
                 return entries, slot, entry._replace(content=entry.content._replace(barrier=None))
             if entry.content.barrier is not None:

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable
 
+from queue_tables.core.metadata.commit_marks import Cut
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
 from queue_tables.core.metadata.table_store import TableStore
@@ -37,7 +38,8 @@ class HeadWatcher:
         self.store, self._remote_poll_seconds = store, remote_poll_seconds
         self._woken, self._is_interrupted = threading.Event(), False
         self._unwatch: dict[str, Callable[[], None]] = {}  # by folder
-        self._on_change = self.wake
+        self._on_change, self._reads_ahead = self.wake, False
+        self.least_pause_seconds = 0.0  # on an object store, for a reader that someone else wakes
         self._watching = Lock()
         self._tail: Tail | None = None
         self._staged_path: str | None = None
@@ -67,7 +69,7 @@ class HeadWatcher:
         if self._commit_number != known:
             self._commit_number, self._changed_at = known, now
         shortest, longest = self._remote_poll_seconds
-        return min(max((now - self._changed_at) / 10, shortest), longest)
+        return max(min(max((now - self._changed_at) / 10, shortest), longest), self.least_pause_seconds)
 
     def poll_head(self) -> Head:
         """Look for the head once. While nothing is committed, that costs one request."""
@@ -84,17 +86,17 @@ class HeadWatcher:
         self._is_interrupted = True
         self.wake()
 
-    def watch(self, tail: Tail | None = None, wake: Callable[[], None] | None = None) -> None:
-        """Let file events end waits, until `stop_watching`. A `tail` reads commits' files ahead during waits.
+    def watch(
+        self, tail: Tail | None = None, wake: Callable[[], None] | None = None, *, reads_ahead: bool = False
+    ) -> None:
+        """Let file events end waits, until `stop_watching`.
 
+        With `reads_ahead`, a wait reads a commit that is still being synced, and a `tail` reads its files.
         A caller that pauses by itself passes its own `wake`, which any thread may call.
         """
         if not self._unwatch:
-            self._tail, self._on_change = tail, wake or self.wake
-            on_staged = self._on_staged if tail else None
-            self._unwatch[SNAPSHOT_FOLDER] = self.store.storage.watch(
-                SNAPSHOT_FOLDER, self._on_change, on_staged
-            )
+            self._tail, self._on_change, self._reads_ahead = tail, wake or self.wake, reads_ahead
+            self._watch(SNAPSHOT_FOLDER)
             self._on_change()  # a commit may have come just before the watch
 
     def stop_watching(self) -> None:
@@ -109,25 +111,37 @@ class HeadWatcher:
         if len(self._unwatch) == 1 and store.definition.has_journal:
             with self._watching:
                 if len(self._unwatch) == 1:
-                    self._unwatch[store.journal.folder] = store.storage.watch(
-                        store.journal.folder, self._on_change
-                    )
+                    self._watch(store.journal.folder)
+
+    def _watch(self, folder: str) -> None:
+        on_staged = self._on_staged if self._reads_ahead else None
+        self._unwatch[folder] = self.store.storage.watch(folder, self._on_change, on_staged)
 
     def _on_staged(self, path: str) -> None:
         self._staged_path = path
         self.wake()
 
     def _await_staged_commit(self) -> None:
-        """Read a commit's files while its writer syncs them, then poll for it, which is quicker than its event."""
-        store, tail, path, self._staged_path = self.store, self._tail, self._staged_path, None
-        if not (path and tail and tail.can_read_ahead and _awaiting_staged.acquire(blocking=False)):
+        """Read a commit while its writer syncs it, then poll for it, which is quicker than its event."""
+        path, self._staged_path = self._staged_path, None
+        is_wanted = path is not None and (self._tail is None or self._tail.can_read_ahead)
+        if not (path and is_wanted and _awaiting_staged.acquire(blocking=False)):
             return
         try:
-            if coming := store.snapshots.staged(path):
-                tail.read_ahead([coming])
-                runtime, final_path = store.runtime, snapshot_path(coming.id)
+            if final_path := self._read_ahead(path):
+                storage, runtime = self.store.storage, self.store.runtime
                 ends = runtime.monotonic() + _STAGED_WAIT_SECONDS
-                while store.storage.read(final_path) is None and runtime.monotonic() < ends:
+                while storage.read(final_path) is None and runtime.monotonic() < ends:
                     runtime.sleep(_STAGED_POLL_SECONDS)
         finally:
             _awaiting_staged.release()
+
+    def _read_ahead(self, path: str) -> str | None:
+        """Returns where the commit will appear, if the temporary file has a bid for the next one."""
+        if not path.startswith(SNAPSHOT_FOLDER):
+            return self.store.journal.read_ahead(path)
+        coming = self.store.snapshots.staged(path)
+        if coming is None or self._tail is None or Cut.of(coming):  # a cut has nothing new
+            return None
+        self._tail.read_ahead([coming])
+        return snapshot_path(coming.id)

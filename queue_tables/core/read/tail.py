@@ -111,6 +111,12 @@ class Tail:
         return not self._buffer and self._reached.commit_number >= self._store.known_commit_number
 
     @property
+    def has_fetched_all(self) -> bool:
+        """Whether it has fetched up to the last known commit, and has no commit to stop at."""
+        is_unbounded = self._end is None and self._end_ms is None and self._hold_ms is None
+        return is_unbounded and self._cursor.progress.commit_number >= self._store.known_commit_number
+
+    @property
     def buckets(self) -> frozenset[int]:
         return self._cursor.buckets
 
