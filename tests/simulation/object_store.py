@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from queue_tables.errors import StorageError
-from queue_tables.storage.base import FileInfo, Storage
+from queue_tables.storage.base import FileInfo, StagedFile, Storage
 from tests.simulation.scheduler import EPOCH_MS
 
 MAX_PUT_DELAY_SECONDS = 5.0
@@ -76,7 +76,7 @@ class SimulatedStore(Storage):
 
     def stage(self, path, data, alongside):
         self.write_all(alongside)
-        return _StagedPut(self, path, data)
+        return StagedFile(lambda while_syncing=None: self.put(path, data, is_exclusive=True), lambda: None)
 
     def replace(self, path, data, *, durable):
         self.put(path, data, is_exclusive=False)
@@ -137,14 +137,3 @@ class SimulatedStore(Storage):
     def _maybe_lose_reply(self, path, *, is_decisive=False):
         if self._faults.happens("lost reply", is_decisive=is_decisive):
             raise StorageError(f"Cannot write {self.describe(path)}: the connection was reset.")
-
-
-class _StagedPut:
-    def __init__(self, store, path, data):
-        self._store, self._path, self._data = store, path, data
-
-    def publish(self, while_syncing=None):
-        return self._store.put(self._path, self._data, is_exclusive=True)
-
-    def discard(self):
-        pass

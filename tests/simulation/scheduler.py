@@ -10,7 +10,7 @@ import random
 import threading
 from collections import Counter
 
-from queue_tables.runtime import Runtime
+from queue_tables.runtime import Runtime, ThreadStartError
 
 EPOCH_MS = 1_800_000_000_000
 
@@ -131,7 +131,7 @@ class Process(Runtime):
         return seconds * self.random.uniform(0.5, 1.0)
 
     def submit(self, function):
-        raise NotImplementedError("A simulated process has one thread.")
+        raise ThreadStartError("A simulated process has one thread.")
 
     def map(self, function, items, width=2):
         """One call after another, in any order, as threads would finish them."""

@@ -18,6 +18,11 @@ _LIMITS = {
     "queue_tables.core.metadata.manifests.FAN_IN": (2, 8),
     "queue_tables.query.reads.READ_AT_ONCE_BYTES": (0, 2**22),
     "queue_tables.keyed.compaction.SMALL_BUCKET_BYTES": (0, 2**22),
+    "queue_tables.core.commit.cuts.MAX_ENTRIES": (1, 2, 4, 1000),
+    "queue_tables.core.commit.cuts.MAX_REMOTE_ENTRIES": (1, 2, 4, 200),
+    "queue_tables.core.commit.cuts.REMOTE_LINGER_SECONDS": (0, 0, 15),
+    "queue_tables.core.metadata.journal.SNAPSHOT_POLL_SECONDS": (0.5, 10),
+    "queue_tables.core.write.idempotency_keys.FAN_IN": (2, 8),
 }
 
 

@@ -33,8 +33,7 @@ from queue_tables.runtime import Deadline
 # A snapshot takes no further entry past one of these. Whoever opens the table reads all that is not cut.
 MAX_ENTRIES, MAX_REMOTE_ENTRIES, MAX_BYTES = 1000, 200, 32 * 2**20
 MAX_UNCUT_SNAPSHOTS = 2  # with so many sealed, a writer cuts before it appends
-
-_REMOTE_LINGER_SECONDS = 1.5 * SNAPSHOT_POLL_SECONDS
+REMOTE_LINGER_SECONDS = 1.5 * SNAPSHOT_POLL_SECONDS
 
 
 class CutNotFinishedError(StorageError):
@@ -130,10 +129,10 @@ def trim(store: TableStore, *, at_once: bool = False) -> None:
         first_kept, now = store.known_head().snapshot.id + 1, store.runtime.monotonic()
         boundary.publish_trimmed_to(first_kept)
         if storage.remote and not at_once:
-            if now - journal.deleted_at < _REMOTE_LINGER_SECONDS:
+            if now - journal.deleted_at < REMOTE_LINGER_SECONDS:
                 return
             now_ms, files = store.runtime.now_ms(), storage.walk(journal.folder)
-            old = (file for file in files if abs(now_ms - file.modified_ms) > 1000 * _REMOTE_LINGER_SECONDS)
+            old = (file for file in files if abs(now_ms - file.modified_ms) > 1000 * REMOTE_LINGER_SECONDS)
             slots = [slot for file in old if (slot := Slot.from_name(file.path.rpartition("/")[2]))]
         else:
             slots = journal.stored_slots()

@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
+from queue_tables.table import store_of
 from tests.simulation.checker.rows import FIXED_COLUMNS
 from tests.simulation.checker.schemas import Change
 from tests.simulation.checker.violation import require
@@ -40,6 +41,20 @@ def rescale(world, process):
         change = Change("rescale", value=buckets)
         _ask(world, process, change, lambda buckets: table.rescale(buckets, force=True), buckets)
         process.sleep(process.random.uniform(0, 1.5))
+    world.retire(process)
+
+
+def switch_journal(world, process):
+    """Upgrades the table if it is of format version 1, and then turns its journal off and on."""
+    table = world.open(process, world.source)
+    while not world.is_calm:
+        process.sleep(process.random.uniform(0, 1.5))
+        definition = store_of(table).definition
+        if definition.may_journal:
+            is_on = not definition.has_journal
+            _ask(world, process, Change("journal", value=is_on), table.set_options, {"queue.journal": is_on})
+        else:
+            _ask(world, process, Change("upgrade"), table.upgrade)
     world.retire(process)
 
 

@@ -1,5 +1,6 @@
 """Maintenance, by several processes at once and far more eagerly than any default."""
 
+from queue_tables.core.commit.cutter import cut_if_due, cut_own_commits
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.maintenance.retention import apply_retention
 from queue_tables.table import maintenance_of, store_of
@@ -36,4 +37,17 @@ def step(world, table, random):
     maintenance_of(table).step(MaintenanceReport())
 
 
-CHORES = (merge, expire, retain, sweep, step)
+def catch_up(world, table, random):
+    table.maintain()
+
+
+def cut_in_passing(store, random, *, is_closing=False):
+    """What a writer's background job does, or its closing."""
+    with surviving_faults():
+        if is_closing or random.random() < 0.05:
+            cut_own_commits(store)
+        elif random.random() < 0.5:
+            cut_if_due(store)
+
+
+CHORES = (merge, expire, retain, sweep, step, catch_up)

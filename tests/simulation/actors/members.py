@@ -6,6 +6,7 @@ from queue_tables.errors import NotFoundError, OffsetGoneError
 from queue_tables.table import store_of
 from queue_tables.writer.transforms import AlreadyTransformedError, TransformStep, TransformWriter
 from tests.simulation.actors.errors import surviving_faults
+from tests.simulation.actors.maintainers import cut_in_passing
 from tests.simulation.actors.readers import CheckedTail
 from tests.simulation.checker.readers import ReaderCheck
 from tests.simulation.kinds import COLUMNS
@@ -115,6 +116,7 @@ class Transformer(Member):
             self.reader.seek(starts)
         else:
             self._passed_watermark_ms = tail.watermark_ms
+            cut_in_passing(self._output, self.process.random)
 
     def _skip_what_is_stored(self):
         tail = self.reader.tail

@@ -2,12 +2,16 @@
 
 import itertools
 
+import pyarrow as pa
+
+from producers._batch import ProducerBatch, commit_batches
 from queue_tables.core.commit.protocol import CommitDeadline
-from queue_tables.engine import MarkerChanges, MarkerRule, Overwrite, TableWriter
-from queue_tables.errors import CommitFailedError, CommitUnknownError, FencedError
+from queue_tables.engine import MarkerRule, Overwrite, TableWriter
+from queue_tables.errors import CommitUnknownError, FencedError, QueueTablesError
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.table import maintenance_of, store_of
 from tests.simulation.actors.errors import surviving_faults
+from tests.simulation.actors.maintainers import cut_in_passing
 from tests.simulation.checker.rows import rows_of
 from tests.simulation.checker.writers import Batch
 
@@ -15,7 +19,8 @@ from tests.simulation.checker.writers import Batch
 def produce(world, process, name=None):
     """Once the faults are off, it stores one more batch and retires."""
     table = world.open(process, world.source)
-    writer, random = TableWriter(store_of(table), name), process.random
+    random = process.random
+    writer = CheckedWriter(world, store_of(table), name, uses_journal=random.random() < 0.8)
     if name is not None:
         writer.claim(CommitDeadline(writer.store, world.timeout(process)))
     number, stager = writer.committed.marker or 0, writer.stager
@@ -28,6 +33,7 @@ def produce(world, process, name=None):
             world.note("producer fenced")
             process.sleep(random.uniform(0, 2))
             return
+        cut_in_passing(writer.store, random, is_closing=is_last and random.random() < 0.5)
         if is_last:
             world.retire(process)
             return
@@ -39,7 +45,7 @@ def produce(world, process, name=None):
 
 def overwrite(world, process):
     """Now and then replaces all rows with one, as `Table.write(overwrite=True, force=True)` does."""
-    writer = TableWriter(store_of(world.open(process, world.source)))
+    writer = CheckedWriter(world, store_of(world.open(process, world.source)))
     stager = writer.stager
     for number in itertools.count(1):
         process.sleep(process.random.uniform(0, 1.5))
@@ -51,53 +57,82 @@ def overwrite(world, process):
     world.retire(process)
 
 
-def _send(world, process, writer, stager, number, *, is_last, overwrites=False):
-    random, check = process.random, world.producers
-    ids, definition = world.new_ids(1 if overwrites else random.randint(1, 3)), stager.definition
-    records = [
-        world.kind.record(random, definition.visible, id_, process.now_ms() - random.randrange(500))
-        for id_ in ids
+def new_records(world, process, schema, count):
+    random = process.random
+    return [
+        world.kind.record(random, schema, id_, process.now_ms() - random.randrange(500))
+        for id_ in world.new_ids(count)
     ]
+
+
+def _send(world, process, writer, stager, number, *, is_last, overwrites=False):
+    random, definition = process.random, stager.definition
+    records = new_records(world, process, definition.visible, 1 if overwrites else random.randint(1, 3))
     if overwrites:
         records = [{**record, "_kind": "+I"} if "_kind" in record else record for record in records]
-    batch = Batch(
-        writer.producer_id or process.name,
-        writer.producer_id is not None,
-        number,
-        rows_of(records, definition.schema),
-    )
-    batch.overwrites = overwrites
-    staged = stager.stage(stager.check_rows(records))
-    if random.random() < 0.2:  # as for a batch that is too large to hold
-        stager.write_out(staged)
-
+    rows, is_named = rows_of(records, definition.schema), writer.producer_id is not None
+    batch = Batch(writer.producer_id or process.name, is_named, number, rows, overwrites)
+    writer.describe = lambda staged: (batch, definition)
     deadline = CommitDeadline(writer.store, world.timeout(process))
-    rule = _Witness(world, writer.store, batch, definition)
-    replacing = Overwrite(force=True) if overwrites else None
-    try:
-        written = writer.append(
-            staged, deadline, replacing=replacing, marker=number, rule=rule, is_last=is_last
-        )
-    except CommitUnknownError:
-        world.note("commit unknown")
-        raise
-    except (CommitFailedError, FencedError):
-        world.note("commit failed")
-        check.failed(batch)
-        raise
-    bucket_ids, bucket_of_row, offsets = written.placement  # of no rows, if they were written out
-    places = {
-        ids[row]: (bucket_ids[index], None if offsets is None else offsets[row])
-        for row, index in enumerate(bucket_of_row)
-    }
-    check.acknowledged(batch, written.snapshot_id, places)
+    if not overwrites and random.random() < 0.4:
+        buffered = [_buffered(stager, record, random) for record in records]
+        buffered[-1].marker, buffered[-1].is_last = number, is_last
+        snapshot_id, placement = commit_batches(writer, buffered, deadline)
+        world.note("batches shared a commit")
+    else:
+        staged = stager.stage(stager.check_rows(records))
+        if random.random() < 0.2:  # as for a batch that is too large to hold
+            stager.write_out(staged)
+        replacing = Overwrite(force=True) if overwrites else None
+        written = writer.append(staged, deadline, replacing=replacing, marker=number, is_last=is_last)
+        snapshot_id, placement = written.snapshot_id, written.placement
+    world.producers.acknowledged([record["id"] for record in records], snapshot_id, placement)
+
+
+def _buffered(stager, record, random):
+    """As `send` or `send_batch` leaves it in a producer's buffer."""
+    if random.random() < 0.5:
+        return ProducerBatch(stager, acks=None, table=pa.concat_tables(stager.check_rows([record])))
+    fields = {name: value for name, value in record.items() if name != "_kind"}
+    values = stager.check_record(fields, record.get("_kind", "+I"))[0]
+    return ProducerBatch(stager, acks=None, values=list(values), record_count=1)
+
+
+class CheckedWriter(TableWriter):
+    """Tells the checker of each attempt and each failure.
+
+    `describe` is given staged rows, and returns their batch and the definition that they were checked under.
+    """
+
+    describe = None
+
+    def __init__(self, world, store, producer_id=None, *, uses_journal=False):
+        super().__init__(store, producer_id, uses_journal=uses_journal)
+        self._world = world
+
+    def append(self, staged, deadline, *, rule=None, **options):
+        world, (batch, definition) = self._world, self.describe(staged)
+        witness = _Witness(world, self.store, batch, definition, rule or MarkerRule())
+        try:
+            return super().append(staged, deadline, rule=witness, **options)
+        except CommitUnknownError:
+            world.note("commit unknown")
+            raise
+        except QueueTablesError:
+            world.note("commit failed")
+            world.producers.failed(batch)
+            raise
 
 
 class _Witness(MarkerRule):
-    """A rule that changes nothing, but tells the checker what each attempt is about to commit."""
+    """Follows another rule, and tells the checker what each attempt is about to commit."""
 
-    def __init__(self, world, store, batch, definition):
+    def __init__(self, world, store, batch, definition, rule):
         self._world, self._store, self._batch, self._schema_id = world, store, batch, definition.schema.id
+        self._rule = rule
+
+    def check(self, stored):
+        self._rule.check(stored)
 
     def changes(self, commit):
         world, batch, last = self._world, self._batch, commit.rows.last
@@ -109,4 +144,4 @@ class _Witness(MarkerRule):
                 held_under = world.source.history.schemas_since(0)[last.schema_id]
                 batch.restaged[schema.id] = rows_of(last.rows.to_pylist(), held_under)
                 world.note("rows staged again")
-        return MarkerChanges()
+        return self._rule.changes(commit)

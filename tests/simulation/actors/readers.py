@@ -34,7 +34,7 @@ class CheckedTail:
 
     def fetch(self):
         with surviving_faults():
-            self._store.snapshots.poll(self.tail.read_ahead)
+            self._store.poll_head(self.tail.read_ahead)
             self.tail.fetch()
 
     def take(self):
@@ -121,19 +121,20 @@ def get(world, process):
 
 
 def _scan_latest(world, process, table):
-    revealed_id = world.source.history.revealed_id
+    history = world.source.history
+    first = history.revealed.index
     batches = table.scan()
-    snapshot_id = store_of(table).snapshots.head.id
-    require(snapshot_id >= revealed_id, "A read sees every earlier commit", snapshot_id, revealed_id)
-    world.source.check_scan(
-        range(revealed_id, snapshot_id + 1), _read_slowly(world, process, batches, snapshot_id)
-    )
+    commits = history.commits[first:]
+    rows = _read_slowly(world, process, batches, store_of(table).snapshots.head.id)
+    world.source.check_scan(commits, rows, promise="A read sees every earlier commit")
 
 
 def _scan_earlier(world, process, table):
     history = world.source.history
     snapshot_id = max(1, history.revealed_id - process.random.randrange(3))
     marks, boundary = world.source.expiry_marks, None
+    # One that is yet to be cut, and that a fault keeps the reader from cutting, has its commits so far.
+    first = history.revealed.index if snapshot_id == history.revealed_id > history.head.id else None
     try:
         batches, boundary = table.scan(snapshot=snapshot_id), marks["boundary"]
         rows = _read_slowly(world, process, batches, snapshot_id)
@@ -143,7 +144,8 @@ def _scan_earlier(world, process, table):
         is_late = snapshot_id < (marks["boundary"] if boundary is None else boundary)
         require(is_late, "A scan that has begun outlives its snapshot", snapshot_id, error)
     else:
-        world.source.check_scan([snapshot_id], rows, is_past=True)
+        held = [commit for commit in history.commits[first:] if commit.snapshot_id == snapshot_id]
+        world.source.check_scan(held if first else held[-1:], rows, is_past=True)
 
 
 def _is_excused(world, error):

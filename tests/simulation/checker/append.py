@@ -1,4 +1,4 @@
-"""What an append table holds at each snapshot: for each bucket, its rows by offset."""
+"""What an append table holds at each commit: for each bucket, its rows by offset."""
 
 from typing import NamedTuple
 
@@ -12,49 +12,51 @@ class _State(NamedTuple):
 
 
 class AppendModel:
-    """Another kind of table needs a class with these methods. Its records are whatever consumers are given."""
+    """Another kind of table needs a class with these methods. Its records are whatever consumers are given.
+
+    Only a kind that can have a journal needs `append` and `check_cut`.
+    """
 
     def __init__(self, history):
         self._history = history
-        self._states = {0: _State({}, {})}
+        self._states = {0: _State({}, {})}  # by the index of a commit
 
     def apply(self, version, sent, *, overwrites):
         """Take in the next snapshot, which stores the rows `sent`, if they are known.
 
         Returns the id, bucket and offset of each row that it adds.
         """
-        snapshot_id = version.snapshot.id
-        known = self._history.versions[snapshot_id - 1].files
-        rows, added = dict(self._states[snapshot_id - 1].rows), []
-        offsets = {bucket_id: [] for bucket_id in rows}
-        for path, file in sorted(version.files.items(), key=lambda item: item[1].start):
-            bucket_id, before = file.bucket_id, rows.get(file.bucket_id, ())
-            offsets.setdefault(bucket_id, []).extend(range(file.start, file.end))
-            if path in known:
-                continue
-            stored = self._history.rows_in(file)
-            if file.start == len(before):
-                is_routed = str(file.total_buckets) == version.schema.options["bucket"]
-                require(is_routed, "New rows are routed by the number of buckets in force", path)
-                rows[bucket_id] = (*before, *stored)
-                added += [(row, bucket_id, offset) for offset, row in enumerate(stored, file.start)]
-            else:
-                _check_same(
-                    stored, before[file.start : file.end], version, "A row keeps its offset and values"
-                )
+        commit = version.commit
+        rows, added = self._with_files(self._new_files(version), commit, self._states[commit.index - 1].rows)
+        offsets = _offsets_in(version, rows)
         self._check_offsets(version, offsets, added, overwrites)
-        if sent is not None:
-            stored = sorted((row for row, _, _ in added), key=lambda row: row["id"])
-            _check_same(stored, sent, version, "A batch is stored whole")
-        self._states[snapshot_id] = _State(rows, offsets)
-        return [(row["id"], bucket_id, offset) for row, bucket_id, offset in added]
+        return self._store(commit, _State(rows, offsets), added, sent)
 
-    def starts(self, snapshot_id=None):
-        rows, offsets = self._state(snapshot_id)
+    def append(self, commit, sent):
+        """The same for an entry of the journal."""
+        files, before = commit.entry.content.files, self._states[commit.index - 1]
+        rows, added = self._with_files(files, commit, before.rows)
+        require(len(added) == sum(file.row_count for file in files), "An entry only appends", commit)
+        offsets = dict(before.offsets)
+        for file in files:
+            offsets[file.bucket_id] = [*offsets.get(file.bucket_id, ()), *range(file.start, file.end)]
+        return self._store(commit, _State(rows, offsets), added, sent)
+
+    def check_cut(self, version):
+        state, earlier = self._state(version.commit), self._history.versions[-2].files
+        offsets = _offsets_in(version, state.rows)
+        is_exact = offsets == state.offsets and earlier.keys() <= version.files.keys()
+        require(
+            is_exact, "A cut holds exactly its entries' rows", version.snapshot.id, offsets, state.offsets
+        )
+        self._with_files(self._new_files(version), version.commit, state.rows)
+
+    def starts(self, point=None):
+        rows, offsets = self._state(point)
         return {bucket_id: kept[0] if kept else len(rows[bucket_id]) for bucket_id, kept in offsets.items()}
 
-    def ends(self, snapshot_id=None):
-        return {bucket_id: len(rows) for bucket_id, rows in self._state(snapshot_id).rows.items()}
+    def ends(self, point=None):
+        return {bucket_id: len(rows) for bucket_id, rows in self._state(point).rows.items()}
 
     def earliest(self, boundary):
         """The offsets below which records may be gone, once the snapshots before `boundary` have expired."""
@@ -68,14 +70,42 @@ class AppendModel:
         """Whether a consumer can go from one position to the other with no record given."""
         return False
 
-    def scanned(self, snapshot_id):
-        """What a scan of a snapshot must give."""
-        rows, offsets = self._states[snapshot_id]
+    def scanned(self, point):
+        """What a scan must give."""
+        rows, offsets = self._state(point)
         return [rows[bucket_id][offset] for bucket_id in sorted(rows) for offset in offsets[bucket_id]]
+
+    def _new_files(self, version):
+        known = self._history.versions[version.snapshot.id - 1].files
+        return [file for path, file in version.files.items() if path not in known]
+
+    def _with_files(self, files, commit, rows):
+        """The rows by bucket with those that the files add, and the added ones with their buckets and offsets."""
+        rows, added = dict(rows), []
+        for file in sorted(files, key=lambda file: file.start):
+            bucket_id, before = file.bucket_id, rows.get(file.bucket_id, ())
+            stored = self._history.rows_in(file)
+            if file.start == len(before):
+                is_routed = str(file.total_buckets) == commit.schema.options["bucket"]
+                require(is_routed, "New rows are routed by the number of buckets in force", file.name)
+                rows[bucket_id] = (*before, *stored)
+                added += [(row, bucket_id, offset) for offset, row in enumerate(stored, file.start)]
+            else:
+                _check_same(
+                    stored, before[file.start : file.end], commit, "A row keeps its offset and values"
+                )
+        return rows, added
+
+    def _store(self, commit, state, added, sent):
+        if sent is not None:
+            stored = sorted((row for row, _, _ in added), key=lambda row: row["id"])
+            _check_same(stored, sent, commit, "A batch is stored whole")
+        self._states[commit.index] = state
+        return [(row["id"], bucket_id, offset) for row, bucket_id, offset in added]
 
     def _check_offsets(self, version, offsets, added, overwrites):
         snapshot_id, target_id = version.snapshot.id, self._history.rollback_target(version)
-        before = {} if overwrites else self._states[target_id or snapshot_id - 1].offsets
+        before = {} if overwrites else self._state(target_id or snapshot_id - 1).offsets
         may_trim = target_id is None and not overwrites and self._history.definition.options.has_retention
         for bucket_id, kept in offsets.items():
             expected = [*before.get(bucket_id, ()), *(offset for _, key, offset in added if key == bucket_id)]
@@ -85,10 +115,17 @@ class AppendModel:
             )
             require(kept == expected[trimmed:], promise, snapshot_id, kept, expected)
 
-    def _state(self, snapshot_id):
-        return self._states[self._history.head.id if snapshot_id is None else snapshot_id]
+    def _state(self, point):
+        return self._states[self._history.commit_at(point).index]
 
 
-def _check_same(stored, expected, version, promise):
-    is_same = visible(stored, version.schema) == visible(expected, version.schema)
-    require(is_same, promise, version.snapshot.id, stored, expected)
+def _offsets_in(version, bucket_ids):
+    offsets = {bucket_id: [] for bucket_id in bucket_ids}
+    for file in sorted(version.files.values(), key=lambda file: file.start):
+        offsets.setdefault(file.bucket_id, []).extend(range(file.start, file.end))
+    return offsets
+
+
+def _check_same(stored, expected, commit, promise):
+    is_same = visible(stored, commit.schema) == visible(expected, commit.schema)
+    require(is_same, promise, commit, stored, expected)

@@ -19,5 +19,5 @@ def check_recovery(table, check, process):
     if options.retention_ms is not None:
         process.sleep(1 + options.retention_ms / 1000)
         table.maintain()
-        left, steps = check.model.scanned(check.history.head.id), store_of(table).known_state().clock_steps
+        left, steps = check.model.scanned(None), store_of(table).known_state().clock_steps
         require(not left, "Retention removes old rows", table.files()["committed_at"].to_pylist(), steps)

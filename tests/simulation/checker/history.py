@@ -1,22 +1,36 @@
-"""A table's true line of snapshots, and the files that each needs. It knows nothing of what rows mean.
+"""A table's true line of commits and snapshots, and the files that each needs. It knows nothing of what rows mean.
 
-A snapshot is genuine if it is the first to appear under the id after the head. Any other is a stray.
+A snapshot is genuine if it is the first to appear under the id after the head. Any other is a stray. It is a commit
+of its own, unless it is cut from the journal's entries, each of which is one.
+Where a method takes a *point*, that is a Commit, or a snapshot's id, which stands for the last commit in it.
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from queue_tables.format.index_manifest import decode_index_manifest
 from queue_tables.format.manifest import decode_manifest, decode_manifest_list
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import NO_SNAPSHOT, Snapshot
-from tests.simulation.checker.rows import rows_in
+from tests.simulation.checker.rows import rows_in, rows_of
 from tests.simulation.checker.violation import require
+
+
+@dataclass(frozen=True, eq=False)
+class Commit:
+    index: int  # among all the table's commits
+    snapshot_id: int  # that holds it, or will
+    key: tuple  # its writer, and that writer's count of commits
+    time_ms: int
+    watermark: int | None
+    schema: TableSchema = field(repr=False)  # in force once it exists
+    entry: object = field(default=None, repr=False)  # of the journal, unless it is a snapshot
 
 
 @dataclass(frozen=True)
 class Version:
     snapshot: Snapshot
+    commit: Commit  # its last
     process: object  # that committed it
     schema: TableSchema  # in force once it exists
     files: dict  # the live data files by path
@@ -24,43 +38,70 @@ class Version:
     table_paths: frozenset  # everything that a tag on it needs
     paths: frozenset  # those, its changelog and its own file
 
+    @property
+    def is_cut(self):
+        return self.commit.entry is not None
+
 
 class History:
     def __init__(self, definition, peek):
         self.definition, self.peek = definition, peek
+        self.commits = [Commit(0, 0, (), 0, None, definition.schema)]
         self.versions = [
-            Version(NO_SNAPSHOT, None, definition.schema, {}, [], frozenset(), frozenset())
+            Version(NO_SNAPSHOT, self.commits[0], None, definition.schema, {}, [], frozenset(), frozenset())
         ]  # by snapshot id
         self.contents = {}
-        self.rollbacks = {}  # by process, the snapshot that it is rolling back to
+        self.rollbacks = {}  # by process, the point that it is rolling back to
         self.has_reset_watermark = False
         self.passes_on_resets = lambda: False  # for a transform's output, whether its input has had one
         self._decoded = {}
-        self._revealed_id = 0
+        self.revealed = self.commits[0]  # the newest that a user has been told of, or has seen something from
+        self._revealed_id = 0  # the same for snapshots
 
     @property
     def head(self):
         return self.versions[-1].snapshot
 
     @property
-    def revealed_id(self):
-        """The newest snapshot that a user has been told of, or has seen something from."""
-        return self._revealed_id
+    def uncut(self):
+        return self.commits[self.versions[-1].commit.index + 1 :]
 
-    def reveal(self, snapshot_id):
-        require(snapshot_id <= self.head.id, "A reported snapshot exists", snapshot_id)
-        self._revealed_id = max(self._revealed_id, snapshot_id)
+    @property
+    def revealed_id(self):
+        """The snapshot of the last revealed commit, which may be yet to be cut."""
+        return self.revealed.snapshot_id
+
+    def commit_at(self, point):
+        """None stands for the latest."""
+        if point is None or isinstance(point, Commit):
+            return point or self.commits[-1]
+        require(point <= self.head.id, "A reported snapshot exists", point)
+        return self.versions[point].commit
+
+    def holds(self, commit):
+        """False if a power cut has taken it."""
+        return commit in self.commits[commit.index : commit.index + 1]
+
+    def reveal(self, point):
+        commit = self.commit_at(point)
+        self.revealed = max(self.revealed, commit, key=lambda one: one.index)
+        if commit is not point:
+            self._revealed_id = max(self._revealed_id, point)
 
     def schemas_since(self, snapshot_id):
-        return list({one.schema.id: one.schema for one in self.versions[snapshot_id:]}.values())
+        versions = self.versions[min(snapshot_id, self.head.id) :]
+        return list({one.schema.id: one.schema for one in versions}.values())
 
     def rollback_target(self, version):
         return self.rollbacks.get(version.process)
 
     def has_lost_files(self, snapshot_id):
-        return any(self.peek(path) is None for path in self.versions[snapshot_id].files)
+        return any(self.peek(path) is None for path in self.versions[min(snapshot_id, self.head.id)].files)
 
     def rows_in(self, file):
+        if file.inline is not None:
+            return rows_of(file.inline.table.to_pylist(), self.schemas_since(0)[file.schema_id])
+
         def decode(data, path):
             rows = rows_in(data, self.schemas_since(0)[file.schema_id])
             require(len(rows) == file.row_count, "A manifest counts a file's rows", path)
@@ -74,13 +115,6 @@ class History:
         if snapshot.id <= before.id:
             return None
         require(snapshot.id == before.id + 1, "Snapshot ids have no hole", snapshot.id, before.id)
-        if (snapshot.watermark or 0) < (before.watermark or 0):
-            require(
-                snapshot.time_ms < before.time_ms or self.passes_on_resets(),
-                "A watermark goes back only with the clock",
-                snapshot.id,
-            )
-            self.has_reset_watermark = True
         metadata, entries = self._listed(snapshot.manifest_lists)
         files = self._live_files(entries)
         table_paths = frozenset({*metadata, *files, *_side_files(snapshot), *self._index_paths(snapshot)})
@@ -92,8 +126,26 @@ class History:
         self.contents.pop(path, None)  # a power cut may have taken an earlier one
         for needed in sorted(paths):
             self._content(needed)
-        self.versions.append(Version(snapshot, process, schema, files, changelog, table_paths, paths))
+        if entries := [one for one in self.uncut if one.snapshot_id == snapshot.id]:
+            commit = entries[-1]
+        else:
+            key = snapshot.commit_user, snapshot.commit_identifier
+            commit = self.add_commit(snapshot.id, key, snapshot.time_ms, snapshot.watermark, schema)
+        self.versions.append(Version(snapshot, commit, process, schema, files, changelog, table_paths, paths))
         return self.versions[-1]
+
+    def add_commit(self, snapshot_id, key, time_ms, watermark, schema, entry=None):
+        before = self.commits[-1]
+        if (watermark or 0) < (before.watermark or 0):
+            is_allowed = time_ms < before.time_ms or self.passes_on_resets()
+            require(is_allowed, "A watermark goes back only with the clock", snapshot_id)
+            self.has_reset_watermark = True
+        self.commits.append(Commit(len(self.commits), snapshot_id, key, time_ms, watermark, schema, entry))
+        return self.commits[-1]
+
+    def lose_commits(self, first):
+        require(first.index > self.revealed.index, "What a user was given is durable", first)
+        del self.commits[first.index :]
 
     def check_deletion(self, path, first_kept_id):
         for version in self.versions[min(first_kept_id, self.head.id) :]:
@@ -104,17 +156,17 @@ class History:
         count = len(self.versions)
         while self.head.id and self.peek(f"snapshot/snapshot-{self.head.id}") is None:
             require(self.head.id > self._revealed_id, "What a user was given is durable", self.head.id)
-            self.versions.pop()
+            if not (version := self.versions.pop()).is_cut:
+                self.lose_commits(version.commit)
         for version in self.versions[min(first_kept_id, self.head.id) :]:
             for path in sorted(version.paths):
                 require(self.peek(path) == self.contents[path], "A snapshot's files are durable", path)
         return len(self.versions) < count
 
     def first_with_watermark(self, watermark_ms):
-        reaching = (one.snapshot.id for one in self.versions if (one.snapshot.watermark or 0) >= watermark_ms)
-        snapshot_id = next(reaching, None)
-        require(snapshot_id is not None, "A reported watermark has been stored", watermark_ms)
-        return snapshot_id
+        commit = next((one for one in self.commits if (one.watermark or 0) >= watermark_ms), None)
+        require(commit is not None, "A reported watermark has been stored", watermark_ms)
+        return commit
 
     def _listed(self, list_names):
         """The paths of some manifest lists and their manifests, and the entries."""
@@ -159,4 +211,5 @@ class History:
 
 def _side_files(snapshot):
     name = json.loads(snapshot.properties["queue.state"])["body"].get("side_file")
-    return [f"queue/state/{name}"] if name else []
+    marks_file = json.loads(snapshot.properties.get("queue.cut", "{}")).get("body", {}).get("marks_file")
+    return filter(None, [name and f"queue/state/{name}", marks_file])

@@ -18,7 +18,7 @@ class _State(NamedTuple):
 
 
 class KeyedModel:
-    """Has the methods of AppendModel."""
+    """Has the methods of AppendModel. Each commit is a snapshot."""
 
     def __init__(self, history):
         self._history, self._options = history, history.definition.options
@@ -28,7 +28,7 @@ class KeyedModel:
     def apply(self, version, sent, *, overwrites):
         snapshot, schema = version.snapshot, version.schema
         before = self._states[snapshot.id - 1]
-        rows = dict(self._states[self._history.rollback_target(version) or snapshot.id - 1].rows)
+        rows = dict(self._state(self._history.rollback_target(version) or snapshot.id - 1).rows)
         if overwrites:
             rows.clear()
         for row in sent or ():
@@ -51,11 +51,11 @@ class KeyedModel:
         self._states[snapshot.id] = _State(rows, by_bucket, told, dict.fromkeys(homes.values(), ()) | changes)
         return [(row["id"], homes.get(self.key_of(row)), None) for row in sent or ()]
 
-    def starts(self, snapshot_id=None):
+    def starts(self, point=None):
         return {}
 
-    def ends(self, snapshot_id=None):
-        return {bucket_id: len(records) for bucket_id, records in self._state(snapshot_id).changes.items()}
+    def ends(self, point=None):
+        return {bucket_id: len(records) for bucket_id, records in self._state(point).changes.items()}
 
     def earliest(self, boundary):
         return self.ends(max(0, boundary - 1))
@@ -81,8 +81,8 @@ class KeyedModel:
             for snapshot_id in range(initial.snapshot_id, last_id + 1)
         )
 
-    def scanned(self, snapshot_id):
-        by_bucket = self._states[snapshot_id].by_bucket
+    def scanned(self, point):
+        by_bucket = self._state(point).by_bucket
         return [row for bucket_id in sorted(by_bucket) for _, row in sorted(by_bucket[bucket_id].items())]
 
     def key_of(self, row):
@@ -95,8 +95,8 @@ class KeyedModel:
         state = self._state(None)
         require(_united(state.told) == state.rows, "A full compaction completes the changelog")
 
-    def _state(self, snapshot_id):
-        return self._states[self._history.head.id if snapshot_id is None else snapshot_id]
+    def _state(self, point):
+        return self._states[self._history.commit_at(point).snapshot_id]
 
     def _merge(self, rows, record, *, is_whole=False):
         key = self.key_of(record)

@@ -41,18 +41,18 @@ class ReaderCheck:
         require(bucket_id.bucket in self._buckets, "Rows come from assigned buckets", bucket_id)
         self.stands_at({bucket_id: start})
         if initial := InitialPosition.of(start):
-            snapshot_id = initial.snapshot_id
+            commit = history.commit_at(initial.snapshot_id)
         else:
-            snapshot_id = history.head.id
-            while snapshot_id and model.ends(snapshot_id - 1).get(bucket_id, 0) >= end:
-                snapshot_id -= 1
+            commit = history.commits[-1]
+            while commit.index and model.ends(history.commits[commit.index - 1]).get(bucket_id, 0) >= end:
+                commit = history.commits[commit.index - 1]
         records = model.records(bucket_id, start, end)
         if self._names is None:
-            is_same = self._table.is_shown(given, records, snapshot_id, is_consumer=True)
+            is_same = self._table.is_shown(given, records, commit.snapshot_id, is_consumer=True)
         else:
             is_same = given == [{name: record[name] for name in self._names} for record in records]
         require(is_same, "Delivered rows are the stored ones", bucket_id, start, given, records)
-        history.reveal(snapshot_id)
+        history.reveal(commit)
         for offset in range(start, end):
             self._step(bucket_id, offset, offset + 1)
 
@@ -65,9 +65,9 @@ class ReaderCheck:
         self._watermark_ms = watermark_ms
         if watermark_ms is None:
             return
-        snapshot_id = self._table.history.first_with_watermark(watermark_ms)
-        self._table.history.reveal(snapshot_id)
-        for key, end in self._table.model.ends(snapshot_id).items():
+        commit = self._table.history.first_with_watermark(watermark_ms)
+        self._table.history.reveal(commit)
+        for key, end in self._table.model.ends(commit).items():
             is_behind = key.bucket in self._buckets and self._offsets.get(key, 0) < end
             require(not is_behind, "A watermark comes after its rows", watermark_ms, key, end)
         self._table.note("watermark reported")

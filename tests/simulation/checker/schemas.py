@@ -8,7 +8,10 @@ from tests.simulation.checker.violation import require
 
 @dataclass
 class Change:
-    """`action` is add, rename, drop, widen or rescale. `value` is a type, a new name or a number of buckets."""
+    """`action` is add, rename, drop, widen, rescale, journal or upgrade.
+
+    `value` is a type, a new name, a number of buckets, or whether the table is to have a journal.
+    """
 
     action: str
     name: str | None = None
@@ -16,7 +19,7 @@ class Change:
     snapshot_id: int | None = None
 
     def applied_to(self, schema):
-        columns, buckets = _shape(schema)
+        columns, buckets, version, has_journal = _shape(schema)
         place = next((id_ for id_, (name, _) in columns.items() if name == self.name), None)
         match self.action:
             case "add":
@@ -29,7 +32,11 @@ class Change:
                 columns[place] = self.name, self.value
             case "rescale":
                 buckets = self.value
-        return columns, buckets
+            case "journal":
+                has_journal = self.value
+            case "upgrade" if version == 1:
+                version, has_journal = 2, not schema.primary_keys
+        return columns, buckets, version, has_journal
 
 
 class SchemasCheck:
@@ -58,7 +65,7 @@ class SchemasCheck:
             self._history.reveal(change.snapshot_id)
             self.acknowledged_id = max(self.acknowledged_id, change.snapshot_id)
             return
-        was_so = change.action in ("widen", "rescale") and any(
+        was_so = change.action in ("widen", "rescale", "journal", "upgrade") and any(
             (change.name is None or change.name in schema.field_ids)
             and change.applied_to(schema) == _shape(schema)
             for schema in self._history.schemas_since(since_id)
@@ -85,4 +92,5 @@ class SchemasCheck:
 
 def _shape(schema):
     columns = {column.id: (column.name, column.type.arrow) for column in schema.columns}
-    return columns, int(schema.options.get("bucket", -1))
+    buckets, version = schema.options.get("bucket", -1), schema.options["queue.format-version"]
+    return columns, int(buckets), int(version), schema.options.get("queue.journal") == "true"

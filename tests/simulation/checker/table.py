@@ -1,9 +1,10 @@
-"""One table's promises about its snapshots, its files, its tags, its schemas and its consumer IDs."""
+"""One table's promises about its commits, its files, its tags, its schemas and its consumer IDs."""
 
 import re
 
 from tests.simulation.checker.groups import GroupCheck
 from tests.simulation.checker.history import History
+from tests.simulation.checker.journal import ENTRY, JournalCheck
 from tests.simulation.checker.rows import shows
 from tests.simulation.checker.schemas import SchemasCheck
 from tests.simulation.checker.tags import TagsCheck
@@ -15,21 +16,24 @@ _TAG = re.compile(r"tag/tag-(.+)")
 _POSITION = re.compile(r"queue/consumers/(\w+)/(\d+)")
 _EXPIRY_MARK = re.compile(r"queue/gate/v1-(intent|boundary)-(\d+)")
 _PERMANENT = re.compile(
-    r"schema/schema-\d+|snapshot/(EARLIEST|LATEST)|queue/fingerprints/v1-0|queue/gate/v1-table-\w+"
+    r"schema/schema-\d+|snapshot/(EARLIEST|LATEST)|queue/fingerprints/(v1|v2-commits)-0|"
+    r"queue/gate/v1-table-\w+|queue/receipts/\d+-\w+"
 )
+_TRIM_MARK = re.compile(r"queue/gate/v2-trimmed-.+")
 _REGISTER = re.compile(r"(queue/consumers/\w+|queue/maintenance)/\d+")
 _MAX_REGISTER_FILES = 16
 
 
 class TableCheck:
-    """`listeners` are called with each new snapshot and the rows that it adds."""
+    """`listeners` are called with each new commit and the rows that it adds."""
 
     def __init__(self, definition, model_type, peek, note):
         self.history = History(definition, peek)
         self.model = model_type(self.history)
         self.tags, self.schemas = TagsCheck(self.history, note), SchemasCheck(self.history, note)
+        self.journal = JournalCheck(self.history, note)
         self.listeners = []
-        self.sent = {}  # by the user and identifier of a commit, its batch
+        self.sent = {}  # by the key of a commit, its batch
         self.groups = {}
         self.expiry_marks = {"intent": 0, "boundary": 0}  # the highest that expiry has published
         self.note = note
@@ -46,11 +50,14 @@ class TableCheck:
             self.tags.published(match[1], data)
         elif _SCHEMA.fullmatch(path):
             self.schemas.published(path, data)
-        elif path.startswith("queue/state/"):
+        elif path.startswith("queue/state/state-"):
             self.note("side file")
+        elif ENTRY.fullmatch(path):
+            if commit := self.journal.published(path, data, process):
+                self._committed(commit, self.model.append(commit, self._sent_in(commit)))
         elif _SNAPSHOT.fullmatch(path):
-            if version := self.history.extend(path, data, process):
-                self._committed(version)
+            if version := self.history.extend(path, data, self.journal.author_of(data, process)):
+                self._extended(version)
             else:
                 self.note("expired snapshot created again")
 
@@ -61,12 +68,15 @@ class TableCheck:
             self.tags.removed(match[1])
         elif _SNAPSHOT.fullmatch(path):
             self.note("snapshot expired")
+        elif ENTRY.fullmatch(path):
+            self.journal.deleted(path)
 
     def after_power_cut(self):
         for group in self.groups.values():
             group.after_power_cut()
         if self.history.after_power_cut(self._first_kept_id()):
             self.note("unsynced snapshot lost")
+        self.journal.after_power_cut()
         self.tags.after_power_cut()
         self._check_protected_rows()
 
@@ -78,9 +88,9 @@ class TableCheck:
         self.note("offset gone")
         return bucket_id
 
-    def check_scan(self, snapshot_ids, given, *, is_past=False):
-        """The rows are those of one of these snapshots. The past has the columns that it had."""
-        self._check_read("A scan gives its snapshot's rows", snapshot_ids, given, self.model.scanned, is_past)
+    def check_scan(self, points, given, *, is_past=False, promise="A scan gives its snapshot's rows"):
+        """The rows are those of one of these points. The past has the columns that it had."""
+        self._check_read(promise, points, given, self.model.scanned, is_past)
 
     def check_get(self, since_id, key, given):
         def expected(snapshot_id):
@@ -98,6 +108,7 @@ class TableCheck:
         for folder in registers:
             require(registers.count(folder) <= _MAX_REGISTER_FILES, "Old versions go", folder)
         marks = {f"queue/gate/v1-{name}-{number}" for name, number in self.expiry_marks.items()}
+        marks.update([path for path in paths if _TRIM_MARK.fullmatch(path)][:1])
         unused = sorted(set(paths) - self.history.versions[-1].paths - marks)
         garbage = [path for path in unused if not (_PERMANENT.fullmatch(path) or _REGISTER.fullmatch(path))]
         require(not garbage, "Garbage goes", *garbage)
@@ -109,27 +120,37 @@ class TableCheck:
         is_replanned = is_consumer and not history.definition.is_keyed and history.has_lost_files(snapshot_id)
         return shows(given, rows, schemas[:1] if is_past else schemas, schemas[-1] if is_replanned else None)
 
-    def batch_of(self, snapshot):
-        return self.sent.get((snapshot.commit_user, snapshot.commit_identifier))
+    def batch_of(self, commit):
+        return self.sent.get(commit.key)
 
-    def _check_read(self, promise, snapshot_ids, given, rows_at, is_past):
-        for snapshot_id in snapshot_ids:
-            if self.is_shown(given, rows_at(snapshot_id), snapshot_id, is_past=is_past):
-                self.history.reveal(snapshot_id)
+    def _sent_in(self, commit):
+        batch = self.batch_of(commit)
+        return batch and batch.rows_under(commit.schema)
+
+    def _check_read(self, promise, points, given, rows_at, is_past):
+        for point in points:
+            snapshot_id = self.history.commit_at(point).snapshot_id
+            if self.is_shown(given, rows_at(point), snapshot_id, is_past=is_past):
+                self.history.reveal(point)
                 return
-        require(
-            False, promise, snapshot_ids, given, [rows_at(snapshot_id) for snapshot_id in snapshot_ids[:1]]
-        )
+        require(False, promise, points, given, [rows_at(point) for point in points[:1]])
 
-    def _committed(self, version):
-        snapshot, batch = version.snapshot, self.batch_of(version.snapshot)
+    def _extended(self, version):
+        snapshot, commit = version.snapshot, version.commit
         self.schemas.committed(version)
-        sent, overwrites = batch and batch.rows_under(version.schema), bool(batch and batch.overwrites)
-        added = self.model.apply(version, sent, overwrites=overwrites)
+        if version.is_cut:
+            self.model.check_cut(version)
+            self.journal.check_cut(version)
+            return
+        batch = self.batch_of(commit)
+        added = self.model.apply(version, self._sent_in(commit), overwrites=bool(batch and batch.overwrites))
         self.note(f"{snapshot.commit_kind} commit", self.history.definition.name, snapshot.id)
+        self._committed(commit, added)
+
+    def _committed(self, commit, added):
         self._check_protected_rows()
         for listener in self.listeners:
-            listener(snapshot, added)
+            listener(commit, added)
 
     def _check_protected_rows(self):
         for group in self.groups.values():

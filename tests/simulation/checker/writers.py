@@ -38,43 +38,52 @@ class Batch:
 class _Stored(NamedTuple):
     numbers: dict  # by producer, its last batch
     max_event_ms: int
-    batch: Batch | None  # the one that this snapshot added
-    places: dict  # by id, the bucket and offset of that batch's rows
+    batch: Batch | None  # the one that this commit added
 
 
 class ProducersCheck:
     def __init__(self, table):
         self._table = table
-        self._stored = {0: _Stored({}, 0, None, {})}  # by snapshot id
+        self._stored = {0: _Stored({}, 0, None)}  # by the index of a commit
+        self._places = {}  # by id, a row's commit, bucket and offset
         table.listeners.append(self._committed)
 
     def attempting(self, batch, commit_user, commit_identifier):
         self._table.sent[commit_user, commit_identifier] = batch
 
-    def acknowledged(self, batch, snapshot_id, places):
-        history = self._table.history
-        is_stored = snapshot_id <= history.head.id and self._stored[snapshot_id].batch is batch
-        require(is_stored, "Acknowledged rows are stored", batch, snapshot_id)
-        is_true = places.items() <= self._stored[snapshot_id].places.items()
-        require(is_true, "An acknowledgement has the true offsets", batch, places)
-        history.reveal(snapshot_id)
+    def acknowledged(self, ids, snapshot_id, placement):
+        """The placement is of no rows if they were written out, and may be None."""
+        commit = self._commit_of(ids[0])
+        require(commit is not None, "Acknowledged rows are stored", ids, snapshot_id)
+        require(commit.snapshot_id == snapshot_id, "An acknowledgement has the true snapshot", ids, commit)
+        bucket_ids, bucket_of_row, offsets = placement or ((), (), None)
+        for row, index in enumerate(bucket_of_row):
+            place = commit, bucket_ids[index], None if offsets is None else offsets[row]
+            require(place == self._places[ids[row]], "An acknowledgement has the true offsets", ids, place)
+        self._table.history.reveal(commit)
 
     def failed(self, batch):
         batch.has_failed = True
-        stored = (self._stored[index].batch for index in range(self._table.history.head.id + 1))
+        stored = (self._stored[commit.index].batch for commit in self._table.history.commits)
         require(all(one is not batch for one in stored), "A failed commit stored nothing", batch)
 
-    def _committed(self, snapshot, added):
-        numbers, max_event_ms, _, _ = self._stored[snapshot.id - 1]
-        batch = self._table.batch_of(snapshot)
-        require(batch is not None or not added, "Only a batch's commit adds rows", snapshot.id, added)
+    def _commit_of(self, id_):
+        commit = self._places.get(id_, [None])[0]
+        return commit if commit and self._table.history.holds(commit) else None
+
+    def _committed(self, commit, added):
+        numbers, max_event_ms, _ = self._stored[commit.index - 1]
+        batch = self._table.batch_of(commit)
+        require(batch is not None or not added, "Only a batch's commit adds rows", commit, added)
         if batch is not None:
             self._check_batch(batch, added, numbers.get(batch.producer, 0))
             numbers = {**numbers, batch.producer: batch.number}
             max_event_ms = max(max_event_ms, batch.max_event_ms)
-        require((snapshot.watermark or 0) <= max_event_ms, "A watermark follows stored rows", snapshot.id)
-        places = {id_: (bucket_id, offset) for id_, bucket_id, offset in added}
-        self._stored[snapshot.id] = _Stored(numbers, max_event_ms, batch, places)
+        require((commit.watermark or 0) <= max_event_ms, "A watermark follows stored rows", commit)
+        for id_, bucket_id, offset in added:
+            require(self._commit_of(id_) is None, "A request that is repeated is stored once", id_, commit)
+            self._places[id_] = commit, bucket_id, offset
+        self._stored[commit.index] = _Stored(numbers, max_event_ms, batch)
 
     def _check_batch(self, batch, added, last_number):
         require(not batch.has_failed, "A failed commit is never stored", batch)
@@ -96,16 +105,16 @@ class TransformCheck:
 
     def __init__(self, source, group, output):
         self._source, self._group, self._output = source, group, output
-        self._counts = {0: {}}  # by snapshot of the output, how many results each source bucket has
+        self._counts = {0: {}}  # by commit of the output, how many results each source bucket has
         output.history.passes_on_resets = lambda: source.history.has_reset_watermark
         output.listeners.append(self._committed)
 
     @property
     def is_caught_up(self):
-        return self._has_reached(self._output.history.head.id, self._source.model.ends())
+        return self._has_reached(self._output.history.commits[-1], self._source.model.ends())
 
-    def _committed(self, snapshot, added):
-        counts = self._counts[snapshot.id] = dict(self._counts[snapshot.id - 1])
+    def _committed(self, commit, added):
+        counts = self._counts[commit.index] = dict(self._counts[commit.index - 1])
         results = {id_ for id_, _, _ in added}
         require(len(results) == len(added), "A transform yields each result once", added)
         for key, end in self._source.model.ends().items():
@@ -115,15 +124,13 @@ class TransformCheck:
                 results.remove(row["id"])
                 counts[key] = counts.get(key, 0) + 1
         require(not results, "A transform yields each result once, with no gap", sorted(results))
-        if snapshot.watermark is not None:
-            ends = self._source.model.ends(self._source.history.first_with_watermark(snapshot.watermark))
-            require(
-                self._has_reached(snapshot.id, ends), "A watermark is passed on after its rows", snapshot.id
-            )
+        if commit.watermark is not None:
+            ends = self._source.model.ends(self._source.history.first_with_watermark(commit.watermark))
+            require(self._has_reached(commit, ends), "A watermark is passed on after its rows", commit)
             self._output.note("watermark passed on")
 
-    def _has_reached(self, snapshot_id, ends):
-        return all(self._next_offset(self._counts[snapshot_id], key) >= end for key, end in ends.items())
+    def _has_reached(self, commit, ends):
+        return all(self._next_offset(self._counts[commit.index], key) >= end for key, end in ends.items())
 
     def _next_offset(self, counts, bucket_id):
         return self._group.origin.get(bucket_id, 0) + counts.get(bucket_id, 0)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 
 from queue_tables.catalog import catalog_on
+from queue_tables.engine import TableWriter
+from queue_tables.table import store_of
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.violation import require
 from tests.simulation.checker.warehouse import WarehouseCheck
@@ -96,6 +98,22 @@ class World:
         self.stop_everyone()
         self.medium.cut_power()
         self._check.after_power_cut()
+
+
+def journal_options(random):
+    """For an append table, which mostly has a journal."""
+    interval = random.choice(("50 ms", "500 ms", "2 s", "1 h"))
+    return {"queue.journal": random.random() < 0.85, "queue.snapshot-interval": interval}
+
+
+def write_in_any_way(table, records, random):
+    """With `Table.write`, or through the journal as a producer does."""
+    if random.random() < 0.3:
+        table.write(records)
+        return
+    writer = TableWriter(store_of(table), uses_journal=True)
+    stager, pieces = writer.check(records)
+    writer.append(stager.stage(pieces))
 
 
 def eager_maintenance(random):

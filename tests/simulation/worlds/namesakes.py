@@ -9,7 +9,7 @@ from queue_tables.table import store_of
 from tests.simulation.actors import maintainers
 from tests.simulation.checker.violation import require
 from tests.simulation.checker.warehouse import folder_of
-from tests.simulation.worlds.base import World, eager_maintenance
+from tests.simulation.worlds.base import World, eager_maintenance, journal_options, write_in_any_way
 
 _NAME = "default.jobs"
 
@@ -18,7 +18,8 @@ class Namesakes(World):
     def __init__(self, scheduler, *, is_on_disk):
         super().__init__(scheduler, is_on_disk=is_on_disk)
         self._options = eager_maintenance(self._random)
-        self._primary_key = self._random.choice((None, "id"))
+        self._primary_key = self._random.choice((None, None, "id"))
+        self._options |= {} if self._primary_key else journal_options(self._random)
         # By a table's first schema file, which tells it from its namesakes:
         self._sent, self._acknowledged = defaultdict(set), defaultdict(set)
         self._is_dropping = False
@@ -76,9 +77,11 @@ class Namesakes(World):
         (id_,) = self.new_ids(1)
         self._sent[first_schema].add(id_)
         was_dropped = first_schema != self._current and not self._is_dropping
-        table.write({"id": id_})
+        store = store_of(table)
+        write_in_any_way(table, [{"id": id_}], store.runtime.random)
         require(not was_dropped, "A dropped table acknowledges nothing", id_)
         self._acknowledged[first_schema].add(id_)
+        maintainers.cut_in_passing(store, store.runtime.random)
 
     def _check_rows(self, process):
         table = self.catalog(process).table(_NAME)

@@ -1,26 +1,40 @@
 """One table of any kind, with every actor, and a checker that follows each file as it appears or goes."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
+from unittest import mock
 
 from queue_tables.errors import NotFoundError
+from queue_tables.options import FORMAT_VERSION_OPTION, options_to_store
 from queue_tables.table import store_of
-from tests.simulation.actors import alterers, maintainers, members, operators, producers, readers, taggers
+from tests.simulation.actors import (
+    alterers,
+    gateways,
+    maintainers,
+    members,
+    operators,
+    producers,
+    readers,
+    taggers,
+)
 from tests.simulation.checker import clocks
 from tests.simulation.checker.violation import require
 from tests.simulation.checker.warehouse import folder_of
 from tests.simulation.checker.writers import ProducersCheck, TransformCheck
 from tests.simulation.kinds import APPEND
-from tests.simulation.worlds.base import World, eager_maintenance
+from tests.simulation.worlds.base import World, eager_maintenance, journal_options
 
 _LONGER_THAN_ANY_CLOCK_ERROR_SECONDS = 4000 * 86_400
 
 
 class OneTable(World):
-    def __init__(self, scheduler, kinds, *, is_on_disk):
+    def __init__(self, scheduler, kinds, *, is_on_disk, options=None, is_old=None):
+        """`options` and `is_old`, for a table of format version 1, take the place of what the seed would choose."""
         super().__init__(scheduler, is_on_disk=is_on_disk)
         self.kind = self._random.choice(kinds)
-        self.source = self._create("source", self.kind)
+        self._is_old = self._random.random() < 0.15 if is_old is None else is_old
+        with _as_first_release() if self._is_old else nullcontext():
+            self.source = self._create("source", self.kind, options)
         self.producers = ProducersCheck(self.source)
         self.output = self._transform = None
 
@@ -37,6 +51,7 @@ class OneTable(World):
         random, changers = self._random, self._cast_changers()
         roles = [("producer", producers.produce)] * random.randint(1, 2)
         roles += [("named producer", partial(producers.produce, name="named"))] * random.choice((0, 0, 1, 2))
+        roles += [("gateway producer", partial(gateways.serve, requests=[]))] * random.choice((0, 0, 0, 1, 2))
         for chores in ([maintainers.expire], maintainers.CHORES, random.sample(maintainers.CHORES, 2)):
             if random.random() < 0.75:
                 roles.append(("maintainer", partial(maintainers.maintain, check=self.source, chores=chores)))
@@ -80,14 +95,19 @@ class OneTable(World):
             definition.is_keyed and random.random() < 0.2
         )
         roles += [("restorer", alterers.roll_back)] * (definition.is_keyed and random.random() < 0.2)
+        roles += [("switcher", alterers.switch_journal)] * (
+            self._is_old or (not definition.is_keyed and random.random() < 0.15)
+        )
         return roles
 
-    def _create(self, name, kind):
+    def _create(self, name, kind, chosen=None):
         random = self._random
         options = {
             **eager_maintenance(random),
             "queue.watermark-delay": random.choice(("0 ms", "200 ms")),
             "queue.watermark-idle-timeout": random.choice(("500 ms", "1 min")),
+            **(journal_options(random) if kind is APPEND else {}),
+            **(chosen or {}),
         }
         table = kind.create(self.catalog(self._director), name, random, options)
         return self._check.watch(store_of(table).definition, kind.model_type, self.medium)
@@ -115,9 +135,19 @@ class OneTable(World):
         table.remove_orphans(0)  # what a dead tagger's staged file kept until the first
         table.expire_snapshots(retain=1)
         table.verify()
-        check.check_scan([check.history.head.id], table.read().to_pylist())
+        check.check_scan([check.history.commits[-1]], table.read().to_pylist())
         check.schemas.check_reported(table.schema, check.schemas.acknowledged_id)
         folder = folder_of(table.name)
         check.check_no_garbage(
             [path[len(folder) :] for path in self.medium.paths() if path.startswith(folder)]
         )
+
+
+def _as_first_release():
+    """Meanwhile, new tables get format version 1."""
+
+    def old_options(*arguments, **keywords):
+        options = options_to_store(*arguments, **keywords) | {FORMAT_VERSION_OPTION: "1"}
+        return {key: value for key, value in options.items() if key != "queue.journal"}
+
+    return mock.patch("queue_tables.schema.new_tables.options_to_store", old_options)

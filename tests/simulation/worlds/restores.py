@@ -14,7 +14,7 @@ from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.violation import require
 from tests.simulation.checker.warehouse import folder_of
 from tests.simulation.object_store import MAX_PUT_DELAY_SECONDS
-from tests.simulation.worlds.base import World, eager_maintenance
+from tests.simulation.worlds.base import World, eager_maintenance, journal_options, write_in_any_way
 
 _INPUT, _OUTPUT, _CONSUMER_ID = "default.input", "default.output", "copy"
 
@@ -25,7 +25,7 @@ class Restores(World):
         self._settling_seconds = 0 if is_on_disk else MAX_PUT_DELAY_SECONDS
         self._is_stopped = self._needs_reset = False
         for name in (_INPUT, _OUTPUT):
-            options = eager_maintenance(self._random)
+            options = eager_maintenance(self._random) | journal_options(self._random)
             self.catalog(self._director).create_table(name, {"id": int}, buckets=2, options=options)
 
     def cast(self):
@@ -50,7 +50,9 @@ class Restores(World):
     def _produce(self, process):
         table = self._open(process, _INPUT)
         while not self.is_calm:
-            table.write([{"id": id_} for id_ in self.new_ids(process.random.randint(1, 3))])
+            records = [{"id": id_} for id_ in self.new_ids(process.random.randint(1, 3))]
+            write_in_any_way(table, records, process.random)
+            maintainers.cut_in_passing(store_of(table), process.random)
             self.think(process)
         self.retire(process)
 
@@ -111,7 +113,7 @@ class Restores(World):
         )
         while True:
             is_last = self.has_all_rows
-            store.snapshots.refresh()
+            store.head()
             tail.fetch()
             while batch := tail.peek():
                 step = TransformStep(
@@ -120,6 +122,7 @@ class Restores(World):
                 staged = writer.stager.stage([batch.rows])
                 writer.commit_step(staged, step, CommitDeadline(output, self.timeout(process)))
                 tail.advance(len(batch.rows))
+            maintainers.cut_in_passing(output, process.random)
             member.offer(tail.delivered, membership.epochs)
             member.flush()
             if is_last and tail.is_caught_up:
