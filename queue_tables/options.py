@@ -169,6 +169,7 @@ class TableOptions:
     watermark_idle_ms: int = _option("queue.watermark-idle-timeout", parse_duration_ms, 60_000)
     retention_ms: int | None = _option("queue.retention-time", parse_duration_ms, None)
     retention_bytes: int | None = _option("queue.retention-size", parse_size_bytes, None)
+    max_pinned_snapshots: int = _option("queue.max-pinned-snapshots", _integer(1), 10_000)
     orphan_age_ms: int = _option("queue.orphan-age", parse_duration_ms, 86_400_000)
     max_record_bytes: int = _option("queue.max-record-size", parse_size_bytes, 16 * 2**20)
     ignored_options: tuple[str, ...] = _option("queue.ignored-options", _option_names, ())

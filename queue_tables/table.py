@@ -278,7 +278,7 @@ class Table(SystemTables, TableInfo):
     def expire_snapshots(self, retain: int | None = None) -> int:
         """Expire snapshots by the table's options, or all but the last `retain`. Returns how many went.
 
-        What a consumer ID pins or a tag holds always stays.
+        What a tag holds always stays, as does what a consumer ID pins within `queue.max-pinned-snapshots`.
         """
         return self._maintenance.expire(None if retain is None else checked_integer("retain", retain, 1))
 

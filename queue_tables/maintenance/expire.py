@@ -6,10 +6,13 @@ snapshots say; one of them could be a stray from a writer that slept. A run that
 garbage, which the next one takes.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from queue_tables.core.groups.consumer_pins import ConsumerPin, read_consumer_pins
+from queue_tables.core.groups.lapsing import lapse_pins
+from queue_tables.core.groups.pinning import sync_pin_files
 from queue_tables.core.metadata.clock import SKEW_MS, timeline_of
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
@@ -71,10 +74,16 @@ class Expiry:
         return min(high, young_id - 1)
 
     def next_survivor(self, wanted: int) -> int | None:
-        """How far one bounded step towards `wanted` can go, or None if there is nothing to do."""
+        """How far one bounded step towards `wanted` can go, or None if there is nothing to do.
+
+        Pins that stand in the way lapse here, if they are past the bound.
+        """
         first = self._cleaned_to = self._first_stored()
-        limit = self._store.definition.options.expire_limit
-        survivor = max(min(wanted, first + limit, _lowest_pin(self._store)), self._snapshots.boundary.look())
+        store, pins = self._store, read_consumer_pins(self._store)
+        if lapse_pins(store, pins, wanted):
+            pins = read_consumer_pins(store)
+        limit = store.definition.options.expire_limit
+        survivor = max(min(wanted, first + limit, _lowest_pin(store, pins)), self._snapshots.boundary.look())
         return survivor if survivor > first else None
 
     def expire_to(self, survivor_id: int) -> int:
@@ -88,8 +97,11 @@ class Expiry:
             store.head_at(survivor)  # its state follows from those that are about to go
         snapshots.write_hint("LATEST", head.id, durable=True)  # Paimon would believe a hint that has expired
         snapshots.boundary.publish_intent(survivor_id)
-        if _lowest_pin(store) < survivor_id:
+        pins = read_consumer_pins(store)
+        if _lowest_pin(store, pins) < survivor_id:
             return 0
+        if any(pin.state and pin.state.is_pin_lapsed for pin in pins):
+            sync_pin_files(store)
         expired = range(first, survivor_id)
         with suppress(CorruptFileError):
             snapshots.prefetch(expired)
@@ -184,6 +196,6 @@ def _first_needed(store: TableStore, pin: ConsumerPin) -> int | None:
     return pinned
 
 
-def _lowest_pin(store: TableStore) -> int:
-    pinned = (_first_needed(store, pin) for pin in read_consumer_pins(store))
+def _lowest_pin(store: TableStore, pins: Iterable[ConsumerPin]) -> int:
+    pinned = (_first_needed(store, pin) for pin in pins)
     return min((snapshot_id for snapshot_id in pinned if snapshot_id is not None), default=2**63)

@@ -18,6 +18,7 @@ from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.references import (
+    SNAPSHOTS_FILES,
     data_paths,
     leased_and_tagged_paths,
     long_lived_changelog_paths,
@@ -25,10 +26,7 @@ from queue_tables.maintenance.references import (
 )
 
 # Only what we could have written. Anything else in the table's folder is left alone.
-_SWEPT = re.compile(
-    r"([^/]+=[^/]*/)*bucket-\d+/(data|changelog)-[^/]+|manifest/(index-)?manifest-[^/]+|index/index-[^/]+|"
-    r"queue/state/[^/]+|queue/journal/\w+/\d+-\d+|(.*/)?\.[0-9a-f]{16}\.tmp"
-)
+_SWEPT = re.compile(SNAPSHOTS_FILES.pattern + r"|queue/journal/\w+/\d+-\d+|(.*/)?\.[0-9a-f]{16}\.tmp")
 
 
 def sweep_orphans(store: TableStore, older_than_ms: int) -> int:

@@ -1,5 +1,6 @@
 """Which files a snapshot or a tag keeps in use."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -13,6 +14,11 @@ from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.tag import Tag
 
+# The paths of the files that a snapshot of ours can name.
+SNAPSHOTS_FILES = re.compile(
+    r"([^/]+=[^/]*/)*bucket-\d+/(data|changelog)-[^/]+|manifest/(index-)?manifest-[^/]+|index/index-[^/]+|"
+    r"queue/state/[^/]+"
+)
 _CHANGELOG_FOLDER = "changelog"
 
 

@@ -14,7 +14,6 @@ from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.schemas import schema_id_after
 from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.pins.pinned_bytes import pinned_bytes
 from queue_tables.core.pins.tag_lifetimes import TagLifetimes
 from queue_tables.core.pins.tags import read_tags
 from queue_tables.core.read.search import commit_time_of, earliest_offsets, rows_behind, surviving_expiry
@@ -23,6 +22,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.type_text import type_text
+from queue_tables.query.held_bytes import pinned_bytes
 
 NAMES = ("snapshots", "files", "offsets", "consumers", "lag", "producers", "tags", "partitions", "schemas")
 
@@ -188,7 +188,7 @@ def _consumers(store: TableStore) -> pa.Table:
     def held_bytes(lags: list[_Lag], pinned_id: int | None) -> int:
         unread = (file for lag in lags for file in live.holding(lag.bucket_id, lag.offset, lag.end))
         unread_bytes = sum(file.size_bytes for file in unread) if store.kind.offsets_in_files else 0
-        return unread_bytes + (0 if pinned_id is None else pinned_bytes(store, pinned_id, head_id))
+        return unread_bytes + (0 if pinned_id is None else pinned_bytes(store, pinned_id, live.snapshot))
 
     return _table(
         consumer_id=_texts(pin.consumer_id.name for pin in pins),

@@ -35,7 +35,7 @@ from tests.consumers.helpers import (
 
 def paimon_pin(table):
     data = store_of(table).storage.read("consumer/consumer-billing")
-    return data and json.loads(data)
+    return data and {"nextSnapshot": json.loads(data)["nextSnapshot"]}
 
 
 def position_file(table):

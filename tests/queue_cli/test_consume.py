@@ -93,7 +93,7 @@ def test_lag_shows_rows_and_time_behind_and_what_each_pin_holds(qtab, catalog, o
     )
     assert (billing["table"], billing["rows_behind"], billing["pinned_snapshots"]) == ("default.orders", 7, 2)
     assert billing["time_behind"] > 0
-    assert billing["held_bytes"] == sum(orders.files()["size_bytes"].to_pylist())
+    assert billing["held_bytes"] > sum(orders.files()["size_bytes"].to_pylist())
     per_bucket = qtab("lag", "orders", "--per-bucket")
     assert [(one["bucket"], one["offset"], one["end_offset"]) for one in per_bucket] == [
         (0, 10, 10),

@@ -115,6 +115,10 @@ def stored(table, pattern="**/*"):
     return sorted(path for path in Path(table.location).glob(pattern) if path.is_file())
 
 
+def room_on_disk(table):
+    return sum(path.stat().st_blocks * 512 for path in stored(table))
+
+
 def data_files(table):
     return stored(table, "**/data-*")
 

@@ -14,6 +14,7 @@ from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.core.groups.group_state import GroupState, Pin
 from queue_tables.core.groups.pinning import (
     PinFile,
+    can_pin_again,
     first_needed_snapshot,
     initial_snapshot_id,
     with_pin_checked,
@@ -180,6 +181,17 @@ class ConsumerId:
 
         self.delete(generation, deadline)
 
+    def change_pin(self, change: StateChange, deadline: Deadline) -> None:
+        """For clean-up: unlike `update`, this does not count as a use of the ID."""
+
+        def changed(value: bytes | None) -> bytes | None:
+            state = change(stored := self._decode(value))
+            return None if state == stored else state.encode()
+
+        with self._store.storage.freeing_space():
+            self.document.update(changed, deadline)
+            self._mirror_pin()
+
     def _moved_on(self, stored: GroupState, snapshot_id: int) -> GroupState:
         """The state after one of Paimon's readers has consumed everything before a snapshot."""
         try:
@@ -212,8 +224,11 @@ class ConsumerId:
         if state.is_pin_unchecked:
             self.document.update(checked, deadline)
             state = self.state or state
-        self.pin_file.mirror(self._decode(self.document.value), lambda: self._decode(self.document.refresh()))
+        self._mirror_pin()
         return state
+
+    def _mirror_pin(self) -> None:
+        self.pin_file.mirror(self._decode(self.document.value), lambda: self._decode(self.document.refresh()))
 
     def _pinned(self, stored: GroupState, change: StateChange) -> GroupState:
         """The changed state, with the pin, anchors and time that go with it."""
@@ -227,7 +242,10 @@ class ConsumerId:
         if self._keeps_last_step and not stored.is_deleted and not stored.is_pin_unchecked:
             has_moved = state.offsets != stored.offsets
             pin = min(pin, first_needed_snapshot(store, stored) if has_moved else stored.next_snapshot)
-        is_new = pin < (before.pinned_snapshot or 2**63) or is_start_open
+        if state.is_pin_lapsed:
+            is_new = can_pin_again(store, state, pin)
+        else:
+            is_new = pin < (before.pinned_snapshot or 2**63) or is_start_open
         now_ms = store.runtime.now_ms()
         seen_ms = [stored.updated_ms, stored.later_ms, store.snapshots.head.time_ms]
         seen_ms += [step.from_ms for step in store.known_state().clock_steps.values()]

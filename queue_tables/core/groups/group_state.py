@@ -18,7 +18,7 @@ from queue_tables.format.manifest import BucketId
 Pin = Literal["snapshot", "rows"]
 Epochs = Mapping[int, int]  # a member's leases: the epoch of each, by bucket
 
-_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms", "lost_generation")
+_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms", "lost_generation", "is_pin_lapsed")
 
 
 class Member(NamedTuple):
@@ -53,6 +53,7 @@ class GroupState:
     epoch: int = 0
     unconfirmed: Literal["earliest", "exact"] | None = None  # a new start that clean-up may not have seen
     is_pin_unchecked: bool = False  # created or lowered, and not yet compared with expiry's intent
+    is_pin_lapsed: bool = False  # it was past the bound; if it is also unchecked, it is about to hold again
     later_ms: int = 0  # the latest time seen in the table, if the clock that wrote this was far behind it
     anchor: Anchor = NO_ANCHOR  # the history in which the offsets count
     output: str = ""  # the identity of the table into which it last transformed rows
@@ -60,7 +61,8 @@ class GroupState:
 
     @property
     def pinned_snapshot(self) -> int | None:
-        return self.next_snapshot if self.pin == "snapshot" and not self.is_deleted else None
+        is_held = self.pin == "snapshot" and (self.is_pin_unchecked or not self.is_pin_lapsed)
+        return self.next_snapshot if is_held and not self.is_deleted else None
 
     def advanced(self, offsets: Mapping[BucketId, int]) -> "GroupState":
         """With those of these offsets that are ahead."""
@@ -126,7 +128,7 @@ class GroupState:
         return (
             all(type(number) is int for number in numbers)
             and all(type(name) is str for name in names)
-            and type(self.is_deleted) is type(self.is_pin_unchecked) is bool
+            and type(self.is_deleted) is type(self.is_pin_unchecked) is type(self.is_pin_lapsed) is bool
             and self.pin in ("snapshot", "rows")
             and self.unconfirmed in ("earliest", "exact", None)
         )

@@ -12,12 +12,13 @@ from dataclasses import replace
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.search import first_unconsumed, offsets_at
+from queue_tables.core.read.search import first_unconsumed, is_consumed, offsets_at
 from queue_tables.errors import CorruptFileError
 
 _FOLDER = "consumer"
 _PREFIX = f"{_FOLDER}/consumer-"
 _UNKNOWN = 0  # no snapshot has this id
+_OUR_KEY = "queueTables"  # Paimon passes over it when it reads the file, and drops it when it saves
 
 
 class PinFile:
@@ -33,6 +34,11 @@ class PinFile:
     def read(self) -> int | None:
         return self._parsed(self._storage.read(self.path))
 
+    def is_paimons(self) -> bool:
+        """Whether there is a file that may be one of Paimon's readers'. Release 0.1.0 wrote such files too."""
+        data = self._storage.read(self.path)
+        return (pin := self._parsed(data)) is not None and data != _encoded(pin)
+
     def read_if_ahead(self, state: GroupState) -> int | None:
         """Where one of Paimon's readers stopped, if it has taken the ID beyond the state.
 
@@ -41,8 +47,12 @@ class PinFile:
         with suppress(CorruptFileError):  # our next write replaces it
             pin = self._parsed(data := self._storage.read(self.path))
             is_in_changes = min(state.offsets.values(), default=0) >= 0  # Paimon's reader got no initial rows
-            if pin is not None and pin > state.next_snapshot and data != _encoded(pin) and is_in_changes:
-                return pin
+            if pin is not None and pin > state.next_snapshot and is_in_changes:
+                is_ours = data in (
+                    _encoded(pin),
+                    json.dumps({"nextSnapshot": pin}).encode(),
+                )  # as 0.1.0 wrote it
+                return None if is_ours else pin
         return None
 
     def _parsed(self, data: bytes | None) -> int | None:
@@ -72,7 +82,12 @@ class PinFile:
 
 
 def _encoded(pin: int) -> bytes:
-    return json.dumps({"nextSnapshot": pin}).encode()
+    return json.dumps({"nextSnapshot": pin, _OUR_KEY: 1}).encode()
+
+
+def sync_pin_files(store: TableStore) -> None:
+    """Keep a power cut from bringing back a file that has been seen as deleted."""
+    store.storage.sync(_FOLDER)
 
 
 def pin_file_times(store: TableStore) -> dict[str, int]:
@@ -87,14 +102,31 @@ def first_needed_snapshot(store: TableStore, state: GroupState) -> int:
     return low if low > head.id else first_unconsumed(store, state.offsets, low, head)
 
 
+def is_past_bound(store: TableStore, pinned_id: int) -> bool:
+    """Whether a pin keeps more snapshots than the table allows, and its ID could do without them."""
+    count = store.snapshots.head.id - pinned_id + 1
+    return count > store.definition.options.max_pinned_snapshots and store.kind.offsets_in_files
+
+
+def can_pin_again(store: TableStore, state: GroupState, pin: int) -> bool:
+    """Whether an ID whose pin has lapsed is back within the bound, and needs no row from before that snapshot."""
+    before = None if is_past_bound(store, pin) else store.snapshots.get(pin - 1)
+    return before is not None and bool(is_consumed(store, before, state.offsets))
+
+
 def with_pin_checked(store: TableStore, stored: GroupState) -> GroupState:
     """Raise a pin that nobody has relied on yet above an expiry that may not have seen it."""
     store.snapshots.boundary.look()
     floor = store.snapshots.boundary.intent
     if store.kind.has_initial_state and stored.unconfirmed:  # the initial rows first chosen may be expiring
-        stored = replace(stored, offsets=offsets_at(store, "earliest"), unconfirmed=None)
+        stored = replace(stored, offsets=offsets_at(store, "earliest"), unconfirmed=None, is_pin_lapsed=False)
         floor = max(floor, initial_snapshot_id(stored))
-    return replace(stored, next_snapshot=max(stored.next_snapshot, floor), is_pin_unchecked=False)
+    return replace(
+        stored,
+        next_snapshot=max(stored.next_snapshot, floor),
+        is_pin_unchecked=False,
+        is_pin_lapsed=stored.is_pin_lapsed and floor > stored.next_snapshot,
+    )
 
 
 def initial_snapshot_id(state: GroupState) -> int:

@@ -1,50 +1,106 @@
 """What `Table.consumers` says that an ID holds back."""
 
+import os
+
 import pytest
 
 from consumers import Consumer
-from queue_tables.core.pins import pinned_bytes
-from tests.queue_tables.harness import WRITE_ONLY, write_each
+from queue_tables.query import held_bytes as measuring
+from tests.queue_tables.harness import WRITE_ONLY, room_on_disk, stored, write_each
 
-
-def parquet_bytes(tmp_path):
-    return sum(path.stat().st_size for path in tmp_path.rglob("*.parquet"))
+NO_KEPT_CHANGES = {}
 
 
 def held_bytes(table):
-    return table.consumers()["held_bytes"][0].as_py()
+    return {one["consumer_id"]: one["held_bytes"] for one in table.consumers().to_pylist()}
 
 
 def live_bytes(table):
     return sum(table.files()["size_bytes"].to_pylist())
 
 
-@pytest.mark.parametrize("pin", ["snapshot", "rows"])
-async def test_merged_away_files_count_as_long_as_a_pin_keeps_them(table, tmp_path, pin):
-    async with Consumer(table, "slow", pin=pin):
+def freed_by_deleting(table, consumer_id, measure=room_on_disk):
+    table.expire_snapshots(retain=1)
+    before = measure(table)
+    table.delete_consumer(consumer_id)
+    table.expire_snapshots(retain=1)
+    return before - measure(table)
+
+
+@pytest.fixture(params=[2, 1000], ids=["listed", "read"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(measuring, "MAX_SNAPSHOTS_READ", request.param)
+
+
+async def test_an_id_that_pins_only_rows_holds_the_files_that_have_them(table):
+    async with Consumer(table, "slow", pin="rows"):
         pass
     write_each(table, range(6))
     table.compact(full=True)
-    table.expire_snapshots(retain=1)
 
-    assert held_bytes(table) == parquet_bytes(tmp_path)
-    assert (held_bytes(table) > live_bytes(table)) == (pin == "snapshot")
+    assert held_bytes(table) == {"slow": live_bytes(table)}
 
 
-def test_a_keyed_tables_id_holds_old_files_and_changelogs_but_not_the_rows(catalog, tmp_path):
-    options = {**WRITE_ONLY, "changelog-producer": "input"}
-    table = catalog.create_table("t", {"n": int}, primary_key="n", options=options)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"buckets": 2},
+        {"primary_key": "n", "options": NO_KEPT_CHANGES},
+        {"primary_key": "n", "buckets": -1, "options": {**NO_KEPT_CHANGES, "changelog-producer": "lookup"}},
+    ],
+    ids=["append", "keyed", "changelog and index"],
+)
+def test_it_is_what_deleting_the_id_frees(catalog, either_way, arguments):
+    table = catalog.create_table("t", {"n": int}, **arguments)
     table.reset_consumer("slow", "earliest")
-    write_each(table, [1, 1, 2])
+    write_each(table, range(40))
     table.compact(full=True)
+    held = held_bytes(table)["slow"]
 
-    assert held_bytes(table) == parquet_bytes(tmp_path) - live_bytes(table)
+    assert held == pytest.approx(freed_by_deleting(table, "slow"), rel=0.1)
 
 
-def test_a_long_backlog_is_estimated_from_a_sample(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(pinned_bytes, "MAX_SAMPLE", 8)
+def test_one_large_overwrite_among_many_small_commits_is_not_missed(catalog, either_way):
+    table = catalog.create_table("t", {"n": int, "noise": bytes}, options=WRITE_ONLY)
+    table.write({"n": 0, "noise": os.urandom(2**21)})
+    table.reset_consumer("slow", "latest")
+    write_each(table, range(10))
+    table.write({"n": 0}, overwrite=True, force=True)
+    write_each(table, range(10))
+    held = held_bytes(table)["slow"]
+
+    assert held > 2**21
+    assert held == pytest.approx(freed_by_deleting(table, "slow"), rel=0.1)
+
+
+def test_an_id_is_not_charged_for_what_only_a_slower_one_pins(catalog, clock, either_way):
+    table = catalog.create_table("t", {"n": int})
+    table.reset_consumer("slower", "earliest")
+    write_each(table, range(20))
+    clock.advance(seconds=1)
+    table.reset_consumer("slow", "latest")
+    write_each(table, range(20))
+    held = held_bytes(table)["slow"]
+    table.delete_consumer("slower")
+
+    assert held == pytest.approx(freed_by_deleting(table, "slow"), rel=0.1)
+
+
+def test_it_follows_a_growing_backlog_and_asking_again_reads_no_manifest(table, disk, either_way):
     table.reset_consumer("slow", "earliest")
-    for number in range(20):
-        table.write({"n": number}, overwrite=True, force=True)
+    write_each(table, range(10))
+    first = held_bytes(table)["slow"]
+    write_each(table, range(10))
+    second = held_bytes(table)["slow"]
+    disk.calls.clear()
 
-    assert held_bytes(table) == pytest.approx(parquet_bytes(tmp_path), rel=0.1)
+    assert held_bytes(table)["slow"] == second == pytest.approx(2 * first, rel=0.2)
+    assert disk.paths("read", "/manifest/") == []
+
+
+def test_damage_to_a_pinned_snapshot_does_not_stop_the_report(table, either_way):
+    table.reset_consumer("slow", "earliest")
+    write_each(table, range(6))
+    stored(table, "manifest/manifest-list-*")[4].unlink()
+
+    assert held_bytes(table)["slow"] > live_bytes(table)
