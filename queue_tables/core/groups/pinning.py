@@ -48,11 +48,8 @@ class PinFile:
             pin = self._parsed(data := self._storage.read(self.path))
             is_in_changes = min(state.offsets.values(), default=0) >= 0  # Paimon's reader got no initial rows
             if pin is not None and pin > state.next_snapshot and is_in_changes:
-                is_ours = data in (
-                    _encoded(pin),
-                    json.dumps({"nextSnapshot": pin}).encode(),
-                )  # as 0.1.0 wrote it
-                return None if is_ours else pin
+                from_first_release = json.dumps({"nextSnapshot": pin}).encode()
+                return None if data in (_encoded(pin), from_first_release) else pin
         return None
 
     def _parsed(self, data: bytes | None) -> int | None:

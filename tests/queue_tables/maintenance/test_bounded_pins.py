@@ -2,12 +2,14 @@
 
 import errno
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from consumers import Consumer
-from queue_tables import StorageError
+from producers import Producer
+from queue_tables import HistoryMismatchError, OffsetGoneError, StorageError
 from tests.queue_tables.harness import (
     PATIENCE_SECONDS,
     WRITE_ONLY,
@@ -62,6 +64,52 @@ async def test_writers_keep_a_stopped_ids_files_bounded_and_retention_spares_its
     assert len(snapshot_ids(table)) <= 5
     assert len(stored(table)) < 120
     assert await consumed(table, "slow") == [(0, n, n) for n in range(60)]
+
+
+async def test_an_id_that_stopped_inside_a_cut_gets_the_rest_and_then_the_journal(table):
+    async with Producer(table) as producer:
+        for number in range(24):
+            await producer.send_and_wait({"n": number})
+            if number == 1:
+                await consume_some(table, 2)
+            if number % 3 == 2 and number < 22:
+                table.compact(full=True)
+        table.expire_snapshots(retain=1)
+
+        assert pin_of(table) == ("rows", 0)
+        assert await consumed(another_handle(table), "slow") == [(0, n, n) for n in range(2, 24)]
+        assert pin_of(table)[0] == "snapshot"
+
+
+async def test_a_lapsed_id_notices_a_restore(table, tmp_path):
+    write_each(table, range(2))
+    backup = shutil.copytree(table.location, tmp_path / "backup")
+    write_each(table, range(2, 12))
+    await consume_some(table, 4)
+    table.expire_snapshots(retain=1)
+    shutil.copytree(Path(table.location, "queue/consumers"), backup / "queue/consumers", dirs_exist_ok=True)
+    shutil.rmtree(backup / "consumer")
+    shutil.rmtree(table.location)
+    backup.rename(table.location)
+    table = another_handle(table)
+    write_each(table, range(100, 110))
+    table.expire_snapshots(retain=1)
+
+    assert (len(snapshot_ids(table)), pin_of(table)) == (1, ("rows", 0))
+    with pytest.raises(HistoryMismatchError):
+        await consumed(table, "slow")
+
+
+async def test_a_lapsed_id_notices_that_a_rollback_took_rows_that_it_had_read(table):
+    write_each(table, range(6))
+    await consume_some(table, 4)
+    table.rollback(2, force=True)
+    write_each(table, range(6, 12))
+    table.expire_snapshots(retain=1)
+
+    assert pin_of(table) == ("rows", 0)
+    with pytest.raises(OffsetGoneError):
+        await consumed(table, "slow")
 
 
 def test_a_pin_that_keeps_nothing_from_expiring_stays(table):
