@@ -1,6 +1,9 @@
+import shutil
+from pathlib import Path
+
 import pytest
 
-from tests.queue_tables.harness import WRITE_ONLY, Clock, WatchedDisk, catalog_at
+from tests.queue_tables.harness import WRITE_ONLY, Clock, WatchedDisk, another_handle, catalog_at
 
 
 @pytest.fixture
@@ -22,3 +25,22 @@ def catalog(tmp_path, clock, disk):
 def table(catalog):
     """One bucket of numbers, maintained only on request."""
     return catalog.create_table("numbers", {"n": int}, options=WRITE_ONLY)
+
+
+@pytest.fixture
+def back_up(tmp_path):
+    """Copies a table, and returns the function that restores it and opens it again."""
+
+    def copy(table):
+        backup = shutil.copytree(table.location, tmp_path / f"copy of {table.name}")
+
+        def restore(*, keeping=()):
+            for folder in keeping:
+                shutil.copytree(Path(table.location, folder), backup / folder, dirs_exist_ok=True)
+            shutil.rmtree(table.location)
+            shutil.copytree(backup, table.location)
+            return another_handle(table)
+
+        return restore
+
+    return copy

@@ -1,34 +1,13 @@
 """After a table is restored from an older copy, no position or open handle goes on as if nothing had happened."""
 
 import re
-import shutil
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 
 from consumers import Consumer
 from queue_tables import HistoryMismatchError, NotFoundError, VerificationError
 from tests.queue_tables.harness import WRITE_ONLY, another_handle, consumed, numbers, write_each
-
-
-@pytest.fixture
-def back_up(tmp_path):
-    """Copies a table, and returns the function that restores it and opens it again."""
-
-    def copy(table):
-        backup = shutil.copytree(table.location, tmp_path / f"copy of {table.name}")
-
-        def restore(*, keeping=()):
-            for folder in keeping:
-                shutil.copytree(Path(table.location, folder), backup / folder, dirs_exist_ok=True)
-            shutil.rmtree(table.location)
-            shutil.copytree(backup, table.location)
-            return another_handle(table)
-
-        return restore
-
-    return copy
 
 
 @pytest.fixture
