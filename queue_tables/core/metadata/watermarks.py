@@ -4,8 +4,12 @@ The wall clock only decides who is idle. When every source is, nobody is left to
 of their watermarks stands.
 """
 
+from contextlib import suppress
+
+from queue_tables.core.metadata.commit_marks import Cut
 from queue_tables.core.metadata.state import QueueState, WatermarkSource
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.errors import MissingFileError
 from queue_tables.format.snapshot import Snapshot
 
 
@@ -32,7 +36,7 @@ def watermark_as_of(state: QueueState, snapshot_id: int, watermark_ms: int | Non
 
 
 def last_watermark_up_to(store: TableStore, head: Snapshot, most_ms: int) -> int | None:
-    """The watermark of the last kept snapshot before it passed `most_ms`."""
+    """The watermark of the last kept commit before it passed `most_ms`."""
     state, snapshots = store.state(head), store.snapshots
 
     def watermark_of(snapshot: Snapshot | None) -> int | None:
@@ -41,6 +45,12 @@ def last_watermark_up_to(store: TableStore, head: Snapshot, most_ms: int) -> int
     passed_id = snapshots.first(
         lambda one: (watermark_of(one) or 0) > most_ms, snapshots.earliest_id(), head.id
     )
+    passed = snapshots.get(passed_id)
+    if passed is not None and (cut := Cut.of(passed)) and cut.marks_file:
+        with suppress(MissingFileError):  # it has just expired
+            for mark in reversed(store.commit_marks(passed_id, cut.marks_file)):
+                if ((mark_ms := watermark_as_of(state, passed_id, mark.watermark_ms)) or 0) <= most_ms:
+                    return mark_ms
     before_ms = watermark_of(snapshots.get(passed_id - 1))
     return before_ms if (before_ms or 0) <= most_ms else None
 
