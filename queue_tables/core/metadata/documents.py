@@ -14,7 +14,7 @@ from queue_tables.format.manifest import BucketId
 
 T = TypeVar("T")
 
-_VERSION = 1
+_FIRST_VERSION = _VERSION = 1
 _BODY_KEY = b',"body":'
 _OFFSETS = range(-(2**126), 2**63)  # those below zero are within a primary-key table's initial state
 
@@ -33,6 +33,8 @@ def decode_document(data: bytes, path: str, build: Callable[[dict[str, Any]], T]
             raise UnsupportedFeatureError(
                 f"{path} has format version {document['version']}. Upgrade queue_tables."
             )
+        if document["version"] < _FIRST_VERSION:
+            raise CorruptFileError(path, "its version is wrong")
         if document["crc32"] != zlib.crc32(data.partition(_BODY_KEY)[2][:-1]):
             raise CorruptFileError(path, "its checksum is wrong")
         checksum, optional = document.get("optional", (None, {}))

@@ -111,7 +111,8 @@ def decode_entry(slot: Slot, data: bytes, path: str) -> JournalEntry:
 
     def build(body: dict[str, Any]) -> JournalEntry:
         stream, rows = _stream_in(data, header), body.get("rows", {"crc32": 0, "buckets": []})
-        if zlib.crc32(stream) != rows["crc32"] or data[len(header) : len(data) - len(stream)].strip(b"\n"):
+        padding = data[len(header) : len(data) - len(stream)]
+        if zlib.crc32(stream) != rows["crc32"] or padding != b"\n" * _padding(len(header)):
             raise CorruptFileError(path, "its checksum is wrong")
         if Slot(*body["slot"]) != slot:
             raise CorruptFileError(path, f"it holds entry {Slot(*body['slot']).name}")
