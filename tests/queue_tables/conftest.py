@@ -27,6 +27,12 @@ def table(catalog):
     return catalog.create_table("numbers", {"n": int}, options=WRITE_ONLY)
 
 
+@pytest.fixture(params=[True, False], ids=["journal", "no journal"])
+def any_table(request, catalog):
+    """As `table`, for a test of races: the journal decides them by other files."""
+    return catalog.create_table("numbers", {"n": int}, options={**WRITE_ONLY, "queue.journal": request.param})
+
+
 @pytest.fixture
 def back_up(tmp_path):
     """Copies a table, and returns the function that restores it and opens it again."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from consumers import Consumer
 from queue_tables.catalog import catalog_on
+from queue_tables.engine import store_of
 from queue_tables.runtime import Runtime
 from queue_tables.storage.disk import Disk
 from queue_tables.storage.local import LocalStorage
@@ -92,6 +93,14 @@ def catalog_at(folder, clock=None, disk=None):
 def another_handle(table, clock=None, disk=None):
     """The table as another process would open it, with nothing cached."""
     return catalog_at(Path(table.location).parents[1], clock, disk).table(table.name)
+
+
+def deciding_file(table, snapshot_id):
+    """The end of the path whose creation decides who has that snapshot, if it is a single commit's."""
+    store = store_of(table)
+    if store.definition.has_journal:
+        return f"{store.journal.folder}/{snapshot_id}-1"
+    return f"snapshot/snapshot-{snapshot_id}"
 
 
 def write_each(table, numbers, **arguments):

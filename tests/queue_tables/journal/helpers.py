@@ -73,6 +73,7 @@ def journal_folder(table):
 
 
 def entries(table):
+    """Their names in order, with any stray that a writer put into a trimmed slot."""
     names = (path.name for path in journal_folder(table).glob("[0-9]*"))
     return sorted(names, key=lambda name: [int(part) for part in name.split("-")])
 

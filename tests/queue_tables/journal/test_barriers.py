@@ -18,7 +18,6 @@ KEEPING_ALL_ROWS = {
     "delete_producer": lambda table: table.delete_producer("loader"),
     "compact": lambda table: table.compact(full=True),
     "claim": lambda table: Appender(table, "other").writer.claim(),
-    "new consumer ID": lambda table: table.reset_consumer("billing", "earliest", create=True),
     "journal off": lambda table: table.set_options({"queue.journal": False}),
 }
 
@@ -43,8 +42,8 @@ async def test_a_blocking_write_has_a_snapshot_of_its_own_after_the_journals(tab
     appender.append_each([0, 1])
 
     assert table.write({"n": 2}) == 2
+    assert (added_rows(table), entries(table)) == ([2, 1], [])
     assert appender.append_each([3]) == [3]
-    assert (added_rows(table), entries(table)) == ([2, 1], ["3-1"])
     assert await consumed(table) == in_order(range(4))
 
 
@@ -204,6 +203,20 @@ async def test_a_new_consumer_id_at_the_end_starts_after_the_uncut_rows(table):
     assert await consumed(table, "billing", start="latest") == []
     appender.append({"n": 2})
     assert await consumed(table, "billing") == [(0, 2, 2)]
+
+
+async def test_a_new_consumer_id_keeps_uncut_rows_from_retention(table, clock):
+    table.set_options({"queue.retention-time": "1 h"})
+    appender = Appender(table)
+    appender.append_each([0, 1])
+
+    table.reset_consumer("billing", "earliest", create=True)
+
+    assert (added_rows(table), appender.append_each([2])) == ([0, 2, 0], [4])
+    clock.advance(hours=2)
+    assert table.maintain().removed_rows == 0
+    assert await consumed(table, "billing") == in_order(range(3))
+    assert table.maintain().removed_rows == 3
 
 
 def test_a_claim_sees_the_uncut_marker_and_fences_its_writer(table):

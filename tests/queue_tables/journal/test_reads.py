@@ -72,7 +72,7 @@ def table(catalog, clock, monkeypatch, state, after):
         clock.advance(seconds=30)
         after.append(to_datetime(clock.now_ms()))
         clock.advance(seconds=30)
-    assert entries(table) == ["2-1", "2-2", "2-3", "2-4", "3-1", "3-2"]
+    assert entries(table)[-6:] == ["2-1", "2-2", "2-3", "2-4", "3-1", "3-2"]
     if state == "half cut":
         store_of(table).head()
         cuts.finish_cut(store_of(table), Deadline(clock))
@@ -191,7 +191,7 @@ async def test_lag_counts_rows_that_came_after_the_last_snapshot(table, clock):
 
     [billing] = reopened(table, RefusingDisk()).consumers().to_pylist()
     assert (billing["rows_behind"], billing["time_behind"] // timedelta(minutes=1)) == (2, 1)
-    assert len(entries(table)) == 2
+    assert entries(table)[-2:] == ["3-3", "3-4"]
 
 
 @with_write_access

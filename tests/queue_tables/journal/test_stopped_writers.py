@@ -91,7 +91,8 @@ async def test_the_next_writer_goes_on_wherever_one_was_killed(
     assert await consumed(table) == in_order(range(kept + 1))
     clock.advance(days=2)
     table.maintain()
-    assert (sum(added_rows(table)), list(journal_folder(table).iterdir())) == (kept + 1, [])
+    assert sum(table.files()["rows"].to_pylist()) == kept + 1
+    assert list(journal_folder(table).iterdir()) == []
     table.verify()
 
 

@@ -11,12 +11,18 @@ from tests.queue_tables.harness import (
     another_handle,
     consumed,
     data_files,
+    deciding_file,
     live_paths,
     numbers,
     snapshot_ids,
     stored,
     write_each,
 )
+
+
+@pytest.fixture
+def table(any_table):
+    return any_table
 
 
 def fail_with(code):
@@ -71,7 +77,7 @@ def overtake(table, up_to):
 
 async def test_a_writer_frozen_before_an_id_that_then_expires_commits_at_the_head(table, disk):
     write_each(table, range(1, 5))
-    disk.once("before link", "snapshot-5", lambda: overtake(table, up_to=20))
+    disk.once("before link", deciding_file(table, 5), lambda: overtake(table, up_to=20))
 
     assert table.write([{"n": 99}]) == 21
 
@@ -90,11 +96,23 @@ def test_a_writer_frozen_after_its_commit_does_not_repeat_it_once_that_has_expir
     assert Path(table.location, "snapshot/LATEST").read_text() == "20"
 
 
+@pytest.mark.parametrize("any_table", [True], indirect=True)
+def test_a_writer_frozen_after_its_slot_does_not_repeat_what_another_finished_once_that_has_expired(
+    table, disk
+):
+    write_each(table, range(1, 5))
+    disk.once("before link", "snapshot-5", lambda: overtake(table, up_to=20))
+
+    assert table.write([{"n": 99}]) == 5
+    assert numbers(another_handle(table)) == [1, 2, 3, 4, 99, *range(5, 21)]
+    table.verify()
+
+
 def test_a_reader_ignores_an_expired_id_that_was_created_again(table, disk):
     write_each(table, range(1, 5))
     reader, seen = another_handle(table), []
     reader.read()
-    disk.once("before link", "snapshot-5", lambda: overtake(table, up_to=20))
+    disk.once("before link", deciding_file(table, 5), lambda: overtake(table, up_to=20))
     disk.once("after link", "snapshot-5", lambda: seen.extend(numbers(reader)))
 
     table.write([{"n": 99}])

@@ -9,7 +9,19 @@ import pytest
 from queue_tables import CommitUnknownError
 from queue_tables.format import manifest
 from queue_tables.table import store_of
-from tests.queue_tables.harness import WatchedDisk, another_handle, numbers, snapshot_ids, write_each
+from tests.queue_tables.harness import (
+    WatchedDisk,
+    another_handle,
+    deciding_file,
+    numbers,
+    snapshot_ids,
+    write_each,
+)
+
+
+@pytest.fixture
+def table(any_table):
+    return any_table
 
 
 @pytest.fixture
@@ -30,7 +42,7 @@ def test_the_turn_passes_on_once_the_snapshot_is_visible_and_the_ack_waits_for_i
     (release, ticket), sync = [call for call in disk.calls[linked + 1 :] if call[0] != "read"][:2]
     assert (release, Path(ticket).name[:12]) == ("unlink", "v1-ticket-2-")
     assert sync == ("sync", f"{table.location}/snapshot")
-    assert list(gate.iterdir()) == []
+    assert list(gate.glob("*-ticket-*")) == []
 
 
 def test_a_sync_that_fails_after_the_turn_has_passed_on_leaves_the_commit_unknown(table, disk, gate):
@@ -44,7 +56,7 @@ def test_a_sync_that_fails_after_the_turn_has_passed_on_leaves_the_commit_unknow
     with pytest.raises(CommitUnknownError, match="Cannot sync"):
         table.write([{"n": 2}])
     assert (numbers(table), snapshot_ids(table)) == ([1, 2, 3], [1, 2, 3])
-    assert list(gate.iterdir()) == []
+    assert list(gate.glob("*-ticket-*")) == []
 
 
 def test_a_writer_that_loses_a_race_in_its_turn_keeps_the_turn(table, disk, gate):
@@ -52,13 +64,13 @@ def test_a_writer_that_loses_a_race_in_its_turn_keeps_the_turn(table, disk, gate
     tickets = []
 
     def commit_out_of_turn():
-        tickets.extend(gate.iterdir())
+        tickets.extend(gate.glob("*-ticket-*"))
         tickets[0].rename(gate / "hidden")
         outsider.write([{"n": 2}])
         (gate / "hidden").rename(tickets[0])
 
-    disk.once("before link", "snapshot-2", commit_out_of_turn)
-    disk.once("before link", "snapshot-3", lambda: tickets.extend(gate.iterdir()))
+    disk.once("before link", deciding_file(table, 2), commit_out_of_turn)
+    disk.once("before link", "snapshot-3", lambda: tickets.extend(gate.glob("*-ticket-*")))
 
     assert table.write([{"n": 3}]) == 3
     assert [ticket.name[:12] for ticket in tickets] == ["v1-ticket-2-"] * 2

@@ -21,21 +21,21 @@ from tests.queue_tables.harness import (
 )
 
 
-def create(catalog):
-    return catalog.create_table("numbers", {"n": int}, options=WRITE_ONLY)
+def create(catalog, journal=True):
+    return catalog.create_table("numbers", {"n": int}, options={**WRITE_ONLY, "queue.journal": journal})
 
 
-def create_again(catalog):
+def create_again(catalog, journal=True):
     catalog.drop_table("numbers")
-    return create(catalog)
+    return create(catalog, journal)
 
 
-def with_strays(catalog, tmp_path, stray_ids):
+def with_strays(catalog, tmp_path, stray_ids, journal):
     """A new table, with the snapshots that a writer of its dropped namesake left before it died."""
     old = create(catalog)
     write_each(old, range(100, 100 + max(stray_ids)))
     copy = shutil.copytree(old.location, tmp_path / "old")
-    new = create_again(catalog)
+    new = create_again(catalog, journal)
     Path(new.location, "snapshot").mkdir()
     for name in (*(f"snapshot-{number}" for number in stray_ids), "LATEST"):
         shutil.copy(copy / "snapshot" / name, Path(new.location, "snapshot"))
@@ -84,8 +84,9 @@ def test_a_writer_whose_table_is_replaced_just_before_it_publishes_is_refused(an
 
 
 @pytest.mark.parametrize("stray_ids", [[1], [3], [2, 3, 5]])
-def test_a_new_table_never_shows_a_stray_snapshot_and_grows_past_it(catalog, tmp_path, stray_ids):
-    table = with_strays(catalog, tmp_path, stray_ids)
+@pytest.mark.parametrize("journal", [True, False])
+def test_a_new_table_never_shows_a_stray_snapshot_and_grows_past_it(catalog, tmp_path, stray_ids, journal):
+    table = with_strays(catalog, tmp_path, stray_ids, journal)
 
     for n in range(7):
         assert numbers(another_handle(table)) == list(range(n))
@@ -93,12 +94,13 @@ def test_a_new_table_never_shows_a_stray_snapshot_and_grows_past_it(catalog, tmp
         assert another_handle(table).write({"n": n}) == n + 1
 
 
-def test_of_two_writers_that_find_a_stray_snapshot_neither_loses_its_rows(catalog, tmp_path):
-    table, disk = with_strays(catalog, tmp_path, [1]), WatchedDisk()
+@pytest.mark.parametrize(("journal", "order"), [(True, [3, 1, 2]), (False, [1, 2, 3])])
+def test_of_two_writers_that_find_a_stray_snapshot_neither_loses_its_rows(catalog, tmp_path, journal, order):
+    table, disk = with_strays(catalog, tmp_path, [1], journal), WatchedDisk()
     disk.once("before link", "takeovers", lambda: write_each(table, [1, 2]))
 
-    assert another_handle(table, disk=disk).write({"n": 3}) == 3
-    assert numbers(another_handle(table)) == [1, 2, 3]
+    assert another_handle(table, disk=disk).write({"n": 3}) == order.index(3) + 1
+    assert numbers(another_handle(table)) == order
 
 
 def test_an_old_handle_is_never_given_the_new_tables_snapshots(catalog):

@@ -14,6 +14,7 @@ from tests.queue_tables.harness import (
     another_handle,
     consumed,
     data_files,
+    deciding_file,
     file_ranges,
     numbers,
     snapshot_ids,
@@ -154,10 +155,11 @@ async def test_overwrite_waits_for_consumers_and_offsets_go_on(table):
     assert await consumed(table, "slow") == [(0, 3, 9)]
 
 
-def test_overwrite_sees_rows_that_arrive_while_it_commits(table, disk):
+def test_overwrite_sees_rows_that_arrive_while_it_commits(any_table, disk):
+    table = any_table
     table.write([{"n": 0}])
     table.reset_consumer("prompt", "latest")
-    disk.once("before link", "snapshot-2", lambda: another_handle(table).write([{"n": 1}]))
+    disk.once("before link", deciding_file(table, 2), lambda: another_handle(table).write([{"n": 1}]))
 
     with pytest.raises(UnconsumedRowsError) as caught:
         table.write([], overwrite=True)
