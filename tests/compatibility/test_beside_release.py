@@ -1,25 +1,17 @@
-"""Release 0.1.0, from git, and today's code share a warehouse. Each reads what the other wrote, or refuses."""
+"""Release 0.1.0, from git, and today's code share its tables. Each reads what the other wrote, or refuses."""
 
 import os
-import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
-from functools import partial
-from pathlib import Path
 
 import pytest
 
 from queue_tables import Catalog, NotFoundError, UnconsumedRowsError, UnsupportedFeatureError
 from queue_tables.errors import AggregateError
-from tests.compatibility import user
 from tests.queue_gateway.kafka.sending import produce_with_envelopes
 
 pytestmark = pytest.mark.xdist_group("release")
 
-RELEASE = "36091d8"
-ROOT = Path(__file__).parents[2]
 COLUMNS = {"n": int, "v": int}
 SUMS = {"merge-engine": "aggregation", "fields.v.aggregate-function": "sum"}
 SHAPES = {
@@ -28,63 +20,6 @@ SHAPES = {
     "lookup": {"primary_key": "n", "buckets": -1, "options": SUMS | {"changelog-producer": "lookup"}},
 }
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-
-
-class ReleasedUser:
-    """A `User` in a process that has the released code."""
-
-    def __init__(self, process):
-        self._process = process
-
-    def __getattr__(self, method):
-        return partial(self._call, method)
-
-    def _call(self, method, *arguments, **keywords):
-        pickle.dump((method, arguments, keywords), self._process.stdin)
-        self._process.stdin.flush()
-        reply = pickle.load(self._process.stdout)
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
-
-
-@pytest.fixture(scope="module")
-def release_folder(tmp_path_factory):
-    """The package is pure Python, so its files are its installation."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"This needs a clone with commit {RELEASE}: {archive.stderr.decode()}")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def released(release_folder):
-    with subprocess.Popen(
-        [sys.executable, "-P", user.__file__],
-        env=os.environ | {"PYTHONPATH": str(release_folder)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    ) as process:
-        released = ReleasedUser(process)
-        assert released.code_folder() == str(release_folder / "queue_tables")
-        yield released
-
-
-@pytest.fixture
-def old(released, tmp_path):
-    released.open(tmp_path)
-    return released
-
-
-@pytest.fixture
-def new(tmp_path):
-    new = user.User()
-    new.open(tmp_path)
-    yield new
-    for name in Catalog(tmp_path).tables():
-        new.call(name, "verify")
 
 
 @pytest.fixture(params=["release first", "release second"])
@@ -116,9 +51,9 @@ def clean_up(cleaner):
 
 
 @every_shape
-def test_both_write_and_maintain_at_once(both, shape):
+def test_both_write_and_maintain_at_once(old, both, shape):
     one, other = both
-    one.create("t", COLUMNS, **shape)
+    old.create("t", COLUMNS, **shape)
 
     with ThreadPoolExecutor() as threads:
         writing = threads.submit(other.write_each, "t", rows(0, 15))
@@ -132,8 +67,8 @@ def test_both_write_and_maintain_at_once(both, shape):
 
 
 @every_shape
-def test_a_consumer_id_goes_back_and_forth_while_the_other_cleans_up(both, shape):
-    both[0].create("t", COLUMNS, **shape)
+def test_a_consumer_id_goes_back_and_forth_while_the_other_cleans_up(old, both, shape):
+    old.create("t", COLUMNS, **shape)
 
     for turn in range(4):
         reader, writer = both[turn % 2], both[1 - turn % 2]
@@ -145,9 +80,9 @@ def test_a_consumer_id_goes_back_and_forth_while_the_other_cleans_up(both, shape
         assert [row["rows_behind"] for row in writer.call("t", "consumers")] == [0]
 
 
-def test_each_honours_moves_and_deletes_the_others_consumer_id(both):
+def test_each_honours_moves_and_deletes_the_others_consumer_id(old, both):
     one, other = both
-    one.create("t", COLUMNS)
+    old.create("t", COLUMNS)
     one.call("t", "reset_consumer", "billing", "earliest")
     one.write_each("t", rows(0, 2))
 
@@ -160,8 +95,8 @@ def test_each_honours_moves_and_deletes_the_others_consumer_id(both):
 
 
 @every_shape
-def test_a_producer_id_resumes_under_the_other(both, shape):
-    both[0].create("t", COLUMNS, **shape)
+def test_a_producer_id_resumes_under_the_other(old, both, shape):
+    old.create("t", COLUMNS, **shape)
 
     for turn in range(3):
         both[turn % 2].produce("t", "importer", rows(0, 4 * turn + 4))
@@ -170,9 +105,9 @@ def test_a_producer_id_resumes_under_the_other(both, shape):
 
 
 @every_shape
-def test_a_tag_outlasts_the_others_clean_up_and_serves_its_rollback(both, shape):
+def test_a_tag_outlasts_the_others_clean_up_and_serves_its_rollback(old, both, shape):
     one, other = both
-    one.create("t", COLUMNS, **shape)
+    old.create("t", COLUMNS, **shape)
     one.write_each("t", rows(0, 3))
     one.call("t", "create_tag", "good", lifetime=timedelta(days=1))
     other.write_each("t", rows(2, 5))
@@ -186,9 +121,9 @@ def test_a_tag_outlasts_the_others_clean_up_and_serves_its_rollback(both, shape)
 
 
 @pytest.mark.parametrize("shape", ["append", "keyed"])
-def test_an_open_table_follows_the_others_changes_of_schema_and_buckets(both, shape):
+def test_an_open_table_follows_the_others_changes_of_schema_and_buckets(old, both, shape):
     one, other = both
-    one.create("t", {"n": int, "before": "INT"}, **SHAPES[shape])
+    old.create("t", {"n": int, "before": "INT"}, **SHAPES[shape])
     one.call("t", "write", {"n": 0, "before": 1})
 
     other.call("t", "rename_column", "before", "v")
@@ -200,10 +135,10 @@ def test_an_open_table_follows_the_others_changes_of_schema_and_buckets(both, sh
     assert read(one) == read(other) == rows(0, 6)
 
 
-def test_both_see_the_same_watermark_and_past(both):
+def test_both_see_the_same_watermark_and_past(old, both):
     one, other = both
     noon = datetime(2020, 1, 1, 12, tzinfo=UTC)
-    one.create("t", {"n": int, "at": datetime}, event_time="at")
+    old.create("t", {"n": int, "at": datetime}, event_time="at")
     one.call("t", "write", {"n": 0, "at": noon})
     other.call("t", "write", {"n": 1, "at": noon + timedelta(hours=1)})
 
@@ -213,9 +148,9 @@ def test_both_see_the_same_watermark_and_past(both):
         assert len(read(reader, timestamp=datetime.now(UTC))) == 2
 
 
-def test_an_open_table_stores_nothing_in_the_namesake_that_the_other_created(both):
+def test_an_open_table_stores_nothing_in_the_namesake_that_the_other_created(old, both):
     one, other = both
-    one.create("t", COLUMNS)
+    old.create("t", COLUMNS)
     one.write_each("t", rows(0, 2))
     other.drop("t")
     other.create("t", COLUMNS)
@@ -239,10 +174,10 @@ def test_a_sum_that_the_release_lets_overflow_is_an_error_until_it_is_widened(ol
 
 
 def test_the_release_refuses_a_decimal_product_by_name(old, new):
-    options = SUMS | {"fields.v.aggregate-function": "product"}
-    new.create("t", {"n": int, "v": "DECIMAL(38, 0)"}, primary_key="n", options=options)
+    old.create("t", COLUMNS, primary_key="n", options=SUMS)
+    new.call("t", "add_column", "p", "DECIMAL(38, 0)", options={"fields.p.aggregate-function": "product"})
 
-    with pytest.raises(UnsupportedFeatureError, match="product is not supported for 'v'"):
+    with pytest.raises(UnsupportedFeatureError, match="product is not supported for 'p'"):
         read(old)
 
 

@@ -6,6 +6,7 @@ Run as a program, it answers each pickled call on its input with a pickled reply
 import asyncio
 import pickle
 import sys
+from contextlib import suppress
 
 import queue_tables
 from consumers import Consumer
@@ -60,6 +61,37 @@ class User:
                 return [(record.kind, record.value) async for record in consumer]
 
         return asyncio.run(read())
+
+    def start_clients(self, name):
+        """Open a producer and a consumer, which stay open between calls."""
+
+        async def start():
+            self._producer = await Producer(self._table(name), "running").__aenter__()
+            self._consumer = await Consumer(self._table(name), "running").__aenter__()
+
+        self._loop = asyncio.Runner()
+        self._loop.run(start())
+
+    def send(self, row):
+        async def send():
+            return (await self._producer.send_and_wait(row)).offset
+
+        return self._loop.run(send())
+
+    def receive(self):
+        async def receive():
+            return (await anext(self._consumer)).value
+
+        return self._loop.run(receive())
+
+    def stop_clients(self):
+        async def stop():
+            for client in (self._producer, self._consumer):
+                with suppress(queue_tables.QueueTablesError):  # the one that stopped it
+                    await client.__aexit__(None, None, None)
+
+        with self._loop:
+            self._loop.run(stop())
 
     def _table(self, name):
         if name not in self._tables:
