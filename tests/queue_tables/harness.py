@@ -42,8 +42,15 @@ class WatchedDisk(Disk):
         self._hooks = []
 
     def once(self, moment, text, action):
-        """Run `action` at the next "before link", "after link" or "before read" of a path that has `text`."""
+        """Run `action` at the next "before link", "after link" or "before read" of a path that has `text`.
+
+        `text` may give alternatives, with | between them.
+        """
         self._hooks.append((moment, text, action))
+
+    def before_commit(self, action):
+        """Run `action` when the next commit is about to be decided, by an entry or by a snapshot."""
+        self.once("before link", "/queue/journal/|/snapshot/snapshot-", action)
 
     def paths(self, call, text=""):
         return [path for name, path in self.calls if name == call and text in path]
@@ -80,7 +87,7 @@ class WatchedDisk(Disk):
 
     def _reach(self, moment, path):
         for hook in self._hooks:
-            if hook[0] == moment and hook[1] in path:
+            if hook[0] == moment and any(text in path for text in hook[1].split("|")):
                 self._hooks.remove(hook)
                 hook[2]()
                 return

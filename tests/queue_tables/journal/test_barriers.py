@@ -1,13 +1,20 @@
 """Whatever needs a snapshot of its own comes after the journal's commits, and loses none of them."""
 
-from pathlib import Path
-
 import pyarrow as pa
 import pytest
 
 from queue_tables import FencedError, UnconsumedRowsError
 from queue_tables.core.write import staging
-from tests.queue_tables.harness import consumed, data_files, file_ranges, numbers, snapshot_ids, write_each
+from queue_tables.engine import store_of
+from tests.queue_tables.harness import (
+    consumed,
+    data_files,
+    file_ranges,
+    live_paths,
+    numbers,
+    snapshot_ids,
+    write_each,
+)
 from tests.queue_tables.journal.helpers import NEVER_DUE, Appender, added_rows, entries, in_order, reopened
 
 KEEPING_ALL_ROWS = {
@@ -174,14 +181,13 @@ async def test_a_sweep_of_any_age_leaves_the_journal_and_fails_no_entry(table, c
     appender.append_each([1, 2])
     clock.advance(days=30)
     assert (table.remove_orphans(0), entries(table)) == (0, ["2-1", "2-2"])
-    orphan = Path(table.location, "bucket-0/data-left-behind.parquet")
-    orphan.write_bytes(b"1")
+    store_of(table).storage.create("bucket-0/data-left-behind.parquet", b"1")
 
     assert table.remove_orphans(0) == 1
     appender.append({"n": 3})
 
     assert table.remove_orphans(0) == 0
-    assert orphan not in data_files(table)
+    assert data_files(table) == sorted(live_paths(table))
     assert await consumed(reopened(table)) == in_order(range(4))
     assert numbers(table, timestamp=table.snapshots()["committed_at"][1].as_py())[:3] == [0, 1, 2]
     table.verify()

@@ -1,4 +1,4 @@
-"""Every read gives the same, whether its rows are in the journal or have been cut, and also without write access."""
+"""Every read gives the same before and after the cut, and also without write access."""
 
 from datetime import UTC, datetime, timedelta
 

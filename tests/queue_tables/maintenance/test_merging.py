@@ -29,7 +29,7 @@ from tests.queue_tables.harness import (
 
 def merge_three_while_a_fourth_arrives(table, disk):
     write_each(table, [1, 2, 3])
-    disk.once("before link", "snapshot-4", lambda: another_handle(table).write([{"n": 4}]))
+    disk.before_commit(lambda: another_handle(table).write([{"n": 4}]))
     assert table.compact(full=True) == 3
 
 

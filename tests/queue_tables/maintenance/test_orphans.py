@@ -3,7 +3,12 @@ from pathlib import Path
 import pytest
 
 from queue_tables import CommitFailedError
-from tests.queue_tables.harness import WatchedDisk, another_handle, numbers, stored, write_each
+from tests.queue_tables.harness import WatchedDisk, another_handle, deciding_file, numbers, stored, write_each
+
+
+@pytest.fixture
+def table(any_table):
+    return any_table
 
 
 class Crash(BaseException):
@@ -15,9 +20,9 @@ def crash():
 
 
 def leave_orphans(table):
-    """The files of a writer that died just before its snapshot."""
+    """The files of a writer that died just before its commit."""
     before, disk = set(stored(table)), WatchedDisk()
-    disk.once("before link", "snapshot-", crash)
+    disk.before_commit(crash)
     disk.unlink = lambda path: None
     with pytest.raises(Crash):
         another_handle(table, disk=disk).write([{"n": -1}])
@@ -59,7 +64,7 @@ def test_files_that_we_could_not_have_written_are_left_alone(table):
 
 
 def test_a_commit_in_flight_is_not_touched(table, disk):
-    disk.once("before link", "snapshot-1", lambda: another_handle(table).remove_orphans())
+    disk.before_commit(lambda: another_handle(table).remove_orphans())
 
     assert table.write([{"n": 1}]) == 1
     table.verify()
@@ -71,7 +76,7 @@ def test_a_commit_that_was_frozen_for_longer_than_the_age_fails_cleanly(table, d
         assert another_handle(table, clock).remove_orphans() > 0
 
     table.write([{"n": 1}])
-    disk.once("before link", "snapshot-2", sweep_two_days_later)
+    disk.before_commit(sweep_two_days_later)
 
     with pytest.raises(CommitFailedError, match="orphan"):
         table.write([{"n": 2}])
@@ -82,11 +87,11 @@ def test_a_commit_that_was_frozen_for_longer_than_the_age_fails_cleanly(table, d
 
 def test_a_commit_that_lands_while_its_files_are_taken_for_orphans_keeps_them(table, disk, clock):
     table.write([{"n": 1}])
-    late_disk, snapshot = WatchedDisk(), Path(table.location, "snapshot/snapshot-2")
+    late_disk, decisive = WatchedDisk(), Path(table.location, deciding_file(table, 2))
     orphans = leave_orphans(table)
-    (staged,) = (path for path in orphans if path.parent.name == "snapshot")
+    (staged,) = (path for path in orphans if path.parent == decisive.parent)
     clock.advance(days=2)
-    disk.once("before link", "snapshot-2", lambda: late_disk.link(str(staged), str(snapshot)))
+    disk.before_commit(lambda: late_disk.link(str(staged), str(decisive)))
 
     table.remove_orphans()
 

@@ -72,7 +72,7 @@ async def test_retention_never_passes_a_consumer(catalog, clock, pin, limit):
 async def test_a_consumer_id_that_appears_while_retention_commits_keeps_its_rows(hourly, clock, disk):
     write_each(hourly, range(3))
     clock.advance(hours=2)
-    disk.once("before link", "snapshot-4", lambda: another_handle(hourly).reset_consumer("late", "earliest"))
+    disk.before_commit(lambda: another_handle(hourly).reset_consumer("late", "earliest"))
 
     assert hourly.maintain().removed_rows == 0
     assert len(await consumed(hourly, "late")) == 3
@@ -110,7 +110,7 @@ async def test_a_consumer_whose_rows_were_removed_by_force_must_be_reset(table):
 
 def test_a_merge_cannot_bring_back_rows_that_were_removed_meanwhile(table, disk):
     write_each(table, range(3))
-    disk.once("before link", "snapshot-4", lambda: another_handle(table).write([{"n": 9}], overwrite=True))
+    disk.before_commit(lambda: another_handle(table).write([{"n": 9}], overwrite=True))
 
     assert (table.compact(full=True), numbers(table)) == (0, [9])
 

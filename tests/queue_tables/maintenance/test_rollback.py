@@ -121,7 +121,7 @@ def test_a_rollback_that_loses_a_race_takes_back_the_winners_rows_and_leaves_no_
         write_each(table, [3])
         table.expire_snapshots(retain=1)
 
-    disk.once("before link", "snapshot-", write_and_expire)
+    disk.before_commit(write_and_expire)
     another_handle(table, disk=disk).rollback(1)
     table.expire_snapshots(retain=1)
 

@@ -112,5 +112,7 @@ def test_a_file_event_ends_a_wait_and_so_does_an_interruption(catalog, monkeypat
         reader.interrupt()
 
         assert list(head.ends().values()) == [3]
-        assert thread.submit(reader.wait_for_head, 1).result(PATIENCE_SECONDS).commit_number == 1
-        assert reader.wait_for_head(1, timeout=0).commit_number == 2
+        assert (
+            thread.submit(reader.wait_for_head, head.commit_number).result(PATIENCE_SECONDS).snapshot_id == 1
+        )
+        assert reader.wait_for_head(head.commit_number, timeout=0).snapshot_id == 2

@@ -111,7 +111,7 @@ async def test_a_batch_that_was_written_to_files_before_a_rescale_lands_in_the_n
     table = catalog.create_table("t", {"n": int, "v": int}, **key, buckets=2)
     rows = pa.table({"n": [n % 20 for n in range(60)], "v": range(60)})
     disk = WatchedDisk()
-    disk.once("before link", "snapshot-", lambda: table.rescale(3))
+    disk.before_commit(lambda: table.rescale(3))
 
     async with Producer(another_handle(table, disk=disk), buffer_bytes=100) as producer:
         await producer.send_batch(rows)

@@ -176,7 +176,7 @@ def test_a_new_column_can_join_a_sequence_group(catalog):
 
 def test_two_changes_that_race_are_both_made(catalog):
     table, disk = catalog.create_table("t", {"n": int}), WatchedDisk()
-    disk.once("before link", "snapshot-", lambda: table.add_column("a", int))
+    disk.before_commit(lambda: table.add_column("a", int))
 
     another_handle(table, disk=disk).add_column("b", str)
 
@@ -201,13 +201,13 @@ def test_a_change_whose_author_dies_after_its_commit_is_finished_by_the_next_wri
 @both_kinds
 def test_an_integer_that_a_double_cannot_hold_never_slips_past_a_widening(catalog, key):
     table, disk = catalog.create_table("t", {"n": int, "v": int}, **key), WatchedDisk()
-    disk.once("before link", "snapshot-", lambda: table.widen_column("v", float))
+    disk.before_commit(lambda: table.widen_column("v", float))
     with pytest.raises(CommitFailedError, match="is now double"):
         another_handle(table, disk=disk).write({"n": 1, "v": 2**53 + 1})
     assert (rows_of(table), stored(table, "**/data-*")) == ([], [])
 
     table.add_column("w", int)
-    disk.once("before link", "snapshot-", lambda: table.write({"n": 2, "w": 2**53 + 1}))
+    disk.before_commit(lambda: table.write({"n": 2, "w": 2**53 + 1}))
     with pytest.raises(InvalidArgumentError, match="beyond"):
         another_handle(table, disk=disk).widen_column("w", float)
 

@@ -37,7 +37,7 @@ class FirstOnly(MarkerRule):
 
 def test_the_loser_of_a_race_asks_its_rule_again_and_drops_its_first_answer(table, disk):
     writer = TableWriter(store_of(table), "loader")
-    disk.once("before link", "snapshot-1", lambda: another_handle(table).write({"n": 0}))
+    disk.before_commit(lambda: another_handle(table).write({"n": 0}))
 
     written = writer.append(staged(writer, 1, 2), rule=NoteOffsets())
 
@@ -51,7 +51,7 @@ def test_a_rule_that_refuses_the_winners_marker_leaves_no_file(table, disk):
         TableWriter(store_of(table), "loader"),
         TableWriter(store_of(another_handle(table)), "loader"),
     )
-    disk.once("before link", "snapshot-1", lambda: rival.append(staged(rival, 1), rule=FirstOnly()))
+    disk.before_commit(lambda: rival.append(staged(rival, 1), rule=FirstOnly()))
 
     with pytest.raises(QueueTablesError, match="there already"):
         writer.append(staged(writer, 2), rule=FirstOnly())
