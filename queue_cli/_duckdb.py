@@ -1,8 +1,9 @@
 """Showing DuckDB the tables that a query names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -29,12 +30,12 @@ _REFERENCE = re.compile(rf"'(?:[^']|'')*'|--.*|/\*[\s\S]*?\*/|(?:({_NAME})\s*\.\
 
 
 class _TableDataset(ds.Dataset):  # type: ignore[misc]
-    """A table as DuckDB scans it, with columns and filters pushed down. `as_of` makes every scan agree."""
+    """A table as DuckDB scans it, with columns and filters pushed down. Each `scan` must give the same rows."""
 
-    def __init__(self, table: Table, as_of: dict[str, Any], failures: list[QueueTablesError]) -> None:
-        self._table, self._as_of, self._failures = table, as_of, failures
-        with table.scan(**as_of) as scan:
-            self._schema = scan.schema
+    def __init__(self, scan: Callable[..., pa.RecordBatchReader], failures: list[QueueTablesError]) -> None:
+        self._scan, self._failures = scan, failures
+        with scan(None, None) as rows:
+            self._schema = rows.schema
 
     @property
     def schema(self) -> pa.Schema:
@@ -47,7 +48,7 @@ class _TableDataset(ds.Dataset):  # type: ignore[misc]
 
         def batches() -> Iterator[pa.RecordBatch]:
             try:
-                yield from self._table.scan(names, filter, **self._as_of)
+                yield from self._scan(names, filter)
             except QueueTablesError as failure:
                 self._failures.append(failure)  # DuckDB would report it as a stack trace
                 raise
@@ -129,15 +130,13 @@ def _sources(
 
 def _source(table: Table, mark: str, suffix: str, failures: list[QueueTablesError]) -> Any:
     if mark == "@":
-        return _TableDataset(
-            table, {"snapshot": int(suffix)} if suffix.isdecimal() else {"tag": suffix}, failures
-        )
+        as_of: dict[str, Any] = {"snapshot": int(suffix)} if suffix.isdecimal() else {"tag": suffix}
+        return _TableDataset(partial(table.scan, **as_of), failures)
     if mark == "$":
         if suffix.lower() not in SYSTEM_TABLES:
             raise InvalidArgumentError(f"There is no system table ${suffix}. Use {', '.join(SYSTEM_TABLES)}.")
         return getattr(table, suffix.lower())()
-    latest = TableReader(store_of(table)).latest_snapshot_id()
-    return _TableDataset(table, {"snapshot": latest} if latest else {}, failures)
+    return _TableDataset(TableReader(store_of(table)).repeatable_scanner(), failures)
 
 
 def _with_default_quoted(reference: re.Match[str]) -> str:

@@ -1,6 +1,6 @@
 """A table's rows, now or as they were."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -14,6 +14,10 @@ from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.query.as_of import AsOf
 
 READ_AT_ONCE_BYTES = 4 * 2**20  # quicker than writing a lease
+
+Scanner = Callable[
+    [Iterable[str] | None, pc.Expression | None], pa.RecordBatchReader
+]  # by columns and filter
 
 
 class Read:
@@ -74,3 +78,18 @@ class Read:
 
     def _find_files(self) -> LiveFiles:
         return self._as_of.files(self._store)
+
+
+def repeatable_scanner(store: TableStore) -> Scanner:
+    """A way to scan the present rows any number of times, whatever is committed meanwhile."""
+    if (head := store.journal_head()) is None and (snapshot_id := store.snapshots.head.id):
+        return lambda columns, wanted: Read(store, columns, wanted, AsOf(snapshot_id)).stream()
+    # No snapshot has just these rows, and not every reader may cut one.
+    live = LiveFiles() if head is None else store.files_at(head)
+    definition = store.schemas.refresh()
+
+    def scanner(columns: Iterable[str] | None, filter: pc.Expression | None) -> pa.RecordBatchReader:
+        scan = store.kind.scan(definition, columns, filter)
+        return pa.RecordBatchReader.from_batches(scan.schema, scan.batches(scan.plan(live)))
+
+    return scanner

@@ -22,6 +22,7 @@ from queue_tables.format.manifest import BucketId
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.increments import stream_changes
 from queue_tables.query.joins import LookupJoin
+from queue_tables.query.reads import Scanner, repeatable_scanner
 from queue_tables.query.snapshot_listing import SnapshotListing
 from queue_tables.query.splits.limits import BatchLimits
 from queue_tables.query.splits.model import ScanSpec
@@ -154,6 +155,10 @@ class TableReader(HeadWatcher):
     def follow(self, names: Sequence[str] | None, prefetch_bytes: int) -> Tail:
         """A tail of these columns, or of all, which has no buckets yet. It does not block."""
         return Tail(self.store, names, prefetch_bytes)
+
+    def repeatable_scanner(self) -> Scanner:
+        """Like `Table.scan`, but each call gives the rows that the table has now."""
+        return repeatable_scanner(self.store)
 
     def split_scan(self, spec: ScanSpec, task_bytes: int | None = None) -> SplitScan:
         """A read that is planned as tasks, which any process can then run."""
