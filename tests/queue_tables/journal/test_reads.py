@@ -6,12 +6,13 @@ import pyarrow.compute as pc
 import pytest
 
 from consumers import Consumer
+from queue_cli._duckdb import results_of
 from queue_tables import NotFoundError, StorageError
 from queue_tables.core.commit import cuts
 from queue_tables.description import description
-from queue_tables.engine import Deadline, store_of
+from queue_tables.engine import Deadline, TableReader, store_of
 from queue_tables.times import to_datetime
-from tests.queue_tables.harness import consumed, numbers, snapshot_ids
+from tests.queue_tables.harness import catalog_at, consumed, numbers, snapshot_ids
 from tests.queue_tables.helpers import changes_of, records_of, rows_of
 from tests.queue_tables.journal.helpers import NEVER_DUE, Appender, RefusingDisk, entries, reopened
 
@@ -126,6 +127,27 @@ def test_partitions_producers_the_watermark_and_the_description_count_every_comm
     assert (described["rows"], described["committed_rows"], table.late_rows()) == (14, 14, 0)
     assert described["snapshot_id"] >= 3
     assert described["committed_at"] > after[5]
+
+
+def test_sql_counts_and_filters_every_row_and_cuts_nothing(table, tmp_path, state):
+    catalog = catalog_at(tmp_path / "warehouse", disk=RefusingDisk() if state == "read-only" else None)
+    before = snapshot_ids(table)
+    query = """select count(*), max(n), (select count(*) from events where n > 10 and p = 'b'),
+        (select sum(end_offset) from "events$offsets"), (select count(*) from "events@first") from events"""
+
+    with results_of(catalog, query) as rows:
+        assert list(rows.read_all().to_pylist()[0].values()) == [14, 13, 2, 14, 2]
+    assert snapshot_ids(table) == before
+
+
+def test_the_scans_of_one_query_agree_while_rows_are_added_cut_and_merged(table):
+    scan, writer = TableReader(store_of(table)).repeatable_scanner(), Appender(table)
+    expected = table.read()
+
+    writer.append(rows_of_commit(7))
+    assert scan(None, None).read_all() == expected
+    reopened(table).compact(full=True)
+    assert scan(["n"], pc.field("n") > 12).read_all().to_pylist() == [{"n": 13}]
 
 
 def test_a_promised_snapshot_has_its_commits_and_no_later_one_exists(table):
