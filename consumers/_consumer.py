@@ -136,7 +136,7 @@ class Consumer:
                 if bucket is None
                 else {self._own(bucket, partition)}
             )
-            self._delivery.seek({key: offsets.get(key, 0) for key in keys})
+            self._delivery.seek(await in_thread(store, partial(reader.offsets_in, offsets, keys), timeout))
         elif bucket is not None and offset is not None:
             bucket_id = self._own(bucket, partition)
             await in_thread(store, partial(reader.check_offset, bucket_id, offset), timeout)

@@ -120,9 +120,12 @@ class Delivery:
         """For each bucket, the offset before which every row is done."""
         self.count_taken()
         offsets = {**self.tail.delivered, **self.in_hand.starts()}
-        for bucket_id, unfinished in self.unfinished.items():
+        for bucket_id, unfinished in list(self.unfinished.items()):
             if unfinished:
-                offsets[bucket_id] = min(offsets[bucket_id], next(iter(unfinished)))
+                first = next(iter(unfinished))
+                offsets[bucket_id] = min(offsets.get(bucket_id, first), first)
+            elif bucket_id not in offsets:  # the table has forgotten its partition
+                del self.unfinished[bucket_id]
         return offsets
 
     def mark_done(self) -> None:

@@ -26,7 +26,7 @@ def description(table: Table) -> dict[str, Any]:
         "watermark": to_datetime(head.watermark),
         "snapshot_id": head.id or None,
         "committed_at": to_datetime(timeline_of(store, live.snapshot).snapshot_ms(head) if head.id else None),
-        "committed_rows": sum(store.state_of(live).ends().values()),
+        "committed_rows": store.state_of(live).committed_rows(),
         "rows": sum(file.row_count for file in files),
         "files": sum(file.inline is None for file in files),
         "size_bytes": sum(file.size_bytes for file in files),

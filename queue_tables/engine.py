@@ -45,9 +45,10 @@ from queue_tables.writer.transforms import AlreadyTransformedError, TransformSte
 # Reading.
 from queue_tables.core.metadata.documents import offsets_from_json, offsets_to_json
 from queue_tables.core.metadata.head import Head
-from queue_tables.core.metadata.state import OffsetRange
+from queue_tables.core.metadata.state import OffsetRange, is_horizon
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch, read_batches_of
+from queue_tables.core.read.horizons import is_current
 from queue_tables.core.read.search import Offsets, Start, checked_start
 from queue_tables.core.read.tail import Tail
 from queue_tables.core.write.staging import event_times_ms

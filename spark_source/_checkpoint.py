@@ -7,7 +7,15 @@ asks for it again on a replay, so that one is a constant, and the first batch's 
 from typing import Any, NamedTuple
 
 from queue_tables import InvalidArgumentError, UnsupportedFeatureError
-from queue_tables.engine import NO_ANCHOR, Anchor, Offsets, TableReader, offsets_from_json, offsets_to_json
+from queue_tables.engine import (
+    NO_ANCHOR,
+    Anchor,
+    Offsets,
+    TableReader,
+    is_horizon,
+    offsets_from_json,
+    offsets_to_json,
+)
 
 OffsetJson = dict[str, Any]
 
@@ -59,4 +67,6 @@ def batch_range(table: TableReader, start: OffsetJson, end: OffsetJson) -> tuple
 
 
 def _canonical(offsets: Offsets) -> dict[str, int]:
-    return offsets_to_json({key: offset for key, offset in offsets.items() if offset})
+    """Behind a horizon, a bucket that is left out may count as finished, so there a 0 is kept."""
+    keeps_zeros = any(map(is_horizon, offsets))
+    return offsets_to_json({key: offset for key, offset in offsets.items() if offset or keeps_zeros})

@@ -1,6 +1,6 @@
 """A query's consumer ID. It follows the checkpoint, forward only, and takes no lease."""
 
-from queue_tables.engine import ConsumerGroup, GroupState, Offsets, Start, TableStore
+from queue_tables.engine import ConsumerGroup, GroupState, Offsets, Start, TableReader, TableStore, is_horizon
 
 
 class QueryProgress:
@@ -8,6 +8,7 @@ class QueryProgress:
 
     def __init__(self, store: TableStore, name: str) -> None:
         self._group = ConsumerGroup(store, name, keeps_last_step=True)
+        self._reader = TableReader(store)
         self._state: GroupState | None = None
 
     def open(self, start: Start) -> Offsets:
@@ -23,8 +24,10 @@ class QueryProgress:
     def advance(self, finished: Offsets) -> None:
         """Record what the query has finished."""
         stored = (self._state or GroupState()).offsets
-        finished = {**dict.fromkeys(stored, 0), **finished}  # an offset can rise to 0 from within a state
-        if any(offset > stored.get(key, 0) for key, offset in finished.items()):
+        # An offset can rise to 0 from within a state, and the checkpoint then leaves it out.
+        keys = [key for key in {*stored, *finished} if not is_horizon(key)]
+        finished, reached = self._reader.offsets_in(finished, keys), self._reader.offsets_in(stored, keys)
+        if any(offset > reached[key] for key, offset in finished.items()):
             self._state = self._group.commit(finished)
 
     def renew(self) -> None:

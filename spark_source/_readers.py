@@ -29,6 +29,7 @@ from queue_tables.engine import (
     SplitsExpiredError,
     TableReader,
     arguments,
+    is_horizon,
     row_kinds,
 )
 from spark_source._checkpoint import INITIAL, Checkpoint, OffsetJson, batch_range
@@ -162,7 +163,8 @@ class StreamReader(_TaskReader, DataSourceStreamReader, SupportsTriggerAvailable
             return start
         Checkpoint.decode(table, start)  # again, as a new commit of Paimon's can make the position void
         end = self._batch_end(finished, limits)
-        if any(offset > finished.get(key, 0) for key, offset in end.items()):
+        reached = table.offsets_in(finished, end)
+        if any(offset > reached[key] for key, offset in end.items() if not is_horizon(key)):
             return Checkpoint(end, anchor=anchor).encode(table)
         self._idle_at = start, commit_number
         return start

@@ -32,6 +32,7 @@ from queue_tables.engine import (
     Start,
     TableReader,
     TableStore,
+    is_horizon,
     store_of,
 )
 
@@ -125,7 +126,7 @@ def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str,
     if "position" in given:
         position = ReadPosition.decode(given["position"], reader)
         reader.check_anchor(position.anchor, *MISMATCH_WORDS)
-        offsets = position.offsets
+        offsets = head.remembered(position.offsets)  # the ID had passed whatever has been forgotten
         _check_reached(head, offsets)
         if position.consumer is not None and position.consumer[0] == name:
             generation = position.consumer[1]
@@ -191,5 +192,6 @@ def _described(store: TableStore, name: str, state: GroupState) -> dict[str, Any
             "offset": None if at < 0 else at,
         }
         for key, at in sorted(state.offsets.items())
+        if not is_horizon(key)
     ]
     return {"consumer_id": name, "offsets": offsets}

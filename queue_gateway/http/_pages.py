@@ -4,12 +4,13 @@ import asyncio
 from dataclasses import replace
 from typing import NamedTuple
 
+from queue_async.threads import off_loop
 from queue_gateway._feed import CachedBatch, Feed
 from queue_gateway.http._limits import PAGE_BYTES
 from queue_gateway.http._positions import ReadPosition
 from queue_gateway.http._record_text import record_texts
 from queue_gateway.http._responses import json_bytes
-from queue_tables.engine import BucketId, Definition, Head, times
+from queue_tables.engine import BucketId, Definition, Head, is_current, times
 
 # Rows are encoded on the event loop, few enough at a time not to hold it up.
 _ROWS_AT_ONCE = 2048
@@ -36,6 +37,12 @@ class Page(NamedTuple):
 
 async def read_page(feed: Feed, head: Head, position: ReadPosition, max_records: int) -> Page:
     moving = replace(position, offsets=dict(position.offsets))
+    if not is_current(head, position.offsets, position.buckets):
+        find = feed.reader.current_position
+        current = await off_loop(find, head, position.offsets, position.buckets, position.partition)
+        head, moving.offsets = current.checked().head, dict(current.offsets)
+        if moving.offsets != position.offsets:
+            moving.anchor = await feed.anchor_for(head, moving.offsets, moving.anchor)
     return await _PageBuilder(feed.store.definition, head, moving, max_records).fill(feed)
 
 

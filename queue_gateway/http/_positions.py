@@ -19,6 +19,7 @@ from queue_tables.engine import (
     Start,
     TableReader,
     TableStore,
+    is_horizon,
     offsets_from_json,
     offsets_to_json,
 )
@@ -49,7 +50,9 @@ class ReadPosition:
 
     def selects(self, definition: Definition, bucket_id: BucketId) -> bool:
         return (self.buckets is None or bucket_id.bucket in self.buckets) and (
-            self.partition is None or definition.partition_text(bucket_id) == self.partition
+            self.partition is None
+            or is_horizon(bucket_id)
+            or definition.partition_text(bucket_id) == self.partition
         )
 
     def check_table(self, reader: TableReader) -> None:
@@ -62,7 +65,8 @@ class ReadPosition:
     def check_reached(self, store: TableStore, head: Head) -> None:
         """Refuse a position past the table's end. Without an anchor, that is the only sign of a restore."""
         if not self.anchor.is_set and any(
-            offset > head.range_of(bucket_id).end for bucket_id, offset in self.offsets.items()
+            offset > head.range_of(bucket_id).end
+            for bucket_id, offset in head.remembered(self.offsets).items()
         ):
             what, remedy = MISMATCH_WORDS
             raise HistoryMismatchError(
@@ -104,7 +108,7 @@ class ReadPosition:
                 Anchor.from_json(json.loads(unpacker.unused_data or "null")),
             )
             position.check_table(reader)
-            for partition_row in {bucket_id.partition for bucket_id in position.offsets}:
+            for partition_row in {key.partition for key in position.offsets if not is_horizon(key)}:
                 reader.store.definition.partition_text(BucketId(partition_row, 0))
             if not all(reader.could_have_given(one, position.anchor) for one in position.offsets.values()):
                 raise ValueError(text)

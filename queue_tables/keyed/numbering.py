@@ -132,7 +132,8 @@ def number_records(
             output.abandon()
         raise
     if index is not None:
-        numbered.index_files = index.new_files(numbered.unwritten)
+        may_split = is_small and store.definition.options.format_version >= 2
+        numbered.index_files = index.new_files(numbered.unwritten, may_split=may_split)
     return numbered
 
 

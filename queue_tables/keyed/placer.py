@@ -76,6 +76,7 @@ class KeyedPlacer(Placer):
         if files:
             self._check_bucket_counts(draft)
         self._check_room(files)
+        draft.bring_back(self._sources)
         self._number(draft, files, index_files)
         numbered = [self._attempts[target].numbered for target in sorted(self._sources)]
         for write in (write for one in numbered for write in one.buckets):

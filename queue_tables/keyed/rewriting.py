@@ -170,7 +170,7 @@ def _replacement(
         changelog.write(difference(before, after))
         data.write(_as_oldest(store, after))
     unwritten: dict[str, bytes] = {}
-    new_index_files = index.new_files(unwritten) if index else []
+    new_index_files = index.new_files(unwritten, may_split=False) if index else []
     rewrites.wrote(unwritten)
     store.storage.write_all(unwritten)
     return _Replacement(data.finish(options.top_level), changelog.finish(0), new_index_files)
@@ -202,6 +202,7 @@ def _as_oldest(store: TableStore, merged: Merged | None) -> pa.Table | None:
 def _swap(
     draft: Draft, old: Sequence[DataFile], new: Sequence[DataFile], changelog: Sequence[DataFile]
 ) -> None:
+    draft.bring_back(file.bucket_id for file in (*new, *changelog))
     draft.remove(*old)
     for file in new:
         draft.add(file)

@@ -123,6 +123,9 @@ class TableKind(ABC):
     def state_after(self, earlier: QueueState, snapshot: Snapshot, *, is_next: bool) -> QueueState:
         """The state of one of Paimon's snapshots. Unless `is_next`, unseen commits came after `earlier`."""
 
+    def join_indexes(self, quiet_ms: int) -> None:  # noqa: B027 - only dynamic buckets have any
+        """Join the split hash indexes that have not changed for this long, for Paimon's writers."""
+
     def derived_state(self, snapshot: Snapshot) -> QueueState:
         """The state of a snapshot that has none of its own, because one of Paimon's writers made it."""
         return derive_state(self.store, snapshot)

@@ -15,10 +15,12 @@ from queue_tables.core.metadata.state import (
     STATE_PROPERTY,
     OffsetRange,
     QueueState,
+    StateEditor,
     derived_state_path,
     encode_recent,
 )
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.horizons import without_horizons
 from queue_tables.errors import CorruptFileError, StorageError
 from queue_tables.format.snapshot import Snapshot
 
@@ -42,6 +44,9 @@ def derive_state(store: TableStore, snapshot: Snapshot) -> QueueState:
     state, is_next = (state, True) if state else _state_before(store, pending[-1].id)
     for one in reversed(pending):
         is_next &= state.has_offsets
+        if state.forgotten_pages and one.id >= earliest_id:  # Paimon may have written to such a partition
+            store.forgotten.bring_back(editor := StateEditor(state), store.files(one).by_bucket)
+            state = editor.state
         state = store.kind.state_after(state, one, is_next=is_next)
         if one.id >= earliest_id:  # or it is a tag's, and no other state will follow from it
             state = _agreed(store, one, _with_most_buckets(state), is_next=is_next)
@@ -66,7 +71,7 @@ def _state_before(store: TableStore, snapshot_id: int) -> tuple[QueueState, bool
     for path in _paths_before(store, snapshot_id)[-1:]:
         if (stored := _read(store, path)) and _id_in(path) == snapshot_id - 1:
             return stored, True
-        state = stored or state
+        state = (stored or state).without_forgotten()
     # Our last commit has gone with its state. An ID that had consumed exactly that much still knows the ends.
     for name in stored_names(store):
         with suppress(CorruptFileError):
@@ -74,14 +79,18 @@ def _state_before(store: TableStore, snapshot_id: int) -> tuple[QueueState, bool
             if position and position.pinned_snapshot == snapshot_id:
                 is_caught_up = state.rewritten_at <= position.anchor.snapshot_id < snapshot_id
                 if is_caught_up and min(position.offsets.values(), default=-1) >= 0:
-                    ends = {key: OffsetRange(0, end) for key, end in position.offsets.items()}
+                    ends = {
+                        key: OffsetRange(0, end) for key, end in without_horizons(position.offsets).items()
+                    }
                     return state._replace(offsets=ends), True
     return state, False
 
 
 def _with_most_buckets(state: QueueState) -> QueueState:
     """Paimon can give one partition more buckets than any schema has."""
-    return state._replace(most_buckets=1 + max((key.bucket for key in state.offsets), default=-1))
+    return state._replace(
+        most_buckets=1 + max((key.bucket for key in (*state.offsets, *state.horizons)), default=-1)
+    )
 
 
 def _agreed(store: TableStore, snapshot: Snapshot, state: QueueState, *, is_next: bool) -> QueueState:

@@ -29,6 +29,7 @@ from queue_tables.keyed.checks import keyed_checks
 from queue_tables.keyed.compaction import KeyedMerger
 from queue_tables.keyed.deletion_vectors import visible_files, with_vectors
 from queue_tables.keyed.differences import comparisons
+from queue_tables.keyed.index_joining import join_indexes
 from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.keyed.rewriting import forget_records, replace_records
 from queue_tables.keyed.scan import KeyedScan
@@ -101,6 +102,9 @@ class KeyedKind(TableKind):
     def batch_splits(self, scan: Callable[[], Scan[Any]], start: Offsets, end: Offsets) -> Sequence[Split]:
         return keyed_stream.batch_splits(self.store, start, end)
 
+    def join_indexes(self, quiet_ms: int) -> None:
+        join_indexes(self.store, quiet_ms)
+
     def state_after(self, earlier: QueueState, snapshot: Snapshot, *, is_next: bool) -> QueueState:
         """Count the snapshot's change records. Where uncounted ones have expired, the count begins again."""
         store, is_counted = self.store, is_next and earlier.has_offsets
@@ -109,8 +113,8 @@ class KeyedKind(TableKind):
         offsets, keyed = dict(earlier.offsets if is_counted else {}), dict(earlier.keyed)
         changes = change_files(store.manifests, store.definition, snapshot)
         for bucket_id, files in changes.items():
-            end = offsets.get(bucket_id, OffsetRange()).end
-            offsets[bucket_id] = OffsetRange(0, end + sum(file.row_count for file in files))
+            start, end = offsets.get(bucket_id, OffsetRange())
+            offsets[bucket_id] = OffsetRange(start, end + sum(file.row_count for file in files))
         for bucket_id, live in store.files(snapshot).by_bucket.items():
             offsets.setdefault(bucket_id, OffsetRange())
             used = max(
@@ -118,7 +122,7 @@ class KeyedKind(TableKind):
             )
             keyed[bucket_id] = KeyedBucket(used + 1)
         is_rewritten = not is_counted or self._rewrites_rows(earlier, snapshot)
-        return earlier._replace(
+        return (earlier if is_counted else earlier.without_forgotten())._replace(
             offsets=offsets,
             keyed=keyed,
             writes=earlier.writes + 1,

@@ -20,6 +20,7 @@ from queue_tables.core.metadata.state import STATE_PROPERTY, derived_state_path
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, MissingFileError
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.maintenance.forgetting import remove_emptied_folders
 from queue_tables.maintenance.references import (
     data_paths,
     leased_and_tagged_paths,
@@ -115,8 +116,11 @@ class Expiry:
                 raise
             return 0
         parts = store.runtime.map(self._garbage_of, expired, store.storage.read_width)
-        store.storage.delete(sorted(self._deleted_data(survivor).union(*(data for data, _ in parts)) - kept))
-        store.storage.delete(sorted(set().union(*(metadata for _, metadata in parts)) - kept))
+        data_files = self._deleted_data(survivor).union(*(data for data, _ in parts)) - kept
+        other_files = set().union(*(metadata for _, metadata in parts)) - kept
+        store.storage.delete(sorted(data_files))
+        store.storage.delete(sorted(other_files))
+        remove_emptied_folders(store, data_files | other_files)
         store.schemas.check_identity()  # a later table of this name would have these same paths
         store.storage.delete([snapshot_path(snapshot_id) for snapshot_id in expired])
         snapshots.write_hint("EARLIEST", survivor_id, durable=False)

@@ -20,6 +20,7 @@ from queue_tables.forks import after_fork
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.background import BackgroundMaintenance
 from queue_tables.maintenance.expire import Expiry, drop_unused_consumer_ids
+from queue_tables.maintenance.forgetting import forget_partitions
 from queue_tables.maintenance.lease import MaintenanceLease
 from queue_tables.maintenance.merging import MergeTask, MergeTaskResult, Merging
 from queue_tables.maintenance.orphans import sweep_orphans
@@ -30,6 +31,7 @@ from queue_tables.storage.base import DiskFullError
 
 _STEPS_AFTER_WRITE = 4
 _REMOTE_PIN_PAUSE_SECONDS = 10.0  # each look at the pins costs requests
+_QUIET_INDEX_MS = 60_000  # joining a split index writes all of it, so that waits for a pause
 _SWEEP_ON_REQUEST_MS = 3_600_000  # listing every file is too dear for each round of `maintain`
 
 Job = Callable[[], object]  # true if it did something
@@ -84,9 +86,11 @@ class Maintenance:
         finally:
             lock.release()
 
-    def after_write(self) -> None:
+    def after_write(self, *, is_last: bool = True) -> None:
         """For a writer with no background thread, or one that is closing. A failure is only logged."""
         try:
+            if is_last:
+                self._store.kind.join_indexes(0)
             if self._store.definition.options.write_only:
                 self._do_chores()
             else:
@@ -169,6 +173,7 @@ class Maintenance:
         with self._lock:
             self._check_writable()
             cut_if_pending(self._store)
+            self._store.kind.join_indexes(0)
             self._merge_all(report, full=full)
         return report.merged_files
 
@@ -220,6 +225,8 @@ class Maintenance:
             with store.storage.freeing_space():  # or it would stand in the way of expiry
                 commit(store, lambda draft: None)
         with suppress(DiskFullError):
+            store.kind.join_indexes(_QUIET_INDEX_MS)
+        with suppress(DiskFullError):
             store.snapshots.hint_at_head()
         store.storage.keep_reserve()
         if not store.storage.remote:  # there it would cost two requests a round, so it waits for `catch_up`
@@ -251,6 +258,8 @@ class Maintenance:
             wanted = self._expiry.wanted_survivor(self._store.snapshots.refresh(), retain)
             while (survivor := self._expiry.next_survivor(wanted)) and self._expire(survivor, report):
                 pass
+            if forget_partitions(self._store):
+                self._expire_all(retain, report)  # its commit counts towards `retain`
 
     def _due_jobs(self, head: Snapshot, report: MaintenanceReport) -> list[Job]:
         store, options = self._store, self._store.definition.options
@@ -289,7 +298,7 @@ class Maintenance:
         if is_expiry_due and (
             survivor := self._expiry.next_survivor(self._expiry.wanted_survivor(head, None))
         ):
-            jobs.append(partial(self._expire, survivor, report))
+            jobs += [partial(self._expire, survivor, report), partial(forget_partitions, store)]
         if store.storage.remote and not jobs:
             self._next_look_at_pins = store.runtime.monotonic() + _REMOTE_PIN_PAUSE_SECONDS
         return jobs

@@ -17,6 +17,7 @@ from queue_tables.core.pins.tag_lifetimes import stray_lifetime_paths
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
+from queue_tables.maintenance.forgetting import sweep_empty_folders
 from queue_tables.maintenance.references import (
     SNAPSHOTS_FILES,
     data_paths,
@@ -59,6 +60,7 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
         orphans = _without(orphans, references.collect())
     doomed = [*_stray_snapshots(store), *stray_lifetime_paths(store), *sorted(orphans)]
     store.storage.delete(doomed)
+    sweep_empty_folders(store)
     return len(doomed)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from queue_tables.core.metadata.commit_marks import Cut
+from queue_tables.core.metadata.forgotten import page_paths
 from queue_tables.core.metadata.manifests import manifest_path
+from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import leased_snapshots
 from queue_tables.core.pins.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
@@ -85,7 +87,16 @@ def metadata_paths(store: TableStore, snapshot: Snapshot) -> set[str]:
         with suppress(MissingFileError):  # Paimon does not keep a tag's changelog
             names += (one.name for one in store.manifests.in_lists([snapshot.changelog_manifest_list]))
             paths |= data_paths(store, (entry.file for entry in store.manifests.changelog(snapshot)))
+    paths.update(_forgotten_page_paths(store, snapshot))
     return {*map(manifest_path, names), *paths, *filter(None, [store.side_file_path(snapshot)])}
+
+
+def _forgotten_page_paths(store: TableStore, snapshot: Snapshot) -> list[str]:
+    if not store.definition.schema.partition_keys or not store.known_state().forgotten_pages:
+        return []
+    if STATE_PROPERTY in snapshot.properties:
+        return page_paths(store.stored_state(snapshot))
+    return page_paths(store.state(snapshot)) if snapshot.id >= store.snapshots.earliest_id() else []
 
 
 def data_paths(store: TableStore, files: Iterable[DataFile]) -> set[str]:

@@ -111,6 +111,7 @@ def restore_rows(
         rewrites.wrote([store.definition.path_of(written)])
         return written
 
+    draft.bring_back(target.by_bucket)
     for bucket_id, (_, end) in list(draft.state.offsets.items()):
         wanted = target.by_bucket.get(bucket_id, ())
         kept = _standing_in_for(wanted, now.get(bucket_id, ()), then)
@@ -123,6 +124,8 @@ def restore_rows(
             if file.end > covered_to:
                 draft.add(rewrites.once(file.name, lambda: copy(file)))  # noqa: B023
         start, reached = then.range_of(bucket_id)
+        if bucket_id not in then.offsets and (returned := draft.state.returned.get(bucket_id)):
+            start = reached = returned.end  # where its readers have stood since it was forgotten
         # A reader may stand at the edge of an earlier gap, so those edges stay.
         edges = {edge for gap in draft.state.gaps_of(bucket_id) for edge in gap if edge > reached}
         new_gaps = (OffsetRange(*gap) for gap in pairwise(sorted({reached, *edges, end})))

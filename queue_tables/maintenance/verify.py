@@ -16,6 +16,7 @@ from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
 from queue_tables.core.read.commits import CommitRun
+from queue_tables.core.read.horizons import current_position, forgotten_bucket, without_horizons
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
@@ -35,6 +36,7 @@ def find_faults(store: TableStore) -> list[str]:
     checks: list[Check] = [
         partial(_head_faults, store),
         partial(unless_expired, store, live.snapshot.id, partial(_count_faults, store, live)),
+        partial(unless_expired, store, live.snapshot.id, partial(_forgotten_faults, store, live, state)),
         *store.kind.row_checks(live, state),
         partial(_journal_faults, store),
         partial(unless_expired, store, live.snapshot.id, partial(_cut_faults, store, live.snapshot)),
@@ -117,6 +119,12 @@ def _count_faults(store: TableStore, live: LiveFiles) -> Iterator[str]:
             yield f"Snapshot {snapshot.id} deletes {store.definition.path_of(entry.file)}, which it never added."
 
 
+def _forgotten_faults(store: TableStore, live: LiveFiles, state: QueueState) -> Iterator[str]:
+    for bucket_id, _ in store.forgotten.since(state, 0):
+        if bucket_id in live.by_bucket:
+            yield f"{_name(store, bucket_id)} has files, but the table has forgotten its offsets."
+
+
 def _offset_faults(store: TableStore, live: LiveFiles, state: QueueState) -> Iterator[str]:
     if not state.has_offsets or store.definition.options.buckets < 1:
         return
@@ -195,11 +203,16 @@ def _missing(store: TableStore, needed: set[str], stored: set[str]) -> list[str]
 def _position_faults(store: TableStore, name: str) -> Iterator[str]:
     consumer_id, before = ConsumerId(store, name), store.latest()[1]
     consumer_id.pin_file.read()
-    position, after = consumer_id.read(), store.latest()[1]
+    position, head = consumer_id.read(), store.head()
     if position is None:
         return
-    for bucket_id in sorted({*before.offsets, *position.offsets}):
-        offset = position.offsets.get(bucket_id, 0)
+    after, offsets, missed = current_position(store, head, position.offsets)
+    if missed is not None:
+        yield f"Consumer ID {name!r} cannot go on. {missed}"
+    for bucket_id in sorted(without_horizons({**after.remembered(before.starts()), **offsets})):
+        if forgotten_bucket(store, after, bucket_id):
+            continue
+        offset = offsets.get(bucket_id, 0)
         start, end = before.range_of(bucket_id).start, after.range_of(bucket_id).end
         if offset >= 0 and not start <= offset <= end:
             place = f"offset {offset} of {_name(store, bucket_id)}"

@@ -10,11 +10,12 @@ from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read import anchors, row_times, search, timestamps
+from queue_tables.core.read import anchors, horizons, row_times, search, timestamps
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor
 from queue_tables.core.read.batches import ReadBatch, gather
 from queue_tables.core.read.envelopes import Envelopes, envelopes_at
 from queue_tables.core.read.head_watcher import REMOTE_POLL_SECONDS, HeadWatcher
+from queue_tables.core.read.horizons import CurrentPosition
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.core.read.tail import Tail
@@ -179,18 +180,37 @@ class TableReader(HeadWatcher):
         """Where a reader with this `start` begins."""
         return search.offsets_at(self.store, start)
 
+    def current_position(
+        self,
+        head: Head,
+        offsets: Offsets,
+        buckets: Collection[int] | None = None,
+        partition: str | None = None,
+    ) -> CurrentPosition:
+        """A position without the partitions that the table has forgotten. Call it before reading from one."""
+        return horizons.current_position(self.store, head, offsets, buckets, partition)
+
+    def offsets_in(self, offsets: Offsets, keys: Collection[BucketId]) -> dict[BucketId, int]:
+        """Where a position stands in these buckets, whether or not it names them."""
+        return horizons.offsets_in(self.store, offsets, keys)
+
     def earliest_offsets(self) -> dict[BucketId, int]:
         return search.earliest_offsets(self.store)
 
     def check_offset(self, bucket_id: BucketId, offset: int) -> None:
         """Raise unless a reader can go to this offset: OffsetGoneError if it has been removed."""
-        earliest = self.earliest_offsets().get(bucket_id, 0)
-        if checked_integer("offset", offset, 0, self.head().range_of(bucket_id).end) < earliest:
+        earliest, head = self.earliest_offsets().get(bucket_id, 0), self.head()
+        end = head.range_of(bucket_id).end
+        if forgotten := horizons.forgotten_bucket(self.store, head, bucket_id):
+            earliest, end = forgotten.offsets
+        if checked_integer("offset", offset, 0, end) < earliest:
             raise self.store.offset_gone(bucket_id, offset, earliest)
 
     def rows_behind(self, offsets: Offsets, buckets: Collection[int]) -> int:
         """How many rows these buckets have after `offsets`."""
-        ends = ((key, end) for key, end in self.head().ends().items() if key.bucket in buckets)
+        head = self.head()
+        ends = ((key, end) for key, end in head.ends().items() if key.bucket in buckets)
+        offsets = horizons.with_returned(head.state, offsets)
         return sum(search.rows_behind(self.store, key, offsets.get(key, 0), end) for key, end in ends)
 
     def commit_times_ms(self, batch: ReadBatch) -> list[int]:
@@ -213,7 +233,9 @@ class TableReader(HeadWatcher):
 
     def ends_before(self, times_ms: Sequence[int]) -> list[Offsets | None]:
         """The end offsets just before each of some ascending times, or None where they are no longer known."""
-        return row_times.ends_before(self.store, times_ms)
+        found, state = row_times.ends_before(self.store, times_ms), self.store.known_state()
+        earlier = {key: bucket.end for key, bucket in state.returned.items()}
+        return [None if ends is None else {**earlier, **state.remembered(ends)} for ends in found]
 
     def could_have_given(self, offset: int, anchor: Anchor) -> bool:
         """False for a place in an initial state that this table never had. It does not block."""

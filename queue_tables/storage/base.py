@@ -129,6 +129,9 @@ class Storage(ABC):
         every write checks the folders that it goes into, except a partition's.
         """
 
+    def remove_empty_folders(self, folders: Sequence[str]) -> None:  # noqa: B027 - an object store has none
+        """Remove those of a partition's folders that are empty, and the ones above that this empties."""
+
     def keep_reserve(self) -> None:  # noqa: B027 - an object store does not fill up
         """Set some space aside for `freeing_space`, if that has not been done."""
 

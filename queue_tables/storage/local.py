@@ -5,6 +5,9 @@ from a synced temporary file makes a name appear whole, and fails if the name ex
 
 A disk reports a failed sync once, and may then drop what it could not write. So a sync that failed is never just
 tried again: what it was for is removed, to be made anew, or else the failure is final.
+
+A partition's folder is removed when it is empty, and whoever makes it again may not have synced it yet. So a write
+into one always syncs the folders above it, once its own file keeps them in place.
 """
 
 import errno
@@ -34,6 +37,8 @@ from queue_tables.storage.reserve import FULL_DISK, Reserve, with_room
 
 _OPEN_FILES_AT_ONCE = 64
 _DROPPED_PREFIX = ".dropped-"
+_CREATE_ATTEMPTS = 5
+_KNOWN_FOLDERS = 20_000
 _SYNC_AHEAD_BYTES = 2 * 2**20
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EOPNOTSUPP)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -116,7 +121,8 @@ class LocalStorage(Storage):
                     for sync in syncs:
                         sync.result()  # Linux reports a failed write to only one sync
                     self._disk.sync_file(descriptor)
-                    self._disk.sync_folder(posixpath.dirname(self._full(path)))
+                    for folder in self._folders_to_sync(path):
+                        self._disk.sync_folder(folder)
         except Exception:
             self.discard([path])
             raise
@@ -214,6 +220,15 @@ class LocalStorage(Storage):
                         self._remove_hidden(self._full(posixpath.join(parent, name)))
         self._durable_folders.clear()
 
+    def remove_empty_folders(self, folders: Sequence[str]) -> None:
+        if folders:
+            self._check_folder()
+        for folder in folders:
+            with suppress(OSError):  # it is not empty, or has gone
+                while folder:
+                    self._disk.remove_folder(self._full(folder))
+                    folder = posixpath.dirname(folder)
+
     def watch(
         self, folder: str, on_change: Callable[[], None], on_staged: Callable[[str], None] | None = None
     ) -> Callable[[], None]:
@@ -288,7 +303,7 @@ class LocalStorage(Storage):
                     descriptor = self._create(path, stack)
                     self._disk.write(descriptor, data)
                     syncs.append(partial(self._disk.sync_file, descriptor))
-                folders = {posixpath.dirname(self._full(path)) for path in group if path != unlisted}
+                folders = {one for path in group if path != unlisted for one in self._folders_to_sync(path)}
                 syncs += [partial(self._disk.sync_folder, folder) for folder in sorted(folders)]
                 self.runtime.map(call, syncs)
         except OSError:
@@ -296,16 +311,25 @@ class LocalStorage(Storage):
             raise
 
     def _create(self, path: str, stack: ExitStack) -> int:
-        full = self._full(path)
-        self._make_durable_folder(posixpath.dirname(full))
-        try:
-            descriptor = self._disk.create(full)
-        except FileNotFoundError:  # someone has removed a folder that we had seen
+        def create() -> int:
+            self._make_durable_folder(posixpath.dirname(self._full(path)))
+            descriptor = self._disk.create(self._full(path))
+            stack.callback(self._disk.close, descriptor)
+            return descriptor
+
+        if len(self._durable_folders) > _KNOWN_FOLDERS:
             self._durable_folders.clear()
-            self._make_durable_folder(posixpath.dirname(full))
-            descriptor = self._disk.create(full)
-        stack.callback(self._disk.close, descriptor)
-        return descriptor
+        for _ in range(_CREATE_ATTEMPTS - 1):
+            try:
+                return create()
+            except FileNotFoundError:  # someone has removed a folder that we had seen
+                self._durable_folders.clear()
+        return create()
+
+    def _folders_to_sync(self, path: str) -> list[str]:
+        names = path.split("/")[:-1]
+        first = 0 if names and "=" in names[0] else len(names)
+        return [self._full("/".join(names[:count])) for count in range(first, len(names) + 1)]
 
     def _make_durable_folder(self, folder: str) -> None:
         if folder in self._durable_folders:

@@ -88,7 +88,8 @@ class TransformWriter(TableWriter):
         self._anchor = max(self._anchor, anchor)
         if offsets:
             self._note_results(markers[self._name].snapshot_id)
-        return offsets
+        state = _state_knowing(self._source, marker, offsets)
+        return {key: offset for key, offset in offsets.items() if not _is_forgotten(state, key, offset)}
 
     def commit_step(self, staged: Staged | None, step: TransformStep, deadline: CommitDeadline) -> None:
         """Store a step's results, or raise AlreadyTransformedError."""
@@ -155,7 +156,9 @@ class _PositionRule(MarkerRule):
     def changes(self, commit: NextCommit) -> MarkerChanges:
         step, marker = self.step, self.marker_in(commit.markers)
         stored, seen_reset = offsets_from_json(marker["offsets"]), marker.get("reset", 0)
-        if any(stored.get(bucket_id, start) > start for bucket_id, start in step.starts.items()):
+        offsets = {**stored, **step.ends}
+        state = _state_knowing(self.source, marker, offsets)
+        if any(stored.get(key, at) > at or _is_forgotten(state, key, at) for key, at in step.starts.items()):
             raise AlreadyTransformedError
         watermarks, reset = self._after_resets(seen_reset, marker["watermarks"], commit.watermark_ms)
         if step.watermark_ms is not None:
@@ -163,11 +166,13 @@ class _PositionRule(MarkerRule):
         new_marker = {
             "version": _MARKER_VERSION,
             "generation": self.generation,
-            "offsets": offsets_to_json({**stored, **step.ends}),
+            "offsets": offsets_to_json(state.remembered(offsets)),
             "watermarks": watermarks,
             "reset": max(seen_reset, *self.source_state.watermark_resets, 0),
             "anchor": list(max(self.anchor, Anchor.from_json(marker.get("anchor")))),
         }
+        if state.horizons:
+            new_marker["forgotten_at"] = _last_forgetting(state)
         # Other members may have the other buckets, and the output must wait for the slowest.
         watermark_ms = min(watermarks.values()) if len(watermarks) >= self.source.bucket_count() else None
         return MarkerChanges(new_marker, watermark_ms=watermark_ms, watermark_reset=reset)
@@ -181,6 +186,24 @@ class _PositionRule(MarkerRule):
         lowered, allowed_ms = {key: lower(ms) for key, ms in watermarks.items()}, lower(output_ms)
         reset = WatermarkReset(allowed_ms) if lowered != watermarks and allowed_ms != output_ms else None
         return {key: ms for key, ms in lowered.items() if ms is not None}, reset
+
+
+def _last_forgetting(state: QueueState) -> int:
+    return max(state.horizon_offsets().values(), default=0)
+
+
+def _state_knowing(source: TableStore, marker: Mapping[str, Any], offsets: Offsets) -> QueueState:
+    """A state of the input that is no older than a marker, so that a bucket which it lacks has been forgotten."""
+    state = source.known_state()
+    is_behind = marker.get("forgotten_at", 0) > _last_forgetting(state)
+    return source.head().state if is_behind or len(state.remembered(offsets)) < len(offsets) else state
+
+
+def _is_forgotten(state: QueueState, key: BucketId, offset: int) -> bool:
+    """Whether the input has forgotten the row at an offset, which the consumer ID must then have passed."""
+    if returned := state.returned.get(key):
+        return 0 <= offset < min(returned.end, state.range_of(key).start)
+    return not state.remembered({key: offset})
 
 
 def _start_before(store: TableStore, offsets: Offsets) -> str:

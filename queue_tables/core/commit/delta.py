@@ -32,7 +32,7 @@ class Delta(NamedTuple):
     data_files: Sequence[ManifestEntry]  # added and removed
     changelog_files: Sequence[ManifestEntry]
     index_files: Sequence[IndexFile] | None  # None keeps the parent's
-    other_files: Mapping[str, bytes]  # by path: files that only this commit's markers name
+    other_files: Mapping[str, bytes]  # by path: files that only this commit names, such as its markers'
     changes: StateChanges
     properties: Mapping[str, str] = {}  # of the snapshot
 

@@ -58,8 +58,13 @@ class Draft:
     def state(self) -> QueueState:
         return self.editor.state
 
+    def bring_back(self, bucket_ids: Iterable[BucketId]) -> None:
+        """Call it before adding to buckets, as the table may have forgotten their partitions."""
+        self._store.forgotten.bring_back(self.editor, bucket_ids)
+
     def next_offsets(self, files: Sequence[DataFile]) -> list[int]:
         """The first offset that `append` would give each of these files."""
+        self.bring_back(file.bucket_id for file in files)
         ends, starts = dict[BucketId, int](), []
         for file in files:
             starts.append(ends.get(file.bucket_id) or self.state.range_of(file.bucket_id).end)
@@ -100,7 +105,7 @@ class Draft:
         self._entries += [ManifestEntry(file, is_delete=True) for file in files]
 
     def put_index_files(self, files: Iterable[IndexFile]) -> None:
-        """Give dynamic buckets new index files, in the place of any that they have."""
+        """Give dynamic buckets new index files, in the place of their parts from the same number on."""
         if new := {file.bucket_id: file for file in files}:
             for file in new.values():
                 self.check_not_swept(file.name)
@@ -109,7 +114,8 @@ class Draft:
                 if self.index_files is None
                 else self.index_files
             )
-            self.index_files = [*(file for file in old if file.bucket_id not in new), *new.values()]
+            kept = (file for file in old if file.bucket_id not in new or file.part < new[file.bucket_id].part)
+            self.index_files = [*kept, *new.values()]
 
     def move(self, file: DataFile, level: int) -> None:
         """Put a file of a primary-key table on another level, without rewriting it."""

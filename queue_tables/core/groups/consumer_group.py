@@ -8,6 +8,7 @@ from queue_tables.core.groups.consumer_pins import read_consumer_pins
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.horizons import offsets_in, without_horizons
 from queue_tables.core.read.search import Offsets, Start, surviving_expiry
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
 from queue_tables.runtime import Deadline
@@ -109,7 +110,11 @@ class ConsumerGroup:
         def change(stored: GroupState) -> GroupState:
             if check is not None:
                 check(stored)
-            return stored.moved(offsets) if may_move_back else stored.advanced(offsets)
+            given = without_horizons(offsets)  # theirs may speak for only some partitions
+            if may_move_back:
+                return stored.moved(given)
+            reached = offsets_in(self._store, stored.offsets, given)
+            return stored.advanced({key: offset for key, offset in given.items() if offset > reached[key]})
 
         return self._id.update(change, self._deadline())
 

@@ -23,6 +23,7 @@ from queue_tables.core.metadata.clock import SKEW_MS
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
+from queue_tables.core.read.horizons import current_position
 from queue_tables.core.read.search import Offsets, Start, offsets_at
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, InvalidArgumentError
 from queue_tables.runtime import Deadline
@@ -235,12 +236,13 @@ class ConsumerId:
         store = self._store
         self.pin_file.observe(stored)
         before = with_pin_checked(store, stored) if stored.is_pin_unchecked else stored
-        state = self._anchored(change(before), stored)
+        changed = change(before)
+        state = self._anchored(self._made_current(changed), stored)
         # A primary-key table's initial rows are chosen again when the pin is checked.
         is_start_open = store.kind.has_initial_state and bool(state.unconfirmed)
         pin = state.next_snapshot if is_start_open else first_needed_snapshot(store, state)
         if self._keeps_last_step and not stored.is_deleted and not stored.is_pin_unchecked:
-            has_moved = state.offsets != stored.offsets
+            has_moved = changed.offsets != stored.offsets
             pin = min(pin, first_needed_snapshot(store, stored) if has_moved else stored.next_snapshot)
         if state.is_pin_lapsed:
             is_new = can_pin_again(store, state, pin)
@@ -256,6 +258,13 @@ class ConsumerId:
             updated_ms=now_ms,
             later_ms=max(seen_ms) if max(seen_ms) > now_ms + SKEW_MS else 0,
         )
+
+    def _made_current(self, state: GroupState) -> GroupState:
+        """Without the partitions that the table has forgotten. Its readers raise the error for any missed rows."""
+        store = self._store
+        if not store.definition.schema.partition_keys:
+            return state
+        return replace(state, offsets=current_position(store, store.known_head(), state.offsets).offsets)
 
     def _anchored(self, state: GroupState, before: GroupState) -> GroupState:
         if state.offsets != before.offsets or not state.anchor.snapshot_id:

@@ -8,6 +8,7 @@ from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.groups.pinning import pin_file_times
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import is_in_history
+from queue_tables.core.read.horizons import with_returned
 from queue_tables.core.read.search import Offsets, offsets_before
 
 
@@ -20,6 +21,12 @@ class ConsumerPin(NamedTuple):
     updated_ms: int
 
     def offsets(self, store: TableStore) -> Offsets:
+        offsets = self._stored_offsets(store)
+        return (
+            with_returned(store.known_state(), offsets) if store.definition.schema.partition_keys else offsets
+        )
+
+    def _stored_offsets(self, store: TableStore) -> Offsets:
         if self.state is not None:
             return self.state.offsets
         head = store.head_at(store.snapshots.refresh())  # Paimon's readers know nothing of the journal

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from queue_tables.core.groups.consumer_ids import ConsumerId
 from queue_tables.core.groups.group_state import Epochs, GroupState, Lease, Member, Pin
+from queue_tables.core.metadata.state import is_horizon
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.forks import Lock, after_fork
@@ -91,7 +92,7 @@ class GroupMember:
         """Hand over progress made under the leases `epochs`, to be stored with the next write."""
         with self._offer_lock:
             for bucket_id, offset in offsets.items():
-                if bucket_id.bucket in epochs:
+                if bucket_id.bucket in epochs and not is_horizon(bucket_id):  # the document has its own
                     self._offered[bucket_id] = offset, epochs[bucket_id.bucket]
             self._releasing.update({bucket: epochs[bucket] for bucket in release})
 
@@ -155,6 +156,7 @@ class GroupMember:
     def _write(self, *, is_leaving: bool) -> None:
         with self._offer_lock:
             offered, releasing = dict(self._offered), dict(self._releasing)
+        moved: Offsets = {}
 
         def change(stored: GroupState) -> GroupState:
             def holds(bucket: int, epoch: int) -> bool:
@@ -162,6 +164,7 @@ class GroupMember:
 
             if self._name not in stored.members:
                 self._store.schemas.check_identity()  # this may be the group of a new table with the same name
+            nonlocal moved
             moved = {key: offset for key, (offset, epoch) in offered.items() if holds(key.bucket, epoch)}
             released = {bucket for bucket, epoch in releasing.items() if holds(bucket, epoch)}
             leases = {bucket: lease for bucket, lease in stored.leases.items() if bucket not in released}
@@ -173,6 +176,8 @@ class GroupMember:
 
         started = self._runtime.monotonic()
         self._observe(self.consumer_id.update(change, self._deadline()))
+        # The document leaves out a partition that the table has forgotten, and the reader may not yet.
+        self.stored_by_me = {**self.stored_by_me, **moved}
         self._beat_at, self._wrote_at = started, self._runtime.monotonic()
         with self._offer_lock:
             self._offered = {key: offer for key, offer in self._offered.items() if offered.get(key) != offer}
@@ -211,7 +216,8 @@ class GroupMember:
         planned = frozenset(bucket for bucket, name in state.plan.items() if name == self._name)
         is_settled = not self._unproven and planned <= epochs.keys() and self._name in state.members
         mine = {key: offset for key, offset in state.offsets.items() if key.bucket in epochs}
-        self.stored_by_me = {**self.stored_by_me, **mine}
+        earlier = {key: offset for key, offset in self.stored_by_me.items() if key.bucket not in epochs}
+        self.stored_by_me = earlier | mine
         self.membership = Membership(
             epochs, planned, state.offsets, state.generation, is_settled, len(state.plan)
         )

@@ -1,6 +1,6 @@
 """A table as of one commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from queue_tables.core.metadata.commit_marks import COMMITS_PER_SNAPSHOT, CommitMark, Cut
@@ -87,6 +87,10 @@ class Head:
 
     def ends(self) -> dict[BucketId, int]:
         return self.state.ends()
+
+    def remembered(self, offsets: Mapping[BucketId, int]) -> Mapping[BucketId, int]:
+        """Offsets that are no newer than this head, without the partitions that it has forgotten."""
+        return self.state.remembered(offsets)
 
     def gaps_of(self, bucket_id: BucketId) -> tuple[OffsetRange, ...]:
         """The offsets that rollbacks have taken back."""

@@ -18,6 +18,16 @@ STATE_PROPERTY = "queue.state"
 STATE_FOLDER = "queue/state"
 DERIVED_FOLDER = "queue/derived"
 MAX_COLD_ENTRIES = 64
+_HORIZON = b"\0"  # shorter than any partition's row
+
+
+def horizon_of(bucket: int) -> BucketId:
+    """The key under which a position has a bucket number's horizon. `horizons.py` explains them."""
+    return BucketId(_HORIZON, bucket)
+
+
+def is_horizon(key: BucketId) -> bool:
+    return key.partition == _HORIZON
 
 
 class OffsetRange(NamedTuple):
@@ -32,6 +42,21 @@ class KeyedBucket(NamedTuple):
 
     next_sequence: int = 0
     compacted_writes: int = 0  # the table's count of writes when this bucket was last fully compacted
+
+
+class ForgottenPage(NamedTuple):
+    """A file with the forgotten partitions whose names are from `first` to `last`. `forgotten.py` explains them."""
+
+    first: str
+    last: str
+    forgotten_at: int  # the latest commit that forgot one of them
+
+
+class ReturnedBucket(NamedTuple):
+    """A bucket that was forgotten and has been brought back."""
+
+    forgotten_at: int
+    end: int  # at that time
 
 
 class WriterState(NamedTuple):
@@ -85,6 +110,9 @@ _SECTIONS: dict[str, Any] = {
     "offsets": OffsetRange,
     "gaps": lambda *gaps: tuple(OffsetRange(*gap) for gap in gaps),
     "keyed": KeyedBucket,
+    "forgotten_pages": ForgottenPage,
+    "horizons": OffsetRange,
+    "returned": ReturnedBucket,
     "writers": WriterState,
     "producers": ProducerState,
     "watermarks": WatermarkSource,
@@ -95,13 +123,14 @@ _SECTIONS: dict[str, Any] = {
 _COUNTERS = (
     "dropped_at",
     "forgotten_through",
+    "forgotten_rows",
     "swept_before_ms",
     "late_rows",
     "writes",
     "rewritten_at",
     "most_buckets",
 )
-_BY_BUCKET = ("offsets", "gaps", "keyed")
+_BY_BUCKET = ("offsets", "gaps", "keyed", "horizons", "returned")
 _BY_NUMBER = ("watermark_resets", "clock_steps", "open_spans")
 
 
@@ -142,6 +171,9 @@ class QueueState(NamedTuple):
     offsets: Mapping[BucketId, OffsetRange] = {}
     gaps: Mapping[BucketId, tuple[OffsetRange, ...]] = {}  # left by rollbacks
     keyed: Mapping[BucketId, KeyedBucket] = {}
+    forgotten_pages: Mapping[str, ForgottenPage] = {}  # by file name
+    horizons: Mapping[BucketId, OffsetRange] = {}  # each begins and ends at its bucket's last forgetting
+    returned: Mapping[BucketId, ReturnedBucket] = {}
     writers: Mapping[str, WriterState] = {}
     producers: Mapping[str, ProducerState] = {}
     watermarks: Mapping[str, WatermarkSource] = {}
@@ -149,6 +181,7 @@ class QueueState(NamedTuple):
     clock_steps: Mapping[int, ClockStep] = {}  # by snapshot id
     open_spans: Mapping[int, OpenSpan] = {}  # by their start
     forgotten_through: int = 0  # the newest commit whose writer has been dropped from `writers`
+    forgotten_rows: int = 0  # those that partitions had had when they were forgotten
     swept_before_ms: int = 0  # uncommitted files written before this may have been deleted
     late_rows: int = 0
     writes: int = 0  # to a primary-key table
@@ -172,7 +205,23 @@ class QueueState(NamedTuple):
         return mark.marker
 
     def range_of(self, bucket_id: BucketId) -> OffsetRange:
-        return self.offsets.get(bucket_id, OffsetRange())
+        return self.offsets.get(bucket_id) or self.horizons.get(bucket_id, OffsetRange())
+
+    def horizon_offsets(self) -> dict[BucketId, int]:
+        """What a position that begins in this state has beside its buckets' offsets."""
+        return {key: offsets.end for key, offsets in self.horizons.items()}
+
+    def remembered(self, offsets: Mapping[BucketId, int]) -> Mapping[BucketId, int]:
+        """Offsets that are no newer than this state, without horizons and the partitions that it has forgotten."""
+        return {key: at for key, at in offsets.items() if key in self.offsets} if self.horizons else offsets
+
+    def without_forgotten(self) -> "QueueState":
+        """For a state that unseen commits have followed, which may have replaced its pages."""
+        return self._replace(forgotten_pages={}, horizons={}, returned={})
+
+    def committed_rows(self) -> int:
+        earlier = sum(bucket.end for bucket in self.returned.values())
+        return self.forgotten_rows + sum(self.ends().values()) - earlier
 
     def gaps_of(self, bucket_id: BucketId) -> tuple[OffsetRange, ...]:
         return self.gaps.get(bucket_id, ())
@@ -197,7 +246,8 @@ class QueueState(NamedTuple):
         """The ends that may have moved. While both have one side file, that is few however large the table."""
         if self.side_file is None or self.side_file != earlier.side_file:
             return self.ends()
-        return {key: self.offsets[key].end for section, key in self.recent if section == "offsets"}
+        moved = (key for section, key in self.recent if section == "offsets")
+        return {key: self.offsets[key].end for key in moved if key in self.offsets}
 
     def next_sequences(self) -> dict[BucketId, int]:
         return {bucket_id: bucket.next_sequence for bucket_id, bucket in self.keyed.items()}
@@ -260,9 +310,11 @@ def encode_state(
 ) -> tuple[QueueState, str]:
     """The state as it is stored, and its property. A new side file, if one is due, is added to `unwritten`.
 
-    `changed` is how many of its recent entries are from its own commit. The others are cold.
+    `changed` is how many of its recent entries are from its own commit. The others are cold, and so are the
+    offsets that it has removed.
     """
-    if len(state.recent) - changed > MAX_COLD_ENTRIES:
+    removed = sum(section == "offsets" and key not in state.offsets for section, key in state.recent)
+    if max(len(state.recent) - changed, removed) > MAX_COLD_ENTRIES:
         data = encode_document(_entries(state, state.all_keys()))
         name = new_name("state", data, runtime)
         unwritten[f"{STATE_FOLDER}/{name}"] = data

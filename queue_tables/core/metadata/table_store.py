@@ -10,6 +10,7 @@ from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.commit_marks import CommitMark, decode_commit_marks
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.documents import decode_document
+from queue_tables.core.metadata.forgotten import ForgottenPartitions
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.journal import Journal
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -68,6 +69,7 @@ class TableStore:
         self.snapshots = Snapshots(storage, self.schemas)
         self.journal = Journal(storage, self.schemas, self.snapshots)
         self.manifests = Manifests(storage)
+        self.forgotten = ForgottenPartitions(storage, schemas.definition)
         self._local_times = LocalTimes(storage)
         self._shared = _Shared(WriterIdentity(self.runtime.token()))
         self._frozen: Definition | None = None
@@ -257,7 +259,8 @@ class TableStore:
         """With dynamic buckets, how many are in use as of the last known snapshot."""
         if not self.definition.is_dynamic:
             return self.definition.bucket_limit
-        return 1 + max((bucket_id.bucket for bucket_id in self.known_state().offsets), default=0)
+        state = self.known_state()
+        return 1 + max((bucket_id.bucket for bucket_id in (*state.offsets, *state.horizons)), default=0)
 
     def offset_gone(self, bucket_id: BucketId, offset: int, earliest: int) -> OffsetGoneError:
         partition = self.definition.partition_of(bucket_id)

@@ -20,7 +20,7 @@ from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.times import to_datetime, to_ms
 
-Offsets = Mapping[BucketId, int]  # a bucket that is not named is at 0
+Offsets = Mapping[BucketId, int]  # a bucket that is not named is at 0, but see `horizons.py`
 Start = Literal["earliest", "latest"] | int | datetime
 T = TypeVar("T")
 
@@ -42,15 +42,17 @@ def offsets_at(store: TableStore, start: Start) -> dict[BucketId, int]:
         return offsets_at_time(store, to_ms("start", start))
     head = store.head()
     store.require_offsets(state := head.state)
+    horizons = state.horizon_offsets()
     if start == "earliest" and store.kind.has_initial_state:
-        return dict.fromkeys(state.offsets, InitialPosition(head.snapshot_id, 0).offset)
+        return dict.fromkeys(state.offsets, InitialPosition(head.snapshot_id, 0).offset) | horizons
     if start == "earliest":
-        return state.starts()
+        return state.starts() | horizons
     if start == "latest":
-        return state.ends()
+        return state.ends() | horizons
     if head.snapshot.id < (snapshot_id := int(start)) <= head.snapshot_id + 1:
         commits = CommitRun.in_journal(head)
-        return commits.ends_after(commits.count_before(lambda mark: mark.snapshot_id >= snapshot_id))
+        count = commits.count_before(lambda mark: mark.snapshot_id >= snapshot_id)
+        return commits.ends_after(count) | horizons
     store.check_not_rewritten(
         state, int(start), f"Snapshot {start}", 'Start there or later, or at "earliest".'
     )
@@ -75,7 +77,8 @@ def changes_in(store: TableStore, snapshot: Snapshot, only: BucketId | None = No
 def offsets_before(store: TableStore, snapshot: Snapshot) -> dict[BucketId, int]:
     """Where a snapshot's own records begin."""
     starts = {bucket_id: span.start for bucket_id, span in changes_in(store, snapshot).items()}
-    return store.state(snapshot).ends() | starts
+    state = store.state(snapshot)
+    return state.ends() | starts | state.horizon_offsets()
 
 
 def earliest_snapshot(store: TableStore) -> Snapshot:
@@ -176,7 +179,7 @@ def last_consumed(
         found = commits and commits.after(commits.count_consumed(offsets, buckets))
         if not found and (snapshot := store.snapshots.get(next_id - 1)):
             found = store.head_of(snapshot)
-        if found and _is_before(found.state, offsets, buckets):
+        if found and _is_before(store, found.state, offsets, buckets):
             return min(found, last, key=lambda head: head.commit_number)
     return None
 
@@ -186,14 +189,15 @@ def is_consumed(
 ) -> bool | None:
     """Whether all the snapshot's rows, in `buckets` if given, lie before `offsets`. None if it has expired."""
     try:
-        return _is_before(store.state(snapshot), offsets, buckets)
+        return _is_before(store, store.state(snapshot), offsets, buckets)
     except MissingFileError:
         return None
 
 
-def _is_before(state: QueueState, offsets: Offsets, buckets: frozenset[int] | None) -> bool:
+def _is_before(store: TableStore, state: QueueState, offsets: Offsets, buckets: frozenset[int] | None) -> bool:
+    now = store.known_state()  # no kept snapshot has rows of a partition that this has forgotten
     return all(
-        end <= offsets.get(bucket_id, 0)
+        end <= offsets.get(bucket_id, 0) or (bool(now.horizons) and bucket_id not in now.offsets)
         for bucket_id, (_, end) in state.offsets.items()
         if buckets is None or bucket_id.bucket in buckets
     )
@@ -248,7 +252,8 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
             if commits
             else store.state(before).ends()
         )
-        return {bucket_id: max(start, ends.get(bucket_id, 0)) for bucket_id, start in state.starts().items()}
+        offsets = {key: max(start, ends.get(key, 0)) for key, start in state.starts().items()}
+        return offsets | state.horizon_offsets()
     if not store.kind.offsets_in_files:
         store.check_not_rewritten(
             state, later - 1, str(to_datetime(time_ms)), 'Start later, or at "earliest".'
@@ -260,7 +265,7 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
             )
         return {}
     # The snapshots of that time have expired, but data files know when their rows were committed.
-    offsets = state.ends()
+    offsets = state.ends() | state.horizon_offsets()
 
     def is_reached(stored_ms: int | None) -> bool:
         return stored_ms is None or timeline.stored_ms(stored_ms) >= time_ms

@@ -18,6 +18,7 @@ from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.read.batches import ReadBatch, gather
+from queue_tables.core.read.horizons import current_position, without_horizons
 from queue_tables.core.read.rescales import Rescales
 from queue_tables.core.read.search import Offsets, first_commit_reaching, last_consumed
 from queue_tables.core.read.selection import ColumnSelection
@@ -41,6 +42,13 @@ class _Progress(NamedTuple):
     snapshot_id: int  # where searches of the history go on from
     watermark_ms: int | None
     is_end: bool
+
+
+class _Forgetting(NamedTuple):
+    """An entry in the buffer which changes the position as the table's forgetting of partitions calls for."""
+
+    removed: Collection[BucketId]
+    changed: Offsets
 
 
 class _FetchState(NamedTuple):
@@ -77,7 +85,7 @@ class Tail:
         self._known_buckets = 0  # for a reader of all buckets, how many there were when it last looked
         self._lock = Lock()
         self._cursor = _FetchState(frozenset(), frozenset(), {}, _NO_PROGRESS)
-        self._buffer: deque[ReadBatch | _Progress] = deque()
+        self._buffer: deque[ReadBatch | _Progress | _Forgetting] = deque()
         self._buffered_bytes = 0
         self._reached = _NO_PROGRESS
         self._last_turn: dict[BucketId, int] = {}  # the last fetch of each, so that buckets take turns
@@ -88,6 +96,7 @@ class Tail:
         self._hold_ms: int | None = None
         self._stop = _StopSearch()
         self.delivered: dict[BucketId, int] = {}
+        self._horizons: dict[BucketId, int] = {}  # those of `delivered`
         self.shared_buckets: int | None = None  # how many buckets its group has assigned, if it may get more
         self.is_waiting_for_room = False
         self.fetch_epoch = 0  # rises whenever the assignment, the paused buckets or the position are changed
@@ -140,7 +149,7 @@ class Tail:
         with self._lock:
             if not self._cursor.buckets:
                 self._placed_at = self._store.snapshots.head.id
-            self.delivered.update({key: offset for key, offset in offsets.items() if key.bucket in buckets})
+            self._move({key: offset for key, offset in offsets.items() if key.bucket in buckets})
             self._restart(self._cursor.buckets.union(buckets), self._cursor.paused, _NO_PROGRESS)
 
     def take_new_buckets(self) -> None:
@@ -150,6 +159,7 @@ class Tail:
     def revoke(self, buckets: Collection[int]) -> None:
         with self._lock:
             self.delivered = {key: at for key, at in self.delivered.items() if key.bucket not in buckets}
+            self._horizons = {key: at for key, at in self._horizons.items() if key.bucket not in buckets}
             kept = self._cursor.buckets.difference(buckets)
             self._restart(kept, self._cursor.paused, self._reached if kept else _NO_PROGRESS)
 
@@ -196,10 +206,12 @@ class Tail:
         state = target.state
         store.require_offsets(state)
         store.check_not_rewritten(head.state, self._placed_at, "This consumer's position", _AFTER_A_REWRITE)
+        if self._follow_forgetting(head, cursor):
+            return True
         ends = state.ends() if cursor.caught_up_with is None else state.ends_since(cursor.caught_up_with)
         unread = {
             key: end
-            for key, end in ends.items()
+            for key, end in head.remembered(ends).items()
             if key.bucket in cursor.buckets and end > cursor.offsets.get(key, 0)
         }
         wanted = {key: end for key, end in unread.items() if key.bucket not in cursor.paused}
@@ -252,6 +264,27 @@ class Tail:
             with self._lock:
                 cursor, new, self._known_buckets = self._cursor, range(self._known_buckets, limit), limit
                 self._cursor = cursor._replace(buckets=cursor.buckets.union(new), caught_up_with=None)
+
+    def _follow_forgetting(self, head: Head, cursor: _FetchState) -> bool:
+        """True if the position or the head has changed. Raises OffsetGoneError if rows were missed."""
+        before = cursor.offsets
+        current = current_position(self._store, head, before, cursor.buckets - cursor.paused).checked()
+        if current.offsets is before or current.offsets == before:
+            return current.head.commit_number > head.commit_number
+        changed = {key: offset for key, offset in current.offsets.items() if before.get(key) != offset}
+        self._last_turn = {key: turn for key, turn in self._last_turn.items() if key in current.offsets}
+        with self._lock:
+            if cursor is self._cursor:
+                self._cursor = cursor._replace(offsets=current.offsets)
+                self._buffer.append(_Forgetting(before.keys() - current.offsets.keys(), changed))
+                self._pass_progress()
+        return True
+
+    def _move(self, offsets: Offsets, removed: Collection[BucketId] = ()) -> None:
+        """Another thread may be going through `delivered`, so it is replaced."""
+        moved = {**self.delivered, **self._horizons, **offsets}
+        self.delivered = without_horizons({key: at for key, at in moved.items() if key not in removed})
+        self._horizons = {key: moved[key] for key in moved.keys() - self.delivered.keys() - {*removed}}
 
     def _target(self, head: Head, cursor: _FetchState) -> tuple[Head, bool]:
         """The commit to read up to, and whether reading ends there."""
@@ -331,12 +364,14 @@ class Tail:
         self._buffer.clear()
         self._buffered_bytes = 0
         self._reached = reached._replace(is_end=False)
-        self._cursor = _FetchState(buckets, paused, dict(self.delivered), self._reached)
+        self._cursor = _FetchState(buckets, paused, self.delivered | self._horizons, self._reached)
 
     def _pass_progress(self) -> None:
-        while self._buffer and (isinstance(front := self._buffer[0], _Progress) or not len(front.rows)):
+        while self._buffer and (not isinstance(front := self._buffer[0], ReadBatch) or not len(front.rows)):
             if isinstance(front, _Progress):
                 self._reached = front
+            elif isinstance(front, _Forgetting):
+                self._move(front.changed, front.removed)
             else:
                 self.delivered[front.bucket_id] = front.next_offset
             self._buffer.popleft()

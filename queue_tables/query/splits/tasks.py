@@ -14,8 +14,10 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from queue_tables.core.metadata.live_files import LiveFiles
+from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import SnapshotLease
+from queue_tables.core.read.horizons import current_position, readable_range, without_horizons
 from queue_tables.core.read.rescales import Rescales
 from queue_tables.core.read.search import Offsets, surviving_expiry
 from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFoundError
@@ -87,8 +89,10 @@ class SplitScan:
         store = self._store
 
         def plan() -> Sequence[Split]:
-            _check_reached(store, start, end)
-            return store.kind.batch_splits(self._reader.scan, start, end)
+            head = store.head()
+            first, last = readable_range(store, head, start, end)
+            _check_reached(store, head.state, first, last)
+            return store.kind.batch_splits(self._reader.scan, first, last)
 
         return self._tasks(surviving_expiry(store, plan))
 
@@ -117,19 +121,20 @@ class SplitScan:
 
 def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: BatchLimits) -> Offsets:
     """How far towards `target` the batch that begins at `start` goes. It stops at a keyed table's rescale."""
+    head, position, _ = current_position(store, store.head(), start).checked()
+    start, target = without_horizons(position), without_horizons(head.remembered(target))
     unread = {key: end for key, end in target.items() if end > start.get(key, 0)}
     if (in_order := Rescales(store).limited(start, unread, store.snapshots.head)) != unread:
         target = in_order
 
     def cut() -> Offsets:
-        _check_reached(store, start, target)
+        _check_reached(store, head.state, start, target)
         return store.kind.batch_end(start, target, limits)
 
-    return surviving_expiry(store, cut)
+    return {**position, **surviving_expiry(store, cut)}
 
 
-def _check_reached(store: TableStore, *positions: Offsets) -> None:
-    state = store.latest()[1]
+def _check_reached(store: TableStore, state: QueueState, *positions: Offsets) -> None:
     store.require_offsets(state)
     if any(offset > state.range_of(key).end for offsets in positions for key, offset in offsets.items()):
         raise InvalidArgumentError(
