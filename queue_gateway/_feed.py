@@ -194,6 +194,8 @@ class Feed:
         async with self._merging if offset < 0 else nullcontext(), self._budget.reading:
             cached = await off_loop(self._read, self._publish(head), bucket_id, offset)
         if len(cached.batch.rows):
+            if bucket_id not in self._cached:  # or each partition that there ever was would leave an entry
+                self._cached = {key: batches for key, batches in self._cached.items() if batches}
             self._budget.add(cached, self._cached.setdefault(bucket_id, []))
         return cached
 

@@ -111,12 +111,12 @@ def bucket_named(store: TableStore, head: Head, place: Mapping[str, Any]) -> Buc
     if bool(partition) != bool(definition.schema.partition_keys):
         needed = "must be left out" if partition else "is needed, as in the table's `offsets`"
         raise InvalidArgumentError(f"For table {store.name}, `partition` {needed}.")
-    rows = (key.partition for key in head.ends() if definition.partition_text(key) == partition)
-    row = next(rows, None) if partition else EMPTY_ROW
+    ends = TableReader(store).partition_ends(head, partition) if partition else head.ends()
+    row = next((key.partition for key in ends), None) if partition else EMPTY_ROW
     if row is None:
         raise NotFoundError(f"Table {store.name} has no partition {partition!r:.200}.")
     bucket_id = BucketId(row, definition.checked_bucket(place["bucket"]))
-    _check_reached(head, {bucket_id: place["offset"]})
+    _check_reached(ends, {bucket_id: place["offset"]})
     return bucket_id
 
 
@@ -127,7 +127,7 @@ def _commit(store: TableStore, name: str, given: Mapping[str, Any]) -> dict[str,
         position = ReadPosition.decode(given["position"], reader)
         reader.check_anchor(position.anchor, *MISMATCH_WORDS)
         offsets = head.remembered(position.offsets)  # the ID had passed whatever has been forgotten
-        _check_reached(head, offsets)
+        _check_reached(head.ends(), offsets)
         if position.consumer is not None and position.consumer[0] == name:
             generation = position.consumer[1]
     else:
@@ -164,9 +164,9 @@ def _named_offsets(store: TableStore, head: Head, given: Mapping[str, Any]) -> d
     return {bucket_named(store, head, place): place["offset"] for place in given["offsets"]}
 
 
-def _check_reached(head: Head, offsets: Offsets) -> None:
+def _check_reached(ends: Offsets, offsets: Offsets) -> None:
     for bucket_id, offset in offsets.items():
-        if offset > (end := head.range_of(bucket_id).end):
+        if offset > (end := ends.get(bucket_id, 0)):
             raise InvalidArgumentError(
                 f"Offset {offset} is past the end of bucket {bucket_id.bucket}. Give one of at most {end}."
             )

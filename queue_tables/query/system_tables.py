@@ -71,7 +71,7 @@ class SystemTables:
         )
 
     def offsets(self) -> pa.Table:
-        """The first offset and the next one, for each bucket that has had a row."""
+        """The first offset and the next one, for each bucket that has had a row and is not forgotten."""
         starts, ends = earliest_offsets(self._store), self._store.head().ends()
         bucket_ids = sorted(ends)
         return _table(

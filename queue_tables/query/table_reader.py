@@ -194,6 +194,10 @@ class TableReader(HeadWatcher):
         """Where a position stands in these buckets, whether or not it names them."""
         return horizons.offsets_in(self.store, offsets, keys)
 
+    def partition_ends(self, head: Head, text: str) -> dict[BucketId, int]:
+        """The ends of a partition's buckets, by its name. Empty if it has never had a row."""
+        return horizons.partition_ends(self.store, head, text)
+
     def earliest_offsets(self) -> dict[BucketId, int]:
         return search.earliest_offsets(self.store)
 

@@ -50,7 +50,7 @@ class TargetTable:
         self.key: tuple[str, ...] = ()
         self.table: Table | None = None
         self.snapshot_id: int | None = None
-        self.is_new = False
+        self.is_new, self._is_finished = False, True
         self._writer: TableWriter | None = None
         with suppress(NotFoundError):
             self._adopt(catalog.table(name))
@@ -118,8 +118,12 @@ class TargetTable:
         origins: Sequence[object] = (),
         *,
         truncates: bool = False,
+        is_last: bool = True,
     ) -> None:
-        """With `truncates`, the same commit first deletes every row, in a way that consumers see."""
+        """With `truncates`, the same commit first deletes every row, in a way that consumers see.
+
+        Unless `is_last`, call `finish` after the last one.
+        """
         assert self.table is not None
         assert self._writer is not None
         stager = self._writer.stager
@@ -128,7 +132,13 @@ class TargetTable:
         staged = stager.stage(chain(chain.from_iterable(deletions), given))
         commit = self._writer.append(staged, marker={"version": MARKER_VERSION, **marker})
         self.snapshot_id = commit.snapshot_id
-        maintenance_of(self.table).after_write()
+        self._is_finished = is_last
+        maintenance_of(self.table).after_write(is_last=is_last)
+
+    def finish(self) -> None:
+        if self.table is not None and not self._is_finished:
+            self._is_finished = True
+            maintenance_of(self.table).after_write()
 
     def check(self, pending: PendingChanges) -> None:
         """Raise BadChangeError if a commit would refuse one of these changes."""

@@ -58,6 +58,11 @@ class SyncPlan:
                 del self.targets[name]
         return len(self.targets) < count
 
+    def finish(self) -> None:
+        """Call it when the sync ends, however it does."""
+        for target in self.targets.values():
+            target.finish()
+
 
 class _Failure(NamedTuple):
     """Why a table cannot be synced for now."""

@@ -344,7 +344,7 @@ class TableFollower:
             marker |= {"doubt": self.is_in_doubt, "activity": list(astuple(self._activity))}
         if rows is not None or truncates or marker != self._stored:
             try:
-                self.target.commit(rows, marker, range(len(rows or ())), truncates=truncates)
+                self.target.commit(rows, marker, range(len(rows or ())), truncates=truncates, is_last=False)
             except BadChangeError as error:
                 keys = to_dicts(rows.select(self.target.key)) if rows else []
                 raise self._named(error, self.target.key, keys) from None

@@ -5,7 +5,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -86,7 +86,8 @@ def sync(
 def sync_from(new_source: Callable[[], Source], plan: SyncPlan, *, follow: bool) -> list[Synced]:
     """Run a sync, with a source from `new_source` for each connection."""
     copied, changes, outage = Counter[str](), Counter[str](), _Outage()
-    with suppress(StoppedError):
+    with suppress(StoppedError), ExitStack() as ending:
+        ending.callback(plan.finish)
         while True:
             source = new_source()
             session = SyncSession(source, plan)

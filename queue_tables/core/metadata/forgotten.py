@@ -70,6 +70,13 @@ class ForgottenPartitions:
     def find(self, state: QueueState, bucket_id: BucketId) -> ForgottenBucket | None:
         return None if bucket_id in state.offsets else self._partition(state, bucket_id).get(bucket_id)
 
+    def named(self, state: QueueState, text: str) -> Mapping[BucketId, ForgottenBucket]:
+        """A partition's buckets as they were last forgotten, even if they have returned since."""
+        for name, page in state.forgotten_pages.items():
+            if page.first <= text <= page.last:
+                return self._read(name).get(text, {})
+        return {}
+
     def since(self, state: QueueState, commit_number: int) -> Iterator[tuple[BucketId, ForgottenBucket]]:
         """The buckets that were forgotten after a commit, and have not returned."""
         for name, page in state.forgotten_pages.items():
@@ -119,11 +126,7 @@ class ForgottenPartitions:
         return files
 
     def _partition(self, state: QueueState, bucket_id: BucketId) -> Mapping[BucketId, ForgottenBucket]:
-        text = self._text_of(bucket_id) if state.forgotten_pages else ""
-        for name, page in state.forgotten_pages.items():
-            if page.first <= text <= page.last:
-                return self._read(name).get(text, {})
-        return {}
+        return self.named(state, self._text_of(bucket_id)) if state.forgotten_pages else {}
 
     def _read(self, name: str) -> _Partitions:
         if (known := self._pages.get(name)) is not None:

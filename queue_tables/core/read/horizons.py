@@ -104,6 +104,16 @@ def forgotten_bucket(store: TableStore, head: Head, bucket_id: BucketId) -> Forg
     return _as_of(store, head, {}, lambda head: store.forgotten.find(head.state, bucket_id))
 
 
+def partition_ends(store: TableStore, head: Head, text: str) -> dict[BucketId, int]:
+    """The ends of the buckets of the partition with this name, also if it has been forgotten."""
+
+    def find(head: Head) -> dict[BucketId, int]:
+        ends = {key: end for key, end in head.ends().items() if store.definition.partition_text(key) == text}
+        return ends or {key: one.offsets.end for key, one in store.forgotten.named(head.state, text).items()}
+
+    return _as_of(store, head, {}, find)
+
+
 def readable_range(
     store: TableStore, head: Head, start: _Offsets, end: _Offsets
 ) -> tuple[_Offsets, _Offsets]:

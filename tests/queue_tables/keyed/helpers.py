@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from queue_tables.engine import TableWriter
 from queue_tables.errors import MergeConflictError
 from queue_tables.keyed import compaction
 from queue_tables.rows import to_dicts
@@ -88,3 +89,10 @@ def replayed(records):
             assert key not in state
             state[key] = v
     return state
+
+
+def upsert_as_a_stream(table, ids, v):
+    """Commit as a writer does that stays open, or that is killed afterwards: with no maintenance."""
+    writer = TableWriter(store_of(table))
+    stager, pieces = writer.check([one if isinstance(one, dict) else {"id": one, "v": v} for one in ids])
+    writer.append(stager.stage(pieces))

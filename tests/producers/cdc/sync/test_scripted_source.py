@@ -6,7 +6,9 @@ import pytest
 
 from producers.cdc import PositionLostError, SourceUnavailableError
 from producers.cdc._sync import run, session
+from queue_tables.keyed.hash_index import SMALL_INDEX_KEYS
 from tests.producers.cdc.sync.scripted import ScriptedDatabase
+from tests.queue_tables.harness import stored
 
 
 @pytest.fixture
@@ -130,3 +132,19 @@ def test_a_purged_log_is_refused_until_a_recopy_mends_just_the_rows_that_differ(
 
     assert database.sync(recopy=True) == (2, 0)
     assert database.is_level()
+
+
+def test_a_sync_copies_a_large_hash_index_only_when_it_ends(catalog):
+    options = {"dynamic-bucket.max-buckets": 1, "write-only": True}
+    database = ScriptedDatabase(catalog, rows=12)
+    table = catalog.create_table(
+        "shop.items", {"id": int, "version": int}, primary_key="id", buckets=-1, options=options
+    )
+    database.sync(should_stop=lambda: database.chunks == 1)
+    table.write([{"id": -key, "version": 0} for key in range(1, SMALL_INDEX_KEYS + 1)])
+    before = set(stored(table, "index/*"))
+
+    database.sync()
+
+    sizes = sorted(path.stat().st_size for path in set(stored(table, "index/*")) - before)
+    assert sizes == [12, 24, 36, 4 * (SMALL_INDEX_KEYS + 12)]

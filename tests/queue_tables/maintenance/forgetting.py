@@ -1,0 +1,31 @@
+"""Partitioned tables of each kind, and the steps after which they have forgotten a partition."""
+
+import pytest
+
+KINDS = {
+    "append": {},
+    "keyed": {"primary_key": ["day", "n"]},
+    "dynamic": {"primary_key": ["day", "n"], "buckets": -1},
+}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def daily(catalog, kind="append", **options):
+    options = {"write-only": True, **options}
+    return catalog.create_table(
+        "t", {"day": str, "n": int}, partition_by="day", **KINDS[kind], options=options
+    )
+
+
+def write(table, day, *numbers):
+    return table.write([{"day": day, "n": n} for n in numbers])
+
+
+def forget(table):
+    """Expire up to a later commit, since a primary-key table's last changes stay with their snapshot."""
+    table.set_options({"snapshot.expire.limit": 1000 + table.snapshots()["snapshot_id"][-1].as_py()})
+    table.expire_snapshots(retain=1)
+
+
+def remembered(table):
+    return sorted({text.removeprefix("day=") for text in table.offsets()["partition"].to_pylist()})
