@@ -47,8 +47,8 @@ def encode_index_manifest(files: Sequence[IndexFile]) -> bytes:
         return dict(zip((key for key, _ in _FIELDS), values, strict=True))
 
     split = {file.bucket_id for file in files if file.part}
-    listed = [_as_listed(file) if file.bucket_id in split else file for file in files]
-    listed += (IndexFile(bucket_id, SPLIT_INDEX_NOTICE, 0, 0) for bucket_id in sorted(split))
+    listed = [IndexFile(bucket_id, SPLIT_INDEX_NOTICE, 0, 0) for bucket_id in sorted(split)]  # met first
+    listed += (_as_listed(file) if file.bucket_id in split else file for file in files)
     return _FORMAT.container([_FORMAT.encode(record(file)) for file in listed])
 
 

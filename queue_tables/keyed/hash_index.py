@@ -27,8 +27,8 @@ UNKNOWN = -1
 
 SMALL_INDEX_KEYS = 16_384  # writing so many costs about as much as the rest of a commit
 MAX_UNFILLED_BUCKETS = 4
-_REWRITTEN_PER_NEW_KEY = 16
-_SMALL_PART_KEYS = 1024  # one block of a disk
+REWRITTEN_PER_NEW_KEY = 16
+SMALL_PART_KEYS = 1024  # one block of a disk
 
 
 class _IndexPart(NamedTuple):
@@ -103,7 +103,7 @@ class HashIndex:
     def _parts_to_keep(self, bucket: int) -> int:
         """Each kept part is over twice as large as the next. So there are few, and a hash is seldom rewritten."""
         sizes, merged = [len(part.hashes) for part in self._parts[bucket]], len(self._added[bucket])
-        while sizes and sizes[-1] <= max(_SMALL_PART_KEYS, 2 * merged):
+        while sizes and sizes[-1] <= max(SMALL_PART_KEYS, 2 * merged):
             merged += sizes.pop()
         return len(sizes)
 
@@ -148,4 +148,4 @@ class HashIndex:
 
 def _is_cheap(stored_keys: int, new_keys: int) -> bool:
     """Whether writing an index whole is in proportion to its new keys."""
-    return stored_keys < max(SMALL_INDEX_KEYS, _REWRITTEN_PER_NEW_KEY * new_keys)
+    return stored_keys < max(SMALL_INDEX_KEYS, REWRITTEN_PER_NEW_KEY * new_keys)

@@ -59,11 +59,23 @@ def test_java_writes_to_a_split_index_only_once_it_is_joined(java, split):
 
     split.compact()
     java.write(split.location, rows)
-    java.compact(split.location)
     java.expire_snapshots(split.location)
 
     assert {key: v for key, v in values(split).items() if v} == {-3: 2, -2: 1, -1: 2, 0: 2}
     assert len(stored(split, "index/*")) == 1
+    split.verify()
+
+
+def test_javas_compaction_is_refused_by_a_split_index_and_its_truncation_clears_it(java, split):
+    java.set_option(split.location, "write-only", "false")
+    with pytest.raises(PaimonError, match=SPLIT_INDEX_NOTICE):
+        java.compact(split.location)
+
+    java.truncate(split.location)
+    java.write(split.location, [{"p": "a", "id": -1, "v": 2}])
+    split.write([{"p": "a", "id": -2, "v": 3}])
+
+    assert values(split) == {-1: 2, -2: 3}
     split.verify()
 
 
@@ -73,7 +85,9 @@ def test_a_split_index_outlasts_javas_other_work(java, split):
     assert split.get({"p": "a", "id": -1})["v"] == 1
     java.expire_snapshots(split.location)
 
-    with pytest.raises(PaimonError, match=SPLIT_INDEX_NOTICE):
+    with pytest.raises(
+        PaimonError, match=f"{SPLIT_INDEX_NOTICE}|bucket id must be"
+    ):  # it reorders the entries
         java.write(split.location, [{"p": "a", "id": -1, "v": 2}])
     split.write([{"p": "a", "id": key, "v": 3} for key in (-1, 0)])
 

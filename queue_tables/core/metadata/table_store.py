@@ -263,7 +263,11 @@ class TableStore:
         return 1 + max((bucket_id.bucket for bucket_id in (*state.offsets, *state.horizons)), default=0)
 
     def offset_gone(self, bucket_id: BucketId, offset: int, earliest: int) -> OffsetGoneError:
-        partition = self.definition.partition_of(bucket_id)
+        partition, head = self.definition.partition_of(bucket_id), self.snapshots.head
+        if forgotten := self._despite_expiry(
+            lambda one: self.forgotten.find(self.state(one), bucket_id), head
+        ):
+            earliest = forgotten.offsets.end  # it may have been forgotten during the read
         return OffsetGoneError(self.name, partition, bucket_id.bucket, offset, earliest)
 
     def _despite_expiry(self, read: Callable[[Snapshot], T], snapshot: Snapshot) -> T:

@@ -130,6 +130,11 @@ class Tail:
         return self._cursor.buckets
 
     @property
+    def position(self) -> Offsets:
+        """`delivered`, with the horizons that another tail needs to go on from there."""
+        return self.delivered | self._horizons
+
+    @property
     def has_room(self) -> bool:
         return self._buffered_bytes <= self._prefetch_bytes // 2
 
@@ -282,7 +287,7 @@ class Tail:
 
     def _move(self, offsets: Offsets, removed: Collection[BucketId] = ()) -> None:
         """Another thread may be going through `delivered`, so it is replaced."""
-        moved = {**self.delivered, **self._horizons, **offsets}
+        moved = {**self.position, **offsets}
         self.delivered = without_horizons({key: at for key, at in moved.items() if key not in removed})
         self._horizons = {key: moved[key] for key in moved.keys() - self.delivered.keys() - {*removed}}
 
@@ -364,7 +369,7 @@ class Tail:
         self._buffer.clear()
         self._buffered_bytes = 0
         self._reached = reached._replace(is_end=False)
-        self._cursor = _FetchState(buckets, paused, self.delivered | self._horizons, self._reached)
+        self._cursor = _FetchState(buckets, paused, self.position, self._reached)
 
     def _pass_progress(self) -> None:
         while self._buffer and (not isinstance(front := self._buffer[0], ReadBatch) or not len(front.rows)):
