@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.queue_tables.helpers import records_of
+
 KINDS = {
     "append": {},
     "keyed": {"primary_key": ["day", "n"]},
@@ -29,3 +31,13 @@ def forget(table):
 
 def remembered(table):
     return sorted({text.removeprefix("day=") for text in table.offsets()["partition"].to_pylist()})
+
+
+async def places(table, consumer_id=None, **arguments):
+    records = await records_of(table, consumer_id, **arguments)
+    return sorted((record.value["day"], record.offset, record.value["n"]) for record in records)
+
+
+async def taken(consumer, count):
+    records = [await anext(aiter(consumer)) for _ in range(count)]
+    return [(record.value["day"], record.offset, record.value["n"]) for record in records]

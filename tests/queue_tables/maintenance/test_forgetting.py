@@ -12,7 +12,7 @@ from queue_tables.core.metadata.forgotten import PAGE_PARTITIONS
 from queue_tables.engine import ConsumerGroup, TableReader, description, store_of
 from tests.queue_tables.harness import another_handle, flip, numbers, snapshot_ids, stored
 from tests.queue_tables.helpers import records_of
-from tests.queue_tables.maintenance.forgetting import daily, each_kind, forget, remembered, write
+from tests.queue_tables.maintenance.forgetting import daily, each_kind, forget, places, remembered, taken, write
 
 EXPIRING = {"partition.expiration-time": "1 d"}
 OLD, OLDER, FUTURE = "2001-01-02", "2001-01-01", "2999-01-01"
@@ -25,16 +25,6 @@ def folders(table):
 def expire(table):
     table.maintain()
     forget(table)
-
-
-async def places(table, consumer_id=None, **arguments):
-    records = await records_of(table, consumer_id, **arguments)
-    return sorted((record.value["day"], record.offset, record.value["n"]) for record in records)
-
-
-async def taken(consumer, count):
-    records = [await anext(aiter(consumer)) for _ in range(count)]
-    return [(record.value["day"], record.offset, record.value["n"]) for record in records]
 
 
 @each_kind
@@ -89,7 +79,7 @@ def test_a_writers_own_maintenance_forgets(catalog):
 
 
 def test_format_version_1_forgets_only_after_an_upgrade(catalog):
-    table = daily(catalog)
+    table = daily(catalog, **{"queue.journal": False})
     schema = Path(table.location, "schema/schema-0")
     schema.write_text(
         schema.read_text().replace('"queue.format-version": "2"', '"queue.format-version": "1"')
@@ -276,7 +266,7 @@ def test_a_write_that_loses_its_race_to_the_forgetting_is_made_again(catalog, di
     table = daily(catalog, kind, **EXPIRING)
     write(table, OLD, 0, 1)
     other = another_handle(table)
-    disk.once("before link", "snapshot-", lambda: expire(other))
+    disk.once("before link", "queue/journal" if kind == "append" else "snapshot-", lambda: expire(other))
 
     write(table, OLD, 1)
 
@@ -291,7 +281,7 @@ def test_the_forgetting_spares_a_partition_that_gets_a_row_meanwhile(catalog, di
     table = daily(catalog)
     write(table, "mon", 0)
     table.drop_partition({"day": "mon"})
-    disk.once("before link", "snapshot-3", lambda: write(another_handle(table), "mon", 1))
+    disk.once("before link", "queue/journal", lambda: write(another_handle(table), "mon", 1))
 
     table.expire_snapshots(retain=1)
 
