@@ -194,7 +194,9 @@ def is_consumed(
         return None
 
 
-def _is_before(store: TableStore, state: QueueState, offsets: Offsets, buckets: frozenset[int] | None) -> bool:
+def _is_before(
+    store: TableStore, state: QueueState, offsets: Offsets, buckets: frozenset[int] | None
+) -> bool:
     now = store.known_state()  # no kept snapshot has rows of a partition that this has forgotten
     return all(
         end <= offsets.get(bucket_id, 0) or (bool(now.horizons) and bucket_id not in now.offsets)

@@ -12,7 +12,15 @@ from queue_tables.core.metadata.forgotten import PAGE_PARTITIONS
 from queue_tables.engine import ConsumerGroup, TableReader, description, store_of
 from tests.queue_tables.harness import another_handle, flip, numbers, snapshot_ids, stored
 from tests.queue_tables.helpers import records_of
-from tests.queue_tables.maintenance.forgetting import daily, each_kind, forget, places, remembered, taken, write
+from tests.queue_tables.maintenance.forgetting import (
+    daily,
+    each_kind,
+    forget,
+    places,
+    remembered,
+    taken,
+    write,
+)
 
 EXPIRING = {"partition.expiration-time": "1 d"}
 OLD, OLDER, FUTURE = "2001-01-02", "2001-01-01", "2999-01-01"

@@ -1,14 +1,14 @@
 """A forgotten partition that comes back through the journal goes on at its old offsets, for every reader."""
 
-import os
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
 from consumers import Consumer
 from queue_tables import OffsetGoneError
 from queue_tables.engine import TableReader, description, store_of
-from tests.queue_tables.harness import WatchedDisk, numbers, snapshot_ids
+from tests.queue_tables.harness import WatchedDisk, numbers, snapshot_ids, stored
 from tests.queue_tables.journal.helpers import NEVER_DUE, Appender, entries, reopened
 from tests.queue_tables.maintenance.forgetting import daily, forget, places, remembered, taken, write
 
@@ -26,6 +26,10 @@ def table(catalog):
 def drop(table, day):
     table.drop_partition({"day": day})
     forget(table)
+
+
+def count_of_names(table):
+    return len(list(Path(table.location).rglob("*")))
 
 
 def append(appender, day, *numbers):
@@ -140,17 +144,18 @@ async def test_an_entry_loses_its_race_to_the_forgetting(table, day):
     write(table, "tue", 0, 1)
     table.drop_partition({"day": "tue"})
     appender = Appender(table, disk=(disk := WatchedDisk()))
-    disk.once("before link", "queue/journal", lambda: forget(table))
+    disk.once("before link", "queue/journal", lambda: table.expire_snapshots(retain=1))
 
     append(appender, day, 2)
 
+    assert entries(table)[-1] == f"{snapshot_ids(table)[0] + 1}-1"
     assert await places(table) == [(day, 2, 2)]
     table.verify()
 
 
 @pytest.mark.parametrize("kind", ["append", "dynamic"])
 async def test_a_tables_size_stays_level_while_partitions_come_and_go(catalog, clock, kind):
-    table = daily(catalog, kind, **NEVER_DUE)
+    table = daily(catalog, kind)
     appender, names, sizes = Appender(table), [], []
     for hour in range(24):
         appender.append([{"day": f"{hour:02}-{n}", "n": n} for n in range(10)])
@@ -159,9 +164,8 @@ async def test_a_tables_size_stays_level_while_partitions_come_and_go(catalog, c
         await places(table, "g")
         clock.advance(hours=1)
         table.expire_snapshots(retain=1)
-        found = [(root, name) for root, folders, files in os.walk(table.location) for name in folders + files]
-        names.append(len(found))
-        sizes.append(sum(os.path.getsize(f"{root}/{name}") for root, name in found if "forgotten-" not in name))
+        names.append(count_of_names(table))
+        sizes.append(sum(path.stat().st_size for path in stored(table) if "forgotten-" not in path.name))
 
     assert len(snapshot_ids(table)) <= 2
     assert max(names[12:]) <= max(names[:12]) + 2
