@@ -14,6 +14,7 @@ import shutil
 import socket
 import sys
 import tempfile
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
@@ -52,8 +53,20 @@ from tests.compatibility.scenario import (
 from tests.queue_gateway.http.client import served
 from tests.spark_source.driving import QUICK_JVM
 
-# Nothing is merged or expired unless a step below asks for it.
+# Nothing is merged, expired or cut unless a step below asks for it.
 BY_HAND = {"write-only": True}
+UNCUT = {"queue.snapshot-interval": "1 h", **BY_HAND}
+
+
+@asynccontextmanager
+async def killed_at_the_end(table, writing):
+    """Enter `writing`, and leave the table as it was before that closed, with its journal uncut."""
+    with tempfile.TemporaryDirectory() as copy:
+        async with writing as writer:
+            yield writer
+            shutil.copytree(table.location, copy, dirs_exist_ok=True)
+        shutil.rmtree(table.location)
+        shutil.copytree(copy, table.location)
 
 
 async def consume(table, consumer_id, count=None, **options):
@@ -71,7 +84,7 @@ async def first_orders(catalog):
         bucket_key="user",
         partition_by="day",
         event_time="at",
-        options={"queue.watermark-delay": "5 s", **BY_HAND},
+        options={"queue.watermark-delay": "5 s", **UNCUT},
     )
     async with Producer(orders, producer_id="till") as producer:
         for number in range(6):
@@ -98,15 +111,16 @@ async def invoices(catalog, scratch):
     shutil.copytree(scratch / "position", position)
 
 
-async def later_orders(catalog):
+async def later_orders(catalog, run_queries):
+    """The queries' checkpoints are then at a commit that is only in the journal."""
     orders = catalog.table("shop.orders")
     orders.rename_column("amount", "price")
     orders.drop_column("old")
     orders.add_column("note", str)
-    async with Producer(orders, producer_id="till") as producer:
-        await producer.send_batch(
-            [order(n, price=Decimal("2.50"), note="new") for n in (6, 7)], marker={"line": 7}
-        )
+    async with killed_at_the_end(orders, Producer(orders, producer_id="till")) as producer:
+        for n in (6, 7):
+            await producer.send_and_wait(order(n, price=Decimal("2.50"), note="new"), marker={"line": n})
+        run_queries()
 
 
 async def keyed_tables(catalog):
@@ -170,17 +184,25 @@ def small_tables(catalog, scratch):
 
 
 async def gateway_tables(catalog, folder):
-    payments = catalog.create_table("payments", {"n": int}, options=BY_HAND)
+    payments = catalog.create_table("payments", {"n": int}, options=UNCUT)
     async with served(catalog) as api:
-        for number in range(PAYMENT_COUNT):
+        for number in range(PAYMENT_COUNT - 2):
             await post_payment(api, number)
         (folder / POSITION_FILE).write_text((await api.get(PAYMENTS, max_records=3))["position"])
     payments.compact(full=True)
     payments.expire_snapshots(retain=1)
     assert store_of(payments).storage.names("queue/receipts")
+    async with killed_at_the_end(payments, served(catalog)) as api:
+        for number in range(PAYMENT_COUNT - 2, PAYMENT_COUNT):
+            await post_payment(api, number)
 
-    catalog.create_topic("visits", buckets=2)
-    with kafka_client(catalog) as wire:
+    @asynccontextmanager
+    async def visitor():
+        with kafka_client(catalog) as wire:
+            yield wire
+
+    visits = catalog.create_topic("visits", buckets=2, options=UNCUT)
+    async with killed_at_the_end(visits, visitor()) as wire:
         for sequence in range(3):
             produce_visit(wire, sequence)
         wire.commit("visits", 2, metadata="note", group_id="counting")
@@ -193,9 +215,8 @@ async def fill(folder, scratch, spark):
     await invoices(catalog, scratch)
     await keyed_tables(catalog)
     run_spark_queries(spark, catalog, folder / "checkpoints")
-    await later_orders(catalog)
     change_accounts(catalog)
-    run_spark_queries(spark, catalog, folder / "checkpoints")
+    await later_orders(catalog, lambda: run_spark_queries(spark, catalog, folder / "checkpoints"))
     await sensors(catalog)
     small_tables(catalog, scratch)
     await gateway_tables(catalog, folder)

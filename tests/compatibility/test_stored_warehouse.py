@@ -61,13 +61,18 @@ ROWS = {
         *(order(number, price=Decimal("2.50"), note="new") for number in (6, 7)),
     ],
 }
+UNCUT_ROWS = {"default.payments": 2, "default.visits": 3, "shop.orders": 2}
 ACCOUNT_CHANGES = [("-U", 1, 10), ("+U", 1, 11), ("-D", 2, 20)]
 
 
-@pytest.fixture(params=VERSIONS)
+@pytest.fixture(params=[*VERSIONS, "0.1.0 upgraded"])
 def catalog(request, tmp_path):
-    shutil.copytree(STORED / request.param, tmp_path, dirs_exist_ok=True)
-    return Catalog(tmp_path / "warehouse")
+    version, _, is_upgraded = request.param.partition(" ")
+    shutil.copytree(STORED / version, tmp_path, dirs_exist_ok=True)
+    catalog = Catalog(tmp_path / "warehouse")
+    for name in ROWS if is_upgraded else ():
+        catalog.table(name).upgrade()
+    return catalog
 
 
 @pytest.fixture
@@ -128,6 +133,23 @@ def test_every_table_has_its_rows_before_and_after_maintenance(catalog):
 
     check_rows(Catalog(catalog.location))
     assert catalog.table("shop.orders").read(tag="six-orders").num_rows == 6
+
+
+@pytest.mark.parametrize("catalog", [one for one in VERSIONS if one != "0.1.0"], indirect=True)
+def test_the_journal_of_a_killed_writer_is_read_as_it_is_and_cut_by_maintenance(catalog):
+    def rows_in_no_file():
+        counts = {name: sum(catalog.table(name).files()["rows"].to_pylist()) for name in UNCUT_ROWS}
+        return {name: len(ROWS[name]) - count for name, count in counts.items()}
+
+    check_rows(catalog)
+    assert rows_in_no_file() == UNCUT_ROWS
+
+    for name in UNCUT_ROWS:
+        catalog.table(name).maintain()
+
+    assert rows_in_no_file() == dict.fromkeys(UNCUT_ROWS, 0)
+    assert not list(Path(catalog.location).glob("*/*/queue/journal/*/*"))
+    check_rows(catalog)
 
 
 def test_tags_keep_the_rows_and_columns_that_they_had(catalog):

@@ -13,6 +13,7 @@ from producers import Producer
 from queue_tables import Catalog, QueueTablesError, UnsupportedFeatureError
 from tests.compatibility.test_beside_release import COLUMNS, consumed, every_shape, read, rows
 from tests.interop.observing import take
+from tests.queue_cli.running import Qtab
 from tests.queue_tables.harness import PROCESSES, WatchedDisk, catalog_at, numbers, stored
 
 pytestmark = pytest.mark.xdist_group("release")
@@ -181,12 +182,12 @@ def test_a_kill_at_any_step_leaves_the_table_in_one_version_or_the_other(old, ne
     assert (process.exitcode, outcomes) == (0, {"1", "2"})
 
 
-def test_upgrading_again_changes_nothing(old, tmp_path):
+def test_qtab_upgrade_says_what_it_did_and_changes_nothing_the_second_time(old, tmp_path):
     old.create("t", COLUMNS)
-    table = Catalog(tmp_path).table("t")
-    table.upgrade()
-    before = contents(table)
+    qtab, result = Qtab(tmp_path), {"table": "default.t", "format_version": 2}
 
-    table.upgrade()
+    assert qtab("upgrade", "t") == [result | {"upgraded": True}]
+    before = contents(Catalog(tmp_path).table("t"))
 
-    assert (version_of(table), contents(table)) == ("2", before)
+    assert qtab("upgrade", "t") == [result | {"upgraded": False}]
+    assert contents(Catalog(tmp_path).table("t")) == before
