@@ -2,7 +2,7 @@
 
 It tells an engine where a table is, and its schema and latest snapshot. The engine then reads the files by
 itself, with its own credentials. Its commits come here and are refused, because Paimon's writers do not keep
-offsets.
+offsets. The journal is cut when an engine loads a table, so that its query has every acknowledged row.
 """
 
 import json
@@ -102,6 +102,7 @@ def _of_table(path: str) -> Callable[[TableHandler], None]:
 
 @_of_table("")
 def _table(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
+    reader.snapshot_listing.cut(only_if_due=False)
     schema, (database, _, name) = reader.store.definition.schema, table.name.partition(".")
     stored = json.loads(schema.to_json())
     return {
@@ -120,6 +121,7 @@ def _table(call: Call, table: Table, reader: TableReader) -> dict[str, Any]:
 
 @_of_table("/snapshot")
 def _snapshot(call: Call, table: Table, reader: TableReader) -> Answer:
+    reader.snapshot_listing.cut(only_if_due=True)  # a stream asks again and again
     latest = reader.snapshot_listing.latest()
     return _missing("SNAPSHOT", table.name) if latest is None else {"snapshot": latest}
 

@@ -1,11 +1,15 @@
 """A table's snapshots and tags as JSON values, for the gateway to pass on. Everything here blocks."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
+from queue_tables.core.commit.cuts import cut_if_pending
+from queue_tables.core.commit.cutter import cut_if_due
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import tag_names, tag_path
+from queue_tables.errors import StorageError
 from queue_tables.times import to_datetime
 
 
@@ -38,6 +42,13 @@ class SnapshotListing:
             for one in filter(None, map(snapshots.get, reversed(ids)))
         ]
         return {"snapshots": rows, "earliest_snapshot_id": earliest or None}
+
+    def cut(self, *, only_if_due: bool) -> None:
+        """Put the journal's commits into a snapshot, for Paimon's readers. A process that may not write goes on."""
+        store = self._store
+        with suppress(StorageError):
+            if store.journal_head() is not None:
+                (cut_if_due if only_if_due else cut_if_pending)(store)
 
     def latest(self) -> dict[str, Any] | None:
         """The latest snapshot and its files' totals, as Paimon's REST catalog gives them."""

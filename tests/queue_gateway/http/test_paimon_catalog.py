@@ -7,6 +7,7 @@ import pytest
 
 from queue_gateway._tokens import Tokens
 from tests.queue_gateway.http.client import rows, served
+from tests.queue_tables.journal.helpers import NEVER_DUE, Appender
 from tests.support import installed_tool
 
 DEFAULT = "/v1/paimon/databases/default"
@@ -77,3 +78,17 @@ async def test_an_hourly_tag_is_found_however_its_space_is_sent(catalog, space):
         tag = await api.get(f"{DEFAULT}/tables/orders/tags/2025-03-31{space}14")
 
     assert (tag["tagName"], tag["snapshot"]["id"]) == ("2025-03-31 14", 1)
+
+
+async def test_loading_a_table_cuts_its_journal_and_a_streams_poll_waits_until_that_is_due(catalog):
+    appender = Appender(catalog.create_table("orders", {"n": int}, options=NEVER_DUE))
+    appender.append_each([1, 2])
+
+    async with served(catalog) as api:
+        assert (await api.get(f"{DEFAULT}/tables/orders/snapshot")).status == 404
+        await api.get(f"{DEFAULT}/tables/orders")
+        assert (await api.get(f"{DEFAULT}/tables/orders/snapshot"))["snapshot"]["recordCount"] == 2
+
+        appender.table.set_options({"queue.snapshot-interval": "1 ms"})
+        appender.append_each([3])
+        assert (await api.get(f"{DEFAULT}/tables/orders/snapshot"))["snapshot"]["recordCount"] == 3
