@@ -120,6 +120,7 @@ for _command in (
     _maintenance.maintain,
     _maintenance.compact,
     _maintenance.verify,
+    _maintenance.repair,
     _maintenance.upgrade,
     _serve.serve,
     _sync.mirror,

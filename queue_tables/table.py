@@ -28,6 +28,7 @@ from queue_tables.format.row_kinds import DEFAULT_KIND
 from queue_tables.kinds import open_store
 from queue_tables.maintenance.maintainer import Maintenance, MaintenanceReport
 from queue_tables.maintenance.removal import drop_partitions, roll_back
+from queue_tables.maintenance.repair import repair
 from queue_tables.maintenance.tagging import delete_tag, tag_snapshot
 from queue_tables.maintenance.verify import find_faults
 from queue_tables.query.as_of import AsOf, Point
@@ -297,6 +298,10 @@ class Table(SystemTables, TableInfo):
         """Read the whole table afresh. Raises VerificationError, naming each fault."""
         if faults := find_faults(_same_log(self._store.storage, self.name, self._store.schemas.identity)):
             raise VerificationError(self.name, faults)
+
+    def repair(self) -> int:
+        """After Paimon has committed over an uncut journal, add the journal's rows after its. Returns how many."""
+        return repair(_same_log(self._store.storage, self.name, self._store.schemas.identity))
 
     def reset_consumer(
         self, consumer_id: str, to: Start, *, force: bool = False, create: bool | None = None

@@ -164,7 +164,9 @@ def _delta_of(
 ) -> Delta:
     definition, last = store.schemas.definition_of(schema_id_after(head.snapshot)), entries[-1]
     added, unwritten = [], {}
-    for file, data in _data_files(store, definition, [file for one in entries for file in one.content.files]):
+    for file, data in data_files_of(
+        store, definition, [file for one in entries for file in one.content.files]
+    ):
         added.append(ManifestEntry(file))
         unwritten[definition.path_of(file)] = data
         keep_alive()
@@ -195,7 +197,7 @@ def _delta_of(
     )
 
 
-def _data_files(
+def data_files_of(
     store: TableStore, definition: Definition, inline: Sequence[DataFile]
 ) -> Iterator[tuple[DataFile, bytes]]:
     """Parquet files with these rows, each of which knows when its rows were committed."""

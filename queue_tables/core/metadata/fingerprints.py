@@ -43,7 +43,7 @@ class ExpiredFingerprints:
         snapshots = list(snapshots)
         with suppress(StorageError):
             if self._schemas.definition.has_journal or any(map(Cut.of, snapshots)):
-                self._record_commits(snapshots)
+                self.record_commits(snapshots)
             for page, members in groupby(snapshots, lambda snapshot: snapshot.id // _PAGE_IDS):
                 entries = self._read(page)
                 if page >= _KEPT_PAGES and not any(entries):
@@ -52,7 +52,7 @@ class ExpiredFingerprints:
                     entries[snapshot.id % _PAGE_IDS] = snapshot.fingerprint
                 self._storage.replace(_path(page), zlib.compress(_PAGE.pack(*entries), 1), durable=True)
 
-    def _record_commits(self, snapshots: Iterable[Snapshot]) -> None:
+    def record_commits(self, snapshots: Iterable[Snapshot]) -> None:
         for page, members in groupby(snapshots, lambda snapshot: snapshot.id // _COMMITS_PAGE_IDS):
             stored = self._read_commits(page)
             if page >= _KEPT_PAGES and not stored:

@@ -137,6 +137,17 @@ class Journal:
             return self.path_of(entry.slot)
         return None
 
+    def passed_over(self, latest: Snapshot) -> list[JournalEntry]:
+        """The entries that cannot be cut, because Paimon has committed in their place."""
+        if (first := self._first_passed_over(latest)) is None:
+            return []
+        start = first.slot._replace(number=1)
+        listed = [slot for slot in self.stored_slots() if slot >= start]
+        entries, slot, stop = self._entries_from(start, first.previous, listed)
+        if (stop is not None and stop.content.barrier is None) or (listed and listed[-1] > slot):
+            raise self._broken_chain(slot, stop)
+        return entries
+
     def _is_next_an_entry(self, head: Head) -> bool:
         """Whether the next thing to happen must be an entry, rather than a snapshot."""
         snapshot = head.snapshot
@@ -156,7 +167,7 @@ class Journal:
             _REMOTE_LISTING_SECONDS if storage.remote else _LOCAL_LISTING_SECONDS
         )
         listed = [slot for slot in self.stored_slots() if slot >= head.next_slot] if lists else []
-        entries, slot, stop = self._entries_after(head, listed)
+        entries, slot, stop = self._entries_from(head.next_slot, head.checksum, listed)
         is_intact = bool(entries) or not (checks_head and head.entries) or self._is_intact(head)
         is_whole = stop is None and is_intact and not (listed and listed[-1] > slot)
         if entries or is_thorough or lists or not is_whole:
@@ -175,11 +186,11 @@ class Journal:
             self._listed_at = now
         return self._adopt(head.extended(entries))
 
-    def _entries_after(
-        self, head: Head, listed: Sequence[Slot]
+    def _entries_from(
+        self, slot: Slot, previous: int, listed: Sequence[Slot]
     ) -> tuple[list[JournalEntry], Slot, JournalEntry | None]:
         """Those that follow in a chain, the slot after them, and what is in it: a barrier, or a broken link."""
-        storage, entries, slot, previous = self._storage, list[JournalEntry](), head.next_slot, head.checksum
+        storage, entries = self._storage, list[JournalEntry]()
         paths = list(map(self.path_of, listed))
         ahead = dict(zip(listed, storage.runtime.map(storage.read, paths, storage.read_width), strict=True))
         while (data := ahead.pop(slot, None) or storage.read(self.path_of(slot))) is not None:
@@ -233,11 +244,13 @@ class Journal:
             return CorruptFileError(describe(snapshot_path(trimmed_to - 1)), problem)
         if head.entries and not self._is_intact(head):
             return self._lost(head)
+        return self._broken_chain(slot, stop)
+
+    def _broken_chain(self, slot: Slot, stop: JournalEntry | None) -> CorruptFileError:
+        path = self._storage.describe(self.path_of(slot))
         if stop is None:
-            return CorruptFileError(
-                describe(self.path_of(slot)), "it is missing, though later entries are there"
-            )
-        return CorruptFileError(describe(self.path_of(slot)), "it does not follow the commit before it")
+            return CorruptFileError(path, "it is missing, though later entries are there")
+        return CorruptFileError(path, "it does not follow the commit before it")
 
     def _lost(self, head: Head) -> CorruptFileError:
         self._schemas.check_identity()
@@ -246,25 +259,28 @@ class Journal:
         return CorruptFileError(self._storage.describe(self.path_of(head.entries[-1].slot)), problem)
 
     def _check_none_is_passed_over(self, snapshot: Snapshot) -> None:
-        """Raise if a snapshot of Paimon's has taken the id that acknowledged rows in the journal were to have."""
-        if (
-            not snapshot.id
-            or STATE_PROPERTY in snapshot.properties
-            or not self._schemas.definition.may_journal
-        ):
-            return
-        snapshots = self._snapshots
-        for slot in (
-            one for one in self.stored_slots() if one.number == 1 and one.snapshot_id <= snapshot.id
-        ):
-            data, taken = self._storage.read(path := self.path_of(slot)), snapshots.get(slot.snapshot_id)
-            is_cut = slot.snapshot_id < max(snapshots.boundary.look(), snapshots.boundary.trimmed_to)
-            if data is None or is_cut or (taken is not None and STATE_PROPERTY in taken.properties):
+        if (first := self._first_passed_over(snapshot)) is not None:
+            name = self._schemas.definition.name
+            raise HistoryMismatchError(
+                f"Paimon wrote snapshot {first.slot.snapshot_id} of {name} while its journal had commits that "
+                f"were in no snapshot yet. They are safe. Stop all writers and run `qtab repair {name}`, which "
+                "adds their rows after Paimon's."
+            )
+
+    def _first_passed_over(self, latest: Snapshot) -> JournalEntry | None:
+        """The first entry whose snapshot id a commit of Paimon's has taken, with none of ours since."""
+        if not latest.id or STATE_PROPERTY in latest.properties or not self._schemas.definition.may_journal:
+            return None
+        snapshots, boundary = self._snapshots, self._snapshots.boundary
+        for slot in (one for one in self.stored_slots() if one.snapshot_id <= latest.id):
+            if slot.snapshot_id < boundary.trimmed_to:
                 continue
-            if decode_entry(slot, data, self._storage.describe(path)).content.barrier is None:
-                raise HistoryMismatchError(
-                    f"Paimon wrote snapshot {slot.snapshot_id} of {self._schemas.definition.name} while its "
-                    "journal had commits that were in no snapshot yet. They are safe. Roll back with Paimon to "
-                    f"the snapshot before, or move away snapshot/snapshot-{slot.snapshot_id} and the later ones. "
-                    "Then open it again and run `qtab maintain`, before Paimon repeats its work."
-                )
+            data = self._storage.read(path := self.path_of(slot))
+            if data is None or slot.snapshot_id < max(boundary.look(), boundary.trimmed_to):
+                continue
+            since = filter(None, map(snapshots.get, range(slot.snapshot_id, latest.id)))
+            if not any(STATE_PROPERTY in one.properties for one in since):
+                entry = decode_entry(slot, data, self._storage.describe(path))
+                if entry.content.barrier is None:
+                    return entry
+        return None
