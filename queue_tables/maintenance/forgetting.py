@@ -71,7 +71,9 @@ def _may_forget(store: TableStore) -> bool:
 
 
 def _forgettable(store: TableStore, head: Snapshot, state: QueueState) -> set[bytes]:
-    empty = {key.partition for key in state.offsets} - {key.partition for key in store.files(head).by_bucket}
+    """`state` is the latest, so it may also have partitions whose first rows are in the journal."""
+    empty = {key.partition for key in store.state(head).offsets}
+    empty -= {key.partition for key in store.files(head).by_bucket}
     if not empty or not state.has_offsets:
         return set()
     earliest = earliest_snapshot(store)

@@ -127,6 +127,15 @@ def test_a_partition_whose_only_rows_are_in_the_journal_is_remembered(table):
     table.verify()
 
 
+def test_expiry_passes_over_a_table_that_has_only_entries(catalog):
+    table = daily(catalog, **NEVER_DUE)
+    append(Appender(table), "mon", 0)
+
+    assert table.expire_snapshots(retain=1) == 0
+
+    assert (remembered(table), numbers(table)) == (["mon"], [0])
+
+
 def test_the_forgetting_loses_its_race_to_an_entry(table, disk):
     write(table, "tue", 0)
     table.drop_partition({"day": "tue"})
