@@ -100,7 +100,7 @@ async def test_an_open_producer_refuses_a_child_and_keeps_what_it_has_buffered(t
     disk = FaultyDisk()
     table = catalog_with(tmp_path, disk).create_table("t", {"n": int})
     async with Producer(table, buffer_bytes=10_000) as producer:
-        with disk.hanging("link", "snapshot") as commit:
+        with disk.hanging("link", "journal") as commit:
             acks = [await producer.send({"n": 0})]
             await commit.reached()
             acks.append(await producer.send({"n": 1}))
