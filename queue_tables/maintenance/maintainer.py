@@ -144,8 +144,11 @@ class Maintenance:
                 commit(self._store, lambda draft: None)
 
         def trim_journal() -> None:
-            if self._store.definition.may_journal and self._store.journal.stored_slots():
-                trim(self._store, at_once=True)
+            store = self._store
+            if store.definition.may_journal and (
+                store.journal.stored_slots() or store.snapshots.boundary.earlier_trim_marks()
+            ):
+                trim(store, at_once=True)
 
         with self._lock:
             self._check_writable()
