@@ -79,6 +79,11 @@ class Drive:
         node = self.find(f"{_ROOT}/{path}")
         return None if node is None else node.data
 
+    def is_durable(self, path):
+        """Whether the name is there, and no power cut can take it."""
+        folder, _, name = f"{_ROOT}/{path}".rpartition("/")
+        return self.peek(path) is not None and name not in self.find(folder).earlier
+
     def paths(self):
         return list(self._warehouse.files(""))
 

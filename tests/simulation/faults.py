@@ -58,6 +58,9 @@ class Faults:
     def is_full(self):
         return self.is_on and self._scheduler.now < self._full_until
 
+    def is_possible(self, name):
+        return self._rates[name] > 0
+
     def before(self, process, operation, path, *, is_decisive=False):
         """Let others run, and perhaps strike. True if the operation is to fail with no effect."""
         process.require_life()

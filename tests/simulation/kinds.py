@@ -87,4 +87,4 @@ APPEND = AppendKind()
 DEDUPLICATE = KeyedKind({}, ("+I", "+I", "+U", "-D"))
 SUMS = {"merge-engine": "aggregation", "fields.total.aggregate-function": "sum"}
 AGGREGATION = KeyedKind(SUMS, ("+I", "+U"))
-KINDS = [APPEND, APPEND, DEDUPLICATE, AGGREGATION]
+KINDS = [APPEND, APPEND, APPEND, DEDUPLICATE, AGGREGATION]

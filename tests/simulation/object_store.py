@@ -1,5 +1,6 @@
 """An object store that is consistent and durable, behind a network that is neither."""
 
+from bisect import bisect_left, insort
 from contextlib import contextmanager
 from functools import partial
 
@@ -10,6 +11,7 @@ from queue_tables.storage.base import FileInfo, StagedFile, Storage
 from tests.simulation.scheduler import EPOCH_MS
 
 MAX_PUT_DELAY_SECONDS = 5.0
+_LAST_CHARACTER = "\U0010ffff"
 
 
 class Bucket:
@@ -18,12 +20,16 @@ class Bucket:
     def __init__(self, scheduler, faults, observer):
         self.scheduler, self.faults, self._observer = scheduler, faults, observer
         self.objects = {}  # by key: the content, and when it was put
+        self._keys = []  # in order
 
     def storage_for(self, process):
         return SimulatedStore(self, process, "")
 
     def peek(self, path):
         return self.objects.get(path, (None,))[0]
+
+    def is_durable(self, path):
+        return path in self.objects
 
     def paths(self):
         return list(self.objects)
@@ -35,16 +41,23 @@ class Bucket:
         self.objects = {
             key: value for key, value in self.objects.items() if not key.startswith(folder)
         } | backup
+        self._keys = sorted(self.objects)
+
+    def keys_under(self, prefix):
+        return self._keys[bisect_left(self._keys, prefix) : bisect_left(self._keys, prefix + _LAST_CHARACTER)]
 
     def put(self, key, data, process, *, is_exclusive):
         if is_exclusive and key in self.objects:
             return False
+        if key not in self.objects:
+            insort(self._keys, key)
         self.objects[key] = data, EPOCH_MS + 1000 * int(self.scheduler.now)
         self._observer.published(key, data, process)
         return True
 
     def delete(self, key):
         if self.objects.pop(key, None):
+            del self._keys[bisect_left(self._keys, key)]
             self._observer.deleted(key)
 
 
@@ -128,7 +141,7 @@ class SimulatedStore(Storage):
     def _list(self, folder):
         self._begin("list", folder)
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
-        return sorted([key[len(prefix) :] for key in self._bucket.objects if key.startswith(prefix)])
+        return [key[len(prefix) :] for key in self._bucket.keys_under(prefix)]
 
     def _begin(self, operation, path, *, is_decisive=False):
         if self._faults.before(self.runtime, operation, self._prefix + path, is_decisive=is_decisive):

@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from queue_tables.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 from queue_tables.table import store_of
+from queue_tables.times import to_datetime
 from tests.simulation.checker.rows import FIXED_COLUMNS
 from tests.simulation.checker.schemas import Change
 from tests.simulation.checker.violation import require
@@ -69,9 +70,14 @@ def roll_back(world, process):
         target_id = process.random.choice(
             [*tagged, max(1, check.history.revealed_id - process.random.randrange(4))]
         )
-        check.history.rollbacks[process] = target_id
+        check.history.rollbacks[process] = point = target_id
+        is_timed = not (check.history.definition.is_keyed or world.may_have_a_wrong_clock)
+        is_timed = is_timed and process.random.random() < 0.5
+        if is_timed and (commit := check.history.last_of_its_time(process.random)):
+            check.history.rollbacks[process], point = commit, to_datetime(commit.time_ms)
+            target_id = commit.snapshot_id
         try:
-            snapshot_id = table.rollback(target_id, force=True)
+            snapshot_id = table.rollback(point, force=True)
         except NotFoundError:
             require(target_id < check.expiry_marks["boundary"], "A kept snapshot can be restored", target_id)
         else:

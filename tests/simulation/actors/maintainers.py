@@ -41,10 +41,10 @@ def catch_up(world, table, random):
     table.maintain()
 
 
-def cut_in_passing(store, random, *, is_closing=False):
-    """What a writer's background job does, or its closing."""
+def cut_in_passing(store, random):
+    """What a writer's background job does, or the closing of another producer in its process."""
     with surviving_faults():
-        if is_closing or random.random() < 0.05:
+        if random.random() < 0.05:
             cut_own_commits(store)
         elif random.random() < 0.5:
             cut_if_due(store)

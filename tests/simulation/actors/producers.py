@@ -5,6 +5,7 @@ import itertools
 import pyarrow as pa
 
 from producers._batch import ProducerBatch, commit_batches
+from queue_tables.core.commit.cutter import cut_own_commits
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.engine import MarkerRule, Overwrite, TableWriter
 from queue_tables.errors import CommitUnknownError, FencedError, QueueTablesError
@@ -33,8 +34,11 @@ def produce(world, process, name=None):
             world.note("producer fenced")
             process.sleep(random.uniform(0, 2))
             return
-        cut_in_passing(writer.store, random, is_closing=is_last and random.random() < 0.5)
+        cut_in_passing(writer.store, random)
         if is_last:
+            if random.random() < 0.5:
+                cut_own_commits(writer.store)
+                world.source.journal.check_closed(writer.store.writer.id)
             world.retire(process)
             return
         if random.random() < 0.15:

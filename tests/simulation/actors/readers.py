@@ -7,6 +7,7 @@ from queue_tables.core.read.search import offsets_at
 from queue_tables.core.read.tail import Tail
 from queue_tables.errors import NotFoundError, OffsetGoneError
 from queue_tables.table import store_of
+from queue_tables.times import to_datetime
 from tests.simulation.actors.errors import surviving_faults
 from tests.simulation.checker.readers import ReaderCheck
 from tests.simulation.checker.violation import require
@@ -93,10 +94,9 @@ def scan(world, process):
     while not world.is_calm:
         with surviving_faults():
             try:
-                if history.revealed_id and process.random.random() < 0.3:
-                    _scan_earlier(world, process, table)
-                else:
-                    _scan_latest(world, process, table)
+                is_earlier = history.revealed_id and process.random.random() < 0.6
+                read = process.random.choice(_LOOKS_BACK) if is_earlier else _scan_latest
+                read(world, process, table)
             except OffsetGoneError as error:
                 world.source.check_gone(error)
             except NotFoundError as error:
@@ -132,20 +132,67 @@ def _scan_latest(world, process, table):
 def _scan_earlier(world, process, table):
     history = world.source.history
     snapshot_id = max(1, history.revealed_id - process.random.randrange(3))
-    marks, boundary = world.source.expiry_marks, None
     # One that is yet to be cut, and that a fault keeps the reader from cutting, has its commits so far.
     first = history.revealed.index if snapshot_id == history.revealed_id > history.head.id else None
+    if (rows := _read_past(world, process, table, snapshot_id, snapshot=snapshot_id)) is not None:
+        held = [commit for commit in history.commits[first:] if commit.snapshot_id == snapshot_id]
+        world.source.check_scan(held if first else held[-1:], rows, is_past=True)
+
+
+def _scan_at_time(world, process, table):
+    history = world.source.history
+    if world.has_had_a_wrong_clock or not (commit := history.last_of_its_time(process.random)):
+        return
+    rows = _read_past(world, process, table, commit.snapshot_id, timestamp=to_datetime(commit.time_ms))
+    if rows is not None and not world.has_had_a_wrong_clock:
+        world.source.check_scan([commit], rows, is_past=True, promise="Time travel goes by single commits")
+        world.note("read at a time")
+
+
+def _scan_at_watermark(world, process, table):
+    history = world.source.history
+    if world.has_had_a_wrong_clock or not (watermark_ms := history.recent(process.random).watermark):
+        return
+    commit = history.first_with_watermark(watermark_ms)
+    rows = _read_past(world, process, table, commit.snapshot_id, watermark=to_datetime(watermark_ms))
+    if rows is not None and not world.has_had_a_wrong_clock:
+        commits = [commit]
+        if commit.snapshot_id < world.source.expiry_marks["boundary"]:  # a later one with it may stand in
+            commits = [one for one in history.commits if one.watermark == watermark_ms]
+        world.source.check_scan(commits, rows, is_past=True, promise="Time travel goes by single commits")
+        world.note("read at a watermark")
+
+
+def _seek_time(world, process, table):
+    history, model = world.source.history, world.source.model
+    time_ms = history.recent(process.random).time_ms
+    if history.definition.is_keyed or world.has_had_a_wrong_clock:
+        return
+    offsets = offsets_at(store_of(table), to_datetime(time_ms))
+    if not world.has_had_a_wrong_clock:
+        ends = model.ends(history.commits[history.first_since(time_ms).index - 1])
+        for key, start in model.starts().items():
+            is_exact = ends.get(key, 0) <= offsets.get(key, 0) <= max(ends.get(key, 0), start)
+            require(is_exact, "A start at a time goes by single commits", time_ms, offsets, ends)
+        world.note("time sought")
+
+
+_LOOKS_BACK = (_scan_earlier, _scan_at_time, _scan_at_watermark, _seek_time)
+
+
+def _read_past(world, process, table, snapshot_id, **point):
+    """The rows at a point in this snapshot, or None if it had expired."""
+    marks, boundary = world.source.expiry_marks, None
     try:
-        batches, boundary = table.scan(snapshot=snapshot_id), marks["boundary"]
-        rows = _read_slowly(world, process, batches, snapshot_id)
+        batches, boundary = table.scan(**point), marks["boundary"]
+        return _read_slowly(world, process, batches, snapshot_id)
     except NotFoundError as error:
         if _is_excused(world, error):
             raise
         is_late = snapshot_id < (marks["boundary"] if boundary is None else boundary)
-        require(is_late, "A scan that has begun outlives its snapshot", snapshot_id, error)
-    else:
-        held = [commit for commit in history.commits[first:] if commit.snapshot_id == snapshot_id]
-        world.source.check_scan(held if first else held[-1:], rows, is_past=True)
+        is_lost = "snapshot" not in point and world.has_had_a_wrong_clock
+        require(is_late or is_lost, "A scan that has begun outlives its snapshot", point, error)
+        return None
 
 
 def _is_excused(world, error):

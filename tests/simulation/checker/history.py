@@ -25,6 +25,7 @@ class Commit:
     watermark: int | None
     schema: TableSchema = field(repr=False)  # in force once it exists
     entry: object = field(default=None, repr=False)  # of the journal, unless it is a snapshot
+    path: str | None = field(default=None, repr=False)  # of that entry
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Version:
 
 
 class History:
-    def __init__(self, definition, peek):
-        self.definition, self.peek = definition, peek
+    def __init__(self, definition, peek, is_durable):
+        self.definition, self.peek, self._is_durable = definition, peek, is_durable
         self.commits = [Commit(0, 0, (), 0, None, definition.schema)]
         self.versions = [
             Version(NO_SNAPSHOT, self.commits[0], None, definition.schema, {}, [], frozenset(), frozenset())
@@ -82,9 +83,19 @@ class History:
         """False if a power cut has taken it."""
         return commit in self.commits[commit.index : commit.index + 1]
 
+    def has_durable(self, snapshot_id):
+        """Whoever builds on a snapshot has synced it."""
+        return snapshot_id < self.head.id or (
+            snapshot_id == self.head.id and self._is_durable(f"snapshot/snapshot-{snapshot_id}")
+        )
+
     def reveal(self, point):
         commit = self.commit_at(point)
-        self.revealed = max(self.revealed, commit, key=lambda one: one.index)
+        if commit.index > self.revealed.index:
+            is_in_journal = commit.entry is not None and self._is_durable(commit.path)
+            is_safe = is_in_journal or self.has_durable(commit.snapshot_id)
+            require(is_safe, "What a user was given is durable", commit)
+            self.revealed = commit
         if commit is not point:
             self._revealed_id = max(self._revealed_id, point)
 
@@ -134,13 +145,13 @@ class History:
         self.versions.append(Version(snapshot, commit, process, schema, files, changelog, table_paths, paths))
         return self.versions[-1]
 
-    def add_commit(self, snapshot_id, key, time_ms, watermark, schema, entry=None):
+    def add_commit(self, snapshot_id, key, time_ms, watermark, schema, entry=None, path=None):
         before = self.commits[-1]
         if (watermark or 0) < (before.watermark or 0):
             is_allowed = time_ms < before.time_ms or self.passes_on_resets()
             require(is_allowed, "A watermark goes back only with the clock", snapshot_id)
             self.has_reset_watermark = True
-        self.commits.append(Commit(len(self.commits), snapshot_id, key, time_ms, watermark, schema, entry))
+        self.commits.append(Commit(len(self.commits), snapshot_id, key, time_ms, watermark, schema, entry, path))
         return self.commits[-1]
 
     def lose_commits(self, first):
@@ -162,6 +173,20 @@ class History:
             for path in sorted(version.paths):
                 require(self.peek(path) == self.contents[path], "A snapshot's files are durable", path)
         return len(self.versions) < count
+
+    def first_since(self, time_ms):
+        return next(one for one in self.commits if one.time_ms >= time_ms)
+
+    def recent(self, random):
+        """One of the last few revealed commits. There must be one."""
+        return self.commits[max(1, self.revealed.index - random.randrange(6))]
+
+    def last_of_its_time(self, random):
+        """A recent commit that its time names for good, unless a clock is wrong. None if there is none."""
+        time_ms = self.recent(random).time_ms
+        if time_ms < self.revealed.time_ms:
+            return self.commits[self.first_since(time_ms + 1).index - 1]
+        return None
 
     def first_with_watermark(self, watermark_ms):
         commit = next((one for one in self.commits if (one.watermark or 0) >= watermark_ms), None)

@@ -41,7 +41,7 @@ class JournalCheck:
         if slot.snapshot_id > history.head.id + 1:
             self._note("entry ahead of a cut")
         key = (content.writer, content.sequence) if content.changes.entries else ()
-        return history.add_commit(slot.snapshot_id, key, content.time_ms, content.watermark_ms, schema, entry)
+        return history.add_commit(slot.snapshot_id, key, content.time_ms, content.watermark_ms, schema, entry, path)
 
     def author_of(self, snapshot_data, publisher):
         author = self._authors.get(snapshot_data, publisher)
@@ -58,9 +58,13 @@ class JournalCheck:
         require(is_same, "A cut appends, and changes nothing else", snapshot.id, found[:3], last)
         self._note("cut", self._history.definition.name, snapshot.id)
 
+    def check_closed(self, writer_id):
+        uncut = [commit for commit in self._history.uncut if writer_id in commit.key]
+        require(not uncut, "A producer that has closed leaves its rows in snapshots", uncut)
+
     def deleted(self, path):
         slot = _slot_of(path)
-        require(slot.snapshot_id <= self._history.head.id, "An entry stays until it is cut", slot)
+        require(self._history.has_durable(slot.snapshot_id), "An entry stays until its snapshot is durable", slot)
         self._note("entry trimmed")
 
     def after_power_cut(self):

@@ -3,7 +3,6 @@
 import re
 
 from tests.simulation.checker.groups import GroupCheck
-from tests.simulation.checker.history import History
 from tests.simulation.checker.journal import ENTRY, JournalCheck
 from tests.simulation.checker.rows import shows
 from tests.simulation.checker.schemas import SchemasCheck
@@ -27,8 +26,8 @@ _MAX_REGISTER_FILES = 16
 class TableCheck:
     """`listeners` are called with each new commit and the rows that it adds."""
 
-    def __init__(self, definition, model_type, peek, note):
-        self.history = History(definition, peek)
+    def __init__(self, history, model_type, note):
+        self.history = history
         self.model = model_type(self.history)
         self.tags, self.schemas = TagsCheck(self.history, note), SchemasCheck(self.history, note)
         self.journal = JournalCheck(self.history, note)

@@ -1,5 +1,6 @@
 """Hands what happens in storage to the check of the table that it concerns."""
 
+from tests.simulation.checker.history import History
 from tests.simulation.checker.table import TableCheck
 
 
@@ -12,9 +13,10 @@ class WarehouseCheck:
 
     def watch(self, definition, model_type, medium):
         folder = folder_of(definition.name)
-        self._tables[folder] = TableCheck(
-            definition, model_type, lambda path: medium.peek(folder + path), self._scheduler.note
+        history = History(
+            definition, lambda path: medium.peek(folder + path), lambda path: medium.is_durable(folder + path)
         )
+        self._tables[folder] = TableCheck(history, model_type, self._scheduler.note)
         return self._tables[folder]
 
     def published(self, path, data, process):

@@ -46,6 +46,10 @@ class World:
     def has_had_a_wrong_clock(self):
         return bool(self._scheduler.events["clock set wrong"])
 
+    @property
+    def may_have_a_wrong_clock(self):
+        return self._faults.is_possible("clock set wrong")
+
     def catalog(self, process):
         return catalog_on(self.medium.storage_for(process))
 
@@ -61,9 +65,10 @@ class World:
     def retire(self, process):
         del self._at_work[process.name.partition("#")[0]]
 
-    def stop_everyone(self, but=None):
-        for process in self._at_work.values():
-            if process not in (None, but):
+    def stop_everyone(self, but=()):
+        """`but` has the names of roles."""
+        for role, process in self._at_work.items():
+            if process is not None and not role.startswith(but):
                 process.is_dead = True
 
     def run(self, storm_steps, roles):

@@ -65,7 +65,7 @@ class OneTable(World):
                 ("tail", readers.follow),
             ]  # a forced overwrite passes over consumer IDs
         roles += [("tail", readers.follow)] * random.randint(0, 1)
-        roles += [("scan", readers.scan)] * random.choice((0, 0, 1))
+        roles += [("scan", readers.scan)] * random.randint(0, 1)
         roles += [("get", readers.get)] * (self.source.history.definition.is_keyed and random.randint(0, 1))
         # Pins hold expiry back, and a crowd leaves each actor few steps.
         return [*roles, *changers, *([] if changers and random.random() < 0.5 else self._cast_groups())]
@@ -133,6 +133,7 @@ class OneTable(World):
             table.maintain()
         table.remove_orphans(0)
         table.remove_orphans(0)  # what a dead tagger's staged file kept until the first
+        table.maintain()  # on an object store, the entries of the sweeps' own commits have lingered
         table.expire_snapshots(retain=1)
         table.verify()
         check.check_scan([check.history.commits[-1]], table.read().to_pylist())

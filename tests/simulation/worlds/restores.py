@@ -1,12 +1,13 @@
 """A transform's input or output is restored from an older copy, time after time, while the other goes on.
 
 Whoever gets an error applies its remedy. In the end the output must have the result of every row of the input.
+Every client is stopped for a restore, except for readers of the input, which are forgotten.
 """
 
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.read.tail import Tail
-from queue_tables.errors import FencedError, HistoryMismatchError
+from queue_tables.errors import FencedError, HistoryMismatchError, QueueTablesError
 from queue_tables.table import store_of
 from queue_tables.writer.transforms import AlreadyTransformedError, TransformStep, TransformWriter
 from tests.simulation.actors import maintainers
@@ -24,6 +25,8 @@ class Restores(World):
         super().__init__(scheduler, is_on_disk=is_on_disk)
         self._settling_seconds = 0 if is_on_disk else MAX_PUT_DELAY_SECONDS
         self._is_stopped = self._needs_reset = False
+        self._restored_at = []  # for each restore of the input, an id between those sent before and after it
+        self._readings = []  # the ids that each open table has given
         for name in (_INPUT, _OUTPUT):
             options = eager_maintenance(self._random) | journal_options(self._random)
             self.catalog(self._director).create_table(name, {"id": int}, buckets=2, options=options)
@@ -31,6 +34,7 @@ class Restores(World):
     def cast(self):
         roles = [("producer", Restores._produce)] * self._random.randint(1, 2)
         roles += [("maintainer", Restores._maintain)] * self._random.randint(0, 1)
+        roles += [("forgotten reader", Restores._read)] * self._random.randint(0, 1)
         return [*roles, ("transformer", Restores._transform), ("restoring producer", Restores._restore)]
 
     def finish(self):
@@ -39,6 +43,10 @@ class Restores(World):
         require(set(given) <= set(results), "After a restore no row is skipped in silence", given, results)
         is_once = self._scheduler.events["position reset"] or len(results) == len(set(results))
         require(is_once, "Only a reset repeats a result", results)
+        for ids in self._readings:
+            if lost := set(ids) - set(given):
+                restored_at = next((id_ for id_ in self._restored_at if id_ > min(lost)), 0)
+                require(max(ids) < restored_at, "A reader never goes on from rows that were lost", ids, lost)
         for table in tables:
             table.verify()
 
@@ -64,6 +72,27 @@ class Restores(World):
             self.think(process)
         self.retire(process)
 
+    def _read(self, process):
+        restores, ids = len(self._restored_at), []
+        self._readings.append(ids)
+        try:
+            store = store_of(self._open(process, _INPUT))
+            tail = Tail(store, None, 2**20)
+            tail.assign(range(store.bucket_count()), {})
+            while not self.is_calm:
+                store.poll_head(tail.read_ahead)
+                tail.fetch()
+                while batch := tail.peek():
+                    ids += batch.rows["id"].to_pylist()
+                    tail.advance(len(batch.rows))
+                process.sleep(process.random.expovariate(2))
+        except QueueTablesError:
+            if len(self._restored_at) == restores:
+                raise
+            self.note("restored under a reader")
+        else:
+            self.retire(process)
+
     def _restore(self, process):
         """It counts among the producers, as the transform cannot finish before it."""
         try:
@@ -73,9 +102,10 @@ class Restores(World):
                 backup = self.medium.back_up(folder)
                 process.sleep(process.random.uniform(0, 2))
                 self._is_stopped = True
-                self.stop_everyone(but=process)
+                self.stop_everyone(but=("restoring producer", "forgotten reader"))
                 process.sleep(self._settling_seconds)
                 self.medium.restore(folder, backup)
+                self._restored_at += self.new_ids(folder == folder_of(_INPUT))
                 self._is_stopped = False
                 self.note("table restored")
         finally:
