@@ -158,7 +158,7 @@ async def test_a_fault_that_outlasts_the_timeout_is_raised_and_the_consumer_goes
 async def test_closing_leaves_no_thread_task_or_watch(observed, disk):
     async with Consumer(observed, "billing") as consumer:
         await take(consumer, 3)
-        await until(lambda: len(disk.watches) == len(consumer_threads(disk)) == 2)
+        await until(lambda: (len(disk.watches), len(consumer_threads(disk))) == (3, 2))
     assert asyncio.all_tasks() == {asyncio.current_task()}
     await until(lambda: not disk.watches and not consumer_threads(disk))
 

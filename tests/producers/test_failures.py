@@ -108,7 +108,7 @@ async def test_a_passing_fault_is_retried_and_stores_the_rows_once(numbers, disk
 async def test_nothing_is_stored_behind_a_commit_that_failed_for_good(numbers, disk):
     producer = await opened(numbers, buffer_bytes=2000)
     await producer.send_and_wait({"n": 0})
-    with disk.hanging("create", "/manifest/") as held, disk.failing("create", "/snapshot/", errno.EACCES):
+    with disk.hanging("create", "/journal/") as held, disk.failing("create", "/journal/", errno.EACCES):
         failed = await producer.send({"n": 1})
         await held.reached()
         files = len(data_files_on_disk(numbers))

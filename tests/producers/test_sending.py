@@ -11,7 +11,7 @@ from producers import BatchAck, Producer
 from queue_tables import ClosedError, InvalidArgumentError, InvalidRecordError
 from queue_tables.storage.disk import Disk
 from tests.producers.faults import catalog_with, until
-from tests.producers.reading import batch_of, data_files_on_disk, stored
+from tests.producers.reading import batch_of, commits_of, data_files_on_disk, stored
 
 COLUMNS = {"n": int, "user": str, "day": str}
 
@@ -42,9 +42,14 @@ async def test_an_ack_names_the_first_snapshot_that_has_the_record(any_catalog):
     table = any_catalog.create_table("numbers", {"n": int})
 
     async with Producer(table) as producer:
-        acks = [await producer.send_and_wait({"n": n}) for n in range(3)]
+        for n in range(3):
+            ack = await producer.send_and_wait({"n": n})
+            assert table.read(snapshot=ack.snapshot)["n"].to_pylist() == list(range(n + 1))
+            assert ack.snapshot == n + 1
+        shared = [await producer.send_and_wait({"n": n}) for n in (3, 4)]
 
-    assert [table.read(snapshot=ack.snapshot)["n"].to_pylist() for ack in acks] == [[0], [0, 1], [0, 1, 2]]
+    assert [ack.snapshot for ack in shared] == [4, 4]
+    assert [len(table.read(snapshot=snapshot)) for snapshot in (1, 2, 3, 4)] == [1, 2, 3, 5]
 
 
 async def test_acks_are_right_when_records_share_a_commit_with_batches_and_chosen_buckets(catalog):
@@ -89,7 +94,8 @@ async def test_whatever_arrives_during_a_commit_shares_the_next_one(numbers, dis
             await fault.reached()
             pending += [await producer.send({"n": n}) for n in range(1, 5000)]
 
-    assert [one.result().snapshot for one in pending] == [1] + [2] * 4999
+    assert [one.result().offset for one in pending] == list(range(5000))
+    assert [rows for rows, _ in commits_of(numbers)] == [1, 4999]
 
 
 async def test_a_tight_loop_of_sends_lets_commits_and_other_tasks_run(numbers):

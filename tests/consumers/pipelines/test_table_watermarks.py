@@ -153,6 +153,7 @@ async def test_replayed_events_keep_the_watermark_in_2020_through_idleness_mergi
     async with Producer(table) as producer:
         for n in range(6):
             await producer.send_batch(events(n))
+            table.create_tag(f"cut-{n}")
         clock.ahead_seconds = 3600
         assert table.compact(full=True) == 6
         table.maintain()

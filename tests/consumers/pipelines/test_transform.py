@@ -23,7 +23,7 @@ from tests.consumers.pipelines.doubling_program import doubled
 from tests.consumers.pipelines.events import at, event_table, events, lag_of, numbers_in
 from tests.producers.faults import until
 from tests.producers.processes import address_of, running
-from tests.producers.reading import batch_of, data_files_on_disk, stored
+from tests.producers.reading import batch_of, commits_of, data_files_on_disk, stored
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ async def test_each_batch_is_one_commit_and_a_second_run_takes_only_new_rows(sou
     await transform_all(source, results)
 
     assert stored(results) == doubles(11)
-    assert [rows for rows in results.snapshots()["added_rows"].to_pylist() if rows] == [3, 3, 3, 1, 1]
+    assert [rows for rows, _ in commits_of(results) if rows] == [3, 3, 3, 1, 1]
     assert lag_of(source) == 0
 
 
@@ -149,8 +149,7 @@ async def test_a_member_that_joins_and_leaves_meanwhile_changes_no_result(catalo
 async def test_the_inputs_watermark_reaches_the_output_with_the_last_of_its_rows(source, results):
     await transform_all(source, results)
 
-    watermarks = [(one["total_rows"], one["watermark"]) for one in results.snapshots().to_pylist()]
-    assert watermarks == [(3, None), (6, None), (9, None), (10, at(9))]
+    assert commits_of(results) == [(3, None), (3, None), (3, None), (1, at(9).timestamp() * 1000)]
 
 
 async def test_a_watermark_without_rows_is_passed_on_whatever_the_outputs_own_times(catalog, source):
@@ -205,7 +204,7 @@ async def test_a_batch_that_fails_stores_nothing_and_is_next_in_line(source, res
 
 async def test_an_output_that_refuses_the_commit_leaves_the_position_and_no_file(source, results, disk):
     with (
-        disk.failing("create", "/results/snapshot/", errno.EACCES),
+        disk.failing("create", "/results/queue/journal/", errno.EACCES),
         pytest.raises(CommitFailedError, match="Permission denied"),
     ):
         await transform_all(source, results)
@@ -215,7 +214,7 @@ async def test_an_output_that_refuses_the_commit_leaves_the_position_and_no_file
 
 @pytest.mark.parametrize("step", ["link", "linked"])
 async def test_a_commit_with_an_unknown_outcome_counts_once(catalog, source, results, disk, step):
-    with disk.hanging(step, "/results/snapshot/"), pytest.raises(CommitUnknownError):
+    with disk.hanging(step, "/results/queue/journal/"), pytest.raises(CommitUnknownError):
         await transform_all(source, results, timeout=2.0)
 
     await transform_all(source, catalog.table("results"), max_records=4)
@@ -225,7 +224,7 @@ async def test_a_commit_with_an_unknown_outcome_counts_once(catalog, source, res
 
 async def test_a_cancelled_transform_can_be_started_again(source, results, disk):
     async with Consumer(source, "doubler", follow=False) as consumer:
-        with disk.hanging("link", "/results/snapshot/") as fault:
+        with disk.hanging("link", "/results/queue/journal/") as fault:
             task = asyncio.create_task(consumer.transform(doubled, into=results, max_records=3))
             await fault.reached()
             task.cancel()

@@ -14,6 +14,7 @@ from queue_tables import CommitFailedError, InvalidArgumentError, InvalidRecordE
 from queue_tables.core.write import idempotency_keys
 from queue_tables.table import store_of
 from tests.producers.faults import MovableClock, catalog_with
+from tests.producers.reading import commits_of
 from tests.queue_gateway.http.client import rows, stored_ids, submit_records
 
 
@@ -76,7 +77,7 @@ async def test_requests_that_arrive_together_share_a_commit_in_their_order(catal
 
 async def test_a_failed_commit_fails_its_own_requests_and_no_later_ones(catalog, orders, disk):
     appender = appender_of(catalog)
-    with disk.failing("create", "bucket-0", errno.EACCES), pytest.raises(CommitFailedError):
+    with disk.failing("create", "/journal/", errno.EACCES), pytest.raises(CommitFailedError):
         await submit(appender, 1, idempotency=Key("a"))
 
     retried = await submit(appender, 1, idempotency=Key("a"))
@@ -86,7 +87,7 @@ async def test_a_failed_commit_fails_its_own_requests_and_no_later_ones(catalog,
 
 async def test_a_commit_that_hangs_fails_at_its_deadline_and_never_lands(catalog, orders, disk):
     appender = appender_of(catalog, timeout=2)
-    with disk.hanging("create", "bucket-0"), pytest.raises(CommitFailedError):
+    with disk.hanging("create", "/journal/"), pytest.raises(CommitFailedError):
         await submit(appender, 1)
 
     await submit(appender, 2)
@@ -96,7 +97,7 @@ async def test_a_commit_that_hangs_fails_at_its_deadline_and_never_lands(catalog
 
 async def test_cancelling_the_task_that_commits_leaves_no_request_unanswered(catalog, orders, disk):
     appender, others = appender_of(catalog), asyncio.all_tasks()
-    with disk.hanging("create", "bucket-0") as fault:
+    with disk.hanging("create", "/journal/") as fault:
         first = submit(appender, 1)
         await fault.reached()
         second = submit(appender, 2)
@@ -123,7 +124,7 @@ async def test_a_full_buffer_refuses_requests_until_a_commit_makes_room(catalog,
 
 async def test_a_key_is_stored_once_though_the_reply_to_its_commit_is_lost(catalog, orders, disk):
     appender = appender_of(catalog)
-    with disk.failing("linked", "snapshot-", times=1):
+    with disk.failing("linked", "/journal/", times=1):
         first = await submit(appender, 1, idempotency=Key("a"))
 
     again = await submit(appender_of(catalog), 1, idempotency=Key("a"))
@@ -139,7 +140,7 @@ async def test_a_key_is_stored_once_though_the_reply_to_its_commit_is_lost(catal
 async def test_a_key_that_another_server_commits_during_our_commit_is_a_duplicate(
     tmp_path, catalog, orders, disk
 ):
-    with disk.hanging("link", "snapshot-") as fault:
+    with disk.hanging("link", "/journal/") as fault:
         ours = asyncio.gather(
             submit(appender := appender_of(catalog), 1, idempotency=Key("a")), submit(appender, 2)
         )
@@ -158,7 +159,8 @@ async def test_a_check_sees_the_keys_of_earlier_requests_in_the_same_commit(cata
         *[submit(appender, n, idempotency=Sequence(n)) for n in (0, 1, 2, 9, 3)], return_exceptions=True
     )
 
-    assert [getattr(result, "snapshot_id", "refused") for result in results] == [1, 1, 1, "refused", 2]
+    assert [isinstance(result, Exception) for result in results] == [False, False, False, True, False]
+    assert [rows for rows, _ in commits_of(orders)] == [3, 1]
     assert stored_ids(orders) == [0, 1, 2, 3]
 
 
@@ -233,7 +235,7 @@ async def test_a_listener_that_fails_leaves_no_request_unanswered(orders, disk, 
         raise RuntimeError("can't start new thread")
 
     appender = Appender(store_of(orders), fail)
-    with disk.hanging("link", "snapshot-") as fault:
+    with disk.hanging("link", "/journal/") as fault:
         first = submit(appender, 1)
         await fault.reached()
         second = submit(appender, 2)
@@ -247,7 +249,7 @@ async def test_stored_answers_have_the_true_offsets_when_a_rescale_overtakes_the
 ):
     table = catalog.create_table("orders", {"id": int}, bucket_key="id")
     appender = appender_of(catalog)
-    with disk.hanging("link", "snapshot-") as fault:
+    with disk.hanging("link", "/journal/") as fault:
         pending = submit(appender, *range(20), idempotency=Key("a"))
         await fault.reached()
         catalog_with(tmp_path).table("orders").rescale(4)

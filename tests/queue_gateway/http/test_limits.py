@@ -144,7 +144,7 @@ async def test_a_table_that_cannot_keep_up_gives_429_and_stores_only_what_it_too
     api, orders, disk, monkeypatch
 ):
     monkeypatch.setattr(_appender, "BUFFER_BYTES", 1000)
-    with disk.hanging("link", "snapshot-") as fault:
+    with disk.hanging("link", "/journal/") as fault:
         taken = asyncio.create_task(api.post(RECORDS, rows(1)))
         await fault.reached()
         refused = await api.post(RECORDS, rows(2))

@@ -1,4 +1,4 @@
-from datetime import datetime
+from datetime import UTC, datetime
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -18,7 +18,9 @@ async def families(api):
 
 async def test_every_metric_is_declared_before_there_is_anything_to_count(api, catalog):
     empty = await families(api)
-    catalog.create_table("orders", {"at": datetime}, event_time="at")
+    catalog.create_table("orders", {"at": datetime}, event_time="at").write(
+        [{"at": datetime(1970, 1, 1, tzinfo=UTC)}]
+    )
     await api.post(RECORDS, [{"at": "1970-01-01T00:01:00Z"}] * 3)
     await api.get(RECORDS, consumer_id="billing", max_records=2)
 
@@ -35,9 +37,10 @@ async def test_every_metric_is_declared_before_there_is_anything_to_count(api, c
         ("qtab_rows_stored_total", *ORDERS): 3,
         ("qtab_rows_delivered_total", *ORDERS): 2,
         ("qtab_commit_seconds_count", *ORDERS): 1,
+        ("qtab_table_rows", *ORDERS): 4,
         ("qtab_table_files", *ORDERS): 1,
         ("qtab_table_watermark_timestamp_seconds", *ORDERS): 60,
-        ("qtab_consumer_rows_behind", *BILLING): 3,
+        ("qtab_consumer_rows_behind", *BILLING): 4,
         ("qtab_http_requests_total", "POST /v1/tables/{name}/records", "200"): 1,
     }.items() <= values.items()
 

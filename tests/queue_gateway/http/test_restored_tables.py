@@ -72,6 +72,8 @@ async def test_a_position_that_lagged_behind_the_copy_goes_on(api, catalog, orde
 
 async def test_an_event_stream_ends_with_the_error(api, catalog, orders):
     def lose_last_commit():  # in one step, since a table that is missing for a moment is a dropped one
+        for trim_mark in Path(orders.location, "queue/gate").glob("v2-trimmed-*"):
+            trim_mark.unlink()
         Path(orders.location, "snapshot/snapshot-2").unlink()
 
     write_each(catalog, 3)

@@ -67,7 +67,7 @@ async def test_a_request_with_no_records_commits_nothing(api, orders, body, head
 
 
 async def test_the_answer_waits_for_the_commit_and_later_requests_share_the_next(api, orders, disk):
-    with disk.hanging("link", "snapshot-") as fault:
+    with disk.hanging("link", "/journal/") as fault:
         first = asyncio.create_task(api.post(RECORDS, rows(0)))
         await fault.reached()
         later = asyncio.gather(*[api.post(RECORDS, rows(n)) for n in range(1, 30)])

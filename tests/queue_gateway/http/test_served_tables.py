@@ -90,7 +90,7 @@ async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(cat
 
     others = [catalog.create_table(name, {"id": int}).name for name in "abc"]
     async with served_tables(catalog, max_open=2) as tables:
-        with disk.hanging("link", "snapshot-") as fault:
+        with disk.hanging("link", "/journal/") as fault:
             async with tables.appender("orders") as first:
                 await open_others()
                 answers = [submit_records(first, rows(1))]

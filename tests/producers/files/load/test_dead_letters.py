@@ -115,7 +115,7 @@ def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loade
 
     class DyingDisk(Disk):
         def link(self, source, target):
-            if "/t/snapshot/snapshot-2" in target:
+            if "/t/queue/journal/" in target and target.endswith("/2-1"):
                 raise KeyboardInterrupt
             super().link(source, target)
 
