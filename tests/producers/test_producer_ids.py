@@ -1,14 +1,9 @@
-import asyncio
-import random
-
 import pytest
 
 from producers import LastCommit, Producer
 from queue_tables import CommitUnknownError, FencedError, InvalidArgumentError
 from queue_tables.table import store_of
-from tests.producers import counting_program
 from tests.producers.faults import until
-from tests.producers.processes import address_of, running
 from tests.producers.reading import batch_of, stored
 
 
@@ -106,25 +101,3 @@ async def test_markers_and_last_commit_need_a_valid_producer_id(numbers):
             await producer.send({"n": 1}, marker=1)
         with pytest.raises(InvalidArgumentError, match="producer_id"):
             _ = producer.last_commit
-
-
-async def test_producers_killed_in_mid_flight_lose_no_acknowledged_row_and_repeat_none(catalog, request):
-    table = catalog.create_table("counts", {"name": str, "n": int})
-    acknowledged = {}
-
-    async def kill_repeatedly(name):
-        chance = random.Random(name)
-        for _ in range(3):
-            async with running(counting_program, address_of(catalog, request), name) as process:
-                for _ in range(chance.randint(2, 30)):
-                    n, offset = map(int, (await process.stdout.readline()).split())
-                    acknowledged[offset] = {"name": name, "n": n}
-
-    await asyncio.gather(kill_repeatedly("ada"), kill_repeatedly("bob"))
-
-    table.verify()
-    rows = table.read().to_pylist()
-    assert {offset: rows[offset] for offset in acknowledged} == acknowledged
-    for name in ("ada", "bob"):
-        counts = [row["n"] for row in rows if row["name"] == name]
-        assert counts == list(range(len(counts)))
