@@ -92,7 +92,8 @@ def _commit_of(store: TableStore, head: Head, entries: Sequence[JournalEntry]) -
             draft.editor.put(section, key, value)
     if entries:
         draft.watermark = highest(draft.watermark, entries[-1].content.watermark_ms)
-    delta, added, unwritten = draft.finish(), [], {}
+    delta = draft.finish()
+    added, unwritten = [], dict(delta.other_files)
     if inline := [entry.file for entry in delta.data_files]:
         definition = store.schemas.definition_of(inline[0].schema_id)
         for file, data in data_files_of(store, definition, inline):

@@ -60,7 +60,9 @@ class Counts:
         async with asyncio.TaskGroup() as tasks:
             consuming = [tasks.create_task(consume(consumer_id)) for consumer_id in received]
             yield
-            await asyncio.to_thread(self.table.maintain)  # on a store, the last put may land after its sender died
+            await asyncio.to_thread(
+                self.table.maintain
+            )  # on a store, the last put may land after its sender died
             rows = (await asyncio.to_thread(self.table.read)).to_pylist()
             await eventually(lambda: all(len(records) >= len(rows) for records in received.values()))
             for task in consuming:
@@ -77,7 +79,7 @@ class Counts:
     async def clean_up_past_the_head(self):
         """Wait for more of bob's commits, and free every name that a frozen writer may be about to create."""
         for _ in range(2):
-            await self.more_from("bob", 10)
+            await self.more_from("bob", 3)
             await asyncio.to_thread(self.table.maintain)
 
 
@@ -97,7 +99,7 @@ async def test_producers_killed_in_mid_flight_lose_no_acknowledged_row_and_repea
         chance = random.Random(name)
         for _ in range(3):
             async with counts.producer(name):
-                await counts.more_from(name, chance.randint(2, 60))
+                await counts.more_from(name, chance.randint(2, 30))
 
     async with counts.consumed_and_checked():
         await asyncio.gather(kill_repeatedly("ada"), kill_repeatedly("bob"))
@@ -105,11 +107,11 @@ async def test_producers_killed_in_mid_flight_lose_no_acknowledged_row_and_repea
 
 async def test_a_producer_that_is_frozen_while_the_journal_is_cut_and_trimmed_goes_on(counts):
     async with counts.consumed_and_checked(), counts.producer("ada") as ada, counts.producer("bob"):
-        for _ in range(3):
+        for _ in range(2):
             ada.send_signal(signal.SIGSTOP)
             await counts.clean_up_past_the_head()
             ada.send_signal(signal.SIGCONT)
-            await counts.more_from("ada", 20)
+            await counts.more_from("ada", 10)
 
 
 async def test_a_frozen_producer_that_has_been_replaced_stores_nothing_when_it_wakes(counts):

@@ -106,7 +106,9 @@ def test_with_a_journal_such_a_writer_commits_once_where_it_took_a_slot(catalog,
 
 
 @pytest.mark.parametrize("fault", [Fault.DROP_REPLY, Fault.ERROR_REPLY, Fault.HOLD_REPLY])
-async def test_an_entry_that_is_stored_but_not_confirmed_is_one_success(s3_warehouse, options, proxy, direct, fault):
+async def test_an_entry_that_is_stored_but_not_confirmed_is_one_success(
+    s3_warehouse, options, proxy, direct, fault
+):
     direct.create_table("t", {"n": "BIGINT"})
     table = catalog_on(open_storage(s3_warehouse.url, {**options, "timeout": "2s"}, Runtime())).table("t")
     async with Producer(table) as producer:
@@ -157,7 +159,9 @@ async def test_a_send_and_the_close_fail_for_certain_if_the_store_stops_before_t
     assert numbers_in(direct.table("t")) == [2]
 
 
-@pytest.mark.parametrize(("settings", "path"), [({}, ENTRY), (NO_JOURNAL, SNAPSHOT)], ids=["entry", "snapshot"])
+@pytest.mark.parametrize(
+    ("settings", "path"), [({}, ENTRY), (NO_JOURNAL, SNAPSHOT)], ids=["entry", "snapshot"]
+)
 async def test_a_send_and_the_close_say_unknown_if_the_store_stops_at_the_commit(
     catalog, direct, proxy, settings, path
 ):

@@ -15,6 +15,8 @@ from queue_tables.runtime import Runtime
 from queue_tables.storage import open_storage
 from queue_tables.table import maintenance_of, store_of
 
+NO_JOURNAL = {"queue.journal": False}
+
 
 class SkippingClock(Runtime):
     skipped_seconds = 0
@@ -60,42 +62,64 @@ async def idle_until(consumer, condition):
             await consumer.poll(0.1)
 
 
-async def test_a_producers_commit_takes_three_round_trips(table, proxy):
+@pytest.mark.parametrize(("settings", "most"), [({}, 2), (NO_JOURNAL, 3)], ids=["journal", "no journal"])
+async def test_a_producers_commit_takes_two_round_trips_or_three(catalog, proxy, settings, most):
     trips = []
-    async with Producer(table) as producer:
+    async with Producer(catalog.create_table("t", {"n": "BIGINT"}, options=settings)) as producer:
         await producer.send_and_wait({"n": 0})
         proxy.delay_seconds = 0.1
         # A busy machine or background maintenance can only add to the count, so one clean commit shows it.
-        while len(trips) < 20 and min(trips, default=4) > 3:
+        while len(trips) < 20 and min(trips, default=most + 1) > most:
             proxy.requests.clear()
             await producer.send_and_wait({"n": 1})
             trips.append(round_trips(proxy.requests))
         proxy.delay_seconds = 0
-    assert 0 < min(trips) <= 3
+    assert 0 < min(trips) <= most
 
 
-def test_a_commit_to_one_bucket_is_five_puts_a_list_and_a_get(table, proxy):
-    writer = TableWriter(store_of(table))
-    commit_one_row(writer)
-    proxy.requests.clear()
-    commit_one_row(writer)
-    assert kinds(proxy.requests) == {"PUT": 5, "LIST": 1, "GET": 1}
+@pytest.mark.parametrize(
+    ("settings", "uses_journal", "puts"),
+    [({}, True, 1), (NO_JOURNAL, True, 5), ({}, False, 7)],
+    ids=["entry", "no journal", "a snapshot beside a journal"],
+)
+def test_a_commit_to_one_bucket_is_a_list_a_get_and_its_puts(catalog, proxy, settings, uses_journal, puts):
+    table = catalog.create_table("t", {"n": "BIGINT"}, options=settings)
+    writer, counts = TableWriter(store_of(table), uses_journal=uses_journal), []
+    for _ in range(3):  # the first also checks the store, and one in 15 s deletes old entries
+        proxy.requests.clear()
+        commit_one_row(writer)
+        counts.append(kinds(proxy.requests))
+    assert {"PUT": puts, "LIST": 1, "GET": 1} in counts
 
 
-def test_merging_and_expiry_about_double_the_requests_at_one_commit_a_second(catalog, proxy, clock):
-    table = catalog.create_table("t", {"n": "BIGINT"}, options={"snapshot.time-retained": "5 s"})
-    writer, report = TableWriter(store_of(table)), MaintenanceReport()
-    for second in range(1, 46):
+def commit_each_second(table, proxy, clock, seconds, uncounted):
+    """With a producer's maintenance. Returns what that did, and the requests of an average counted second."""
+    writer, report = TableWriter(store_of(table), uses_journal=True), MaintenanceReport()
+    for second in range(1, uncounted + seconds + 1):
         clock.skipped_seconds += 1
         commit_one_row(writer)
         if second % 5 == 0:
             maintenance_of(table).step(report)
-        if second == 15:
+        if second == uncounted:
             proxy.requests.clear()
     counts = kinds(proxy.requests)
+    return report, counts["GET"] / seconds, (counts.total() - counts["GET"]) / seconds
+
+
+def test_cuts_and_expiry_add_under_half_to_the_requests_at_one_commit_a_second(catalog, proxy, clock):
+    table = catalog.create_table("t", {"n": "BIGINT"}, options={"snapshot.time-retained": "5 s"})
+    report, gets, others = commit_each_second(table, proxy, clock, 120, uncounted=5)
+    assert report.expired_snapshots >= 1
+    assert others <= 3
+    assert gets <= 2.2
+
+
+def test_without_a_journal_merging_and_expiry_about_double_them(catalog, proxy, clock):
+    table = catalog.create_table("t", {"n": "BIGINT"}, options={"snapshot.time-retained": "5 s"} | NO_JOURNAL)
+    report, gets, others = commit_each_second(table, proxy, clock, 30, uncounted=15)
     assert min(report.merged_files, report.expired_snapshots) >= 30
-    assert counts.total() - counts["GET"] <= 30 * 13
-    assert counts["GET"] <= 30 * 6
+    assert others <= 13
+    assert gets <= 6
 
 
 async def test_an_idle_consumer_without_an_id_sends_only_a_get_a_second(table, proxy, clock):
