@@ -16,6 +16,7 @@ FORMAT_VERSION = 2
 FORMAT_VERSION_OPTION = "queue.format-version"
 JOURNAL = "queue.journal"
 MAX_BUCKETS = 4096
+CHANGE_RETENTION = "queue.change-retention-time"
 COUNTED_FIELDS = "queue.counted-fields"
 MOST_BUCKETS = "queue.most-buckets"
 KAFKA_SETTING_PREFIX = "queue.kafka."  # the gateway keeps a topic's settings under it, and checks them itself
@@ -157,6 +158,7 @@ class TableOptions:
     dynamic_bucket_rows: int = _keyed("dynamic-bucket.target-row-num", _integer(1), 2_000_000)
     max_dynamic_buckets: int = _keyed("dynamic-bucket.max-buckets", _integer(1, MAX_BUCKETS), MAX_BUCKETS)
     lookup_cache_bytes: int = _keyed("lookup.cache-max-memory-size", parse_size_bytes, 256 * 2**20)
+    change_retention_ms: int = _keyed(CHANGE_RETENTION, parse_duration_ms, 86_400_000)
     counted_fields: tuple[str, ...] = _keyed(COUNTED_FIELDS, _names, ())
     format_version: int = _option(FORMAT_VERSION_OPTION, _integer(1), 1)
     routing: str = _option("queue.routing", _one_of("key", "keyless", "kafka"), "key")

@@ -52,9 +52,10 @@ class DataFile(NamedTuple):
     extra_files: tuple[str, ...] = ()
     embedded_index: bytes | None = None
     external_path: str | None = None
-    # Manifests have neither of these.
+    # Manifests have none of these.
     vector: VectorLocation | None = None  # its deletion vector, which a read attaches
     inline: InlineRows | None = None  # its rows, if it only stands for one bucket's part of a journal entry
+    folder: str | None = None  # where it lies, if it is a file of kept changes
 
     @property
     def start(self) -> int:

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from queue_tables.core.groups.consumer_pins import is_state_held
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.batches import ReadBatch
+from queue_tables.core.read.kept_changes import ChangeIndex, find_initial_state
 from queue_tables.core.read.search import changes_in, earliest_offsets
-from queue_tables.errors import MissingFileError, NotFoundError
+from queue_tables.errors import MissingFileError, NotFoundError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.row_kinds import INSERT, KIND_COLUMN
 from queue_tables.format.snapshot import Snapshot
@@ -71,16 +73,15 @@ class ChangeSource:
         store, options, position = self._store, self._store.definition.options, initial.offset
         if initial.snapshot_id > store.snapshots.head.id:  # another member chose it
             store.snapshots.refresh()
-        snapshot = store.snapshots.get(initial.snapshot_id)
         may_soon_expire = initial.snapshot_id < store.snapshots.boundary.intent
-        if may_soon_expire and not initial.rows_read:
+        if may_soon_expire and not initial.rows_read and not is_state_held(store, initial.snapshot_id):
             yield self._later_state(bucket_id, position)
             return
         try:
-            if snapshot is None:
+            if (found := find_initial_state(store, initial.snapshot_id)) is None:
                 raise MissingFileError(f"Snapshot {initial.snapshot_id}")
-            files = with_vectors(store, store.files(snapshot)).by_bucket.get(bucket_id, ())
-            end, skip = store.state(snapshot).range_of(bucket_id).end, initial.rows_read
+            files = with_vectors(store, store.files(found.snapshot)).by_bucket.get(bucket_id, ())
+            end, skip = found.state.range_of(bucket_id).end, initial.rows_read
             # Skip files whose change records are still to come: the consumer gets those from the changelog.
             logged = [file for file in files if file.level >= options.changelog_level]
             for records in self._reader.read_rows(logged):
@@ -114,23 +115,31 @@ class ChangeSource:
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> Iterator[ReadBatch]:
         store, position = self._store, start
-        try:
-            files, first = self._plan(head, bucket_id, start, end, max_files)
-            for rows in self.rows_of(files, start - first):
-                yield ReadBatch.of(bucket_id, position, rows.slice(0, min(len(rows), end - position)))
-                position += len(rows)
-                if position >= end:
-                    return
-        except MissingFileError:
-            earliest = earliest_offsets(store).get(bucket_id, 0)
-            if earliest <= position:
-                raise
-            raise store.offset_gone(bucket_id, position, earliest) from None
+        while True:
+            kept = ChangeIndex(store).known()
+            try:
+                if files := kept.holding(bucket_id, position, end)[:max_files]:
+                    first = files[0].start
+                else:
+                    files, first = self._plan(head, bucket_id, position, end, max_files)
+                for rows in self.rows_of(files, position - first):
+                    yield ReadBatch.of(bucket_id, position, rows.slice(0, min(len(rows), end - position)))
+                    position += len(rows)
+                    if position >= end:
+                        break
+            except (MissingFileError, OffsetGoneError) as error:
+                earliest = earliest_offsets(store).get(bucket_id, 0)
+                if ChangeIndex(store).read().serial != kept.serial:
+                    continue  # the records may have moved
+                if earliest <= position or isinstance(error, OffsetGoneError):
+                    raise
+                raise store.offset_gone(bucket_id, position, earliest) from None
+            return
 
     def _plan(
         self, head: Snapshot, bucket_id: BucketId, start: int, end: int, max_files: int | None
     ) -> tuple[list[DataFile], int]:
-        """The files with a range of offsets, and the offset at which the first begins."""
+        """The snapshots' files with a range of offsets, and the offset at which the first begins."""
         store, files = self._store, list[DataFile]()
         low, low_offset = self._last_found.get(bucket_id, (1, 0))
         low, position, first = low if low_offset <= start else 1, start, start
@@ -140,7 +149,8 @@ class ChangeSource:
             if snapshot is None or found is None or found.start > position:
                 if files:
                     break
-                earliest = max(found.start if found else position, earliest_offsets(store).get(bucket_id, 0))
+                if (earliest := earliest_offsets(store).get(bucket_id, 0)) <= position:
+                    earliest = found.start if found else position
                 raise store.offset_gone(bucket_id, position, earliest)
             self._last_found[bucket_id] = snapshot.id, found.start
             first = first if files else found.start

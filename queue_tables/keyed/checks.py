@@ -1,6 +1,6 @@
 """What `verify` checks in a primary-key table. Each check yields its faults."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -9,6 +9,8 @@ import numpy as np
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.kept_changes import ChangeIndex
+from queue_tables.errors import CorruptFileError, MissingFileError
 from queue_tables.format.bucket_hash import bucket_ids
 from queue_tables.format.manifest import DataFile
 from queue_tables.keyed.caches import key_range
@@ -22,7 +24,39 @@ def keyed_checks(store: TableStore, live: LiveFiles, state: QueueState) -> list[
     changelog = partial(_changelog_faults, store, live)
     levels = [partial(_level_faults, store, files) for files in live.by_bucket.values()]
     counts = partial(_bucket_count_faults, store, live)
-    return [changelog, counts, *levels, *(partial(_file_faults, store, live, state, file) for file in live)]
+    kept = partial(_kept_faults, store)
+    return [
+        changelog,
+        kept,
+        counts,
+        *levels,
+        *(partial(_file_faults, store, live, state, file) for file in live),
+    ]
+
+
+def _kept_faults(store: TableStore) -> Iterator[str]:
+    """The kept changes, and the initial states that consumer IDs hold. What has been dropped meanwhile is fine."""
+    index, reader = ChangeIndex(store), RecordReader(store)
+    kept = index.read()
+
+    def read(files: Iterable[DataFile]) -> None:
+        for file in files:
+            with reader.opener.opened(file) as opened:
+                for group in range(opened.metadata.num_row_groups):
+                    reader.row_group(file, opened, group)
+
+    for file in kept.all_files():
+        try:
+            read([file])
+        except (CorruptFileError, MissingFileError) as error:
+            if file in index.read().all_files():
+                yield str(error)
+    for snapshot_id, held in kept.states.items():
+        try:
+            read(store.files(held.snapshot))
+        except (CorruptFileError, MissingFileError) as error:
+            if snapshot_id in index.read().states:
+                yield str(error)
 
 
 def _bucket_count_faults(store: TableStore, live: LiveFiles) -> Iterator[str]:

@@ -50,7 +50,7 @@ class RecordReader:
         rows = pa.Table.from_arrays(
             [*rows.columns, stored[SEQUENCE.name], stored[KIND.name]], schema=self.schema
         )
-        if self.rules.required_in_deletes and written_ms(file.name) is not None:
+        if self.rules.required_in_deletes and written_ms(file.name) is not None and not file.folder:
             rows = without_placeholders(rows, self.rules)
         return (
             without_deleted(self._store, rows, file.vector, opened.metadata, index) if file.vector else rows

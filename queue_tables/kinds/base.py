@@ -53,7 +53,7 @@ class TableKind(ABC):
     """The facts and operations that depend on a table's kind, for one view of the table. It is `store.kind`."""
 
     # Whether offsets number the rows of the live files. Then a row is found by its offset after any merge, and its
-    # file knows when it was committed. Otherwise offsets count change records, which expire with their snapshots.
+    # file knows when it was committed. Otherwise offsets count change records, in snapshots or kept files.
     offsets_in_files: ClassVar[bool]
     # Whether a reader from "earliest" gets the rows of the latest snapshot, and then the changes.
     has_initial_state: ClassVar[bool]
@@ -125,6 +125,9 @@ class TableKind(ABC):
 
     def join_indexes(self, quiet_ms: int) -> None:  # noqa: B027 - only dynamic buckets have any
         """Join the split hash indexes that have not changed for this long, for Paimon's writers."""
+
+    def keep_changes(self, survivor: Snapshot | None) -> None:  # noqa: B027 - an append table's rows just stay
+        """Save what consumers read from the snapshots before this one, and drop what has been saved long enough."""
 
     def derived_state(self, snapshot: Snapshot) -> QueueState:
         """The state of a snapshot that has none of its own, because one of Paimon's writers made it."""

@@ -30,6 +30,7 @@ from queue_tables.keyed.compaction import KeyedMerger
 from queue_tables.keyed.deletion_vectors import visible_files, with_vectors
 from queue_tables.keyed.differences import comparisons
 from queue_tables.keyed.index_joining import join_indexes
+from queue_tables.keyed.keeping import keep_changes
 from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.keyed.rewriting import forget_records, replace_records
 from queue_tables.keyed.scan import KeyedScan
@@ -85,6 +86,10 @@ class KeyedKind(TableKind):
 
     def restore_files(self, draft: Draft, rewrites: Rewrites, target: LiveFiles, *, force: bool) -> None:
         replace_records(self.store, draft, rewrites, self.store.files(draft.parent), target)
+
+    def keep_changes(self, survivor: Snapshot | None) -> None:
+        if self.store.definition.keeps_changes:
+            keep_changes(self.store, survivor)
 
     def row_checks(self, live: LiveFiles, state: QueueState) -> list[verify.Check]:
         checks = keyed_checks(self.store, with_vectors(self.store, live), state)

@@ -1,9 +1,10 @@
 """Expiring snapshots, and deleting the files that only they needed.
 
-The order is what makes it safe: publish the intent, read the pins again, publish the boundary, read the tags,
-and only then delete. Nothing that the first surviving snapshot or a tag uses is deleted, whatever the expired
-snapshots say; one of them could be a stray from a writer that slept. A run that is cut short leaves only
-garbage, which the next one takes.
+The order is what makes it safe: publish the intent, read the pins again, keep the change records, publish the
+boundary, read the tags, and only then delete.
+
+Nothing that the first surviving snapshot or a tag uses is deleted, whatever the expired snapshots say; one of them
+could be a stray from a writer that slept. A run that is cut short leaves only garbage, which the next one takes.
 """
 
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.snapshots import snapshot_path
 from queue_tables.core.metadata.state import STATE_PROPERTY, derived_state_path
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.kept_changes import ChangeIndex, is_older
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, MissingFileError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.maintenance.forgetting import remove_emptied_folders
@@ -29,6 +31,7 @@ from queue_tables.maintenance.references import (
 )
 from queue_tables.runtime import Deadline
 
+_LOOK_AT_CHANGES_SECONDS = 600.0
 _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by this part of the limit
 
 
@@ -46,6 +49,7 @@ class Expiry:
     def __init__(self, store: TableStore) -> None:
         self._store, self._snapshots = store, store.snapshots
         self._cleaned_to = 0  # every snapshot below this is known to be gone
+        self._next_look_at_changes = 0.0
 
     def is_due(self, head: Snapshot) -> bool:
         """Whether the options call for expiry. While they do not, this makes no requests."""
@@ -106,6 +110,7 @@ class Expiry:
         expired = range(first, survivor_id)
         with suppress(CorruptFileError):
             snapshots.prefetch(expired)
+        store.kind.keep_changes(survivor)
         snapshots.expired.record(filter(None, map(self._readable, expired)))
         store.schemas.check_identity()
         snapshots.boundary.publish_boundary(survivor_id)
@@ -126,6 +131,21 @@ class Expiry:
         snapshots.write_hint("EARLIEST", survivor_id, durable=False)
         self._cleaned_to = survivor_id
         return len(expired)
+
+    def is_trim_due(self, head: Snapshot) -> bool:
+        """Whether some kept changes are past their retention. It seldom looks, as expiry drops them too."""
+        store, now = self._store, self._store.runtime.monotonic()
+        has_expired_any = self._snapshots.boundary.last_seen > 1
+        if not store.definition.keeps_changes or not has_expired_any or now < self._next_look_at_changes:
+            return False
+        self._next_look_at_changes = now + _LOOK_AT_CHANGES_SECONDS
+        timeline, retention_ms = timeline_of(store, head), store.definition.options.change_retention_ms
+        return any(is_older(file, retention_ms, timeline) for file in ChangeIndex(store).read().all_files())
+
+    def trim_changes(self) -> None:
+        """Drop the kept changes that are past their retention."""
+        with self._store.storage.freeing_space():
+            self._store.kind.keep_changes(None)
 
     def mend_latest_hint(self) -> None:
         """A process that stalled can write a hint that has expired meanwhile, and Paimon would believe it."""

@@ -261,6 +261,7 @@ class Maintenance:
             wanted = self._expiry.wanted_survivor(self._store.snapshots.refresh(), retain)
             while (survivor := self._expiry.next_survivor(wanted)) and self._expire(survivor, report):
                 pass
+            self._expiry.trim_changes()
             if forget_partitions(self._store):
                 self._expire_all(retain, report)  # its commit counts towards `retain`
 
@@ -276,6 +277,8 @@ class Maintenance:
         if store.runtime.monotonic() >= self._next_look_at_pins:
             try:
                 jobs += self._due_removals(head, report)
+                if self._expiry.is_trim_due(head):
+                    jobs.append(self._expiry.trim_changes)
             except CorruptFileError as error:  # such as a position: nothing may go, but merging is safe
                 jobs.append(partial(_raise, error))
         now_ms, created_ms = store.runtime.now_ms(), store.schemas.get(0).time_ms

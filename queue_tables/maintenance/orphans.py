@@ -14,6 +14,7 @@ from queue_tables.core.metadata.snapshots import snapshot_path
 from queue_tables.core.metadata.sweep_fence import raise_fence
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tag_lifetimes import stray_lifetime_paths
+from queue_tables.core.read.kept_changes import ChangeIndex
 from queue_tables.errors import MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
@@ -25,6 +26,7 @@ from queue_tables.maintenance.references import (
     long_lived_changelog_paths,
     metadata_paths,
 )
+from queue_tables.runtime import Deadline
 
 # Only what we could have written. Anything else in the table's folder is left alone.
 _SWEPT = re.compile(SNAPSHOTS_FILES.pattern + r"|queue/journal/\w+/\d+-\d+|(.*/)?\.[0-9a-f]{16}\.tmp")
@@ -35,14 +37,12 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
     if store.storage.walk("branch"):
         return 0  # a branch keeps its files among ours, and we do not read branches
     now_ms = store.runtime.now_ms()
-    orphans = {
+    old = [
         file.path
         for file in store.storage.walk("")
-        if _SWEPT.fullmatch(file.path)
-        and not _is_entry_of(store, file.path)
-        and file.modified_ms <= now_ms - older_than_ms
-        and (written_ms(file.path) or 0) <= now_ms
-    }
+        if file.modified_ms <= now_ms - older_than_ms and (written_ms(file.path) or 0) <= now_ms
+    ]
+    orphans = {path for path in old if _SWEPT.fullmatch(path) and not _is_entry_of(store, path)}
     live = store.latest_snapshot_files()
     # The live files are usually nearly all of them, which spares reading every snapshot.
     orphans = _without(orphans, data_paths(store, live))
@@ -58,7 +58,12 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
         with store.storage.freeing_space():
             commit(store, lambda draft: raise_fence(draft.editor, list(filter(None, data_times)), now_ms))
         orphans = _without(orphans, references.collect())
-    doomed = [*_stray_snapshots(store), *stray_lifetime_paths(store), *sorted(orphans)]
+    doomed = [
+        *_stray_snapshots(store),
+        *stray_lifetime_paths(store),
+        *_unkept_changes(store, old),
+        *sorted(orphans),
+    ]
     store.storage.delete(doomed)
     sweep_empty_folders(store)
     return len(doomed)
@@ -67,6 +72,21 @@ def sweep_orphans(store: TableStore, older_than_ms: int) -> int:
 def _is_entry_of(store: TableStore, path: str) -> bool:
     """Trimming deletes those. The entries in another folder are from a dropped namesake's writer."""
     return posixpath.dirname(path) == store.journal.folder and not path.endswith(".tmp")
+
+
+def _unkept_changes(store: TableStore, listed: list[str]) -> list[str]:
+    """The files of kept changes that the index does not name, and now never will."""
+    index = ChangeIndex(store)
+
+    def unnamed(paths: set[str]) -> set[str]:
+        return paths - set(map(store.definition.path_of, index.stored.all_files()))
+
+    if orphans := {path for path in listed if path.startswith(f"{index.files_folder}changes-")}:
+        index.read()
+    if orphans := unnamed(orphans):
+        with store.storage.freeing_space():
+            index.overtake(Deadline(store.runtime), lambda kept: kept._replace(sweeps=kept.sweeps + 1))
+    return sorted(unnamed(orphans))
 
 
 def _without(listed: set[str], used: set[str]) -> set[str]:

@@ -11,6 +11,7 @@ from queue_tables.core.metadata.state import STATE_PROPERTY
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import leased_snapshots
 from queue_tables.core.pins.tags import TAG_FOLDER, read_tag, read_tags, staged_snapshots
+from queue_tables.core.read.kept_changes import ChangeIndex
 from queue_tables.errors import MissingFileError
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
@@ -25,9 +26,10 @@ _CHANGELOG_FOLDER = "changelog"
 
 
 def leased_and_tagged_paths(store: TableStore) -> set[str]:
-    """The files that snapshot leases and tags keep. Leases are read first, as one may turn into a tag."""
+    """The files that initial states, snapshot leases and tags keep. Tags are last, as a lease may turn into one."""
     paths: set[str] = set()
-    for snapshot in (*leased_snapshots(store), *staged_snapshots(store)):
+    held = [one.snapshot for one in ChangeIndex(store).read().states.values()]
+    for snapshot in (*held, *leased_snapshots(store), *staged_snapshots(store)):
         with suppress(MissingFileError):  # a lease that came too late has nothing left to keep
             paths |= paths_in_use(store, snapshot)
     paths = paths.union(_restored_paths(store), *(tagged_paths(store, tag) for tag in read_tags(store)))

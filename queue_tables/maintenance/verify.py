@@ -17,7 +17,7 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
 from queue_tables.core.read.commits import CommitRun
 from queue_tables.core.read.horizons import current_position, forgotten_bucket, without_horizons
-from queue_tables.core.read.search import surviving_expiry
+from queue_tables.core.read.search import earliest_offsets, surviving_expiry
 from queue_tables.errors import CorruptFileError, HistoryMismatchError, MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.snapshot import Snapshot
@@ -201,7 +201,7 @@ def _missing(store: TableStore, needed: set[str], stored: set[str]) -> list[str]
 
 
 def _position_faults(store: TableStore, name: str) -> Iterator[str]:
-    consumer_id, before = ConsumerId(store, name), store.latest()[1]
+    consumer_id, starts = ConsumerId(store, name), earliest_offsets(store)
     consumer_id.pin_file.read()
     position, head = consumer_id.read(), store.head()
     if position is None:
@@ -209,11 +209,11 @@ def _position_faults(store: TableStore, name: str) -> Iterator[str]:
     after, offsets, missed = current_position(store, head, position.offsets)
     if missed is not None:
         yield f"Consumer ID {name!r} cannot go on. {missed}"
-    for bucket_id in sorted(without_horizons({**after.remembered(before.starts()), **offsets})):
+    for bucket_id in sorted(without_horizons({**after.remembered(starts), **offsets})):
         if forgotten_bucket(store, after, bucket_id):
             continue
         offset = offsets.get(bucket_id, 0)
-        start, end = before.range_of(bucket_id).start, after.range_of(bucket_id).end
+        start, end = starts.get(bucket_id, 0), after.range_of(bucket_id).end
         if offset >= 0 and not start <= offset <= end:
             place = f"offset {offset} of {_name(store, bucket_id)}"
             yield f"Consumer ID {name!r} is at {place}, which has {start} to {end}."

@@ -10,9 +10,13 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from queue_tables.core.groups.consumer_pins import first_needed_changes
+from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.cache import Cache
+from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.manifests import manifest_path
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.kept_changes import ChangeIndex
 from queue_tables.errors import CorruptFileError, MissingFileError
 from queue_tables.format.file_names import written_ms
 from queue_tables.format.snapshot import Snapshot
@@ -49,6 +53,21 @@ def pinned_bytes(store: TableStore, pinned_id: int, head: Snapshot) -> int:
         return known.get(snapshot_id) or known.put(snapshot_id, _freed_by_expiry(store, snapshot_id))
 
     return sum(store.runtime.map(bytes_of, pinned, store.storage.read_width))
+
+
+def kept_bytes(store: TableStore, position: GroupState, live: LiveFiles) -> int:
+    """The kept changes that an ID has yet to read, and the replaced files of an expired state that it stands in."""
+    kept, needed = ChangeIndex(store).recent(), first_needed_changes(store, position)
+    files = {file.name: file for file in kept.all_files() if file.end > needed.get(file.bucket_id, 0)}
+    for snapshot_id in sorted(position.initial_snapshot_ids & kept.states.keys()):
+        with suppress(MissingFileError, CorruptFileError):
+            names = {file.name for file in live}
+            files |= {
+                one.name: one
+                for one in store.files(kept.states[snapshot_id].snapshot)
+                if one.name not in names
+            }
+    return _room(store, (file.size_bytes for file in files.values()))
 
 
 def _room(store: TableStore, sizes: Iterable[int]) -> int:

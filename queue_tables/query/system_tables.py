@@ -22,7 +22,7 @@ from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.format.schema import TableSchema
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.format.type_text import type_text
-from queue_tables.query.held_bytes import pinned_bytes
+from queue_tables.query.held_bytes import kept_bytes, pinned_bytes
 
 NAMES = ("snapshots", "files", "offsets", "consumers", "lag", "producers", "tags", "partitions", "schemas")
 
@@ -185,9 +185,13 @@ def _consumers(store: TableStore) -> pa.Table:
     states, pinned_ids = [pin.state for pin in pins], [pin.pinned_snapshot for pin in pins]
     now_ms = store.runtime.now_ms()
 
-    def held_bytes(lags: list[_Lag], pinned_id: int | None) -> int:
+    def held_bytes(lags: list[_Lag], pin: ConsumerPin) -> int:
         unread = (file for lag in lags for file in live.holding(lag.bucket_id, lag.offset, lag.end))
-        unread_bytes = sum(file.size_bytes for file in unread) if store.kind.offsets_in_files else 0
+        if store.kind.offsets_in_files:
+            unread_bytes = sum(file.size_bytes for file in unread)
+        else:
+            unread_bytes = 0 if pin.state is None else kept_bytes(store, pin.state, live)
+        pinned_id = pin.pinned_snapshot
         return unread_bytes + (0 if pinned_id is None else pinned_bytes(store, pinned_id, live.snapshot))
 
     return _table(
@@ -198,7 +202,7 @@ def _consumers(store: TableStore) -> pa.Table:
         pin=_texts("rows" if one is None else "snapshot" for one in pinned_ids),
         next_snapshot=_ints(pin.state.next_snapshot if pin.state else pin.pinned_snapshot for pin in pins),
         pinned_snapshots=_ints(0 if one is None else max(0, head_id - one + 1) for one in pinned_ids),
-        held_bytes=_ints(map(held_bytes, lags_by_pin, pinned_ids)),
+        held_bytes=_ints(map(held_bytes, lags_by_pin, pins)),
         updated_at=_times(pin.updated_ms for pin in pins),
     )
 

@@ -19,7 +19,9 @@ from queue_tables.core.commit.rewrites import Rewrites
 from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.tags import read_tag, read_tags
+from queue_tables.core.read.kept_changes import ChangeIndex
 from queue_tables.core.read.scan import AppendScan
+from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import (
     AggregateError,
     AlreadyExistsError,
@@ -315,6 +317,8 @@ def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
     beyond = (pc.field(name) > _EXACT_IN_A_DOUBLE) | (pc.field(name) < -_EXACT_IN_A_DOUBLE)
     in_files = AppendScan(store, draft.definition, [name], beyond)
     has_large = any(map(in_files.may_match, _readable_files(store, draft)))
+    if not has_large and draft.definition.keeps_changes:
+        has_large = surviving_expiry(store, lambda: _kept_changes_match(store, draft, name, beyond))
     rule = rules_of(store).fields.get(name) if store.kind.merges_on_write else None
     function = None if rule is None else rule.function
     if not has_large and function in ("sum", "product"):  # the result may be in no file
@@ -325,8 +329,18 @@ def _check_exact_as_doubles(store: TableStore, draft: Draft, name: str) -> None:
         raise InvalidArgumentError(
             f"Column {name!r} cannot become a double: its files may hold integers beyond 2**53, which would be "
             f"rounded. Widen it to 'DECIMAL(38, {scale})' instead. If only old snapshots or tags have them, "
-            "remove those."
+            "remove those. Old changes go after `queue.change-retention-time`."
         )
+
+
+def _kept_changes_match(store: TableStore, draft: Draft, name: str, wanted: pc.Expression) -> bool:
+    """Kept files have no statistics, so their records are read."""
+    with import_lock:
+        from queue_tables.keyed.change_source import ChangeSource
+    records = ChangeSource(store.frozen(draft.definition), [name]).rows_of(
+        ChangeIndex(store).read().all_files()
+    )
+    return any(len(rows.filter(wanted)) for rows in records)
 
 
 def _readable_files(store: TableStore, draft: Draft) -> Iterator[DataFile]:
@@ -339,6 +353,9 @@ def _readable_files(store: TableStore, draft: Draft) -> Iterator[DataFile]:
                 yield from (entry.file for entry in store.manifests.changelog(snapshot))
                 delta = store.manifests.delta(snapshot)
                 yield from (entry.file for entry in delta if snapshot_id > earliest_id or not entry.is_delete)
+    for held in ChangeIndex(store).read().states.values():
+        with suppress(MissingFileError):  # its consumer ID has moved on
+            yield from store.files(held.snapshot)
     for tag in read_tags(store):  # last, as a snapshot that expired meanwhile may have been tagged first
         try:
             yield from store.files(tag.snapshot)

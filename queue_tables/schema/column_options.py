@@ -4,9 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from queue_tables.core.metadata.definition import Definition
-from queue_tables.errors import InvalidArgumentError
+from queue_tables.errors import InvalidArgumentError, UnsupportedFeatureError
 from queue_tables.format.schema import TableSchema
-from queue_tables.options import COUNTED_FIELDS, TableOptions, field_options, same_option, with_options
+from queue_tables.options import (
+    CHANGE_RETENTION,
+    COUNTED_FIELDS,
+    TableOptions,
+    field_options,
+    same_option,
+    with_options,
+)
 from queue_tables.paimon_options import option_counting_columns, option_naming
 from queue_tables.schema.new_tables import KAFKA_SCHEMA, check_schema
 
@@ -58,6 +65,11 @@ def check_new_options(definition: Definition, options: Mapping[str, object]) -> 
     stored = with_options(before.options, options, definition.is_keyed)
     check_fixed_options(before.options, stored)
     given = [key for key, value in options.items() if value is not None]
+    if CHANGE_RETENTION in given and not definition.keeps_changes:
+        raise UnsupportedFeatureError(
+            f"Option {CHANGE_RETENTION!r} needs format version 2. Run `qtab upgrade {definition.name}`, or call "
+            "`upgrade()`."
+        )
     if (after := replace(before, options=stored)) != before:
         check_schema(after, given, before)
     return after

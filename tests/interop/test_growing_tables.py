@@ -98,8 +98,9 @@ def test_a_split_index_outlasts_javas_other_work(java, split):
 @pytest.mark.parametrize("kind", ["append", "keyed"])
 async def test_java_writes_to_a_forgotten_partition_as_to_an_empty_one(java, catalog, kind):
     arguments = {"bucket_key": "n"} if kind == "append" else {"primary_key": ["day", "n"]}
+    options = WRITE_ONLY if kind == "append" else {**WRITE_ONLY, "queue.change-retention-time": "0 ms"}
     table = catalog.create_table(
-        "t", {"day": str, "n": int}, partition_by="day", **arguments, options=WRITE_ONLY
+        "t", {"day": str, "n": int}, partition_by="day", **arguments, options=options
     )
     write(table, "mon", 0, 1)
     table.drop_partition({"day": "mon"})

@@ -164,7 +164,7 @@ def test_a_consumer_id_that_is_added_to_a_query_begins_at_its_checkpoint(catalog
 
 
 def test_without_a_consumer_id_what_has_expired_stops_the_query(catalog):
-    table = keyed(catalog)
+    table = keyed(catalog, more={"queue.change-retention-time": "0 ms"})
     table.write(put(range(9), 1))
     in_state, in_changes = Stream(table, {"maxRowsPerTrigger": 1}), Stream(table)
     planned = in_state.reader.partitions(in_state.position, in_state.plan())

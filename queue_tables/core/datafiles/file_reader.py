@@ -38,6 +38,13 @@ class Span(NamedTuple):
     def of(cls, files: Sequence[DataFile]) -> "Span":
         return cls(files[0].bucket_id, files[0].start, files[-1].end, files)
 
+    def placed_files(self, time_ms: int) -> Iterator[DataFile]:
+        """For a commit's change files, which do not know their offsets: each with them, and with its time."""
+        offset = self.start
+        for file in self.files:
+            yield file.placed_at(offset, time_ms)
+            offset += file.row_count
+
 
 def _plan_span(
     store: TableStore,

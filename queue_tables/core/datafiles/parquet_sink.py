@@ -36,8 +36,11 @@ class ParquetSink:
         bucket_id: BucketId,
         prefix: str = "data",
         unwritten: dict[str, bytes] | None = None,
+        *,
+        folder: str | None = None,
     ) -> None:
-        self._options, self._storage, self._folder = definition.options, storage, definition.folder(bucket_id)
+        self._options, self._storage = definition.options, storage
+        self._folder = folder or definition.folder(bucket_id)
         self._schema = definition.schema.arrow
         self._splice: Splice | None = None
         self._prefix, self._unwritten = prefix, unwritten

@@ -2,7 +2,7 @@
 
 Every write also sets the pin, which guards against expiry (see `pinning`). Retention reads the positions inside
 its commit. So an ID that is new or moves back makes an empty commit, which retention's either precedes or
-conflicts with.
+conflicts with. It swaps a primary-key table's index of kept changes for the same reason.
 """
 
 from collections.abc import Callable
@@ -24,6 +24,7 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
 from queue_tables.core.read.anchors import NO_ANCHOR, Anchor, anchor_for, check_anchor
 from queue_tables.core.read.horizons import current_position
+from queue_tables.core.read.kept_changes import ChangeIndex
 from queue_tables.core.read.search import Offsets, Start, offsets_at
 from queue_tables.errors import CorruptFileError, FencedError, HistoryMismatchError, InvalidArgumentError
 from queue_tables.runtime import Deadline
@@ -98,7 +99,7 @@ class ConsumerId:
         self._store.require_offsets(self._store.latest()[1])
         if pin == "rows" and not self._store.kind.offsets_in_files:
             raise InvalidArgumentError(
-                'A primary-key table keeps its changes in snapshots. Use pin="snapshot".'
+                'A primary-key table gives a new reader the rows of a snapshot. Use pin="snapshot".'
             )
 
         def create_or_change(stored: GroupState) -> GroupState:
@@ -134,6 +135,7 @@ class ConsumerId:
 
         state = self._write(checked_change, deadline)
         if moves_back:
+            self._overtake_trimming(state, deadline)
             self._starts_after_retention(deadline)  # rows that are gone raise an error when read
         return state
 
@@ -143,6 +145,7 @@ class ConsumerId:
         The state is stored as `unconfirmed` until then. So if this process dies, the next one makes sure.
         """
         state = self._write(change, deadline)
+        self._overtake_trimming(state, deadline)
         if state.unconfirmed is None or self._store.kind.has_initial_state:
             return state
         starts = self._starts_after_retention(deadline)
@@ -238,11 +241,13 @@ class ConsumerId:
         before = with_pin_checked(store, stored) if stored.is_pin_unchecked else stored
         changed = change(before)
         state = self._anchored(self._made_current(changed), stored)
+        if has_moved := changed.offsets != stored.offsets:
+            has_step = self._keeps_last_step and not stored.is_deleted and not stored.unconfirmed
+            state = replace(state, last_step=stored.offsets if has_step else None)
         # A primary-key table's initial rows are chosen again when the pin is checked.
         is_start_open = store.kind.has_initial_state and bool(state.unconfirmed)
         pin = state.next_snapshot if is_start_open else first_needed_snapshot(store, state)
         if self._keeps_last_step and not stored.is_deleted and not stored.is_pin_unchecked:
-            has_moved = changed.offsets != stored.offsets
             pin = min(pin, first_needed_snapshot(store, stored) if has_moved else stored.next_snapshot)
         if state.is_pin_lapsed:
             is_new = can_pin_again(store, state, pin)
@@ -273,6 +278,14 @@ class ConsumerId:
             earlier = state.output_anchor if state.output == results.output else NO_ANCHOR
             state = replace(state, output=results.output, output_anchor=max(earlier, results.anchor))
         return state
+
+    def _overtake_trimming(self, state: GroupState, deadline: Deadline) -> None:
+        """If the position may be among kept changes, stop any trimming of them that has missed it."""
+        store = self._store
+        if store.definition.keeps_changes and (state.pinned_snapshot or 0) <= store.snapshots.boundary.intent:
+            is_behind = any(state.offsets.get(key, 0) < end for key, end in store.known_head().ends().items())
+            if is_behind and (index := ChangeIndex(store)).read().anchor.is_set:
+                index.overtake(deadline, lambda same: same)
 
     def _starts_after_retention(self, deadline: Deadline) -> Offsets:
         """The earliest offsets, once no retention that missed the stored position can still commit."""

@@ -6,10 +6,13 @@ from typing import NamedTuple
 from queue_tables.core.groups.consumer_ids import ConsumerId, stored_names
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.groups.pinning import pin_file_times
+from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.anchors import is_in_history
 from queue_tables.core.read.horizons import with_returned
+from queue_tables.core.read.kept_changes import ChangeIndex, find_initial_state
 from queue_tables.core.read.search import Offsets, offsets_before
+from queue_tables.format.manifest import BucketId
 
 
 class ConsumerPin(NamedTuple):
@@ -59,3 +62,28 @@ def read_consumer_pins(store: TableStore) -> list[ConsumerPin]:
     names = sorted({*pin_times, *stored_names(store)})
     pins = store.runtime.map(read, names, store.storage.read_width)
     return [pin for pin in pins if pin.state is not None or pin.pinned_snapshot is not None]
+
+
+def first_needed_changes(store: TableStore, position: GroupState) -> Offsets:
+    """Where the change records begin that an ID may yet read. Within an initial state, that is at its end."""
+    states = {one: find_initial_state(store, one) for one in sorted(position.initial_snapshot_ids)}
+
+    def first(bucket_id: BucketId, offset: int) -> int:
+        if (initial := InitialPosition.of(offset)) is None:
+            return offset
+        return found.state.range_of(bucket_id).end if (found := states[initial.snapshot_id]) else 0
+
+    return {key: first(key, offset) for key, offset in position.protected_offsets.items()}
+
+
+def is_state_held(store: TableStore, snapshot_id: int) -> bool:
+    """Whether a consumer ID stands in a snapshot's rows, and will keep them even if the snapshot expires."""
+    if not store.definition.keeps_changes:
+        return False
+    return snapshot_id in ChangeIndex(store).known().states or any(
+        snapshot_id in state.initial_snapshot_ids
+        and not state.is_pin_unchecked
+        and (state.is_pin_lapsed or state.next_snapshot <= snapshot_id)
+        for _, state, _, _ in read_consumer_pins(store)
+        if state is not None
+    )

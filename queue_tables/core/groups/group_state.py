@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.clock import SKEW_MS
 from queue_tables.core.metadata.documents import (
     decode_document,
@@ -18,7 +19,15 @@ from queue_tables.format.manifest import BucketId
 Pin = Literal["snapshot", "rows"]
 Epochs = Mapping[int, int]  # a member's leases: the epoch of each, by bucket
 
-_OPTIONAL_FIELDS = ("anchor", "output", "output_anchor", "later_ms", "lost_generation", "is_pin_lapsed")
+_OPTIONAL_FIELDS = (
+    "anchor",
+    "output",
+    "output_anchor",
+    "later_ms",
+    "lost_generation",
+    "is_pin_lapsed",
+    "last_step",
+)
 
 
 class Member(NamedTuple):
@@ -54,6 +63,7 @@ class GroupState:
     unconfirmed: Literal["earliest", "exact"] | None = None  # a new start that clean-up may not have seen
     is_pin_unchecked: bool = False  # created or lowered, and not yet compared with expiry's intent
     is_pin_lapsed: bool = False  # it was past the bound; if it is also unchecked, it is about to hold again
+    last_step: Mapping[BucketId, int] | None = None  # the offsets before, if its reader may go back to them
     later_ms: int = 0  # the latest time seen in the table, if the clock that wrote this was far behind it
     anchor: Anchor = NO_ANCHOR  # the history in which the offsets count
     output: str = ""  # the identity of the table into which it last transformed rows
@@ -63,6 +73,18 @@ class GroupState:
     def pinned_snapshot(self) -> int | None:
         is_held = self.pin == "snapshot" and (self.is_pin_unchecked or not self.is_pin_lapsed)
         return self.next_snapshot if is_held and not self.is_deleted else None
+
+    @property
+    def protected_offsets(self) -> Mapping[BucketId, int]:
+        """From where on it may yet read."""
+        if self.last_step is None:
+            return self.offsets
+        return {key: min(offset, self.last_step.get(key, 0)) for key, offset in self.offsets.items()}
+
+    @property
+    def initial_snapshot_ids(self) -> set[int]:
+        """The snapshots of a primary-key table whose rows it may yet read."""
+        return {one.snapshot_id for one in map(InitialPosition.of, self.protected_offsets.values()) if one}
 
     def advanced(self, offsets: Mapping[BucketId, int]) -> "GroupState":
         """With those of these offsets that are ahead."""
@@ -94,6 +116,7 @@ class GroupState:
 
     def encode(self) -> bytes:
         body = {**vars(self), "offsets": offsets_to_json(self.offsets)}
+        body["last_step"] = None if self.last_step is None else offsets_to_json(self.last_step)
         optional = {
             name: value for name in _OPTIONAL_FIELDS if (value := body.pop(name)) != getattr(GroupState, name)
         }
@@ -103,6 +126,7 @@ class GroupState:
     def decode(cls, data: bytes, path: str) -> "GroupState":
         def build(body: dict[str, Any]) -> GroupState:
             body["offsets"] = offsets_from_json(body["offsets"])
+            body["last_step"] = offsets_from_json(body["last_step"]) if "last_step" in body else None
             body["members"] = {
                 name: Member(beat, timeout_ms, None if fixed is None else tuple(fixed))
                 for name, (beat, timeout_ms, fixed) in body["members"].items()

@@ -19,6 +19,7 @@ from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.metadata.documents import decode_document, encode_document
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.versioned_document import VersionedDocument
+from queue_tables.core.read.kept_changes import ChangeIndex
 from queue_tables.core.read.search import (
     Offsets,
     Start,
@@ -101,6 +102,10 @@ class KafkaConsumerGroup(ConsumerGroup):
                 return state
             # In a generation of their own, notes that a kill leaves alone fit no ID that others create.
             created = replace(state, generation=state.generation + 1)
+            if store.definition.keeps_changes:  # they begin before the first snapshot's
+                kept = ChangeIndex(store).read()
+                starts = {key: kept.start_before(key, offset) for key, offset in state.offsets.items()}
+                created = replace(created, offsets=starts)
             self._note_as_new(created)
             return created
 

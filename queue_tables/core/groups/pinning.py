@@ -102,13 +102,14 @@ def first_needed_snapshot(store: TableStore, state: GroupState) -> int:
 def is_past_bound(store: TableStore, pinned_id: int) -> bool:
     """Whether a pin keeps more snapshots than the table allows, and its ID could do without them."""
     count = store.snapshots.head.id - pinned_id + 1
-    return count > store.definition.options.max_pinned_snapshots and store.kind.offsets_in_files
+    outlives_snapshots = store.kind.offsets_in_files or store.definition.keeps_changes
+    return outlives_snapshots and count > store.definition.options.max_pinned_snapshots
 
 
 def can_pin_again(store: TableStore, state: GroupState, pin: int) -> bool:
     """Whether an ID whose pin has lapsed is back within the bound, and needs no row from before that snapshot."""
     before = None if is_past_bound(store, pin) else store.snapshots.get(pin - 1)
-    return before is not None and bool(is_consumed(store, before, state.offsets))
+    return before is not None and bool(is_consumed(store, before, state.protected_offsets))
 
 
 def with_pin_checked(store: TableStore, stored: GroupState) -> GroupState:

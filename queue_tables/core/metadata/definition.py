@@ -35,6 +35,7 @@ class Definition:
         self.partition_types = [schema.arrow.field(key).type for key in schema.partition_keys]
         self.is_keyed = bool(schema.primary_keys)
         self.has_row_kinds = self.is_keyed  # rows are written and consumed with `_kind`
+        self.keeps_changes = self.is_keyed and self.options.format_version > 1  # beyond their snapshots
         self.key_names = tuple(name for name in schema.primary_keys if name not in schema.partition_keys)
         self.is_dynamic = self.is_keyed and self.options.buckets == -1
         self.may_journal = not self.is_keyed and self.options.format_version >= 2
@@ -98,7 +99,7 @@ class Definition:
         )
 
     def path_of(self, file: DataFile) -> str:
-        return self.folder(file.bucket_id) + file.name
+        return (file.folder or self.folder(file.bucket_id)) + file.name
 
     def partition_of(self, bucket_id: BucketId) -> dict[str, Any]:
         values = decode_row(bucket_id.partition, self.partition_types)

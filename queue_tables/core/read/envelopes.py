@@ -6,7 +6,8 @@ from typing import Any
 from queue_tables.core.datafiles.envelopes import read_envelopes
 from queue_tables.core.datafiles.file_opener import FileOpener
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.core.read.search import changes_in, first_unconsumed, surviving_expiry
+from queue_tables.core.read.change_files import files_of_changes
+from queue_tables.core.read.search import surviving_expiry
 from queue_tables.format.file_names import has_envelopes
 from queue_tables.format.manifest import BucketId, DataFile
 
@@ -34,18 +35,6 @@ def files_with_records(
     store: TableStore, bucket_id: BucketId, start: int, end: int
 ) -> Iterator[tuple[int, DataFile]]:
     """The files that a range of offsets is read from, each with the offset of its first record."""
-    head, low = store.snapshots.head, 1
     if store.kind.offsets_in_files:
-        yield from ((file.start, file) for file in store.known_files().holding(bucket_id, start, end))
-        return
-    ends = store.state(head).ends()
-    while start < end:
-        snapshot = store.snapshots.get(first_unconsumed(store, {**ends, bucket_id: start}, low, head))
-        if snapshot is None:
-            return
-        if span := changes_in(store, snapshot, bucket_id).get(bucket_id):
-            first = span.start
-            for file in span.files:
-                yield first, file
-                first += file.row_count
-        start, low = store.state(snapshot).range_of(bucket_id).end, snapshot.id + 1
+        return ((file.start, file) for file in store.known_files().holding(bucket_id, start, end))
+    return ((file.start, file) for file, _ in files_of_changes(store, bucket_id, start, end))

@@ -1,7 +1,7 @@
 """When rows were committed, and which rows go with a time.
 
 Data files know when their rows were committed, so for an append table the answers outlive its snapshots. For a
-primary-key table they reach only as far back as its snapshots do.
+primary-key table they reach only as far back as its kept changes do.
 """
 
 from bisect import bisect_left
@@ -12,11 +12,12 @@ import numpy as np
 from queue_tables.core.datafiles.commit_times import TimeMark, read_marks
 from queue_tables.core.metadata.clock import timeline_of
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.change_files import marks_of_changes
 from queue_tables.core.read.search import (
     Offsets,
     earliest_offsets,
     first_snapshot_since,
-    first_unconsumed,
+    offsets_among_kept,
     offsets_at_time,
     surviving_expiry,
 )
@@ -27,7 +28,7 @@ from queue_tables.format.manifest import BucketId
 def commit_times_ms(store: TableStore, bucket_id: BucketId, row_offsets: Sequence[int]) -> list[int]:
     """A time for each of some ascending offsets."""
     start, end = row_offsets[0], row_offsets[-1] + 1
-    find = _marks_in_files if store.kind.offsets_in_files else _marks_in_snapshots
+    find = _marks_in_files if store.kind.offsets_in_files else marks_of_changes
     marks = surviving_expiry(store, lambda: list(find(store, bucket_id, start, end)))
     offsets, times = zip(*marks or [TimeMark(start, store.runtime.now_ms())], strict=True)
     positions = np.maximum(np.searchsorted(offsets, row_offsets, "right") - 1, 0)
@@ -59,17 +60,6 @@ def _marks_in_files(store: TableStore, bucket_id: BucketId, start: int, end: int
             yield TimeMark(offset, timeline.stored_ms(time_ms))
 
 
-def _marks_in_snapshots(store: TableStore, bucket_id: BucketId, start: int, end: int) -> Iterator[TimeMark]:
-    head, low = store.snapshots.head, 1
-    ends, timeline = store.state(head).ends(), timeline_of(store, head)
-    while start < end:
-        snapshot = store.snapshots.get(first_unconsumed(store, {**ends, bucket_id: start}, low, head))
-        if snapshot is None:
-            return
-        yield TimeMark(start, timeline.snapshot_ms(snapshot))
-        start, low = store.state(snapshot).range_of(bucket_id).end, snapshot.id + 1
-
-
 def _ends_by_snapshots(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:
     head = store.snapshots.refresh()
     low = max(1, store.snapshots.earliest_id())
@@ -83,7 +73,8 @@ def _ends_by_snapshots(store: TableStore, times_ms: Sequence[int]) -> list[Offse
         before = store.snapshots.get(low - 1)
         is_known = before is not None and time_of(before) < time_ms
         ends.append(store.state(before).ends() if before and is_known else {} if low == 1 else None)
-    return ends
+    unknown = ends.count(None)  # the earliest times, which may be among the kept changes
+    return [*offsets_among_kept(store, timeline, times_ms[:unknown]), *ends[unknown:]] if unknown else ends
 
 
 def _ends_by_files(store: TableStore, times_ms: Sequence[int]) -> list[Offsets | None]:

@@ -1,6 +1,6 @@
 """Finding the offsets that go with a snapshot or a time, and the snapshots that go with offsets or a watermark."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Literal, TypeVar
@@ -15,6 +15,8 @@ from queue_tables.core.metadata.state import QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import watermark_as_of
 from queue_tables.core.read.commits import CommitRun
+from queue_tables.core.read.horizons import without_horizons
+from queue_tables.core.read.kept_changes import ChangeIndex, kept_commit_time, kept_offsets_at
 from queue_tables.errors import InvalidArgumentError, MissingFileError, NotFoundError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.snapshot import Snapshot
@@ -100,12 +102,15 @@ def earliest_change_snapshot(store: TableStore) -> Snapshot:
 
 
 def earliest_offsets(store: TableStore) -> dict[BucketId, int]:
-    """The first offsets that can be read. A keyed table's change records go with their snapshots."""
+    """The first offsets that can be read. A keyed table's are in kept files, or else in its snapshots."""
     head = store.head()
     if store.kind.offsets_in_files or not head.has_commits:
         return head.starts()
-    kept = surviving_expiry(store, lambda: offsets_before(store, earliest_change_snapshot(store)))
-    return {bucket_id: max(start, kept.get(bucket_id, 0)) for bucket_id, start in head.starts().items()}
+    firsts = surviving_expiry(store, lambda: offsets_before(store, earliest_change_snapshot(store)))
+    kept = ChangeIndex(store).read()
+    return {
+        key: max(start, kept.start_before(key, firsts.get(key, 0))) for key, start in head.starts().items()
+    }
 
 
 def snapshot_at_time(store: TableStore, time_ms: int) -> Snapshot:
@@ -233,6 +238,8 @@ def commit_time_of(store: TableStore, live: LiveFiles, bucket_id: BucketId, offs
         found = store.snapshots.get(
             initial.snapshot_id if initial else first_unconsumed(store, others, 1, live.snapshot)
         )
+        if (kept_ms := kept_commit_time(store, bucket_id, offset)) is not None:
+            return timeline.stored_ms(kept_ms)
         return None if found is None else timeline.snapshot_ms(found)
     files = live.holding(bucket_id, offset, 2**63, limit=1)
     if not files:
@@ -254,18 +261,19 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
             if commits
             else store.state(before).ends()
         )
-        offsets = {key: max(start, ends.get(key, 0)) for key, start in state.starts().items()}
-        return offsets | state.horizon_offsets()
+        return _position_in(state, ends)
     if not store.kind.offsets_in_files:
         store.check_not_rewritten(
             state, later - 1, str(to_datetime(time_ms)), 'Start later, or at "earliest".'
         )
-        if later > 1:
+        if later <= 1:
+            return {}
+        if (found := offsets_among_kept(store, timeline, [time_ms])[0]) is None:
             raise NotFoundError(
-                f"The changes of {store.name} from {to_datetime(time_ms)} have expired with their snapshots. "
+                f"The changes of {store.name} from {to_datetime(time_ms)} have expired. "
                 'Start at "earliest" to get its rows as they are now, and then the changes.'
             )
-        return {}
+        return _position_in(state, found)
     # The snapshots of that time have expired, but data files know when their rows were committed.
     offsets = state.ends() | state.horizon_offsets()
 
@@ -280,12 +288,28 @@ def _offsets_at_time(store: TableStore, time_ms: int) -> dict[BucketId, int]:
     return offsets
 
 
+def _position_in(state: QueueState, offsets: Offsets) -> dict[BucketId, int]:
+    """Earlier offsets, moved past whatever has been removed since."""
+    moved = {key: max(start, offsets.get(key, 0)) for key, start in state.starts().items()}
+    return moved | state.horizon_offsets()
+
+
+def offsets_among_kept(
+    store: TableStore, timeline: Timeline, times_ms: Sequence[int]
+) -> list[dict[BucketId, int] | None]:
+    """Where a keyed table's changes begin for times before its first snapshot, or None if some are gone."""
+    first = earliest_snapshot(store)
+    return kept_offsets_at(
+        store, timeline, times_ms, first.id, without_horizons(offsets_before(store, first))
+    )
+
+
 def surviving_expiry(store: TableStore, search: Callable[[], T]) -> T:
     """Search again if a file went missing because expiry moved on meanwhile."""
     while True:
-        boundary = store.snapshots.boundary.look()
+        boundary, serial = store.snapshots.boundary.look(), ChangeIndex(store).stored.serial
         try:
             return search()
         except MissingFileError:
-            if store.snapshots.boundary.look() == boundary:
+            if store.snapshots.boundary.look() == boundary and ChangeIndex(store).read().serial == serial:
                 raise

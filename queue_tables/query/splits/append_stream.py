@@ -22,10 +22,15 @@ def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: BatchL
     spans, reached = _spans(store, start, target)
     if (budget := Budget(limits)).covers(spans):
         return reached
+    return {**start, **budget.spend(commits_in(store, spans))}
+
+
+def commits_in(store: TableStore, spans: list[Span]) -> Iterator[list[FileSlice]]:
+    """The rows of some spans, which are in bucket order, commit by commit."""
     by_bucket = groupby(spans, attrgetter("bucket_id"))
     streams = [chain(*(_slices(store, span) for span in group)) for _, group in by_bucket]
     commits = groupby(heapq.merge(*streams, key=attrgetter("time_ms")), attrgetter("time_ms"))
-    return {**start, **budget.spend(list(slices) for _, slices in commits)}
+    return (list(slices) for _, slices in commits)
 
 
 def batch_splits(store: TableStore, scan: Scan[Span], start: Offsets, end: Offsets) -> list[Span]:

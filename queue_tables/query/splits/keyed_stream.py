@@ -1,7 +1,7 @@
 """The batches of a primary-key table's stream: where each ends, and the splits that hold it.
 
 A negative offset is a place in the rows of one snapshot, and the others count change records. Both are fixed
-once that snapshot exists, so a range gives the same rows for as long as its snapshots are kept.
+once that snapshot exists, so a range gives the same rows for as long as they are kept.
 """
 
 from collections.abc import Iterator
@@ -10,9 +10,11 @@ from itertools import chain
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.core.read.kept_changes import ChangeIndex, find_initial_state
 from queue_tables.core.read.search import Offsets, changes_in, earliest_offsets, first_unconsumed
-from queue_tables.errors import OffsetGoneError
+from queue_tables.errors import MissingFileError, OffsetGoneError
 from queue_tables.format.manifest import BucketId
+from queue_tables.query.splits.append_stream import commits_in
 from queue_tables.query.splits.limits import BatchLimits, Budget, FileSlice
 from queue_tables.query.splits.model import ChangeSpan, StateSpan
 from queue_tables.query.splits.reading import state_expired
@@ -28,15 +30,21 @@ def batch_end(store: TableStore, start: Offsets, target: Offsets, limits: BatchL
         end[state.bucket_id] = _state_end(state, budget)
         if budget.is_spent:
             break
-    return end if states else end | budget.spend(_commits(store, start, target))
+    if states:
+        return end
+    kept = _kept(store, start, target)
+    later = _commits(store, {**start, **{span.bucket_id: span.end for span in kept}}, target)
+    return end | budget.spend(chain(commits_in(store, kept), later))
 
 
 def batch_splits(store: TableStore, start: Offsets, end: Offsets) -> list[StateSpan | ChangeSpan]:
     """Bucket by bucket, the state and then the changes."""
     moved = {key: offset for key, offset in start.items() if offset < end.get(key, 0)}
     states = [one._replace(end=min(one.end, end.get(one.bucket_id, 0))) for one in _states(store, moved)]
-    commits = _commits(store, {**start, **{one.bucket_id: one.end for one in states}}, end)
-    splits: list[StateSpan | ChangeSpan] = [*states]
+    start = {**start, **{one.bucket_id: one.end for one in states}}
+    kept = _kept(store, start, end)
+    commits = _commits(store, {**start, **{span.bucket_id: span.end for span in kept}}, end)
+    splits: list[StateSpan | ChangeSpan] = [*states, *(ChangeSpan(*span) for span in kept)]
     splits += (ChangeSpan(file.bucket_id, low, high, [file]) for _, file, low, high in chain(*commits))
     return sorted(splits, key=lambda span: (span.bucket_id, span.start))
 
@@ -46,11 +54,10 @@ def _states(store: TableStore, offsets: Offsets) -> list[StateSpan]:
     spans = []
     for bucket_id, offset in sorted(offsets.items()):
         if initial := InitialPosition.of(offset):
-            snapshot = store.snapshots.get(initial.snapshot_id)
-            if snapshot is None or snapshot.id < store.snapshots.boundary.last_seen:
+            if (found := find_initial_state(store, initial.snapshot_id)) is None:
                 raise state_expired(store, initial.snapshot_id)
-            files = store.files(snapshot).by_bucket.get(bucket_id, ())
-            spans.append(StateSpan(bucket_id, offset, store.state(snapshot).range_of(bucket_id).end, files))
+            files = store.files(found.snapshot).by_bucket.get(bucket_id, ())
+            spans.append(StateSpan(bucket_id, offset, found.state.range_of(bucket_id).end, files))
     return spans
 
 
@@ -68,6 +75,16 @@ def _state_end(state: StateSpan, budget: Budget) -> int:
     reached = budget.spend([[FileSlice(0, whole, initial.rows_read, records)]])
     rows_read = reached.get(state.bucket_id, initial.rows_read)
     return state.end if rows_read == records else initial._replace(rows_read=rows_read).offset
+
+
+def _kept(store: TableStore, start: Offsets, end: Offsets) -> list[Span]:
+    """The part of a range that is in kept files, which comes before the rest in every bucket."""
+    kept = ChangeIndex(store).recent()
+    return [
+        Span(key, start.get(key, 0), min(offset, files[-1].end), files)
+        for key, offset in sorted(end.items())
+        if (files := kept.holding(key, start.get(key, 0), offset))
+    ]
 
 
 def _commits(store: TableStore, start: Offsets, end: Offsets) -> Iterator[list[FileSlice]]:
@@ -101,13 +118,13 @@ def _next_with_changes(store: TableStore, offsets: Offsets, low: int, head_id: i
 
 
 def _slices(changes: Span, time_ms: int, start: int, end: int) -> Iterator[FileSlice]:
-    """A change file does not know its offsets, so it is given them here."""
-    offset = changes.start
-    for file in changes.files:
-        placed, offset = file.placed_at(offset, time_ms), offset + file.row_count
+    for placed in changes.placed_files(time_ms):
         if (low := max(start, placed.start)) < (high := min(end, placed.end)):
             yield FileSlice(time_ms, placed, low, high)
 
 
-def _gone(store: TableStore, bucket_id: BucketId, offset: int) -> OffsetGoneError:
-    return store.offset_gone(bucket_id, offset, earliest_offsets(store).get(bucket_id, 0))
+def _gone(store: TableStore, bucket_id: BucketId, offset: int) -> OffsetGoneError | MissingFileError:
+    """If the records have just moved to kept files, the error is the one after which a plan is made again."""
+    if (earliest := earliest_offsets(store).get(bucket_id, 0)) <= offset:
+        return MissingFileError(f"The snapshot with offset {offset} of {store.definition.folder(bucket_id)}")
+    return store.offset_gone(bucket_id, offset, earliest)

@@ -130,7 +130,8 @@ def test_each_way_of_deleting_a_key(wire, catalog, value, key):
 
 
 def test_a_keyed_tables_earliest_offset_is_its_first_change_that_has_not_expired(gateway, wire, catalog):
-    users = catalog.create_table("users", COLUMNS, primary_key="id")
+    options = {"queue.change-retention-time": "0 ms"}
+    users = catalog.create_table("users", COLUMNS, primary_key="id", options=options)
     for n in range(3):
         users.write({"id": n})
     users.expire_snapshots(retain=1)

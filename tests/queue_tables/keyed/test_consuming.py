@@ -220,8 +220,8 @@ async def test_a_consumer_can_start_or_seek_among_the_changes(catalog):
         assert seen(await take(consumer, 1)) == [("+I", 1, 3)]
 
 
-async def test_changes_go_with_their_snapshots_and_asking_for_them_is_an_error(catalog):
-    table = accounts(catalog, LOOKUP)
+async def test_asking_for_changes_that_are_gone_is_an_error(catalog):
+    table = accounts(catalog, LOOKUP | {"queue.change-retention-time": "0 ms"})
     for v in (1, 2, 3):
         upsert(table, [1], v)
     compact_and_expire(table)

@@ -13,7 +13,8 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def daily(catalog, kind="append", **options):
-    options = {"write-only": True, **options}
+    kept = {} if kind == "append" else {"queue.change-retention-time": "0 ms"}
+    options = {"write-only": True, **kept, **options}
     return catalog.create_table(
         "t", {"day": str, "n": int}, partition_by="day", **KINDS[kind], options=options
     )

@@ -8,7 +8,7 @@ from consumers import Consumer
 from queue_tables.query import held_bytes as measuring
 from tests.queue_tables.harness import WRITE_ONLY, room_on_disk, stored, write_each
 
-NO_KEPT_CHANGES = {}
+NO_KEPT_CHANGES = {"queue.change-retention-time": "0 ms"}
 
 
 def held_bytes(table):

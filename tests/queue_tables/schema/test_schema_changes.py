@@ -247,7 +247,7 @@ def test_an_integer_that_only_a_tag_keeps_forbids_a_double_too(catalog):
 
 
 @both_kinds
-def test_an_integer_that_a_rollback_could_bring_back_forbids_a_double_until_it_expires(catalog, key):
+def test_an_integer_that_a_rollback_could_bring_back_forbids_a_double_until_it_expires(catalog, clock, key):
     table = catalog.create_table("t", {"n": int, "v": int}, **key)
     table.write({"n": 1, "v": 2**53 + 1})
     table.write({"n": 2, "v": 1})
@@ -257,6 +257,7 @@ def test_an_integer_that_a_rollback_could_bring_back_forbids_a_double_until_it_e
     with pytest.raises(InvalidArgumentError, match="only old snapshots"):
         table.widen_column("v", float)
     table.write({"n": 4, "v": 1})
+    clock.advance(days=2)  # for a primary-key table's kept changes
     table.expire_snapshots(retain=1)
     table.widen_column("v", float)
 
