@@ -74,6 +74,7 @@ class KeyedKind(AppendKind):
                 "num-sorted-run.compaction-trigger": random.randint(2, 4),
                 "num-levels": random.choice((6, 64)),
                 "target-file-size": random.choice(("4 kb", "128 mb")),
+                "queue.change-retention-time": random.choice(("0 ms", "2 s", "1 d")),
                 **self._options,
             },
         )

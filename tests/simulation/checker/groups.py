@@ -98,6 +98,11 @@ class GroupCheck:
         require(
             passed_id <= self._table.history.head.id, "A pin names no future snapshot", self.name, passed_id
         )
+        if after.is_pin_lapsed and not before.is_pin_lapsed:
+            history = self._table.history
+            is_past_bound = history.head.id - passed_id > history.definition.options.max_pinned_snapshots
+            require(is_past_bound, "A pin lapses only past its bound", self.name, passed_id)
+            self._table.note("pin lapsed")
         if self._has_consumed(passed_id):
             return
         if (pin := _established_pin(before)) is not None and after.generation == before.generation:
@@ -152,4 +157,4 @@ class GroupCheck:
 
 def _established_pin(position):
     is_established = position.pin == "snapshot" and not (position.is_deleted or position.is_pin_unchecked)
-    return position.next_snapshot if is_established else None
+    return position.next_snapshot if is_established and not position.is_pin_lapsed else None

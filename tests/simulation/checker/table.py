@@ -2,6 +2,7 @@
 
 import re
 
+from queue_tables.core.read.kept_changes import KeptChanges
 from tests.simulation.checker.groups import GroupCheck
 from tests.simulation.checker.journal import ENTRY, JournalCheck
 from tests.simulation.checker.rows import shows
@@ -19,7 +20,8 @@ _PERMANENT = re.compile(
     r"queue/gate/v1-table-\w+|queue/receipts/\d+-\w+"
 )
 _TRIM_MARK = re.compile(r"queue/gate/v2-trimmed-.+")
-_REGISTER = re.compile(r"(queue/consumers/\w+|queue/maintenance)/\d+")
+_CHANGE_INDEX = re.compile(r"(queue/changes/\w+)/index/(\d+)")
+_REGISTER = re.compile(r"(queue/consumers/\w+|queue/maintenance|queue/changes/\w+/index)/\d+")
 _MAX_REGISTER_FILES = 16
 
 
@@ -51,6 +53,8 @@ class TableCheck:
             self.schemas.published(path, data)
         elif path.startswith("queue/state/state-"):
             self.note("side file")
+        elif path.startswith("queue/changes/") and "/files/changes-" in path:
+            self.note("changes kept")
         elif ENTRY.fullmatch(path):
             if commit := self.journal.published(path, data, process):
                 self._committed(commit, self.model.append(commit, self._sent_in(commit)))
@@ -108,7 +112,7 @@ class TableCheck:
             require(registers.count(folder) <= _MAX_REGISTER_FILES, "Old versions go", folder)
         marks = {f"queue/gate/v1-{name}-{number}" for name, number in self.expiry_marks.items()}
         marks.update([path for path in paths if _TRIM_MARK.fullmatch(path)][:1])
-        unused = sorted(set(paths) - self.history.versions[-1].paths - marks)
+        unused = sorted(set(paths) - self.history.versions[-1].paths - marks - self._kept_paths(paths))
         garbage = [path for path in unused if not (_PERMANENT.fullmatch(path) or _REGISTER.fullmatch(path))]
         require(not garbage, "Garbage goes", *garbage)
 
@@ -121,6 +125,15 @@ class TableCheck:
 
     def batch_of(self, commit):
         return self.sent.get(commit.key)
+
+    def _kept_paths(self, paths):
+        """The files of kept changes that the latest index lists."""
+        indexes = {int(match[2]): match for path in paths if (match := _CHANGE_INDEX.fullmatch(path))}
+        if not indexes:
+            return set()
+        path, folder = indexes[max(indexes)].group(0, 1)
+        kept = KeptChanges.decode(self.history.peek(path), path, f"{folder}/files/")
+        return set(map(self.history.definition.path_of, kept.all_files()))
 
     def _sent_in(self, commit):
         batch = self.batch_of(commit)
