@@ -92,7 +92,7 @@ class Timeline(NamedTuple):
 
 
 def timeline_of(store: TableStore, head: Snapshot | None = None, *, sought_ms: int | None = None) -> Timeline:
-    """As of `head`, or the latest snapshot, and as if it had a successor now.
+    """As of `head`, or the latest snapshot, and as if a successor followed its known entries now.
 
     A search passes the time that it seeks. If that is now, as the caller's clock showed it a moment ago, a head
     that is dated in the future counts as committed by then. If it is later, our own clock is not believed.
@@ -101,6 +101,8 @@ def timeline_of(store: TableStore, head: Snapshot | None = None, *, sought_ms: i
         head, state = store.latest() if head is None else (head, store.state(head))
     except MissingFileError:  # it has expired meanwhile
         head, state = store.latest()
+    if (known := store.journal.head) is not None and known.snapshot.id <= head.id < known.snapshot_id:
+        head = Snapshot(known.snapshot_id, time_ms=known.time_ms, watermark=known.watermark_ms)
     now_ms = store.runtime.now_ms()
     if sought_ms is not None and sought_ms > now_ms - _A_MOMENT_MS:
         now_ms = sought_ms if sought_ms <= now_ms else max(sought_ms, head.time_ms)
