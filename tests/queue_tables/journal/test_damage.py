@@ -5,7 +5,8 @@ import pytest
 from queue_tables import CorruptFileError, QueueTablesError, VerificationError
 from queue_tables.core.commit import cuts
 from queue_tables.engine import store_of
-from tests.queue_tables.harness import consumed, flip, numbers, snapshot_ids
+from tests.producers.faults import MovableClock
+from tests.queue_tables.harness import another_handle, consumed, flip, numbers, snapshot_ids
 from tests.queue_tables.journal.helpers import Appender, entries, in_order, journal_folder, reopened
 
 NAMES = ["2-1", "2-2", "2-3", "3-1", "3-2"]  # the third is an empty seal
@@ -90,6 +91,18 @@ async def test_readers_writers_and_verify_refuse_until_the_entry_is_restored(tab
     path.write_bytes(data)
     assert snapshot_ids(reopened(table)) == [1]
     assert await consumed(reopened(table)) == in_order(range(5))
+
+
+def test_a_handle_that_was_open_names_a_missing_entry_within_ten_seconds(table):
+    reader = another_handle(table, clock := MovableClock())
+    assert numbers(reader) == list(range(5))
+    Appender(table).append_each([5, 6])
+    (path := journal_folder(table) / "3-3").unlink()
+
+    clock.ahead_seconds = 10
+
+    with pytest.raises(CorruptFileError, match=f"{path} "):
+        reader.read()
 
 
 def test_a_writer_does_not_go_on_once_its_own_last_entry_is_missing(table):

@@ -151,7 +151,9 @@ class History:
             is_allowed = time_ms < before.time_ms or self.passes_on_resets()
             require(is_allowed, "A watermark goes back only with the clock", snapshot_id)
             self.has_reset_watermark = True
-        self.commits.append(Commit(len(self.commits), snapshot_id, key, time_ms, watermark, schema, entry, path))
+        self.commits.append(
+            Commit(len(self.commits), snapshot_id, key, time_ms, watermark, schema, entry, path)
+        )
         return self.commits[-1]
 
     def lose_commits(self, first):

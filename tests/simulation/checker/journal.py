@@ -41,7 +41,9 @@ class JournalCheck:
         if slot.snapshot_id > history.head.id + 1:
             self._note("entry ahead of a cut")
         key = (content.writer, content.sequence) if content.changes.entries else ()
-        return history.add_commit(slot.snapshot_id, key, content.time_ms, content.watermark_ms, schema, entry, path)
+        return history.add_commit(
+            slot.snapshot_id, key, content.time_ms, content.watermark_ms, schema, entry, path
+        )
 
     def author_of(self, snapshot_data, publisher):
         author = self._authors.get(snapshot_data, publisher)
@@ -64,7 +66,9 @@ class JournalCheck:
 
     def deleted(self, path):
         slot = _slot_of(path)
-        require(self._history.has_durable(slot.snapshot_id), "An entry stays until its snapshot is durable", slot)
+        require(
+            self._history.has_durable(slot.snapshot_id), "An entry stays until its snapshot is durable", slot
+        )
         self._note("entry trimmed")
 
     def after_power_cut(self):
