@@ -196,7 +196,7 @@ class ServedTables:
         return table
 
     def _committed(self, served: _ServedTable, rows: int, seconds: float, errors: list[Exception]) -> None:
-        if any(isinstance(error, MAY_BE_REPLACED) for error in errors):
+        if served.feed.reader.has_lost_head or any(isinstance(error, MAY_BE_REPLACED) for error in errors):
             served.checked_at = float("-inf")
         if rows:
             served.feed.wake()

@@ -114,6 +114,8 @@ class TableReader(HeadWatcher):
         """Raise NotFoundError or CorruptFileError if the table was dropped or restored since it was opened."""
         snapshots = self.store.snapshots
         self.store.schemas.check_identity()
+        if snapshots.has_lost_head:
+            raise snapshots.restored()
         if self.store.journal.has_entries:
             self.store.head()
         elif not snapshots.is_intact(snapshots.head):

@@ -12,6 +12,7 @@ from queue_gateway import _tables
 from queue_tables.engine import TableWriter
 from queue_tables.table import store_of
 from tests.producers.faults import until
+from tests.producers.reading import commits_of
 from tests.queue_gateway.http.client import (
     ARROW,
     JSON,
@@ -75,7 +76,8 @@ async def test_the_answer_waits_for_the_commit_and_later_requests_share_the_next
             await until(lambda: appender.queued_writes == 30)
         assert not first.done()
 
-    assert ((await first)["snapshot_id"], {reply["snapshot_id"] for reply in await later}) == (1, {2})
+    assert {reply.status for reply in [await first, *await later]} == {200}
+    assert [count for count, _ in commits_of(orders)] == [1, 29]
 
 
 async def test_each_record_is_found_where_its_answer_says(any_catalog):
@@ -240,7 +242,7 @@ async def test_an_idempotency_key_cannot_be_used_for_other_records(api, orders):
 
 
 async def test_a_failing_disk_gives_503_and_the_retry_is_stored(api, orders, disk):
-    with disk.failing("create", "bucket-0", errno.EACCES):
+    with disk.failing("create", "/journal/", errno.EACCES):
         refused = await api.post(RECORDS, rows(1), KEY)
 
     assert (refused.status, refused["error"], refused.headers["Retry-After"]) == (

@@ -44,7 +44,8 @@ async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monk
         orders.write(rows(1, 2))
         batches = await asyncio.gather(*[feed.read(head, *head.ends(), 0) for head in await waiting])
 
-    assert (len(watches), len(set(batches)), len(batches[0].batch.rows)) == (1, 1, 2)
+    assert [folder for folder, *_ in watches] == ["snapshot", store_of(orders).journal.folder]
+    assert (len(set(batches)), len(batches[0].batch.rows)) == (1, 2)
 
 
 async def test_a_wait_holds_no_thread_and_a_file_event_ends_it(catalog, orders, monkeypatch):
@@ -57,7 +58,7 @@ async def test_a_wait_holds_no_thread_and_a_file_event_ends_it(catalog, orders, 
 
     orders.write(rows(1))
 
-    assert (await waiting).commit_number == 1
+    assert (await waiting).snapshot_id == 1
     await feed.close()
 
 
@@ -80,7 +81,7 @@ async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works
         first, *_ = [await tables.feed(name) for name in names]
         catalog.table("a").write(rows(1))
 
-        assert ((await first.latest()).commit_number, list(tables.open_names)) == (1, names[1:])
+        assert ((await first.latest()).snapshot_id, list(tables.open_names)) == (1, names[1:])
 
 
 async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(catalog, orders, disk):
@@ -127,7 +128,7 @@ async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(order
 
     orders.write(rows(1))
 
-    assert (await feed.after(0, 60)).commit_number == 1
+    assert (await feed.after(0, 60)).snapshot_id == 1
     await feed.close()
 
 
@@ -190,7 +191,8 @@ async def test_a_table_that_paimon_writes_is_read_but_not_maintained(
 
 async def test_a_served_table_is_merged_in_the_background(api, orders):
     for number in range(40):
-        await api.post(RECORDS, rows(number))
+        posted = await api.post(RECORDS, rows(number))
+        orders.read(snapshot=posted["snapshot_id"])  # which cuts it
 
     await until(lambda: "COMPACT" in orders.snapshots()["kind"].to_pylist())
 

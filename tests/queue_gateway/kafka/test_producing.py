@@ -48,7 +48,7 @@ def test_requests_in_flight_wait_for_durability_share_commits_and_keep_their_ord
 def test_a_batch_does_not_overtake_a_producers_first_one_whose_commit_failed(wire, topic, disk):
     first, second = batch(A, producer=(7, 0, 0)), batch(B, producer=(7, 0, 2))
 
-    with disk.failing("create", "/bucket-", errno.EACCES):
+    with disk.failing("create", "/journal/", errno.EACCES):
         refused = [outcome(wire.produce("t", data))[0] for data in (first, second)]
     retried = [outcome(wire.produce("t", data)) for data in (first, second)]
 
