@@ -1,6 +1,7 @@
 """Run many seeds: `python -m tests.simulation.soak [--seeds N] [--first S] [--seconds T]`."""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -55,4 +56,6 @@ def _parser():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection would walk through all that has been imported
+    gc.set_threshold(50_000)
     sys.exit(main())

@@ -2,7 +2,6 @@
 
 import errno
 from contextlib import suppress
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,7 +12,6 @@ from queue_tables.core.metadata import clock, sweep_fence
 from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, Snapshots, snapshot_path
 from queue_tables.core.pins import tags
-from queue_tables.errors import QueueTablesError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.keyed.placer import KeyedPlacer
 from queue_tables.maintenance import expire, retention
@@ -21,44 +19,33 @@ from queue_tables.storage.local import LocalStorage
 from queue_tables.writer import planning, transforms
 from queue_tables.writer.planning import WritePlanner
 from tests.simulation import faults
-from tests.simulation.actors import alterers, maintainers, members, producers, readers, taggers
-from tests.simulation.checker.violation import BrokenPromiseError
 from tests.simulation.disk import SimulatedDisk
-from tests.simulation.kinds import APPEND, SUMS, KeyedKind
+from tests.simulation.kinds import SUMS, KeyedKind
 from tests.simulation.object_store import SimulatedStore
-from tests.simulation.world import simulate
+from tests.simulation.searching import (
+    ALTERER,
+    EVERYWHERE,
+    EXPIRER,
+    MEMBER,
+    NAMED,
+    ON_BOTH,
+    ON_DISK,
+    ON_OBJECT_STORE,
+    OVERWRITER,
+    PRODUCER,
+    RESCALER,
+    SWEEPER,
+    TAGGER,
+    TAIL,
+    assert_some_seed_breaks,
+    table_with,
+)
 from tests.simulation.worlds import base
 from tests.simulation.worlds.namesakes import Namesakes
 from tests.simulation.worlds.restores import Restores
 
-ON_DISK, ON_OBJECT_STORE = range(0, 1000, 2), range(1, 1000, 2)
-EVERYWHERE = range(1000)
 LOOKED_UP_SUMS = KeyedKind({**SUMS, "changelog-producer": "lookup"}, ["+I"])
-PRODUCER, TAGGER = ("producer", producers.produce), ("tagger", taggers.tag)
-ALTERER, RESCALER = ("alterer", alterers.alter), ("rescaler", alterers.rescale)
-OVERWRITER = "overwriting producer", producers.overwrite
-SWEEPER = (
-    "maintainer",
-    lambda world, process: maintainers.maintain(world, process, world.source, [maintainers.sweep]),
-)
-TAIL = "tail", readers.follow
-NAMED = "named producer", partial(producers.produce, name="named")
-MEMBER = "member", partial(members.consume, consumer_id="group", pin="snapshot")
-EXPIRER = (
-    "maintainer",
-    lambda world, process: maintainers.maintain(world, process, world.source, [maintainers.expire]),
-)
-
-
-def assert_some_seed_breaks(promise, seeds, kind=APPEND, roles=None, world=None):
-    """A seed may first trip over another consequence of the same damage, so the search goes on."""
-    for seed in seeds:
-        failure = simulate(seed, kinds=[kind], roles=roles, world=world).failure
-        if isinstance(failure, BrokenPromiseError) and str(failure).startswith(promise):
-            return
-        if not isinstance(failure, BrokenPromiseError | QueueTablesError | None):
-            raise failure
-    pytest.fail(f"No seed broke the promise {promise!r}.")
+WITHOUT_JOURNAL = table_with({"queue.journal": False})
 
 
 @pytest.fixture
@@ -89,7 +76,9 @@ def test_without_the_readers_sync_a_power_cut_takes_back_what_was_read(monkeypat
         LocalStorage, "sync", lambda self, folder: folder == SNAPSHOT_FOLDER or sync(self, folder)
     )
 
-    assert_some_seed_breaks("What a user was given is durable", ON_DISK, roles=[PRODUCER, TAIL])
+    assert_some_seed_breaks(
+        "What a user was given is durable", ON_DISK, roles=[PRODUCER, TAIL], world=WITHOUT_JOURNAL
+    )
 
 
 def test_without_exclusive_links_an_acknowledged_commit_is_lost(monkeypatch):
@@ -109,11 +98,13 @@ def test_without_conditional_puts_an_acknowledged_commit_is_lost(monkeypatch):
     assert_some_seed_breaks("Acknowledged rows are stored", ON_OBJECT_STORE, roles=[PRODUCER] * 2)
 
 
-@pytest.mark.parametrize("seeds", [ON_DISK, ON_OBJECT_STORE], ids=["disk", "object store"])
+@ON_BOTH
 def test_without_the_expiry_boundary_a_writer_that_slept_loses_its_rows(monkeypatch, seeds):
     monkeypatch.setattr(ExpiryBoundary, "publish_boundary", lambda self, snapshot_id: None)
 
-    assert_some_seed_breaks("Acknowledged rows are stored", seeds, roles=[PRODUCER, PRODUCER, EXPIRER])
+    assert_some_seed_breaks(
+        "Acknowledged rows are stored", seeds, roles=[PRODUCER, PRODUCER, EXPIRER], world=WITHOUT_JOURNAL
+    )
 
 
 def test_when_expiry_ignores_pins_a_pinned_snapshot_is_deleted(monkeypatch):
@@ -199,8 +190,11 @@ def test_when_a_files_failed_sync_is_tried_again_a_power_cut_damages_a_snapshot(
         sync_file(disk, descriptor)
 
     monkeypatch.setattr(SimulatedDisk, "sync_file", try_twice)
+    monkeypatch.setitem(faults.RATES, "failed file sync", 0.05)
 
-    assert_some_seed_breaks("A snapshot's files are durable", ON_DISK, roles=[PRODUCER])
+    assert_some_seed_breaks(
+        "A snapshot's files are durable", ON_DISK, roles=[PRODUCER], world=WITHOUT_JOURNAL
+    )
 
 
 def test_when_an_overwrite_leaves_rows_the_table_differs_from_its_model(monkeypatch):
@@ -209,7 +203,7 @@ def test_when_an_overwrite_leaves_rows_the_table_differs_from_its_model(monkeypa
     assert_some_seed_breaks("A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [PRODUCER, OVERWRITER])
 
 
-@pytest.mark.parametrize("seeds", [ON_DISK, ON_OBJECT_STORE], ids=["disk", "object store"])
+@ON_BOTH
 def test_without_a_check_of_the_tables_identity_a_dropped_table_takes_writes(monkeypatch, seeds):
     def peek_at_anything(self, snapshot_id):
         data = self._storage.read(path := snapshot_path(snapshot_id))
@@ -251,5 +245,8 @@ def test_when_the_orphan_fence_only_rises_a_fast_clock_stops_all_commits(monkeyp
     monkeypatch.setattr(sweep_fence, "SHORTEST_SPAN_MS", 2**63)
 
     assert_some_seed_breaks(
-        "Without faults everyone makes progress", ON_DISK, roles=[PRODUCER, PRODUCER, SWEEPER]
+        "Without faults everyone makes progress",
+        ON_DISK,
+        roles=[PRODUCER, PRODUCER, SWEEPER],
+        world=WITHOUT_JOURNAL,
     )

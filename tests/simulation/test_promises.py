@@ -53,7 +53,10 @@ CONSEQUENCES = {
     "tag outlived",
     "tag outlived its snapshot",
     "too late to tag",
-    *(f"schema change: {action}" for action in ("add", "rename", "drop", "widen", "rescale")),
+    *(
+        f"schema change: {action}"
+        for action in ("add", "rename", "drop", "widen", "rescale", "journal", "upgrade")
+    ),
     "rows of an older schema",
     "rows staged again",
     "rolled back",
@@ -62,6 +65,20 @@ CONSEQUENCES = {
     "dropped under a client",
     "table restored",
     "position reset",
+    "restored under a reader",
+    "entry",
+    "seal",
+    "cut",
+    "entry ahead of a cut",
+    "entry trimmed",
+    "trimmed entry created again",
+    "unsynced entry lost",
+    "barrier finished by another",
+    "batches shared a commit",
+    "request repeated",
+    "read at a time",
+    "read at a watermark",
+    "time sought",
 }
 
 

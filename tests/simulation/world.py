@@ -10,9 +10,9 @@ from tests.simulation.worlds.namesakes import Namesakes
 from tests.simulation.worlds.one_table import OneTable
 from tests.simulation.worlds.restores import Restores
 
-_STORM_STEPS = 2200
+_STORM_STEPS = 2000
 # Limits that a short run would never reach, with the values that a seed chooses from.
-_LIMITS = {
+LIMITS = {
     "queue_tables.core.metadata.state.MAX_COLD_ENTRIES": (2, 64),
     "queue_tables.core.commit.draft.MAX_WRITERS": (2, 1000, 1000),
     "queue_tables.core.metadata.manifests.FAN_IN": (2, 8),
@@ -23,6 +23,7 @@ _LIMITS = {
     "queue_tables.core.commit.cuts.REMOTE_LINGER_SECONDS": (0, 0, 15),
     "queue_tables.core.metadata.journal.SNAPSHOT_POLL_SECONDS": (0.5, 10),
     "queue_tables.core.write.idempotency_keys.FAN_IN": (2, 8),
+    "tests.simulation.worlds.base.BARRIER_SHARE": (0, 0.3),
 }
 
 
@@ -36,7 +37,7 @@ def simulate(seed, length=1, *, kinds=None, roles=None, world=None):
         world = one_table if kinds or roles else [*[one_table] * 8, Namesakes, Restores][seed // 2 % 10]
     scheduler = Scheduler(seed)
     with ExitStack() as stack:
-        for name, values in _LIMITS.items():
+        for name, values in LIMITS.items():
             stack.enter_context(mock.patch(name, scheduler.random.choice(values)))
         stack.callback(scheduler.halt)
         try:

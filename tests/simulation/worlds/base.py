@@ -20,6 +20,8 @@ from tests.simulation.object_store import Bucket
 from tests.simulation.scheduler import Killed, Process
 
 MAX_STEPS_AFTER_STORM = 50_000
+SNAPSHOT_INTERVALS = ("50 ms", "500 ms", "2 s", "1 h")
+BARRIER_SHARE = 0.3  # of the calls of `write_in_any_way`
 _LONGER_THAN_ANY_HOLD_SECONDS = 7 * 3600
 
 
@@ -107,13 +109,13 @@ class World:
 
 def journal_options(random):
     """For an append table, which mostly has a journal."""
-    interval = random.choice(("50 ms", "500 ms", "2 s", "1 h"))
+    interval = random.choice(SNAPSHOT_INTERVALS)
     return {"queue.journal": random.random() < 0.85, "queue.snapshot-interval": interval}
 
 
 def write_in_any_way(table, records, random):
     """With `Table.write`, or through the journal as a producer does."""
-    if random.random() < 0.3:
+    if random.random() < BARRIER_SHARE:
         table.write(records)
         return
     writer = TableWriter(store_of(table), uses_journal=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from queue_tables.core.metadata.schemas import schema_path
-from queue_tables.errors import AlreadyExistsError, NotFoundError, QueueTablesError
+from queue_tables.errors import AlreadyExistsError, CorruptFileError, NotFoundError, QueueTablesError
 from queue_tables.table import store_of
 from tests.simulation.actors import maintainers
 from tests.simulation.checker.violation import require
@@ -59,6 +59,7 @@ class Namesakes(World):
                 self.note("dropped under a client", type(error).__name__)
                 return
             require(not isinstance(error, NotFoundError), "A table that stands is found", error)
+            require(not isinstance(error, CorruptFileError), "A namesake does a table no damage", error)
             raise
         self.retire(process)
 

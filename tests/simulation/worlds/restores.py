@@ -34,7 +34,7 @@ class Restores(World):
     def cast(self):
         roles = [("producer", Restores._produce)] * self._random.randint(1, 2)
         roles += [("maintainer", Restores._maintain)] * self._random.randint(0, 1)
-        roles += [("forgotten reader", Restores._read)] * self._random.randint(0, 1)
+        roles.append(("forgotten reader", Restores._read))
         return [*roles, ("transformer", Restores._transform), ("restoring producer", Restores._restore)]
 
     def finish(self):
