@@ -214,7 +214,8 @@ def _position_faults(store: TableStore, name: str) -> Iterator[str]:
             continue
         offset = offsets.get(bucket_id, 0)
         start, end = starts.get(bucket_id, 0), after.range_of(bucket_id).end
-        if offset >= 0 and not start <= offset <= end:
+        is_gone = offset < start and position.unconfirmed != "earliest"  # or its next reader moves it up
+        if offset >= 0 and (is_gone or offset > end):
             place = f"offset {offset} of {_name(store, bucket_id)}"
             yield f"Consumer ID {name!r} is at {place}, which has {start} to {end}."
     consumer_id.check_history(position)

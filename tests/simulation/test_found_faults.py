@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 
 from queue_tables.catalog import catalog_on
+from queue_tables.core.groups.member import GroupMember
 from queue_tables.engine import TableWriter
 from queue_tables.errors import CommitFailedError, StorageError
+from queue_tables.maintenance.retention import apply_retention
 from queue_tables.table import store_of
 from tests.simulation.checker.warehouse import WarehouseCheck
 from tests.simulation.disk import Drive, SimulatedDisk
@@ -148,3 +150,25 @@ def test_a_rescale_back_moves_the_rows_though_the_last_one_died_before_it_wrote_
     stage.open().rescale(2)
 
     assert (stage.open().buckets, stage.open().get_many(keys)) == (2, keys)
+
+
+def test_a_new_consumer_id_that_retention_overtook_as_its_first_reader_died_is_no_fault():
+    stage, put = Stage(Bucket, buckets=1), SimulatedStore.put
+    stage.table.set_options({"queue.retention-time": "1 s"})
+    stage.scheduler.wait(2)
+
+    def put_late_and_die(store, path, data, *, is_exclusive):
+        if "queue/consumers" not in path:
+            return put(store, path, data, is_exclusive=is_exclusive)
+        assert apply_retention(store_of(stage.table)) == 2
+        put(store, path, data, is_exclusive=is_exclusive)
+        raise Killed
+
+    def join():
+        return GroupMember(store_of(stage.open()), "late", 1, None, 30).join("earliest", "rows")
+
+    with mock.patch.object(SimulatedStore, "put", put_late_and_die), pytest.raises(Killed):
+        join()
+
+    stage.open().verify()
+    assert list(join().offsets.values()) == [2]
