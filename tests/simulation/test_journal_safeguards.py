@@ -8,7 +8,7 @@ import pytest
 
 from queue_tables.core.commit import cuts, cutter, protocol
 from queue_tables.core.commit.puts import BarrierPut, SnapshotPut
-from queue_tables.core.metadata import snapshots
+from queue_tables.core.metadata import journal_entries
 from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.journal import Journal
@@ -153,6 +153,7 @@ def test_when_a_seal_is_enough_for_a_trim_entries_go_before_their_snapshot(monke
 
 def test_without_the_previous_entrys_checksum_a_reader_goes_on_through_a_restore(monkeypatch, long_journals):
     monkeypatch.setattr(Head, "checksum", 0)
+    monkeypatch.setattr(journal_entries.JournalEntry, "checksum", 0)
     set_limit(monkeypatch, "SNAPSHOT_POLL_SECONDS", 10)
     monkeypatch.setattr(maintainers, "cut_in_passing", mock.Mock())
     monkeypatch.setattr(maintainers, "CHORES", [maintainers.expire])
@@ -162,8 +163,8 @@ def test_without_the_previous_entrys_checksum_a_reader_goes_on_through_a_restore
     )
 
 
-def test_without_an_entrys_fingerprint_a_restore_makes_a_transform_skip_rows(monkeypatch, long_journals):
-    monkeypatch.setattr(snapshots, "is_among", lambda fingerprint, last_commits: True)
+def test_without_the_writer_in_an_anchor_a_restore_makes_a_transform_skip_rows(monkeypatch, long_journals):
+    monkeypatch.setattr(journal_entries, "writer_hash", lambda writer: 0)
 
     assert_some_seed_breaks("After a restore no row is skipped in silence", EVERYWHERE, world=Restores)
 

@@ -10,8 +10,9 @@ _CONSUMER_ID = "rewound"
 
 
 def rewind(world, process):
+    """It retires after a whole round, as one that is cut short may leave the ID on rows that are gone."""
     table, check = world.open(process, world.source), world.source.group(_CONSUMER_ID)
-    while not world.is_calm:
+    while True:
         check.release()
         if process.random.random() < 0.5:
             table.reset_consumer(_CONSUMER_ID, "latest", force=True)
@@ -25,4 +26,6 @@ def rewind(world, process):
         check.joined()
         world.note("consumer ID rewound")
         process.sleep(process.random.uniform(0, 1))
-    world.retire(process)
+        if world.is_calm:
+            world.retire(process)
+            return
