@@ -58,11 +58,13 @@ class Restores(World):
     def _produce(self, process):
         table = self._open(process, _INPUT)
         while not self.is_calm:
-            records = [{"id": id_} for id_ in self.new_ids(process.random.randint(1, 3))]
-            write_in_any_way(table, records, process.random)
+            self._write(table, process.random)
             maintainers.cut_in_passing(store_of(table), process.random)
             self.think(process)
         self.retire(process)
+
+    def _write(self, table, random):
+        write_in_any_way(table, [{"id": id_} for id_ in self.new_ids(random.randint(1, 3))], random)
 
     def _maintain(self, process):
         table = self._open(process, process.random.choice((_INPUT, _OUTPUT)))
@@ -106,8 +108,11 @@ class Restores(World):
                 process.sleep(self._settling_seconds)
                 self.medium.restore(folder, backup)
                 self._restored_at += self.new_ids(folder == folder_of(_INPUT))
-                self._is_stopped = False
                 self.note("table restored")
+                table = self.catalog(process).table(_INPUT)
+                for _ in range(process.random.choice((0, 10))):  # it has grown again when the others are back
+                    self._write(table, process.random)
+                self._is_stopped = False
         finally:
             self._is_stopped = False
         self.retire(process)
