@@ -158,9 +158,7 @@ def test_without_the_previous_entrys_checksum_a_reader_goes_on_through_a_restore
     monkeypatch.setattr(maintainers, "cut_in_passing", mock.Mock())
     monkeypatch.setattr(maintainers, "CHORES", [maintainers.expire])
 
-    assert_some_seed_breaks(
-        "A reader never goes on from rows that were lost", ON_OBJECT_STORE, world=Restores
-    )
+    assert_some_seed_breaks("After a restore no row is skipped in silence", ON_OBJECT_STORE, world=Restores)
 
 
 def test_without_the_writer_in_an_anchor_a_restore_makes_a_transform_skip_rows(monkeypatch, long_journals):

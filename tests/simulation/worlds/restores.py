@@ -18,6 +18,7 @@ from tests.simulation.object_store import MAX_PUT_DELAY_SECONDS
 from tests.simulation.worlds.base import World, eager_maintenance, journal_options, write_in_any_way
 
 _INPUT, _OUTPUT, _CONSUMER_ID = "default.input", "default.output", "copy"
+_NO_SKIP = "After a restore no row is skipped in silence"
 
 
 class Restores(World):
@@ -26,7 +27,8 @@ class Restores(World):
         self._settling_seconds = 0 if is_on_disk else MAX_PUT_DELAY_SECONDS
         self._is_stopped = self._needs_reset = False
         self._restored_at = []  # for each restore of the input, an id between those sent before and after it
-        self._readings = []  # the ids that each open table has given
+        self._readings = []  # for each life of a reader, the ids that it went on from or was given
+        self._copied = {}  # by bucket and offset, the last id that the transform was given
         for name in (_INPUT, _OUTPUT):
             options = eager_maintenance(self._random) | journal_options(self._random)
             self.catalog(self._director).create_table(name, {"id": int}, buckets=2, options=options)
@@ -40,13 +42,13 @@ class Restores(World):
     def finish(self):
         tables = [self.catalog(self._director).table(name) for name in (_INPUT, _OUTPUT)]
         given, results = (table.read()["id"].to_pylist() for table in tables)
-        require(set(given) <= set(results), "After a restore no row is skipped in silence", given, results)
+        require(set(given) <= set(results), _NO_SKIP, given, results)
         is_once = self._scheduler.events["position reset"] or len(results) == len(set(results))
         require(is_once, "Only a reset repeats a result", results)
         for ids in self._readings:
             if lost := set(ids) - set(given):
                 restored_at = next((id_ for id_ in self._restored_at if id_ > min(lost)), 0)
-                require(max(ids) < restored_at, "A reader never goes on from rows that were lost", ids, lost)
+                require(max(ids) < restored_at, _NO_SKIP, ids, lost)
         for table in tables:
             table.verify()
 
@@ -146,11 +148,16 @@ class Restores(World):
             membership.epochs,
             {key: max(stored.get(key, 0), offsets.get(key, 0)) for key in sorted({*stored, *offsets})},
         )
+        ids = [self._copied[key, offset - 1] for key, offset in tail.delivered.items() if offset]
+        self._readings.append(ids)
         while True:
             is_last = self.has_all_rows
             store.head()
             tail.fetch()
             while batch := tail.peek():
+                for offset, id_ in enumerate(batch.rows["id"].to_pylist(), batch.start):
+                    self._copied[batch.bucket_id, offset] = id_
+                    ids.append(id_)
                 step = TransformStep(
                     {batch.bucket_id: batch.start}, {batch.bucket_id: batch.next_offset}, tail.buckets, None
                 )
