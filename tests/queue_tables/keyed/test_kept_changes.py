@@ -17,6 +17,7 @@ from queue_tables import (
 )
 from queue_tables.engine import maintenance_of
 from queue_tables.times import to_datetime
+from tests.interop.samples import EVERY_TYPE
 from tests.queue_tables.harness import PATIENCE_SECONDS, another_handle, snapshot_ids, stored
 from tests.queue_tables.keyed.helpers import LOOKUP, WRITE_ONLY, accounts, replayed, upsert, values
 from tests.queue_tables.keyed.keeping import BOUND, NO_RETENTION, RETENTION, earliest, kept_files, records
@@ -196,6 +197,20 @@ async def test_they_follow_schema_changes_and_keep_a_deletes_missing_values(cata
 
     assert before[1][2:] == ("-D", {"id": 1, "v": None, "renamed": None, "new": None})
     assert await records(another_handle(table), offset=0) == before
+
+
+async def test_values_of_every_type_stay_as_they_were(catalog):
+    columns = {f"c{index}": sample for index, sample in enumerate(EVERY_TYPE.values())}
+    types = {name: kind for name, (kind, _) in columns.items()}
+    table = catalog.create_table("t", {"id": int, **types}, primary_key="id", options=WRITE_ONLY)
+    for row in range(max(len(samples) for _, samples in columns.values()) + 1):
+        table.write(
+            {"id": 1, **{name: samples[row % len(samples)] for name, (_, samples) in columns.items()}}
+        )
+    before = await records(table, offset=0)
+    table.expire_snapshots(retain=1)
+
+    assert (len(kept_files(table)), repr(await records(another_handle(table), offset=0))) == (1, repr(before))
 
 
 def test_a_column_does_not_become_a_double_while_a_kept_change_would_be_rounded(catalog):
