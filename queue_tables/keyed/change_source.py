@@ -43,6 +43,8 @@ class ChangeSource:
         if initial := InitialPosition.of(start):
             return self._read_state(bucket_id, initial)
         self._open_states.pop(bucket_id, None)
+        if len(self._last_found) > 2 * len(head.state.offsets):  # most are of forgotten partitions
+            self._last_found = {}
         return self._read_changes(head.snapshot, bucket_id, start, end, max_files)
 
     def read_ahead(self, files: Sequence[DataFile]) -> None:
