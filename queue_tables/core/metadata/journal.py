@@ -45,6 +45,7 @@ class Journal:
         self.cutting = Lock()  # spares the threads of one process the same work
         self.deleted_at = self._listed_at = self._polled_at = float("-inf")
         self._ahead: tuple[bytes, JournalEntry] | None = None
+        self._expected = 1  # how many slots to ask an object store for at first, going by the last look
         self._lock = Lock()
 
     @property
@@ -191,9 +192,14 @@ class Journal:
     ) -> tuple[list[JournalEntry], Slot, JournalEntry | None]:
         """Those that follow in a chain, the slot after them, and what is in it: a barrier, or a broken link."""
         storage, entries = self._storage, list[JournalEntry]()
-        paths = list(map(self.path_of, listed))
-        ahead = dict(zip(listed, storage.runtime.map(storage.read, paths, storage.read_width), strict=True))
-        while (data := ahead.pop(slot, None) or storage.read(self.path_of(slot))) is not None:
+        ahead = self._read(listed)
+        while True:
+            if slot not in ahead and storage.remote:  # twice as many each time, to save round trips
+                count = min(len(entries) or self._expected, storage.read_width)
+                ahead = self._read([slot._replace(number=slot.number + step) for step in range(count)])
+            if (data := ahead.pop(slot) if slot in ahead else storage.read(self.path_of(slot))) is None:
+                self._expected = len(entries) + 1 if len(entries) > 1 else 1
+                return entries, slot, None
             bid, self._ahead = self._ahead, None
             is_known = bid is not None and bid[1].slot == slot and bid[0] == data
             entry = (
@@ -208,7 +214,10 @@ class Journal:
                 Slot.after(commit_number_after(slot, is_last=entry.content.is_last)),
                 entry.checksum,
             )
-        return entries, slot, None
+
+    def _read(self, slots: Sequence[Slot]) -> dict[Slot, bytes | None]:
+        storage, paths = self._storage, list(map(self.path_of, slots))
+        return dict(zip(slots, storage.runtime.map(storage.read, paths, storage.read_width), strict=True))
 
     def _is_intact(self, head: Head) -> bool:
         """False if the head's last commit has since been trimmed or has expired, or the table has gone."""

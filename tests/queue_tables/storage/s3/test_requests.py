@@ -92,6 +92,19 @@ def test_a_commit_to_one_bucket_is_a_list_a_get_and_its_puts(catalog, proxy, set
     assert {"PUT": puts, "LIST": 1, "GET": 1} in counts
 
 
+def test_a_reader_that_is_behind_asks_for_entries_side_by_side(table, direct, proxy):
+    writer = TableWriter(store_of(direct.table("t")), uses_journal=True)
+    commit_one_row(writer)
+    table.read()
+    for _ in range(40):
+        commit_one_row(writer)
+    proxy.requests.clear()
+    proxy.delay_seconds = 0.1
+
+    assert table.read().num_rows == 41
+    assert round_trips(proxy.requests) <= 30
+
+
 def commit_each_second(table, proxy, clock, seconds, uncounted):
     """With a producer's maintenance. Returns what that did, and the requests of an average counted second."""
     writer, report = TableWriter(store_of(table), uses_journal=True), MaintenanceReport()
