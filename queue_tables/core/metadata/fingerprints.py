@@ -13,9 +13,9 @@ from itertools import groupby
 
 from queue_tables.core.metadata.commit_marks import Cut
 from queue_tables.core.metadata.schemas import Schemas
-from queue_tables.errors import StorageError
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage import Storage
+from queue_tables.storage.base import DiskFullError
 
 _FOLDER = "queue/fingerprints"
 _PAGE_IDS = 4096
@@ -39,9 +39,9 @@ class ExpiredFingerprints:
         return None if stored is None else {int(writer): number for writer, number in stored.items()}
 
     def record(self, snapshots: Iterable[Snapshot]) -> None:
-        """Call it before they expire. A failure is passed over, as expiry has to work on a full disk."""
+        """Call it before they expire. Only a full disk is passed over, as expiry has to work there."""
         snapshots = list(snapshots)
-        with suppress(StorageError):
+        with suppress(DiskFullError):
             if self._schemas.definition.has_journal or any(map(Cut.of, snapshots)):
                 self.record_commits(snapshots)
             for page, members in groupby(snapshots, lambda snapshot: snapshot.id // _PAGE_IDS):

@@ -1,13 +1,15 @@
 """After a table is restored from an older copy, no position or open handle goes on as if nothing had happened."""
 
+import errno
 import re
 from datetime import datetime
 
 import pytest
 
 from consumers import Consumer
-from queue_tables import HistoryMismatchError, NotFoundError, VerificationError
+from queue_tables import HistoryMismatchError, NotFoundError, StorageError, VerificationError
 from tests.queue_tables.harness import WRITE_ONLY, another_handle, consumed, numbers, write_each
+from tests.queue_tables.journal.helpers import RefusingDisk
 
 
 @pytest.fixture
@@ -50,6 +52,15 @@ async def test_a_restore_is_noticed_after_the_snapshots_of_that_time_have_expire
 
     with pytest.raises(HistoryMismatchError):
         await copy_rows(another_handle(table), output)
+
+
+def test_no_snapshot_expires_while_its_fingerprint_cannot_be_stored(table):
+    write_each(table, range(3))
+
+    with pytest.raises(StorageError):
+        another_handle(table, disk=RefusingDisk(errno.EIO, "fingerprints")).expire_snapshots(retain=1)
+
+    assert another_handle(table).expire_snapshots(retain=1) == 2
 
 
 async def test_a_copy_that_has_all_the_rows_read_so_far_voids_nothing(table, output, back_up):
