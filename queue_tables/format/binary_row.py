@@ -54,7 +54,7 @@ class SlotKind(Enum):
     NESTED = auto()
 
 
-class Slot(NamedTuple):
+class FieldSlot(NamedTuple):
     """The way in which a row holds the values of one type."""
 
     kind: SlotKind
@@ -63,18 +63,22 @@ class Slot(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def slot_of(arrow: pa.DataType) -> Slot:
+def slot_of(arrow: pa.DataType) -> FieldSlot:
     if arrow in _NUMBER_FORMATS:
-        return Slot(SlotKind.NUMBER, struct.Struct("<" + _NUMBER_FORMATS[arrow]))
+        return FieldSlot(SlotKind.NUMBER, struct.Struct("<" + _NUMBER_FORMATS[arrow]))
     if arrow in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
-        return Slot(SlotKind.BYTES)
+        return FieldSlot(SlotKind.BYTES)
     if pa.types.is_decimal128(arrow):
-        return Slot(SlotKind.NUMBER if arrow.precision <= _MAX_COMPACT_PRECISION else SlotKind.WIDE_DECIMAL)
+        return FieldSlot(
+            SlotKind.NUMBER if arrow.precision <= _MAX_COMPACT_PRECISION else SlotKind.WIDE_DECIMAL
+        )
     if pa.types.is_timestamp(arrow) and arrow.unit != "s":
         per_milli = UNITS_PER_SECOND[arrow.unit] // 1000
-        return Slot(SlotKind.NUMBER if per_milli == 1 else SlotKind.FINE_TIMESTAMP, units_per_milli=per_milli)
+        return FieldSlot(
+            SlotKind.NUMBER if per_milli == 1 else SlotKind.FINE_TIMESTAMP, units_per_milli=per_milli
+        )
     if pa.types.is_nested(arrow):
-        return Slot(SlotKind.NESTED)
+        return FieldSlot(SlotKind.NESTED)
     raise ValueError(f"{arrow} is not a type that tables store")
 
 
@@ -103,11 +107,11 @@ def _value(raw: Any, arrow: pa.DataType) -> Any:
     return from_raw(raw, arrow)
 
 
-def encode_raw(values: Sequence[Any], slots: Sequence[Slot]) -> bytes:
+def encode_raw(values: Sequence[Any], slots: Sequence[FieldSlot]) -> bytes:
     return len(slots).to_bytes(4, "big") + row_bytes(values, slots)
 
 
-def row_bytes(values: Sequence[Any], slots: Sequence[Slot]) -> bytearray:
+def row_bytes(values: Sequence[Any], slots: Sequence[FieldSlot]) -> bytearray:
     """The row of some raw values, without the field count: what the bucket hash covers."""
     header = header_size(len(slots))
     row = bytearray(header + 8 * len(slots))
@@ -121,7 +125,7 @@ def row_bytes(values: Sequence[Any], slots: Sequence[Slot]) -> bytearray:
     return row
 
 
-def decode_raw(data: bytes, slots: Sequence[Slot]) -> list[Any]:
+def decode_raw(data: bytes, slots: Sequence[FieldSlot]) -> list[Any]:
     """The raw values of a serialised row. Fields of a nested type read as None."""
     header, row = header_size(len(slots)), data[4:]
     if len(data) < 4 or int.from_bytes(data[:4], "big") != len(slots):
@@ -134,7 +138,7 @@ def decode_raw(data: bytes, slots: Sequence[Slot]) -> list[Any]:
     ]
 
 
-def _write(row: bytearray, at: int, value: Any, slot: Slot) -> None:
+def _write(row: bytearray, at: int, value: Any, slot: FieldSlot) -> None:
     # A NULL wide decimal or fine timestamp still takes its room in the variable area, as in Java.
     kind = slot.kind
     if kind is SlotKind.FINE_TIMESTAMP:
@@ -159,7 +163,7 @@ def _write(row: bytearray, at: int, value: Any, slot: Slot) -> None:
         row += value + bytes(-len(value) % 8)
 
 
-def _read(row: bytes, at: int, slot: Slot) -> Any:
+def _read(row: bytes, at: int, slot: FieldSlot) -> Any:
     kind = slot.kind
     if kind is SlotKind.NUMBER:
         return slot.number.unpack_from(row, at)[0]

@@ -18,7 +18,7 @@ from queue_tables.format.binary_row import (
     INLINE_MARK,
     MAX_INLINE_BYTES,
     NANOS_PER_MILLI,
-    Slot,
+    FieldSlot,
     SlotKind,
     header_size,
     row_bytes,
@@ -66,7 +66,7 @@ def key_hashes(columns: Sequence[pa.Array | pa.ChunkedArray]) -> NDArray[np.int3
     return hashes.view(np.int32)
 
 
-def key_hash(key: Sequence[Any], slots: Sequence[Slot]) -> int:
+def key_hash(key: Sequence[Any], slots: Sequence[FieldSlot]) -> int:
     """The signed hash of one key, given as raw values."""
     row = row_bytes(key, slots)
     state = _mix_bytes(_SEED, row) ^ len(row)
@@ -101,7 +101,7 @@ class _Field(NamedTuple):
     strings: ByteSpans | None = None
 
 
-def _hash_block(arrays: Sequence[pa.Array], slots: Sequence[Slot]) -> Hashes:
+def _hash_block(arrays: Sequence[pa.Array], slots: Sequence[FieldSlot]) -> Hashes:
     if len(arrays) == 1 and slots[0].kind is SlotKind.BYTES and not arrays[0].null_count:
         strings = ByteSpans.of(arrays[0])
         if (longest := int(strings.lengths.max())) <= _SHORT_BYTES:
@@ -179,7 +179,7 @@ def _header(arrays: Sequence[pa.Array]) -> Words:
     return header
 
 
-def _field(array: pa.Array, slot: Slot, offsets: Positions) -> _Field:
+def _field(array: pa.Array, slot: FieldSlot, offsets: Positions) -> _Field:
     """`offsets` says where, in each row, this column's part of the variable area would begin."""
     match slot.kind:
         case SlotKind.NUMBER:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from queue_tables.errors import InvalidArgumentError
-from queue_tables.format.binary_row import Slot, SlotKind, decode_raw, slot_of
+from queue_tables.format.binary_row import FieldSlot, SlotKind, decode_raw, slot_of
 from queue_tables.format.bucket_hash import key_hash
 from queue_tables.format.conditions import Condition, ValueRange, condition_of
 from queue_tables.format.expression_tree import Node, parse_expression
@@ -91,7 +91,7 @@ class _StatsLayout:
                 known[name] = ColumnStats(value, value, 0)
         return known
 
-    def _slots(self, names: Sequence[str]) -> list[Slot]:
+    def _slots(self, names: Sequence[str]) -> list[FieldSlot]:
         return [slot_of(self.written.arrow.field(name).type) for name in names]
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from queue_tables.format.binary_row import EMPTY_ROW, Slot, decode_raw, encode_raw, slot_of
+from queue_tables.format.binary_row import EMPTY_ROW, FieldSlot, decode_raw, encode_raw, slot_of
 from queue_tables.format.raw_values import raw_values
 
 _STRING_BOUND_CHARS = 16
@@ -80,7 +80,7 @@ def partition_stats(partitions: Collection[bytes], types: Sequence[pa.DataType])
     return _encode(columns, slots)
 
 
-def decode_stats(stats: Stats, slots: Sequence[Slot]) -> list[ColumnStats]:
+def decode_stats(stats: Stats, slots: Sequence[FieldSlot]) -> list[ColumnStats]:
     """Each column's statistics. Those that do not fit the columns tell nothing, which is always safe."""
     try:
         lows, highs = decode_raw(stats.min_values, slots), decode_raw(stats.max_values, slots)
@@ -111,7 +111,7 @@ def offered_columns(stats: Stats, schema: pa.Schema, row_count: int) -> tuple[st
     return None
 
 
-def _encode(columns: Sequence[ColumnStats], slots: Sequence[Slot]) -> Stats:
+def _encode(columns: Sequence[ColumnStats], slots: Sequence[FieldSlot]) -> Stats:
     if not columns:
         return EMPTY_STATS
     lows, highs, null_counts = zip(*columns, strict=True)
