@@ -115,6 +115,11 @@ class Journal:
         self._adopt(parent.extended([entry]))
         return True
 
+    def is_followed(self, slot: Slot) -> bool:
+        """Whether there is an entry right after this slot."""
+        after = [Slot(slot.snapshot_id, slot.number + 1), Slot(slot.snapshot_id + 1, 1)]
+        return any(data is not None for data in self._read(after).values())
+
     def go_on_to(self, live: LiveFiles) -> bool:
         """Adopt the head of some files that another store has confirmed, if it only adds entries to ours."""
         known, head = self.head, live.head
@@ -171,11 +176,14 @@ class Journal:
         entries, slot, stop = self._entries_from(head.next_slot, head.checksum, listed)
         is_intact = bool(entries) or not (checks_head and head.entries) or self._is_intact(head)
         is_whole = stop is None and is_intact and not (listed and listed[-1] > slot)
+        steps: list[Callable[[], Any]] = []
+        if stop is None and not lists and (is_thorough or not storage.remote):
+            steps.append(partial(self.is_followed, slot))
         if entries or is_thorough or lists or not is_whole:
-            if entries:
-                storage.sync(self.folder)  # a name is visible before it is durable
-            boundary.look()
-            boundary.check_identity()
+            steps.append(partial(self._look_at_the_gate, syncs=bool(entries)))
+        if any(storage.runtime.map(call, steps, width=2 if storage.remote else 1)):
+            self._listed_at = float("-inf")  # only a listing tells a missing entry from one that has just come
+            return None
         trimmed_to = boundary.trimmed_to
         if trimmed_to > head.next_slot.snapshot_id or not is_whole:
             if self._snapshots.refresh().id > head.snapshot.id:
@@ -186,6 +194,12 @@ class Journal:
         if lists:
             self._listed_at = now
         return self._adopt(head.extended(entries))
+
+    def _look_at_the_gate(self, *, syncs: bool) -> None:
+        if syncs:
+            self._storage.sync(self.folder)  # a name is visible before it is durable
+        self._snapshots.boundary.look()
+        self._snapshots.boundary.check_identity()
 
     def _entries_from(
         self, slot: Slot, previous: int, listed: Sequence[Slot]

@@ -93,11 +93,29 @@ async def test_readers_writers_and_verify_refuse_until_the_entry_is_restored(tab
     assert await consumed(reopened(table)) == in_order(range(5))
 
 
-def test_a_handle_that_was_open_names_a_missing_entry_within_ten_seconds(table):
+@pytest.mark.parametrize("is_sealed", [False, True])
+def test_a_handle_that_was_open_names_a_missing_entry_at_once(table, is_sealed):
+    reader, writer, other = reopened(table), Appender(table), Appender(table)
+    writer.append({"n": 5})
+    assert numbers(reader) == list(range(6))
+    if is_sealed:
+        cuts.seal(store := store_of(other.table), store.head())
+    other.append_each([6] if is_sealed else [6, 7])
+    (path := journal_folder(table) / "3-4").unlink()
+    left = entries(table)
+
+    for use in (reader.read, lambda: writer.append({"n": -1})):
+        with pytest.raises(CorruptFileError, match=f"{path} "):
+            use()
+    assert entries(table) == left
+
+
+def test_a_handle_that_was_open_names_several_missing_entries_within_ten_seconds(table):
     reader = another_handle(table, clock := MovableClock())
     assert numbers(reader) == list(range(5))
-    Appender(table).append_each([5, 6])
+    Appender(table).append_each([5, 6, 7])
     (path := journal_folder(table) / "3-3").unlink()
+    path.with_name("3-4").unlink()
 
     clock.ahead_seconds = 10
 
