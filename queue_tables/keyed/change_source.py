@@ -95,6 +95,7 @@ class ChangeSource:
                 else:
                     skip -= len(records)
         except MissingFileError:
+            store.snapshots.refresh()  # the last known head never counts as expired
             if initial.snapshot_id >= store.snapshots.earliest_id():
                 raise
             if position > InitialPosition(initial.snapshot_id, 0).offset:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from queue_tables import CorruptFileError, OffsetGoneError, StorageError, VerificationError
+from queue_tables import CorruptFileError, NotFoundError, OffsetGoneError, StorageError, VerificationError
+from queue_tables.engine import TableReader, store_of
 from queue_tables.times import to_datetime
 from tests.queue_tables.harness import another_handle, flip, snapshot_ids, stored
 from tests.queue_tables.keyed.helpers import WRITE_ONLY, accounts, upsert
@@ -167,3 +168,15 @@ def test_with_no_retention_and_no_id_nothing_is_copied(table, disk):
     table.expire_snapshots(retain=1)
 
     assert disk.paths("create", "/files/") == []
+
+
+def test_a_reader_that_has_seen_no_later_snapshot_is_told_that_its_initial_rows_have_expired(table):
+    reader = TableReader(store_of(another_handle(table)))
+    ((bucket_id, start),) = reader.offsets_at("earliest").items()
+    head = reader.head()
+    upsert(table, [1], 8)
+    table.compact(full=True)
+    table.expire_snapshots(retain=1)
+
+    with pytest.raises(NotFoundError, match="expired while its rows were being read"):
+        reader.read(head, bucket_id, start + 1)
