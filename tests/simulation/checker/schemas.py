@@ -53,7 +53,8 @@ class SchemasCheck:
         require(version.snapshot.schema_id == before.id, "A commit knows the schema", version.snapshot.id)
         if version.schema is not before:
             change = self._changes[version.process]
-            require(change.snapshot_id is None, "A schema change is made once", change)
+            # If a power cut took its snapshot, the barrier's entry makes that same one again.
+            require(change.snapshot_id in (None, version.snapshot.id), "A schema change is made once", change)
             is_exact = _shape(version.schema) == change.applied_to(before)
             require(is_exact and version.schema.id == before.id + 1, "A schema change loses no other", change)
             change.snapshot_id = version.snapshot.id
