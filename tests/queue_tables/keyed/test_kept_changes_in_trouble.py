@@ -9,6 +9,7 @@ import pytest
 
 from queue_tables import CorruptFileError, NotFoundError, OffsetGoneError, StorageError, VerificationError
 from queue_tables.engine import TableReader, store_of
+from queue_tables.errors import MissingFileError
 from queue_tables.times import to_datetime
 from tests.queue_tables.harness import another_handle, flip, snapshot_ids, stored
 from tests.queue_tables.keyed.helpers import WRITE_ONLY, accounts, upsert
@@ -109,13 +110,15 @@ async def test_a_damaged_kept_file_is_named_and_does_not_stop_expiry(table):
     assert [row["v"] for *_, row in await records(table, offset=1)] == ALL[1:]
 
 
-def test_verify_names_a_missing_kept_file(table):
+async def test_a_missing_kept_file_is_named(table):
     table.expire_snapshots(retain=1)
     (only,) = kept_files(table)
     only.unlink()
 
     with pytest.raises(VerificationError, match=only.name):
         table.verify()
+    with pytest.raises(MissingFileError, match=only.name):
+        await values_read(table)
 
 
 async def test_an_id_whose_kept_changes_were_deleted_by_hand_gets_an_error_and_verify_names_it(table):
