@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.format.binary_row import Slot, slot_of
+from queue_tables.format.binary_row import FieldSlot, slot_of
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.statistics import ColumnStats, collect_stats, decode_stats
 from queue_tables.keyed.aggregate_errors import not_a_factor
@@ -88,7 +88,7 @@ class Totals:
         return cache.put((file.name, current.id), np.array(magnitudes, np.float64))
 
 
-def _slots(types: Sequence[pa.DataType]) -> list[Slot]:
+def _slots(types: Sequence[pa.DataType]) -> list[FieldSlot]:
     return [slot_of(kind) for kind in types]
 
 
