@@ -3,7 +3,7 @@
 from functools import partial
 
 from queue_tables.core.groups import lapsing
-from queue_tables.keyed.keeping import _KeepingAttempt
+from queue_tables.keyed import keeping
 from tests.simulation.kinds import KeyedKind
 from tests.simulation.searching import (
     EVERYWHERE,
@@ -26,7 +26,7 @@ def test_without_the_bound_a_pin_lapses_too_soon(monkeypatch):
 
 
 def test_when_kept_changes_go_by_their_age_alone_a_lapsed_id_loses_some(monkeypatch):
-    monkeypatch.setattr(_KeepingAttempt, "_is_needed", lambda self, bucket_id, end: False)
+    monkeypatch.setattr(keeping, "read_consumer_pins", lambda store: [])
     kind = KeyedKind({"queue.change-retention-time": "0 ms"}, ["+I"])
     world = partial(OneTable, kinds=[kind], options={"queue.max-pinned-snapshots": 1}, is_old=False)
 
