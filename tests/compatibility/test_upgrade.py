@@ -129,6 +129,19 @@ async def test_our_running_clients_go_on_through_an_upgrade(old, tmp_path, key):
     Catalog(tmp_path).table("t").verify()
 
 
+async def test_a_journal_that_was_turned_off_before_the_upgrade_stays_off(old, tmp_path):
+    old.create("t", COLUMNS)
+    table = Catalog(tmp_path).table("t")
+    table.set_options({"queue.journal": False})
+    old.write_each("t", rows(0, 1))
+
+    table.upgrade()
+
+    async with Producer(table) as producer:
+        await producer.send_and_wait({"n": 1, "v": 1})
+        assert (version_of(table), table.files().num_rows) == ("2", 2)
+
+
 class FatalDisk(WatchedDisk):
     """Kills its process before one of the steps that change the folder."""
 

@@ -1,5 +1,7 @@
 """Paimon's readers get the journal's rows once they are cut, and its writers cannot make us lose them."""
 
+import shutil
+
 import pytest
 
 from consumers import Consumer
@@ -163,6 +165,22 @@ async def test_paimons_rollback_of_its_commit_keeps_the_journals_offsets(java, c
 
     assert await consumed(catalog) == [10]
     assert java.read(location) == rows(1, 2, 3, 4, 5, 10)
+
+
+@on_java
+async def test_paimons_rollback_past_our_commits_names_the_folders_to_delete(old_java, catalog):
+    ours(catalog, **NEVER_DUE)
+    location = write_uncut(catalog, 4)
+
+    old_java.rollback(location, 2)
+
+    with pytest.raises(CorruptFileError, match="delete queue/gate and queue/journal"):
+        ids(catalog.table("t"))
+    for folder in ("gate", "journal"):
+        shutil.rmtree(f"{location}/queue/{folder}")
+    write_uncut(catalog, 5)
+    catalog.table("t").maintain()
+    assert rows(*await consumed(catalog)) == old_java.read(location) == rows(1, 2, 5)
 
 
 @on_java

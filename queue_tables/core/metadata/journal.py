@@ -182,7 +182,9 @@ class Journal:
         if entries or is_thorough or lists or not is_whole:
             steps.append(partial(self._look_at_the_gate, syncs=bool(entries)))
         if any(storage.runtime.map(call, steps, width=2 if storage.remote else 1)):
-            self._listed_at = float("-inf")  # only a listing tells a missing entry from one that has just come
+            self._listed_at = float(
+                "-inf"
+            )  # only a listing tells a missing entry from one that has just come
             return None
         trimmed_to = boundary.trimmed_to
         if trimmed_to > head.next_slot.snapshot_id or not is_whole:
