@@ -30,6 +30,14 @@ EXPIRER = (
 ON_BOTH = pytest.mark.parametrize("seeds", [ON_DISK, ON_OBJECT_STORE], ids=["disk", "object store"])
 
 
+def produce_hesitantly(world, process):
+    process.hesitates = True
+    producers.produce(world, process)
+
+
+SLEEPER = "producer", produce_hesitantly
+
+
 def table_with(options):
     """The world of a new append table."""
     return partial(OneTable, kinds=[APPEND], options=options, is_old=False)

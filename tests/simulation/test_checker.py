@@ -34,6 +34,7 @@ from tests.simulation.searching import (
     OVERWRITER,
     PRODUCER,
     RESCALER,
+    SLEEPER,
     SWEEPER,
     TAGGER,
     TAIL,
@@ -103,7 +104,7 @@ def test_without_the_expiry_boundary_a_writer_that_slept_loses_its_rows(monkeypa
     monkeypatch.setattr(ExpiryBoundary, "publish_boundary", lambda self, snapshot_id: None)
 
     assert_some_seed_breaks(
-        "Acknowledged rows are stored", seeds, roles=[PRODUCER, PRODUCER, EXPIRER], world=WITHOUT_JOURNAL
+        "Acknowledged rows are stored", seeds, roles=[PRODUCER, SLEEPER, EXPIRER], world=WITHOUT_JOURNAL
     )
 
 
@@ -140,9 +141,7 @@ def test_without_the_lease_before_a_tag_expiry_takes_its_files(monkeypatch):
 def test_without_restaging_a_stale_writer_erases_the_values_of_a_new_column(monkeypatch):
     monkeypatch.setattr(WritePlanner, "check_schema", lambda self, draft: None)
 
-    assert_some_seed_breaks(
-        "A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [ALTERER, PRODUCER, PRODUCER]
-    )
+    assert_some_seed_breaks("A table equals its model", EVERYWHERE, LOOKED_UP_SUMS, [ALTERER, SLEEPER] * 2)
 
 
 def test_without_restaging_a_stale_writer_ignores_a_rescale(monkeypatch):

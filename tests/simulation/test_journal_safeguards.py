@@ -17,14 +17,17 @@ from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
 from queue_tables.core.read.commits import CommitRun
 from queue_tables.core.write.idempotency_keys import IdempotencyKeys
 from queue_tables.storage.local import LocalStorage
+from queue_tables.table import store_of
 from tests.simulation import faults, world
 from tests.simulation.actors import gateways, maintainers, producers, readers
+from tests.simulation.object_store import SimulatedStore
 from tests.simulation.searching import (
     EVERYWHERE,
     ON_BOTH,
     ON_DISK,
     ON_OBJECT_STORE,
     PRODUCER,
+    SLEEPER,
     TAIL,
     assert_some_seed_breaks,
     table_with,
@@ -35,14 +38,7 @@ from tests.simulation.worlds.restores import Restores
 
 CUT_OFTEN = table_with({"queue.journal": True, "queue.snapshot-interval": "50 ms"})
 CUT_RARELY = table_with({"queue.journal": True, "queue.snapshot-interval": "1 h"})
-
-
-def produce_hesitantly(world, process):
-    process.hesitates = True
-    producers.produce(world, process)
-
-
-SLEEPER, SCAN = ("producer", produce_hesitantly), ("scan", readers.scan)
+SCAN = "scan", readers.scan
 
 
 def set_limit(monkeypatch, name, value):
@@ -90,13 +86,32 @@ def test_without_the_look_after_a_create_a_writer_that_slept_loses_its_rows(monk
 
 
 def test_without_the_look_after_a_read_a_stray_entry_is_delivered(monkeypatch, prompt_trims):
+    put, worlds = SimulatedStore.put, {}
+
+    def produce_beside_a_reader(world, process):
+        worlds[process] = world
+        producers.produce(world, process)
+
+    def put_between_two_polls(storage, path, data, *, is_exclusive):
+        world = worlds.get(process := storage.runtime)
+        if world is None or not path.startswith(JOURNAL_FOLDER):
+            return put(storage, path, data, is_exclusive=is_exclusive)
+        store = store_of(world.open(process, world.source))
+        reader = readers.reading_all(world, store, store.poll_head().ends())
+        process.sleep(1)
+        is_stored = put(storage, path, data, is_exclusive=is_exclusive)
+        reader.fetch()
+        reader.take()
+        return is_stored
+
+    monkeypatch.setattr(SimulatedStore, "put", put_between_two_polls)
     skip_the_gate_within(monkeypatch, "poll")
     set_limit(monkeypatch, "SNAPSHOT_POLL_SECONDS", 10)
 
     assert_some_seed_breaks(
         "Delivered rows are the stored ones",
         ON_OBJECT_STORE,
-        roles=[PRODUCER, SLEEPER, TAIL],
+        roles=[PRODUCER, ("producer", produce_beside_a_reader)],
         world=CUT_OFTEN,
     )
 
@@ -110,7 +125,7 @@ def test_when_the_boundary_follows_the_trim_a_writer_that_slept_loses_its_rows(
     def delete_first(store):
         first_kept = store.known_head().snapshot.id + 1
         trim(store)
-        store.runtime.sleep(1)
+        store.runtime.sleep(3)
         publish(store.snapshots.boundary, first_kept)
 
     monkeypatch.setattr(ExpiryBoundary, "publish_trimmed_to", lambda self, snapshot_id: None)

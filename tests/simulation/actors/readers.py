@@ -62,7 +62,7 @@ class CheckedTail:
 def follow(world, process):
     """Retires once it has caught up with producers that have retired."""
     store = store_of(world.open(process, world.source))
-    reader = _reading_all(
+    reader = reading_all(
         world, store, offsets_at(store, process.random.choice(("earliest", "earliest", "latest")))
     )
     while not (world.has_all_rows and reader.check.is_caught_up):
@@ -76,12 +76,12 @@ def follow(world, process):
         reader.take()
         if not world.is_calm and process.random.random() < 0.1:  # start again, with nothing cached
             store, offsets = store_of(world.open(process, world.source)), reader.tail.delivered
-            reader = _reading_all(world, store, offsets)
+            reader = reading_all(world, store, offsets)
         world.think(process)
     world.retire(process)
 
 
-def _reading_all(world, store, offsets):
+def reading_all(world, store, offsets):
     reader = CheckedTail(store, ReaderCheck(world.source))
     reader.tail.assign(range(store.definition.bucket_limit), offsets)
     reader.tail.take_new_buckets()
