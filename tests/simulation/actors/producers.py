@@ -21,10 +21,12 @@ def produce(world, process, name=None):
     """Once the faults are off, it stores one more batch and retires."""
     table = world.open(process, world.source)
     random = process.random
-    writer = CheckedWriter(world, store_of(table), name, uses_journal=random.random() < 0.8)
+    uses_journal = random.random() < 0.85
+    writer = CheckedWriter(world, store_of(table), name, uses_journal=uses_journal)
     if name is not None:
         writer.claim(CommitDeadline(writer.store, world.timeout(process)))
     number, stager = writer.committed.marker or 0, writer.stager
+    is_hasty = uses_journal and random.random() < 0.6  # so that many commits share a snapshot
     while True:
         number, is_last = number + 1, world.is_calm
         stager = writer.stager if random.random() < 0.5 else stager  # rows may wait while the schema changes
@@ -34,6 +36,8 @@ def produce(world, process, name=None):
             world.note("producer fenced")
             process.sleep(random.uniform(0, 2))
             return
+        if is_hasty and not is_last and writer.store.definition.has_journal and random.random() < 0.8:
+            continue
         cut_in_passing(writer.store, random)
         if is_last:
             if random.random() < 0.5:
@@ -85,7 +89,7 @@ def _send(world, process, writer, stager, number, *, is_last, overwrites=False):
         world.note("batches shared a commit")
     else:
         staged = stager.stage(stager.check_rows(records))
-        if random.random() < 0.2:  # as for a batch that is too large to hold
+        if random.random() < (0.05 if definition.has_journal else 0.2):  # as for a batch that is too large to hold
             stager.write_out(staged)
         replacing = Overwrite(force=True) if overwrites else None
         written = writer.append(staged, deadline, replacing=replacing, marker=number, is_last=is_last)
