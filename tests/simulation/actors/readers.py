@@ -55,7 +55,7 @@ class CheckedTail:
         return batches
 
     def _report(self):
-        self.check.stands_at(self.tail.delivered)
+        self.check.stands_at(self.tail.position)
         self.check.watermark(self.tail.watermark_ms)
 
 
@@ -75,7 +75,7 @@ def follow(world, process):
             return
         reader.take()
         if not world.is_calm and process.random.random() < 0.1:  # start again, with nothing cached
-            store, offsets = store_of(world.open(process, world.source)), reader.tail.delivered
+            store, offsets = store_of(world.open(process, world.source)), reader.tail.position
             reader = reading_all(world, store, offsets)
         world.think(process)
     world.retire(process)
@@ -168,7 +168,7 @@ def _seek_time(world, process, table):
     time_ms = history.recent(process.random).time_ms
     if history.definition.is_keyed or world.has_had_a_wrong_clock:
         return
-    offsets = offsets_at(store_of(table), to_datetime(time_ms))
+    offsets = world.source.forgetting.spelled_out(offsets_at(store_of(table), to_datetime(time_ms)))
     if not world.has_had_a_wrong_clock:
         ends = model.ends(history.commits[history.first_since(time_ms).index - 1])
         for key, start in model.starts().items():

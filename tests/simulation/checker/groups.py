@@ -1,5 +1,7 @@
 """One consumer ID's promises: who may move its position, how far, and what it protects."""
 
+from dataclasses import replace
+
 from queue_tables.core.groups.group_state import GroupState
 from queue_tables.core.metadata.changes import InitialPosition
 from tests.simulation.checker.violation import require
@@ -11,6 +13,7 @@ class GroupCheck:
     def __init__(self, name, table):
         self.name, self._table = name, table
         self._positions = [GroupState(is_deleted=True)]  # by version
+        self._stored = {}  # their bytes
         self._is_protecting = False
         self._holders = {}  # by bucket and epoch
         self._offers = {}  # by bucket id and epoch, each offset that its holder has offered
@@ -44,7 +47,7 @@ class GroupCheck:
         """What a member was told. It may act on this, so it must be true and must last."""
         for lease in membership.epochs.items():
             require(self._holders.setdefault(lease, process) is process, "A lease has one holder", lease)
-        for key, offset in membership.offsets.items():
+        for key, offset in self._table.forgetting.spelled_out(membership.offsets).items():
             require(offset <= self._offset(key), "A reported position is stored", self.name, key, offset)
             self._acknowledged[key] = max(offset, self._acknowledged.get(key, offset))
 
@@ -61,7 +64,9 @@ class GroupCheck:
             return
         require(version == len(self._positions), "Positions have no hole", self.name, version)
         before, after = self.position, GroupState.decode(data, self.name)
+        after = replace(after, offsets=self._table.forgetting.spelled_out(after.offsets))
         self._positions.append(after)
+        self._stored[version] = data
         if not after.is_deleted:
             self._check_pin(before, after)
         if before.is_deleted or after.is_deleted or after.generation != before.generation:
@@ -81,7 +86,7 @@ class GroupCheck:
             self._positions.pop()
         if version:
             stored = peek(f"queue/consumers/{self.name}/{version}")
-            require(stored == self.position.encode(), "A position is durable", self.name, version)
+            require(stored == self._stored[version], "A position is durable", self.name, version)
         require(version or not self._is_protecting, "A consumer ID is durable", self.name)
         for key, offset in self._acknowledged.items():
             require(self._offset(key) >= offset, "A committed position is durable", self.name, key, offset)

@@ -128,6 +128,7 @@ class History:
         require(snapshot.id == before.id + 1, "Snapshot ids have no hole", snapshot.id, before.id)
         metadata, entries = self._listed(snapshot.manifest_lists)
         files = self._live_files(entries)
+        metadata += [f"queue/state/{name}" for name in self.state_section(snapshot, "forgotten_pages")]
         table_paths = frozenset({*metadata, *files, *_side_files(snapshot), *self._index_paths(snapshot)})
         metadata, entries = self._listed(filter(None, [snapshot.changelog_manifest_list]))
         changelog = [entry.file for entry in entries]
@@ -194,6 +195,13 @@ class History:
         commit = next((one for one in self.commits if (one.watermark or 0) >= watermark_ms), None)
         require(commit is not None, "A reported watermark has been stored", watermark_ms)
         return commit
+
+    def state_section(self, snapshot, section):
+        """The entries of one section of a snapshot's state, as they are stored."""
+        body, side = json.loads(snapshot.properties["queue.state"])["body"], {}
+        if name := body.get("side_file"):
+            side = self._decode(f"queue/state/{name}", lambda data, _: json.loads(data)["body"])
+        return {key: value for key, value in (side.get(section, {}) | body.get(section, {})).items() if value}
 
     def _listed(self, list_names):
         """The paths of some manifest lists and their manifests, and the entries."""

@@ -17,6 +17,7 @@ class ReaderCheck:
 
     def assigned(self, buckets, offsets):
         self._buckets.update(buckets)
+        offsets = self._table.forgetting.spelled_out(offsets)
         self._offsets.update({key: offset for key, offset in offsets.items() if key.bucket in buckets})
         self._watermark_ms = None
         if any(offset < 0 and InitialPosition.of(offset).rows_read for offset in self._offsets.values()):
@@ -29,7 +30,7 @@ class ReaderCheck:
             self._watermark_ms = None
 
     def stands_at(self, offsets):
-        for bucket_id, end in offsets.items():
+        for bucket_id, end in self._table.forgetting.spelled_out(offsets).items():
             if (start := self._offsets.get(bucket_id, 0)) != end:
                 is_jump = self._table.model.is_jump(bucket_id, start, end)
                 require(is_jump, "A consumer skips and repeats nothing", bucket_id, start, end)

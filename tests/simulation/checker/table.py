@@ -3,6 +3,7 @@
 import re
 
 from queue_tables.core.read.kept_changes import KeptChanges
+from tests.simulation.checker.forgetting import ForgettingCheck
 from tests.simulation.checker.groups import GroupCheck
 from tests.simulation.checker.journal import ENTRY, JournalCheck
 from tests.simulation.checker.rows import shows
@@ -33,6 +34,7 @@ class TableCheck:
         self.model = model_type(self.history)
         self.tags, self.schemas = TagsCheck(self.history, note), SchemasCheck(self.history, note)
         self.journal = JournalCheck(self.history, note)
+        self.forgetting = ForgettingCheck(self.history, self.model, note)
         self.listeners = []
         self.sent = {}  # by the key of a commit, its batch
         self.groups = {}
@@ -150,6 +152,7 @@ class TableCheck:
     def _extended(self, version):
         snapshot, commit = version.snapshot, version.commit
         self.schemas.committed(version)
+        self.forgetting.committed(version)
         if version.is_cut:
             self.model.check_cut(version)
             self.journal.check_cut(version)

@@ -135,6 +135,7 @@ class OneTable(World):
         table.remove_orphans(0)  # what a dead tagger's staged file kept until the first
         table.maintain()  # on an object store, the entries of the sweeps' own commits have lingered
         table.expire_snapshots(retain=1)
+        table.maintain()  # on an object store, the entry that forgot partitions lingers until then
         table.verify()
         check.check_scan([check.history.commits[-1]], table.read().to_pylist())
         check.schemas.check_reported(table.schema, check.schemas.acknowledged_id)
