@@ -208,6 +208,25 @@ async def gateway_tables(catalog, folder):
         wire.commit("visits", 2, metadata="note", group_id="counting")
 
 
+def version_2_tables(catalog):
+    """Kept changes for an ID whose pin has lapsed, and a forgotten partition."""
+    options = {"queue.max-pinned-snapshots": 1, **BY_HAND}
+    prices = catalog.create_table("v2.prices", {"id": int, "price": int}, primary_key="id", options=options)
+    prices.write({"id": 1, "price": 0})
+    prices.reset_consumer("slow", "latest", create=True)
+    for price in (1, 2, 3):
+        prices.write({"id": 1, "price": price})
+    prices.expire_snapshots(retain=1)
+    assert (len(prices.snapshots()), bool(store_of(prices).storage.walk("queue/changes"))) == (1, True)
+
+    options = {"partition.expiration-time": "1 d", **BY_HAND}
+    days = catalog.create_table("v2.days", {"day": str, "n": int}, partition_by="day", options=options)
+    days.write([{"day": "2001-01-01", "n": n} for n in (0, 1)])
+    days.maintain()
+    days.expire_snapshots(retain=1)
+    assert not days.offsets()
+
+
 async def fill(folder, scratch, spark):
     catalog = Catalog(folder / "warehouse")
     catalog.create_table("order_ids", {"id": int})
@@ -220,6 +239,7 @@ async def fill(folder, scratch, spark):
     await sensors(catalog)
     small_tables(catalog, scratch)
     await gateway_tables(catalog, folder)
+    version_2_tables(catalog)
 
 
 def readable(path):

@@ -63,6 +63,9 @@ ROWS = {
 }
 UNCUT_ROWS = {"default.payments": 2, "default.visits": 3, "shop.orders": 2}
 ACCOUNT_CHANGES = [("-U", 1, 10), ("+U", 1, 11), ("-D", 2, 20)]
+since_version_2 = pytest.mark.parametrize(
+    "catalog", [one for one in VERSIONS if one != "0.1.0"], indirect=True
+)
 
 
 @pytest.fixture(params=[*VERSIONS, "0.1.0 upgraded"])
@@ -90,7 +93,7 @@ def values(table, column):
 
 
 def check_rows(catalog):
-    assert catalog.tables() == list(ROWS)
+    assert [name for name in catalog.tables() if not name.startswith("v2.")] == list(ROWS)
     for name, rows in ROWS.items():
         assert in_any_order(catalog.table(name).read().to_pylist()) == in_any_order(rows), name
         catalog.table(name).verify()
@@ -135,7 +138,7 @@ def test_every_table_has_its_rows_before_and_after_maintenance(catalog):
     assert catalog.table("shop.orders").read(tag="six-orders").num_rows == 6
 
 
-@pytest.mark.parametrize("catalog", [one for one in VERSIONS if one != "0.1.0"], indirect=True)
+@since_version_2
 def test_the_journal_of_a_killed_writer_is_read_as_it_is_and_cut_by_maintenance(catalog):
     def rows_in_no_file():
         counts = {name: sum(catalog.table(name).files()["rows"].to_pylist()) for name in UNCUT_ROWS}
@@ -150,6 +153,24 @@ def test_the_journal_of_a_killed_writer_is_read_as_it_is_and_cut_by_maintenance(
     assert rows_in_no_file() == dict.fromkeys(UNCUT_ROWS, 0)
     assert not list(Path(catalog.location).glob("*/*/queue/journal/*/*"))
     check_rows(catalog)
+
+
+@since_version_2
+async def test_an_id_whose_pin_had_lapsed_gets_the_changes_that_were_kept_for_it(catalog):
+    prices = catalog.table("v2.prices")
+    prices.maintain()
+    prices.verify()
+
+    assert [record.value["price"] for record in await received(prices, "slow")] == [1, 2, 3]
+
+
+@since_version_2
+async def test_a_forgotten_partition_goes_on_with_its_offsets(catalog):
+    days = catalog.table("v2.days")
+    days.write({"day": "2001-01-01", "n": 2})
+    days.verify()
+
+    assert [(record.offset, record.value["n"]) for record in await received(days)] == [(2, 2)]
 
 
 def test_tags_keep_the_rows_and_columns_that_they_had(catalog):
