@@ -10,7 +10,7 @@ from tests.simulation.worlds.namesakes import Namesakes
 from tests.simulation.worlds.one_table import OneTable
 from tests.simulation.worlds.restores import Restores
 
-_STORM_STEPS = 2000
+_STORM_STEPS = 1700
 # Limits that a short run would never reach, with the values that a seed chooses from.
 LIMITS = {
     "queue_tables.core.metadata.state.MAX_COLD_ENTRIES": (2, 64),

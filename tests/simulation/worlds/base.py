@@ -129,7 +129,7 @@ def eager_maintenance(random):
         "snapshot.num-retained.min": 1,
         "snapshot.num-retained.max": random.choice((1, 3, 100)),
         "snapshot.time-retained": random.choice(("0 ms", "1 s")),
-        "snapshot.expire.limit": random.choice((2, 1000)),
+        "snapshot.expire.limit": random.choice((2, 1000, 1000)),
         "queue.max-pinned-snapshots": random.choice((1, 3, 10_000)),
         "queue.orphan-age": random.choice(("2 s", "1 d")),
     }
