@@ -245,7 +245,14 @@ class Snapshots:
         return int(text) if text.isdigit() and len(text) < 20 else None
 
     def write_hint(self, hint: Hint, snapshot_id: int, *, durable: bool) -> None:
-        self._storage.replace(f"{SNAPSHOT_FOLDER}/{hint}", str(snapshot_id).encode(), durable=durable)
+        path = f"{SNAPSHOT_FOLDER}/{hint}"
+        self._storage.replace(path, str(snapshot_id).encode(), durable=durable)
+        try:
+            if self._storage.remote:  # where nothing keeps a put from landing in a later table of this name
+                self._schemas.check_identity()
+        except NotFoundError:
+            self._storage.discard([path])
+            raise
 
     def hint_at_head(self) -> None:
         """Spare new readers a search. A stale hint is harmless, so commits do not wait for this."""

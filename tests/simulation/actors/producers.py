@@ -89,7 +89,9 @@ def _send(world, process, writer, stager, number, *, is_last, overwrites=False):
         world.note("batches shared a commit")
     else:
         staged = stager.stage(stager.check_rows(records))
-        if random.random() < (0.05 if definition.has_journal else 0.2):  # as for a batch that is too large to hold
+        if random.random() < (
+            0.05 if definition.has_journal else 0.2
+        ):  # as for a batch that is too large to hold
             stager.write_out(staged)
         replacing = Overwrite(force=True) if overwrites else None
         written = writer.append(staged, deadline, replacing=replacing, marker=number, is_last=is_last)

@@ -34,6 +34,7 @@ class Namesakes(World):
         table = self.catalog(self._director).table(_NAME)
         self._write(table, self._current)
         self._check_rows(self._director)
+        table.maintain()  # which replaces a hint that a namesake's maintainer was killed before taking back
         table.verify()
 
     @property

@@ -178,3 +178,15 @@ def test_what_is_committed_during_a_drop_on_s3_does_not_keep_the_name_taken(s3_w
         catalog.drop_table("numbers")
 
     assert numbers(create(catalog)) == []
+
+
+def test_a_dropped_tables_maintainer_leaves_no_hint_in_the_new_one(any_catalog):
+    old = create(any_catalog)
+    write_each(old, range(3))
+    new = create_again(any_catalog)
+
+    with pytest.raises(NotFoundError, match="dropped"):
+        store_of(old).snapshots.write_hint("LATEST", 3, durable=False)
+
+    assert store_of(new).snapshots.read_hint("LATEST") is None
+    new.verify()
