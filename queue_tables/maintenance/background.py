@@ -1,50 +1,60 @@
-"""A thread that maintains a table for as long as a writer is open."""
+"""Maintaining a table in the background, for as long as a writer is open."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 
-from queue_tables.runtime import Deadline, Runtime, ThreadStartError, start_thread
+from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.jobs import Job
+from queue_tables.runtime import Deadline, ThreadStartError
 
-_LONGEST_PAUSE_SECONDS = 60.0
+_LONGEST_RETRY_SECONDS = 60.0
+_STEPS_BEFORE_RESTING = 10
+_PATIENCE_SECONDS = 5.0
 
 
 class BackgroundMaintenance:
-    """A thread that calls `step` at intervals, and `last_step` when it is closed.
+    """A job that calls `step` at intervals, and `last_step` when it is closed.
 
     `on_close` comes before that, and does not wait for a long step to end.
+
+    `step` returns how long the table may be left alone. Once the table is quiet, the pauses double up to that,
+    until this process makes or sees a commit.
 
     A failure goes to `on_failure`, and the step is tried again after a longer pause. It never fails a write.
     """
 
     def __init__(
         self,
-        runtime: Runtime,
+        store: TableStore,
         interval_seconds: float,
-        step: Callable[[], None],
+        step: Callable[[], float],
         on_close: Callable[[], None],
         last_step: Callable[[], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
-        self._runtime, self._interval_seconds, self._on_failure = runtime, interval_seconds, on_failure
-        self._stopping, self._on_close = threading.Event(), on_close
-        self._is_in_step = False
-        self._thread = start_thread("maintenance", partial(self._run, step, last_step))
+        self._store, self._runtime, self._interval_seconds = store, store.runtime, interval_seconds
+        self._step, self._on_close, self._last_step, self._on_failure = step, on_close, last_step, on_failure
+        self._is_stopping = self._is_in_step = False
+        self._commit_number = store.known_commit_number
+        self._quiet_seconds = self._retry_seconds = 0.0
+        self._job = Job(store.runtime, "maintenance", self._run, _PATIENCE_SECONDS)
+        self._job.start(interval_seconds)
+        store.commit_listeners.add(self._note_commit)
 
     def close(self, timeout: float) -> None:
-        """Finish with the last step. Past the timeout the thread is left to it; stopping anywhere is safe."""
+        """Finish with the last step. Past the timeout the job is left to it; stopping anywhere is safe."""
         deadline = Deadline(self._runtime, timeout)
-        self._stopping.set()
-        with suppress(ThreadStartError):  # then it is left to our own thread
+        self._stop()
+        with suppress(ThreadStartError):  # then it is left to the job
             if self._is_in_step:
-                wait([self._runtime.submit(partial(self._succeeds, self._on_close))], timeout)
-        self._thread.join(deadline.remaining)
+                wait([self._runtime.submit(partial(self._attempt, self._on_close))], timeout)
+        self._job.wait(deadline.remaining)
 
     def close_in_thread(self, timeout: float) -> Future[None]:
         """The same, for an event loop. With no thread to wait in, the last step is not waited for."""
-        self._stopping.set()
+        self._stop()
         try:
             return self._runtime.submit(partial(self.close, timeout))
         except ThreadStartError:
@@ -52,23 +62,37 @@ class BackgroundMaintenance:
             done.set_result(None)
             return done
 
-    def _run(self, step: Callable[[], None], last_step: Callable[[], None]) -> None:
-        pause = self._interval_seconds
-        while not self._stopping.wait(pause):
-            started = self._runtime.monotonic()
-            self._is_in_step = True
-            has_succeeded, self._is_in_step = self._succeeds(step), False
-            if has_succeeded:
-                pause = max(0.0, self._interval_seconds - (self._runtime.monotonic() - started))
-            else:
-                pause = min(2 * max(pause, self._interval_seconds), _LONGEST_PAUSE_SECONDS)
-        self._succeeds(self._on_close)
-        self._succeeds(last_step)
+    def _stop(self) -> None:
+        self._is_stopping = True
+        self._store.commit_listeners.discard(self._note_commit)
+        self._job.wake()
 
-    def _succeeds(self, work: Callable[[], None]) -> bool:
+    def _note_commit(self) -> None:
+        if not self._retry_seconds:
+            self._job.wake(within=self._interval_seconds)
+
+    def _run(self) -> float | None:
+        if self._is_stopping:
+            self._attempt(self._on_close)
+            self._attempt(self._last_step)
+            return None
+        started, interval = self._runtime.monotonic(), self._interval_seconds
+        self._is_in_step = True
+        longest, self._is_in_step = self._attempt(self._step), False
+        if longest is None:
+            self._retry_seconds = min(2 * max(self._retry_seconds, interval), _LONGEST_RETRY_SECONDS)
+            return self._retry_seconds
+        self._retry_seconds = 0.0
+        if not longest or self._commit_number != self._store.known_commit_number:
+            self._commit_number, self._quiet_seconds = self._store.known_commit_number, 0.0
+        is_resting = self._quiet_seconds >= _STEPS_BEFORE_RESTING * interval
+        pause = max(interval, min(self._quiet_seconds, longest)) if is_resting else interval
+        self._quiet_seconds += pause
+        return max(0.0, pause - (self._runtime.monotonic() - started))
+
+    def _attempt(self, work: Callable[[], float | None]) -> float | None:
         try:
-            work()
-        except BaseException as error:  # noqa: BLE001 - the thread must outlive it, a panic in Rust included
+            return work()
+        except BaseException as error:  # noqa: BLE001 - the job must outlive it, a panic in Rust included
             self._on_failure(error)
-            return False
-        return True
+            return None

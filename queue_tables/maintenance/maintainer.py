@@ -31,6 +31,7 @@ from queue_tables.storage.base import DiskFullError
 
 _STEPS_AFTER_WRITE = 4
 _REMOTE_PIN_PAUSE_SECONDS = 10.0  # each look at the pins costs requests
+_LOCAL_REST_SECONDS, _REMOTE_REST_SECONDS = 60.0, 300.0  # the longest between looks at a quiet table
 _QUIET_INDEX_MS = 60_000  # joining a split index writes all of it, so that waits for a pause
 _SWEEP_ON_REQUEST_MS = 3_600_000  # listing every file is too dear for each round of `maintain`
 
@@ -87,7 +88,7 @@ class Maintenance:
             lock.release()
 
     def after_write(self, *, is_last: bool = True) -> None:
-        """For a writer with no background thread, or one that is closing. A failure is only logged."""
+        """For a writer with no background job, or one that is closing. A failure is only logged."""
         try:
             if is_last:
                 self._store.kind.join_indexes(0)
@@ -101,9 +102,9 @@ class Maintenance:
             self._log_failure(error)
 
     def in_background(self) -> BackgroundMaintenance:
-        """Start a thread that maintains the table until it is closed."""
+        """Start a job that maintains the table until it is closed."""
         return BackgroundMaintenance(
-            self._store.runtime,
+            self._store,
             self._interval_seconds,
             self._background_step,
             partial(cut_own_commits, self._store),
@@ -205,15 +206,29 @@ class Maintenance:
         self._store.snapshots.refresh()
         self._store.schemas.refresh().check_writable()
 
-    def _background_step(self) -> None:
+    def _background_step(self) -> float:
+        """Returns how long the table may be left alone, if nobody commits."""
         store = self._store
         next_step_ends = store.runtime.monotonic() + self._interval_seconds + 1
         if store.storage.remote and store.schemas.trusted_until < next_step_ends:
             store.schemas.refresh()  # which spares a quiet writer's next record a round trip
         if store.definition.options.write_only:
             self._do_chores()
-        else:
-            self.step(MaintenanceReport())
+        elif self.step(MaintenanceReport()):
+            return 0.0
+        return self._longest_rest_seconds()
+
+    def _longest_rest_seconds(self) -> float:
+        store, options = self._store, self._store.definition.options
+        if store.journal.has_entries:  # their writer may die before it cuts them
+            return 0.0
+        limits = [_REMOTE_REST_SECONDS if store.storage.remote else _LOCAL_REST_SECONDS]
+        lifetimes_ms = options.retention_ms, options.snapshot_retained_ms, options.consumer_expiration_ms
+        limits += [ms / 10_000 for ms in lifetimes_ms if ms is not None]  # a tenth of each
+        if store.snapshots.head.watermark is not None:
+            limits.append(options.watermark_idle_ms / 1000)  # to see a producer by the time it is idle
+        rest = min(limits)
+        return 0.0 if self._watermark_can_advance(after_ms=int(1000 * rest)) else rest
 
     def _do_chores(self) -> Snapshot:
         """What even a `write-only` writer does: cuts, idle watermarks, hints and the disk reserve."""
@@ -336,7 +351,7 @@ class Maintenance:
             report.removed_orphans += sweep_orphans(self._store, age_ms)
         return False
 
-    def _watermark_can_advance(self) -> bool:
+    def _watermark_can_advance(self, after_ms: int = 0) -> bool:
         store = self._store
         if store.definition.unwritable_option or (
             store.snapshots.head.watermark is None and not store.journal.has_entries
@@ -344,7 +359,7 @@ class Maintenance:
             return False
         head, idle_ms = store.known_head(), store.definition.options.watermark_idle_ms
         return (
-            table_watermark(head.state, head.watermark_ms, store.runtime.now_ms(), idle_ms)
+            table_watermark(head.state, head.watermark_ms, store.runtime.now_ms() + after_ms, idle_ms)
             != head.watermark_ms
         )
 

@@ -154,6 +154,7 @@ class TableWriter(SchemaFollower):
             planner.placer.clean_up(is_committed=True)
         if as_entry and self._cutter is not None:
             self._cutter.note_commit()
+        store.note_commit()
         return written
 
     def _stager_of(self, schema_id: int) -> Stager:

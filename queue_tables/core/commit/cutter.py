@@ -2,19 +2,18 @@
 
 import logging
 import os
-import threading
-from contextlib import suppress
 
 from queue_tables.core.commit.cuts import cut, finish_barrier, finish_cut, seal_in_turn
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import NotFoundError, QueueTablesError
+from queue_tables.jobs import Job
 from queue_tables.runtime import Deadline, ThreadStartError
 
 _LOCAL_INTERVAL_MS, _REMOTE_INTERVAL_MS = 10_000, 60_000
 # The part of the interval after which a snapshot is sealed. Until its end, only the sealer works on the cut.
 _SEAL_AFTER = 0.9
-_LONGEST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = _PATIENCE_SECONDS = 1.0
 
 _logger = logging.getLogger("queue_tables")
 
@@ -42,38 +41,43 @@ class Cutter:
     """A writer's job in the background, which runs only while the journal has entries that are not cut."""
 
     def __init__(self, store: TableStore) -> None:
-        self._store, self._woken = store, threading.Event()
-        self._running_in: int | None = None  # a process id, as a forked child has no such thread
+        self._store = store
+        self._job: Job | None = None
+        self._running_in: int | None = None  # a process id, as a forked child has no such job
 
     def note_commit(self) -> None:
         head = self._store.journal.head
         if self._running_in != os.getpid():
-            self._running_in, self._woken = os.getpid(), threading.Event()
+            self._running_in = os.getpid()
+            self._job = job = Job(self._store.runtime, "cutter", self._step, _PATIENCE_SECONDS)
             try:
-                self._store.runtime.submit(self._run)
+                job.start()
             except ThreadStartError:  # the next commit tries again
-                self._running_in = None
-        elif head is not None and head.entries and not head.is_open:
-            self._woken.set()
+                self._running_in = self._job = None
+        elif (running := self._job) and head is not None and head.entries and not head.is_open:
+            running.wake()
 
-    def _run(self) -> None:
-        store = self._store
+    def _step(self) -> float | None:
+        store, pause = self._store, None
         try:
-            with suppress(NotFoundError):  # the table has gone
-                while (head := store.known_head()).entries:
-                    self._woken.wait(min(_seconds_until_due(store, head), _LONGEST_PAUSE_SECONDS))
-                    self._woken.clear()
-                    del head  # which would keep its rows in memory
-                    cut_if_due(store)
+            cut_if_due(store)
+            if (head := store.known_head()).entries:
+                pause = min(_seconds_until_due(store, head), _LONGEST_PAUSE_SECONDS)
+                return pause
+        except NotFoundError:  # the table has gone
+            return None
         except QueueTablesError as error:
             _logger.warning(
                 "A snapshot of %s could not be cut, which will be tried again: %s", store.name, error
             )
-            return
+            return None
         finally:
-            self._running_in = None
-        if not store.schemas.is_dropped and not store.snapshots.has_lost_head and store.known_head().entries:
+            if pause is None:
+                self._job = None
+                self._running_in = None
+        if store.journal.has_entries:
             self.note_commit()  # one came just as this job ended
+        return None
 
 
 def _seconds_until_due(store: TableStore, head: Head) -> float:

@@ -72,6 +72,7 @@ class TableStore:
         self.forgotten = ForgottenPartitions(storage, schemas.definition)
         self._local_times = LocalTimes(storage)
         self._shared = _Shared(WriterIdentity(self.runtime.token()))
+        self.commit_listeners: set[Callable[[], None]] = set()  # which must not block
         self._frozen: Definition | None = None
         self._states: Cache[int, QueueState] = Cache(20_000)
         self._decoded: Cache[str, QueueState] = Cache(1)  # by text, as a snapshot read ahead may lose its id
@@ -103,6 +104,11 @@ class TableStore:
     def known_commit_number(self) -> int:
         """That of the last head that this process has seen."""
         return self.journal.commit_number
+
+    def note_commit(self) -> None:
+        """Tell the listeners that a writer has made a commit, or a reader has found one."""
+        for listener in tuple(self.commit_listeners):
+            listener()
 
     def head(self) -> Head:
         """The latest head. It holds every commit that was acknowledged before this call."""
