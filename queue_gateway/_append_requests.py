@@ -10,12 +10,28 @@ import pyarrow as pa
 from queue_tables.engine import Definition, Integers, Placement
 
 
+@dataclass(slots=True)
+class UnconvertedRows:
+    """A few rows as a list for each column, which `convert` is certain to take.
+
+    A conversion costs as much for one row as for a hundred, so a commit converts those of all its requests at once.
+    """
+
+    columns: Sequence[Sequence[Any]]
+    convert: Callable[[Sequence[Sequence[Any]]], pa.Table]
+    nbytes: int
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+
 class CheckedRows(NamedTuple):
     """A request's records, checked against the table's schema."""
 
     definition: Definition  # the table's when the reading began
-    table: pa.Table
-    buckets: Integers | None = None  # a bucket or ANY_BUCKET for each row, if there is no bucket key
+    table: pa.Table | UnconvertedRows
+    # If there is no bucket key: one bucket for all the rows, or a bucket or ANY_BUCKET for each.
+    buckets: Integers | int | None = None
 
 
 class Appended(NamedTuple):

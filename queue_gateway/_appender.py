@@ -29,7 +29,7 @@ from queue_tables.engine import (
 
 BUFFER_BYTES = 64 * 2**20
 REQUEST_BYTES = 2048  # what a request takes besides its rows
-# Each commit wakes every reader, so with many senders a pause between commits gets more done.
+# A commit with files and a snapshot of its own is dear, so with many senders a pause between such gets more done.
 _PAUSE_ABOVE_REQUESTS = 24
 _LONGEST_PAUSE_SECONDS = 0.08
 
@@ -76,7 +76,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
         If the commit finds a newer schema than theirs, it calls `read_again`, off the event loop.
         """
         request = AppendRequest(rows, read_again, idempotency, rows.table.nbytes + REQUEST_BYTES)
-        if rows.table.num_rows:
+        if len(rows.table):
             return self._enqueue(request)
         request.answer.set_result(Appended(self.writer.known_snapshot_id, Placement.of([], [])))
         return request.answer
@@ -124,7 +124,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
             answer(request.answer, outcomes[request])
         now = self._store.runtime.monotonic()
         seconds = now - self._commit_began
-        if len(outcomes) > _PAUSE_ABOVE_REQUESTS:
+        if len(outcomes) > _PAUSE_ABOVE_REQUESTS and not self.definition.has_journal:
             self._paused_until = now + min(seconds, _LONGEST_PAUSE_SECONDS)
         stored = [one for one in outcomes.values() if isinstance(one, Appended) and not one.is_duplicate]
         errors = [one for one in outcomes.values() if isinstance(one, Exception)]

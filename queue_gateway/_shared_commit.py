@@ -5,15 +5,22 @@ called a duplicate, or refused, only by keys that are durable and were the lates
 stored only under the schema that they were read under: after a change, they are read again from what was sent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from queue_gateway._append_requests import Appended, AppendRequest, CheckedRows, IdempotencyCheck
+from queue_gateway._append_requests import (
+    Appended,
+    AppendRequest,
+    CheckedRows,
+    IdempotencyCheck,
+    UnconvertedRows,
+)
 from queue_tables import AggregateError, MissingFileError, QueueTablesError
 from queue_tables.engine import (
     ANY_BUCKET,
@@ -63,7 +70,7 @@ class SharedCommits:
                     raise deadline.abandon() from None
             except AggregateError as error:  # the requests without its keys are tried again
                 for request in new:
-                    if rows_concerned(error, request.rows.table).any():
+                    if rows_concerned(error, _joined([request.rows])).any():
                         request.refusal = error
             except QueueTablesError as error:
                 return outcomes | dict.fromkeys(new, error)
@@ -83,10 +90,7 @@ class SharedCommits:
         self, stager: Stager, requests: Sequence[AppendRequest], deadline: CommitDeadline
     ) -> Outcomes:
         rows = [request.rows for request in requests]
-        joined = pa.concat_tables(
-            (one.table for one in rows), promote_options="default"
-        )  # some have envelopes
-        staged = stager.stage_table(joined, _chosen_buckets(rows))
+        staged = stager.stage_table(_joined(rows), _chosen_buckets(rows))
         rule = _KeysRule(self._keys, requests) if _keys_of(requests) else None
         written = self.writer.append(staged, deadline, rule=rule, restages=False)
         return dict(zip(requests, _results(written, requests), strict=True))
@@ -145,7 +149,9 @@ def _check_again(stager: Stager, request: AppendRequest) -> QueueTablesError | N
     try:
         if request.rows.definition is not stager.definition:
             request.rows = request.read_again()
-        if (buckets := request.rows.buckets) is not None:
+        if isinstance(buckets := request.rows.buckets, int):
+            stager.check_bucket(buckets)
+        elif buckets is not None:
             extremes = {buckets.item(buckets.argmin()), buckets.item(buckets.argmax())}  # quicker than `min`
             for bucket in extremes - {ANY_BUCKET}:
                 stager.check_bucket(bucket)
@@ -163,9 +169,26 @@ def _results(commit: Written | NextCommit, requests: Sequence[AppendRequest]) ->
     return [Appended(commit.snapshot_id, part) for part in parts]
 
 
+def _joined(rows: Sequence[CheckedRows]) -> pa.Table:
+    tables: list[pa.Table] = []
+    for convert, run in groupby((one.table for one in rows), _converter_of):
+        if convert is None:
+            tables += run
+        else:
+            columns = zip(*(part.columns for part in run), strict=True)
+            tables.append(convert([list(chain.from_iterable(parts)) for parts in columns]))
+    return pa.concat_tables(tables, promote_options="default")  # some have envelopes
+
+
+def _converter_of(table: pa.Table | UnconvertedRows) -> Callable[..., pa.Table] | None:
+    return table.convert if isinstance(table, UnconvertedRows) else None
+
+
 def _chosen_buckets(rows: Sequence[CheckedRows]) -> Integers | None:
     if all(one.buckets is None for one in rows):
         return None
-    return np.concatenate(
-        [np.full(len(one.table), ANY_BUCKET) if one.buckets is None else one.buckets for one in rows]
-    )
+    counts = [len(one.table) for one in rows]
+    chosen = [ANY_BUCKET if one.buckets is None else one.buckets for one in rows]
+    if all(isinstance(one, int) for one in chosen):
+        return np.array(chosen).repeat(counts)
+    return np.concatenate(list(map(np.full, counts, chosen)))

@@ -82,16 +82,33 @@ def row_pieces(
         part = KafkaRecords._make(column[start:end] for column in records)
         if not is_kafka_shaped(definition):
             return check(_json_rows(definition, part))
-        rows = _raw_rows(part)
-        # The check would take longer than all the rest for a small batch, and could find nothing in it.
-        is_small = rows.get_total_buffer_size() < definition.options.max_record_bytes // 2
-        return rows if is_small and definition.visible.equals(KAFKA_SCHEMA) else check(rows)
+        if not _has_valid_times(part):
+            raise InvalidRecordError("timestamp", "must be in milliseconds, from 1970 to the year 9999.")
+        rows = raw_rows(part)
+        return rows if _needs_no_check(definition, rows.get_total_buffer_size()) else check(rows)
 
     if is_kafka_shaped(definition):
         yield _converted(convert, 0, len(records.values))
     else:
         for span in _spans(records.values):
             yield from _converted_in_pieces(convert, *span)
+
+
+def are_plainly_valid(definition: Definition, records: KafkaRecords, most_bytes: int) -> bool:
+    """Whether `raw_rows` is all that the records need, given that their rows take at most so many bytes."""
+    return (
+        is_kafka_shaped(definition) and _needs_no_check(definition, most_bytes) and _has_valid_times(records)
+    )
+
+
+def _needs_no_check(definition: Definition, size_bytes: int) -> bool:
+    """The check would take longer than all the rest for a small batch, and could find nothing in it."""
+    return size_bytes < definition.options.max_record_bytes // 2 and definition.visible.equals(KAFKA_SCHEMA)
+
+
+def _has_valid_times(records: KafkaRecords) -> bool:
+    times = [ms for ms in records.timestamps_ms if ms is not None]
+    return not times or 0 <= min(times) <= max(times) < YEAR_10000_MS
 
 
 def _spans(values: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
@@ -191,12 +208,10 @@ def _pairs(headers: list[Any] | None) -> Headers:
     return [(header["key"] or "", header["value"]) for header in headers or () if header is not None]
 
 
-def _raw_rows(records: KafkaRecords) -> pa.Table:
-    times = [ms for ms in records.timestamps_ms if ms is not None]
-    if times and not 0 <= min(times) <= max(times) < YEAR_10000_MS:
-        raise InvalidRecordError("timestamp", "must be in milliseconds, from 1970 to the year 9999.")
-    micros = [None if ms is None else ms * 1000 for ms in records.timestamps_ms]
-    columns = records.keys, records.values, records.headers, micros
+def raw_rows(records: Sequence[Sequence[Any]]) -> pa.Table:
+    """The rows of a Kafka-shaped topic, unchecked, from the fields of `KafkaRecords`."""
+    *others, times = records
+    columns = *others, [None if ms is None else ms * 1000 for ms in times]
     arrays = [build(list(column)) for build, column in zip(_BUILDERS, columns, strict=True)]
     return pa.Table.from_arrays(arrays, schema=KAFKA_SCHEMA)
 

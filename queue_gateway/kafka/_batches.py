@@ -73,8 +73,12 @@ def decode_batch(header: BatchHeader, data: bytes, limit_bytes: int) -> DecodedB
         body = decompressed(header.codec, body, limit_bytes)
     if len(body) > limit_bytes:
         raise too_large()
-    plain = header._replace(attributes=header.attributes & ~_CODEC_BITS)
-    padded = memoryview(b"".join([_HEADER.pack(*plain), body, bytes(OVERRUN_BYTES)]))
+    plain = (
+        _HEADER.pack(*header._replace(attributes=header.attributes & ~_CODEC_BITS))
+        if header.codec
+        else data[: _HEADER.size]
+    )
+    padded = memoryview(b"".join([plain, body, bytes(OVERRUN_BYTES)]))
     try:
         if len(body) > 2 * MAX_BATCH_HEADERS:
             _check_header_count(padded, _HEADER.size + len(body), header.record_count)
@@ -138,7 +142,7 @@ def checked_header(data: bytes) -> BatchHeader:
         raise RefusalError(ErrorCode.unsupported_for_message_format, "Only record format 2 is supported.")
     if len(data) < _HEADER.size:
         raise RefusalError(ErrorCode.invalid_record, "A partition's data must be one record batch.")
-    header = BatchHeader(*_HEADER.unpack_from(data))
+    header = BatchHeader._make(_HEADER.unpack_from(data))
     if header.length + _LENGTH_COUNTS_FROM != len(data):
         raise RefusalError(ErrorCode.invalid_record, "A partition's data must be exactly one record batch.")
     if crc32c(memoryview(data)[_CHECKSUM_COVERS_FROM:]) != header.checksum:

@@ -7,9 +7,9 @@ When the gateway stops, every request that has begun is answered, because a clie
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kio.schema.errors import ErrorCode
 
@@ -18,8 +18,9 @@ from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.kafka._apis import ADVERTISED, VERSIONS, Api, Handler
 from queue_gateway.kafka._errors import CloseConnectionError, group_failure, logger
+from queue_gateway.kafka._frames import SMALL_FRAME_BYTES, Frames
 from queue_gateway.kafka._memory import MemoryShare
-from queue_gateway.kafka._produce import Produce
+from queue_gateway.kafka._produce import Produce, Produced
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Header, Message, decode_request, encode_response, peek_header
 from queue_tables import QueueTablesError
@@ -31,9 +32,9 @@ MAX_FRAME_BYTES_UNAUTHENTICATED = 16 * 2**10
 AUTHENTICATION_SECONDS = 10.0
 IDLE_SECONDS = 600.0
 STALL_SECONDS = 30.0
-_SMALL_FRAME_BYTES = 2**16  # these never wait for memory, so groups keep their heartbeats
 _PIECE_BYTES = 2**18
-_MAX_IN_FLIGHT = 256
+_MAX_IN_FLIGHT = 1024
+_PRODUCE_KEY = Api.PRODUCE.to_bytes(2)
 LAST_REQUESTS_SECONDS = 0.5  # for those that a client sent just before it closed
 _LINGER_SECONDS = 1.0  # for a client to read its last answers
 
@@ -54,7 +55,14 @@ _ANSWERS_WHEN_STOPPING: dict[int, Message] = {
     Api.SYNC_GROUP: {"error_code": ErrorCode.not_coordinator},
 }
 
-Reply = Callable[[], Awaitable[bytes]]
+
+class _Reply(NamedTuple):
+    """A request's place in the order of responses."""
+
+    response: Callable[[], Awaitable[bytes]]
+    is_ready: Callable[[], bool] = lambda: (
+        False
+    )  # whether `response` will neither wait nor end the connection
 
 
 class Connection:
@@ -70,7 +78,8 @@ class Connection:
     ) -> None:
         self._reader, self._writer = streams
         self._session, self._tables, self._tokens, self._handlers = session, tables, tokens, handlers
-        self._replies: asyncio.Queue[Reply] = asyncio.Queue(_MAX_IN_FLIGHT)
+        self._replies: asyncio.Queue[_Reply] = asyncio.Queue(_MAX_IN_FLIGHT)
+        self._frames = Frames(self._reader)
         self._is_authenticating = self._is_submitting = self._is_stopping = False
         self._reading: asyncio.Task[None] | None = None
         self._waiting: asyncio.Timeout | None = None  # of a request that waits for records or other members
@@ -128,15 +137,26 @@ class Connection:
             await self._replies.join()
 
     async def _write_replies(self) -> None:
-        response = self._session.response
+        """Write the responses in order. Those that are ready together go in one write."""
+        share, replies = self._session.response, self._replies
+        following: _Reply | None = None
         try:
             while True:
-                reply = await self._replies.get()
-                await self._write(await reply())
-                response.release()
-                self._replies.task_done()
+                responses = [await (following or await replies.get()).response()]
+                size_bytes = len(responses[0])
+                while (following := None if replies.empty() else replies.get_nowait()) is not None:
+                    if size_bytes > _PIECE_BYTES or not following.is_ready():
+                        break
+                    responses.append(await following.response())
+                    size_bytes += len(responses[-1])
+                count, data = len(responses), b"".join(responses)
+                await self._write(data)
+                del responses, data  # or an idle connection would keep them
+                share.release()
+                for _ in range(count):
+                    replies.task_done()
         finally:
-            response.release()
+            share.release()
 
     async def _write(self, data: bytes) -> None:
         """Write a response in pieces, because the memory of a transport's buffer cannot be counted under TLS."""
@@ -148,38 +168,34 @@ class Connection:
                 self._writer.write(piece)
                 await self._writer.drain()
 
+        self._writer.write(next(pieces, b""))
+        if len(data) <= _PIECE_BYTES and not (
+            self._writer.transport.get_write_buffer_size() or self._writer.is_closing()
+        ):
+            return
         self._session.response.resize(len(data))
         await self._unless_stalled(write_the_rest)
 
     async def _login_frame(self) -> bytes:
         async with asyncio.timeout(IDLE_SECONDS):
-            return await self._reader.readexactly(await self._frame_size(MAX_FRAME_BYTES_UNAUTHENTICATED))
+            return await self._frames.take(await self._frames.next_size(MAX_FRAME_BYTES_UNAUTHENTICATED))
 
     async def _accept_next(self) -> None:
         async with asyncio.timeout(IDLE_SECONDS):
-            size = await self._frame_size(MAX_FRAME_BYTES)
-            frame = await self._reader.readexactly(size) if size <= _SMALL_FRAME_BYTES else None
+            size = await self._frames.next_size(MAX_FRAME_BYTES)
+            frame = await self._frames.take(size) if size <= SMALL_FRAME_BYTES else None
         await (self._accept_large(size) if frame is None else self._accept(frame))
 
     async def _accept_large(self, size: int) -> None:
         share = MemoryShare(self._session.memory.frames)
         try:
             await share.take(size)
-            frame = await self._unless_stalled(partial(self._reader.readexactly, size))
+            frame = await self._unless_stalled(partial(self._frames.take, size))
             await self._accept(frame)
             if peek_header(frame).api_key != Api.PRODUCE:  # whose rows are counted from here on
                 await self._replies.join()
         finally:
             share.release()
-
-    async def _frame_size(self, limit: int) -> int:
-        size = int.from_bytes(await self._reader.readexactly(4))
-        if size > limit:
-            raise CloseConnectionError(
-                f"A frame of {size:,} bytes is over the limit of {limit:,}. Is the client set up for the same "
-                "`security.protocol` as the gateway?"
-            )
-        return size
 
     async def _unless_stalled(self, transfer: Callable[[], Awaitable[T]]) -> T:
         """Run a read or write, and fail if it stalls while others wait for memory. It must be safe to cancel."""
@@ -201,17 +217,12 @@ class Connection:
 
     async def _accept(self, frame: bytes) -> None:
         header = peek_header(frame)
-        low, high = VERSIONS.get(header.api_key, (0, -1))
-        if header.api_key == Api.API_VERSIONS and header.version > high:
+        if header.api_key == Api.API_VERSIONS and header.version > VERSIONS[Api.API_VERSIONS][1]:
             await self._send(
                 header._replace(version=0), {**ADVERTISED, "error_code": ErrorCode.unsupported_version}
             )
             return
-        if not low <= header.version <= high:
-            raise CloseConnectionError(
-                f"Version {header.version} of request {header.api_key} is not supported."
-            )
-        client_id, request = decode_request(header, frame)
+        client_id, request = _decoded(header, frame)
         if header.api_key == Api.API_VERSIONS:
             await self._send(header, ADVERTISED)
         elif header.api_key == Api.SASL_HANDSHAKE:
@@ -221,15 +232,23 @@ class Connection:
         elif self._session.permission is Permission.NONE:
             raise CloseConnectionError("The client did not authenticate. Give it a token by SASL/PLAIN.")
         elif header.api_key == Api.PRODUCE:
-            produce = Produce(self._tables, self._session, request)
-            self._is_submitting = True
-            await produce.submit()
-            await self._replies.put(partial(_produced, header, produce, is_awaited=request["acks"] != 0))
-            self._is_submitting = False
+            await self._produce(header, request)
         else:
             if not self._replies.empty():  # so that at most two requests are held
                 await self._replies.join()
-            await self._replies.put(partial(self._handled, header, client_id, request))
+            await self._replies.put(_Reply(partial(self._handled, header, client_id, request)))
+
+    async def _produce(self, header: Header, request: Message) -> None:
+        """Submit a request, and the Produce requests behind it that have been read."""
+        self._is_submitting = True
+        async with AsyncExitStack() as held:
+            produce = Produce(self._tables, self._session, held)
+            while True:
+                await self._replies.put(_reply_to(header, await produce.submit(request), request["acks"]))
+                if self._is_stopping or (frame := self._frames.take_if_here(_PRODUCE_KEY)) is None:
+                    break
+                _, request = _decoded(header := peek_header(frame), frame)
+        self._is_submitting = False
 
     async def _handled(self, header: Header, client_id: str, request: Message) -> bytes:
         self._session.client_id, self._session.version = client_id, header.version
@@ -262,7 +281,7 @@ class Connection:
         async def reply() -> bytes:
             return data
 
-        await self._replies.put(reply)
+        await self._replies.put(_Reply(reply))
         await self._replies.join()
 
     async def _handshake(self, header: Header, mechanism: str) -> None:
@@ -294,10 +313,22 @@ class Connection:
         return self._session.permission is not Permission.NONE
 
 
-async def _produced(header: Header, produce: Produce, *, is_awaited: bool) -> bytes:
-    response = await produce.response()
-    if is_awaited:
-        return encode_response(header, response)
+def _decoded(header: Header, frame: bytes) -> tuple[str, Message]:
+    low, high = VERSIONS.get(header.api_key, (0, -1))
+    if not low <= header.version <= high:
+        raise CloseConnectionError(f"Version {header.version} of request {header.api_key} is not supported.")
+    return decode_request(header, frame)
+
+
+def _reply_to(header: Header, produced: Produced, acks: int) -> _Reply:
+    async def response() -> bytes:
+        return encode_response(header, await produced.response())
+
+    return _Reply(response, produced.is_known) if acks else _Reply(partial(_unanswered, produced))
+
+
+async def _unanswered(produced: Produced) -> bytes:
+    response = await produced.response()
     for topic in response["responses"]:
         for part in topic["partition_responses"]:
             if "error_code" in part:  # closing is the only way to tell a producer with acks=0

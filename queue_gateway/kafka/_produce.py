@@ -1,24 +1,25 @@
 """Produce, and the producer IDs that make it idempotent.
 
 Invariant: a request takes its place in each table's order before the connection's next one is read, and is
-answered only when its commit is durable. So requests in flight share commits, and keep their order.
+answered only when its commit is durable. So requests in flight share commits, and keep their order. Each batch is
+checked and queued by itself, so that it fails alone. The commit converts the small ones together.
 """
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import NamedTuple
+from uuid import UUID
 
-import numpy as np
 from kio.schema.errors import ErrorCode
 
-from producers.kafka import KafkaRecords, is_kafka_shaped
+from producers.kafka import KafkaRecords, are_plainly_valid, is_kafka_shaped, raw_rows
 from producers.parsing import leaf_count
 from queue_async.threads import off_loop
-from queue_gateway._append_requests import Appended, CheckedRows
+from queue_gateway._append_requests import Appended, CheckedRows, UnconvertedRows
 from queue_gateway._appender import REQUEST_BYTES, Appender
 from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._tables import ServedTables
@@ -31,17 +32,16 @@ from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._timestamps import append_time, checked_times
 from queue_gateway.kafka._wire import Message, naming
 from queue_tables import CorruptFileError, InvalidRecordError, QueueTablesError
-from queue_tables.engine import Definition, is_oversize, store_of
+from queue_tables.engine import Definition, is_oversize
 
 MAX_REQUEST_BYTES = 128 * 2**20  # decompressed
 MAX_ROWS_BYTES = 256 * 2**20  # of one batch, in a typed table's types
-_DECODED_IN_THREAD_ABOVE_BYTES = 8192
+_DECODED_IN_THREAD_ABOVE_BYTES = 2**16
 _DECODED_RECORD_BYTES = 256  # what even an empty record takes while it is converted
 _VALUE_BYTES = 8  # what a field takes even if it is left out
 _OVERLOAD_PAUSE_SECONDS, _OVERLOAD_PATIENCE_SECONDS = 0.02, 20.0
 _MAX_UNSTORED = 10_000
-
-Answer = Callable[[], Awaitable[Message]]
+_LOOKUP_SECONDS = 0.01  # how long the table that was found for a topic serves the next batches
 
 
 class _PartitionData(NamedTuple):
@@ -61,77 +61,103 @@ async def init_producer_id(session: Session, request: Message) -> Message:
     return {"producer_id": secrets.randbits(62), "producer_epoch": 0}
 
 
-class Produce:
-    """One Produce request: `submit` queues its batches in order, and `response` waits for their commits."""
+class _Queued(NamedTuple):
+    """A batch that waits for its commit."""
 
-    def __init__(self, tables: ServedTables, session: Session, request: Message) -> None:
-        self._tables, self._session, self._request = tables, session, request
-        self._room_bytes = MAX_REQUEST_BYTES
-        self._answers: list[tuple[Message, list[tuple[int, Answer]]]] = []
+    stored: asyncio.Future[Appended]
+    appender: Appender
+    stream: Stream
+    header: BatchHeader
+    stamped_ms: int
 
-    async def submit(self) -> None:
-        for topic in self._request["topic_data"]:
-            answers: list[tuple[int, Answer]] = []
-            self._answers.append((naming(topic), answers))
-            for part in topic["partition_data"]:
-                try:
-                    answer = await self._submit(topic, part["index"], part["records"] or b"")
-                except QueueTablesError as error:
-                    answer = _at_once(_refusal(error))
-                answers.append((part["index"], answer))
-        self._request = {}  # its records need not stay in memory while the client is slow to read
+
+class Produced:
+    """The answer to one Produce request, which is known once its batches' commits have ended."""
+
+    def __init__(self, session: Session) -> None:
+        self._unstored = session.unstored
+        self.topics: list[tuple[Message, list[tuple[int, _Queued | Message]]]] = []
+        self.commits: list[asyncio.Future[Appended]] = []
+
+    def is_known(self) -> bool:
+        return all(map(asyncio.Future.done, self.commits))
 
     async def response(self) -> Message:
-        topics = []
-        for topic, answers in self._answers:
-            partitions = [{"index": index, **await answer()} for index, answer in answers]
-            topics.append({**topic, "partition_responses": partitions})
-        return {"responses": topics}
+        if not self.is_known():
+            await asyncio.wait(
+                self.commits
+            )  # which cancels none, so rows keep their room if the client leaves
+        return {
+            "responses": [
+                {**topic, "partition_responses": [self._answer(*part) for part in parts]}
+                for topic, parts in self.topics
+            ]
+        }
 
-    async def _submit(self, topic: Message, partition: int, data: bytes) -> Answer:
-        self._check_request()
-        header, unstored = checked_header(data), self._session.unstored
-        stream = (
-            str(topic.get("topic_id") or topic.get("name")),
-            partition,
-            header.producer_id,
-            header.producer_epoch,
-        )
+    def _answer(self, partition: int, batch: _Queued | Message) -> Message:
+        if not isinstance(batch, _Queued):
+            return {"index": partition, **batch}
+        try:
+            appended = batch.stored.result()
+        except QueueTablesError as error:
+            if isinstance(error, InvalidRecordError):
+                _forget_batch(self._unstored, batch.stream, batch.header)
+            return {"index": partition, **_refusal(_retriable_if_restored(batch.appender, error))}
+        self._unstored.pop(batch.stream, None)
+        return {
+            "index": partition,
+            "log_append_time": batch.stamped_ms,
+            **_acknowledgement(appended, partition),
+        }
+
+
+class Produce:
+    """The Produce requests that a connection has at hand. They share the appenders, which `held` lets go of."""
+
+    def __init__(self, tables: ServedTables, session: Session, held: AsyncExitStack) -> None:
+        self._tables, self._session, self._held = tables, session, held
+        self._appenders: dict[str | UUID | None, tuple[Appender, float]] = {}  # each with when it was found
+        self._room_bytes = 0  # for the request that is being submitted
+
+    async def submit(self, request: Message) -> Produced:
+        """Queue a request's batches in order."""
+        self._room_bytes, produced = MAX_REQUEST_BYTES, Produced(self._session)
+        for topic in request["topic_data"]:
+            parts: list[tuple[int, _Queued | Message]] = []
+            produced.topics.append((naming(topic), parts))
+            for part in topic["partition_data"]:
+                try:
+                    self._check_request(request)
+                    batch = await self._submit(topic, part["index"], part["records"] or b"")
+                except QueueTablesError as error:
+                    batch = _refusal(error)
+                parts.append((part["index"], batch))
+                if isinstance(batch, _Queued):
+                    produced.commits.append(batch.stored)
+        return produced
+
+    async def _submit(self, topic: Message, partition: int, data: bytes) -> _Queued | Message:
+        header, known_as = checked_header(data), topic.get("topic_id") or topic.get("name")
+        stream = known_as, partition, header.producer_id, header.producer_epoch
         idempotency = self._sequence_check(stream, header, partition)  # first, as any later step can fail
-        name = await self._session.topic_ids.table_of(topic)
-        store = store_of(await self._tables.table(name))
-        check_partition(store, partition)
+        appender, found_at = self._appenders.get(known_as, (None, 0.0))
+        if appender is None or time.monotonic() - found_at > _LOOKUP_SECONDS:
+            name = await self._session.topic_ids.table_of(topic)
+            appender = await self._held.enter_async_context(self._tables.appender(name))
+            self._appenders[known_as] = appender, time.monotonic()
+        check_partition(appender.writer.store, partition)
         batch = _PartitionData(header, data, partition, time.time_ns() // 1_000_000)
-
-        def forget_batch() -> None:
-            if unstored.get(stream) == header.base_sequence:
-                del unstored[stream]  # it will not be sent again, so the next need not wait for it
-
-        async with self._tables.appender(name) as appender:
-            try:
-                stored = await self._append(appender, batch, idempotency)
-            except (InvalidRecordError, RefusalError) as refusal:
-                if not (is_oversize(refusal) and header.record_count > 1):  # Java sends that again in parts
-                    forget_batch()
-                if idempotency is None or not isinstance(refusal, InvalidRecordError):
-                    raise
-                # It may be a retry of a batch that was stored before the table's columns changed.
-                appended = await appender.refuse_unless_stored(idempotency, without_frames(refusal))
-                return _at_once(_acknowledgement(appended, partition))
-
-        stamped_ms = append_time(store.definition, batch.received_ms)
-
-        async def answer() -> Message:
-            try:
-                appended = await asyncio.shield(stored)  # its rows keep their room if the client leaves
-            except QueueTablesError as error:
-                if isinstance(error, InvalidRecordError):
-                    forget_batch()
-                return _refusal(_retriable_if_restored(appender, error))
-            unstored.pop(stream, None)
-            return _acknowledgement(appended, partition) | {"log_append_time": stamped_ms}
-
-        return answer
+        try:
+            stored = await self._append(appender, batch, idempotency)
+        except (InvalidRecordError, RefusalError) as refusal:
+            if not (is_oversize(refusal) and header.record_count > 1):  # Java sends that again in parts
+                _forget_batch(self._session.unstored, stream, header)
+            if idempotency is None or not isinstance(refusal, InvalidRecordError):
+                raise
+            # It may be a retry of a batch that was stored before the table's columns changed.
+            appended = await appender.refuse_unless_stored(idempotency, without_frames(refusal))
+            return _acknowledgement(appended, partition)
+        return _Queued(stored, appender, stream, header, append_time(appender.definition, batch.received_ms))
 
     async def _append(
         self, appender: Appender, batch: _PartitionData, idempotency: SequenceCheck | None
@@ -140,7 +166,9 @@ class Produce:
         try:
             await share.take(_expected_bytes(appender.definition, batch))
             rows = await self._rows(appender, batch)
-            share.resize(len(batch.data) + rows.table.get_total_buffer_size() + REQUEST_BYTES)
+            table = rows.table
+            rows_bytes = table.nbytes if isinstance(table, UnconvertedRows) else table.get_total_buffer_size()
+            share.resize(len(batch.data) + rows_bytes + REQUEST_BYTES)
             read_again = partial(_read_again, appender, batch)
             stored = await _with_room(partial(appender.submit, rows, read_again, idempotency))
         except BaseException:
@@ -158,17 +186,16 @@ class Produce:
         first = unstored.setdefault(stream, header.base_sequence)
         return SequenceCheck(header, partition, follows_unstored=first < header.base_sequence)
 
-    def _check_request(self) -> None:
+    def _check_request(self, request: Message) -> None:
         self._session.require_write()
-        if self._request["transactional_id"] is not None:
+        if request["transactional_id"] is not None:
             raise RefusalError(NO_TRANSACTIONS["error_code"], NO_TRANSACTIONS["error_message"])
-        if self._request["acks"] not in (-1, 0, 1):
+        if request["acks"] not in (-1, 0, 1):
             raise RefusalError(ErrorCode.invalid_required_acks)
 
     async def _rows(self, appender: Appender, batch: _PartitionData) -> CheckedRows:
         header, data = batch.header, batch.data
-        is_small = len(data) <= _DECODED_IN_THREAD_ABOVE_BYTES and not header.codec
-        if is_small and is_kafka_shaped(appender.definition):
+        if _is_small(batch) and is_kafka_shaped(appender.definition):
             with suppress(InvalidRecordError):  # only a look at the latest schema can refuse it
                 return _read(appender, self._records(header, data), batch)
         return await off_loop(lambda: _rows_as_of_now(appender, self._records(header, data), batch))
@@ -192,9 +219,18 @@ def _expected_bytes(definition: Definition, batch: _PartitionData) -> int:
 def _read(appender: Appender, records: KafkaRecords, batch: _PartitionData) -> CheckedRows:
     definition, partition = appender.definition, batch.partition
     records = checked_times(definition, records, batch.received_ms)
-    table = to_rows(definition, records, appender.check, MAX_ROWS_BYTES)
-    buckets = np.full(len(table), partition) if may_choose(definition, partition) else None
-    return CheckedRows(definition, table, buckets)
+    bucket = partition if may_choose(definition, partition) else None
+    if _is_small(batch):
+        size_bytes = len(batch.data) + _DECODED_RECORD_BYTES * (
+            len(records.values) + sum(map(len, records.headers))
+        )
+        if are_plainly_valid(definition, records, size_bytes):
+            return CheckedRows(definition, UnconvertedRows(records, raw_rows, size_bytes), bucket)
+    return CheckedRows(definition, to_rows(definition, records, appender.check, MAX_ROWS_BYTES), bucket)
+
+
+def _is_small(batch: _PartitionData) -> bool:
+    return len(batch.data) <= _DECODED_IN_THREAD_ABOVE_BYTES and not batch.header.codec
 
 
 def _read_again(appender: Appender, batch: _PartitionData) -> CheckedRows:
@@ -222,11 +258,10 @@ async def _with_room(submit: Callable[[], asyncio.Future[Appended]]) -> asyncio.
     return submit()
 
 
-def _at_once(response: Message) -> Answer:
-    async def answer() -> Message:
-        return response
-
-    return answer
+def _forget_batch(unstored: dict[Stream, int], stream: Stream, header: BatchHeader) -> None:
+    """It will not be sent again, so the next need not wait for it."""
+    if unstored.get(stream) == header.base_sequence:
+        del unstored[stream]
 
 
 def _acknowledgement(appended: Appended, partition: int) -> Message:

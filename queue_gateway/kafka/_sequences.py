@@ -18,7 +18,7 @@ _REMEMBERED_BATCHES = 5  # as many as a client may have in flight
 _SEQUENCES = 2**31
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SequenceCheck:
     """The idempotency check of one batch, by its producer's epoch and sequence number.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from uuid import UUID
 
 from kio.schema.errors import ErrorCode
 
@@ -14,7 +15,7 @@ from queue_gateway.kafka._wire import Message
 
 NODE_ID = 1  # each gateway presents itself as a cluster of one broker
 
-Stream = tuple[str, int, int, int]  # a topic and partition, and a producer's id and epoch
+Stream = tuple[str | UUID | None, int, int, int]  # a topic and partition, and a producer's id and epoch
 
 
 @dataclass

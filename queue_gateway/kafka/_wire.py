@@ -6,9 +6,11 @@ not know, which the protocol says to skip. Durations and times are plain millise
 """
 
 import io
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from functools import cache
+from itertools import groupby, repeat
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -32,6 +34,8 @@ _STORED_AS = {
     "records": "bytes",
     "bool": "boolean",
 }
+_STRUCT_CODES = {"int8": "b", "int16": "h", "uint16": "H", "int32": "i", "int64": "q", "boolean": "?"}
+_HEADER = struct.Struct(">hhi")
 _EMPTY = {"string": "", "bytes": b"", "records": b"", "datetime_i64": -1, "uuid": None}
 
 
@@ -45,6 +49,15 @@ class _FieldCodec(NamedTuple):
     entity: Any  # its schema, unless it is a primitive
     read: Any
     write: Any
+    struct_code: str = ""  # if it is one number
+
+
+class _Numbers(NamedTuple):
+    """Neighbouring fields of fixed size, which are read or written in one step."""
+
+    names: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    layout: struct.Struct
 
 
 class Header(NamedTuple):
@@ -56,9 +69,9 @@ class Header(NamedTuple):
 
 
 def peek_header(frame: bytes) -> Header:
-    if len(frame) < 8:
+    if len(frame) < _HEADER.size:
         raise CloseConnectionError("A frame is too short to be a request.")
-    return Header(*(int.from_bytes(frame[start:end], signed=True) for start, end in ((0, 2), (2, 4), (4, 8))))
+    return Header._make(_HEADER.unpack_from(frame))
 
 
 def decode_request(header: Header, frame: bytes) -> tuple[str, Message]:
@@ -67,7 +80,7 @@ def decode_request(header: Header, frame: bytes) -> tuple[str, Message]:
     try:
         client_id = decoder.entity(schema.__header_schema__).get("client_id")
         return client_id or "", decoder.entity(schema)
-    except (SerialError, ValueError, OverflowError) as error:
+    except (SerialError, ValueError, OverflowError, struct.error) as error:
         raise CloseConnectionError(f"A request cannot be parsed ({error!r:.100}).") from None
 
 
@@ -121,22 +134,26 @@ class _MessageDecoder:
         return self._counted(count)
 
     def entity(self, schema: Any) -> Message:
-        message = {}
+        message: Message = {}
         for slot in _slots(schema):
-            if not slot.is_array:
-                message[slot.name] = self._item(slot)
+            if isinstance(slot, _Numbers):
+                message.update(zip(slot.names, slot.layout.unpack_from(self._data, self._position)))  # noqa: B905
+                self._position += slot.layout.size
+            elif not slot.is_array:
+                message[slot.name] = self.take(slot.read)
             elif (count := self.length(is_flexible=schema.__flexible__)) >= 0:
-                message[slot.name] = [self._item(slot) for _ in range(count)]
+                read, kind = (self.entity, slot.entity) if slot.entity else (self.take, slot.read)
+                message[slot.name] = list(map(read, repeat(kind, count)))
             elif slot.is_nullable:
                 message[slot.name] = None
             else:
                 raise ValueError(f"{slot.name} is null")
         if schema.__flexible__:
-            self._skip_tagged_fields()
+            if self._data.startswith(_NO_TAGGED_FIELDS, self._position):
+                self._position += 1
+            else:
+                self._skip_tagged_fields()
         return message
-
-    def _item(self, slot: _FieldCodec) -> Any:
-        return self.entity(slot.entity) if slot.entity else self.take(slot.read)
 
     def _skip_tagged_fields(self) -> None:
         for _ in range(self._counted(self.take(readers.read_unsigned_varint))):
@@ -154,28 +171,48 @@ class _MessageDecoder:
 
 
 def _write_entity(buffer: io.BytesIO, schema: Any, message: Mapping[str, Any]) -> None:
-    write_length: Any = (
-        writers.write_compact_array_length if schema.__flexible__ else writers.write_legacy_array_length
-    )
     for slot in _slots(schema):
-        value = message.get(slot.name, slot.default)
-        if slot.is_array:
-            write_length(buffer, len(value))
-        for item in value if slot.is_array else (value,):
-            if slot.entity:
-                _write_entity(buffer, slot.entity, item)
-            else:
-                slot.write(buffer, item)
+        if isinstance(slot, _Numbers):
+            buffer.write(slot.layout.pack(*map(message.get, slot.names, slot.defaults)))
+        elif not slot.is_array:
+            slot.write(buffer, message.get(slot.name, slot.default))
+        else:
+            items = message.get(slot.name, ())
+            _write_length(buffer, len(items), schema.__flexible__)
+            for item in items:
+                if slot.entity:
+                    _write_entity(buffer, slot.entity, item)
+                else:
+                    slot.write(buffer, item)
     if schema.__flexible__:
         buffer.write(_NO_TAGGED_FIELDS)
 
 
+def _write_length(buffer: io.BytesIO, count: int, is_flexible: bool) -> None:
+    if not is_flexible:
+        buffer.write(count.to_bytes(4))
+    elif count < 127:  # kio's writer checks its argument, which takes several times as long
+        buffer.write((count + 1).to_bytes(1))
+    else:
+        writers.write_compact_array_length(buffer, count)
+
+
 @cache
-def _slots(schema: Any) -> tuple[_FieldCodec, ...]:
+def _slots(schema: Any) -> tuple[_FieldCodec | _Numbers, ...]:
     """Without the tagged fields: the gateway needs none of them."""
     # A request's header keeps the old form of strings even in its flexible version.
     is_compact = schema.__flexible__ and schema.__name__ != "RequestHeader"
-    return tuple(_slot(field, is_compact) for field in fields(schema) if "tag" not in field.metadata)
+    each = [_slot(field, is_compact) for field in fields(schema) if "tag" not in field.metadata]
+    slots: list[_FieldCodec | _Numbers] = []
+    for are_numbers, run in groupby(each, lambda slot: bool(slot.struct_code)):
+        if are_numbers:
+            names, defaults, codes = zip(
+                *((one.name, one.default, one.struct_code) for one in run), strict=True
+            )
+            slots.append(_Numbers(names, defaults, struct.Struct(">" + "".join(codes))))
+        else:
+            slots += run
+    return tuple(slots)
 
 
 def _slot(field: Field[Any], is_compact: bool) -> _FieldCodec:
@@ -194,8 +231,10 @@ def _slot(field: Field[Any], is_compact: bool) -> _FieldCodec:
         default = None
     elif field.default is not MISSING and isinstance(field.default, int | str):
         default = field.default
-    read, write = _primitive(_STORED_AS.get(kafka_type, kafka_type), is_compact, is_nullable and not is_array)
-    return _FieldCodec(field.name, is_array, is_nullable, default, None, read, write)
+    stored_as = _STORED_AS.get(kafka_type, kafka_type)
+    read, write = _primitive(stored_as, is_compact, is_nullable and not is_array)
+    code = "" if is_array else _STRUCT_CODES.get(stored_as, "")
+    return _FieldCodec(field.name, is_array, is_nullable, default, None, read, write, code)
 
 
 def _primitive(name: str, is_compact: bool, is_nullable: bool) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from queue_gateway.kafka import _produce
 from queue_gateway.kafka._apis import Api
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES
 from tests.queue_gateway.kafka.serving import wait_until
-from tests.queue_gateway.kafka.wire import batch, producing, resealed
+from tests.queue_gateway.kafka.wire import batch, producing, records_in, resealed
 
 A, B, C = [b"a", b"a"], [b"b"], [b"c"]
 
@@ -193,3 +193,75 @@ def test_a_record_with_no_timestamp_gets_the_time_of_writing(wire, topic):
 @pytest.mark.parametrize(("name", "partition"), [("missing", 0), ("t", 2), ("t", -1)])
 def test_an_unknown_topic_or_partition_is_refused(wire, topic, name, partition):
     assert wire.produce(name, GOOD, partition).error_code == ErrorCode.unknown_topic_or_partition
+
+
+def test_of_requests_that_arrive_together_a_bad_batch_fails_alone(wire, catalog, topic):
+    other = catalog.create_topic("other", options={"queue.max-record-size": "2 kb"})
+    steps = [
+        ("t", batch(A), 0, ("none", 0)),
+        ("t", GOOD[:-1] + b"!", 0, ("corrupt_message", -1)),
+        ("t", batch(B), 1, ("none", 0)),
+        ("t", batch(C, timestamp=2**62), 0, ("invalid_record", -1)),
+        ("other", batch([bytes(3000)]), 0, ("message_too_large", -1)),
+        ("other", batch(C), 0, ("none", 0)),
+        ("t", resealed(GOOD[:-3]), 0, ("invalid_record", -1)),
+        ("missing", GOOD, 0, ("unknown_topic_or_partition", -1)),
+        ("t", GOOD, 2, ("unknown_topic_or_partition", -1)),
+        ("t", batch([b"d"], codec=1), 0, ("none", 2)),
+        ("t", batch([b"e"], headers=[("h", b"1")]), 0, ("none", 3)),
+    ]
+
+    with wire.in_one_write():
+        for name, data, partition, _ in steps:
+            wire.send(Api.PRODUCE, **producing(name, data, partition))
+
+    assert [outcome(wire.produced()) for _ in steps] == [expected for *_, expected in steps]
+    assert [[one.value for one in records_in(wire.fetch("t", 0, partition=n).records)] for n in range(2)] == [
+        [b"a", b"a", b"d", b"e"],
+        B,
+    ]
+    assert values(other) == b"c"
+
+
+def test_the_sequences_of_requests_that_arrive_together_are_checked_one_by_one(wire, topic):
+    steps = [
+        ((7, 0, 0), A, ("none", 0)),
+        ((7, 0, 0), A, ("none", 0)),
+        ((7, 0, 3), C, ("out_of_order_sequence_number", -1)),
+        ((8, 0, 0), C, ("none", 2)),
+        ((7, 0, 2), B, ("none", 3)),
+        ((7, 1, 0), B, ("none", 4)),
+        ((7, 0, 3), C, ("invalid_producer_epoch", -1)),
+        ((-1, -1, -1), C, ("none", 5)),
+    ]
+
+    with wire.in_one_write():
+        for producer, data, _ in steps:
+            wire.send(Api.PRODUCE, **producing("t", batch(data, producer=producer)))
+
+    assert [outcome(wire.produced()) for _ in steps] == [expected for *_, expected in steps]
+    assert values(topic) == b"aacbbc"
+
+
+def test_a_batch_that_a_new_limit_refuses_at_its_commit_fails_alone(wire, catalog, topic):
+    wire.produce("t", batch(A))
+    catalog.table("t").set_options({"queue.max-record-size": "1 kb"})
+
+    with wire.in_one_write():
+        for data in (B, [bytes(2000)], C):
+            wire.send(Api.PRODUCE, **producing("t", batch(data)))
+
+    assert [outcome(wire.produced())[0] for _ in range(3)] == ["none", "message_too_large", "none"]
+    assert values(topic) == b"aabc"
+
+
+def test_an_answer_does_not_wait_for_the_commit_of_a_request_that_came_with_it(wire, catalog, topic, disk):
+    catalog.create_topic("slow")
+
+    with disk.hanging("create", "/slow/"):
+        with wire.in_one_write():
+            for name in ("t", "slow"):
+                wire.send(Api.PRODUCE, **producing(name, GOOD))
+        assert outcome(wire.produced()) == ("none", 0)
+
+    assert outcome(wire.produced()) == ("none", 0)

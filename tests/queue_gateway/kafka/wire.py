@@ -5,6 +5,7 @@ import io
 import socket
 import struct
 import typing
+from contextlib import contextmanager
 from datetime import timedelta
 
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
@@ -115,13 +116,23 @@ class Wire:
     def __init__(self, port):
         self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS)
         self._stream, self._awaited, self._count = self.socket.makefile("rb"), [], 0
+        self._write = self.socket.sendall
 
     def close(self):
         self._stream.close()
         self.socket.close()
 
     def send_frame(self, frame):
-        self.socket.sendall(struct.pack(">I", len(frame)) + frame)
+        self._write(struct.pack(">I", len(frame)) + frame)
+
+    @contextmanager
+    def in_one_write(self):
+        """The frames that are sent in the block reach the gateway together."""
+        frames = bytearray()
+        self._write = frames.extend
+        yield
+        self._write = self.socket.sendall
+        self._write(frames)
 
     def next_frame(self):
         """None once the gateway has closed the connection."""
