@@ -90,7 +90,7 @@ def held_commits(disk, topic, monkeypatch):
         held.submitted += 1
         return submit(*arguments)
 
-    with disk.hanging("create", "/bucket-") as fault:
+    with disk.hanging("create", "/journal/") as fault:
         held = SimpleNamespace(released=fault.lifted, submitted=0)
         monkeypatch.setattr(Appender, "submit", counted_submit)
         yield held
