@@ -19,6 +19,10 @@ class OverloadedError(QueueTablesError):
     """The server has no room for the request now. Nothing was stored, so it is safe to send it again."""
 
 
+class TooManyTablesError(OverloadedError):
+    """As many tables as a server keeps open are being written or followed, so it opens no other."""
+
+
 @contextmanager
 def logging_failure(what: str) -> Iterator[None]:
     """Log any error of the block and go on. For background work, which must outlive a failure."""

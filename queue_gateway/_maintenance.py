@@ -1,42 +1,53 @@
-"""Maintenance for the tables that no client has asked for, so that their retention and expiry go on too."""
+"""Maintenance for the tables that the server is not writing, so that their retention and expiry go on too."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from queue_async.threads import off_loop
 from queue_gateway._errors import logging_failure
 from queue_gateway._tables import ServedTables
-from queue_tables import Catalog, NotFoundError
+from queue_tables import NotFoundError, Table
 from queue_tables.engine import TableReader, maintenance_of, store_of
 
 FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
-_BETWEEN_ROUNDS_SECONDS = 300.0
+_ROUND_SECONDS = 300.0
+_BETWEEN_TABLES_SECONDS = 0.2  # so that a round takes a small part of a core
+_REMOTE_SECONDS_PER_TABLE = 15.0
+
+
+def round_seconds(table_count: int, *, is_remote: bool) -> float:
+    """An object store charges for each request. There more tables make the rounds rarer, and not dearer."""
+    return max(_ROUND_SECONDS, table_count * _REMOTE_SECONDS_PER_TABLE if is_remote else 0)
 
 
 async def in_rounds(work: Callable[[ServedTables], Awaitable[None]], tables: ServedTables) -> None:
     """Repeat some background work on the whole warehouse, until cancelled."""
     await asyncio.sleep(FIRST_ROUND_SECONDS)
+    is_remote = "://" in tables.catalog.location
     while True:
+        began = time.monotonic()
         await work(tables)
-        await asyncio.sleep(_BETWEEN_ROUNDS_SECONDS)
+        await asyncio.sleep(
+            began + round_seconds(tables.listed_count, is_remote=is_remote) - time.monotonic()
+        )
 
 
 async def visit_every_table(tables: ServedTables) -> None:
     with logging_failure("The tables could not be listed for maintenance"):
-        names = await off_loop(tables.catalog.tables)
+        names = await tables.names()
         for name in [*set(tables.open_names).difference(names), *names]:
             with (
                 logging_failure(f"Maintenance of {name} failed and will be tried again"),
                 suppress(NotFoundError),
             ):
-                if name in tables.open_names:
+                if tables.is_maintained(name):
                     await tables.close_if_dropped(name)
                 else:
-                    await off_loop(_maintain, tables.catalog, name)
+                    await tables.call_with(name, _maintain)
+            await asyncio.sleep(_BETWEEN_TABLES_SECONDS)
 
 
-def _maintain(catalog: Catalog, name: str) -> None:
-    table = catalog.table(name)
+def _maintain(table: Table) -> None:
     if TableReader(store_of(table)).latest_snapshot_id() and maintenance_of(table).is_written_by_us:
         maintenance_of(table).after_write()

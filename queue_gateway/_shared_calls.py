@@ -1,11 +1,34 @@
-"""Making one call for all who need its result at the same time."""
+"""Making one call for all who need its result at the same time, and many calls a few at a time."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
+
+_AT_ONCE = 8
+
+
+async def side_by_side(call: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
+    """The result for each item, with a few calls at a time. A failure cancels the others."""
+    if len(items) < 2:  # the usual case, which a task would delay
+        return [await call(item) for item in items]
+    results: dict[int, R] = {}
+    waiting = enumerate(items)
+
+    async def work() -> None:
+        for index, item in waiting:
+            results[index] = await call(item)
+
+    workers = [asyncio.create_task(work()) for _ in items[:_AT_ONCE]]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return [results[index] for index in range(len(items))]
 
 
 class SharedCalls(Generic[T]):

@@ -2,49 +2,51 @@
 
 All of it is a cache: a table that is dropped from here stays usable by whoever holds it, and is opened again
 for whoever asks next. Invariant: a table has one appender at a time, since a second could overtake the first.
-So a table stays open while anybody holds its appender, or a request waits in it.
+So a table stays open while anybody holds its appender, or a request waits in it. It also does while it is followed.
+An open table that is neither written nor followed costs only memory.
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from itertools import islice
 from typing import TypeVar
 
-from queue_async.threads import off_loop
+from queue_async.threads import off_loop, wait_at_most
 from queue_gateway._appender import Appender
-from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
-from queue_gateway._feed import CacheBudget, Feed
-from queue_gateway._shared_calls import SharedCalls
+from queue_gateway._errors import MAY_BE_REPLACED, TooManyTablesError, logging_failure
+from queue_gateway._feed import Feed, FeedBudget
+from queue_gateway._shared_calls import SharedCalls, side_by_side
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
-from queue_tables.engine import BackgroundMaintenance, Head, TableReader, maintenance_of, store_of
+from queue_tables.engine import Head, TableReader, maintenance_of, store_of
 
 T = TypeVar("T")
 
-MAX_OPEN_TABLES = 256
-_TABLES_AT_ONCE = 8
+MAX_OPEN_TABLES = 2000
 TRUSTED_SECONDS = 1.0
+QUIET_SECONDS = 30.0  # without a commit, after which a table's maintenance is left to the rounds
 _LAST_MAINTENANCE_SECONDS = 5.0
 
 
 class _ServedTable:
-    """One open table, with the feed, appender and maintenance thread that serve it."""
+    """One open table, with the feed, appender and maintenance that serve it."""
 
-    def __init__(self, table: Table, budget: CacheBudget) -> None:
+    def __init__(self, table: Table, budget: FeedBudget) -> None:
         self.table, self.store = table, store_of(table)
         self.feed = Feed(self.store, budget)
         self.appender: Appender | None = None
-        self.maintenance: BackgroundMaintenance | None = None
-        self.checked_at = time.monotonic()
+        self.maintaining: asyncio.Task[None] | None = None
+        self.checked_at = self._written_at = time.monotonic()
+        self._closing = asyncio.Event()
 
-    def maintain_if_ours(self) -> None:
-        """Start maintenance, unless Paimon writes the table. If that fails, a later request tries again."""
-        if self.maintenance is None and maintenance_of(self.table).is_written_by_us:
-            with logging_failure(f"Maintenance of {self.store.name} could not start"):
-                self.maintenance = maintenance_of(self.table).in_background()
+    def keep_maintained(self) -> None:
+        """Call it after each commit."""
+        self._written_at = time.monotonic()
+        if self.maintaining is None and not self._closing.is_set():
+            self.maintaining = asyncio.create_task(self._maintain_until_quiet())
 
     def is_current(self) -> bool:
         """False if the table has been dropped, restored or rewritten by Paimon since it was opened."""
@@ -56,16 +58,39 @@ class _ServedTable:
         return not self.feed.is_outdated
 
     async def close(self) -> None:
+        self.feed.is_outdated = True
         if self.appender is not None:
             with logging_failure(f"{self.store.name} could not be closed"):
                 await self.appender.close()
         await self.feed.close()
-        if self.maintenance is not None:
-            await asyncio.wrap_future(self.maintenance.close_in_thread(_LAST_MAINTENANCE_SECONDS))
+        self._closing.set()
+        if self.maintaining is not None:
+            await self.maintaining
+
+    async def _maintain_until_quiet(self) -> None:
+        """If it cannot start, the next commit tries again."""
+        with logging_failure(f"Maintenance of {self.store.name} could not start"):
+            # Again if a commit came during the last step, since somebody must cut it.
+            while (seconds := self._seconds_until_quiet()) > 0:
+                maintenance = maintenance_of(self.table).in_background()
+                try:
+                    while seconds > 0 and not self._closing.is_set():
+                        await wait_at_most(self._closing.wait(), seconds)
+                        seconds = self._seconds_until_quiet()
+                finally:
+                    self._written_at = -math.inf
+                    await asyncio.wrap_future(maintenance.close_in_thread(_LAST_MAINTENANCE_SECONDS))
+        self.maintaining = None
+
+    def _seconds_until_quiet(self) -> float:
+        """It is maintenance that moves the watermark past a writer that has gone idle, so it waits for that."""
+        holds_watermark = self.appender is not None and self.appender.writer.holds_watermark
+        idle_seconds = self.store.definition.options.watermark_idle_ms / 1000 if holds_watermark else 0
+        return self._written_at + idle_seconds + QUIET_SECONDS - time.monotonic()
 
 
 class ServedTables:
-    """The open tables, of which the least recently used are closed.
+    """The open tables. To open one too many, the least recently used that is not in use is closed.
 
     `on_commit` is told a table's name, the rows that a commit stored, and the seconds that it took.
     """
@@ -76,7 +101,8 @@ class ServedTables:
         self._open: OrderedDict[str, _ServedTable] = OrderedDict()
         self._opening = SharedCalls[_ServedTable]()
         self._closing: set[asyncio.Task[None]] = set()
-        self._budget = CacheBudget()
+        self._budget = FeedBudget()
+        self.listed_count = 0  # of the warehouse's tables, at the last listing
         self._appending = Counter[str]()  # how many hold each table's appender
 
     async def table(self, name: str, *, fresh: bool = False) -> Table:
@@ -105,6 +131,7 @@ class ServedTables:
                 served = await self._served(name, fresh=True)
             if served.appender is None:
                 served.appender = Appender(served.store, partial(self._committed, served))
+            served.feed.expect_own_commit()
             yield served.appender
         finally:
             self._appending[name] -= 1
@@ -116,23 +143,36 @@ class ServedTables:
         """The names of the open tables, as `database.table`."""
         return self._open.keys()
 
+    async def names(self) -> list[str]:
+        """Those of all the warehouse's tables."""
+        names = await off_loop(self.catalog.tables)
+        self.listed_count = len(names)
+        return names
+
+    def is_maintained(self, name: str) -> bool:
+        """Whether the table is maintained in the background, as it is for a while after a commit of ours."""
+        return name in self._open and self._open[name].maintaining is not None
+
+    async def call_with(self, name: str, function: Callable[[Table], T]) -> T:
+        """Call a function in a thread with the table as it is now, without keeping it open for that."""
+        table = await self.table(name, fresh=True) if name in self._open else None
+        return await off_loop(lambda: function(table or self.catalog.table(name)))
+
     async def for_each(self, read: Callable[[Table], T]) -> tuple[dict[str, T], dict[str, QueueTablesError]]:
         """Call `read` in a thread for each table, keeping none open. Gives the results and the errors by name."""
-        names, turns = await off_loop(self.catalog.tables), asyncio.Semaphore(_TABLES_AT_ONCE)
+        names = await self.names()
         found: dict[str, T] = {}
         failed: dict[str, QueueTablesError] = {}
 
         async def visit(name: str) -> None:
-            async with turns:
-                try:
-                    table = await self.table(name, fresh=True) if name in self._open else None
-                    found[name] = await off_loop(lambda: read(table or self.catalog.table(name)))
-                except NotFoundError:
-                    return  # dropped meanwhile
-                except QueueTablesError as error:
-                    failed[name] = error
+            try:
+                found[name] = await self.call_with(name, read)
+            except NotFoundError:
+                return  # dropped meanwhile
+            except QueueTablesError as error:
+                failed[name] = error
 
-        await asyncio.gather(*map(visit, names))
+        await side_by_side(visit, names)
         return {name: found[name] for name in names if name in found}, failed
 
     async def drop(self, name: str) -> None:
@@ -171,18 +211,27 @@ class ServedTables:
         served = self._open.get(name)
         if served is None or not await off_loop(served.is_current) or self._open.get(name) is not served:
             self._forget(name)
-            served = self._open[name] = _ServedTable(await off_loop(self._opened, name), self._budget)
+            table = await off_loop(self._opened, name)
+            self._make_room()
+            served = self._open[name] = _ServedTable(table, self._budget)
         served.checked_at = time.monotonic()
-        served.maintain_if_ours()
         self._open.move_to_end(name)
-        idle = (other for other in self._open if other != name and not self._is_appended_to(other))
-        for other in list(islice(idle, max(0, len(self._open) - self._max_open))):
-            self._forget(other)
         return served
 
-    def _is_appended_to(self, name: str) -> bool:
-        appender = self._open[name].appender
-        return name in self._appending or (appender is not None and appender.queued_writes > 0)
+    def _make_room(self) -> None:
+        if len(self._open) < self._max_open:
+            return
+        if (unused := next((name for name in self._open if not self._is_in_use(name)), None)) is None:
+            raise TooManyTablesError(
+                f"Clients are writing or following {self._max_open:,} tables through this gateway, which is its "
+                "limit. Use a second gateway for the others."
+            )
+        self._forget(unused)
+
+    def _is_in_use(self, name: str) -> bool:
+        served = self._open[name]
+        is_queued = served.appender is not None and served.appender.queued_writes > 0
+        return served.feed.is_followed or name in self._appending or is_queued
 
     def _forget(self, name: str) -> None:
         if served := self._open.pop(name, None):
@@ -192,17 +241,17 @@ class ServedTables:
 
     def _opened(self, name: str) -> Table:
         table = self.catalog.table(name)
-        TableReader(store_of(table)).latest_snapshot_id()  # so that `is_written_by_us` knows the head
+        TableReader(store_of(table)).latest_snapshot_id()  # so that `is_current` has a commit to go by
         return table
 
     def _committed(self, served: _ServedTable, rows: int, seconds: float, errors: list[Exception]) -> None:
         if served.feed.reader.has_lost_head or any(isinstance(error, MAY_BE_REPLACED) for error in errors):
-            served.checked_at = float("-inf")
-        if rows:
+            served.checked_at = -math.inf
             served.feed.wake()
+        if rows:
+            served.feed.take_own_commit()
             self.on_commit(served.table.name, rows, seconds)
-            if self._open.get(served.table.name) is served:
-                served.maintain_if_ours()
+            served.keep_maintained()
 
 
 def _full_name(name: str) -> str:

@@ -7,7 +7,9 @@ from typing import Self
 
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._coordinator import Coordinator, find_coordinator
-from queue_gateway.kafka._fetch import fetch, list_offsets
+from queue_gateway.kafka._fetch import fetch
+from queue_gateway.kafka._list_offsets import list_offsets
+from queue_gateway.kafka._log_dirs import describe_log_dirs
 from queue_gateway.kafka._offsets import OffsetRequests
 from queue_gateway.kafka._produce import init_producer_id
 from queue_gateway.kafka._session import Session
@@ -47,6 +49,7 @@ class Api(IntEnum):
     DELETE_TOPICS = 20, 1, 6
     INIT_PRODUCER_ID = 22, 0, 4
     DESCRIBE_CONFIGS = 32, 1, 4
+    DESCRIBE_LOG_DIRS = 35, 1, 4
     SASL_AUTHENTICATE = 36, 0, 2
     CREATE_PARTITIONS = 37, 0, 3
     DELETE_GROUPS = 42, 0, 2
@@ -85,6 +88,7 @@ def handlers(tables: ServedTables, coordinator: Coordinator, create_topics: bool
         Api.DELETE_TOPICS: topics.delete_topics,
         Api.INIT_PRODUCER_ID: init_producer_id,
         Api.DESCRIBE_CONFIGS: topics.describe_configs,
+        Api.DESCRIBE_LOG_DIRS: partial(describe_log_dirs, tables),
         Api.CREATE_PARTITIONS: topics.create_partitions,
         Api.DELETE_GROUPS: offsets.delete_groups,
         Api.INCREMENTAL_ALTER_CONFIGS: topics.incremental_alter_configs,

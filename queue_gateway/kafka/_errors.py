@@ -9,7 +9,7 @@ from typing import Any
 from kio.schema.errors import ErrorCode
 
 import queue_tables
-from queue_gateway._errors import OverloadedError, without_frames
+from queue_gateway._errors import OverloadedError, TooManyTablesError, without_frames
 from queue_tables import QueueTablesError
 from queue_tables.engine import is_oversize
 
@@ -27,6 +27,7 @@ _CODES: tuple[tuple[type[QueueTablesError], ErrorCode], ...] = (
     (queue_tables.AccessDeniedError, ErrorCode.topic_authorization_failed),
     (queue_tables.CommitUnknownError, ErrorCode.request_timed_out),
     (queue_tables.DeadlineExceededError, ErrorCode.request_timed_out),
+    (TooManyTablesError, ErrorCode.policy_violation),
     (OverloadedError, ErrorCode.request_timed_out),
     (queue_tables.CommitFailedError, ErrorCode.kafka_storage_error),
     (queue_tables.StorageError, ErrorCode.kafka_storage_error),
@@ -43,6 +44,7 @@ _LOGGED = {
     ErrorCode.unknown_server_error,
     ErrorCode.invalid_record,
     ErrorCode.invalid_request,
+    ErrorCode.policy_violation,
     ErrorCode.invalid_topic_exception,
     ErrorCode.invalid_group_id,
     ErrorCode.coordinator_load_in_progress,

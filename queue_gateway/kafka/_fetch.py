@@ -1,71 +1,70 @@
-"""Fetch, with long polling, and ListOffsets.
+"""Fetch, with long polling.
 
-Each cached batch is encoded once, so every consumer of those offsets gets the same bytes.
+A client names all its partitions in each request, so what it does not move must cost little. A fetch that goes on
+where the connection's last one ended, and is willing to wait, trusts the feed's watcher and does not look at the
+table. A topic that is asked the same and has had no commit gets the same answer. Any other fetch looks first.
 """
 
 import asyncio
-from bisect import bisect_right
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from operator import attrgetter, itemgetter
 
 from kio.schema.errors import ErrorCode
 
-from producers.kafka import YEAR_10000_MS, is_kafka_shaped, to_records
-from queue_async.threads import off_loop, wait_at_most
-from queue_gateway._feed import CachedBatch, Feed
+from queue_async.threads import wait_at_most
+from queue_gateway._feed import Feed, next_commit
+from queue_gateway._shared_calls import side_by_side
 from queue_gateway._tables import ServedTables
-from queue_gateway.kafka._batches import encode_gap
-from queue_gateway.kafka._errors import RefusalError, failure, outcome
-from queue_gateway.kafka._names import table_name
+from queue_gateway.kafka._errors import RefusalError, failure
+from queue_gateway.kafka._fetched import FetchedTopic
 from queue_gateway.kafka._partitions import readable_bucket
-from queue_gateway.kafka._record_codec import Encoded, encode_batches
+from queue_gateway.kafka._record_codec import Encoded
+from queue_gateway.kafka._records import cached_batches, journal_batches, read_batches
 from queue_gateway.kafka._session import Session
 from queue_gateway.kafka._wire import Message, naming
 from queue_tables import QueueTablesError
-from queue_tables.engine import Head
+from queue_tables.engine import EMPTY_ROW, BucketId, Head
 
 MAX_FETCH_BYTES = 32 * 2**20
 MAX_WAIT_SECONDS = 30.0
-_ENCODED_IN_THREAD_ABOVE_BYTES = 16_384
-# What ListOffsets takes in place of a time, and the first version that takes each. Nothing here is tiered.
-_LATEST, _EARLIEST, _HIGHEST_TIME, _EARLIEST_LOCAL, _LATEST_TIERED, _EARLIEST_NOT_TIERED = range(-1, -7, -1)
-_FIRST_VERSIONS = {
-    _LATEST: 0,
-    _EARLIEST: 0,
-    _HIGHEST_TIME: 7,
-    _EARLIEST_LOCAL: 8,
-    _LATEST_TIERED: 9,
-    _EARLIEST_NOT_TIERED: 11,
-}
+_ENOUGH_BYTES = 2**19  # after which no more files are read, so that the client has work while we read on
 
 
-@dataclass
+@dataclass(slots=True)
 class _PartitionFetch:
     """One partition of a fetch request, and what has been gathered for it."""
 
-    index: int
+    bucket_id: BucketId
     offset: int  # after what has been gathered
     room_bytes: int
     batches: list[bytes] = field(default_factory=list)
-    fields: Message = field(default_factory=lambda: {"high_watermark": -1})
+    fields: Message = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, part: Message) -> "_PartitionFetch":
+        return cls(BucketId(EMPTY_ROW, part["partition"]), part["fetch_offset"], part["partition_max_bytes"])
 
     def response(self) -> Message:
-        return {"partition_index": self.index, "records": b"".join(self.batches), **self.fields}
+        return {"partition_index": self.bucket_id.bucket, "records": b"".join(self.batches), **self.fields}
 
 
-@dataclass
 class _TopicFetch:
     """One topic of a fetch request."""
 
-    named: Message  # by its name or its ID
-    partitions: list[_PartitionFetch]
-    feed: Feed | None = None
-    commit_number: int = 0  # of the head that has been read
+    def __init__(self, asked: Message, feed: Feed | None = None) -> None:
+        self.asked, self.partitions = asked, list(map(_PartitionFetch.of, asked["partitions"]))
+        self.feed = feed  # given if all its offsets are known to count there
+        self.commit_number = -1  # of the head that has been read
+        self.is_behind = self.has_failed = False
 
-    @classmethod
-    def of(cls, topic: Message) -> "_TopicFetch":
-        asked = itemgetter("partition", "fetch_offset", "partition_max_bytes")
-        return cls(naming(topic), [_PartitionFetch(*asked(part)) for part in topic["partitions"]])
+    @property
+    def is_idle(self) -> bool:
+        """Also false if it names a partition twice, as its size would then have no bound."""
+        empty = {part.bucket_id for part in self.partitions if not part.batches}
+        return not self.is_behind and len(empty) == len(self.partitions)
+
+    def response(self) -> Message:
+        return {**naming(self.asked), "partitions": [part.response() for part in self.partitions]}
 
 
 async def fetch(tables: ServedTables, session: Session, request: Message) -> Message:
@@ -85,87 +84,120 @@ class _Fetch:
         self._min_bytes, self._max_bytes = request["min_bytes"], min(request["max_bytes"], MAX_FETCH_BYTES)
         self._size_bytes, self._is_due = 0, False
         self._lacking_bytes = 0  # the size of a batch for which the server had no memory
-        self._topics = [_TopicFetch.of(topic) for topic in request["topics"]]
+        self._last = self._fetched.topics if request["max_wait"] > 0 and self._min_bytes > 0 else {}
+        self._asked: list[Message] = request["topics"]
+        self._topics = list(map(self._planned, self._asked))
 
     async def response(self) -> Message:
         while True:
-            for topic in self._topics:
-                await self._gather(topic)
+            await side_by_side(self._gather, self._topics_to_read())
             seconds = self._until - self._loop.time()
             if self._lacking_bytes and not self._size_bytes and seconds > 0:
                 size_bytes, self._lacking_bytes = self._lacking_bytes, 0
                 await wait_at_most(self._share.take(size_bytes), seconds)
             elif self._is_due or self._size_bytes >= self._min_bytes or seconds <= 0:
-                break
-            else:
+                return self._answer()
+            elif not self._topics_to_read():  # a commit may have come during the reads
                 await self._next_commit(seconds)
-        return {
-            "responses": [
-                {**topic.named, "partitions": [part.response() for part in topic.partitions]}
-                for topic in self._topics
-            ]
-        }
+
+    def _planned(self, asked: Message) -> _TopicFetch | FetchedTopic:
+        last = self._last.get(_key(asked))
+        if last is None or not last.feed.is_watched:
+            return _TopicFetch(asked)
+        if last.asked == asked:
+            last.feed.follow()
+            return last
+        topic, goes_on = _TopicFetch(asked), self._fetched.goes_on
+        if all(goes_on(last.feed, part.bucket_id, part.offset) for part in topic.partitions):
+            topic.feed = last.feed
+        return topic
+
+    def _topics_to_read(self) -> list[_TopicFetch]:
+        found = []
+        for index, topic in enumerate(self._topics):
+            feed = topic.feed
+            is_read = feed is not None and feed.commit_number == topic.commit_number and not feed.is_outdated
+            if isinstance(topic, FetchedTopic):
+                if not is_read:
+                    self._topics[index] = woken = _TopicFetch(self._asked[index], feed)
+                    found.append(woken)
+            elif not topic.has_failed and (topic.is_behind or not is_read):
+                found.append(topic)
+        return found
 
     async def _next_commit(self, seconds: float) -> None:
-        waits = [self._wait_for(topic, seconds) for topic in self._topics] or [asyncio.sleep(seconds)]
-        if len(waits) == 1:  # the usual case, which a task would delay
-            await waits[0]
-            return
-        tasks = list(map(asyncio.create_task, waits))
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*done)  # which raises their errors
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _wait_for(self, topic: _TopicFetch, seconds: float) -> None:
-        try:
-            await (topic.feed.after(topic.commit_number, seconds) if topic.feed else asyncio.sleep(seconds))
+            await next_commit([topic.feed for topic in self._topics if topic.feed is not None], seconds)
         except QueueTablesError:
             self._is_due = True  # the next request meets the same error, with the partitions that it concerns
 
+    def _answer(self) -> Message:
+        answers, remembered = [], dict[Hashable, FetchedTopic]()
+        for asked, topic in zip(self._asked, self._topics, strict=True):
+            if isinstance(topic, FetchedTopic):
+                answers.append(topic.answer)
+                remembered[_key(asked)] = topic
+                continue
+            answers.append(answer := topic.response())
+            if topic.feed is not None and not topic.has_failed:
+                kept = (asked, answer) if topic.is_idle else (None, {})
+                remembered[_key(asked)] = FetchedTopic(topic.feed, topic.commit_number, *kept)
+        self._fetched.topics = remembered
+        return {"responses": answers}
+
     async def _gather(self, topic: _TopicFetch) -> None:
         try:
-            name = await self._topic_ids.table_of(topic.named)
-            if topic.feed is None:
-                feed, head = await self._tables.latest(name)
-            elif (feed := await self._tables.feed(name)) is topic.feed:
-                head = await feed.after(topic.commit_number, 0)
-            else:  # opened again, perhaps with another history than that of what has been gathered
-                self._is_due = True
+            if topic.feed is not None and topic.feed.is_watched and topic.feed.head is not None:
+                feed, head, is_checked = topic.feed, topic.feed.head, True
+            elif topic.commit_number < 0:
+                topic.feed, is_checked = None, False
+                feed, head = await self._tables.latest(await self._topic_ids.table_of(topic.asked))
+            else:  # it will be opened again, perhaps with another history than that of what has been gathered
+                self._is_due = topic.has_failed = True
                 return
+            feed.follow()
+            topic.feed, topic.commit_number, topic.is_behind = feed, head.commit_number, False
+            await self._gather_topic(topic, feed, head, is_checked=is_checked)
         except QueueTablesError as error:
-            self._fail(topic.partitions, error)
-            return
-        topic.feed, topic.commit_number = feed, head.commit_number
+            self._fail(topic, topic.partitions, error)
+
+    async def _gather_topic(self, topic: _TopicFetch, feed: Feed, head: Head, *, is_checked: bool) -> None:
+        offsets = {part.bucket_id: part.offset for part in topic.partitions}
+        recent, reached = journal_batches(feed, head, offsets), {}
         for part in topic.partitions:
             try:
-                await self._gather_partition(feed, head, part)
+                readable_bucket(feed.store, part.bucket_id.bucket)
+                if not is_checked:
+                    await self._fetched.check(feed, part.bucket_id, part.offset)
+                start, end = head.range_of(part.bucket_id)
+                if not part.batches and not start <= part.offset <= end:
+                    raise RefusalError(ErrorCode.offset_out_of_range)
+                if part.offset < end:
+                    is_recent = part.offset == offsets[part.bucket_id] and part.bucket_id in recent
+                    await self._gather_records(
+                        feed, head, part, recent[part.bucket_id] if is_recent else None
+                    )
             except QueueTablesError as error:
-                self._fail([part], error)
-
-    async def _gather_partition(self, feed: Feed, head: Head, part: _PartitionFetch) -> None:
-        bucket_id = readable_bucket(feed.store, part.index)
-        await self._fetched.check(feed, bucket_id, part.offset)
-        start, end = head.range_of(bucket_id)
-        if not part.batches and not start <= part.offset <= end:
-            raise RefusalError(ErrorCode.offset_out_of_range)
-        has_room = self._size_bytes < self._max_bytes or not self._size_bytes
-        while part.offset < end and has_room:
-            # A client may stand anywhere in what a rollback took back, and an error would reset its offset.
-            if gap := head.gap_at(bucket_id, part.offset):
-                batches = [encode_gap(part.offset, gap.end)]
+                self._fail(topic, [part], error)
             else:
-                cached = await feed.read(head, bucket_id, part.offset)
-                batches = await _encoded(feed, cached)
-                batches = batches[bisect_right(batches, part.offset, key=attrgetter("end")) :]
-                batches = batches or [encode_gap(part.offset, cached.batch.next_offset)]
-            has_room = all(self._take(part, batch) for batch in batches)
-        await self._fetched.note(feed, head, bucket_id, part.offset)
-        self._is_due = self._is_due or part.offset < end
-        end = max(end, part.offset)
-        part.fields = {"high_watermark": end, "last_stable_offset": end, "log_start_offset": start}
+                topic.is_behind = topic.is_behind or part.offset < end
+                end, reached[part.bucket_id] = max(end, part.offset), part.offset
+                part.fields = {"high_watermark": end, "last_stable_offset": end, "log_start_offset": start}
+        self._is_due = self._is_due or topic.is_behind
+        await self._fetched.note(feed, head, reached)
+
+    async def _gather_records(
+        self, feed: Feed, head: Head, part: _PartitionFetch, batches: list[Encoded] | None
+    ) -> None:
+        end = head.range_of(part.bucket_id).end
+        while part.offset < end and (self._size_bytes < self._max_bytes or not self._size_bytes):
+            batches = batches or cached_batches(feed, head, part.bucket_id, part.offset)
+            if not batches and self._size_bytes >= max(self._min_bytes, _ENOUGH_BYTES):
+                return
+            batches = batches or await read_batches(feed, head, part.bucket_id, part.offset)
+            if not all(self._take(part, batch) for batch in batches):
+                return
+            batches = None
 
     def _take(self, part: _PartitionFetch, batch: Encoded) -> bool:
         """Add a batch if it fits the limits. The first may exceed them, or its consumer would be stuck."""
@@ -182,52 +214,14 @@ class _Fetch:
         self._size_bytes += size_bytes
         return True
 
-    def _fail(self, parts: list[_PartitionFetch], error: QueueTablesError) -> None:
-        self._is_due = True
+    def _fail(self, topic: _TopicFetch, parts: list[_PartitionFetch], error: QueueTablesError) -> None:
+        self._is_due = topic.has_failed = True
         for part in parts:
             if not part.batches:  # otherwise those go first
                 part.fields = {"high_watermark": -1, **failure(error)}
 
 
-async def _encoded(feed: Feed, cached: CachedBatch) -> list[Encoded]:
-    batch = cached.batch
-
-    def encode() -> list[Encoded]:
-        return list(encode_batches(batch.row_offsets(), to_records(feed.reader, cached.definition, batch)))
-
-    if "kafka" not in cached.encoded and len(batch.rows):
-        is_quick = is_kafka_shaped(cached.definition) and batch.held_bytes <= _ENCODED_IN_THREAD_ABOVE_BYTES
-        cached.encoded["kafka"] = encode() if is_quick else await off_loop(encode)
-    batches: list[Encoded] = cached.encoded.get("kafka", [])
-    return batches
-
-
-async def list_offsets(tables: ServedTables, session: Session, request: Message) -> Message:
-    async def answer(topic: str, part: Message) -> Message:
-        found = await outcome(_offset_at(tables, topic, part, session.version))
-        return {"partition_index": part["partition_index"], **found}
-
-    topics = []
-    for topic in request["topics"]:
-        partitions = [await answer(topic["name"], part) for part in topic["partitions"]]
-        topics.append({"name": topic["name"], "partitions": partitions})
-    return {"topics": topics}
-
-
-async def _offset_at(tables: ServedTables, topic: str, part: Message, version: int) -> Message:
-    feed, head = await tables.latest(table_name(topic))
-    reader, time_ms = feed.reader, part["timestamp"]
-    bucket_id = readable_bucket(feed.store, part["partition_index"])
-    if time_ms < 0 and version < _FIRST_VERSIONS.get(time_ms, version + 1):
-        raise RefusalError(ErrorCode.unsupported_version)
-    if time_ms == _LATEST:
-        return {"offset": head.range_of(bucket_id).end}
-    if time_ms in (_EARLIEST, _EARLIEST_LOCAL):
-        return {"offset": (await off_loop(reader.earliest_offsets)).get(bucket_id, 0)}
-    if time_ms == _HIGHEST_TIME:
-        found = await off_loop(reader.highest_stamped, bucket_id)
-    elif 0 <= time_ms < YEAR_10000_MS:
-        found = await off_loop(reader.first_stamped_since, bucket_id, time_ms)
-    else:
-        return {}
-    return {} if found is None else {"offset": found.offset, "timestamp": found.time_ms}
+def _key(asked: Message) -> Hashable:
+    """A UUID's own hash is slow."""
+    key: Hashable = asked["topic_id"].int if asked.get("topic_id") else asked.get("topic")
+    return key

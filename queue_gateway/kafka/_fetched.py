@@ -5,7 +5,7 @@ the client would skip the rows before them. So it is told that its offset is out
 of a log that has become shorter, and it may not commit that offset either.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 from weakref import ReferenceType, ref
 
@@ -14,7 +14,8 @@ from kio.schema.errors import ErrorCode
 from queue_async.threads import off_loop
 from queue_gateway._feed import Feed
 from queue_gateway.kafka._errors import RefusalError, logger
-from queue_tables.engine import NO_ANCHOR, Anchor, BucketId, Head
+from queue_gateway.kafka._wire import Message
+from queue_tables.engine import Anchor, BucketId, Head, Offsets
 
 
 class _FetchEnd(NamedTuple):
@@ -34,29 +35,51 @@ class _FetchEnd(NamedTuple):
         return is_same_table and await off_loop(feed.reader.is_in_history, self.anchor)
 
 
+class FetchedTopic(NamedTuple):
+    """A topic of a fetch that was answered without an error."""
+
+    feed: Feed
+    commit_number: int
+    asked: Message | None  # if it got no records and there were none, so that the same gets the same answer
+    answer: Message
+
+
 class Fetched:
     """The offset at which a connection's last fetch from each partition ended, even one that found nothing."""
 
     def __init__(self) -> None:
         self._ends: dict[tuple[str, BucketId], _FetchEnd] = {}
+        self.topics: dict[Hashable, FetchedTopic] = {}  # those of the last fetch, by name or ID
 
     def end_of(self, feed: Feed, bucket_id: BucketId) -> _FetchEnd | None:
         return self._ends.get((feed.store.name, bucket_id))
 
-    async def note(self, feed: Feed, head: Head, bucket_id: BucketId, offset: int) -> None:
-        """Note that the client has the records before `offset`, or is about to be sent them."""
-        store, last = feed.store, self.end_of(feed, bucket_id)
-        if not offset:  # the start of any history
-            self._ends.pop((store.name, bucket_id), None)
-            return
-        if last is None or last.feed() is not feed:
-            # The head may be much later than this partition's rows, and a copy without it may have them all.
-            anchor = await off_loop(feed.reader.anchor_for, {bucket_id: offset})
-        elif last.offset != offset:
-            anchor = await feed.anchor_for(head, {bucket_id: offset}, NO_ANCHOR)
-        else:
-            return
-        self._ends[store.name, bucket_id] = _FetchEnd(offset, feed.reader.table_identity, anchor, ref(feed))
+    def goes_on(self, feed: Feed, bucket_id: BucketId, offset: int) -> bool:
+        """Whether the last fetch ended at this offset of this feed, so that there is nothing to check."""
+        last = self._ends.get((feed.store.name, bucket_id))
+        return not offset if last is None else last.offset == offset and last.feed() is feed
+
+    async def note(self, feed: Feed, head: Head, offsets: Offsets) -> None:
+        """Note that the client has the records before these offsets, or is about to be sent them."""
+        name, anchors, unknown = feed.store.name, dict[BucketId, Anchor](), list[BucketId]()
+        at_head = Anchor.of(head)
+        for bucket_id, offset in offsets.items():
+            last = self._ends.get((name, bucket_id))
+            if not offset:  # the start of any history
+                self._ends.pop((name, bucket_id), None)
+            elif last is None or last.feed() is not feed:
+                # The head may be much later than this partition's rows, and a copy without it may have them all.
+                unknown.append(bucket_id)
+            elif last.offset != offset and offset == head.range_of(bucket_id).end:
+                anchors[bucket_id] = at_head
+            elif last.offset != offset:
+                unknown.append(bucket_id)
+        if unknown:
+            find = feed.reader.anchor_for
+            anchors |= await off_loop(lambda: {key: find({key: offsets[key]}) for key in unknown})
+        identity, feed_ref = feed.reader.table_identity, ref(feed)
+        for bucket_id, anchor in anchors.items():
+            self._ends[name, bucket_id] = _FetchEnd(offsets[bucket_id], identity, anchor, feed_ref)
 
     async def check(self, feed: Feed, bucket_id: BucketId, offset: int) -> None:
         """Refuse, once, to go on from an offset of another history. A client that has moved is believed."""

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from kio.schema.errors import ErrorCode
 
@@ -42,11 +43,14 @@ class TopicIds:
     def __init__(self, tables: ServedTables) -> None:
         self._tables = tables
         self._names: dict[uuid.UUID, str] = {}
+        self._ids = WeakKeyDictionary[TableStore, uuid.UUID]()  # as each Produce needs one
         self._searching, self._searched_at = asyncio.Lock(), -math.inf
 
     def id_of(self, store: TableStore) -> uuid.UUID:
         """Any thread may call it."""
-        topic_id = uuid.uuid5(uuid.NAMESPACE_OID, f"{store.name}/{TableReader(store).table_identity}")
+        if (topic_id := self._ids.get(store)) is None:
+            identity = TableReader(store).table_identity
+            topic_id = self._ids[store] = uuid.uuid5(uuid.NAMESPACE_OID, f"{store.name}/{identity}")
         self._names[topic_id] = store.name
         return topic_id
 

@@ -12,6 +12,7 @@ from operator import itemgetter
 from kio.schema.errors import ErrorCode
 
 from queue_async.threads import off_loop
+from queue_gateway._shared_calls import side_by_side
 from queue_gateway._tables import ServedTables
 from queue_gateway._tokens import Permission
 from queue_gateway.kafka._alterations import add_partitions, alter_configs, check_partition_count
@@ -51,13 +52,15 @@ class Topics:
             found = await by_topic(self._tables, partial(_present_description, session))
             topics = [{"name": name, **topic} for name, topic in found.items() if topic["partitions"]]
         elif session.version >= _METADATA_BY_ID and any(one["topic_id"] for one in asked):
-            ids = dict.fromkeys(one["topic_id"] for one in asked if one["topic_id"])
-            topics = [{"topic_id": one, **await outcome(self._describe_by_id(session, one))} for one in ids]
+            ids = list(dict.fromkeys(one["topic_id"] for one in asked if one["topic_id"]))
+            answers = await side_by_side(lambda one: outcome(self._describe_by_id(session, one)), ids)
+            topics = [{"topic_id": one, **answer} for one, answer in zip(ids, answers, strict=True)]
         else:
             may_create = self._creates_topics and request.get("allow_auto_topic_creation", True)
             describe = partial(self._describe, session, may_create and session.permission is Permission.WRITE)
-            names = dict.fromkeys(one["name"] or "" for one in asked)
-            topics = [{"name": name, **await outcome(describe(name))} for name in names]
+            names = list(dict.fromkeys(one["name"] or "" for one in asked))
+            answers = await side_by_side(lambda name: outcome(describe(name)), names)
+            topics = [{"name": name, **answer} for name, answer in zip(names, answers, strict=True)]
         return {"brokers": [session.broker], **self._cluster(), "topics": topics}
 
     async def describe_cluster(self, session: Session, request: Message) -> Message:

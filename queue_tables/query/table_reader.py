@@ -1,6 +1,7 @@
 """The way in which our other packages read a table."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -19,7 +20,7 @@ from queue_tables.core.read.horizons import CurrentPosition
 from queue_tables.core.read.row_source import RowSource
 from queue_tables.core.read.search import Offsets, Start
 from queue_tables.core.read.tail import Tail
-from queue_tables.format.manifest import BucketId
+from queue_tables.format.manifest import BucketId, DataFile
 from queue_tables.query.as_of import AsOf, Point
 from queue_tables.query.increments import stream_changes
 from queue_tables.query.joins import LookupJoin
@@ -67,6 +68,11 @@ class TableReader(HeadWatcher):
     @property
     def known_commit_number(self) -> int:
         return self.store.known_commit_number
+
+    @property
+    def head_at_hand(self) -> Head | None:
+        """The last head that was looked for or committed through this store. Others may have committed since."""
+        return self.store.journal.head
 
     @property
     def has_lost_head(self) -> bool:
@@ -154,6 +160,22 @@ class TableReader(HeadWatcher):
             source = self._source = definition, rows
         end = head.range_of(bucket_id).end if end is None else end
         return next(gather(source[1].read(head, bucket_id, start, end, _FILES_PER_BATCH), _BATCH_BYTES))
+
+    def journal_files(self, head: Head) -> Iterator[Sequence[DataFile]]:
+        """The inline files of each entry, from the last back to a change of schema. It does not block."""
+        schema_id = self.store.definition.schema.id
+        for entry in reversed(head.entries):
+            if files := entry.content.files:
+                if files[0].schema_id != schema_id:
+                    return
+                yield files
+
+    def bucket_sizes(self) -> Counter[int]:
+        """The bytes of each bucket's rows, in all partitions, with those in the journal."""
+        sizes = Counter[int]()
+        for file in self.store.latest_files():
+            sizes[file.bucket_id.bucket] += file.size_bytes
+        return sizes
 
     def follow(self, names: Sequence[str] | None, prefetch_bytes: int) -> Tail:
         """A tail of these columns, or of all, which has no buckets yet. It does not block."""

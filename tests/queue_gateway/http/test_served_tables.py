@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
-from queue_gateway._feed import CacheBudget, Feed
+from queue_gateway._feed import Feed, FeedBudget
 from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
 from queue_tables import NotFoundError
@@ -49,7 +49,7 @@ async def test_many_waiters_share_one_watcher_and_one_read(catalog, orders, monk
 
 
 async def test_a_wait_holds_no_thread_and_a_file_event_ends_it(catalog, orders, monkeypatch):
-    feed, jobs, submit = Feed(store_of(catalog.table("orders")), CacheBudget()), [], Runtime.submit
+    feed, jobs, submit = Feed(store_of(catalog.table("orders")), FeedBudget()), [], Runtime.submit
     await feed.latest()
     monkeypatch.setattr(head_watcher, "LOCAL_POLL_SECONDS", 3600)
     monkeypatch.setattr(Runtime, "submit", lambda *given: jobs.append(submit(*given)) or jobs[-1])
@@ -63,7 +63,7 @@ async def test_a_wait_holds_no_thread_and_a_file_event_ends_it(catalog, orders, 
 
 
 async def test_batches_beyond_the_budget_are_dropped_and_read_again(orders):
-    feed, batches = Feed(store_of(orders), CacheBudget(40_000)), []
+    feed, batches = Feed(store_of(orders), FeedBudget(40_000)), []
     for offset in range(5):
         orders.write(rows(offset))
         head = await feed.latest()
@@ -120,7 +120,7 @@ async def test_a_table_that_is_created_while_maintenance_lists_the_others_keeps_
 @pytest.mark.parametrize("step", ["watch", "poll"])
 async def test_a_watcher_that_fails_tells_its_waiters_and_is_started_again(orders, monkeypatch, step):
     store = store_of(orders)
-    feed = Feed(store, CacheBudget())
+    feed = Feed(store, FeedBudget())
     with monkeypatch.context() as patch:
         patch.setattr(store.storage if step == "watch" else store.snapshots, step, lack_threads)
         with pytest.raises(RuntimeError, match="new thread"):
@@ -163,7 +163,7 @@ async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(
         patch.setattr(Maintenance, "in_background", lack_threads)
         assert (await api.post(RECORDS, rows(1))).status == (await api.get(RECORDS)).status == 200
 
-    await api.get(RECORDS)
+    await api.post(RECORDS, rows(2))
 
     assert len(maintenance_threads) == 1
 

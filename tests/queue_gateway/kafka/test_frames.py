@@ -71,6 +71,7 @@ REQUESTS = {
     Api.SASL_AUTHENTICATE: {"auth_bytes": b"\0me\0token"},
     Api.DELETE_GROUPS: {"groups_names": ["alone"]},
     Api.DESCRIBE_CLUSTER: {},
+    Api.DESCRIBE_LOG_DIRS: {"topics": [{"topic": "t", "partitions": [0]}]},
     Api.CREATE_PARTITIONS: {
         "topics": [{"name": "t", "count": 3, "assignments": None}],
         "validate_only": True,
