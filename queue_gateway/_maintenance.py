@@ -12,7 +12,7 @@ from queue_tables.engine import TableReader, maintenance_of, store_of
 
 FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _ROUND_SECONDS = 300.0
-_BETWEEN_TABLES_SECONDS = 0.2  # so that a round takes a small part of a core
+_BETWEEN_TABLES_SECONDS = 0.2  # on a disk, so that a round takes a small part of a core
 _REMOTE_SECONDS_PER_TABLE = 15.0
 
 
@@ -24,12 +24,11 @@ def round_seconds(table_count: int, *, is_remote: bool) -> float:
 async def in_rounds(work: Callable[[ServedTables], Awaitable[None]], tables: ServedTables) -> None:
     """Repeat some background work on the whole warehouse, until cancelled."""
     await asyncio.sleep(FIRST_ROUND_SECONDS)
-    is_remote = "://" in tables.catalog.location
     while True:
         began = time.monotonic()
         await work(tables)
         await asyncio.sleep(
-            began + round_seconds(tables.listed_count, is_remote=is_remote) - time.monotonic()
+            began + round_seconds(tables.listed_count, is_remote=tables.is_remote) - time.monotonic()
         )
 
 
@@ -45,7 +44,7 @@ async def visit_every_table(tables: ServedTables) -> None:
                     await tables.close_if_dropped(name)
                 else:
                     await tables.call_with(name, _maintain)
-            await asyncio.sleep(_BETWEEN_TABLES_SECONDS)
+            await asyncio.sleep(0 if tables.is_remote else _BETWEEN_TABLES_SECONDS)
 
 
 def _maintain(table: Table) -> None:

@@ -102,6 +102,7 @@ class ServedTables:
         self._opening = SharedCalls[_ServedTable]()
         self._closing: set[asyncio.Task[None]] = set()
         self._budget = FeedBudget()
+        self.is_remote = "://" in catalog.location
         self.listed_count = 0  # of the warehouse's tables, at the last listing
         self._appending = Counter[str]()  # how many hold each table's appender
 
