@@ -92,12 +92,14 @@ class _ServedTable:
 class ServedTables:
     """The open tables. To open one too many, the least recently used that is not in use is closed.
 
-    `on_commit` is told a table's name, the rows that a commit stored, and the seconds that it took.
+    `on_commit` is told a table's name, the rows that a commit stored, and the seconds that it took. `on_opening` is
+    told the name of a table that is about to be opened, for the first time or again.
     """
 
     def __init__(self, catalog: Catalog, *, max_open: int = MAX_OPEN_TABLES) -> None:
         self.catalog, self._max_open = catalog, max_open
         self.on_commit: Callable[[str, int, float], None] = lambda name, rows, seconds: None
+        self.on_opening: Callable[[str], None] = lambda name: None
         self._open: OrderedDict[str, _ServedTable] = OrderedDict()
         self._opening = SharedCalls[_ServedTable]()
         self._closing: set[asyncio.Task[None]] = set()
@@ -212,6 +214,7 @@ class ServedTables:
         served = self._open.get(name)
         if served is None or not await off_loop(served.is_current) or self._open.get(name) is not served:
             self._forget(name)
+            self.on_opening(name)
             table = await off_loop(self._opened, name)
             self._make_room()
             served = self._open[name] = _ServedTable(table, self._budget)

@@ -250,6 +250,10 @@ def catalog_on(storage: Storage) -> Catalog:
     return catalog
 
 
+def storage_of(catalog: Catalog) -> Storage:
+    return catalog._storage
+
+
 def open_table_at(location: str, storage_options: Mapping[str, str]) -> Table:
     """Open a table by its `location`."""
     storage = open_storage(location, storage_options, Runtime())

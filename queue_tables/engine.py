@@ -1,7 +1,7 @@
 """The one door into the engine for our other packages. It is not for users, and may change in any release."""
 
 # An open table, which the objects below are made from.
-from queue_tables.catalog import open_table_at
+from queue_tables.catalog import open_table_at, storage_of
 from queue_tables.core.commit.protocol import CommitDeadline
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.table_store import TableStore
@@ -13,6 +13,7 @@ from queue_tables.table import maintenance_of, store_of
 # isort: split
 # Consumer groups and maintenance, with the values that they take and give.
 from queue_tables.core.groups.consumer_group import ConsumerGroup
+from queue_tables.core.groups.group_lease import GroupLease
 from queue_tables.core.groups.group_state import Epochs, GroupState, Member, Pin
 from queue_tables.core.groups.kafka_groups import NO_OFFSET, CommittedOffset, KafkaConsumerGroup
 from queue_tables.core.groups.member import GroupMember, Membership

@@ -7,16 +7,20 @@ from functools import partial
 
 from kio.schema.errors import ErrorCode
 
+from queue_gateway._feed import Feed
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
 from queue_gateway.kafka._group import Group, KafkaMember, State
-from queue_gateway.kafka._group_lease import GroupLease
+from queue_gateway.kafka._group_lease import LeaseKeeper
 from queue_gateway.kafka._names import consumer_id_name, table_name
 from queue_gateway.kafka._session import Session
+from queue_gateway.kafka._table_hold import TableHold
 from queue_gateway.kafka._wire import Message, subscribed_topics
 from queue_tables import NotFoundError, UnsupportedFeatureError
 
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
+MAX_GROUPS = 500  # with members; each renews its lease with a synced write
+_HOLDS_AT_ONCE = 8
 _GROUP_KEY = 0
 _TAKES_ID_FIRST_FROM_VERSION = 4
 _MAX_OFFERED_IDS = 10_000
@@ -30,12 +34,14 @@ async def find_coordinator(session: Session, request: Message) -> Message:
 
 
 class Coordinator:
-    """The gateway's Kafka groups, and its lease on each one's consumer ID in each table."""
+    """The gateway's Kafka groups, and its lease on each."""
 
     def __init__(self, tables: ServedTables) -> None:
         self._tables = tables
         self._groups: dict[str, Group] = {}
-        self._leases: dict[tuple[str, str], GroupLease] = {}  # by group and table
+        self._keepers: dict[str, LeaseKeeper] = {}
+        self._turns = asyncio.Semaphore(_HOLDS_AT_ONCE)
+        tables.on_opening = self._look_at  # it may have been dropped or restored
         self._offered_ids: dict[str, None] = {}  # that no member has joined under yet, oldest first
 
     def active(self) -> dict[str, Group]:
@@ -47,8 +53,9 @@ class Coordinator:
         """The group of this name, or an empty one."""
         return self._groups.get(name) or Group()
 
-    def lease(self, group: str, table: str) -> GroupLease | None:
-        return self._leases.get((group, table))
+    def hold(self, group: str, table: str) -> TableHold | None:
+        keeper = self._keepers.get(group)
+        return keeper.holds.get(table) if keeper else None
 
     async def join_group(self, session: Session, request: Message) -> Message:
         name, session_ms = request["group_id"], request["session_timeout"]
@@ -70,11 +77,7 @@ class Coordinator:
             protocols,
             _tables_in(protocols) if request["protocol_type"] == "consumer" else frozenset(),
         )
-        leases = [lease for table in sorted(member.tables) if (lease := await self._take_lease(name, table))]
-        for lease in leases:
-            await lease.wait_until_held()
-        for lease in leases:
-            lease.check_is_held()
+        await (await self._keeper_of(name)).hold(sorted(member.tables), self._readable)
         group = self.active().setdefault(name, Group())
         if member_id in self._offered_ids:
             del self._offered_ids[member_id]
@@ -104,15 +107,13 @@ class Coordinator:
         return {"members": answers} if "members" in request else answers[0]
 
     async def release_unused_leases(self, name: str) -> None:
-        unused = [
-            lease for key, lease in self._leases.items() if key[0] == name and not self._has_members(*key)
-        ]
-        await asyncio.gather(*(lease.release() for lease in unused))
+        if keeper := self._keepers.get(name):
+            await keeper.release_unused()
 
     async def close(self) -> None:
         for group in self._groups.values():
             group.dissolve()
-        await asyncio.gather(*(lease.release() for lease in self._leases.values()))
+        await asyncio.gather(*(keeper.release() for keeper in self._keepers.values()))
 
     def _heard_from(self, session: Session, request: Message) -> tuple[Group, KafkaMember]:
         session.require_group_access()
@@ -131,27 +132,42 @@ class Coordinator:
         self._offered_ids[member_id] = None
         return member_id
 
-    async def _take_lease(self, group: str, table: str) -> GroupLease | None:
-        """The group's lease in a table. None if the table cannot be read, which members learn as they fetch."""
+    async def _readable(self, table: str) -> Feed | None:
+        """None if the table cannot be read, which members learn as they fetch."""
         try:
             feed, _ = await self._tables.latest(table, fresh=True)
         except (NotFoundError, UnsupportedFeatureError):
             return None
-        if feed.store.definition.schema.partition_keys:
-            return None
-        while (lease := self.lease(group, table)) is not None:
-            if not lease.is_ending and lease.is_for(feed.reader):
-                return lease
-            lease.lose()
-            await lease.release()
-        name, has_members = consumer_id_name(group), partial(self._has_members, group, table)
-        lease = GroupLease(feed.store, name, has_members, lambda: self.group(group).dissolve())
-        self._leases[group, table] = lease
-        lease.task.add_done_callback(lambda _: self._leases.pop((group, table)))
-        return lease
+        return None if feed.store.definition.schema.partition_keys else feed
 
-    def _has_members(self, group: str, table: str) -> bool:
-        return any(table in member.tables for member in self.group(group).members.values())
+    async def _keeper_of(self, group: str) -> LeaseKeeper:
+        while (keeper := self._keepers.get(group)) is not None:
+            if not keeper.is_ending:
+                return keeper
+            await keeper.release()
+        if len(self._keepers) >= MAX_GROUPS:
+            raise RefusalError(
+                ErrorCode.policy_violation,
+                f"A gateway serves at most {MAX_GROUPS} Kafka groups at once. Send this one to another gateway.",
+            )
+        keeper = self._keepers[group] = LeaseKeeper(
+            self._tables.catalog,
+            consumer_id_name(group),
+            self._turns,
+            partial(self._subscribed, group),
+            lambda: self.group(group).dissolve(),
+        )
+        keeper.task.add_done_callback(lambda _: self._keepers.pop(group))
+        return keeper
+
+    def _subscribed(self, group: str) -> frozenset[str] | None:
+        subscriptions = {member.tables for member in self.group(group).members.values()}
+        return frozenset().union(*subscriptions) if subscriptions else None
+
+    def _look_at(self, table: str) -> None:
+        for group in self._keepers:
+            if hold := self.hold(group, table):
+                hold.look_soon()
 
 
 def _new_member_id(session: Session) -> str:

@@ -47,6 +47,7 @@ _LOGGED = {
     ErrorCode.policy_violation,
     ErrorCode.invalid_topic_exception,
     ErrorCode.invalid_group_id,
+    ErrorCode.policy_violation,
     ErrorCode.coordinator_load_in_progress,
     ErrorCode.coordinator_not_available,
     ErrorCode.request_timed_out,

@@ -1,63 +1,58 @@
-"""How a Kafka group keeps others off its consumer ID.
+"""How a gateway keeps a Kafka group to itself: one lease for the group, and under it a hold on each table.
 
-Invariant: while a group has members here, the gateway is one member of the consumer ID, with a lease on every
-bucket, and commits through those leases. So Python consumers of the ID stand by, a second gateway waits, and a
-gateway that has lost its leases commits nothing and sends its members back to the stored offsets.
+Invariant: no table is held before the lease is, so two gateways cannot each win some of a group's topics.
+
+An idle group costs the same however many tables it has. All are looked at only when the lease has an alert, as
+after a forced reset. Besides, each tick looks at one, which in time finds whatever nobody told of.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Set
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
 from kio.schema.errors import ErrorCode
 
 from queue_async.threads import off_loop, wait_at_most
-from queue_gateway._errors import MAY_BE_REPLACED, logging_failure
+from queue_gateway._errors import logging_failure
+from queue_gateway._feed import Feed
 from queue_gateway.kafka._errors import RefusalError
-from queue_gateway.kafka._positions import check_has_offsets, in_use_elsewhere
-from queue_tables import DeadlineExceededError, QueueTablesError, StorageError
-from queue_tables.engine import (
-    DEFAULT_TIMEOUT_SECONDS,
-    CommittedOffset,
-    Epochs,
-    GroupState,
-    KafkaConsumerGroup,
-    Member,
-    Membership,
-    TableReader,
-    TableStore,
-)
+from queue_gateway.kafka._table_hold import TICK_WHILE_WAITING_SECONDS, TableHold
+from queue_tables import Catalog, DeadlineExceededError, QueueTablesError, StorageError
+from queue_tables.engine import GroupLease, storage_of
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
-_TICK_SECONDS, _TICK_WHILE_WAITING_SECONDS = 0.5, 0.05
 WAIT_SECONDS = 3.0  # in one request
+_TICKS_PER_SESSION = 6
+_TURNS_PER_GROUP, _TABLES_FOUND_AT_ONCE = 4, 8
 _KEPT_FOR_RETRY_SECONDS = 10.0
 
 
-def is_gateway(member: Member) -> bool:
-    """Whether a member of a consumer ID asks for what a gateway does: its lease time, and all the buckets."""
-    buckets = member.fixed_buckets or ()
-    return member.timeout_ms == SESSION_SECONDS * 1000 and buckets == tuple(range(len(buckets) or 1))
+class LeaseKeeper:
+    """Takes a group's lease, renews it, and releases it once the group has no members and nobody is joining.
 
-
-class GroupLease:
-    """A gateway's lease on a Kafka group's consumer ID in one table.
-
-    It is released once `has_members` is false. `on_lost` is called if it is taken away.
+    `subscribed` gives the tables that the members read, or None if there are no members. `on_lost` is called if the
+    lease or a table is taken away. All groups share `turns` for their work in tables, which leaves threads for beats.
     """
 
     def __init__(
-        self, store: TableStore, name: str, has_members: Callable[[], bool], on_lost: Callable[[], None]
+        self,
+        catalog: Catalog,
+        name: str,
+        turns: asyncio.Semaphore,
+        subscribed: Callable[[], Set[str] | None],
+        on_lost: Callable[[], None],
     ) -> None:
-        self._store, self._name, self._has_members, self._on_lost = store, name, has_members, on_lost
-        self._reader = TableReader(store)
-        self._buckets = tuple(range(self._reader.bucket_count()))
-        self._group, self._committing = KafkaConsumerGroup(store, name), asyncio.Lock()
-        self._member = self._group.member(SESSION_SECONDS, self._buckets, DEFAULT_TIMEOUT_SECONDS)
-        self._epochs: Epochs | None = None
+        self._name, self._turns, self._subscribed, self._on_lost = name, turns, subscribed, on_lost
+        self._lease = GroupLease(storage_of(catalog), name)
+        self._holder = self._lease.new_holder()
+        self.holds: OrderedDict[str, TableHold] = OrderedDict()  # by table; the next to be looked at is first
+        self._own_turns = asyncio.Semaphore(_TURNS_PER_GROUP)
+        self._is_held, self._alerts = False, 0
         self._error: QueueTablesError | None = None
         self._loop = asyncio.get_running_loop()
-        self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
+        self._joining, self._wanted_until = 0, self._loop.time() + _KEPT_FOR_RETRY_SECONDS
         self._decided, self._ending = asyncio.Event(), asyncio.Event()
         self.task = asyncio.create_task(self._keep())
 
@@ -65,102 +60,137 @@ class GroupLease:
     def is_ending(self) -> bool:
         return self._ending.is_set()
 
-    def is_for(self, reader: TableReader) -> bool:
-        """False for a table that has been created anew, or has other buckets now."""
-        is_same_table = reader.table_identity == self._reader.table_identity
-        return is_same_table and reader.bucket_count() == len(self._buckets)
+    async def hold(self, tables: list[str], feed_of: Callable[[str], Awaitable[Feed | None]]) -> None:
+        """Hold the tables that have a feed, or refuse. The work goes on after a refusal, for the client's next try."""
+        with self._wanted():
+            await wait_at_most(self._decided.wait(), WAIT_SECONDS)
+            self._check_is_held()
+            holds: list[TableHold] = []
+            for start in range(0, len(tables), _TABLES_FOUND_AT_ONCE):
+                feeds = await asyncio.gather(*map(feed_of, tables[start : start + _TABLES_FOUND_AT_ONCE]))
+                holds += [await self._hold_on(feed) for feed in feeds if feed]
+            await wait_at_most(_all_decided(holds), WAIT_SECONDS)
+            for hold in holds:
+                hold.check_is_held()
+            self._check_is_held()
+        self._wanted_until = 0.0  # the caller adds its member at once
 
-    async def wait_until_held(self) -> None:
-        self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
-        await wait_at_most(self._decided.wait(), WAIT_SECONDS)
-        self.check_is_held()
-
-    def check_is_held(self) -> Epochs:
-        if self._epochs is None or self.is_ending:
-            raise self._error or in_use_elsewhere(self._store, self._name)
-        return self._epochs
-
-    async def commit(self, commits: Mapping[int, CommittedOffset]) -> None:
-        def save(epochs: Epochs) -> bool:
-            try:
-                self._reader.head()
-            except MAY_BE_REPLACED:  # the members' offsets may count rows that it no longer has
-                return False
-            return self._group.commit_as_member(self._member, epochs, commits)
-
-        async with self._committing:
-            epochs = self.check_is_held()
-            if not await off_loop(save, epochs) or not commits.keys() <= epochs.keys():
-                self.lose()
-                raise RefusalError(ErrorCode.unknown_member_id)
-
-    def lose(self) -> None:
-        if self._epochs is not None and not self.is_ending:
-            self._on_lost()
-        self._ending.set()
+    async def release_unused(self) -> None:
+        """Hand on now what no member needs, so that whoever comes next need not wait."""
+        if (tables := self._subscribed()) is None and not self._joining:
+            await self.release()
+        elif not self._joining:
+            await _all_ended(self._end_holds(self.holds.keys() - (tables or ())))
 
     async def release(self) -> None:
         self._ending.set()
         await asyncio.wait([self.task])
 
+    @contextmanager
+    def _wanted(self) -> Iterator[None]:
+        self._joining += 1
+        try:
+            yield
+        finally:
+            self._joining -= 1
+            self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with self._own_turns, self._turns:  # a wide group does not queue all its tables ahead of others
+            yield
+
+    def _check_is_held(self) -> None:
+        if not self._is_held or self.is_ending:
+            raise self._error or RefusalError(
+                ErrorCode.coordinator_load_in_progress,
+                f"Group {self._name!r} is held by another gateway. The client will retry.",
+            )
+
+    async def _hold_on(self, feed: Feed) -> TableHold:
+        table = feed.store.name
+        while (hold := self.holds.get(table)) is not None:
+            if not hold.is_ending and hold.is_for(feed.reader):
+                return hold
+            hold.lose()
+            await asyncio.wait([hold.task])
+        self._check_is_held()
+        hold = TableHold(feed.store, self._name, self._holder, self._turn, partial(self._lost, table))
+        self.holds[table] = hold
+        hold.task.add_done_callback(lambda _: self._forget(table))
+        return hold
+
+    def _lost(self, table: str) -> None:
+        if table in (self._subscribed() or ()):
+            self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS  # its other tables stay held
+            self._on_lost()
+
+    def _forget(self, table: str) -> None:
+        if self.holds.pop(table).is_in_table:  # others would wait there for as long as we have this lease
+            self._ending.set()
+
+    def _end_holds(self, tables: Collection[str]) -> list[TableHold]:
+        holds = [self.holds[table] for table in tables]
+        for hold in holds:
+            hold.end()
+        return holds
+
     async def _keep(self) -> None:
-        """Take the lease, renew it, and release it. After any failure, members join again and take a new one."""
-        failure = f"Consumer ID {self._name!r} of {self._store.name} could not be"
-        with logging_failure(f"{failure} kept for its Kafka group"):
+        """After any failure, members join again and take the lease anew."""
+        failure = f"The lease of Kafka group {self._name!r} could not be"
+        with logging_failure(f"{failure} kept"):
             try:
-                self._observe(await off_loop(self._join))
-                while not await self._ends_before_next_tick():
-                    with suppress(StorageError, DeadlineExceededError):  # a later tick shows any lost lease
-                        self._observe(await off_loop(self._tick))
+                await self._take()
+                while await self._goes_on_after(SESSION_SECONDS / _TICKS_PER_SESSION) and await self._renew():
+                    self._tend_holds()
             except QueueTablesError as error:
                 self._error = error
             finally:
-                if self._has_members():
-                    self.lose()
                 self._ending.set()
                 self._decided.set()
-        async with self._committing:
-            with logging_failure(f"{failure} released"), suppress(QueueTablesError):  # the leases run out
-                await off_loop(self._leave)
+                self._on_lost()
+        await _all_ended(self._end_holds(self.holds))
+        with logging_failure(f"{failure} released"), suppress(QueueTablesError):  # it runs out
+            await off_loop(self._lease.release, self._holder)
 
-    async def _ends_before_next_tick(self) -> bool:
-        tick_seconds = _TICK_SECONDS if self._epochs else _TICK_WHILE_WAITING_SECONDS
-        await wait_at_most(self._ending.wait(), tick_seconds)
-        if self._has_members():
-            self._wanted_until = 0.0
-        return self.is_ending or not (self._has_members() or self._loop.time() < self._wanted_until)
-
-    def _observe(self, membership: Membership) -> None:
-        if self._epochs is None and len(membership.epochs) >= len(self._buckets):
-            self._epochs = membership.epochs
-            self._decided.set()
-        elif self._epochs is not None and membership.epochs != self._epochs:
-            self.lose()
-
-    def _join(self) -> Membership:
-        state = self._group.create_if_missing()
-        check_has_offsets(self._store, self._name, state)
-        return self._member.join("latest", state.pin)
-
-    def _tick(self) -> Membership:
-        self._reader.poll_head()  # fails if the table has been restored, which brings back old leases too
-        return self._member.tick()
-
-    def _leave(self) -> None:
-        """As in Kafka, a group that never committed leaves nothing behind.
-
-        Its ID is deleted with our lease still on it, which after a kill shows that it is abandoned.
-        """
-        state = self._group.if_never_committed()
-        if state is not None and self._is_sole_member_of(state):
-            self._group.delete_if_still(state)
-            if self._group.read() is None:
+    async def _take(self) -> None:
+        while not await off_loop(self._lease.take, self._holder, SESSION_SECONDS):
+            if not await self._goes_on_after(TICK_WHILE_WAITING_SECONDS):
                 return
-        self._member.consumer_id.read()  # after a restore, what it last saw has offsets that are lost
-        self._member.leave()
-        if self._group.if_never_committed() is not None:
-            self._group.delete(force=False)  # the others may have left meanwhile
+        self._is_held = True
+        self._decided.set()
 
-    def _is_sole_member_of(self, state: GroupState) -> bool:
-        epochs = {bucket: lease.epoch for bucket, lease in state.leases.items()}
-        return len(state.members) == 1 and epochs == self._epochs
+    async def _renew(self) -> bool:
+        with suppress(StorageError, DeadlineExceededError):  # a later tick shows whether it was lost
+            return await off_loop(self._lease.keep, self._holder)
+        return True
+
+    async def _goes_on_after(self, seconds: float) -> bool:
+        await wait_at_most(self._ending.wait(), seconds)
+        if not self._is_awaited() and self._subscribed() is None:
+            self._ending.set()
+        return not self.is_ending
+
+    def _is_awaited(self) -> bool:
+        return self._joining > 0 or self._loop.time() < self._wanted_until
+
+    def _tend_holds(self) -> None:
+        if not self._is_awaited():
+            self._end_holds(self.holds.keys() - (self._subscribed() or ()))
+        if (alerts := self._lease.holding.alerts) != self._alerts:
+            self._alerts = alerts
+            for hold in self.holds.values():
+                hold.look_soon()
+        elif self.holds:
+            self.holds.move_to_end(table := next(iter(self.holds)))
+            self.holds[table].look_soon()
+
+
+async def _all_decided(holds: list[TableHold]) -> None:
+    for hold in holds:
+        await hold.decided.wait()
+
+
+async def _all_ended(holds: list[TableHold]) -> None:
+    if holds:
+        await asyncio.wait([hold.task for hold in holds])

@@ -110,7 +110,12 @@ class OffsetRequests:
 
     async def _commit(self, session: Session, request: Message, topic: Message) -> dict[int, Message]:
         """Commit one topic's offsets. Returns the refusals of single partitions, by index."""
-        name, table = request["group_id"], await session.topic_ids.table_of(topic)
+        name = request["group_id"]
+        hold = self._coordinator.hold(name, session.topic_ids.known_table_of(topic))
+        asked = {part["partition_index"]: _commit_in(part) for part in topic["partitions"]}
+        if hold and hold.has_saved(asked) and self._check_may_commit(request):
+            return {}
+        table = await session.topic_ids.table_of(topic)
         store = store_of(await self._tables.table(table))
         commits, refusals = {}, {}
         for part in topic["partitions"]:
@@ -119,8 +124,8 @@ class OffsetRequests:
             except RefusalError as error:
                 refusals[part["partition_index"]] = failure(error)
         is_member = self._check_may_commit(request)
-        if commits and is_member and (lease := self._coordinator.lease(name, table)):
-            await lease.commit(commits)
+        if commits and is_member and (hold := self._coordinator.hold(name, table)):
+            await hold.commit(commits)
         elif commits:
             await self._commit_without_members(session, name, table, commits)
         return refusals
@@ -199,9 +204,13 @@ def _if_stored(consumer_id: str, store: TableStore) -> ConsumerGroup | None:
     return None if group.read() is None else group
 
 
+def _commit_in(part: Message) -> CommittedOffset:
+    return CommittedOffset(part["committed_offset"], part["committed_metadata"] or "")
+
+
 def _checked_commit(store: TableStore, part: Message) -> CommittedOffset:
     readable_bucket(store, part["partition_index"])
-    commit = CommittedOffset(part["committed_offset"], part["committed_metadata"] or "")
+    commit = _commit_in(part)
     if len(commit.metadata.encode()) > MAX_METADATA_BYTES:
         raise RefusalError(ErrorCode.offset_metadata_too_large)
     return commit

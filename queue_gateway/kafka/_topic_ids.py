@@ -54,6 +54,10 @@ class TopicIds:
         self._names[topic_id] = store.name
         return topic_id
 
+    def known_table_of(self, topic: Message) -> str:
+        """Like `table_of`, but from memory. It is empty for an ID that has not been given out."""
+        return self._names.get(topic["topic_id"], "") if "topic_id" in topic else table_name(topic["name"])
+
     async def table_of(self, topic: Message, *, fresh: bool = False) -> str:
         """The name of the table that a part of a request is about, whichever way its version names a topic."""
         if "topic_id" not in topic:

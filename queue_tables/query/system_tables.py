@@ -182,8 +182,7 @@ def _lags(store: TableStore, live: LiveFiles, pin: ConsumerPin) -> Iterator[_Lag
 def _consumers(store: TableStore) -> pa.Table:
     pins, live = read_consumer_pins(store), store.latest_files()
     head_id, lags_by_pin = live.snapshot.id, [list(_lags(store, live, pin)) for pin in pins]
-    states, pinned_ids = [pin.state for pin in pins], [pin.pinned_snapshot for pin in pins]
-    now_ms = store.runtime.now_ms()
+    pinned_ids = [pin.pinned_snapshot for pin in pins]
 
     def held_bytes(lags: list[_Lag], pin: ConsumerPin) -> int:
         unread = (file for lag in lags for file in live.holding(lag.bucket_id, lag.offset, lag.end))
@@ -196,7 +195,7 @@ def _consumers(store: TableStore) -> pa.Table:
 
     return _table(
         consumer_id=_texts(pin.consumer_id.name for pin in pins),
-        members=_ints(len(one.members) if one and one.has_live_members(now_ms) else 0 for one in states),
+        members=_ints(pin.consumer_id.live_members(pin.state) if pin.state else 0 for pin in pins),
         rows_behind=_ints(sum(lag.rows for lag in lags) for lags in lags_by_pin),
         time_behind=_durations(max((lag.waited_ms for lag in lags), default=0) for lags in lags_by_pin),
         pin=_texts("rows" if one is None else "snapshot" for one in pinned_ids),

@@ -63,6 +63,9 @@ class Storage(ABC):
     def child(self, folder: str) -> "Storage": ...
 
     @abstractmethod
+    def parent(self) -> "Storage": ...
+
+    @abstractmethod
     def read(self, path: str) -> bytes | None:
         """The whole file, or None if it does not exist."""
 

@@ -79,6 +79,9 @@ class LocalStorage(Storage):
         # A writer that outlives its table must not bring the table's folder back.
         return LocalStorage(self._full(folder), self.runtime, self._disk, creates_root=False, reserve=reserve)
 
+    def parent(self) -> Storage:
+        return LocalStorage(posixpath.dirname(self.location), self.runtime, self._disk, creates_root=False)
+
     def read(self, path: str) -> bytes | None:
         try:
             return self._disk.read(self._full(path))

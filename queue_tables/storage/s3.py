@@ -56,6 +56,9 @@ class S3Storage(Storage):
     def child(self, folder: str) -> Storage:
         return S3Storage(self._client.settings, self._key(folder), self.runtime)
 
+    def parent(self) -> Storage:
+        return S3Storage(self._client.settings, self._prefix.rpartition("/")[0], self.runtime)
+
     def read(self, path: str) -> bytes | None:
         key = self._key(path)
         try:

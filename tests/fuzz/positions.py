@@ -62,7 +62,7 @@ def _stored(random, store):
         assert GroupState.decode(read.encode(), "position") == read
         assert read.pin in ("snapshot", "rows")
         assert all(type(number) is int for number in (read.next_snapshot, read.generation, read.epoch))
-        read.has_live_members(now_ms=0)
+        assert read.holders <= read.members.keys()
         read.regrouped({**read.members, "new": Member(0, 1, None)}, buckets=4)
 
 

@@ -71,6 +71,10 @@ class SimulatedStore(Storage):
     def child(self, folder):
         return SimulatedStore(self._bucket, self.runtime, f"{self._prefix}{folder}/")
 
+    def parent(self):
+        above = "".join(f"{name}/" for name in self._prefix.split("/")[:-2])
+        return SimulatedStore(self._bucket, self.runtime, above)
+
     def read(self, path):
         self._begin("get", path)
         return self._bucket.peek(self._prefix + path)

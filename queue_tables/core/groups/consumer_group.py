@@ -1,6 +1,7 @@
 """What a reader or an operator can do with a consumer ID: join it, commit without joining, reset and delete it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from queue_tables.core.groups.consumer_ids import ConsumerId, starting_state
@@ -10,7 +11,13 @@ from queue_tables.core.groups.member import GroupMember
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.horizons import offsets_in, without_horizons
 from queue_tables.core.read.search import Offsets, Start, surviving_expiry
-from queue_tables.errors import CorruptFileError, HistoryMismatchError, InvalidArgumentError, NotFoundError
+from queue_tables.errors import (
+    CorruptFileError,
+    HistoryMismatchError,
+    InvalidArgumentError,
+    NotFoundError,
+    StorageError,
+)
 from queue_tables.runtime import Deadline
 
 _RENEWALS_PER_EXPIRATION = 4
@@ -54,7 +61,7 @@ class ConsumerGroup:
 
     def is_in_use(self, state: GroupState) -> bool:
         """Whether it seems to have live members."""
-        return state.has_live_members(self._store.runtime.now_ms())
+        return self._id.live_members(state) > 0
 
     def needs_renewal(self, state: GroupState) -> bool:
         """Whether a reader with nothing to commit should write, so that `consumer.expiration-time` spares it."""
@@ -116,7 +123,8 @@ class ConsumerGroup:
             reached = offsets_in(self._store, stored.offsets, given)
             return stored.advanced({key: offset for key, offset in given.items() if offset > reached[key]})
 
-        return self._id.update(change, self._deadline())
+        with self._ousting_members(self.state if may_move_back else None):
+            return self._id.update(change, self._deadline())
 
     def check_creation(self, *, is_allowed: bool) -> bool:
         """Whether a reset would create the ID. Raises NotFoundError if it would and must not."""
@@ -136,11 +144,12 @@ class ConsumerGroup:
         """Move or create the ID. `force` fences running members, and replaces a damaged document."""
         deadline, fresh = self._deadline(), starting_state(self._store, to)
         with self._store.storage.freeing_space():
-            generation = self._generation_after(self._read_if_idle(force, deadline))
-            self._id.restart(
-                lambda stored: replace(fresh, pin=stored.pin, generation=generation, epoch=stored.epoch),
-                deadline,
-            )
+            generation = self._generation_after(before := self._read_if_idle(force, deadline))
+            with self._ousting_members(before):
+                self._id.restart(
+                    lambda stored: replace(fresh, pin=stored.pin, generation=generation, epoch=stored.epoch),
+                    deadline,
+                )
 
     def reset_buckets(self, offsets: Offsets, *, force: bool) -> None:
         """Move some buckets, and fence all members. In a new ID, the others begin at their earliest offsets."""
@@ -148,9 +157,11 @@ class ConsumerGroup:
             self.open_if_needed("earliest")
         except HistoryMismatchError:  # its offsets in the other buckets mean nothing now
             self.reset("earliest", force=force)
-        self._id.update(
-            lambda stored: replace(stored.moved(offsets), generation=stored.generation + 1), self._deadline()
-        )
+        with self._ousting_members(self.state):
+            self._id.update(
+                lambda stored: replace(stored.moved(offsets), generation=stored.generation + 1),
+                self._deadline(),
+            )
 
     def delete(self, *, force: bool) -> None:
         """Forget the position, and release what it keeps. `force` is as for `reset`."""
@@ -158,7 +169,16 @@ class ConsumerGroup:
         stored = self._read_if_idle(force, deadline)
         if stored.is_deleted and not self._id.pin_file.exists():
             raise NotFoundError(f"Table {self._store.name} has no consumer ID {self.name!r}.")
-        self._id.delete(lambda _: self._generation_after(stored), deadline)
+        with self._ousting_members(stored):
+            self._id.delete(lambda _: self._generation_after(stored), deadline)
+
+    @contextmanager
+    def _ousting_members(self, before: GroupState | None) -> Iterator[None]:
+        """Afterwards, tell a gateway that was among them: it seldom looks at an idle table by itself."""
+        yield
+        if before is not None and before.holders:
+            with suppress(StorageError):  # it is fenced all the same
+                self._id.group_lease.alert(before.holders)
 
     def _read_if_idle(self, force: bool, deadline: Deadline) -> GroupState:
         stored = self._id.read_with_tombstone(replace_damaged=force, deadline=deadline)

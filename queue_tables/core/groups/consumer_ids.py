@@ -7,10 +7,12 @@ conflicts with. It swaps a primary-key table's index of kept changes for the sam
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from queue_tables.arguments import checked_name
 from queue_tables.core.commit.protocol import CommitDeadline, commit
+from queue_tables.core.groups.group_lease import GroupLease
 from queue_tables.core.groups.group_state import GroupState, Pin
 from queue_tables.core.groups.pinning import (
     PinFile,
@@ -68,6 +70,17 @@ class ConsumerId:
         """As last seen. None if the ID was never created, or has been deleted."""
         state = self._decode(self.document.value)
         return None if state.is_deleted else state
+
+    @cached_property
+    def group_lease(self) -> GroupLease:
+        return GroupLease(self._store.storage.parent().parent(), self.name)
+
+    def live_members(self, state: GroupState) -> int:
+        """A guess by the wall clock, for reports and operators. Members never rely on it."""
+        age_ms, holders = abs(self._store.runtime.now_ms() - state.updated_ms), state.holders
+        timeouts_ms = [member.timeout_ms for name, member in state.members.items() if name not in holders]
+        beating = len(timeouts_ms) if age_ms < max(timeouts_ms, default=0) else 0
+        return beating + (bool(holders) and self.group_lease.seems_held_in(state))
 
     def read(self) -> GroupState | None:
         self._refresh()
@@ -180,7 +193,7 @@ class ConsumerId:
         now_ms = self._store.runtime.now_ms()
 
         def generation(stored: GroupState) -> int | None:
-            is_used = stored.last_used_ms(now_ms) >= cutoff_ms or stored.has_live_members(now_ms)
+            is_used = stored.last_used_ms(now_ms) >= cutoff_ms or self.live_members(stored)
             return None if is_used and not stored.is_deleted else stored.generation
 
         self.delete(generation, deadline)

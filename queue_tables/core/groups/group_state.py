@@ -19,6 +19,8 @@ from queue_tables.format.manifest import BucketId
 Pin = Literal["snapshot", "rows"]
 Epochs = Mapping[int, int]  # a member's leases: the epoch of each, by bucket
 
+HOLDER_PREFIX = "kafka-"  # of a member that beats in its group's lease, and not here
+
 _OPTIONAL_FIELDS = (
     "anchor",
     "output",
@@ -86,6 +88,11 @@ class GroupState:
         """The snapshots of a primary-key table whose rows it may yet read."""
         return {one.snapshot_id for one in map(InitialPosition.of, self.protected_offsets.values()) if one}
 
+    @property
+    def holders(self) -> set[str]:
+        """The members that are alive only while they hold the group's lease."""
+        return {name for name in self.members if name.startswith(HOLDER_PREFIX)}
+
     def advanced(self, offsets: Mapping[BucketId, int]) -> "GroupState":
         """With those of these offsets that are ahead."""
         ahead = {key: offset for key, offset in offsets.items() if offset > self.offsets.get(key, 0)}
@@ -105,10 +112,6 @@ class GroupState:
         epoch = self.epoch + 1 if free else self.epoch
         leases.update({bucket: Lease(plan[bucket], epoch) for bucket in free})
         return replace(self, members=members, plan=plan, leases=leases, epoch=epoch)
-
-    def has_live_members(self, now_ms: int) -> bool:
-        """A guess by the wall clock, for reports and operators. Members never rely on it."""
-        return any(abs(now_ms - self.updated_ms) < member.timeout_ms for member in self.members.values())
 
     def last_used_ms(self, now_ms: int) -> int:
         """`updated_ms`, unless that came from a slow clock."""

@@ -29,8 +29,10 @@ from queue_tables.core.read.search import (
 )
 from queue_tables.format.binary_row import EMPTY_ROW
 from queue_tables.format.manifest import BucketId
+from queue_tables.runtime import DEFAULT_TIMEOUT_SECONDS
 
 _NOTES_FOLDER = "queue/kafka-groups"
+_NEVER_SECONDS = 10**9  # a holder's beat in the table is never due, and never overdue
 
 
 class CommittedOffset(NamedTuple):
@@ -62,6 +64,16 @@ class KafkaConsumerGroup(ConsumerGroup):
     def all_in(cls, store: TableStore) -> list["KafkaConsumerGroup"]:
         """The consumer IDs that have ever been a Kafka group's."""
         return [cls(store, name) for name in store.storage.folders(_NOTES_FOLDER)]
+
+    def holder(self, name: str, buckets: tuple[int, ...]) -> GroupMember:
+        """The member for whoever holds the group's lease under this name. It has yet to `join`."""
+        return GroupMember(
+            self._store, self.name, _NEVER_SECONDS, buckets, DEFAULT_TIMEOUT_SECONDS, holder=name
+        )
+
+    def is_held(self, state: GroupState) -> bool:
+        """Whether a member still has the group's lease. One that has been silent since an earlier call loses it."""
+        return bool(state.holders) and self._id.group_lease.dead_among(state.holders) != state.holders
 
     def committed(self, state: GroupState) -> dict[int, CommittedOffset]:
         """The buckets that have been committed, in a state that was just read."""
@@ -136,10 +148,10 @@ class KafkaConsumerGroup(ConsumerGroup):
         self._release_snapshots()
 
     def delete_if_still(self, state: GroupState) -> None:
-        """Delete the ID if it is as `if_never_committed` gave it. Any member's heartbeat changes it."""
+        """Delete the ID if it is as `if_never_committed` gave it. A Python consumer's heartbeat changes it."""
         if self.if_never_committed() == state:
             self._id.pin_file.delete()  # first: left alone by a kill, it would pass for a Paimon reader's ID
-            self.delete(force=True)
+            self._id.delete(self._generation_after, self._deadline())
 
     def delete_unless_changed(self, state: GroupState) -> bool:
         """Delete the ID, unless a commit or a member has come since `state` was read. True if it is gone."""

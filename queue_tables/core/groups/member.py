@@ -3,6 +3,7 @@
 Invariant: a bucket's offsets change only in a swap that finds the writer's lease, with its epoch, still in
 place. So however wrong a guess about who is dead, a stale owner commits nothing. The guess itself uses no
 shared clock: a member is dropped when its beat has stood still for its timeout on the observer's own clock.
+The holder of a Kafka group's lease beats there instead, and is dropped once it has lost that.
 
 A swap is a compare-and-swap of the consumer ID's document. Each one raises a counter, the writer's beat.
 """
@@ -48,10 +49,12 @@ class GroupMember:
         session_seconds: float,
         fixed_buckets: tuple[int, ...] | None,
         timeout: float,
+        *,
+        holder: str | None = None,
     ) -> None:
         self._store, self._runtime, self._timeout = store, store.runtime, timeout
         self.consumer_id = ConsumerId.named(store, consumer_id)
-        self._name = store.runtime.token()
+        self._name = holder or store.runtime.token()
         self._entry = Member(0, int(session_seconds * 1000), fixed_buckets)
         self._beat_seconds = session_seconds / 3
         poll_seconds = _REMOTE_POLL_SECONDS if store.storage.remote else _LOCAL_POLL_SECONDS
@@ -59,6 +62,7 @@ class GroupMember:
         self._beat_at = self._wrote_at = float("-inf")  # when its last write began, and ended
         self._seen: dict[str, tuple[int, float]] = {}  # each member's beat, and since when it has stood
         self._unproven: set[str] = set()  # members from before we joined, whose beat has yet to move
+        self._deposed: set[str] = set()  # members that have lost the group's lease
         self._turn, self._offer_lock = Lock(), Lock()
         self._offered: dict[BucketId, tuple[int, int]] = {}  # offset and epoch
         self._releasing: dict[int, int] = {}
@@ -84,7 +88,7 @@ class GroupMember:
             since = self._runtime.monotonic() - (
                 self.consumer_id.document.quiet_seconds() if self._unproven else 0
             )
-            self._seen = {name: (member.beat, since) for name, member in state.members.items()}
+            self._seen = {name: (beat, since) for name, beat in self._beats(state).items()}
             self._observe(state)
         return self.tick()
 
@@ -194,7 +198,7 @@ class GroupMember:
 
     def _silent(self, state: GroupState) -> set[str]:
         now = self._runtime.monotonic()
-        return {
+        return (self._deposed & state.members.keys()) | {
             name
             for name, member in state.members.items()
             if name != self._name
@@ -203,15 +207,20 @@ class GroupMember:
             and (now - seen[1]) * 1000 > member.timeout_ms
         }
 
+    def _beats(self, state: GroupState) -> dict[str, int]:
+        """Each member's beat. For those that beat in the group's lease, this looks at that."""
+        beats = {name: member.beat for name, member in state.members.items()}
+        if holders := state.holders - {self._name}:
+            lease = self.consumer_id.group_lease
+            self._deposed = lease.dead_among(holders)
+            beats |= dict.fromkeys(holders - self._deposed, lease.holding.beat)
+        return beats
+
     def _observe(self, state: GroupState) -> None:
-        now, before = self._runtime.monotonic(), self._seen
-        standing = {
-            name for name, member in state.members.items() if before.get(name, (-1,))[0] == member.beat
-        }
-        self._seen = {
-            name: before[name] if name in standing else (one.beat, now) for name, one in state.members.items()
-        }
-        self._unproven &= standing
+        beats, now, before = self._beats(state), self._runtime.monotonic(), self._seen
+        standing = {name for name, beat in beats.items() if before.get(name, (-1,))[0] == beat}
+        self._seen = {name: before[name] if name in standing else (beat, now) for name, beat in beats.items()}
+        self._unproven &= standing | self._deposed
         epochs = {bucket: lease.epoch for bucket, lease in state.leases.items() if lease.member == self._name}
         planned = frozenset(bucket for bucket, name in state.plan.items() if name == self._name)
         is_settled = not self._unproven and planned <= epochs.keys() and self._name in state.members

@@ -95,7 +95,7 @@ def test_a_group_whose_gateway_dies_while_releasing_its_id_is_deleted(serve, con
     doomed = serve()
     connect(doomed).become_sole_member("g", "t")
     with monkeypatch.context() as patch:
-        patch.setattr(KafkaConsumerGroup, "delete", Mock(side_effect=StorageError("The gateway is gone.")))
+        patch.setattr(ConsumerId, "delete", Mock(side_effect=StorageError("The gateway is gone.")))
         doomed.close()
     assert len(topic.consumers()) == 1
 
