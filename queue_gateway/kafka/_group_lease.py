@@ -33,7 +33,7 @@ class LeaseKeeper:
     """Takes a group's lease, renews it, and releases it once the group has no members and nobody is joining.
 
     `subscribed` gives the tables that the members read, or None if there are no members. `on_lost` is called if the
-    lease or a table is taken away. All groups share `turns` for their work in tables, which leaves threads for beats.
+    lease or a table is taken away. Groups share `turns` for their work in tables, to leave threads for beats.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class LeaseKeeper:
         return self._ending.is_set()
 
     async def hold(self, tables: list[str], feed_of: Callable[[str], Awaitable[Feed | None]]) -> None:
-        """Hold the tables that have a feed, or refuse. The work goes on after a refusal, for the client's next try."""
+        """Hold the tables that have a feed, or refuse. After a refusal the work goes on, for the next try."""
         with self._wanted():
             await wait_at_most(self._decided.wait(), WAIT_SECONDS)
             self._check_is_held()
@@ -181,7 +181,11 @@ class LeaseKeeper:
             self._alerts = alerts
             for hold in self.holds.values():
                 hold.look_soon()
-        elif self.holds:
+        else:
+            self._look_at_next()
+
+    def _look_at_next(self) -> None:
+        if self.holds:
             self.holds.move_to_end(table := next(iter(self.holds)))
             self.holds[table].look_soon()
 

@@ -106,7 +106,10 @@ def fetching(topic, offset, partition=0, max_wait=0, min_bytes=1, max_bytes=2**2
 
 
 def joining(group, topic, member_id="", session_ms=30_000, **more):
-    subscription = struct.pack(">hih", 0, 1, len(topic)) + topic.encode() + bytes(4)
+    """`topic` may be a list."""
+    topics = [topic] if isinstance(topic, str) else topic
+    names = b"".join(struct.pack(">h", len(one)) + one.encode() for one in topics)
+    subscription = struct.pack(">hi", 0, len(topics)) + names + bytes(4)
     protocols = [{"name": "range", "metadata": subscription}]
     fields = {"group_id": group, "member_id": member_id, "protocol_type": "consumer", "protocols": protocols}
     return {**fields, "session_timeout": session_ms, "rebalance_timeout": session_ms, **more}
