@@ -17,6 +17,7 @@ from kio.schema.errors import ErrorCode
 from queue_async.threads import off_loop, wait_at_most
 from queue_gateway._errors import logging_failure
 from queue_gateway._feed import Feed
+from queue_gateway._shared_calls import side_by_side
 from queue_gateway.kafka._errors import RefusalError
 from queue_gateway.kafka._table_hold import TICK_WHILE_WAITING_SECONDS, TableHold
 from queue_tables import Catalog, DeadlineExceededError, QueueTablesError, StorageError
@@ -25,7 +26,7 @@ from queue_tables.engine import GroupLease, storage_of
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
 WAIT_SECONDS = 3.0  # in one request
 _TICKS_PER_SESSION = 6
-_TURNS_PER_GROUP, _TABLES_FOUND_AT_ONCE = 4, 8
+_TURNS_PER_GROUP = 4
 _KEPT_FOR_RETRY_SECONDS = 10.0
 
 
@@ -65,10 +66,7 @@ class LeaseKeeper:
         with self._wanted():
             await wait_at_most(self._decided.wait(), WAIT_SECONDS)
             self._check_is_held()
-            holds: list[TableHold] = []
-            for start in range(0, len(tables), _TABLES_FOUND_AT_ONCE):
-                feeds = await asyncio.gather(*map(feed_of, tables[start : start + _TABLES_FOUND_AT_ONCE]))
-                holds += [await self._hold_on(feed) for feed in feeds if feed]
+            holds = [await self._hold_on(feed) for feed in await side_by_side(feed_of, tables) if feed]
             await wait_at_most(_all_decided(holds), WAIT_SECONDS)
             for hold in holds:
                 hold.check_is_held()
