@@ -200,9 +200,12 @@ class _Fetch:
             batches = None
 
     def _take(self, part: _PartitionFetch, batch: Encoded) -> bool:
-        """Add a batch if it fits the limits. The first may exceed them, or its consumer would be stuck."""
+        """Add a batch if it fits the limits. The first may exceed them, or its consumer would be stuck.
+
+        Only the first may begin early, too: librdkafka would hand out twice what two batches of an answer share.
+        """
         size_bytes = len(batch.data)
-        if part.batches and size_bytes > part.room_bytes:
+        if part.batches and (size_bytes > part.room_bytes or batch.start < part.offset):
             return False
         if self._size_bytes and self._size_bytes + size_bytes > self._max_bytes:
             return False

@@ -26,6 +26,10 @@ class Encoded(NamedTuple):
     end: int  # the offset after its last record
     data: bytes
 
+    @property
+    def start(self) -> int:
+        return int.from_bytes(self.data[:8])
+
 
 def read_records(batch: memoryview) -> KafkaRecords:
     """The records of an uncompressed batch, which must be followed in memory by `OVERRUN_BYTES` more."""

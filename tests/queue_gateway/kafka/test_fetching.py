@@ -114,3 +114,16 @@ def test_a_topic_on_s3_is_written_read_and_committed(serve, any_catalog):
         assert numbers(reader.take(50)) == list(range(50))
 
     assert any_catalog.table("t").lag()["offset"].to_pylist() == [50]
+
+
+def test_an_answer_has_no_record_twice_where_it_meets_what_another_client_has_read(gateway, wire, catalog):
+    table = catalog.create_topic("t", options={"write-only": True})
+    for start in range(0, 700, 10):
+        table.write([{"value": b"%d" % n} for n in range(start, start + 10)])
+    wire.fetch("t", 595)  # a read from 0 takes only so many files, and ends among these rows
+
+    found = offsets(wire.fetch("t", 0))
+
+    assert found == list(range(len(found)))
+    with Confluent(gateway.address, "t", "g", **QUICK) as reader:
+        assert numbers(reader.take(700)) == list(range(700))
