@@ -138,9 +138,13 @@ class Gateway(Kafka):
             yield
 
 
+class RunningGateway(NamedTuple):
+    address: str  # for Kafka's clients
+    pid: int
+
+
 @contextmanager
-def running_gateway(warehouse: str, port: int = 0) -> Iterator[str]:
-    """Yields the address for Kafka's clients."""
+def running_gateway(warehouse: str, port: int = 0) -> Iterator[RunningGateway]:
     command = [
         sys.executable,
         "-m",
@@ -153,7 +157,8 @@ def running_gateway(warehouse: str, port: int = 0) -> Iterator[str]:
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield next(line for line in server.stderr or () if line.startswith("Kafka clients")).split()[-1]
+            line = next(line for line in server.stderr or () if line.startswith("Kafka clients"))
+            yield RunningGateway(line.split()[-1], server.pid)
         finally:
             server.terminate()
             server.communicate()

@@ -32,10 +32,10 @@ def measure(place: Place, count: int) -> Figures:
     trickled, warehouse = max(5, count // _RECORDS_PER_TRICKLED), place.inside("served").location
     for topic in ("bulk", "trickle"):
         Catalog(warehouse).create_topic(topic, BUCKETS)
-    with running_gateway(warehouse) as address:
+    with running_gateway(warehouse) as (address, _):
         p50, p99 = np.percentile(_latencies_ms(address, values[:trickled]), [50, 99])
         produce_seconds = _time_producing(address, values)
-    with running_gateway(warehouse) as address:  # a new one has nothing cached
+    with running_gateway(warehouse) as (address, _):  # a new one has nothing cached
         consume_seconds = _time_checked_consuming(address, values)
     native = latency.measure(place.inside("native"), trickled)["p50"]
     return {

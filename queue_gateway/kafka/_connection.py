@@ -19,6 +19,7 @@ from queue_gateway._tokens import Permission, Tokens
 from queue_gateway.kafka._apis import ADVERTISED, VERSIONS, Api, Handler
 from queue_gateway.kafka._errors import CloseConnectionError, group_failure, logger
 from queue_gateway.kafka._frames import SMALL_FRAME_BYTES, Frames
+from queue_gateway.kafka._lone_batches import ProduceDecoder
 from queue_gateway.kafka._memory import MemoryShare
 from queue_gateway.kafka._produce import Produce, Produced
 from queue_gateway.kafka._session import Session
@@ -79,7 +80,7 @@ class Connection:
         self._reader, self._writer = streams
         self._session, self._tables, self._tokens, self._handlers = session, tables, tokens, handlers
         self._replies: asyncio.Queue[_Reply] = asyncio.Queue(_MAX_IN_FLIGHT)
-        self._frames = Frames(self._reader)
+        self._frames, self._produce_decoder = Frames(self._reader), ProduceDecoder()
         self._is_authenticating = self._is_submitting = self._is_stopping = False
         self._reading: asyncio.Task[None] | None = None
         self._waiting: asyncio.Timeout | None = None  # of a request that waits for records or other members
@@ -222,7 +223,10 @@ class Connection:
                 header._replace(version=0), {**ADVERTISED, "error_code": ErrorCode.unsupported_version}
             )
             return
-        client_id, request = _decoded(header, frame)
+        if header.api_key == Api.PRODUCE and self._session.permission is not Permission.NONE:
+            await self._produce(frame)
+            return
+        client_id, request = decode_request(_supported(header), frame)
         if header.api_key == Api.API_VERSIONS:
             await self._send(header, ADVERTISED)
         elif header.api_key == Api.SASL_HANDSHAKE:
@@ -231,23 +235,26 @@ class Connection:
             await self._authenticate(header, request["auth_bytes"])
         elif self._session.permission is Permission.NONE:
             raise CloseConnectionError("The client did not authenticate. Give it a token by SASL/PLAIN.")
-        elif header.api_key == Api.PRODUCE:
-            await self._produce(header, request)
         else:
             if not self._replies.empty():  # so that at most two requests are held
                 await self._replies.join()
             await self._replies.put(_Reply(partial(self._handled, header, client_id, request)))
 
-    async def _produce(self, header: Header, request: Message) -> None:
+    async def _produce(self, frame: bytes | None) -> None:
         """Submit a request, and the Produce requests behind it that have been read."""
         self._is_submitting = True
         async with AsyncExitStack() as held:
             produce = Produce(self._tables, self._session, held)
-            while True:
-                await self._replies.put(_reply_to(header, await produce.submit(request), request["acks"]))
-                if self._is_stopping or (frame := self._frames.take_if_here(_PRODUCE_KEY)) is None:
-                    break
-                _, request = _decoded(header := peek_header(frame), frame)
+            while frame is not None:
+                header = _supported(peek_header(frame))
+                request = self._produce_decoder.decode(header, frame)
+                produced = await produce.submit(request)
+                await self._replies.put(
+                    _Reply(partial(produced.frame, header), produced.is_known)
+                    if request["acks"]
+                    else _Reply(partial(_unanswered, produced))
+                )
+                frame = None if self._is_stopping else self._frames.take_if_here(_PRODUCE_KEY)
         self._is_submitting = False
 
     async def _handled(self, header: Header, client_id: str, request: Message) -> bytes:
@@ -313,18 +320,11 @@ class Connection:
         return self._session.permission is not Permission.NONE
 
 
-def _decoded(header: Header, frame: bytes) -> tuple[str, Message]:
+def _supported(header: Header) -> Header:
     low, high = VERSIONS.get(header.api_key, (0, -1))
     if not low <= header.version <= high:
         raise CloseConnectionError(f"Version {header.version} of request {header.api_key} is not supported.")
-    return decode_request(header, frame)
-
-
-def _reply_to(header: Header, produced: Produced, acks: int) -> _Reply:
-    async def response() -> bytes:
-        return encode_response(header, await produced.response())
-
-    return _Reply(response, produced.is_known) if acks else _Reply(partial(_unanswered, produced))
+    return header
 
 
 async def _unanswered(produced: Produced) -> bytes:

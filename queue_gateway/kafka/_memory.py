@@ -75,10 +75,12 @@ class MemoryShare:
         """Count what is in memory already, whether or not there is room for it."""
         self._pool.held_bytes += size_bytes - self.size_bytes
         self.size_bytes = size_bytes
-        self._pool.serve_waiters()
+        if self._pool.waiters:
+            self._pool.serve_waiters()
 
     def release(self) -> None:
-        self.resize(0)
+        if self.size_bytes:
+            self.resize(0)
 
 
 class Memory:

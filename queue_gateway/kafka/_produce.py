@@ -25,12 +25,13 @@ from queue_gateway._errors import OverloadedError, without_frames
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._batches import MAX_BATCH_BYTES, BatchHeader, checked_header, decode_batch, to_rows
 from queue_gateway.kafka._errors import NO_TRANSACTIONS, RefusalError, failure
+from queue_gateway.kafka._lone_batches import encode_acknowledgement
 from queue_gateway.kafka._memory import MemoryShare
 from queue_gateway.kafka._partitions import check_partition, may_choose
 from queue_gateway.kafka._sequences import SequenceCheck
 from queue_gateway.kafka._session import Session, Stream
 from queue_gateway.kafka._timestamps import append_time, checked_times
-from queue_gateway.kafka._wire import Message, naming
+from queue_gateway.kafka._wire import Header, Message, encode_response, naming
 from queue_tables import CorruptFileError, InvalidRecordError, QueueTablesError
 from queue_tables.engine import Definition, is_oversize
 
@@ -81,6 +82,14 @@ class Produced:
 
     def is_known(self) -> bool:
         return all(map(asyncio.Future.done, self.commits))
+
+    async def frame(self, header: Header) -> bytes:
+        response = await self.response()
+        match response["responses"]:
+            case [{"partition_responses": [part]}] if "log_append_time" in part:
+                numbers = part["index"], part["base_offset"], part["log_append_time"]
+                return encode_acknowledgement(header, self.topics[0][0], *numbers)
+        return encode_response(header, response)
 
     async def response(self) -> Message:
         if not self.is_known():

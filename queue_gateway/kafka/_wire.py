@@ -76,7 +76,17 @@ def peek_header(frame: bytes) -> Header:
 
 def decode_request(header: Header, frame: bytes) -> tuple[str, Message]:
     """The client's id and the request. Fields that its version lacks are absent."""
-    schema, decoder = _request_schema(header.api_key, header.version), _MessageDecoder(frame)
+    return _decoded(header, _MessageDecoder(frame))
+
+
+def decode_with_last_start(header: Header, frame: bytes) -> tuple[Message, int]:
+    """The request, and where in the frame the last of its nested messages starts."""
+    decoder = _MessageDecoder(frame)
+    return _decoded(header, decoder)[1], decoder.last_start
+
+
+def _decoded(header: Header, decoder: "_MessageDecoder") -> tuple[str, Message]:
+    schema = _request_schema(header.api_key, header.version)
     try:
         client_id = decoder.entity(schema.__header_schema__).get("client_id")
         return client_id or "", decoder.entity(schema)
@@ -120,6 +130,7 @@ class _MessageDecoder:
 
     def __init__(self, data: bytes) -> None:
         self._data, self._position, self._items_left = data, 0, MAX_ITEMS
+        self.last_start = 0
 
     def take(self, read: Callable[[bytes, int], tuple[Any, int]]) -> Any:
         value, size = read(self._data, self._position)
@@ -135,6 +146,7 @@ class _MessageDecoder:
 
     def entity(self, schema: Any) -> Message:
         message: Message = {}
+        self.last_start = self._position
         for slot in _slots(schema):
             if isinstance(slot, _Numbers):
                 message.update(zip(slot.names, slot.layout.unpack_from(self._data, self._position)))  # noqa: B905
