@@ -39,6 +39,7 @@ _READS_AT_ONCE = _POLLS_AT_ONCE = 8
 _QUIET_POLLS_PER_SECOND = 20  # for all the tables whose polls have long found nothing, together
 _OWN_WRITE_SECONDS = 0.025
 _CHECK_SECONDS = 1.0
+_UNUSED_SECONDS = 10.0  # a cached batch goes once nobody has read it for one to two times this
 _RECENT_ANCHORS = 64
 _START = attrgetter("batch.start")
 
@@ -66,6 +67,8 @@ class FeedBudget:
     def __init__(self, size_bytes: int = 192 * 2**20) -> None:
         self._room_bytes = size_bytes
         self._lists: OrderedDict[CachedBatch, list[CachedBatch]] = OrderedDict()  # the one that holds each
+        self._unused: set[CachedBatch] = set()  # since the last ageing
+        self._ageing: asyncio.TimerHandle | None = None
         self.reading, self.polling = asyncio.Semaphore(_READS_AT_ONCE), asyncio.Semaphore(_POLLS_AT_ONCE)
         self.watchers = 0
 
@@ -74,12 +77,26 @@ class FeedBudget:
         self._lists[cached] = into
         self._room_bytes -= cached.weight_bytes
         while self._room_bytes < 0 and len(self._lists) > 1:
-            oldest, its_list = self._lists.popitem(last=False)
-            its_list.remove(oldest)
-            self._room_bytes += oldest.weight_bytes
+            self._drop(next(iter(self._lists)))
+        if self._ageing is None:
+            self._age()
 
     def touch(self, cached: CachedBatch) -> None:
         self._lists.move_to_end(cached)
+        self._unused.discard(cached)
+
+    def _age(self) -> None:
+        for cached in list(self._unused):
+            self._drop(cached)
+        self._unused = set(self._lists)
+        self._ageing = (
+            asyncio.get_running_loop().call_later(_UNUSED_SECONDS, self._age) if self._lists else None
+        )
+
+    def _drop(self, cached: CachedBatch) -> None:
+        self._lists.pop(cached).remove(cached)
+        self._unused.discard(cached)
+        self._room_bytes += cached.weight_bytes
 
 
 class Feed:

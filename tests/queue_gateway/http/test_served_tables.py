@@ -1,9 +1,11 @@
 import asyncio
+import weakref
 from contextlib import asynccontextmanager
 
 import pyarrow as pa
 import pytest
 
+from queue_gateway import _feed
 from queue_gateway._feed import Feed, FeedBudget
 from queue_gateway._maintenance import visit_every_table
 from queue_gateway._tables import ServedTables
@@ -73,6 +75,19 @@ async def test_batches_beyond_the_budget_are_dropped_and_read_again(orders):
 
     assert kept == [None, None, None, *batches[3:]]
     assert (await feed.read(head, *head.ends(), 0)).batch.rows["id"][0].as_py() == 0
+
+
+async def test_a_batch_that_nobody_reads_leaves_the_cache(orders, monkeypatch):
+    monkeypatch.setattr(_feed, "_UNUSED_SECONDS", 0.01)
+    feed = Feed(store_of(orders), FeedBudget())
+    for offset in range(2):  # the second comes to a cache that has been empty
+        orders.write(rows(offset))
+        head = await feed.latest()
+        batch = weakref.ref(await feed.read(head, *head.ends(), offset))
+
+        await until(lambda batch=batch: batch() is None)
+
+        assert feed.cached(head, *head.ends(), offset) is None
 
 
 async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works(catalog):
