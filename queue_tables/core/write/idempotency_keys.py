@@ -30,6 +30,7 @@ _FULL_FILE_BYTES = 2**20  # merging larger ones would hold a commit up
 _LONGEST_STEP_MS = 2 * 3_600_000
 
 Texts = dict[str, str]  # values stay JSON text, which takes a fraction of the memory
+_to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _KeyFile(NamedTuple):
@@ -59,7 +60,7 @@ class IdempotencyKeys:
         found: Texts = {}
         for texts in (*self._loaded.values(), recent):
             found.update({key: texts[key] for key in keys if key in texts})
-        return {key: json.loads(text) for key, text in found.items()}
+        return dict(zip(found, json.loads(f"[{','.join(found.values())}]"), strict=True))  # quicker at once
 
     def find_latest(self, keys: set[str]) -> dict[str, Any]:
         while True:
@@ -74,7 +75,7 @@ class IdempotencyKeys:
         """What stores these keys' values in a commit. Call `find` on its markers first."""
         recent, files = _contents(commit.markers)
         unwritten: dict[str, bytes] = {}
-        recent = recent | {key: json.dumps(value, separators=(",", ":")) for key, value in values.items()}
+        recent = recent | {key: _to_text(value) for key, value in values.items()}
         if sum(len(key) + len(text) for key, text in recent.items()) > _INLINE_BYTES:
             newest, recent = self._new_file(commit, recent, commit.time_ms, unwritten), {}
             files = self._merged(commit, [*_redated(files, commit.time_ms), newest], unwritten)
