@@ -20,6 +20,7 @@ from queue_tables.engine import parse_size_bytes
 if TYPE_CHECKING:
     from queue_gateway.serving import GatewaySettings
 
+_M_ARENA_MAX, _ARENAS = -8, 2  # an option of `mallopt`, and its value
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _OPEN_FILES = 65_536
 
@@ -143,7 +144,18 @@ def _size_bytes(text: str) -> int:
 
 
 def _use_the_system_allocator() -> None:
-    """Arrow's own keeps freed memory for each of the server's many threads, which doubles its size."""
+    """Arrow's own keeps freed memory for each of the server's many threads, which doubles its size.
+
+    So does glibc's, unless the threads share a few arenas.
+    """
+    import ctypes
+
+    if (
+        sys.platform == "linux"
+        and "MALLOC_ARENA_MAX" not in os.environ
+        and hasattr(libc := ctypes.CDLL(None), "mallopt")
+    ):
+        libc.mallopt(_M_ARENA_MAX, _ARENAS)
     if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
         pa.set_memory_pool(pa.system_memory_pool())
 

@@ -5,9 +5,11 @@ Invariant: requests are committed whole and in the order they arrived. A failed 
 
 import asyncio
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, islice
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +31,9 @@ from queue_tables.engine import (
 
 BUFFER_BYTES = 64 * 2**20
 REQUEST_BYTES = 2048  # what a request takes besides its rows
+_COMMIT_BYTES = (
+    16 * 2**20
+)  # on a disk, a larger commit is no quicker, and its copies of the rows take much memory
 # A commit with files and a snapshot of its own is dear, so with many senders a pause between such gets more done.
 _PAUSE_ABOVE_REQUESTS = 24
 _LONGEST_PAUSE_SECONDS = 0.08
@@ -108,7 +113,10 @@ class Appender(GroupCommitQueue[AppendRequest]):
         if (pause_seconds := self._paused_until - self._store.runtime.monotonic()) > 0:
             await asyncio.sleep(min(pause_seconds, _LONGEST_PAUSE_SECONDS))
         self._commit_began = self._store.runtime.monotonic()
-        return list(self._queue)
+        if self.buffered_bytes <= _COMMIT_BYTES or self._store.storage.remote:
+            return list(self._queue)
+        totals = list(accumulate(request.size_bytes for request in self._queue))
+        return list(islice(self._queue, max(1, bisect_right(totals, _COMMIT_BYTES))))
 
     async def _commit(self, group: list[AppendRequest], deadline: CommitDeadline) -> None:
         commit = partial(self._commits.commit, group, deadline)

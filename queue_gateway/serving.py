@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 from queue_gateway._addresses import address_of, authority, is_loopback
 from queue_gateway._maintenance import in_rounds, visit_every_table
 from queue_gateway._tables import ServedTables
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from queue_gateway.kafka import KafkaServer
 
 __all__ = ["GatewaySettings", "Limits", "Tokens", "serving", "tls_context"]
+
+_RELEASE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ async def serving(catalog: Catalog, settings: GatewaySettings) -> AsyncIterator[
     listeners = _listeners(tables, address, settings)
     started: list[HttpServer | KafkaServer] = []
     maintenance = asyncio.create_task(in_rounds(visit_every_table, tables))
+    releasing = asyncio.create_task(_release_freed_memory())
     try:
         for listener in listeners:
             await _start(listener, address)
@@ -71,8 +76,16 @@ async def serving(catalog: Catalog, settings: GatewaySettings) -> AsyncIterator[
         yield _announcement(catalog, address, [listener.port for listener in listeners], settings)
     finally:
         maintenance.cancel()
+        releasing.cancel()
         await asyncio.gather(*(listener.close() for listener in started))
         await tables.close()
+
+
+async def _release_freed_memory() -> None:
+    """An allocator keeps what a burst of large records has freed, unless it is told to give it back."""
+    while True:
+        await asyncio.sleep(_RELEASE_SECONDS)
+        pa.default_memory_pool().release_unused()
 
 
 def _listeners(

@@ -75,6 +75,15 @@ async def test_requests_that_arrive_together_share_a_commit_in_their_order(catal
     )
 
 
+async def test_a_long_queue_is_stored_in_order_by_commits_of_a_bounded_size(catalog):
+    table, sizes = catalog.create_table("large", {"id": int, "data": bytes}), []
+    appender = Appender(store_of(table), lambda rows, seconds, errors: sizes.append(rows))
+
+    await asyncio.gather(*[submit_records(appender, [{"id": n, "data": bytes(7 * 2**20)}]) for n in range(5)])
+
+    assert (sizes, stored_ids(table)) == ([2, 2, 1], [*range(5)])
+
+
 async def test_a_failed_commit_fails_its_own_requests_and_no_later_ones(catalog, orders, disk):
     appender = appender_of(catalog)
     with disk.failing("create", "/journal/", errno.EACCES), pytest.raises(CommitFailedError):
