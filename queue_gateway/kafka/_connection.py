@@ -57,7 +57,7 @@ _ANSWERS_WHEN_STOPPING: dict[int, Message] = {
 }
 
 
-class _Reply(NamedTuple):
+class _PendingReply(NamedTuple):
     """A request's place in the order of responses."""
 
     response: Callable[[], Awaitable[bytes]]
@@ -79,7 +79,7 @@ class Connection:
     ) -> None:
         self._reader, self._writer = streams
         self._session, self._tables, self._tokens, self._handlers = session, tables, tokens, handlers
-        self._replies: asyncio.Queue[_Reply] = asyncio.Queue(_MAX_IN_FLIGHT)
+        self._replies: asyncio.Queue[_PendingReply] = asyncio.Queue(_MAX_IN_FLIGHT)
         self._frames, self._produce_decoder = Frames(self._reader), ProduceDecoder()
         self._is_authenticating = self._is_submitting = self._is_stopping = False
         self._reading: asyncio.Task[None] | None = None
@@ -140,7 +140,7 @@ class Connection:
     async def _write_replies(self) -> None:
         """Write the responses in order. Those that are ready together go in one write."""
         share, replies = self._session.response, self._replies
-        following: _Reply | None = None
+        following: _PendingReply | None = None
         try:
             while True:
                 responses = [await (following or await replies.get()).response()]
@@ -238,7 +238,7 @@ class Connection:
         else:
             if not self._replies.empty():  # so that at most two requests are held
                 await self._replies.join()
-            await self._replies.put(_Reply(partial(self._handled, header, client_id, request)))
+            await self._replies.put(_PendingReply(partial(self._handled, header, client_id, request)))
 
     async def _produce(self, frame: bytes | None) -> None:
         """Submit a request, and the Produce requests behind it that have been read."""
@@ -250,9 +250,9 @@ class Connection:
                 request = self._produce_decoder.decode(header, frame)
                 produced = await produce.submit(request)
                 await self._replies.put(
-                    _Reply(partial(produced.frame, header), produced.is_known)
+                    _PendingReply(partial(produced.frame, header), produced.is_known)
                     if request["acks"]
-                    else _Reply(partial(_unanswered, produced))
+                    else _PendingReply(partial(_unanswered, produced))
                 )
                 frame = None if self._is_stopping else self._frames.take_if_here(_PRODUCE_KEY)
         self._is_submitting = False
@@ -288,7 +288,7 @@ class Connection:
         async def reply() -> bytes:
             return data
 
-        await self._replies.put(_Reply(reply))
+        await self._replies.put(_PendingReply(reply))
         await self._replies.join()
 
     async def _handshake(self, header: Header, mechanism: str) -> None:

@@ -62,7 +62,7 @@ async def init_producer_id(session: Session, request: Message) -> Message:
     return {"producer_id": secrets.randbits(62), "producer_epoch": 0}
 
 
-class _Queued(NamedTuple):
+class _QueuedBatch(NamedTuple):
     """A batch that waits for its commit."""
 
     stored: asyncio.Future[Appended]
@@ -77,7 +77,7 @@ class Produced:
 
     def __init__(self, session: Session) -> None:
         self._unstored = session.unstored
-        self.topics: list[tuple[Message, list[tuple[int, _Queued | Message]]]] = []
+        self.topics: list[tuple[Message, list[tuple[int, _QueuedBatch | Message]]]] = []
         self.commits: list[asyncio.Future[Appended]] = []
 
     def is_known(self) -> bool:
@@ -103,8 +103,8 @@ class Produced:
             ]
         }
 
-    def _answer(self, partition: int, batch: _Queued | Message) -> Message:
-        if not isinstance(batch, _Queued):
+    def _answer(self, partition: int, batch: _QueuedBatch | Message) -> Message:
+        if not isinstance(batch, _QueuedBatch):
             return {"index": partition, **batch}
         try:
             appended = batch.stored.result()
@@ -132,7 +132,7 @@ class Produce:
         """Queue a request's batches in order."""
         self._room_bytes, produced = MAX_REQUEST_BYTES, Produced(self._session)
         for topic in request["topic_data"]:
-            parts: list[tuple[int, _Queued | Message]] = []
+            parts: list[tuple[int, _QueuedBatch | Message]] = []
             produced.topics.append((naming(topic), parts))
             for part in topic["partition_data"]:
                 try:
@@ -141,11 +141,11 @@ class Produce:
                 except QueueTablesError as error:
                     batch = _refusal(error)
                 parts.append((part["index"], batch))
-                if isinstance(batch, _Queued):
+                if isinstance(batch, _QueuedBatch):
                     produced.commits.append(batch.stored)
         return produced
 
-    async def _submit(self, topic: Message, partition: int, data: bytes) -> _Queued | Message:
+    async def _submit(self, topic: Message, partition: int, data: bytes) -> _QueuedBatch | Message:
         header, known_as = checked_header(data), topic.get("topic_id") or topic.get("name")
         stream = known_as, partition, header.producer_id, header.producer_epoch
         idempotency = self._sequence_check(stream, header, partition)  # first, as any later step can fail
@@ -166,7 +166,9 @@ class Produce:
             # It may be a retry of a batch that was stored before the table's columns changed.
             appended = await appender.refuse_unless_stored(idempotency, without_frames(refusal))
             return _acknowledgement(appended, partition)
-        return _Queued(stored, appender, stream, header, append_time(appender.definition, batch.received_ms))
+        return _QueuedBatch(
+            stored, appender, stream, header, append_time(appender.definition, batch.received_ms)
+        )
 
     async def _append(
         self, appender: Appender, batch: _PartitionData, idempotency: SequenceCheck | None
