@@ -34,7 +34,7 @@ from queue_tables.engine import (
 )
 
 _REMOTE_POLL_SECONDS = (0.25, 0.25)
-_WATCH_ON_SECONDS = 5.0  # after the last wait, since a client that polls is soon back
+WATCH_ON_SECONDS = 5.0  # after the last wait, since a client that polls is soon back
 _READS_AT_ONCE = _POLLS_AT_ONCE = 8
 _QUIET_POLLS_PER_SECOND = 20  # for all the tables whose polls have long found nothing, together
 _OWN_WRITE_SECONDS = 0.025
@@ -126,7 +126,7 @@ class Feed:
 
     @property
     def is_followed(self) -> bool:
-        return bool(self.waiters) or time.monotonic() - self._followed_at < _WATCH_ON_SECONDS
+        return bool(self.waiters) or time.monotonic() - self._followed_at < WATCH_ON_SECONDS
 
     def follow(self) -> None:
         """Keep `head` up to date for a while. Call `latest` first."""

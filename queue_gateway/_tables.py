@@ -96,8 +96,8 @@ class ServedTables:
     told the name of a table that is about to be opened, for the first time or again.
     """
 
-    def __init__(self, catalog: Catalog, *, max_open: int = MAX_OPEN_TABLES) -> None:
-        self.catalog, self._max_open = catalog, max_open
+    def __init__(self, catalog: Catalog, *, max_open: int | None = None) -> None:
+        self.catalog, self._max_open = catalog, max_open or MAX_OPEN_TABLES
         self.on_commit: Callable[[str, int, float], None] = lambda name, rows, seconds: None
         self.on_opening: Callable[[str], None] = lambda name: None
         self._open: OrderedDict[str, _ServedTable] = OrderedDict()

@@ -28,6 +28,7 @@ from queue_tables.engine import EMPTY_ROW, BucketId, Head
 MAX_FETCH_BYTES = 32 * 2**20
 MAX_WAIT_SECONDS = 30.0
 _ENOUGH_BYTES = 2**19  # after which no more files are read, so that the client has work while we read on
+_FULL_FETCH_EVERY = 16  # fetches, or a client that keeps one order would starve its last partitions
 
 
 @dataclass(slots=True)
@@ -82,6 +83,9 @@ class _Fetch:
         self._topic_ids, self._loop = session.topic_ids, asyncio.get_running_loop()
         self._until = self._loop.time() + min(request["max_wait"] / 1000, MAX_WAIT_SECONDS)
         self._min_bytes, self._max_bytes = request["min_bytes"], min(request["max_bytes"], MAX_FETCH_BYTES)
+        self._fetched.count += 1
+        is_full = not self._fetched.count % _FULL_FETCH_EVERY
+        self._enough_bytes = max(self._min_bytes, MAX_FETCH_BYTES if is_full else _ENOUGH_BYTES)
         self._size_bytes, self._is_due = 0, False
         self._lacking_bytes = 0  # the size of a batch for which the server had no memory
         self._last = self._fetched.topics if request["max_wait"] > 0 and self._min_bytes > 0 else {}
@@ -192,7 +196,7 @@ class _Fetch:
         end = head.range_of(part.bucket_id).end
         while part.offset < end and (self._size_bytes < self._max_bytes or not self._size_bytes):
             batches = batches or cached_batches(feed, head, part.bucket_id, part.offset)
-            if not batches and self._size_bytes >= max(self._min_bytes, _ENOUGH_BYTES):
+            if not batches and self._size_bytes >= self._enough_bytes:
                 return
             batches = batches or await read_batches(feed, head, part.bucket_id, part.offset)
             if not all(self._take(part, batch) for batch in batches):

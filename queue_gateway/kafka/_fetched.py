@@ -50,6 +50,7 @@ class Fetched:
     def __init__(self) -> None:
         self._ends: dict[tuple[str, BucketId], _FetchEnd] = {}
         self.topics: dict[Hashable, FetchedTopic] = {}  # those of the last fetch, by name or ID
+        self.count = 0  # of its fetches
 
     def end_of(self, feed: Feed, bucket_id: BucketId) -> _FetchEnd | None:
         return self._ends.get((feed.store.name, bucket_id))

@@ -152,9 +152,15 @@ public class JavaClient {
                         "id", cluster.clusterId().get(), "has_controller", nodes.contains(cluster.controller().get()));
             case "acls": return admin.describeAcls(AclBindingFilter.ANY).values().get().size();
             case "quotas": return admin.describeClientQuotas(ClientQuotaFilter.all()).entities().get().size();
-            case "has_log_dirs":
+            case "replicas":
                 var ids = admin.describeCluster().nodes().get().stream().map(Node::id).toList();
-                return !admin.describeLogDirs(ids).allDescriptions().get().isEmpty();
+                Map<Integer, Object> replicas = new TreeMap<>();
+                for (var folder : admin.describeLogDirs(ids).allDescriptions().get().get(ids.get(0)).values())
+                    folder.replicaInfos().forEach((where, one) -> {
+                        if (where.topic().equals(name))
+                            replicas.put(where.partition(), Map.of("size", one.size(), "lag", one.offsetLag(), "is_future", one.isFuture()));
+                    });
+                return List.copyOf(replicas.values());
             case "groups":
                 Map<String, String> states = new TreeMap<>();
                 admin.listGroups().all().get().forEach(one -> states.put(one.groupId(), one.groupState().get().name()));

@@ -35,10 +35,9 @@ DIFFERENCES = {
     "AlterConfigs, which replaces all settings": [
         Difference("altering_settings", "replacing them all", OK, "_UNSUPPORTED_FEATURE", "confluent"),
     ],
-    "ACLs, quotas and log folders": [
+    "ACLs and quotas": [
         Difference("the_cluster", "ACLs", "SECURITY_DISABLED", _UNSUPPORTED, "java"),
         Difference("the_cluster", "quotas", 0, _UNSUPPORTED, "java"),
-        Difference("the_cluster", "log folders", True, _UNSUPPORTED, "java"),
     ],
     "`max.message.bytes`": [
         Difference("oversize_records", "small once compressed", [2], [_TOO_LARGE]),

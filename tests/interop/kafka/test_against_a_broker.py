@@ -1,6 +1,7 @@
 """Each scenario gets the same answers from the gateway as from Apache Kafka, but for the documented differences."""
 
 import re
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -57,9 +58,32 @@ def test_the_gateway_answers_as_a_broker_does(clients, scenario, client):
     }
 
 
-def test_the_docs_have_a_row_for_each_difference_and_no_other():
+def docs_section(title):
     page = (Path(__file__).parents[3] / "docs/kafka.md").read_text()
-    section = page.partition("\n## Differences from a broker\n")[2].partition("\n## ")[0]
+    return page.partition(f"# {title}\n")[2].partition("\n#")[0]
+
+
+def requests_in(title):
+    """Those that the tables of a section name in their first column."""
+    cells = re.findall(r"^\| (.+?) \|", docs_section(title), re.MULTILINE)[1:]
+    return {name for cell in cells for name in cell.split(", ")}
+
+
+@on_kafka
+def test_each_request_of_a_broker_is_served_or_named_in_the_docs(broker, gateway, java_with_kafka):
+    def offered_by(address):
+        tool = ["org.apache.kafka.tools.BrokerApiVersionsCommand", "--bootstrap-server", address]
+        listing = subprocess.check_output([*java_with_kafka, *tool], text=True, timeout=120)
+        return set(re.findall(r"(\w+)\(\d+\): \d", listing))
+
+    served = offered_by(gateway.kafka_address)
+
+    assert requests_in("Protocol") == served
+    assert requests_in("Requests that are not served") == offered_by(broker.address) - served
+
+
+def test_the_docs_have_a_row_for_each_difference_and_no_other():
+    section = docs_section("Differences from a broker")
     _, *rows = re.findall(r"^\| (.+?) \|", section, re.MULTILINE)
 
     assert rows == list(DIFFERENCES)

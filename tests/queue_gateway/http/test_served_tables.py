@@ -5,9 +5,10 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 import pytest
 
-from queue_gateway import _feed
+from queue_gateway import _feed, _tables
+from queue_gateway._errors import TooManyTablesError
 from queue_gateway._feed import Feed, FeedBudget
-from queue_gateway._maintenance import visit_every_table
+from queue_gateway._maintenance import round_seconds, visit_every_table
 from queue_gateway._tables import ServedTables
 from queue_tables import NotFoundError
 from queue_tables.core.read import head_watcher
@@ -99,6 +100,20 @@ async def test_only_so_many_tables_stay_open_and_one_that_was_closed_still_works
         assert ((await first.latest()).snapshot_id, list(tables.open_names)) == (1, names[1:])
 
 
+async def test_no_table_that_is_followed_or_written_is_closed_for_another(catalog):
+    names = [catalog.create_table(name, {"id": int}).name for name in "abc"]
+    async with served_tables(catalog, max_open=2) as tables:
+        followed, _ = await tables.latest("a")
+        followed.follow()
+        async with tables.appender("b"):
+            with pytest.raises(TooManyTablesError, match="2 tables"):
+                await tables.table("c")
+
+        await tables.table("c")
+
+        assert list(tables.open_names) == names[::2]
+
+
 async def test_requests_keep_their_order_while_other_tables_crowd_theirs_out(catalog, orders, disk):
     async def open_others():
         for name in others:
@@ -181,6 +196,24 @@ async def test_maintenance_that_cannot_start_fails_no_request_and_starts_later(
     await api.post(RECORDS, rows(2))
 
     assert len(maintenance_threads) == 1
+
+
+async def test_maintenance_ends_with_a_cut_when_writes_do_and_starts_again_with_the_next(
+    api, orders, monkeypatch, maintenance_threads
+):
+    monkeypatch.setattr(_tables, "QUIET_SECONDS", 0.05)
+    await api.get(RECORDS)
+    assert maintenance_threads == []
+
+    for count in (1, 2):
+        await api.post(RECORDS, rows(count))
+        await until(lambda: not api.tables.is_maintained(orders.name))
+
+        assert len(maintenance_threads) == len(orders.snapshots()) == count
+
+
+def test_more_tables_do_not_make_the_rounds_dearer_on_an_object_store():
+    assert len({count / round_seconds(count, is_remote=True) for count in (20, 200, 2000)}) == 1
 
 
 async def test_a_table_that_another_process_replaces_is_opened_again(api, catalog, orders):

@@ -1,3 +1,5 @@
+import secrets
+
 from tests.interop.kafka.cluster import java_only, numbered, outcome
 from tests.queue_gateway.kafka.serving import wait_until
 
@@ -148,9 +150,17 @@ def the_cluster(kafka):
     if kafka.is_java:
         yield "ACLs", outcome(kafka.acls)
         yield "quotas", outcome(kafka.quotas)
-        yield "log folders", outcome(kafka.has_log_dirs)
     else:
         yield "lists the topic of offsets", "__consumer_offsets" in kafka.topics()
+
+
+@java_only
+def sizes_of_partitions(kafka):
+    topic = kafka.create(2)
+    kafka.send([{"value": secrets.token_urlsafe(30_000), "partition": 1}])  # 40,000 letters
+    empty, full = kafka.replicas(topic)
+    yield "an empty partition", empty
+    yield "one with a record", full | {"size": 30_000 < full["size"] < 50_000}
 
 
 def deleting_records(kafka):
