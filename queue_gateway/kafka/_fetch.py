@@ -21,7 +21,7 @@ from queue_gateway.kafka._partitions import readable_bucket
 from queue_gateway.kafka._record_codec import Encoded
 from queue_gateway.kafka._records import cached_batches, journal_batches, read_batches
 from queue_gateway.kafka._session import Session
-from queue_gateway.kafka._wire import Message, naming
+from queue_gateway.kafka._wire import Message, RepeatedPart, naming
 from queue_tables import QueueTablesError
 from queue_tables.engine import EMPTY_ROW, BucketId, Head
 
@@ -90,7 +90,8 @@ class _Fetch:
         self._lacking_bytes = 0  # the size of a batch for which the server had no memory
         self._last = self._fetched.topics if request["max_wait"] > 0 and self._min_bytes > 0 else {}
         self._asked: list[Message] = request["topics"]
-        self._topics = list(map(self._planned, self._asked))
+        self._keys = list(map(_key, self._asked))
+        self._topics = list(map(self._planned, self._keys, self._asked))
 
     async def response(self) -> Message:
         while True:
@@ -104,8 +105,8 @@ class _Fetch:
             elif not self._topics_to_read():  # a commit may have come during the reads
                 await self._next_commit(seconds)
 
-    def _planned(self, asked: Message) -> _TopicFetch | FetchedTopic:
-        last = self._last.get(_key(asked))
+    def _planned(self, key: Hashable, asked: Message) -> _TopicFetch | FetchedTopic:
+        last = self._last.get(key)
         if last is None or not last.feed.is_watched:
             return _TopicFetch(asked)
         if last.asked == asked:
@@ -137,15 +138,15 @@ class _Fetch:
 
     def _answer(self) -> Message:
         answers, remembered = [], dict[Hashable, FetchedTopic]()
-        for asked, topic in zip(self._asked, self._topics, strict=True):
+        for key, topic in zip(self._keys, self._topics, strict=True):
             if isinstance(topic, FetchedTopic):
                 answers.append(topic.answer)
-                remembered[_key(asked)] = topic
+                remembered[key] = topic
                 continue
             answers.append(answer := topic.response())
             if topic.feed is not None and not topic.has_failed:
-                kept = (asked, answer) if topic.is_idle else (None, {})
-                remembered[_key(asked)] = FetchedTopic(topic.feed, topic.commit_number, *kept)
+                kept = (topic.asked, RepeatedPart(answer)) if topic.is_idle else (None, {})
+                remembered[key] = FetchedTopic(topic.feed, topic.commit_number, *kept)
         self._fetched.topics = remembered
         return {"responses": answers}
 

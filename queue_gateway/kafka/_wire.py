@@ -25,6 +25,7 @@ MAX_ITEMS = 100_000  # in all the arrays of one message
 Message = dict[str, Any]
 
 _MAX_STRING_BYTES = 2**15 - 1  # a longer one could not be sent on in an older version
+_KNOWN_PARTS_BYTES = 2**20
 _NO_TAGGED_FIELDS = b"\0"
 _STORED_AS = {
     "error_code": "int16",
@@ -58,6 +59,34 @@ class _Numbers(NamedTuple):
     names: tuple[str, ...]
     defaults: tuple[Any, ...]
     layout: struct.Struct
+
+
+class RepeatedPart(Message):
+    """A part of a response that is sent again and again, and so is encoded once. Nobody may change it."""
+
+    _schema, _data = None, b""
+
+    def encoded_as(self, schema: Any) -> bytes:
+        if schema is not self._schema:
+            _write_entity(buffer := io.BytesIO(), schema, self)
+            self._schema, self._data = schema, buffer.getvalue()
+        return self._data
+
+
+class _KnownParts(dict[tuple[Any, bytes], Message]):
+    """Parts of requests by their schema and bytes, which nobody may change. When full, it starts again."""
+
+    _size_bytes = 0
+
+    def remember(self, key: tuple[Any, bytes], part: Message) -> None:
+        self._size_bytes += len(key[1])
+        self[key] = part
+        if self._size_bytes > _KNOWN_PARTS_BYTES:
+            self.clear()
+            self._size_bytes = 0
+
+
+_fetch_topics = _KnownParts()
 
 
 class Header(NamedTuple):
@@ -131,6 +160,7 @@ class _MessageDecoder:
     def __init__(self, data: bytes) -> None:
         self._data, self._position, self._items_left = data, 0, MAX_ITEMS
         self.last_start = 0
+        self._topic_bytes = 0
 
     def take(self, read: Callable[[bytes, int], tuple[Any, int]]) -> Any:
         value, size = read(self._data, self._position)
@@ -155,6 +185,7 @@ class _MessageDecoder:
                 message[slot.name] = self.take(slot.read)
             elif (count := self.length(is_flexible=schema.__flexible__)) >= 0:
                 read, kind = (self.entity, slot.entity) if slot.entity else (self.take, slot.read)
+                read = self._fetch_topic if slot.entity and slot.entity.__name__ == "FetchTopic" else read
                 message[slot.name] = list(map(read, repeat(kind, count)))
             elif slot.is_nullable:
                 message[slot.name] = None
@@ -166,6 +197,18 @@ class _MessageDecoder:
             else:
                 self._skip_tagged_fields()
         return message
+
+    def _fetch_topic(self, schema: Any) -> Message:
+        """Each fetch repeats its idle topics, so they are remembered. Most are as long as the one before."""
+        start = self._position
+        if topic := _fetch_topics.get((schema, self._data[start : start + self._topic_bytes])):
+            self._position += self._topic_bytes
+            self._counted(len(topic["partitions"]))
+            return topic
+        topic = self.entity(schema)
+        self._topic_bytes = self._position - start
+        _fetch_topics.remember((schema, self._data[start : self._position]), topic)
+        return topic
 
     def _skip_tagged_fields(self) -> None:
         for _ in range(self._counted(self.take(readers.read_unsigned_varint))):
@@ -192,7 +235,9 @@ def _write_entity(buffer: io.BytesIO, schema: Any, message: Mapping[str, Any]) -
             items = message.get(slot.name, ())
             _write_length(buffer, len(items), schema.__flexible__)
             for item in items:
-                if slot.entity:
+                if type(item) is RepeatedPart:
+                    buffer.write(item.encoded_as(slot.entity))
+                elif slot.entity:
                     _write_entity(buffer, slot.entity, item)
                 else:
                     slot.write(buffer, item)
