@@ -35,6 +35,7 @@ NAMES = {
         "http",
         "kafka",
         "gateway",
+        "width",
         "change-events",
         "csv-load",
         "endurance",
