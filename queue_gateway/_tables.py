@@ -81,6 +81,7 @@ class _ServedTable:
                     self._written_at = -math.inf
                     await asyncio.wrap_future(maintenance.close_in_thread(_LAST_MAINTENANCE_SECONDS))
         self.maintaining = None
+        self.feed.take_own_commit()  # the last cut, or its head would keep the journal's rows in memory
 
     def _seconds_until_quiet(self) -> float:
         """It is maintenance that moves the watermark past a writer that has gone idle, so it waits for that."""
