@@ -129,7 +129,7 @@ class ConsumerCoordinator(Assigner):
         except (FencedError, NotFoundError) as error:
             cause = error
         if self.heartbeat is not None:
-            await ended(self._store, self.heartbeat.thread)
+            await ended(self.heartbeat.job)
         before = self.member.stored_by_me
         lost = {
             key.bucket for key, offset in done.items() if offset not in (stored.get(key), before.get(key, 0))

@@ -1,4 +1,4 @@
-"""The thread that keeps a consumer's buffer filled."""
+"""The job that keeps a consumer's buffer filled."""
 
 import math
 import threading
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from consumers._failures import as_exception
-from consumers._shared_watch import Follower, shared_watches
+from consumers._shared_watch import Follower, polling_job, shared_watches
 from queue_tables import StorageError
-from queue_tables.engine import TableReader, TableStore, Tail, start_thread
+from queue_tables.engine import TableReader, TableStore, Tail
 
-_SHARED_REMOTE_POLL_SECONDS = 10.0  # behind a shared watcher, as each poll costs money
+_RETRY_SECONDS = 0.25  # on a disk, where no file event would end a longer pause
 
 
 class FetchFailure(NamedTuple):
@@ -24,7 +24,7 @@ class FetchFailure(NamedTuple):
 
 
 class Fetcher:
-    """A thread that waits for commits and fetches their rows into a tail.
+    """A job that waits for commits and fetches their rows into a tail.
 
     After an error it rests until `retry`. A store that fails for less than `timeout` is not an error.
     Beside other consumers of the table, a shared watcher waits for it, and fetches rows that are already in memory.
@@ -33,17 +33,17 @@ class Fetcher:
     def __init__(self, store: TableStore, tail: Tail, timeout: float, notify: Callable[[], None]) -> None:
         self._reader, self._tail, self._timeout, self._notify = TableReader(store), tail, timeout, notify
         self._monotonic = store.runtime.monotonic
-        self._retried = threading.Event()
-        self._is_closed = self._has_fetched = False
+        self._is_closed = False
         self._seen = 0  # the last commit number
         self._failing_since: float | None = None
         self._failure: FetchFailure | None = None
-        self.wake = self._reader.wake
+        self.job = polling_job(store, "fetcher", self._step)
+        self.wake = self.job.wake
         self._fetching = threading.Lock()
         self._follower = Follower(self._offer, self.wake)
         self._shared = shared_watches.join(store, self._follower)
         try:
-            self.thread = start_thread("fetcher", self._run)
+            self.job.start()
         except BaseException:
             shared_watches.leave(self._shared, self._follower)
             raise
@@ -56,46 +56,39 @@ class Fetcher:
 
     def retry(self) -> None:
         self._failure = self._failing_since = None
-        self._retried.set()
         self.wake()
 
     def close(self) -> None:
         self._is_closed = True
         shared_watches.leave(self._shared, self._follower)
-        self._retried.set()
-        self._reader.interrupt()
+        self.wake()
 
-    def _run(self) -> None:
-        while not self._is_closed:
-            if self.failure is not None:
-                self._retried.wait()
-                self._retried.clear()
-            else:
-                self._step()
-        self._reader.stop_watching()
-
-    def _step(self) -> None:
-        """Wait, unless the last step fetched something, and then fetch."""
+    def _step(self) -> float | None:
+        """Look for commits, and fetch. Returns the pause before the next step."""
         reader, tail, epoch = self._reader, self._tail, self._tail.fetch_epoch
-        timeout, self._has_fetched = 0 if self._has_fetched else math.inf, False
+        if self._is_closed:
+            reader.stop_watching()
+            return None
+        if self.failure is not None:
+            return math.inf
         try:
             if self._shared.is_running:
                 reader.stop_watching()
-                reader.least_pause_seconds = _SHARED_REMOTE_POLL_SECONDS if reader.is_remote else 0.0
             else:
-                reader.watch(tail, reads_ahead=True)
-                reader.least_pause_seconds = 0.0
-            self._seen = reader.wait_for_head(self._seen, timeout).commit_number
+                reader.watch(tail, self.wake, reads_ahead=True)
+            self._seen = reader.poll_head().commit_number
             with self._fetching:
-                epoch = tail.fetch_epoch  # it may have changed during the wait
-                self._has_fetched = not self._is_closed and tail.fetch()
+                epoch = tail.fetch_epoch  # it may have changed during the poll
+                has_fetched = not self._is_closed and tail.fetch()
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
-            self._seen = reader.known_commit_number
             self._note(error, epoch)
-        else:
-            self._failing_since = None
-        if self._has_fetched:
+            return reader.pause_seconds(reader.known_commit_number) if reader.is_remote else _RETRY_SECONDS
+        self._failing_since = None
+        if has_fetched:
             self._notify()
+            return 0.0
+        pause = reader.pause_seconds(self._seen)
+        return pause and max(pause, self._shared.follower_pause_seconds)
 
     def _offer(self, other: TableReader) -> None:
         """In the shared watcher's thread, which must not wait for storage on one consumer's behalf."""

@@ -1,19 +1,17 @@
-"""The thread that keeps a consumer in its group, however long the event loop is blocked."""
+"""The job that keeps a consumer in its group, however long the event loop is blocked."""
 
 import logging
-import threading
 from collections.abc import Callable
-from contextlib import ExitStack
 
 from consumers._failures import as_exception
 from queue_tables import DeadlineExceededError, StorageError
-from queue_tables.engine import GroupMember, TableStore, start_thread
+from queue_tables.engine import GroupMember, Job, TableStore
 
 _logger = logging.getLogger("queue_tables")
 
 
 class Heartbeat:
-    """A member's thread. It calls `notify` when the group has changed, on an error, and every `commit_interval`.
+    """A member's job. It calls `notify` when the group has changed, on an error, and every `commit_interval`.
 
     `leases_last_until` and `confirmed_at` rise only after any change that was seen by then has been notified.
     `on_renewal` tells those who wait for them.
@@ -29,16 +27,17 @@ class Heartbeat:
     ) -> None:
         self._store, self._member, self._commit_interval = store, member, commit_interval
         self._notify, self._on_renewal = notify, on_renewal
-        self._woken = threading.Event()
+        self._unwatch: Callable[[], None] | None = None
         self._is_closed = self._must_confirm = False
         self._notified: object = None
         self._notified_at = store.runtime.monotonic()
         self.leases_last_until = member.leases_last_until
         self.confirmed_at = float("-inf")  # when the last write that `confirm` asked for began
-        self.error: Exception | None = None  # one that has ended the thread
+        self.error: Exception | None = None  # one that has ended the job
         self.passing_error: Exception | None = None  # the last tick's, if it failed
-        self.wake = self._woken.set
-        self.thread = start_thread("heartbeat", self._run)
+        self.job = Job(store.runtime, "heartbeat", self._run, patience=member.tick_seconds / 4)
+        self.wake = self.job.wake
+        self.job.start()
 
     def confirm(self) -> None:
         """Ask for a write, which unlike a read cannot miss that a lease is lost."""
@@ -49,18 +48,19 @@ class Heartbeat:
         self._is_closed = True
         self.wake()
 
-    def _run(self) -> None:
+    def _run(self) -> float | None:
         try:
-            with ExitStack() as stack:
-                stack.callback(self._member.watch(self.wake))
-                while not self._is_closed:
-                    self._step()
-                    next_news = self._notified_at + self._commit_interval - self._store.runtime.monotonic()
-                    self._woken.wait(min(self._member.tick_seconds, next_news))
-                    self._woken.clear()
+            if not self._is_closed:
+                self._unwatch = self._unwatch or self._member.watch(self.wake)
+                self._step()
+                next_news = self._notified_at + self._commit_interval - self._store.runtime.monotonic()
+                return min(self._member.tick_seconds, next_news)
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
             self.error = as_exception(error)
             self._notify()
+        if self._unwatch is not None:
+            self._unwatch()
+        return None
 
     def _step(self) -> None:
         member, monotonic = self._member, self._store.runtime.monotonic

@@ -8,9 +8,17 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from queue_tables import StorageError
-from queue_tables.engine import TableReader, TableStore, ThreadStartError, forks, start_thread
+from queue_tables.engine import Job, TableReader, TableStore, ThreadStartError, forks
+
+_FOLLOWER_REMOTE_POLL_SECONDS = 10.0  # as each poll costs money
+_LOCAL_PATIENCE_SECONDS = 0.1
 
 _logger = logging.getLogger("queue_tables")
+
+
+def polling_job(store: TableStore, name: str, step: Callable[[], float | None]) -> Job:
+    """A job that looks for commits. On an object store only its polls find them, so they wait for no other job."""
+    return Job(store.runtime, name, step, patience=0.0 if store.storage.remote else _LOCAL_PATIENCE_SECONDS)
 
 
 class Follower(NamedTuple):
@@ -20,63 +28,82 @@ class Follower(NamedTuple):
     wake: Callable[[], None]
 
 
-class SharedWatch:
-    """The consumers of one table. While there are several, a thread of its own waits for commits."""
+class _Watcher:
+    """A job that waits for commits on behalf of a watch's followers."""
 
-    def __init__(self) -> None:
-        self.followers: tuple[Follower, ...] = ()
-        self._reader: TableReader | None = None
+    def __init__(self, watch: "SharedWatch", store: TableStore) -> None:
+        self._watch, self._reader = watch, TableReader(store)
+        self._seen = 0, 0  # the last commit and the last snapshot that have been offered
+        self.follower_pause_seconds = _FOLLOWER_REMOTE_POLL_SECONDS if store.storage.remote else 0.0
+        self.job = polling_job(store, "watcher", self._step)
 
-    @property
-    def is_running(self) -> bool:
-        return self._reader is not None
-
-    def add(self, follower: Follower, store: TableStore) -> None:
-        self.followers = (*self.followers, follower)
-        if len(self.followers) > 1 and self._reader is None:
-            reader = self._reader = TableReader(store)
-            try:
-                start_thread("watcher", lambda: self._run(reader))
-            except ThreadStartError:
-                self._reader = None
-            self._wake_all()
-
-    def remove(self, follower: Follower) -> None:
-        self.followers = tuple(one for one in self.followers if one is not follower)
-        if len(self.followers) < 2 and (reader := self._reader) is not None:
-            self._reader = None
-            reader.interrupt()
-            self._wake_all()
-
-    def _run(self, reader: TableReader) -> None:
-        seen = 0, 0
+    def _step(self) -> float | None:
+        watch, reader = self._watch, self._reader
         try:
-            reader.watch(reads_ahead=True)
-            while self._reader is reader:
-                seen = self._step(reader, seen)
+            if watch.watcher is self:
+                reader.watch(wake=self.job.wake, reads_ahead=True)
+                self._poll()
+                pause = reader.pause_seconds(self._seen[0])
+                if not reader.is_remote:
+                    self.follower_pause_seconds = pause
+                return pause
         except BaseException as error:  # noqa: BLE001 - each consumer goes back to watching by itself
             _logger.debug("The shared watcher of %s has stopped: %r", reader.store.name, error)
-        finally:
-            if self._reader is reader:
-                self._reader = None
-                self._wake_all()
-            reader.stop_watching()
+        if watch.watcher is self:
+            watch.watcher = None
+            watch.wake_all()
+        reader.stop_watching()
+        return None
 
-    def _step(self, reader: TableReader, seen: tuple[int, int]) -> tuple[int, int]:
-        """Wait once. Takes and gives the last commit and the last snapshot that have been offered."""
+    def _poll(self) -> None:
         try:
-            head = reader.wait_for_head(seen[0])
+            head = self._reader.poll_head()
         except StorageError as error:
             if not error.retriable:
                 raise
-            self._wake_all()
-            return reader.known_commit_number, -1
-        if (found := (head.commit_number, head.last_snapshot_id)) != seen:
-            for follower in self.followers:
-                follower.offer(reader)
-        return found
+            self._watch.wake_all()
+            self._seen = self._reader.known_commit_number, -1
+            return
+        if (found := (head.commit_number, head.last_snapshot_id)) != self._seen:
+            self._seen = found
+            for follower in self._watch.followers:
+                follower.offer(self._reader)
 
-    def _wake_all(self) -> None:
+
+class SharedWatch:
+    """The consumers of one table. While there are several, one watcher waits for commits."""
+
+    def __init__(self) -> None:
+        self.followers: tuple[Follower, ...] = ()
+        self.watcher: _Watcher | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.watcher is not None
+
+    @property
+    def follower_pause_seconds(self) -> float:
+        """The least pause between a consumer's own polls."""
+        return watcher.follower_pause_seconds if (watcher := self.watcher) else 0.0
+
+    def add(self, follower: Follower, store: TableStore) -> None:
+        self.followers = (*self.followers, follower)
+        if len(self.followers) > 1 and self.watcher is None:
+            watcher = self.watcher = _Watcher(self, store)
+            try:
+                watcher.job.start()
+            except ThreadStartError:
+                self.watcher = None
+            self.wake_all()
+
+    def remove(self, follower: Follower) -> None:
+        self.followers = tuple(one for one in self.followers if one is not follower)
+        if len(self.followers) < 2 and (watcher := self.watcher) is not None:
+            self.watcher = None
+            watcher.job.wake()
+            self.wake_all()
+
+    def wake_all(self) -> None:
         for follower in self.followers:
             follower.wake()
 

@@ -187,7 +187,7 @@ class Subscription:
         finally:
             self.is_open = False
             self.delivery.in_hand.close()
-            await ended(self.store, self._fetcher.thread)
+            await ended(self._fetcher.job)
 
     def stop(self) -> None:
         """Any thread or signal handler may call it."""

@@ -4,7 +4,6 @@ A thread cannot be stopped, so a wait that times out or is cancelled leaves its 
 """
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,6 +15,7 @@ from queue_tables.engine import (
     DEFAULT_TIMEOUT_SECONDS,
     CommitDeadline,
     Deadline,
+    Job,
     Runtime,
     TableStore,
     ThreadStartError,
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 # Work that gives up by itself at the deadline knows the cause, so it gets a moment to report it.
 _GRACE_SECONDS = 0.5
-_THREAD_END_SECONDS = 2.0
+_JOB_END_SECONDS = 2.0
 _THREAD_RETRY_SECONDS = 0.05
 
 _runtime = Runtime()
@@ -93,13 +93,12 @@ async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
     return await result_within(work, DEFAULT_TIMEOUT_SECONDS, too_slow)
 
 
-async def ended(store: TableStore, thread: threading.Thread) -> None:
-    """Wait for a thread that was told to end, unless its store hangs.
+async def ended(job: Job) -> None:
+    """Wait for a job that was told to end, unless its store hangs.
 
     A process that exits while a thread is inside Arrow can abort.
     """
-    if thread.is_alive():
-        await in_thread(store, partial(thread.join, _THREAD_END_SECONDS), timeout=None)
+    await wait_at_most(asyncio.wrap_future(job.ended), _JOB_END_SECONDS)
 
 
 def notifier(callback: Callable[[], object]) -> Callable[[], None]:

@@ -177,6 +177,7 @@ class _Timer:
             thread.name = name
             following = self._after_step(job, pause)
             if pause is None:
+                del job.step  # whose owner, and its table, can then be freed at once
                 job.ended.set_result(None)
             job = following
 

@@ -57,7 +57,7 @@ class WorkerThreads:
     goes to the oldest idle thread, because allocators keep memory for each thread that has done large work.
     """
 
-    def __init__(self, idle_seconds: float = 30.0) -> None:
+    def __init__(self, idle_seconds: float = 10.0) -> None:
         self._idle_seconds = idle_seconds  # after which a thread ends
         self._forget()
         after_fork(self._forget)

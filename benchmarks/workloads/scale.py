@@ -28,7 +28,8 @@ from producers import Producer
 from queue_tables import Catalog
 
 _TRIPS = 200
-_IDLE_SECONDS = 3
+_SETTLING_SECONDS = 60  # for the last cuts and merges, and for the polls to slow down
+_IDLE_SECONDS = 30
 _WAKING_SECONDS = 10
 _RECEIPT_SECONDS = 120
 _LARGE_RECORDS = 200
@@ -47,7 +48,7 @@ def measure(place: Place, percent: int) -> Figures:
     def catalog(name: str) -> Catalog:
         return Catalog(place.inside(name).location)
 
-    trips, idle_seconds = scaled(_TRIPS), _IDLE_SECONDS * percent / 100
+    trips = scaled(_TRIPS)
     cases = {
         "8 buckets": asyncio.run(_buckets(catalog("few-buckets"), BUCKETS, trips)),
         "256 buckets": asyncio.run(_buckets(catalog("buckets"), scaled(256), trips)),
@@ -60,7 +61,7 @@ def measure(place: Place, percent: int) -> Figures:
     }
     for case, count in {"1 table": 1, "200 tables": scaled(200)}.items():
         # A new process for each, since threads outlive the tables that started them.
-        with child(_tables, place.inside(f"tables-{count}").location, count, trips, idle_seconds) as process:
+        with child(_tables, place.inside(f"tables-{count}").location, count, trips, percent) as process:
             cases[case] = process.recv()
     return {f"{case}, {name}": figure for case, figures in cases.items() for name, figure in figures.items()}
 
@@ -87,18 +88,23 @@ async def _consumers(catalog: Catalog, count: int, trips: int) -> Figures:
         return await _time_trips(topics, make_rows(trips).to_pylist())
 
 
-async def _tables(_: Connection, warehouse: str, count: int, trips: int, idle_seconds: float) -> Figures:
+async def _tables(_: Connection, warehouse: str, count: int, trips: int, percent: int) -> Figures:
     catalog, names = Catalog(warehouse), [f"rows_{n}" for n in range(count)]
     for name in names:
         catalog.create_table(name, SCHEMA, buckets=BUCKETS, bucket_key="key")
     async with _opened(catalog, names) as topics:
         await _time_trips(topics, make_rows(count).to_pylist())  # A table's first commit costs more.
         figures = await _time_trips(topics, make_rows(trips, seed=1).to_pylist())
+        polls = [asyncio.create_task(topic.consumers[0].poll(None)) for topic in topics]
+        await asyncio.sleep(_SETTLING_SECONDS * (percent / 100) ** 2)
         started, used = perf_counter(), process_time()
-        await asyncio.gather(*(topic.consumers[0].poll(idle_seconds) for topic in topics))
+        await asyncio.sleep(_IDLE_SECONDS * (percent / 100) ** 2)
         figures["idle CPU"] = 100 * (process_time() - used) / (perf_counter() - started)
         process = psutil.Process()
         figures |= {"threads": process.num_threads(), "file descriptors": process.num_fds()}
+        for poll in polls:
+            poll.cancel()
+        await asyncio.wait(polls)
     return figures | {"woken by file events": 100 * await _count_woken(warehouse, names) / count}
 
 
@@ -189,9 +195,9 @@ WORKLOAD = Workload(
             ]
             for figure in ("commit", "receipt")
         ),
-        _comparison("200 tables", "1 table", "threads", "threads", at_most=200),
-        _comparison("200 tables", "1 table", "file descriptors", "open", at_most=200),
-        _comparison("200 tables", "1 table", "idle CPU", "% of a core", at_most=200),
+        Comparison("Scale: 200 tables, threads", "200 tables, threads", "threads", at_most=40),
+        _comparison("200 tables", "1 table", "file descriptors", "open", at_most=_SAME_WORK),
+        Comparison("Scale: 200 tables, idle CPU", "200 tables, idle CPU", "% of a core", at_most=3),
         Comparison(
             "Scale: 200 tables, woken by file events", "200 tables, woken by file events", "%", at_least=100
         ),

@@ -84,6 +84,7 @@ async def test_file_events_come_back_after_their_thread_could_not_start(tmp_path
         shared.observer.join()
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # watchdog's
 @pytest.mark.parametrize("spare", range(1, 8))
 async def test_a_consumer_that_opens_while_threads_are_short_says_so_or_works(catalog, shortage, spare):
     table = numbers(catalog, rows=1)

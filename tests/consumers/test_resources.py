@@ -8,8 +8,10 @@ import pyarrow as pa
 import pytest
 
 from consumers import Consumer
+from queue_tables import jobs
 from queue_tables.core.read import head_watcher
 from queue_tables.errors import DeadlineExceededError, StorageError
+from queue_tables.runtime import Runtime
 from queue_tables.storage.disk import Disk
 from tests.consumers.helpers import (
     PATIENCE_SECONDS,
@@ -61,13 +63,12 @@ def disk():
 @pytest.fixture
 def observed(catalog, disk):
     numbers(catalog, rows=3)
-    return catalog_with(catalog, disk=disk).table("numbers")
+    disk.runtime = Runtime()
+    return catalog_with(catalog, runtime=disk.runtime, disk=disk).table("numbers")
 
 
-def consumer_threads(disk):
-    return [
-        one for one in set(disk.threads) if one.is_alive() and one.name.endswith(("fetcher", "heartbeat"))
-    ]
+def consumer_jobs(disk):
+    return [job for job in list(jobs._timer._due) if job.runtime is disk.runtime]
 
 
 async def receives_each_row_after_waiting(table, consumer):
@@ -155,17 +156,17 @@ async def test_a_fault_that_outlasts_the_timeout_is_raised_and_the_consumer_goes
         assert offsets_of(await take(consumer, 3)) == [0, 1, 2]
 
 
-async def test_closing_leaves_no_thread_task_or_watch(observed, disk):
+async def test_closing_leaves_no_job_task_or_watch(observed, disk):
     async with Consumer(observed, "billing") as consumer:
         await take(consumer, 3)
-        await until(lambda: (len(disk.watches), len(consumer_threads(disk))) == (3, 2))
+        await until(lambda: (len(disk.watches), len(consumer_jobs(disk))) == (3, 2))
     assert asyncio.all_tasks() == {asyncio.current_task()}
-    await until(lambda: not disk.watches and not consumer_threads(disk))
+    await until(lambda: not disk.watches and not consumer_jobs(disk))
 
 
 async def nothing_is_left(table, disk):
     await until(lambda: not any(table.consumers()["members"].to_pylist()))
-    await until(lambda: not disk.watches and not consumer_threads(disk))
+    await until(lambda: not disk.watches and not consumer_jobs(disk))
     await until(lambda: asyncio.all_tasks() == {asyncio.current_task()})
 
 

@@ -14,10 +14,12 @@ from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER, snapshot_path
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.tail import Tail
 from queue_tables.forks import Lock
+from queue_tables.storage.watching import is_dependable
 
 LOCAL_POLL_SECONDS = 0.25
 REMOTE_POLL_SECONDS = (0.025, 1.0)
 
+_QUIET_SECONDS, _QUIET_POLL_SECONDS = 2.0, 10.0
 _STAGED_WAIT_SECONDS = 0.003
 _STAGED_POLL_SECONDS = 0.0001
 
@@ -27,19 +29,20 @@ _awaiting_staged = Lock()  # one thread at a time, as many would only take the G
 class HeadWatcher:
     """The part of a `TableReader` that waits for commits. One thread waits, and any thread may wake it.
 
-    A wait is a pause of `pause_seconds`, which `wake` cuts short, and then `poll_head`. An event loop makes
-    that pause by itself, so that it holds no thread.
+    A wait is a pause of `pause_seconds`, which `wake` cuts short, and then `poll_head`. An event loop or a
+    job makes that pause by itself, so that it holds no thread.
 
     An object store charges for each poll. There the pause is a tenth of the time since the last commit, within
-    the bounds `remote_poll_seconds`.
+    the bounds `remote_poll_seconds`. On a disk whose events are dependable, the pauses double once the table is
+    quiet.
     """
 
     def __init__(self, store: TableStore, remote_poll_seconds: tuple[float, float]) -> None:
         self.store, self._remote_poll_seconds = store, remote_poll_seconds
-        self._woken, self._is_interrupted = threading.Event(), False
+        self._woken = threading.Event()
         self._unwatch: dict[str, Callable[[], None]] = {}  # by folder
         self._on_change, self._reads_ahead = self.wake, False
-        self.least_pause_seconds = 0.0  # on an object store, for a reader that someone else wakes
+        self._local_pause_seconds = 0.0
         self._watching = Lock()
         self._tail: Tail | None = None
         self._staged_path: str | None = None
@@ -53,38 +56,30 @@ class HeadWatcher:
         if timeout > 0:
             self._woken.wait(min(timeout, self.pause_seconds(after)))
         self._woken.clear()
-        if self._is_interrupted:
-            self._is_interrupted = False
-            return self.store.known_head()
         return self.poll_head()
 
     def pause_seconds(self, after: int) -> float:
         """How long to pause before the next poll for a commit past the number `after`. It does not block."""
-        known = self.store.known_commit_number
-        if known > after:
+        if self.store.known_commit_number > after:
             return 0.0
         if not self.store.storage.remote:
-            return LOCAL_POLL_SECONDS
-        now = self.store.runtime.monotonic()
-        if self._commit_number != known:
-            self._commit_number, self._changed_at = known, now
+            return max(LOCAL_POLL_SECONDS, self._local_pause_seconds)
         shortest, longest = self._remote_poll_seconds
-        return max(min(max((now - self._changed_at) / 10, shortest), longest), self.least_pause_seconds)
+        return min(max(self._quiet_seconds() / 10, shortest), longest)
 
     def poll_head(self) -> Head:
         """Look for the head once. While nothing is committed, that costs one request."""
+        self._local_pause_seconds = 0.0
         self._await_staged_commit()
         self._watch_journal()
-        return self.store.poll_head(self._tail.read_ahead if self._tail else None)
+        head = self.store.poll_head(self._tail.read_ahead if self._tail else None)
+        if (quiet := self._quiet_seconds()) >= _QUIET_SECONDS and self._hears_every_commit():
+            self._local_pause_seconds = min(quiet, _QUIET_POLL_SECONDS)
+        return head
 
     def wake(self) -> None:
         """Make the present wait, or the next one, look for the head at once. It does not block."""
         self._woken.set()
-
-    def interrupt(self) -> None:
-        """End the present wait, or the next one, without a request. It does not block."""
-        self._is_interrupted = True
-        self.wake()
 
     def watch(
         self, tail: Tail | None = None, wake: Callable[[], None] | None = None, *, reads_ahead: bool = False
@@ -101,9 +96,21 @@ class HeadWatcher:
 
     def stop_watching(self) -> None:
         with self._watching:
-            watches, self._unwatch = self._unwatch, {}
+            watches, self._unwatch, self._local_pause_seconds = self._unwatch, {}, 0.0
         for unwatch in watches.values():
             unwatch()
+
+    def _quiet_seconds(self) -> float:
+        """The time since this watcher first knew of the last commit."""
+        known, now = self.store.known_commit_number, self.store.runtime.monotonic()
+        if self._commit_number != known:
+            self._commit_number, self._changed_at = known, now
+            self.store.note_commit()
+        return now - self._changed_at
+
+    def _hears_every_commit(self) -> bool:
+        watches = list(self._unwatch.values())
+        return len(watches) > self.store.definition.has_journal and all(map(is_dependable, watches))
 
     def _watch_journal(self) -> None:
         """From the first poll at which the table has one, since it can be turned on at any time."""
@@ -119,7 +126,7 @@ class HeadWatcher:
 
     def _on_staged(self, path: str) -> None:
         self._staged_path = path
-        self.wake()
+        self._on_change()
 
     def _await_staged_commit(self) -> None:
         """Read a commit while its writer syncs it, then poll for it, which is quicker than its event."""

@@ -91,7 +91,7 @@ async def test_run_stops_at_the_offset_of_a_record_that_fails_after_a_gap(table)
     assert committed(table) == {0: 6}
 
 
-def test_a_file_event_ends_a_wait_and_so_does_an_interruption(catalog, monkeypatch):
+def test_a_file_event_ends_a_wait_and_so_does_a_wake(catalog, monkeypatch):
     monkeypatch.setattr(head_watcher, "LOCAL_POLL_SECONDS", 2 * PATIENCE_SECONDS)
     table = numbers(catalog)
     reader = TableReader(store_of(catalog.table("numbers")))
@@ -109,10 +109,9 @@ def test_a_file_event_ends_a_wait_and_so_does_an_interruption(catalog, monkeypat
         head = waiting.result(PATIENCE_SECONDS)
         reader.stop_watching()
         append(table, 1)
-        reader.interrupt()
+        reader.wake()
 
         assert list(head.ends().values()) == [3]
         assert (
-            thread.submit(reader.wait_for_head, head.commit_number).result(PATIENCE_SECONDS).snapshot_id == 1
+            thread.submit(reader.wait_for_head, head.commit_number).result(PATIENCE_SECONDS).snapshot_id == 2
         )
-        assert reader.wait_for_head(head.commit_number, timeout=0).snapshot_id == 2
