@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -13,7 +12,6 @@ from producers import Producer
 from queue_tables import DeadlineExceededError, OffsetGoneError, StorageError, runtime
 from queue_tables.maintenance.maintainer import Maintenance
 from queue_tables.storage.disk import Disk
-from queue_tables.storage.watching import SharedObserver
 from tests.consumers.helpers import (
     PATIENCE_SECONDS,
     StallingDisk,
@@ -56,35 +54,6 @@ def shortage(monkeypatch):
     return lasting
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-async def test_file_events_come_back_after_their_thread_could_not_start(tmp_path, monkeypatch):
-    shared, start, refused, seen = SharedObserver(), threading.Thread.start, [], []
-
-    def start_unless_a_helper_asks(thread):
-        if threading.current_thread() is not threading.main_thread():
-            refused.append(threading.current_thread())
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", start_unless_a_helper_asks)
-        stop_first = shared.watch(str(tmp_path), seen.append)
-        await until(
-            lambda: sys.platform != "linux" or (refused and not any(one.is_alive() for one in refused))
-        )
-
-    stop_second = shared.watch(str(tmp_path), seen.append)
-    (tmp_path / "new").touch()
-    try:
-        await until(lambda: "new" in seen)
-    finally:
-        stop_first()
-        stop_second()
-        shared.observer.stop()
-        shared.observer.join()
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # watchdog's
 @pytest.mark.parametrize("spare", range(1, 8))
 async def test_a_consumer_that_opens_while_threads_are_short_says_so_or_works(catalog, shortage, spare):
     table = numbers(catalog, rows=1)
@@ -237,7 +206,8 @@ class FreezingDisk(Disk):
 
 @pytest.mark.parametrize("session_timeout", [0.5, 600], ids=["taken over", "reset by force"])
 async def test_a_member_that_lost_its_bucket_is_not_told_that_the_rows_are_gone(catalog, session_timeout):
-    table, disk = catalog.create_table("t", {"n": int}, primary_key="n"), FreezingDisk()
+    options = {"queue.change-retention-time": "0 s"}
+    table, disk = catalog.create_table("t", {"n": int}, primary_key="n", options=options), FreezingDisk()
     table.write({"n": 0})
     ours = catalog_with(catalog, disk=disk).table("t")
     async with Consumer(ours, "billing", session_timeout=session_timeout, auto_commit=False) as consumer:

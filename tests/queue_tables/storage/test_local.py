@@ -7,12 +7,11 @@ import threading
 from pathlib import Path
 
 import pytest
-from watchdog.observers.api import BaseObserver
 
 from consumers import Consumer
 from queue_tables.errors import AccessDeniedError, InvalidArgumentError, StorageError
 from queue_tables.runtime import Runtime
-from queue_tables.storage import open_storage
+from queue_tables.storage import open_storage, watching
 from queue_tables.storage.disk import Disk
 from queue_tables.storage.local import LocalStorage
 
@@ -176,14 +175,6 @@ def test_a_watcher_hears_of_a_published_file_after_another_watcher_has_stopped(s
     assert not stopped.is_set()
 
 
-def test_all_watchers_share_one_observer(storage):
-    stops = [storage.watch(f"folder-{number % 3}", lambda: None) for number in range(20)]
-    observers = [thread for thread in threading.enumerate() if isinstance(thread, BaseObserver)]
-    for stop in stops:
-        stop()
-    assert len(observers) == 1
-
-
 async def test_a_consumer_polls_when_the_system_has_no_watches_left(catalog, monkeypatch, caplog):
     refused = threading.Event()
 
@@ -191,7 +182,7 @@ async def test_a_consumer_polls_when_the_system_has_no_watches_left(catalog, mon
         refused.set()
         raise OSError(errno.ENOSPC, "inotify watch limit reached")
 
-    monkeypatch.setattr(BaseObserver, "schedule", refuse)
+    monkeypatch.setattr(watching._watcher, "watch", refuse)
     table = catalog.create_table("t", {"n": "BIGINT"})
     async with Consumer(table) as consumer:
         assert await asyncio.to_thread(refused.wait, 60)
