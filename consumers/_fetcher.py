@@ -37,7 +37,7 @@ class Fetcher:
         self._seen = 0  # the last commit number
         self._failing_since: float | None = None
         self._failure: FetchFailure | None = None
-        self.job = polling_job(store, "fetcher", self._step)
+        self.job = polling_job(self._reader, "fetcher", self._step)
         self.wake = self.job.wake
         self._fetching = threading.Lock()
         self._follower = Follower(self._offer, self.wake)

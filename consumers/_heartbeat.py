@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from consumers._failures import as_exception
 from queue_tables import DeadlineExceededError, StorageError
-from queue_tables.engine import GroupMember, Job, TableStore
+from queue_tables.engine import GroupMember, RecurringJob, TableStore
 
 _logger = logging.getLogger("queue_tables")
 
@@ -35,7 +35,7 @@ class Heartbeat:
         self.confirmed_at = float("-inf")  # when the last write that `confirm` asked for began
         self.error: Exception | None = None  # one that has ended the job
         self.passing_error: Exception | None = None  # the last tick's, if it failed
-        self.job = Job(store.runtime, "heartbeat", self._run, patience=member.tick_seconds / 4)
+        self.job = RecurringJob(store.runtime, "heartbeat", self._run, patience=member.tick_seconds / 4)
         self.wake = self.job.wake
         self.job.start()
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from queue_tables import StorageError
-from queue_tables.engine import Job, TableReader, TableStore, ThreadStartError, forks
+from queue_tables.engine import RecurringJob, TableReader, TableStore, ThreadStartError, forks
 
 _FOLLOWER_REMOTE_POLL_SECONDS = 10.0  # as each poll costs money
 _LOCAL_PATIENCE_SECONDS = 0.1
@@ -16,9 +16,11 @@ _LOCAL_PATIENCE_SECONDS = 0.1
 _logger = logging.getLogger("queue_tables")
 
 
-def polling_job(store: TableStore, name: str, step: Callable[[], float | None]) -> Job:
+def polling_job(reader: TableReader, name: str, step: Callable[[], float | None]) -> RecurringJob:
     """A job that looks for commits. On an object store only its polls find them, so they wait for no other job."""
-    return Job(store.runtime, name, step, patience=0.0 if store.storage.remote else _LOCAL_PATIENCE_SECONDS)
+    return RecurringJob(
+        reader.store.runtime, name, step, patience=0.0 if reader.is_remote else _LOCAL_PATIENCE_SECONDS
+    )
 
 
 class Follower(NamedTuple):
@@ -34,8 +36,8 @@ class _Watcher:
     def __init__(self, watch: "SharedWatch", store: TableStore) -> None:
         self._watch, self._reader = watch, TableReader(store)
         self._seen = 0, 0  # the last commit and the last snapshot that have been offered
-        self.follower_pause_seconds = _FOLLOWER_REMOTE_POLL_SECONDS if store.storage.remote else 0.0
-        self.job = polling_job(store, "watcher", self._step)
+        self.follower_pause_seconds = _FOLLOWER_REMOTE_POLL_SECONDS if self._reader.is_remote else 0.0
+        self.job = polling_job(self._reader, "watcher", self._step)
 
     def _step(self) -> float | None:
         watch, reader = self._watch, self._reader

@@ -15,7 +15,7 @@ from queue_tables.engine import (
     DEFAULT_TIMEOUT_SECONDS,
     CommitDeadline,
     Deadline,
-    Job,
+    RecurringJob,
     Runtime,
     TableStore,
     ThreadStartError,
@@ -93,7 +93,7 @@ async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
     return await result_within(work, DEFAULT_TIMEOUT_SECONDS, too_slow)
 
 
-async def ended(job: Job) -> None:
+async def ended(job: RecurringJob) -> None:
     """Wait for a job that was told to end, unless its store hangs.
 
     A process that exits while a thread is inside Arrow can abort.

@@ -67,7 +67,7 @@ from queue_tables.query.table_reader import TableReader
 # Helpers that touch no table. Whole modules are offered where callers need several of their names.
 from queue_tables import arguments, forks, times
 from queue_tables.format import logical_types, row_kinds, thrift, widening
-from queue_tables.jobs import Job
+from queue_tables.jobs import RecurringJob
 from queue_tables.options import (
     KAFKA_SETTING_PREFIX,
     MAX_BUCKETS,

@@ -26,7 +26,7 @@ _LONG_PAUSE_SECONDS, _GRID_SECONDS = 2.0, 0.5  # long pauses end together, which
 _logger = logging.getLogger("queue_tables")
 
 
-class Job:
+class RecurringJob:
     """A function that is called again and again in the pool's threads, one call at a time.
 
     `step` returns the seconds until its next call, which may be infinite, or None to end the job. A call that is
@@ -59,8 +59,8 @@ class _Queue:
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []  # some of which have been removed
-        self._jobs: dict[int, Job] = {}
-        self._tickets: dict[Job, int] = {}
+        self._jobs: dict[int, RecurringJob] = {}
+        self._tickets: dict[RecurringJob, int] = {}
         self._count = count()
 
     @property
@@ -69,16 +69,16 @@ class _Queue:
             heappop(self._heap)
         return self._heap[0][0] if self._heap else math.inf
 
-    def first(self, until: float = math.inf) -> Job | None:
+    def first(self, until: float = math.inf) -> RecurringJob | None:
         return self._jobs[self._heap[0][1]] if self.first_time <= until and self._heap else None
 
-    def put(self, job: Job, time: float) -> None:
+    def put(self, job: RecurringJob, time: float) -> None:
         self.remove(job)
         ticket = self._tickets[job] = next(self._count)
         self._jobs[ticket] = job
         heappush(self._heap, (time, ticket))
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: RecurringJob) -> None:
         self._jobs.pop(self._tickets.pop(job, -1), None)
 
 
@@ -91,15 +91,15 @@ class _Timer:
 
     def _forget(self) -> None:
         self._changed = threading.Condition()
-        self._due: dict[Job, float] = {}  # when each job's next step is to begin
+        self._due: dict[RecurringJob, float] = {}  # when each job's next step is to begin
         self._resting, self._ready = _Queue(), _Queue()  # by that time, and by the end of their patience
-        self._running: dict[Job, float] = {}  # since when
+        self._running: dict[RecurringJob, float] = {}  # since when
         self._looks_at: float | None = None  # None while it has no thread
 
-    def has(self, job: Job) -> bool:
+    def has(self, job: RecurringJob) -> bool:
         return job in self._due
 
-    def add(self, job: Job, pause: float) -> None:
+    def add(self, job: RecurringJob, pause: float) -> None:
         with self._changed:
             if self._looks_at is None:
                 job.runtime.submit(self._keep_time)
@@ -109,7 +109,7 @@ class _Timer:
             else:
                 self._start(job)
 
-    def hasten(self, job: Job, within: float) -> None:
+    def hasten(self, job: RecurringJob, within: float) -> None:
         with self._changed:
             due = monotonic() + within
             if job not in self._due or (within > 0 and due >= self._due[job]):
@@ -123,7 +123,7 @@ class _Timer:
                     return
             self._rest(job, due)
 
-    def _rest(self, job: Job, due: float) -> None:
+    def _rest(self, job: RecurringJob, due: float) -> None:
         self._due[job] = due
         self._ready.remove(job)
         if due < math.inf:
@@ -131,11 +131,11 @@ class _Timer:
         if self._looks_at is not None and due < self._looks_at:
             self._changed.notify()
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: RecurringJob) -> None:
         job.runtime.submit(partial(self._work, job))
         self._note_running(job)
 
-    def _note_running(self, job: Job) -> None:
+    def _note_running(self, job: RecurringJob) -> None:
         self._resting.remove(job)
         self._ready.remove(job)
         self._due[job], self._running[job] = math.inf, monotonic()
@@ -163,7 +163,7 @@ class _Timer:
         next_turn = min(self._ready.first_time, now + _SLOW_STEP_SECONDS) if self._ready.first() else math.inf
         return min(self._resting.first_time, next_turn)
 
-    def _work(self, job: Job | None) -> None:
+    def _work(self, job: RecurringJob | None) -> None:
         """Run a job's step, and then those that wait for their turn."""
         thread = threading.current_thread()
         name = thread.name
@@ -181,7 +181,7 @@ class _Timer:
                 job.ended.set_result(None)
             job = following
 
-    def _after_step(self, job: Job, pause: float | None) -> Job | None:
+    def _after_step(self, job: RecurringJob, pause: float | None) -> RecurringJob | None:
         """Returns the job that this thread runs next."""
         with self._changed:
             del self._running[job]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from queue_tables.core.metadata.table_store import TableStore
-from queue_tables.jobs import Job
+from queue_tables.jobs import RecurringJob
 from queue_tables.runtime import Deadline, ThreadStartError
 
 _LONGEST_RETRY_SECONDS = 60.0
@@ -39,7 +39,7 @@ class BackgroundMaintenance:
         self._is_stopping = self._is_in_step = False
         self._commit_number = store.known_commit_number
         self._quiet_seconds = self._retry_seconds = 0.0
-        self._job = Job(store.runtime, "maintenance", self._run, _PATIENCE_SECONDS)
+        self._job = RecurringJob(store.runtime, "maintenance", self._run, _PATIENCE_SECONDS)
         self._job.start(interval_seconds)
         store.commit_listeners.add(self._note_commit)
 

@@ -223,7 +223,7 @@ class Maintenance:
         if store.journal.has_entries:  # their writer may die before it cuts them
             return 0.0
         limits = [_REMOTE_REST_SECONDS if store.storage.remote else _LOCAL_REST_SECONDS]
-        lifetimes_ms = options.retention_ms, options.snapshot_retained_ms, options.consumer_expiration_ms
+        lifetimes_ms = options.retention_ms, options.consumer_expiration_ms
         limits += [ms / 10_000 for ms in lifetimes_ms if ms is not None]  # a tenth of each
         if store.snapshots.head.watermark is not None:
             limits.append(options.watermark_idle_ms / 1000)  # to see a producer by the time it is idle

@@ -21,7 +21,7 @@ _READ_BYTES = 65_536
 
 # File systems that only this machine's kernel writes to, so that it can report every change.
 _LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
-_MOUNTS = Path("/proc/self/mounts")
+MOUNTS = Path("/proc/self/mounts")
 
 _logger = logging.getLogger("queue_tables")
 
@@ -41,7 +41,7 @@ class FolderWatch:
     def is_dependable(self) -> bool:
         """Whether it is known to report new files, whoever writes them."""
         with suppress(OSError):
-            self._file_system = self._file_system or _file_system_of(self.folder)
+            self._file_system = self._file_system or file_system_of(self.folder)
             if self._file_system in _LOCAL_FILE_SYSTEMS and self._inotify.has(self):
                 return os.path.samestat(self._status, os.stat(self.folder))
         return False
@@ -115,9 +115,9 @@ class Inotify:
                         _logger.exception("A listener for %s has failed.", watch.folder)
 
 
-def _file_system_of(folder: str) -> str:
+def file_system_of(folder: str) -> str:
     path, types = Path(folder).resolve(), {}
-    for line in _MOUNTS.read_bytes().splitlines():
+    for line in MOUNTS.read_bytes().splitlines():
         _, place, kind, *_ = line.split(b" ")
         types[Path(os.fsdecode(place.decode("unicode_escape").encode("latin-1")))] = os.fsdecode(kind)
     return next((types[one] for one in (path, *path.parents) if one in types), "unknown")

@@ -70,7 +70,7 @@ class SharedObserver:
                 self.observer.unschedule(handle)
 
 
-_watcher = Inotify() if sys.platform == "linux" else SharedObserver()
+watcher = Inotify() if sys.platform == "linux" else SharedObserver()
 
 
 def watch(folder: str, on_file: Callable[[str], None]) -> Callable[[], None]:
@@ -79,7 +79,7 @@ def watch(folder: str, on_file: Callable[[str], None]) -> Callable[[], None]:
     There may be no events at all, so callers also poll.
     """
     try:
-        return _watcher.watch(folder, on_file)
+        return watcher.watch(folder, on_file)
     except (OSError, RuntimeError, ThreadStartError) as error:
         _logger.warning("Cannot watch %s (%s); polling it instead.", folder, error)
         return lambda: None

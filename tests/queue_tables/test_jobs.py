@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from queue_tables.jobs import Job
+from queue_tables.jobs import RecurringJob
 from queue_tables.runtime import Runtime, ThreadStartError
 from tests.queue_tables.harness import PATIENCE_SECONDS, wait_until
 
@@ -16,7 +16,9 @@ def job_of():
     ending, jobs = threading.Event(), []
 
     def make(step, patience=3600, runtime=None):
-        jobs.append(Job(runtime or Runtime(), "test", lambda: None if ending.is_set() else step(), patience))
+        jobs.append(
+            RecurringJob(runtime or Runtime(), "test", lambda: None if ending.is_set() else step(), patience)
+        )
         return jobs[-1]
 
     yield make
@@ -110,7 +112,7 @@ def test_a_forked_child_runs_its_own_jobs_and_not_its_parents(job_of):
     parents.start(3600)
     if not (child := os.fork()):
         parents.wake()
-        own = Job(Runtime(), "test", lambda: None, 0)
+        own = RecurringJob(Runtime(), "test", lambda: None, 0)
         own.start(0.05)
         own.wait(PATIENCE_SECONDS)
         os._exit(0 if own.ended.done() and not calls else 1)

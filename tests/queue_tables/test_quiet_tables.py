@@ -37,7 +37,7 @@ class StepByStep:
 
 @pytest.fixture
 def job_of(monkeypatch):
-    monkeypatch.setattr(background, "Job", StepByStep)
+    monkeypatch.setattr(background, "RecurringJob", StepByStep)
     return lambda table: maintenance_of(table).in_background()._job
 
 
@@ -46,7 +46,7 @@ def commit_to_the_journal(table, row):
     writer.append(writer.stager.stage(writer.stager.check_rows(row), None))
 
 
-def test_maintenance_rests_until_its_process_commits_and_that_is_cut(catalog, job_of):
+def test_maintenance_rests_until_its_process_commits_and_not_while_that_is_uncut(catalog, job_of):
     table = numbers(catalog, rows=1, **{"queue.snapshot-interval": "1 h"})
     job = job_of(table)
     assert job.pause_after(9) <= 1
@@ -94,7 +94,7 @@ async def test_maintenance_does_not_rest_while_the_watermark_waits_for_a_produce
 @on_linux
 @pytest.mark.parametrize(("kind", "longest"), [("ext4", 10), ("nfs", LOCAL_POLL_SECONDS)])
 def test_a_reader_rests_only_while_file_events_are_dependable(catalog, monkeypatch, kind, longest):
-    monkeypatch.setattr(inotify, "_file_system_of", lambda folder: kind)
+    monkeypatch.setattr(inotify, "file_system_of", lambda folder: kind)
     table, clock = numbers(catalog), MovableClock()
     reader = TableReader(store_of(catalog_with(catalog, runtime=clock).table("numbers")))
 

@@ -7,7 +7,7 @@ from queue_tables.core.commit.cuts import cut, finish_barrier, finish_cut, seal_
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import NotFoundError, QueueTablesError
-from queue_tables.jobs import Job
+from queue_tables.jobs import RecurringJob
 from queue_tables.runtime import Deadline, ThreadStartError
 
 _LOCAL_INTERVAL_MS, _REMOTE_INTERVAL_MS = 10_000, 60_000
@@ -42,14 +42,14 @@ class Cutter:
 
     def __init__(self, store: TableStore) -> None:
         self._store = store
-        self._job: Job | None = None
+        self._job: RecurringJob | None = None
         self._running_in: int | None = None  # a process id, as a forked child has no such job
 
     def note_commit(self) -> None:
         head = self._store.journal.head
         if self._running_in != os.getpid():
             self._running_in = os.getpid()
-            self._job = job = Job(self._store.runtime, "cutter", self._step, _PATIENCE_SECONDS)
+            self._job = job = RecurringJob(self._store.runtime, "cutter", self._step, _PATIENCE_SECONDS)
             try:
                 job.start()
             except ThreadStartError:  # the next commit tries again

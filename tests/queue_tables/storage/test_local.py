@@ -182,7 +182,7 @@ async def test_a_consumer_polls_when_the_system_has_no_watches_left(catalog, mon
         refused.set()
         raise OSError(errno.ENOSPC, "inotify watch limit reached")
 
-    monkeypatch.setattr(watching._watcher, "watch", refuse)
+    monkeypatch.setattr(watching.watcher, "watch", refuse)
     table = catalog.create_table("t", {"n": "BIGINT"})
     async with Consumer(table) as consumer:
         assert await asyncio.to_thread(refused.wait, 60)

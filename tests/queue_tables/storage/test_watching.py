@@ -25,7 +25,7 @@ def mount(tmp_path, monkeypatch):
     def mounted(kind):
         (tmp_path / "a b").mkdir()
         (tmp_path / "mounts").write_text(f"x / ext4 rw 0 0\nx {tmp_path}/a\\040b {kind} rw 0 0\n")
-        monkeypatch.setattr(inotify, "_MOUNTS", tmp_path / "mounts")
+        monkeypatch.setattr(inotify, "MOUNTS", tmp_path / "mounts")
         return tmp_path / "a b"
 
     return mounted
@@ -83,7 +83,7 @@ def test_file_events_come_back_after_their_thread_could_not_start(mount, monkeyp
         raise RuntimeError("can't start new thread")
 
     folder, seen = mount("ext4"), []
-    monkeypatch.setattr(watching, "_watcher", inotify.Inotify())
+    monkeypatch.setattr(watching, "watcher", inotify.Inotify())
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert not is_dependable(watched(folder, seen.append))
