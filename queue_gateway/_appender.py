@@ -25,6 +25,7 @@ from queue_tables.engine import (
     CommitDeadline,
     Definition,
     Placement,
+    TableReader,
     TableStore,
     TableWriter,
 )
@@ -113,7 +114,7 @@ class Appender(GroupCommitQueue[AppendRequest]):
         if (pause_seconds := self._paused_until - self._store.runtime.monotonic()) > 0:
             await asyncio.sleep(min(pause_seconds, _LONGEST_PAUSE_SECONDS))
         self._commit_began = self._store.runtime.monotonic()
-        if self.buffered_bytes <= _COMMIT_BYTES or self._store.storage.remote:
+        if self.buffered_bytes <= _COMMIT_BYTES or TableReader(self._store).is_remote:
             return list(self._queue)
         totals = list(accumulate(request.size_bytes for request in self._queue))
         return list(islice(self._queue, max(1, bisect_right(totals, _COMMIT_BYTES))))

@@ -39,7 +39,7 @@ _READS_AT_ONCE = _POLLS_AT_ONCE = 8
 _QUIET_POLLS_PER_SECOND = 20  # for all the tables whose polls have long found nothing, together
 _OWN_WRITE_SECONDS = 0.025
 _CHECK_SECONDS = 1.0
-_UNUSED_SECONDS = 10.0  # a cached batch goes once nobody has read it for one to two times this
+UNUSED_SECONDS = 10.0  # a cached batch goes once nobody has read it for one to two times this
 _RECENT_ANCHORS = 64
 _START = attrgetter("batch.start")
 
@@ -90,7 +90,7 @@ class FeedBudget:
             self._drop(cached)
         self._unused = set(self._lists)
         self._ageing = (
-            asyncio.get_running_loop().call_later(_UNUSED_SECONDS, self._age) if self._lists else None
+            asyncio.get_running_loop().call_later(UNUSED_SECONDS, self._age) if self._lists else None
         )
 
     def _drop(self, cached: CachedBatch) -> None:

@@ -79,7 +79,7 @@ async def test_batches_beyond_the_budget_are_dropped_and_read_again(orders):
 
 
 async def test_a_batch_that_nobody_reads_leaves_the_cache(orders, monkeypatch):
-    monkeypatch.setattr(_feed, "_UNUSED_SECONDS", 0.01)
+    monkeypatch.setattr(_feed, "UNUSED_SECONDS", 0.01)
     feed = Feed(store_of(orders), FeedBudget())
     for offset in range(2):  # the second comes to a cache that has been empty
         orders.write(rows(offset))
