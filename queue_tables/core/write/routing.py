@@ -112,7 +112,7 @@ class Router:
 
     def _route_without_key(self, rows: pa.Table, chosen: Integers | None) -> Integers:
         buckets = np.full(rows.num_rows, ANY_BUCKET, np.int32) if chosen is None else chosen.astype(np.int32)
-        if self._definition.options.routing == "kafka":
+        if self._definition.options.routing == "kafka" and (chosen is None or ANY_BUCKET in chosen):
             keys = rows.column("key")
             has_key = np.concatenate([validity(chunk) for chunk in keys.chunks])
             by_key = buckets.copy()
