@@ -172,3 +172,19 @@ def test_a_new_consumer_id_that_retention_overtook_as_its_first_reader_died_is_n
 
     stage.open().verify()
     assert list(join().offsets.values()) == [2]
+
+
+def test_maintenance_deletes_the_earlier_trim_boundary_that_a_killed_trim_left():
+    stage, unlink = Stage(Drive), SimulatedDisk.unlink
+
+    def die_at_the_boundary(disk, path):
+        if "v2-trimmed" in path:
+            raise Killed
+        unlink(disk, path)
+
+    with mock.patch.object(SimulatedDisk, "unlink", die_at_the_boundary), pytest.raises(Killed):
+        stage.open().write({"n": 3})
+
+    stage.open().maintain()
+
+    assert sum("v2-trimmed" in path for path in stage.medium.paths()) == 1

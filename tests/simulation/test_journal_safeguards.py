@@ -117,6 +117,7 @@ def test_without_the_look_after_a_read_a_stray_entry_is_delivered(monkeypatch, p
 
 
 @ON_BOTH
+@pytest.mark.full
 def test_when_the_boundary_follows_the_trim_a_writer_that_slept_loses_its_rows(
     monkeypatch, prompt_trims, seeds
 ):
@@ -144,6 +145,7 @@ def test_without_the_readers_sync_an_entry_is_delivered_before_it_is_durable(mon
     )
 
 
+@pytest.mark.full
 def test_without_the_sync_of_anothers_cut_its_entries_are_trimmed_too_soon(monkeypatch):
     skip_the_readers_sync_of(monkeypatch, SNAPSHOT_FOLDER)
     monkeypatch.setitem(faults.RATES, "power cut before a sync", 0.2)
@@ -176,6 +178,7 @@ def test_without_the_previous_entrys_checksum_a_reader_goes_on_through_a_restore
     assert_some_seed_breaks("After a restore no row is skipped in silence", ON_OBJECT_STORE, world=Restores)
 
 
+@pytest.mark.full
 def test_without_the_writer_in_an_anchor_a_restore_makes_a_transform_skip_rows(monkeypatch, long_journals):
     monkeypatch.setattr(journal_entries, "writer_hash", lambda writer: 0)
 
