@@ -239,9 +239,8 @@ class _Commit(Generic[T]):
         else:
             known = store.known_head()
             last_writer = known.entries[-1].content.writer if known.entries else known.snapshot.commit_user
-            is_trusted = last_writer == self._writer.id and (
-                self._storage.remote or (self._as_entry and not store.journal.is_followed(known.next_slot))
-            )
+            is_cheap = self._as_entry and store.journal.is_busy
+            is_trusted = last_writer == self._writer.id and (self._storage.remote or is_cheap)
         return store.known_head() if is_alone and is_trusted else store.poll_head()
 
     def _cut_if_needed(self, head: Head) -> Head | None:

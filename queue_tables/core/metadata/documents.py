@@ -6,6 +6,7 @@ Beside its body a document can have optional fields, which a reader that does no
 import json
 import zlib
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from queue_tables.errors import CorruptFileError, UnsupportedFeatureError
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 _FIRST_VERSION = _VERSION = 1
 _BODY_KEY = b',"body":'
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _OFFSETS = range(-(2**126), 2**63)  # those below zero are within a primary-key table's initial state
 
 
@@ -47,15 +49,17 @@ def decode_document(data: bytes, path: str, build: Callable[[dict[str, Any]], T]
 
 
 def _compact(fields: Mapping[str, Any]) -> bytes:
-    return json.dumps(fields, separators=(",", ":")).encode()
+    return _ENCODER.encode(fields).encode()
 
 
+@lru_cache(maxsize=4096)
 def bucket_text(bucket_id: BucketId) -> str:
     """A bucket as a JSON key: its number, after the partition's row in hex if there is one."""
     partition, bucket = bucket_id
     return str(bucket) if partition == EMPTY_ROW else f"{partition.hex()}/{bucket}"
 
 
+@lru_cache(maxsize=4096)
 def parse_bucket_text(text: str) -> BucketId:
     partition, _, bucket = text.rpartition("/")
     return BucketId(bytes.fromhex(partition) or EMPTY_ROW, int(bucket))

@@ -29,6 +29,7 @@ from queue_tables.storage import Storage
 SNAPSHOT_POLL_SECONDS = 10.0
 
 _LOCAL_LISTING_SECONDS, _REMOTE_LISTING_SECONDS = 10.0, 600.0
+_BUSY_SECONDS = 0.1
 
 HeadAt = Callable[[Snapshot], Head]
 
@@ -43,7 +44,7 @@ class Journal:
         self.files: LiveFiles | None = None  # the last that were worked out for a head with entries
         self.barrier: Snapshot | None = None  # the last that was seen in an entry and had no file yet
         self.cutting = Lock()  # spares the threads of one process the same work
-        self.deleted_at = self._listed_at = self._polled_at = float("-inf")
+        self.deleted_at = self._listed_at = self._polled_at = self._moved_at = float("-inf")
         self._ahead: tuple[bytes, JournalEntry] | None = None
         self._expected = 1  # how many slots to ask an object store for at first, going by the last look
         self._lock = Lock()
@@ -60,6 +61,11 @@ class Journal:
     def has_entries(self) -> bool:
         """As last seen. Makes no request."""
         return self.head is not None and self.head.snapshot_id > self._snapshots.head.id
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the head moved a moment ago. Then a look for missing entries waits for the next pause."""
+        return self._storage.runtime.monotonic() - self._moved_at < _BUSY_SECONDS
 
     def path_of(self, slot: Slot) -> str:
         return f"{self.folder}/{slot.name}"
@@ -115,7 +121,7 @@ class Journal:
         self._adopt(parent.extended([entry]))
         return True
 
-    def is_followed(self, slot: Slot) -> bool:
+    def _is_followed(self, slot: Slot) -> bool:
         """Whether there is an entry right after this slot."""
         after = [Slot(slot.snapshot_id, slot.number + 1), Slot(slot.snapshot_id + 1, 1)]
         return any(data is not None for data in self._read(after).values())
@@ -177,8 +183,8 @@ class Journal:
         is_intact = bool(entries) or not (checks_head and head.entries) or self._is_intact(head)
         is_whole = stop is None and is_intact and not (listed and listed[-1] > slot)
         steps: list[Callable[[], Any]] = []
-        if stop is None and not lists and (is_thorough or not storage.remote):
-            steps.append(partial(self.is_followed, slot))
+        if stop is None and not lists and (is_thorough or not (storage.remote or self.is_busy)):
+            steps.append(partial(self._is_followed, slot))
         if entries or is_thorough or lists or not is_whole:
             steps.append(partial(self._look_at_the_gate, syncs=bool(entries)))
         if any(storage.runtime.map(call, steps, width=2 if storage.remote else 1)):
@@ -257,6 +263,7 @@ class Journal:
                 known.snapshot.id,
             ):
                 known = self.head = head
+                self._moved_at = self._storage.runtime.monotonic()
             return known
 
     def _fault(self, head: Head, slot: Slot, stop: JournalEntry | None, trimmed_to: int) -> QueueTablesError:

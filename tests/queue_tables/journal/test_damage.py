@@ -95,14 +95,15 @@ async def test_readers_writers_and_verify_refuse_until_the_entry_is_restored(tab
 
 @pytest.mark.parametrize("is_sealed", [False, True])
 def test_a_handle_that_was_open_names_a_missing_entry_at_once(table, is_sealed):
-    reader, writer, other = reopened(table), Appender(table), Appender(table)
+    clock = MovableClock()
+    reader, writer, other = reopened(table), Appender(another_handle(table, clock)), Appender(table)
     writer.append({"n": 5})
     assert numbers(reader) == list(range(6))
     if is_sealed:
         cuts.seal(store := store_of(other.table), store.head())
     other.append_each([6] if is_sealed else [6, 7])
     (path := journal_folder(table) / "3-4").unlink()
-    left = entries(table)
+    left, clock.ahead_seconds = entries(table), 0.1
 
     for use in (reader.read, lambda: writer.append({"n": -1})):
         with pytest.raises(CorruptFileError, match=f"{path} "):
