@@ -1,7 +1,7 @@
 """The price of one commit a second on MinIO, with cuts and maintenance, by S3 Standard's prices in us-east-1.
 
 The clock skips to each next second, and the steps that a producer takes in the background are taken in between.
-The size is the number of seconds that count. They follow six minutes, after which snapshots expire.
+The size is the number of seconds that count. They follow twenty minutes, by when snapshots expire.
 """
 
 from collections import Counter
@@ -33,7 +33,7 @@ class _SkippingClock(Runtime):
 
 
 def measure(place: Place, seconds: int) -> Figures:
-    clock, warm_up_seconds = _SkippingClock(), min(seconds, 360)
+    clock, warm_up_seconds = _SkippingClock(), min(seconds, 1200)
     rows = make_rows(warm_up_seconds + seconds)
     with running_minio(place.location) as minio, SlowProxy(minio, 0) as proxy:
         warehouse = proxy.route(minio.new_warehouse())
@@ -55,7 +55,7 @@ def measure(place: Place, seconds: int) -> Figures:
 
 WORKLOAD = Workload(
     measure,
-    size=900,
+    size=1200,
     tiny_size=5,
     comparisons=[Comparison("Object store, one commit a second", "price", "dollars a month", at_most=35)],
     needs=(MINIO,),

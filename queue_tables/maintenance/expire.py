@@ -33,6 +33,8 @@ from queue_tables.runtime import Deadline
 
 _LOOK_AT_CHANGES_SECONDS = 600.0
 _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by this part of the limit
+# On an object store a run costs some twenty requests however little it expires, so a few snapshots wait longer.
+_FEW_SNAPSHOTS, _REMOTE_SLACK = 10, 3
 
 
 class _SnapshotLimits(NamedTuple):
@@ -64,7 +66,8 @@ class Expiry:
             return True
         successor, timeline = self._snapshots.get(first + 1), timeline_of(self._store, head)
         age_ms = timeline.now_ms - (timeline.snapshot_ms(successor) if successor else 0)
-        return age_ms >= limits.retained_ms * (1 + _SLACK)
+        is_dear = self._store.storage.remote and count - limits.least < _FEW_SNAPSHOTS
+        return age_ms >= limits.retained_ms * (1 + (_REMOTE_SLACK if is_dear else _SLACK))
 
     def wanted_survivor(self, head: Snapshot, retain: int | None) -> int:
         """The first snapshot to keep, by `retain` or else by the options, before pins are considered."""

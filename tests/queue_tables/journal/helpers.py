@@ -15,7 +15,7 @@ class Threadless(Runtime):
     """A process that starts no job in the background, so each commit leaves what a kill right after it would."""
 
     def __init__(self, clock):
-        self.now_ms = clock.now_ms
+        self.now_ms, self.monotonic = clock.now_ms, clock.monotonic
 
     def submit(self, function):
         raise ThreadStartError("injected")

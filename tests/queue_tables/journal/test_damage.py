@@ -103,7 +103,7 @@ def test_a_handle_that_was_open_names_a_missing_entry_at_once(table, is_sealed):
         cuts.seal(store := store_of(other.table), store.head())
     other.append_each([6] if is_sealed else [6, 7])
     (path := journal_folder(table) / "3-4").unlink()
-    left, clock.ahead_seconds = entries(table), 0.1
+    left, clock.ahead_seconds = entries(table), 1
 
     for use in (reader.read, lambda: writer.append({"n": -1})):
         with pytest.raises(CorruptFileError, match=f"{path} "):
