@@ -34,7 +34,7 @@ from queue_tables.runtime import Deadline
 _LOOK_AT_CHANGES_SECONDS = 600.0
 _SLACK = 0.1  # expire in batches, by letting the oldest snapshot run over by this part of the limit
 # On an object store a run costs some twenty requests however little it expires, so a few snapshots wait longer.
-_FEW_SNAPSHOTS, _REMOTE_SLACK = 10, 3
+_REMOTE_BATCH, _REMOTE_SLACK = 10, 3
 
 
 class _SnapshotLimits(NamedTuple):
@@ -64,10 +64,18 @@ class Expiry:
             return False
         if count > limits.most + int(limits.most * _SLACK):
             return True
-        successor, timeline = self._snapshots.get(first + 1), timeline_of(self._store, head)
-        age_ms = timeline.now_ms - (timeline.snapshot_ms(successor) if successor else 0)
-        is_dear = self._store.storage.remote and count - limits.least < _FEW_SNAPSHOTS
-        return age_ms >= limits.retained_ms * (1 + (_REMOTE_SLACK if is_dear else _SLACK))
+        timeline = timeline_of(self._store, head)
+
+        def are_over(batch: int, slack: float) -> bool:
+            if count - limits.least < batch:
+                return False
+            successor = self._snapshots.get(first + batch)
+            age_ms = timeline.now_ms - (timeline.snapshot_ms(successor) if successor else 0)
+            return age_ms >= limits.retained_ms * (1 + slack)
+
+        if not are_over(1, _SLACK):
+            return False
+        return not self._store.storage.remote or are_over(_REMOTE_BATCH, 0) or are_over(1, _REMOTE_SLACK)
 
     def wanted_survivor(self, head: Snapshot, retain: int | None) -> int:
         """The first snapshot to keep, by `retain` or else by the options, before pins are considered."""

@@ -121,7 +121,7 @@ def commit_each_second(table, proxy, clock, seconds, uncounted):
 
 def test_cuts_and_expiry_add_under_half_to_the_requests_at_one_commit_a_second(catalog, proxy, clock):
     table = catalog.create_table("t", {"n": "BIGINT"}, options={"snapshot.time-retained": "5 s"})
-    report, gets, others = commit_each_second(table, proxy, clock, 120, uncounted=5)
+    report, gets, others = commit_each_second(table, proxy, clock, 150, uncounted=5)
     assert report.expired_snapshots >= 1
     assert others <= 3
     assert gets <= 2.2
