@@ -78,7 +78,9 @@ def plan_spans(
     A reader that stands inside a rollback's gap has read rows that were taken back, so that raises
     OffsetGoneError, as does an offset that has been removed.
     """
-    spans, state = [], store.head_at(live.snapshot).state
+    # An entry can bring back a forgotten partition, whose gaps the snapshot does not have.
+    head = live.head if live.head and live.head.entries else store.head_at(live.snapshot)
+    spans, state = [], head.state
     while start < end and max_files != 0 and (start := state.past_gaps(bucket_id, start)) < end:
         spans.append(span := _plan_span(store, live, bucket_id, start, end, max_files))
         start, max_files = span.end, max_files and max_files - len(span.files)

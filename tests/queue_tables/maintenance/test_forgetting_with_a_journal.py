@@ -89,6 +89,21 @@ async def test_a_rollback_to_a_commit_before_the_return_leaves_a_gap(table, cloc
     table.verify()
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_a_partition_that_a_rollback_emptied_returns_with_its_gap(table, is_cut):
+    before = write(table, "tue", 0)
+    write(table, "wed", 0)
+    table.rollback(before)
+    forget(table)
+    assert remembered(table) == ["tue"]
+
+    append(Appender(table), "wed", 1)
+    if is_cut:
+        table.compact()
+
+    assert await places(reopened(table)) == [("tue", 0, 0), ("wed", 1, 1)]
+
+
 async def test_a_running_reader_follows_a_partition_that_comes_and_goes(table):
     appender = Appender(table)
     async with Consumer(reopened(table), "g", pin="rows") as consumer:
