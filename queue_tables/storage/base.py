@@ -135,8 +135,8 @@ class Storage(ABC):
     def remove_empty_folders(self, folders: Sequence[str]) -> None:  # noqa: B027 - an object store has none
         """Remove those of a partition's folders that are empty, and the ones above that this empties."""
 
-    def keep_reserve(self) -> None:  # noqa: B027 - an object store does not fill up
-        """Set some space aside for `freeing_space`, if that has not been done."""
+    def keep_reserve(self, cut_bytes: int = 0) -> None:  # noqa: B027 - an object store does not fill up
+        """Set some space aside for `freeing_space`, with room for a cut of this size, if that has not been done."""
 
     def freeing_space(self) -> AbstractContextManager[None]:
         """For work that must write a little before it can delete. On a full disk, this thread uses the reserve."""

@@ -254,9 +254,9 @@ class LocalStorage(Storage):
             for name in filter(None, path.split("/")):
                 self._check_last_name(full := f"{full}/{name}")
 
-    def keep_reserve(self) -> None:
+    def keep_reserve(self, cut_bytes: int = 0) -> None:
         if self._reserve is not None:
-            self._reserve.fill()
+            self._reserve.fill(cut_bytes)
 
     def freeing_space(self) -> AbstractContextManager[None]:
         return super().freeing_space() if self._reserve is None else self._reserve.in_use()

@@ -1,7 +1,8 @@
 """Disk space that is kept back, so that a warehouse on a full disk can still be cleaned up.
 
 Deleting a consumer ID or expiring snapshots must write a few small files before it may delete any. When such a
-write finds the disk full, the reserve gives up one of its files, and so both blocks and an inode.
+write finds the disk full, the reserve gives up one of its files, and so both blocks and an inode. A commit that
+removes rows must first cut the journal, so the reserve grows to hold a snapshot's entries too.
 """
 
 import errno
@@ -17,8 +18,9 @@ T = TypeVar("T")
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 _FOLDER = ".queue-reserve-v1"
-_FILES = 16
-_FILE_BYTES = 32 * 2**10
+_LEAST_FILES = 16
+_FILE_BYTES = [kib * 2**10 for kib in [32] * _LEAST_FILES + [256, 512, 1024, 2048] + [4096] * 9]
+_METADATA_BYTES = 256 * 2**10  # what it has beyond a cut's rows
 
 _in_use: ContextVar["Reserve | None"] = ContextVar("reserve_in_use", default=None)
 
@@ -28,17 +30,24 @@ class Reserve:
 
     def __init__(self, warehouse: str) -> None:
         self._folder = Path(warehouse, _FOLDER)
-        self._is_filled = False
+        self._files, self._is_filled = _LEAST_FILES, False
 
-    def fill(self) -> None:
-        """Write the files that are missing, as far as there is room. Once they are there, this does nothing."""
+    def fill(self, cut_bytes: int = 0) -> None:
+        """Write the files that are missing, as far as there is room. Once they are there, this does nothing.
+
+        From now on it also has room for a cut of `cut_bytes`.
+        """
+        for files in range(self._files, len(_FILE_BYTES)):
+            if sum(_FILE_BYTES[:files]) >= cut_bytes + _METADATA_BYTES:
+                break
+            self._files, self._is_filled = files + 1, False
         if self._is_filled:
             return
         with suppress(OSError):  # no room or no permission, which must not fail the work that we are part of
             self._folder.mkdir(exist_ok=True)
-            for path in self._paths():
-                if not path.exists() or path.stat().st_size < _FILE_BYTES:
-                    path.write_bytes(os.urandom(_FILE_BYTES))  # zeros take no room on a disk that compresses
+            for path, size in zip(self._paths(), _FILE_BYTES[: self._files], strict=False):
+                if not path.exists() or path.stat().st_size < size:
+                    path.write_bytes(os.urandom(size))  # zeros take no room on a disk that compresses
             self._is_filled = True
 
     @contextmanager
@@ -65,7 +74,7 @@ class Reserve:
         return False
 
     def _paths(self) -> list[Path]:
-        return [self._folder / str(number) for number in range(_FILES)]
+        return [self._folder / str(number) for number in range(len(_FILE_BYTES))]
 
 
 def with_room(write: Callable[[], T]) -> T:

@@ -17,6 +17,8 @@ from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.format.snapshot import Snapshot
 from queue_tables.storage.base import StagedFile
 
+_BYTES_PER_BUCKET = 3 * 4096  # a block each for a new bucket's file, its folder and its partition's
+
 
 class Put(ABC):
     """One attempt's files. `files` are those that only it names."""
@@ -110,6 +112,9 @@ class EntryPut(Put):
 
     def stage(self, unwritten: dict[str, bytes]) -> StagedFile:
         journal = self._store.journal
+        if files := self._entry.content.files:
+            cut_bytes = self._parent.open_bytes + len(self._data) + len(files) * _BYTES_PER_BUCKET
+            self._store.storage.keep_reserve(cut_bytes)
         try:
             staged = self._store.storage.stage(journal.path_of(self._entry.slot), self._data, self.files)
         except BaseException:

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from queue_tables import Catalog, StorageError
+from queue_tables.engine import TableWriter
 from queue_tables.maintenance.maintainer import MaintenanceReport
 from queue_tables.runtime import Deadline
 from queue_tables.table import maintenance_of, store_of
 from tests.queue_tables.harness import numbers, snapshot_ids, write_each
+from tests.queue_tables.journal.helpers import NEVER_DUE
 
 BLOCK_BYTES = 4096
 
@@ -86,6 +88,22 @@ def test_each_step_towards_free_space_works(table, quota, remedy):
     quota.fill()
     assert REMEDIES[remedy](table)
     assert numbers(table)[-7:] == list(range(1, 8))
+
+
+def test_a_partition_can_be_dropped_beside_many_uncut_rows(tmp_path, quota):
+    columns = {"n": int, "noise": bytes}
+    table = Catalog(tmp_path).create_table("t", columns, partition_by="n", options=NEVER_DUE)
+    table.write({"n": 0})
+    writer = TableWriter(store_of(table), None, follows_renames=True, uses_journal=True)
+    for _ in range(8):
+        stager, pieces = writer.check({"n": 1, "noise": os.urandom(200_000)})
+        writer.append(stager.stage(pieces))
+    assert table.files().num_rows == 1
+    quota.limit = quota.used()  # `fill` would leave no time for the cut
+
+    Catalog(tmp_path).table("t").drop_partition({"n": 0})
+
+    assert numbers(table) == [1] * 8
 
 
 def test_a_writers_own_maintenance_goes_on_expiring(table, quota):
