@@ -147,7 +147,7 @@ class Consumer:
         """The offset of a bucket's next record to be handed out; None during a keyed table's initial state."""
         self._subscription.require_open()
         self._delivery.count_taken()
-        offset = self._delivery.tail.delivered.get(self._own(bucket, partition), 0)
+        offset = self._delivery.tail.offset_in(self._own(bucket, partition))
         return None if offset < 0 else offset
 
     async def lag(self) -> int:

@@ -18,7 +18,7 @@ from queue_tables.core.metadata.state import STATE_PROPERTY, QueueState
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.watermarks import highest, watermark_as_of
 from queue_tables.core.read.batches import ReadBatch, gather
-from queue_tables.core.read.horizons import current_position, without_horizons
+from queue_tables.core.read.horizons import current_position, offsets_in, without_horizons
 from queue_tables.core.read.rescales import Rescales
 from queue_tables.core.read.search import Offsets, first_commit_reaching, last_consumed
 from queue_tables.core.read.selection import ColumnSelection
@@ -137,6 +137,14 @@ class Tail:
     @property
     def has_room(self) -> bool:
         return self._buffered_bytes <= self._prefetch_bytes // 2
+
+    def offset_in(self, key: BucketId) -> int:
+        """The next offset to be delivered. Only for a partition that may be forgotten can it take a read."""
+        with self._lock:
+            if key in self.delivered:
+                return self.delivered[key]
+            horizons = dict(self._horizons)
+        return offsets_in(self._store, horizons, [key])[key]
 
     def end_at(self, head: Head) -> None:
         self._end = head

@@ -116,6 +116,11 @@ async def test_a_running_reader_follows_a_partition_that_comes_and_goes(table):
     table.verify()
 
 
+async def test_a_consumers_position_stays_at_the_end_of_a_forgotten_partition(table):
+    async with Consumer(table, "g") as consumer:
+        assert [consumer.position(0, {"day": day}) for day in ("mon", "tue")] == [2, 0]
+
+
 def test_a_position_that_missed_rows_is_told_also_while_the_return_is_uncut(table):
     reader, appender = TableReader(store_of(table)), Appender(table)
     position = reader.offsets_at("latest")
