@@ -67,9 +67,10 @@ class Reserve:
 
     def release_one(self) -> bool:
         """Delete one of its files. False if none is left."""
-        for path in self._paths():
+        for files, path in enumerate(self._paths(), 1):
             with suppress(OSError):
                 path.unlink()
+                self._files = max(self._files, files)  # the writer that needed it does not know that it went
                 return True
         return False
 

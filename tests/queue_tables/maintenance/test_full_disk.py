@@ -58,6 +58,10 @@ def table(tmp_path):
     return table
 
 
+def reserved_bytes(warehouse):
+    return sum(path.stat().st_size for path in (warehouse / ".queue-reserve-v1").iterdir())
+
+
 def test_deleting_a_consumer_id_and_expiring_give_the_space_back(table, quota):
     quota.fill()
     with pytest.raises(StorageError, match="No space"):
@@ -99,11 +103,15 @@ def test_a_partition_can_be_dropped_beside_many_uncut_rows(tmp_path, quota):
         stager, pieces = writer.check({"n": 1, "noise": os.urandom(200_000)})
         writer.append(stager.stage(pieces))
     assert table.files().num_rows == 1
+    before = reserved_bytes(tmp_path)
     quota.limit = quota.used()  # `fill` would leave no time for the cut
 
-    Catalog(tmp_path).table("t").drop_partition({"n": 0})
+    (other := Catalog(tmp_path).table("t")).drop_partition({"n": 0})
 
     assert numbers(table) == [1] * 8
+    quota.limit = None
+    other.expire_snapshots(retain=1)
+    assert reserved_bytes(tmp_path) == before
 
 
 def test_a_writers_own_maintenance_goes_on_expiring(table, quota):
@@ -115,15 +123,12 @@ def test_a_writers_own_maintenance_goes_on_expiring(table, quota):
 
 
 def test_the_reserve_is_filled_again_once_there_is_room(table, tmp_path, quota):
-    def reserved_bytes():
-        return sum(path.stat().st_size for path in (tmp_path / ".queue-reserve-v1").iterdir())
-
     quota.fill()
     table.delete_consumer("stopped")
     table.expire_snapshots(retain=1)
-    assert reserved_bytes() == 512 * 2**10
+    assert reserved_bytes(tmp_path) == 512 * 2**10
 
     quota.limit = None
     shutil.rmtree(tmp_path / ".queue-reserve-v1")
     Catalog(tmp_path).table("t").write({"n": 8})
-    assert reserved_bytes() == 512 * 2**10
+    assert reserved_bytes(tmp_path) == 512 * 2**10
