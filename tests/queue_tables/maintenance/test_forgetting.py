@@ -136,8 +136,8 @@ async def test_a_running_reader_drops_a_forgotten_partition_and_follows_its_retu
         expire(table)
         write(table, FUTURE, 5)
         assert await taken(consumer, 1) == [(FUTURE, 0, 5)]
-        assert len(consumer._delivery.tail.delivered) == 1
         assert consumer.position(0, {"day": OLD}) == 2
+        assert len(consumer._delivery.tail.delivered) == 1
 
         write(table, OLD, 2)
 
