@@ -10,7 +10,8 @@ GONE = "OffsetGoneError"
 
 @pytest.fixture(params=[None, ["day", "id"]], ids=["append", "keyed"])
 def orders(catalog, request):
-    options = {"write-only": True, "partition.expiration-time": "1 d"}
+    kept = {"queue.change-retention-time": "0 ms"} if request.param else {}
+    options = {"write-only": True, "partition.expiration-time": "1 d", **kept}
     return catalog.create_table(
         "orders", {"day": str, "id": int}, partition_by="day", primary_key=request.param, options=options
     )
