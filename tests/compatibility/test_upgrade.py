@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import signal
+from datetime import UTC, datetime
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.compatibility.test_beside_release import COLUMNS, consumed, every_sha
 from tests.interop.observing import take
 from tests.queue_cli.running import Qtab
 from tests.queue_tables.harness import PROCESSES, WatchedDisk, catalog_at, numbers, stored
+from tests.queue_tables.journal.helpers import Appender
 
 pytestmark = pytest.mark.xdist_group("release")
 
@@ -127,6 +129,31 @@ async def test_our_running_clients_go_on_through_an_upgrade(old, tmp_path, key):
     assert [record.offset for record in records] == [*range(len(acks))]
     assert key or [ack.offset for ack in acks] == [*range(len(acks))]
     Catalog(tmp_path).table("t").verify()
+
+
+FIRST_USES = {
+    "read": lambda table, _: table.read().num_rows,
+    "at a time": lambda table, now: table.read(timestamp=now).num_rows,
+    "at a snapshot": lambda table, _: table.read(snapshot=3).num_rows,
+    "tag": lambda table, _: (table.create_tag("all"), table.read(tag="all").num_rows)[1],
+    "changes": lambda table, _: 1 + table.changes(1).num_rows,
+    "offsets": lambda table, _: sum(table.offsets()["end_offset"].to_pylist()),
+    "compact": lambda table, _: (table.compact(), sum(table.files()["rows"].to_pylist()))[1],
+    "rollback": lambda table, now: (table.rollback(now), table.read().num_rows)[1],
+}
+
+
+@pytest.mark.parametrize("use", FIRST_USES)
+def test_a_handle_from_before_the_upgrade_sees_the_journal_at_its_first_use(old, tmp_path, use):
+    old.create("t", COLUMNS)
+    old.write_each("t", rows(0, 1))
+    early = Catalog(tmp_path).table("t")
+    (table := Catalog(tmp_path).table("t")).upgrade()
+    appender = Appender(table)
+    for row in rows(1, 3):
+        appender.append(row)
+
+    assert FIRST_USES[use](early, datetime.now(UTC)) == 3
 
 
 async def test_a_journal_that_was_turned_off_before_the_upgrade_stays_off(old, tmp_path):

@@ -60,9 +60,7 @@ def cut(store: TableStore, deadline: Deadline | None = None) -> Head:
 
 def cut_if_pending(store: TableStore, snapshot_id: int | None = None) -> None:
     """Make sure that a snapshot which has been promised exists, by default the latest."""
-    if store.schemas.definition.may_journal and (
-        snapshot_id is None or snapshot_id > store.snapshots.head.id
-    ):
+    if (snapshot_id is None or snapshot_id > store.snapshots.head.id) and store.may_journal():
         head = store.head()
         if head.snapshot.id < (snapshot_id or head.snapshot_id) <= head.snapshot_id:
             cut(store)

@@ -129,6 +129,12 @@ class TableStore:
     def head_of(self, snapshot: Snapshot) -> Head:
         return Head(snapshot, self.state(snapshot), self.schemas.commit_number_of(snapshot))
 
+    def may_journal(self) -> bool:
+        """Whether it can have a journal now. Another process may have upgraded it since we last looked."""
+        if not self.schemas.definition.may_journal and not self.definition.is_keyed:
+            self.snapshots.refresh()
+        return self.schemas.definition.may_journal
+
     def journal_head(self) -> Head | None:
         """The latest head, if it has entries. Without a journal it reads no state, which is dear if Paimon's."""
         if not self.schemas.has_journal(self.snapshots.head) and not self.schemas.has_journal(

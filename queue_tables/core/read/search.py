@@ -129,7 +129,7 @@ def snapshot_at_time(store: TableStore, time_ms: int) -> Snapshot:
 
 def commit_at_time(store: TableStore, time_ms: int) -> Head | None:
     """The last commit up to a time, if that is not simply a snapshot."""
-    if not store.definition.may_journal:
+    if not store.may_journal():
         return None
     head = store.head()
     timeline, earliest = timeline_of(store, head.snapshot, sought_ms=time_ms), store.snapshots.earliest_id()
