@@ -7,6 +7,7 @@ from typing import Any
 from kio.schema.errors import ErrorCode
 
 from queue_async.threads import off_loop
+from queue_gateway._shared_calls import side_by_side
 from queue_gateway._tables import ServedTables
 from queue_gateway.kafka._coordinator import Coordinator
 from queue_gateway.kafka._errors import RefusalError, failure, group_failure, outcome
@@ -31,16 +32,16 @@ class OffsetRequests:
         self._tables, self._coordinator = tables, coordinator
 
     async def offset_commit(self, session: Session, request: Message) -> Message:
-        topics = []
-        for topic in request["topics"]:
+        async def answer(topic: Message) -> Message:
             try:
                 session.require_group_access()
                 refusals = await self._commit(session, request, topic)
             except QueueTablesError as error:
                 refusals = {part["partition_index"]: group_failure(error) for part in topic["partitions"]}
             answers = [{**part, **refusals.get(part["partition_index"], {})} for part in topic["partitions"]]
-            topics.append({**naming(topic), "partitions": answers})
-        return {"topics": topics}
+            return {**naming(topic), "partitions": answers}
+
+        return {"topics": await side_by_side(answer, request["topics"])}
 
     async def offset_fetch(self, session: Session, request: Message) -> Message:
         answers = []
@@ -160,16 +161,16 @@ class OffsetRequests:
                 for name, (topic_id, offsets) in found.items()
                 if offsets
             ]
-        answers = []
-        for topic in topics:
+
+        async def answer(topic: Message) -> Message:
             try:
                 store = store_of(await self._tables.table(await ids.table_of(topic, fresh=True), fresh=True))
             except (NotFoundError, RefusalError):  # only an unknown ID is an error
                 code = ErrorCode.unknown_topic_id if "topic_id" in topic else ErrorCode.none
-                answers.append(_topic(topic, {}, error_code=code))
-            else:
-                answers.append(_topic(topic, await off_loop(read, store)))
-        return answers
+                return _topic(topic, {}, error_code=code)
+            return _topic(topic, await off_loop(read, store))
+
+        return await side_by_side(answer, topics)
 
     async def _delete_offset(self, group: str, topic: str, partition: int) -> Message:
         feed, _ = await self._tables.latest(table_name(topic), fresh=True)

@@ -69,6 +69,11 @@ class TableHold:
         return is_same_table and reader.bucket_count() == len(self._buckets)
 
     def check_is_held(self) -> Epochs:
+        if not self.is_in_table and not self.is_ending:
+            raise RefusalError(
+                ErrorCode.coordinator_load_in_progress,
+                f"Group {self._name!r} is still joining its topics. The client will retry.",
+            )
         if self._epochs is None or self.is_ending:
             raise self._error or in_use_elsewhere(self.store, self._name)
         return self._epochs
