@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Set
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from itertools import islice
 
 from kio.schema.errors import ErrorCode
 
@@ -25,6 +26,7 @@ from queue_tables.engine import GroupLease, storage_of
 
 SESSION_SECONDS = 6.0  # how long a gateway that has died keeps its groups
 WAIT_SECONDS = 3.0  # in one request
+TABLES_PER_TICK = 1
 _TICKS_PER_SESSION = 6
 _TURNS_PER_GROUP = 4
 _KEPT_FOR_RETRY_SECONDS = 10.0
@@ -179,12 +181,8 @@ class LeaseKeeper:
             self._alerts = alerts
             for hold in self.holds.values():
                 hold.look_soon()
-        else:
-            self._look_at_next()
-
-    def _look_at_next(self) -> None:
-        if self.holds:
-            self.holds.move_to_end(table := next(iter(self.holds)))
+        for table in list(islice(self.holds, TABLES_PER_TICK)):
+            self.holds.move_to_end(table)
             self.holds[table].look_soon()
 
 

@@ -39,7 +39,7 @@ def short_sessions(monkeypatch):
 @pytest.fixture
 def no_rounds(monkeypatch):
     """As in a group so wide that its tables' turns never come."""
-    monkeypatch.setattr(_group_lease.LeaseKeeper, "_look_at_next", lambda _: None)
+    monkeypatch.setattr(_group_lease, "TABLES_PER_TICK", 0)
 
 
 def join(wire, group="g", topics=NAMES):
