@@ -12,7 +12,7 @@ from queue_tables.engine import TableReader, maintenance_of, store_of
 
 FIRST_ROUND_SECONDS = 10.0  # clients that come back after a restart go first
 _ROUND_SECONDS = 300.0
-_BETWEEN_TABLES_SECONDS = 0.2  # on a disk, so that a round takes a small part of a core
+_BETWEEN_TABLES_SECONDS = 0.3  # on a disk, so that a round takes a small part of a core
 _REMOTE_SECONDS_PER_TABLE = 15.0
 
 

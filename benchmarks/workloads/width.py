@@ -7,6 +7,7 @@ the gateway's first round of maintenance, spread over the time until the next.
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from time import monotonic, sleep
 from typing import Any
@@ -32,7 +33,9 @@ _PATIENCE_SECONDS, _MAX_WAITS = 300, 10
 
 def measure(place: Place, count: int) -> Figures:
     seconds = max(1, _IDLE_SECONDS * count // _SIZE)
-    return _on_a_disk(place.inside("disk"), count, seconds) | _on_minio(place, math.ceil(count / 5), seconds)
+    with ThreadPoolExecutor(1) as beside:  # both mostly wait, and neither figure depends on the other's load
+        remote = beside.submit(_on_minio, place, math.ceil(count / 5), seconds)
+        return _on_a_disk(place.inside("disk"), count, seconds) | remote.result()
 
 
 def _on_a_disk(place: Place, count: int, seconds: float) -> Figures:

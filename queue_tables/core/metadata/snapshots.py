@@ -298,8 +298,8 @@ class Snapshots:
 
     def _discover(self) -> Snapshot:
         self._schemas.check_identity()
-        known = self.head
-        start = self.peek(max(self.read_hint("LATEST") or 1, self.boundary.last_seen, known.id))
+        known, hint = self.head, self.read_hint("LATEST")
+        start = self.peek(max(hint or 1, self.boundary.last_seen, known.id))
         while start is None and (ids := self.stored_ids()):
             start = self._highest(ids)
             if start is None and ids == self.stored_ids():
@@ -307,6 +307,8 @@ class Snapshots:
         found = self._follow(start) if start else NO_SNAPSHOT
         if known.id and found != known:
             self._check_descends_from(known, found)
+        if hint == found.id:  # so that maintaining a quiet table writes nothing
+            self._hinted_id = max(self._hinted_id, found.id)
         return found
 
     def _highest(self, ids: Sequence[int]) -> Snapshot | None:

@@ -1,6 +1,7 @@
 import asyncio
 import weakref
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -210,6 +211,18 @@ async def test_maintenance_ends_with_a_cut_when_writes_do_and_starts_again_with_
         await until(lambda: not api.tables.is_maintained(orders.name))
 
         assert len(maintenance_threads) == len(orders.snapshots()) == count
+
+
+async def test_a_round_writes_nothing_in_a_table_that_needs_nothing(api, orders):
+    def files():
+        return {path: path.stat().st_ino for path in Path(orders.location).rglob("*")}
+
+    orders.write(rows(1))
+    before = files()
+
+    await visit_every_table(api.tables)
+
+    assert files() == before
 
 
 def test_more_tables_do_not_make_the_rounds_dearer_on_an_object_store():
