@@ -7,6 +7,8 @@ from consumers._failures import as_exception
 from queue_tables import DeadlineExceededError, StorageError
 from queue_tables.engine import GroupMember, RecurringJob, TableStore
 
+_MOST_PATIENCE_SECONDS = 1.0  # and no more than a tenth of the session
+
 _logger = logging.getLogger("queue_tables")
 
 
@@ -35,7 +37,8 @@ class Heartbeat:
         self.confirmed_at = float("-inf")  # when the last write that `confirm` asked for began
         self.error: Exception | None = None  # one that has ended the job
         self.passing_error: Exception | None = None  # the last tick's, if it failed
-        self.job = RecurringJob(store.runtime, "heartbeat", self._run, patience=member.tick_seconds / 4)
+        patience = min((self.leases_last_until - self._notified_at) / 10, _MOST_PATIENCE_SECONDS)
+        self.job = RecurringJob(store.runtime, "heartbeat", self._run, patience)
         self.wake = self.job.wake
         self.job.start()
 
@@ -54,7 +57,7 @@ class Heartbeat:
                 self._unwatch = self._unwatch or self._member.watch(self.wake)
                 self._step()
                 next_news = self._notified_at + self._commit_interval - self._store.runtime.monotonic()
-                return min(self._member.tick_seconds, next_news)
+                return min(self._member.pause_seconds(self._unwatch), next_news)
         except BaseException as error:  # noqa: BLE001 - raised to whoever asks for records
             self.error = as_exception(error)
             self._notify()

@@ -10,7 +10,7 @@ import pytest
 from consumers import Consumer
 from producers import Producer
 from queue_tables.core.read.head_watcher import LOCAL_POLL_SECONDS
-from queue_tables.engine import TableReader, TableWriter, maintenance_of, store_of
+from queue_tables.engine import ConsumerGroup, TableReader, TableWriter, maintenance_of, store_of
 from queue_tables.maintenance import background
 from queue_tables.storage import inotify
 from tests.consumers.helpers import append, catalog_with, numbers, offsets_of, take, until
@@ -109,6 +109,22 @@ def test_a_reader_rests_only_while_file_events_are_dependable(catalog, monkeypat
     assert pause_after(60) == longest
     reader.stop_watching()
     assert pause_after(60) == LOCAL_POLL_SECONDS
+
+
+@on_linux
+def test_only_a_lone_member_ticks_less_often(catalog, monkeypatch):
+    monkeypatch.setattr(inotify, "file_system_of", lambda folder: "ext4")
+    group = ConsumerGroup(store_of(numbers(catalog)), "billing")
+    first, second = (group.member(3600, None, 60) for _ in range(2))
+    first.join("earliest", "snapshot")
+    unwatch = first.watch(lambda: None)
+    assert first.pause_seconds(unwatch) > first.pause_seconds(lambda: None) == first.tick_seconds
+
+    second.join("earliest", "snapshot")
+    first.tick()
+
+    assert first.pause_seconds(unwatch) == first.tick_seconds
+    unwatch()
 
 
 @on_linux

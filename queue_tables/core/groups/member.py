@@ -20,9 +20,11 @@ from queue_tables.core.read.search import Offsets, Start
 from queue_tables.forks import Lock, after_fork
 from queue_tables.format.manifest import BucketId
 from queue_tables.runtime import Deadline
+from queue_tables.storage.watching import is_dependable
 
 _SWAPS_PER_TURN = 3  # another member has to read the document before it can swap it
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.25, 0.75
+_LONE_POLL_SECONDS = 1.0
 
 
 class Membership(NamedTuple):
@@ -103,6 +105,14 @@ class GroupMember:
     def watch(self, on_change: Callable[[], None]) -> Callable[[], None]:
         """Hear when a `tick` may find news, where the storage can tell. Returns the function that ends this."""
         return self.consumer_id.document.watch(on_change)
+
+    def pause_seconds(self, unwatch: Callable[[], None]) -> float:
+        """How long the next `tick` can wait. A lone member whose `watch` is dependable needs only its beats."""
+        is_alone = len(self._seen) == 1 and self.membership.is_settled
+        if is_alone and not self._store.definition.is_dynamic and is_dependable(unwatch):
+            until_beat = self._beat_at + self._beat_seconds - self._runtime.monotonic()
+            return max(self.tick_seconds, min(until_beat, _LONE_POLL_SECONDS))
+        return self.tick_seconds
 
     def tick(self) -> Membership:
         """Look for changes in the group, and write if a beat, an offer or an eviction is due."""
