@@ -6,8 +6,15 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from queue_tables import Catalog, NotFoundError, UnconsumedRowsError, UnsupportedFeatureError
+from queue_tables import (
+    Catalog,
+    InvalidArgumentError,
+    NotFoundError,
+    UnconsumedRowsError,
+    UnsupportedFeatureError,
+)
 from queue_tables.errors import AggregateError
+from tests.compatibility.gateway_scenario import kafka_client
 from tests.queue_gateway.kafka.sending import produce_with_envelopes
 
 pytestmark = pytest.mark.xdist_group("release")
@@ -203,3 +210,16 @@ def test_the_release_merges_such_files_that_are_large_enough_to_copy_page_by_pag
     old.call("t", "compact", full=True)
 
     assert old.call("t", "read") == new.call("t", "read") == rows
+
+
+def test_the_release_leaves_a_kafka_groups_id_alone_and_goes_on_from_its_commit(old, tmp_path):
+    old.create("t", COLUMNS)
+    old.write_each("t", rows(0, 3))
+
+    with kafka_client(Catalog(tmp_path)) as wire:
+        assert wire.commit("t", 2, **wire.become_sole_member("billing", "t")) == 0
+        assert [row["members"] for row in old.call("t", "consumers")] == [1]
+        with pytest.raises(InvalidArgumentError, match="in use"):
+            old.call("t", "reset_consumer", "billing", "earliest")
+
+    assert consumed(old) == rows(2, 3)

@@ -149,3 +149,13 @@ def test_no_pin_file_outlives_a_deleted_id_if_its_gateway_dies_at_once(serve, co
     doomed.close()
 
     assert len(topic.consumers()) == 0
+
+
+def test_a_group_that_a_gateway_of_the_first_release_left_is_deleted(serve, topic, monkeypatch):
+    group = KafkaConsumerGroup(store_of(topic), "g")
+    group.create_if_missing()
+    group.member(6.0, (0, 1), timeout=60).join("latest", "snapshot")
+
+    sweep_at_once(serve, monkeypatch)
+
+    wait_until(lambda: not len(topic.consumers()))
