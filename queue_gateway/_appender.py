@@ -32,9 +32,8 @@ from queue_tables.engine import (
 
 BUFFER_BYTES = 64 * 2**20
 REQUEST_BYTES = 2048  # what a request takes besides its rows
-_COMMIT_BYTES = (
-    16 * 2**20
-)  # on a disk, a larger commit is no quicker, and its copies of the rows take much memory
+# On a disk, a larger commit is no quicker, and its copies of the rows take much memory.
+_COMMIT_BYTES = 8 * 2**20
 # A commit with files and a snapshot of its own is dear, so with many senders a pause between such gets more done.
 _PAUSE_ABOVE_REQUESTS = 24
 _LONGEST_PAUSE_SECONDS = 0.08

@@ -44,9 +44,12 @@ class Cutter:
         self._store = store
         self._job: RecurringJob | None = None
         self._running_in: int | None = None  # a process id, as a forked child has no such job
+        self._resting_until = float("-inf")  # after a failure, or each commit would try again and log it
 
     def note_commit(self) -> None:
         head = self._store.journal.head
+        if self._store.runtime.monotonic() < self._resting_until:
+            return
         if self._running_in != os.getpid():
             self._running_in = os.getpid()
             self._job = job = RecurringJob(self._store.runtime, "cutter", self._step, _PATIENCE_SECONDS)
@@ -67,6 +70,7 @@ class Cutter:
         except NotFoundError:  # the table has gone
             return None
         except QueueTablesError as error:
+            self._resting_until = store.runtime.monotonic() + _LONGEST_PAUSE_SECONDS
             _logger.warning(
                 "A snapshot of %s could not be cut, which will be tried again: %s", store.name, error
             )
