@@ -103,16 +103,18 @@ class Inotify:
                 self._dispatch(number, mask, os.fsdecode(events[start - length : start].rstrip(b"\0")))
 
     def _dispatch(self, number: int, mask: int, name: str) -> None:
-        if mask & _IN_IGNORED:  # the folder has gone
+        if mask & _IN_IGNORED:  # the folder has gone, as when its table is dropped
             with self._lock:
-                self._watches.pop(number, None)
-        elif not mask & _IN_ISDIR:
-            for one in list(self._watches) if mask & _IN_Q_OVERFLOW else [number]:
-                for watch in self._watches.get(one, ()):
-                    try:
-                        watch.on_file(name)
-                    except Exception:
-                        _logger.exception("A listener for %s has failed.", watch.folder)
+                watches = self._watches.pop(number, ())
+        elif mask & _IN_Q_OVERFLOW:
+            watches = tuple(watch for some in list(self._watches.values()) for watch in some)
+        else:
+            watches = () if mask & _IN_ISDIR else self._watches.get(number, ())
+        for watch in watches:
+            try:
+                watch.on_file(name)
+            except Exception:
+                _logger.exception("A listener for %s has failed.", watch.folder)
 
 
 def file_system_of(folder: str) -> str:

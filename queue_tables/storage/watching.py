@@ -74,9 +74,9 @@ watcher = Inotify() if sys.platform == "linux" else SharedObserver()
 
 
 def watch(folder: str, on_file: Callable[[str], None]) -> Callable[[], None]:
-    """Pass on the names of new files, or an empty name after some were lost. Gives a function that ends this.
+    """Pass on the names of new files, or an empty name once some were lost or the folder has gone.
 
-    There may be no events at all, so callers also poll.
+    Gives a function that ends this. There may be no events at all, so callers also poll.
     """
     try:
         return watcher.watch(folder, on_file)

@@ -107,3 +107,14 @@ def test_the_watch_of_a_folder_that_was_replaced_is_not_dependable(mount, watche
     folder.mkdir()
 
     wait_until(lambda: not is_dependable(unwatch))
+
+
+@on_linux
+def test_listeners_are_told_when_their_folder_is_removed(tmp_path, watched):
+    seen = []
+    (folder := tmp_path / "dropped").mkdir()
+    watched(folder, seen.append)
+
+    folder.rmdir()
+
+    wait_until(lambda: seen == [""])
