@@ -57,6 +57,10 @@ class Coordinator:
         keeper = self._keepers.get(group)
         return keeper.holds.get(table) if keeper else None
 
+    def expects_members_back(self, group: str) -> bool:
+        """Whether the group has just lost a table, so that its members have yet to join again."""
+        return group in self._keepers and self._keepers[group].expects_members_back
+
     async def join_group(self, session: Session, request: Message) -> Message:
         name, session_ms = request["group_id"], request["session_timeout"]
         session.require_group_access()

@@ -47,7 +47,6 @@ _LOGGED = {
     ErrorCode.policy_violation,
     ErrorCode.invalid_topic_exception,
     ErrorCode.invalid_group_id,
-    ErrorCode.policy_violation,
     ErrorCode.coordinator_load_in_progress,
     ErrorCode.coordinator_not_available,
     ErrorCode.request_timed_out,
@@ -80,7 +79,7 @@ def failure(error: QueueTablesError) -> dict[str, Any]:
     code = next((code for kind, code in _CODES if isinstance(error, kind)), ErrorCode.unknown_server_error)
     code = error.code if isinstance(error, RefusalError) else code
     code = ErrorCode.message_too_large if is_oversize(error) else code
-    if code in _LOGGED:
+    if code in _LOGGED or isinstance(error, queue_tables.AccessDeniedError):
         _warn_once_a_minute(code, str(error), int(time.monotonic() // 60))
     message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
     return {"error_code": code, "error_message": message}

@@ -142,10 +142,13 @@ class OffsetRequests:
         await off_loop(commit_if_idle, feed.store, consumer_id_name(group), commits)
 
     def _check_may_commit(self, request: Message) -> bool:
-        """False for a client outside the group, which may commit only while the group has no members."""
-        group = self._coordinator.group(request["group_id"])
-        generation = request["generation_id_or_member_epoch"]
-        if generation < 0 and not group.members:
+        """False for a client outside the group, which may commit only while the group has no members.
+
+        Those that must join again still count. aiokafka first commits as an outsider, which would undo a reset.
+        """
+        name, generation = request["group_id"], request["generation_id_or_member_epoch"]
+        group = self._coordinator.group(name)
+        if generation < 0 and not group.members and not self._coordinator.expects_members_back(name):
             return False
         group.heard_from(request["member_id"], request.get("group_instance_id"), generation)
         if group.state is State.SYNCING:

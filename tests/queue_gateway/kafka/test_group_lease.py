@@ -1,6 +1,7 @@
 """A group has one lease for all its topics, and that alone shows that it is alive."""
 
 import asyncio
+import errno
 
 import pytest
 from kio.schema.errors import ErrorCode
@@ -174,6 +175,30 @@ def test_members_that_commit_nothing_learn_that_their_id_was_taken_by_force(
 
     wait_until_sent_back(wire, member)
     assert wire.commit("b", 1, **join(wire)) == 0
+
+
+@pytest.mark.parametrize("subscribed", [["a"], NAMES])
+def test_a_member_that_was_sent_back_cannot_undo_a_reset_as_an_outsider(wire, topics, subscribed):
+    member = join(wire, topics=subscribed)
+    assert wire.commit("a", 4, **member) == 0
+    topics[0].reset_consumer("g", "earliest", force=True)
+    wait_until_sent_back(wire, member)
+
+    assert {wire.commit(name, 5, group_id="g") for name in subscribed} == {ErrorCode.unknown_member_id}
+
+    member = join(wire, topics=subscribed)
+    assert wire.committed("g", "a") == (0, "")
+    wire.ask(Api.LEAVE_GROUP, 2, group_id="g", member_id=member["member_id"])
+    assert wire.commit("a", 5, group_id="g") == 0
+
+
+def test_a_lease_that_may_not_be_written_is_named_in_the_log(wire, disk, topics, caplog):
+    with disk.failing("create", LEASE, errno.EACCES):
+        assert (
+            wire.ask(Api.JOIN_GROUP, **joining("g", NAMES)).error_code == ErrorCode.topic_authorization_failed
+        )
+
+    assert LEASE in caplog.text
 
 
 def test_members_that_commit_nothing_learn_of_a_restore_once_the_table_is_read(
