@@ -1,6 +1,8 @@
 """The requests by which consumers form groups."""
 
 import asyncio
+import math
+import time
 import uuid
 from contextlib import suppress
 from functools import partial
@@ -21,6 +23,7 @@ from queue_tables import NotFoundError, UnsupportedFeatureError
 MIN_SESSION_MS, MAX_SESSION_MS = 100, 1_800_000
 MAX_GROUPS = 500  # with members; each renews its lease with a synced write
 _HOLDS_AT_ONCE = 8
+_REJOIN_SECONDS = 10.0
 _GROUP_KEY = 0
 _TAKES_ID_FIRST_FROM_VERSION = 4
 _MAX_OFFERED_IDS = 10_000
@@ -40,6 +43,7 @@ class Coordinator:
         self._tables = tables
         self._groups: dict[str, Group] = {}
         self._keepers: dict[str, LeaseKeeper] = {}
+        self._expected_until: dict[str, float] = {}  # by group, whose members were sent back
         self._turns = asyncio.Semaphore(_HOLDS_AT_ONCE)
         tables.on_opening = self._look_at  # it may have been dropped or restored
         self._offered_ids: dict[str, None] = {}  # that no member has joined under yet, oldest first
@@ -58,8 +62,8 @@ class Coordinator:
         return keeper.holds.get(table) if keeper else None
 
     def expects_members_back(self, group: str) -> bool:
-        """Whether the group has just lost a table, so that its members have yet to join again."""
-        return group in self._keepers and self._keepers[group].expects_members_back
+        """Whether the group has just lost its lease or a table, so that its members have yet to join again."""
+        return time.monotonic() < self._expected_until.get(group, -math.inf)
 
     async def join_group(self, session: Session, request: Message) -> Message:
         name, session_ms = request["group_id"], request["session_timeout"]
@@ -83,6 +87,7 @@ class Coordinator:
         )
         await (await self._keeper_of(name)).hold(sorted(member.tables), self._readable)
         group = self.active().setdefault(name, Group())
+        self._expected_until.pop(name, None)
         if member_id in self._offered_ids:
             del self._offered_ids[member_id]
             member_id = ""
@@ -159,10 +164,17 @@ class Coordinator:
             consumer_id_name(group),
             self._turns,
             partial(self._subscribed, group),
-            lambda: self.group(group).dissolve(),
+            partial(self._send_back, group),
         )
         keeper.task.add_done_callback(lambda _: self._keepers.pop(group))
         return keeper
+
+    def _send_back(self, group: str) -> None:
+        if self.group(group).members:
+            now = time.monotonic()
+            others = {name: until for name, until in self._expected_until.items() if until > now}
+            self._expected_until = {**others, group: now + _REJOIN_SECONDS}
+        self.group(group).dissolve()
 
     def _subscribed(self, group: str) -> frozenset[str] | None:
         subscriptions = {member.tables for member in self.group(group).members.values()}

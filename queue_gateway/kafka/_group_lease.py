@@ -56,17 +56,12 @@ class LeaseKeeper:
         self._error: QueueTablesError | None = None
         self._loop = asyncio.get_running_loop()
         self._joining, self._wanted_until = 0, self._loop.time() + _KEPT_FOR_RETRY_SECONDS
-        self._has_sent_back = False  # the members, and none has joined since
         self._decided, self._ending = asyncio.Event(), asyncio.Event()
         self.task = asyncio.create_task(self._keep())
 
     @property
     def is_ending(self) -> bool:
         return self._ending.is_set()
-
-    @property
-    def expects_members_back(self) -> bool:
-        return self._has_sent_back and self._is_awaited()
 
     async def hold(self, tables: list[str], feed_of: Callable[[str], Awaitable[Feed | None]]) -> None:
         """Hold the tables that have a feed, or refuse. After a refusal the work goes on, for the next try."""
@@ -78,7 +73,7 @@ class LeaseKeeper:
             for hold in holds:
                 hold.check_is_held()
             self._check_is_held()
-        self._wanted_until, self._has_sent_back = 0.0, False  # the caller adds its member at once
+        self._wanted_until = 0.0  # the caller adds its member at once
 
     async def release_unused(self) -> None:
         """Hand on now what no member needs, so that whoever comes next need not wait."""
@@ -128,7 +123,6 @@ class LeaseKeeper:
     def _lost(self, table: str) -> None:
         if table in (self._subscribed() or ()):
             self._wanted_until = self._loop.time() + _KEPT_FOR_RETRY_SECONDS  # its other tables stay held
-            self._has_sent_back = True
             self._on_lost()
 
     def _forget(self, table: str) -> None:

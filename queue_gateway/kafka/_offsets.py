@@ -144,7 +144,8 @@ class OffsetRequests:
     def _check_may_commit(self, request: Message) -> bool:
         """False for a client outside the group, which may commit only while the group has no members.
 
-        Those that must join again still count. aiokafka first commits as an outsider, which would undo a reset.
+        Those that must join again still count. aiokafka first commits as an outsider, which would undo a reset
+        or a successor's commits.
         """
         name, generation = request["group_id"], request["generation_id_or_member_epoch"]
         group = self._coordinator.group(name)

@@ -192,6 +192,21 @@ def test_a_member_that_was_sent_back_cannot_undo_a_reset_as_an_outsider(wire, to
     assert wire.commit("a", 5, group_id="g") == 0
 
 
+def test_a_member_whose_gateway_lost_the_lease_cannot_commit_as_an_outsider(
+    serve, connect, tmp_path, disk, topics, short_sessions
+):
+    frozen, successor = connect(serve()), connect(serve(catalog_with(tmp_path)))
+    old = join(frozen)
+    with disk.hanging("create", LEASE):
+        new = join(successor)
+        assert successor.commit("a", 3, **new) == 0
+    wait_until_sent_back(frozen, old)
+    successor.ask(Api.LEAVE_GROUP, 2, group_id="g", member_id=new["member_id"])
+
+    assert frozen.commit("a", 1, group_id="g") == ErrorCode.unknown_member_id
+    assert successor.committed("g", "a") == (3, "")
+
+
 def test_a_lease_that_may_not_be_written_is_named_in_the_log(wire, disk, topics, caplog):
     with disk.failing("create", LEASE, errno.EACCES):
         assert (
