@@ -34,13 +34,21 @@ def committed_offsets(store: TableStore, name: str) -> dict[int, CommittedOffset
     return group.committed(state)
 
 
-def commit_if_idle(store: TableStore, name: str, commits: Mapping[int, CommittedOffset]) -> None:
-    """Commit for a client that is no member of the group, unless others are using its consumer ID."""
+def commit_if_idle(
+    store: TableStore,
+    name: str,
+    commits: Mapping[int, CommittedOffset],
+    refusal: ErrorCode = ErrorCode.unknown_member_id,
+) -> None:
+    """Commit for a client that is no member of the group, unless others are using its consumer ID.
+
+    The refusal is final, as a broker's is. A commit that was retried until they had left would undo theirs.
+    """
     group = KafkaConsumerGroup(store, name)
 
     def check_is_idle(stored: GroupState) -> None:
         if group.is_in_use(stored):
-            raise in_use_elsewhere(store, name)
+            raise RefusalError(refusal, f"Consumer ID {name!r} of {store.name} has members elsewhere.")
 
     group.commit_without_members(commits, check_is_idle)
 
@@ -57,4 +65,4 @@ def delete_if_idle(store: TableStore, name: str, partition: int) -> None:
         if group.delete_unless_changed(state):
             return
     if partition in committed:
-        commit_if_idle(store, name, {partition: NO_OFFSET})
+        commit_if_idle(store, name, {partition: NO_OFFSET}, ErrorCode.group_subscribed_to_topic)

@@ -72,7 +72,9 @@ def test_a_keyed_table_shows_its_rows_its_changes_and_the_row_with_a_key(console
 
 
 def test_an_offset_that_is_gone_offers_the_first_one_left(console, new_table):
-    table = new_table({"id": int}, primary_key="id", buckets=1)
+    table = new_table(
+        {"id": int}, primary_key="id", buckets=1, options={"queue.change-retention-time": "0 s"}
+    )
     for n in range(3):
         table.write([{"id": n}])
     table.expire_snapshots(retain=1)

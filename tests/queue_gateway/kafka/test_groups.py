@@ -274,7 +274,7 @@ def test_a_second_gateway_serves_a_group_only_once_the_first_has_let_it_go(
     assert (
         second.ask(Api.JOIN_GROUP, **joining("g", "t")).error_code == ErrorCode.coordinator_load_in_progress
     )
-    assert second.commit("t", 5, group_id="g") == ErrorCode.coordinator_load_in_progress
+    assert second.commit("t", 5, group_id="g") == ErrorCode.unknown_member_id
     assert first.commit("t", 4, **member) == 0
     first.ask(Api.LEAVE_GROUP, 2, **member)
 
