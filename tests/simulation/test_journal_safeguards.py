@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from queue_tables.core.commit import cuts, cutter, protocol
+from queue_tables.core.commit import cuts, protocol
 from queue_tables.core.commit.puts import BarrierPut, SnapshotPut
 from queue_tables.core.metadata import journal_entries
 from queue_tables.core.metadata.expiry_boundary import ExpiryBoundary
@@ -14,6 +14,7 @@ from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.journal import Journal
 from queue_tables.core.metadata.journal_entries import JOURNAL_FOLDER
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
+from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.read.commits import CommitRun
 from queue_tables.core.write.idempotency_keys import IdempotencyKeys
 from queue_tables.storage.local import LocalStorage
@@ -203,8 +204,7 @@ def test_when_a_barrier_takes_no_slot_its_snapshot_passes_over_entries(monkeypat
 
 
 def test_when_nobody_finishes_a_dead_writers_barrier_all_commits_stop(monkeypatch):
-    for module in (protocol, cutter):
-        monkeypatch.setattr(module, "finish_barrier", lambda store, head: head)
+    monkeypatch.setattr(TableStore, "finish_barrier", lambda store, head: head)
     monkeypatch.setattr(base, "MAX_STEPS_AFTER_STORM", 2000)
 
     assert_some_seed_breaks(

@@ -12,7 +12,7 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from queue_tables.core.commit.delta import Delta, EncodedCommit, encode_commit
+from queue_tables.core.commit.delta import Delta, encode_commit
 from queue_tables.core.commit.puts import EntryPut, SnapshotPut
 from queue_tables.core.datafiles.commit_times import TimeMark, marks_between
 from queue_tables.core.datafiles.file_writer import encode_file
@@ -106,15 +106,6 @@ def finish_cut(store: TableStore, deadline: Deadline, keep_alive: Callable[[], N
             trim(store)
     finally:
         lock.release()
-
-
-def finish_barrier(store: TableStore, head: Head) -> Head:
-    """Create the snapshot of a barrier that follows `head`, whose writer may have died. Returns the head then."""
-    barrier = store.journal.barrier
-    if barrier is None or barrier.id != head.snapshot.id + 1:
-        return head
-    SnapshotPut(store, head.snapshot, EncodedCommit(barrier, None, {})).attempt()
-    return store.head()
 
 
 def trim(store: TableStore, *, at_once: bool = False) -> None:

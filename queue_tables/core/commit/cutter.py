@@ -3,7 +3,7 @@
 import logging
 import os
 
-from queue_tables.core.commit.cuts import cut, finish_barrier, finish_cut, seal_in_turn
+from queue_tables.core.commit.cuts import cut, finish_cut, seal_in_turn
 from queue_tables.core.metadata.head import Head
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.errors import NotFoundError, QueueTablesError
@@ -23,7 +23,7 @@ def cut_if_due(store: TableStore) -> None:
     if _seconds_until_due(store, store.known_head()) > 0:
         return
     deadline = Deadline(store.runtime)
-    head = finish_barrier(store, store.poll_head())
+    head = store.finish_barrier(store.poll_head())
     if head.is_open and head.sealed_id == head.snapshot.id and _seconds_until_due(store, head) <= 0:
         seal_in_turn(store, deadline)
     if _seconds_until_due(store, store.known_head()) <= 0:

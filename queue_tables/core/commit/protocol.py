@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
-from queue_tables.core.commit.cuts import MAX_UNCUT_SNAPSHOTS, finish_barrier, finish_cut, is_full, seal, trim
+from queue_tables.core.commit.cuts import MAX_UNCUT_SNAPSHOTS, finish_cut, is_full, seal, trim
 from queue_tables.core.commit.delta import Delta, encode_commit
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.puts import BarrierPut, EntryPut, Put, SnapshotPut
@@ -197,7 +197,7 @@ class _Commit(Generic[T]):
         self._storage.check_exclusive_create()
         self._attempts += 1
         self._queue_if_crowded()
-        head = finish_barrier(store, store.head() if self._in_doubt else self._likely_parent())
+        head = store.finish_barrier(store.head() if self._in_doubt else self._likely_parent())
         if self._in_doubt and (committed := self._settle(head)):
             return committed
         parent = self._cut_if_needed(head)

@@ -124,6 +124,19 @@ class Snapshots:
         self._schemas.check_identity()
         self._storage.replace(snapshot_path(snapshot.id), winner, durable=True)
 
+    def create_for_another(self, snapshot: Snapshot, parent: Snapshot) -> None:
+        """Store a snapshot whose place is decided, unless it is there. It counts only once `refresh` finds it."""
+        staged = self._storage.stage(snapshot_path(snapshot.id), snapshot.to_json(), {})
+        try:
+            if not self.is_intact(parent):
+                return
+            if snapshot.id in self.foreign_ids:
+                self.take_over(snapshot)
+            else:
+                staged.publish(lambda: None)
+        finally:
+            staged.discard()
+
     def adopt(self, snapshot: Snapshot) -> None:
         """Take note of a snapshot that is known to be genuine and durable."""
         self._schemas.follow(snapshot)  # first, so that no head has files that are newer than the definition

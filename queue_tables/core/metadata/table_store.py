@@ -4,6 +4,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from queue_tables.core.metadata.cache import Cache
@@ -23,6 +24,7 @@ from queue_tables.errors import (
     HistoryMismatchError,
     MissingFileError,
     OffsetGoneError,
+    StorageError,
     UnsupportedFeatureError,
 )
 from queue_tables.format.file_names import check_content, written_ms
@@ -111,7 +113,21 @@ class TableStore:
             listener()
 
     def head(self) -> Head:
-        """The latest head. It holds every commit that was acknowledged before this call."""
+        """The latest head. It holds every commit that was acknowledged before this call, or that was decided."""
+        head = self.journal.refresh(self.head_at)
+        with suppress(StorageError):  # not every reader may write
+            return self.finish_barrier(head)
+        return head
+
+    def finish_barrier(self, head: Head) -> Head:
+        """Create the snapshot of a barrier that follows `head`, whose writer may have died. Returns the head then.
+
+        Otherwise whoever looks would take its rows for lost and send them again, and the next writer store both.
+        """
+        barrier = self.journal.barrier
+        if barrier is None or barrier.id != head.snapshot.id + 1:
+            return head
+        self.snapshots.create_for_another(barrier, head.snapshot)
         return self.journal.refresh(self.head_at)
 
     def poll_head(self, read_ahead: Callable[[Sequence[Snapshot]], None] | None = None) -> Head:

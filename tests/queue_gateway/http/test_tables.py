@@ -87,15 +87,22 @@ async def test_metadata_is_listed_as_the_table_has_it(api, catalog):
 
 
 @pytest.mark.parametrize(
-    ("primary_key", "after_expiry"), [(None, [0, 2, 0, 3]), ("id", [None, None, None, None])]
+    ("primary_key", "options", "after_expiry"),
+    [
+        (None, {}, [0, 2, 0, 3]),
+        ("id", {}, [0, 2, 0, 3]),
+        ("id", {"queue.change-retention-time": "0 s"}, [None] * 4),
+    ],
 )
 async def test_history_comes_from_the_table_and_says_what_it_no_longer_knows(
-    tmp_path, primary_key, after_expiry
+    tmp_path, primary_key, options, after_expiry
 ):
     clock = MovableClock()
     clock.ahead_seconds = 3600 - clock.now_ms() / 1000 % 3600  # the start of a step
     catalog = catalog_with(tmp_path, clock=clock)
-    table = catalog.create_table("orders", {"id": int}, primary_key=primary_key, options={"write-only": True})
+    table = catalog.create_table(
+        "orders", {"id": int}, primary_key=primary_key, options={"write-only": True, **options}
+    )
     clock.ahead_seconds += 1
     table.write(rows(1, 2))
     table.reset_consumer("billing", "latest")

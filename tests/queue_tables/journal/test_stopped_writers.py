@@ -96,6 +96,12 @@ async def test_the_next_writer_goes_on_wherever_one_was_killed(
     table.verify()
 
 
+def test_whoever_looks_for_a_dead_writers_rows_finds_those_that_will_be_stored(table, kill_a_writer):
+    kill_a_writer("after link", "/2-1")
+
+    assert numbers(reopened(table)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("job", ["maintain", "remove_orphans"])
 def test_maintenance_finishes_a_dead_writers_barrier_and_keeps_its_files(table, clock, kill_a_writer, job):
     kill_a_writer("after link", "/2-1")

@@ -109,13 +109,14 @@ def test_every_row_ends_up_in_one_table_and_in_order(catalog, monkeypatch):
     assert stored(catalog, "_text", "bad") == [line for line in lines if "25/03" not in line]
 
 
-def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loader, inbox, save):
+@pytest.mark.parametrize("is_decided", [False, True], ids=["before the entry", "before the snapshot"])
+def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loader, inbox, save, is_decided):
     save("a.csv", "id\n1\nx\n")
     save("b.csv", "id\n2\ny\n")
 
     class DyingDisk(Disk):
         def link(self, source, target):
-            if "/t/queue/journal/" in target and target.endswith("/2-1"):
+            if "/t/" in target and target.endswith("/snapshot-2" if is_decided else "/2-1"):
                 raise KeyboardInterrupt
             super().link(source, target)
 
@@ -123,10 +124,12 @@ def test_a_load_that_dies_between_its_two_commits_repeats_nothing(catalog, loade
     with pytest.raises(KeyboardInterrupt):
         FileLoader(dying, "t", dead_letter="bad").load(inbox / "*")
     assert stored(catalog, "_text", "bad") == ["x", "y"]
-    assert stored(catalog) == [1]
+    assert is_decided or stored(catalog) == [1]
     result = loader.load(inbox / "*")
 
-    assert (result.rows, result.bad_rows, len(result.skipped_files)) == (1, 0, 1)
+    assert (result.rows, result.bad_rows, len(result.skipped_files)) == (
+        (0, 0, 2) if is_decided else (1, 0, 1)
+    )
     assert (stored(catalog), stored(catalog, "_text", "bad")) == ([1, 2], ["x", "y"])
 
 

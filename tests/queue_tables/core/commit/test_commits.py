@@ -104,7 +104,7 @@ def test_a_writer_frozen_after_its_slot_does_not_repeat_what_another_finished_on
     disk.once("before link", "snapshot-5", lambda: overtake(table, up_to=20))
 
     assert table.write([{"n": 99}]) == 5
-    assert numbers(another_handle(table)) == [1, 2, 3, 4, 99, *range(5, 21)]
+    assert numbers(another_handle(table)) == [1, 2, 3, 4, 99, *range(6, 21)]
     table.verify()
 
 
