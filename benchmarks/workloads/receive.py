@@ -20,7 +20,7 @@ WORKLOAD = Workload(
     size=100_000,
     tiny_size=2000,
     comparisons=[
-        Comparison("Receive", "rate", "rows/s", peers=(REDIS, NATS), at_least=2),
+        Comparison("Receive", "rate", "rows/s", peers=(REDIS, NATS), at_least=3),
         *beside_kafka("Receive", "rate", "rows/s", at_least=1.5),
     ],
 )
