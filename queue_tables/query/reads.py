@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.pins.snapshot_leases import SnapshotLease
+from queue_tables.core.read.scan import Scan
 from queue_tables.core.read.search import surviving_expiry
 from queue_tables.errors import MissingFileError, NotFoundError
 from queue_tables.query.as_of import AsOf
@@ -30,8 +31,10 @@ class Read:
         self, store: TableStore, columns: Iterable[str] | None, filter: pc.Expression | None, as_of: AsOf
     ) -> None:
         self._store, self._as_of, self._is_latest = store, as_of, as_of.is_now
+        is_iterator = isinstance(columns, Iterator)
+        self._columns, self._filter = list(columns or ()) if is_iterator else columns, filter
         self._live = surviving_expiry(store, self._find_files)
-        self._scan = store.kind.scan(as_of.definition(store, self._live.snapshot), columns, filter)
+        self._scan = self._scan_of(self._live)
 
     def table(self) -> pa.Table:
         try:
@@ -65,6 +68,8 @@ class Read:
         try:
             if not self._is_latest:  # raises if it went just before the lease
                 AsOf(None if self._as_of.tag else live.snapshot.id, self._as_of.tag).find(self._store)
+            if lease.live.snapshot.id != self._live.snapshot.id:  # whose columns may be others
+                self._scan = self._scan_of(lease.live)
             yield lease
         except MissingFileError as error:
             if lease.live.snapshot.id >= self._store.snapshots.boundary.look() or not lease.has_lapsed():
@@ -75,6 +80,10 @@ class Read:
             ) from error
         finally:
             lease.release()
+
+    def _scan_of(self, live: LiveFiles) -> Scan:
+        definition = self._as_of.definition(self._store, live.snapshot)
+        return self._store.kind.scan(definition, self._columns, self._filter)
 
     def _find_files(self) -> LiveFiles:
         return self._as_of.files(self._store)

@@ -10,7 +10,7 @@ from queue_tables import InvalidArgumentError, NotFoundError
 from queue_tables.core.pins.snapshot_leases import SnapshotLease
 from queue_tables.query import reads
 from queue_tables.times import to_datetime
-from tests.queue_tables.harness import WRITE_ONLY, numbers, write_each
+from tests.queue_tables.harness import WRITE_ONLY, another_handle, numbers, write_each
 from tests.queue_tables.helpers import both_kinds, changes_of, rows_of, squeeze
 
 NOON = datetime(2020, 1, 1, 12, tzinfo=UTC)
@@ -175,6 +175,20 @@ def test_a_scan_never_gives_nulls_for_values_that_were_dropped_and_expired_under
     with pytest.raises(NotFoundError, match=r"'note' .* was dropped during this read"):
         with_notes.read_all()
     assert without.read_all()["n"].to_pylist() == [1, 2]
+
+
+def test_a_keyed_read_that_moves_on_to_a_later_snapshot_takes_its_columns(catalog, disk):
+    table = catalog.create_table("t", {"n": int, "note": str}, primary_key="n", buckets=1)
+    for number in (1, 2):
+        table.write({"n": number, "note": "kept"})
+
+    def drop_and_expire():
+        (other := another_handle(table)).drop_column("note")
+        squeeze(other)
+
+    disk.once("before read", ".parquet", drop_and_expire)
+
+    assert table.read().to_pylist() == [{"n": 1}, {"n": 2}]
 
 
 def test_a_scan_goes_on_in_a_merged_file_whose_later_rows_need_a_wider_column(catalog):
