@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -81,7 +82,7 @@ class Read:
         finally:
             lease.release()
 
-    def _scan_of(self, live: LiveFiles) -> Scan:
+    def _scan_of(self, live: LiveFiles) -> Scan[Any]:
         definition = self._as_of.definition(self._store, live.snapshot)
         return self._store.kind.scan(definition, self._columns, self._filter)
 

@@ -79,7 +79,7 @@ async def test_a_long_queue_is_stored_in_order_by_commits_of_a_bounded_size(cata
     table, sizes = catalog.create_table("large", {"id": int, "data": bytes}), []
     appender = Appender(store_of(table), lambda rows, seconds, errors: sizes.append(rows))
 
-    await asyncio.gather(*[submit_records(appender, [{"id": n, "data": bytes(7 * 2**20)}]) for n in range(5)])
+    await asyncio.gather(*[submit_records(appender, [{"id": n, "data": bytes(3 * 2**20)}]) for n in range(5)])
 
     assert (sizes, stored_ids(table)) == ([2, 2, 1], [*range(5)])
 
