@@ -85,7 +85,7 @@ class Cutter:
 
 
 def _seconds_until_due(store: TableStore, head: Head) -> float:
-    if (barrier := store.journal.barrier) is not None and barrier.id == head.snapshot.id + 1:
+    if store.journal.barrier_after(head) is not None:
         return 0.0
     if not head.entries:
         return float("inf")

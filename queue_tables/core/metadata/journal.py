@@ -42,7 +42,7 @@ class Journal:
         self.folder = f"{JOURNAL_FOLDER}/{schemas.identity}"  # so a dropped namesake's writer takes no slot
         self.head: Head | None = None  # its snapshot may be behind; see `known_head`
         self.files: LiveFiles | None = None  # the last that were worked out for a head with entries
-        self.barrier: Snapshot | None = None  # the last that was seen in an entry and had no file yet
+        self._barrier: Snapshot | None = None  # the last that was seen in an entry and had no file yet
         self.cutting = Lock()  # spares the threads of one process the same work
         self.deleted_at = self._listed_at = self._polled_at = self._moved_at = float("-inf")
         self._ahead: tuple[bytes, JournalEntry] | None = None
@@ -66,6 +66,11 @@ class Journal:
     def is_busy(self) -> bool:
         """Whether the head moved a moment ago. Then a look for missing entries waits for the next pause."""
         return self._storage.runtime.monotonic() - self._moved_at < _BUSY_SECONDS
+
+    def barrier_after(self, head: Head) -> Snapshot | None:
+        """The next snapshot, if a barrier has decided it and its file was missing. Makes no request."""
+        barrier = self._barrier
+        return barrier if barrier is not None and barrier.id == head.snapshot.id + 1 else None
 
     def path_of(self, slot: Slot) -> str:
         return f"{self.folder}/{slot.name}"
@@ -198,7 +203,7 @@ class Journal:
                 return None
             if trimmed_to > head.snapshot.id + 1 or stop is None or stop.content.barrier is None:
                 raise self._fault(head, slot, stop, trimmed_to)
-            self.barrier = stop.content.barrier  # it counts once its snapshot is there
+            self._barrier = stop.content.barrier  # it counts once its snapshot is there
         if lists:
             self._listed_at = now
         return self._adopt(head.extended(entries))

@@ -124,8 +124,7 @@ class TableStore:
 
         Otherwise whoever looks would take its rows for lost and send them again, and the next writer store both.
         """
-        barrier = self.journal.barrier
-        if barrier is None or barrier.id != head.snapshot.id + 1:
+        if (barrier := self.journal.barrier_after(head)) is None:
             return head
         self.snapshots.create_for_another(barrier, head.snapshot)
         return self.journal.refresh(self.head_at)
