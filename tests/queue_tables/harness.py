@@ -164,3 +164,10 @@ def wait_until(condition):
         if time.monotonic() > deadline:
             raise TimeoutError("The condition never came true.")
         time.sleep(0.02)
+
+
+def fail_with(code):
+    def fail():
+        raise OSError(code, "injected")
+
+    return fail

@@ -16,6 +16,7 @@ from tests.queue_tables.harness import (
     WatchedDisk,
     catalog_at,
     consumed,
+    fail_with,
     numbers,
     snapshot_ids,
     wait_until,
@@ -29,13 +30,6 @@ from tests.queue_tables.journal.helpers import (
     journal_folder,
     reopened,
 )
-
-
-def fail_with(code):
-    def fail():
-        raise OSError(code, "injected")
-
-    return fail
 
 
 def send_and_write_until_killed(warehouse, moment, text):

@@ -12,6 +12,7 @@ from tests.queue_tables.harness import (
     consumed,
     data_files,
     deciding_file,
+    fail_with,
     live_paths,
     numbers,
     snapshot_ids,
@@ -23,13 +24,6 @@ from tests.queue_tables.harness import (
 @pytest.fixture
 def table(any_table):
     return any_table
-
-
-def fail_with(code):
-    def fail():
-        raise OSError(code, "injected")
-
-    return fail
 
 
 @pytest.mark.parametrize("moment", ["before link", "after link"])
