@@ -21,7 +21,7 @@ from queue_gateway._errors import MAY_BE_REPLACED, TooManyTablesError, logging_f
 from queue_gateway._feed import Feed, FeedBudget
 from queue_gateway._shared_calls import SharedCalls, side_by_side
 from queue_tables import Catalog, NotFoundError, QueueTablesError, Table
-from queue_tables.engine import Head, TableReader, maintenance_of, store_of
+from queue_tables.engine import Head, TableReader, maintenance_of, storage_of, store_of
 
 T = TypeVar("T")
 
@@ -105,7 +105,7 @@ class ServedTables:
         self._opening = SharedCalls[_ServedTable]()
         self._closing: set[asyncio.Task[None]] = set()
         self._budget = FeedBudget()
-        self.is_remote = "://" in catalog.location
+        self.is_remote = storage_of(catalog).remote
         self.listed_count = 0  # of the warehouse's tables, at the last listing
         self._appending = Counter[str]()  # how many hold each table's appender
 
