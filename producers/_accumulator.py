@@ -20,7 +20,7 @@ from queue_async.threads import commit_in_thread
 from queue_tables import ClosedError, CommitFailedError, DeadlineExceededError, FencedError, QueueTablesError
 from queue_tables.engine import CommitDeadline, Placement, TableWriter, ThreadStartError, forks
 
-_HANDOVER_SECONDS = 0.0001  # how long a busy sender sleeps, so that the committing thread gets the GIL
+_HANDOVER_SECONDS = 0.0003  # how long a busy sender sleeps, so that the committing thread gets the GIL
 _TURN_BYTES = 384 * 2**10  # after which a task that never waits lets others run
 
 _logger = logging.getLogger("queue_tables")

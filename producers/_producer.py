@@ -161,6 +161,7 @@ class Producer:
         """
         # The fast path: a plain insert joins the open batch, while the schema that checks it is still trusted.
         batch, size_bytes, schema = self._accumulator.open_batch, _NO_ROOM, self._schema
+        monotonic, check = self._monotonic, self._check_insert  # called as methods, they take a tenth longer
         if (
             batch is not None
             and kind is row_kinds.DEFAULT_KIND
@@ -168,11 +169,11 @@ class Producer:
             and marker is None
             and delay is None
             and at is None
-            and self._monotonic() < schema.trusted_until
+            and monotonic() < schema.trusted_until
             and batch.definition is schema.definition
         ):
             try:
-                values, size_bytes = self._check_insert(record)
+                values, size_bytes = check(record)
             except (InvalidRecordError, InvalidArgumentError):
                 batch = None
         if batch is None or (size_bytes := batch.size_bytes + size_bytes + _RECORD_BYTES) > batch.max_bytes:
