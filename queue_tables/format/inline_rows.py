@@ -1,7 +1,8 @@
 """Rows that are in a journal's entry, or on their way into one, and so in no Parquet file yet."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from queue_tables.errors import CorruptFileError
@@ -61,7 +62,7 @@ class RowBlock:
 _OPTIONS = pa.ipc.IpcWriteOptions(use_threads=False)  # given, or pyarrow would go by environment variables
 
 
-class InlineRows(NamedTuple):
+class InlineRows(msgspec.Struct, frozen=True, gc=False):
     """One bucket's part of a block."""
 
     block: RowBlock

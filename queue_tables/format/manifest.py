@@ -6,6 +6,9 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
+from msgspec.structs import replace
+
 from queue_tables.errors import CorruptFileError
 from queue_tables.forks import cached_property
 from queue_tables.format.avro import AvroFormat, array_type, record_type
@@ -30,8 +33,12 @@ class BucketId(NamedTuple):
     bucket: int
 
 
-class DataFile(NamedTuple):
-    """A data file as manifests describe it. In an append table its sequence numbers are offsets."""
+class DataFile(msgspec.Struct, frozen=True, gc=False):
+    """A data file as manifests describe it. In an append table its sequence numbers are offsets.
+
+    The garbage collector does not track it. A busy table makes thousands a second, which would bring on full
+    collections in the user's process.
+    """
 
     bucket_id: BucketId
     total_buckets: int
@@ -87,7 +94,7 @@ class DataFile(NamedTuple):
     def placed_at(self, offset: int, time_ms: int | None, end: int = 0) -> "DataFile":
         """Only a file with holes needs to be told its `end`."""
         last = (end if HOLES in self.name and self.has_holes else offset + self.row_count) - 1
-        return tuple.__new__(DataFile, (*self[:7], offset, last, time_ms, *self[10:]))  # a quick `_replace`
+        return replace(self, min_sequence=offset, max_sequence=last, creation_ms=time_ms)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -279,7 +281,7 @@ def _merge(
             main.write(tombstone)  # only a file can tell when the partition was last written
         newest = store.dated(max(plan.files, key=lambda file: file.max_sequence))
         first_run, second_run, changes = (  # the keys stay in their bucket, whatever `bucket` is now
-            [file._replace(total_buckets=newest.total_buckets) for file in writer.finish()]
+            [replace(file, total_buckets=newest.total_buckets) for file in writer.finish()]
             for writer in (earlier, main, changelog)
         )
         return Compacted(plan, dated_as(newest, first_run), dated_as(newest, second_run), kept, changes)
@@ -293,7 +295,7 @@ def _merge(
 
 def dated_as(newest: DataFile, outputs: Sequence[DataFile]) -> list[DataFile]:
     """Rewritten files get the time of the newest input, so that merging does not count as a write."""
-    return [file._replace(creation_ms=newest.creation_ms or file.creation_ms) for file in outputs]
+    return [replace(file, creation_ms=newest.creation_ms or file.creation_ms) for file in outputs]
 
 
 def commit_compactions(store: TableStore, results: Sequence[Compacted]) -> None:
@@ -333,7 +335,7 @@ def _swap(store: TableStore, draft: Draft, files: Sequence[DataFile], result: Co
     now = {file.name: file for file in files}
     runs = sorted_runs(store, files)
     place = next(index for index, run in enumerate(runs) if run[0].name in inputs)
-    earlier, written = ([file._replace(source=1) for file in run] for run in (result.earlier, result.written))
+    earlier, written = ([replace(file, source=1) for file in run] for run in (result.earlier, result.written))
     outputs = [run for run in (earlier, written + [now[file.name] for file in result.kept]) if run]
     newer = [run for run in runs[place:] if run[0].name not in inputs and run[0].level > 0]
     line = [*runs[:place], *outputs, *newer]
@@ -349,7 +351,7 @@ def _swap(store: TableStore, draft: Draft, files: Sequence[DataFile], result: Co
             if file.name in now:
                 draft.move(file, run_level)
             else:
-                draft.add(file._replace(level=run_level))
+                draft.add(replace(file, level=run_level))
     bucket_id = files[0].bucket_id
     if result.changelog:
         draft.add_changes(bucket_id, result.changelog)

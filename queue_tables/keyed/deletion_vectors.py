@@ -13,6 +13,7 @@ from contextlib import closing
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from queue_tables.core.metadata.live_files import LiveFiles
 from queue_tables.core.metadata.table_store import TableStore
@@ -47,7 +48,7 @@ def with_vectors(store: TableStore, live: LiveFiles, lowest_level: int = 0) -> L
         }
         by_bucket = {
             bucket_id: [
-                one._replace(vector=vectors.get(one.name)) for one in files if one.level >= lowest_level
+                replace(one, vector=vectors.get(one.name)) for one in files if one.level >= lowest_level
             ]
             for bucket_id, files in live.by_bucket.items()
         }

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import CommitDeadline
@@ -212,7 +213,7 @@ class KeyedPlacer(Placer):
         level = free_level(self._store, older) if definition.looks_up_on_write else 0
         for run in write.runs:
             for file in run:
-                draft.add(file._replace(level=level, creation_ms=draft.time_ms))
+                draft.add(replace(file, level=level, creation_ms=draft.time_ms))
             level = max(0, level - 1)
         is_own_changelog = definition.options.changelog_producer == "none"
         changes = list(chain(*write.runs)) if is_own_changelog else write.changelog

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from queue_tables.core.datafiles.envelopes import ENVELOPE, is_enveloped
 from queue_tables.core.datafiles.parquet_sink import ParquetSink
@@ -127,7 +128,8 @@ class RecordWriter:
             return stats[0] if len(stats) == 1 else merge_stats(stats, counts, types)
 
         self.files.append(
-            parts[0]._replace(
+            replace(
+                parts[0],
                 name=name,
                 size_bytes=self._sink.size_bytes,
                 row_count=sum(counts),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.rewrites import Rewrites
@@ -47,7 +48,7 @@ def replace_records(
         key = (*(file.identity for file in (*pair.before, *pair.after)), draft.definition.schema.id)
         written = rewrites.once(key, partial(_replacement, store, rewrites, pair, index_files))
         if written.changelog:
-            dated = [file._replace(creation_ms=draft.time_ms) for file in written.data]
+            dated = [replace(file, creation_ms=draft.time_ms) for file in written.data]
         else:  # the same rows in other files, which is no write to their partition
             newest = _newest(timeline_of(store, draft.parent), map(store.dated, [*pair.before, *pair.after]))
             dated = dated_as(newest, written.data)
@@ -68,7 +69,7 @@ def remove_records(
         _swap(
             draft,
             files,
-            [file._replace(creation_ms=draft.time_ms) for file in written.data],
+            [replace(file, creation_ms=draft.time_ms) for file in written.data],
             written.changelog,
         )
         draft.put_index_files(written.index_files)
@@ -172,7 +173,7 @@ class _PartitionWriter:
         total = -1 if isinstance(self._buckets, HashIndex) else self._buckets
         files = [file for writer in self._writers.values() for file in writer.finish()]
         self._rewrites.wrote(map(self._store.definition.path_of, files))
-        return [file._replace(level=level, source=1, total_buckets=total) for file in files]
+        return [replace(file, level=level, source=1, total_buckets=total) for file in files]
 
 
 def _replacement(

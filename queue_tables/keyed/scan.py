@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from queue_tables.core.metadata.definition import Definition
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -46,7 +47,7 @@ class KeyedScan(Scan[MergeSplit]):
         by_bucket: defaultdict[BucketId, list[DataFile]] = defaultdict(list)
         key_names = self._store.definition.key_names
         for file in visible_files(self._store, files):
-            by_keys = file._replace(value_stats=file.key_stats, stats_columns=key_names)
+            by_keys = replace(file, value_stats=file.key_stats, stats_columns=key_names)
             if self.may_match(by_keys, is_merged=True):
                 by_bucket[file.bucket_id].append(file)
         splits = []

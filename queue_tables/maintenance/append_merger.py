@@ -7,6 +7,8 @@ all the inputs are live, so of two processes that merge the same files, one wins
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from queue_tables.core.commit.draft import Draft
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.metadata.live_files import LiveFiles
@@ -64,7 +66,7 @@ class AppendMerger:
         except MissingFileError:
             _check_live(self._store.latest_snapshot_files(), plan)
             raise
-        output = output._replace(total_buckets=plan[0].total_buckets)
+        output = replace(output, total_buckets=plan[0].total_buckets)
         # The time of the newest row, so that merging does not put retention off.
         return Merge(plan, output.placed_at(plan[0].start, dated[-1].creation_ms or 0, plan[-1].end))
 

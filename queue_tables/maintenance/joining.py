@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from queue_tables.core.datafiles.commit_times import (
@@ -62,7 +63,7 @@ def join_files(store: TableStore, files: Sequence[DataFile], on_progress: Callab
             for rows in with_envelopes(pieces, opener, file, data) if keeps_envelopes else pieces:
                 on_progress()
                 output.write(rows)
-        return output.finish({FOOTER_KEY: encode_marks(marks)})._replace(source=1)
+        return replace(output.finish({FOOTER_KEY: encode_marks(marks)}), source=1)
     except BaseException:
         output.abandon()
         raise
@@ -100,7 +101,7 @@ def part_of(
     except BaseException:
         output.abandon()
         raise
-    return written._replace(source=1, total_buckets=file.total_buckets).placed_at(
+    return replace(written, source=1, total_buckets=file.total_buckets).placed_at(
         start, marks[-1].time_ms, end
     )
 

@@ -1,6 +1,7 @@
 """We go by the buckets that Paimon's files were written for, and keep the changelogs that it keeps."""
 
 import pytest
+from msgspec.structs import replace
 
 from consumers import Consumer
 from queue_tables.core.commit.protocol import commit
@@ -83,7 +84,7 @@ def test_verify_finds_a_partition_with_two_numbers_of_buckets(table):
 
     def relabel(draft):
         draft.remove(file)
-        draft.add(file._replace(total_buckets=64, level=1))
+        draft.add(replace(file, total_buckets=64, level=1))
 
     commit(store, relabel)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from queue_tables.core.commit.delta import Delta
 from queue_tables.core.metadata.clock import next_commit_time
 from queue_tables.core.metadata.head import Head
@@ -143,7 +145,7 @@ class Draft:
     def move(self, file: DataFile, level: int) -> None:
         """Put a file of a primary-key table on another level, without rewriting it."""
         if file.level != level:
-            self._entries += [ManifestEntry(file, is_delete=True), ManifestEntry(file._replace(level=level))]
+            self._entries += [ManifestEntry(file, is_delete=True), ManifestEntry(replace(file, level=level))]
 
     def add_changes(self, bucket_id: BucketId, files: Sequence[DataFile]) -> None:
         """Give the next offsets of a keyed bucket to the records in these files."""

@@ -32,12 +32,6 @@ from queue_tables.format.statistics import EMPTY_STATS
 JOURNAL_FOLDER = "queue/journal"
 OPENING_BYTES = 32  # the start of an entry's file, which has its checksum
 
-_new: Any = tuple.__new__  # several times faster than calling the class
-_COMMON_FIELDS = [  # of all inline files: those between `creation_ms` and `inline`
-    () if name == "stats_columns" else DataFile._field_defaults[name]
-    for name in DataFile._fields[DataFile._fields.index("creation_ms") + 1 : DataFile._fields.index("inline")]
-]
-
 
 class Slot(NamedTuple):
     """An entry's place: the snapshot that will hold its commit, and its number among that snapshot's, from 1."""
@@ -254,8 +248,8 @@ def block_files(
     files, first_row, row_count = [], 0, sum([count for _, count in counts])
     for (bucket_id, count), start in zip(counts, starts or repeat(0), strict=False):
         own = bucket_id, total_buckets, name, size_bytes * count // row_count, count, schema_id, EMPTY_STATS
-        inline = _new(InlineRows, (block, first_row, count))
-        files.append(_new(DataFile, (*own, start, start + count - 1, time_ms, *_COMMON_FIELDS, inline, None)))
+        inline = InlineRows(block, first_row, count)
+        files.append(DataFile(*own, start, start + count - 1, time_ms, stats_columns=(), inline=inline))
         first_row += count
     return files
 

@@ -8,6 +8,8 @@ knows of transactions, and all of this follows from the entries that are not cut
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
+from msgspec.structs import replace
+
 from queue_tables.core.metadata.journal_entries import JournalEntry, Slot
 from queue_tables.core.metadata.state import QueueState, TransactionTicket
 from queue_tables.format.file_names import HOLES, INLINE
@@ -91,6 +93,6 @@ NO_TRANSACTIONS = OpenTransactions()
 
 
 def _emptied(file: DataFile) -> DataFile:
-    inline = file.inline and file.inline._replace(row_count=0)
+    inline = file.inline and replace(file.inline, row_count=0)
     name = f"{INLINE}{HOLES}-{file.start}"
-    return file._replace(name=name, size_bytes=0, row_count=0, inline=inline)
+    return replace(file, name=name, size_bytes=0, row_count=0, inline=inline)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from msgspec.structs import replace
+
 from queue_tables.core.metadata.cache import Cache
 from queue_tables.core.metadata.commit_marks import CommitMark, decode_commit_marks
 from queue_tables.core.metadata.decisions import warehouse_of
@@ -248,8 +250,8 @@ class TableStore:
         """The file with its time in UTC. Only one that Paimon wrote can differ, and may take a request."""
         if file.creation_ms is None or file.inline is not None or written_ms(file.name) is not None:
             return file
-        return file._replace(
-            creation_ms=self._local_times.utc_ms(self.definition.path_of(file), file.creation_ms)
+        return replace(
+            file, creation_ms=self._local_times.utc_ms(self.definition.path_of(file), file.creation_ms)
         )
 
     def state(self, snapshot: Snapshot) -> QueueState:

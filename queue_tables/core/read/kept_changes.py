@@ -15,6 +15,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from msgspec.structs import replace
+
 from queue_tables.core.datafiles.commit_times import index_of_mark, read_marks
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.clock import Timeline
@@ -127,7 +129,7 @@ def kept_file(
     time_ms: int | None,
 ) -> DataFile:
     file = DataFile(bucket_id, total_buckets, name, size_bytes, row_count, schema_id, EMPTY_STATS, source=1)
-    return file._replace(folder=folder).placed_at(start, time_ms)
+    return replace(file, folder=folder).placed_at(start, time_ms)
 
 
 def is_older(file: DataFile, age_ms: int, timeline: Timeline) -> bool:

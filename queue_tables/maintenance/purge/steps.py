@@ -16,6 +16,7 @@ from pathlib import PurePosixPath
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from queue_tables.core.commit.cuts import trim
 from queue_tables.core.commit.draft import Draft
@@ -290,7 +291,7 @@ class Purge:
         if file_filter is None or file_filter.columns.isdisjoint(columns):
             return lambda _: False
         blank = DataFile(BucketId(b"", 0), 0, "", 0, 1, definition.schema.id, EMPTY_STATS, stats_columns=())
-        return lambda key: file_filter.may_match(blank._replace(bucket_id=key), definition.schema)
+        return lambda key: file_filter.may_match(replace(blank, bucket_id=key), definition.schema)
 
     def _purged_keys(self) -> ErasedRows:
         """What tells this purge's keys from the key's columns alone."""

@@ -12,6 +12,8 @@ from contextlib import closing
 from itertools import pairwise
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from queue_tables.core.commit.cuts import data_files_of
 from queue_tables.core.datafiles.commit_times import FOOTER_KEY, marks_of
 from queue_tables.core.datafiles.envelopes import ENVELOPE
@@ -74,7 +76,7 @@ def as_parquet(store: TableStore, files: Sequence[DataFile], unwritten: dict[str
             last = runs[-1][-1] if runs else file
             if (last.bucket_id, last.end, last.schema_id) != (file.bucket_id, file.start, file.schema_id):
                 runs.append([])
-            runs[-1].append(file._replace(inline=InlineRows(RowBlock(file.inline.table), 0, file.row_count)))
+            runs[-1].append(replace(file, inline=InlineRows(RowBlock(file.inline.table), 0, file.row_count)))
     for run in runs:
         for file, data in data_files_of(store, store.schemas.definition_of(run[0].schema_id), [run]):
             stored.append(file)

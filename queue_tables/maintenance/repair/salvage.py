@@ -6,6 +6,8 @@ A lost file costs its own rows and no others. If a merge made it, the merge's in
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from queue_tables.core.commit.verdicts import without_uncommitted_rows
 from queue_tables.core.metadata.commit_marks import Cut
 from queue_tables.core.metadata.head import commit_number_after
@@ -164,7 +166,7 @@ class Salvage:
             if inputs[0].total_buckets != outputs[0].total_buckets or len(levels) >= max(1, lowest):
                 return
             for file in (one for one in newer if one.level):
-                live[file.bucket_id, file.name] = file._replace(level=lowest - 1 - levels.index(file.level))
+                live[file.bucket_id, file.name] = replace(file, level=lowest - 1 - levels.index(file.level))
         elif sum(file.row_count for file in inputs) != outputs[0].row_count:
             return
         _apply(live, set(), [ManifestEntry(file, is_delete=True) for file in outputs])

@@ -7,6 +7,8 @@ once that snapshot exists, so a range gives the same rows for as long as they ar
 from collections.abc import Iterator
 from itertools import chain
 
+from msgspec.structs import replace
+
 from queue_tables.core.datafiles.file_reader import Span
 from queue_tables.core.metadata.changes import InitialPosition
 from queue_tables.core.metadata.table_store import TableStore
@@ -71,7 +73,7 @@ def _state_end(state: StateSpan, budget: Budget) -> int:
     if initial.rows_read >= records:
         return state.end
     size_bytes = sum(file.size_bytes for file in state.files)
-    whole = state.files[0]._replace(row_count=records, size_bytes=size_bytes).placed_at(0, None)
+    whole = replace(state.files[0], row_count=records, size_bytes=size_bytes).placed_at(0, None)
     reached = budget.spend([[FileSlice(0, whole, initial.rows_read, records)]])
     rows_read = reached.get(state.bucket_id, initial.rows_read)
     return state.end if rows_read == records else initial._replace(rows_read=rows_read).offset

@@ -8,6 +8,7 @@ from functools import reduce
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from msgspec.structs import replace
 from pyarrow.compute import field
 
 from queue_tables.errors import InvalidArgumentError
@@ -52,7 +53,7 @@ def entry_of(rows, written, bucket=0, total_buckets=-1, stats=None, stats_column
     bucket_id = BucketId(changes.pop("partition", partition), bucket)
     file = DataFile(bucket_id, total_buckets, "data", 1, len(rows), written.id, stats or collect_stats(rows))
     described = None if stats_columns is None else tuple(stats_columns)
-    return file._replace(stats_columns=described, **changes), written
+    return replace(file, stats_columns=described, **changes), written
 
 
 def may_match(expression, schema=ORDERS, **changes):

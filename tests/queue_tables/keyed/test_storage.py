@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from msgspec.structs import replace
 
 from queue_tables.core.commit.protocol import commit
 from queue_tables.core.write import staging
@@ -262,7 +263,7 @@ def test_verify_finds_a_file_that_breaks_the_order(catalog, change, fault):
     upsert(table, range(10), 2)
     store, fields = store_of(table), dict(change)
     file = next(file for file in store.latest_files() if file.level == 0 == file.bucket_id.bucket)
-    wrong = file._replace(bucket_id=BucketId(file.bucket_id.partition, fields.pop("bucket", 0)), **fields)
+    wrong = replace(file, bucket_id=BucketId(file.bucket_id.partition, fields.pop("bucket", 0)), **fields)
     if wrong.bucket_id != file.bucket_id:
         shutil.copy(*(f"{table.location}/{store.definition.path_of(one)}" for one in (file, wrong)))
     commit(store, lambda draft: draft.remove(file))
