@@ -102,7 +102,7 @@ def part_of(
         output.abandon()
         raise
     return replace(written, source=1, total_buckets=file.total_buckets).placed_at(
-        start, marks[-1].time_ms, end
+        start, int(marks[-1, 1]), end
     )
 
 

@@ -20,7 +20,7 @@ from queue_tables.core.commit.delta import Delta, encode_commit
 from queue_tables.core.commit.prepares import patience_seconds
 from queue_tables.core.commit.puts import EntryPut, SnapshotPut
 from queue_tables.core.commit.verdicts import STILL_OPEN, heads_while_waiting
-from queue_tables.core.datafiles.commit_times import TimeMark, marks_between
+from queue_tables.core.datafiles.commit_times import marks_between
 from queue_tables.core.datafiles.file_writer import encode_file
 from queue_tables.core.datafiles.holes import OffsetArray
 from queue_tables.core.datafiles.parked_files import with_parked_files
@@ -128,7 +128,13 @@ def is_full(store: TableStore, head: Head) -> bool:
     )
 
 
-def finish_cut(store: TableStore, deadline: Deadline, keep_alive: Callable[[], None] = lambda: None) -> None:
+def finish_cut(
+    store: TableStore,
+    deadline: Deadline,
+    keep_alive: Callable[[], None] = lambda: None,
+    *,
+    trims: bool = True,
+) -> None:
     """One attempt to make the first snapshot that is sealed, if there is one."""
     lock = store.journal.cutting
     if not lock.acquire(timeout=deadline.remaining):
@@ -137,7 +143,8 @@ def finish_cut(store: TableStore, deadline: Deadline, keep_alive: Callable[[], N
         head = store.known_head()
         if head.cuttable_id > head.snapshot.id:
             _make_snapshot(store, head, keep_alive)
-            trim(store)
+            if trims:
+                trim(store)
     finally:
         lock.release()
 
@@ -240,7 +247,7 @@ def data_files_of(
     max_rows = max(1, max(1, len(rows)) * definition.options.target_file_bytes // max(1, rows.nbytes))
     for bucket_id, own in parts.items():
         starts, ends, counts, times_ms, first_rows = np.array(own, np.int64).T
-        marks = list(map(TimeMark, starts.tolist(), times_ms.tolist()))
+        marks = np.column_stack([starts, times_ms])
         offsets, indexes = _counted_from(starts, counts), _counted_from(first_rows, counts)
         for start in range(starts[0], ends[-1], max_rows):
             end = min(start + max_rows, int(ends[-1]))
@@ -248,7 +255,7 @@ def data_files_of(
             part = rows.take(array_of(indexes[low:high], pa.int64()))
             with_holes = None if len(part) == end - start else offsets[low:high]
             file, data = encode_file(definition, store.runtime, bucket_id, part, times, with_holes)
-            yield file.placed_at(start, times[-1].time_ms, end), data
+            yield file.placed_at(start, int(times[-1, 1]), end), data
 
 
 def _blocks_and_parts(files: Sequence[DataFile]) -> tuple[Iterable[RowBlock], Iterable[tuple[Any, ...]]]:

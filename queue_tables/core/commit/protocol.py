@@ -308,8 +308,8 @@ class _Commit(Generic[T]):
         while head.cuttable_id - head.snapshot.id > most_uncut:
             if not deadline.remaining:
                 return None
-            with deadline.working():
-                finish_cut(store, deadline, deadline.keep_alive)
+            with deadline.working():  # A barrier trims afterwards, when other commits no longer wait for it.
+                finish_cut(store, deadline, deadline.keep_alive, trims=self._as_entry)
             head = store.known_head()
         return head if self._as_entry or not head.entries else None
 

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import count
 
+from msgspec.structs import replace
+
 from queue_tables.core.commit.prepares import patience_seconds
 from queue_tables.core.commit.puts import EntryPut
 from queue_tables.core.metadata.decisions import DecisionDocument, has_expired, warehouse_of
@@ -139,7 +141,7 @@ def without_uncommitted_rows(store: TableStore, entries: Sequence[JournalEntry])
         verdict = DecisionDocument(warehouse_of(store.storage), one.ticket.key).read().verdict_on(one.ticket)
         verdicts[token] = verdict in ("committed", "finished")
     files_of = transactions.with_verdicts(verdicts).files_of
-    return [one._replace(content=one.content._replace(files=files_of(one))) for one in entries]
+    return [replace(one, content=replace(one.content, files=files_of(one))) for one in entries]
 
 
 def _append(
@@ -188,8 +190,8 @@ def _entry(store: TableStore, head: Head, note: TransactionNote) -> EntryContent
         idle_ms = store.schemas.definition.options.watermark_idle_ms
         watermark_ms = table_watermark(editor.state, watermark_ms, now_ms, idle_ms)
     seal = EntryContent(store.writer.id, store.writer.sequence, head.time_ms, watermark_ms)
-    return seal._replace(
-        is_last=False, changes=StateChanges(editor.entries, editor.counters), transactions=note
+    return replace(
+        seal, is_last=False, changes=StateChanges(editor.entries, editor.counters), transactions=note
     )
 
 

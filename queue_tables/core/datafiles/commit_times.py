@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ COMMIT_TIME = pa.field("_commit_time", pa.timestamp("us", "UTC"))
 FOOTER_KEY = b"queue.commit-times"
 _MAX_MARKS = 8192
 
+MarkArray = NDArray[np.int64]  # with a row for each TimeMark
+
 
 class TimeMark(NamedTuple):
     """The commit time of the rows from `offset` up to the next mark. If marks were thinned, it may be too late."""
@@ -29,16 +31,13 @@ class TimeMark(NamedTuple):
     time_ms: int
 
 
-def encode_marks(marks: Sequence[TimeMark]) -> bytes:
-    while len(marks) > _MAX_MARKS:
-        marks = _thinned(marks)
-    steps = list(pairwise([TimeMark(0, 0), *marks]))
-    return encode_document(
-        {
-            "offsets": [mark.offset - before.offset for before, mark in steps],
-            "times": [mark.time_ms - before.time_ms for before, mark in steps],
-        }
-    )
+def encode_marks(marks: ArrayLike) -> bytes:
+    """From a list or an array of marks."""
+    kept = np.asarray(marks, np.int64).reshape(-1, 2)
+    while len(kept) > _MAX_MARKS:
+        kept = _thinned(kept)
+    offsets, times_ms = np.diff(kept, axis=0, prepend=0).T.tolist()
+    return encode_document({"offsets": offsets, "times": times_ms})
 
 
 def marks_of(file: DataFile, metadata: pq.FileMetaData, path: str) -> list[TimeMark]:
@@ -55,11 +54,14 @@ def has_marks(file: DataFile) -> bool:
     return bool(file.source) or has_commit_times(file.name)
 
 
-def marks_between(marks: Sequence[TimeMark], start: int, end: int) -> list[TimeMark]:
+def marks_between(marks: ArrayLike, start: int, end: int) -> MarkArray:
     """Those for a range of offsets, without any that repeats the time before it."""
-    first, *rest = marks[index_of_mark(marks, start) : index_of_mark(marks, end - 1) + 1]
-    changes = (mark for before, mark in pairwise([first, *rest]) if mark.time_ms != before.time_ms)
-    return [TimeMark(start, first.time_ms), *changes]
+    kept = np.asarray(marks, np.int64)
+    first, last = _indexes_at(kept, [start, end - 1])
+    kept = kept[first : last + 1]
+    kept = kept[np.r_[True, kept[1:, 1] != kept[:-1, 1]]]
+    kept[0, 0] = start
+    return kept
 
 
 def read_marks(store: TableStore, file: DataFile) -> list[TimeMark]:
@@ -79,25 +81,25 @@ def index_of_mark(marks: Sequence[TimeMark], offset: int) -> int:
 
 def times_at(marks: ArrayLike, offsets: ArrayLike) -> NDArray[np.int64]:
     """The commit time of each offset in milliseconds, from a list or an array of marks."""
-    starts, times_ms = np.asarray(marks, np.int64).T
-    found: NDArray[np.int64] = times_ms[np.maximum(np.searchsorted(starts, offsets, "right") - 1, 0)]
-    return found
+    array = np.asarray(marks, np.int64)
+    return array[:, 1].take(_indexes_at(array, offsets))
 
 
 def time_column(marks: ArrayLike, offsets: ArrayLike) -> pa.Array:
     return array_of(times_at(marks, offsets) * 1000, COMMIT_TIME.type)
 
 
-def _thinned(marks: Sequence[TimeMark]) -> list[TimeMark]:
+def _indexes_at(marks: MarkArray, offsets: ArrayLike) -> NDArray[np.intp]:
+    return np.maximum(np.searchsorted(marks[:, 0], offsets, "right") - 1, 0)
+
+
+def _thinned(marks: MarkArray) -> MarkArray:
     """Join neighbours under the later time, so that a seek by time may start early but never skips a row.
 
     The pairs that are closest in time go first, which spreads the error evenly over old and new rows.
     """
-    pairs = [marks[index : index + 2] for index in range(0, len(marks), 2)]
-    spans = sorted(pair[-1].time_ms - pair[0].time_ms for pair in pairs)
-    widest = spans[len(spans) // 2]
-    thinned: list[TimeMark] = []
-    for pair in pairs:
-        is_close = pair[-1].time_ms - pair[0].time_ms <= widest
-        thinned += [TimeMark(pair[0].offset, pair[-1].time_ms)] if is_close else pair
-    return thinned
+    spans = marks[1::2, 1] - marks[:-1:2, 1]
+    firsts = 2 * np.flatnonzero(spans <= np.sort(spans)[len(spans) // 2])
+    joined = marks.copy()
+    joined[firsts, 1] = marks[firsts + 1, 1]
+    return np.delete(joined, firsts + 1, axis=0)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from queue_tables.core.datafiles.block_checksums import BlockSink
-from queue_tables.core.datafiles.commit_times import FOOTER_KEY, TimeMark, encode_marks
+from queue_tables.core.datafiles.commit_times import FOOTER_KEY, MarkArray, encode_marks
 from queue_tables.core.datafiles.envelopes import is_enveloped, prefix_for
 from queue_tables.core.datafiles.file_opener import WHOLE_FILE_BYTES, Parts
 from queue_tables.core.datafiles.file_reader import Piece
@@ -32,7 +32,7 @@ def encode_file(
     runtime: Runtime,
     bucket_id: BucketId,
     rows: pa.Table,
-    marks: Sequence[TimeMark] = (),
+    marks: MarkArray | None = None,
     offsets: OffsetArray | None = None,
 ) -> tuple[DataFile, bytes]:
     """A data file in memory, for a commit to write. `marks` are for rows that already have offsets and times.
@@ -40,7 +40,7 @@ def encode_file(
     With the rows' `offsets` it is a file with holes, which may have no rows.
     """
     holes, rows = ("", rows) if offsets is None else (HOLES, with_offsets(rows, offsets))
-    footer = {FOOTER_KEY: encode_marks(marks)} if len(marks) > 1 else {}
+    footer = {FOOTER_KEY: encode_marks(marks)} if marks is not None and len(marks) > 1 else {}
     # Rows seldom grow this much when stored, and a small commit is spared the calls into Python.
     is_small = rows.get_total_buffer_size() <= WHOLE_FILE_BYTES // 8
     data = _encoded(definition, rows, footer, has_blocks=not is_small, has_holes=bool(holes))

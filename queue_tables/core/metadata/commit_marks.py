@@ -11,6 +11,8 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+import msgspec
+
 from queue_tables.core.metadata.documents import (
     bucket_text,
     decode_document,
@@ -28,7 +30,7 @@ COMMITS_PER_SNAPSHOT = 1_000_003
 _HASHES = 2**32
 
 
-class CommitMark(NamedTuple):
+class CommitMark(msgspec.Struct, frozen=True, gc=False):
     """One commit among those that share a snapshot."""
 
     snapshot_id: int
@@ -93,8 +95,13 @@ def encode_commit_marks(marks: Sequence[CommitMark]) -> bytes:
     buckets = dict.fromkeys(chain.from_iterable(mark.bucket_ids for mark in marks))
     place_of = {bucket_id: place for place, bucket_id in enumerate(buckets)}.get
     commits = [
-        [writer, time_ms, watermark_ms, list(zip(map(place_of, bucket_ids), starts, ends, strict=True))]
-        for _, _, writer, time_ms, watermark_ms, bucket_ids, starts, ends in marks
+        [
+            mark.writer,
+            mark.time_ms,
+            mark.watermark_ms,
+            list(zip(map(place_of, mark.bucket_ids), mark.starts, mark.ends, strict=True)),
+        ]
+        for mark in marks
     ]
     return encode_document({"buckets": list(map(bucket_text, buckets)), "commits": commits})
 

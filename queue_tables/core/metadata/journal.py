@@ -12,6 +12,8 @@ from functools import partial
 from operator import call
 from typing import Any
 
+from msgspec import structs
+
 from queue_tables.core.metadata.expiry_boundary import GATE_FOLDER
 from queue_tables.core.metadata.head import Head, commit_number_after
 from queue_tables.core.metadata.journal_entries import JOURNAL_FOLDER, JournalEntry, Slot, decode_entry
@@ -239,7 +241,11 @@ class Journal:
                 bid[1] if bid and is_known else decode_entry(slot, data, storage.describe(self.path_of(slot)))
             )
             if entry.previous != previous:
-                return entries, slot, entry._replace(content=entry.content._replace(barrier=None))
+                return (
+                    entries,
+                    slot,
+                    structs.replace(entry, content=structs.replace(entry.content, barrier=None)),
+                )
             if entry.content.barrier is not None:
                 return entries, slot, entry
             entries.append(entry)

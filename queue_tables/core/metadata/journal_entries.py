@@ -3,6 +3,9 @@
 A file is one line with a document, padded to a multiple of eight bytes, and then the commit's rows as an Arrow
 stream, bucket after bucket. The rows that it parks follow as a second stream. The document has the checksum of
 both, so its own stands for the whole entry.
+
+Every client holds up to a thousand entries for seconds. Objects that the garbage collector tracks for so long bring
+on full collections, which stop the user's whole process. So an entry is made of as few of those as can be.
 """
 
 import zlib
@@ -79,7 +82,7 @@ class EntryFiles(Sequence[DataFile]):
     def __init__(self, mark: CommitMark, stream: pa.Buffer, rows: Mapping[str, Any], path: str) -> None:
         self.mark, self.block = mark, RowBlock(None, stream, path, sum(mark.ends) - sum(mark.starts))
         self._layout = rows["name"], len(stream), rows["schema_id"], rows["total_buckets"]
-        self._files: list[DataFile] | None = None
+        self._files: tuple[DataFile, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.mark.bucket_ids)
@@ -90,18 +93,20 @@ class EntryFiles(Sequence[DataFile]):
     def __iter__(self) -> Iterator[DataFile]:
         return iter(self._listed())
 
-    def _listed(self) -> list[DataFile]:
+    def _listed(self) -> tuple[DataFile, ...]:
         if self._files is None:
             mark, (prefix, size_bytes, schema_id, buckets) = self.mark, self._layout
             name = f"{prefix}-{mark.snapshot_id}-{mark.number}"
             counts = [(bucket_id, end - start) for bucket_id, start, end in mark.ranges]
-            self._files = block_files(
-                self.block, name, counts, size_bytes, schema_id, buckets, mark.starts, mark.time_ms
+            self._files = tuple(
+                block_files(
+                    self.block, name, counts, size_bytes, schema_id, buckets, mark.starts, mark.time_ms
+                )
             )
         return self._files
 
 
-class EntryContent(NamedTuple):
+class EntryContent(msgspec.Struct, frozen=True, gc=False):
     """What a writer puts into an entry. With only the first four fields, it is a seal."""
 
     writer: str
@@ -116,7 +121,7 @@ class EntryContent(NamedTuple):
     transactions: TransactionNote | None = None
 
 
-class JournalEntry(NamedTuple):
+class JournalEntry(msgspec.Struct, frozen=True, gc=False):
     """An entry as it is stored. Its content's changes lack the offsets; `changes_of` gives them all."""
 
     slot: Slot
@@ -126,9 +131,7 @@ class JournalEntry(NamedTuple):
     checksum: int
     opening: bytes
     size_bytes: int
-    offsets: Mapping[
-        BucketId, tuple[int, int]
-    ]  # the state's, as plain tuples that the collector need not track
+    offsets: Mapping[BucketId, tuple[int, int]]  # the state's
 
 
 def changes_of(entries: Sequence[JournalEntry]) -> StateChanges:

@@ -43,7 +43,8 @@ class CommitRun:
             return self.last
         if not count:
             return None
-        mark, slot = self.marks[count - 1], Slot(*self.marks[count - 1][:2])
+        mark = self.marks[count - 1]
+        slot = Slot(mark.snapshot_id, mark.number)
         offsets = dict(self.last.state.offsets)
         for bucket_id, end in self._starts_from(count).items():
             offsets[bucket_id] = offsets[bucket_id]._replace(end=end)
