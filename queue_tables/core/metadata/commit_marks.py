@@ -103,7 +103,10 @@ def encode_commit_marks(marks: Sequence[CommitMark]) -> bytes:
         ]
         for mark in marks
     ]
-    return encode_document({"buckets": list(map(bucket_text, buckets)), "commits": commits})
+    # For so many numbers, `json` would keep the GIL from the committing thread for ten milliseconds.
+    return encode_document(
+        msgspec.json.encode({"buckets": list(map(bucket_text, buckets)), "commits": commits})
+    )
 
 
 def decode_commit_marks(snapshot_id: int, data: bytes, path: str) -> list[CommitMark]:

@@ -21,8 +21,9 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _OFFSETS = range(-(2**126), 2**63)  # those below zero are within a primary-key table's initial state
 
 
-def encode_document(body: Mapping[str, Any], optional: Mapping[str, Any] | None = None) -> bytes:
-    text, header = _compact(body), b""
+def encode_document(body: Mapping[str, Any] | bytes, optional: Mapping[str, Any] | None = None) -> bytes:
+    """The body may be JSON already."""
+    text, header = body if isinstance(body, bytes) else _compact(body), b""
     if optional:
         fields = _compact(optional)
         header = b',"optional":[%d,%b]' % (zlib.crc32(fields), fields)
