@@ -19,7 +19,7 @@ WORKLOAD = Workload(
     size=2_000_000,
     tiny_size=5000,
     comparisons=[
-        Comparison("Bulk write", "rate", "rows/s", peers=(PARQUET,), at_least=0.75),
+        Comparison("Bulk write", "rate", "rows/s", peers=(PARQUET,), at_least=0.8),
         Comparison("Bulk write", "rate", "rows/s", peers=(PAIMON_RUST,), at_least=2),
         Comparison("Bulk write", "rate", "rows/s", peers=(DELTA,)),
         Comparison("Bulk write", "rate", "rows/s", peers=(JAVA_PAIMON,)),

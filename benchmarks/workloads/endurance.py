@@ -3,6 +3,9 @@
 Files pile up until the first snapshots expire, after five minutes. So the last 90 seconds are compared with the 90
 that start half a minute after that. The producer sends records one by one, and waits for each 10,000 to be
 acknowledged. Latency is from the first send of such a round to its last receipt.
+
+Another consumer ID stands still throughout, and must keep every row from retention. Its pin has a low bound, as it
+would take hours to reach the default one.
 """
 
 import asyncio
@@ -16,6 +19,7 @@ import psutil
 
 from benchmarks.children import child
 from benchmarks.footprint import file_count
+from benchmarks.rows import WrongRowsError
 from benchmarks.stream import Stream
 from benchmarks.systems import Place
 from benchmarks.systems.ours import Ours
@@ -33,11 +37,12 @@ Series = list[tuple[float, float]]
 
 
 class _Retaining(Ours):
-    options: ClassVar[dict[str, str]] = {"queue.retention-size": "1 gb"}
+    options: ClassVar[dict[str, str]] = {"queue.retention-size": "1 gb", "queue.max-pinned-snapshots": "100"}
 
 
 def measure(place: Place, milliseconds: int) -> Figures:
     _Retaining(place).create()
+    Ours(place).table().reset_consumer("stopped", "earliest", create=True)
     seconds = milliseconds / 1000
     with child(_consume, place) as consumer, child(_produce, place) as producer:
         processes = {"consumer": psutil.Process(consumer.recv()), "producer": psutil.Process(producer.recv())}
@@ -48,6 +53,8 @@ def measure(place: Place, milliseconds: int) -> Figures:
         sent_at = np.array(producer.recv())
         consumer.send(len(sent_at) * _ROUND_ROWS)
         received_at = np.array(consumer.recv())
+    if sum(map(len, Ours(place).table().scan(columns=["id"]))) != len(sent_at) * _ROUND_ROWS:
+        raise WrongRowsError("The stopped consumer ID has lost rows.")
     series["latency"] = list(zip(sent_at, 1000 * (received_at - sent_at), strict=True))
     series["round"] = list(zip(sent_at, np.diff(sent_at), strict=False))
     figures = {}

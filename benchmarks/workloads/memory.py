@@ -1,7 +1,8 @@
 """Peak memory and time of each step over 20M rows against 2M, each in a new process.
 
 Rows are made and checked a batch at a time, inside the clock. Every commit to the keyed table spans all of its
-keys' range, so that merging on read and compacting have to interleave every run.
+keys' range, so that merging on read and compacting have to interleave every run. The append table's producer leaves
+next to nothing to compact, so that step has no target.
 """
 
 import shutil
@@ -99,7 +100,7 @@ WORKLOAD = Workload(
                 f"{kind} {step}, {figure} of 20M rows",
                 unit,
                 own=f"{kind} {step}, {figure} of 2M rows",
-                at_most=bound,
+                at_most=None if (kind, step) == ("append", "compact") else bound,
             )
             for kind, steps in _STEPS.items()
             for step in steps

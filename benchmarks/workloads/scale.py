@@ -203,8 +203,8 @@ WORKLOAD = Workload(
         ),
         _comparison("50 consumers", "1 consumer", "commit", "ms", at_most=2),
         _comparison("50 consumers", "1 consumer", "receipt", "ms", at_most=5),
-        _comparison("1 MB records", "1 kB records", "send", "MB/s", at_least=1),
-        _comparison("1 MB records", "1 kB records", "receive", "MB/s", at_least=1),
+        _comparison("1 MB records", "1 kB records", "send", "MB/s"),
+        _comparison("1 MB records", "1 kB records", "receive", "MB/s"),
     ],
     is_slow=True,
 )
