@@ -47,7 +47,7 @@ class Record(NamedTuple, Generic[Value]):
 
     @property
     def commit_time(self) -> datetime | None:
-        """When it was committed. It is None only for the rows of a primary-key table's initial state."""
+        """When it was committed. It is None only for a redriven job and a primary-key table's initial state."""
         return None if self.offset is None else self._find_commit_time()
 
     def _find_commit_time(self) -> datetime | None:
@@ -65,6 +65,15 @@ class TimedRecord(Record[Any]):
         return self._time or super()._find_commit_time()
 
 
+class UntimedRecord(Record[Any]):
+    """A record that was not read from a commit, as a redriven job is read from its letter."""
+
+    __slots__ = ()
+
+    def _find_commit_time(self) -> None:
+        return None
+
+
 class JobRecord(Record[Any]):
     """A record that knows its claim. As further fields of the tuple, these would slow every other read."""
 
@@ -79,7 +88,7 @@ class JobRecord(Record[Any]):
 def _record_type(batch: ReadBatch) -> type[Record[Any]]:
     """A class for each consumer, through which its records find their commit times at no cost to the others."""
     if (finder := batch.marks) is None or isinstance(finder, np.ndarray):
-        return Record
+        return Record if batch.is_initial_state else UntimedRecord
     if finder.record_type is None:
         time_ms = finder.time_ms
 
@@ -236,7 +245,7 @@ class Batch(Generic[Value]):
     def to_arrow(self, *, offsets: bool = False, commit_times: bool = False) -> pa.Table:
         """The rows, with `_kind` if the table has a primary key. `offsets` adds `_bucket` and `_offset`.
 
-        `commit_times` adds `_commit_time`, which is null for a primary-key table's initial state.
+        `commit_times` adds `_commit_time`, which is null where a record's `commit_time` is None.
         """
         rows = pa.Table.from_batches(
             [part for batch in self._batches for part in batch.rows.to_batches()], self._schema

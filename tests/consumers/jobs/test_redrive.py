@@ -236,3 +236,16 @@ async def test_the_letters_of_two_tables_go_back_each_to_its_own(catalog):
         table.name: {"n": 0, "user": "ada"},
         other.name: {"n": 0, "note": "x"},
     }
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["own buckets", "shared"])
+@pytest.mark.parametrize("ahead", [False, True])
+async def test_a_redriven_jobs_commit_time_is_none(catalog, shared, ahead):
+    table, failed = await with_letters(catalog, ["ada", "bob"], [1])
+    failed.redrive()
+    table.write({"n": 2, "user": "cy"})
+    written_at = table.read(commit_times=True)["_commit_time"][-1].as_py()
+
+    records = await records_of(table, shared=shared, commit_times=ahead)
+
+    assert {record.value["n"]: record.commit_time for record in records} == {1: None, 2: written_at}
