@@ -1,5 +1,6 @@
 """Maintaining a table in the background, for as long as a writer is open."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -7,6 +8,7 @@ from functools import partial
 
 from queue_tables.core.metadata.snapshots import SNAPSHOT_FOLDER
 from queue_tables.core.metadata.table_store import TableStore
+from queue_tables.errors import QueueTablesError
 from queue_tables.jobs import RecurringJob
 from queue_tables.maintenance.releasing import ReleaseJob
 from queue_tables.runtime import Deadline, ThreadStartError
@@ -27,6 +29,7 @@ class BackgroundMaintenance:
     snapshot, so while it rests it listens for those.
 
     A failure goes to `on_failure`, and the step is tried again after a longer pause. It never fails a write.
+    Once the table is gone, nothing is tried or reported, unless a commit shows that it is back.
     """
 
     def __init__(
@@ -93,6 +96,10 @@ class BackgroundMaintenance:
         self._is_in_step = True
         longest, self._is_in_step = self._attempt(self._step), False
         self._releases.look()
+        if longest is None and self._store.schemas.is_dropped:
+            self._retry_seconds = 0.0  # so that a commit wakes it: the disk may only have been unmounted
+            self._attempt(partial(self._listen, is_resting=False))
+            return math.inf
         if longest is None:
             self._retry_seconds = min(2 * max(self._retry_seconds, interval), _LONGEST_RETRY_SECONDS)
             return self._retry_seconds
@@ -117,5 +124,11 @@ class BackgroundMaintenance:
         try:
             return work()
         except BaseException as error:  # noqa: BLE001 - the job must outlive it, a panic in Rust included
-            self._on_failure(error)
+            if not self._is_table_gone():
+                self._on_failure(error)
             return None
+
+    def _is_table_gone(self) -> bool:
+        with suppress(QueueTablesError):
+            self._store.schemas.check_identity()
+        return self._store.schemas.is_dropped

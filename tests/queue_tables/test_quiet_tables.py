@@ -1,5 +1,7 @@
 """A quiet table is looked at less and less often, unless something is waiting for the time to pass."""
 
+import math
+import os
 import sys
 import threading
 from contextlib import AsyncExitStack
@@ -64,6 +66,31 @@ def test_maintenance_wakes_when_a_reader_finds_anothers_commit(catalog, job_of):
     TableReader(store_of(table)).poll_head()
 
     assert job.wakes == [1]
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+def test_maintenance_of_a_dropped_table_stops_and_logs_nothing(catalog, job_of, caplog, is_made_again):
+    job = job_of(numbers(catalog, rows=1))
+    job.step()
+
+    catalog.drop_table("numbers")
+    if is_made_again:
+        numbers(catalog)
+
+    assert math.inf in (job.step() for _ in range(20))
+    assert not caplog.text
+
+
+def test_maintenance_goes_on_with_the_next_commit_to_a_table_that_was_away(catalog, job_of, tmp_path):
+    job = job_of(table := numbers(catalog, rows=1))
+    os.rename(table.location, tmp_path / "away")
+    assert math.inf in (job.step() for _ in range(20))
+    os.rename(tmp_path / "away", table.location)
+
+    commit_to_the_journal(table, {"n": 1})
+
+    assert job.wakes == [1]
+    assert job.step() <= 1
 
 
 def test_retention_goes_on_while_maintenance_rests(catalog, job_of):
