@@ -13,12 +13,19 @@ from typing import Any, NamedTuple
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.forks import import_lock
 from queue_tables.maintenance.prepared import settle_if_seen
-from queue_tables.runtime import ThreadStartError, start_thread
 
 LARGE_COMPACTION_BYTES = 32 * 2**20  # a smaller one is over in about a tenth of a second
 _STEPS = 4
 
 PlanTest = Callable[[Sequence[Any]], bool]
+
+
+class _Compaction(threading.Thread):
+    """A thread that compacts a table. Python's own list of threads is the only record, as a fork empties that."""
+
+    def __init__(self, store: TableStore, compact: Callable[[], None]) -> None:
+        super().__init__(target=compact, name=f"queue_tables compaction of {store.name}", daemon=False)
+        self.table_identity = store.schemas.identity
 
 
 def wait_for_compaction(store: TableStore) -> None:
@@ -27,13 +34,9 @@ def wait_for_compaction(store: TableStore) -> None:
         thread.join()
 
 
-def _thread_name(store: TableStore) -> str:
-    return f"compaction of {store.schemas.identity}"
-
-
-def _threads(store: TableStore) -> list[threading.Thread]:
-    name = _thread_name(store)
-    return [thread for thread in threading.enumerate() if thread.name.endswith(name) and thread.is_alive()]
+def _threads(store: TableStore) -> list[_Compaction]:
+    running = (one for one in threading.enumerate() if isinstance(one, _Compaction) and one.is_alive())
+    return [one for one in running if one.table_identity == store.schemas.identity]
 
 
 class AfterWrite(NamedTuple):
@@ -85,8 +88,8 @@ class AfterWrite(NamedTuple):
             # Arrow may load pandas in the thread. That needs this module, which cannot be loaded during the exit.
             with import_lock:
                 import_module("concurrent.futures.thread")
-            with suppress(ThreadStartError):
-                start_thread(_thread_name(self.store), self.run, daemon=False)
+            with suppress(RuntimeError):  # the system refuses another thread
+                _Compaction(self.store, self.run).start()
                 return
         self.run()
 
