@@ -8,6 +8,11 @@ from tests.support.slow_proxy import SlowProxy
 
 
 @pytest.fixture
+def warehouse(s3_warehouse):
+    return s3_warehouse
+
+
+@pytest.fixture
 def proxy(minio):
     with SlowProxy(minio) as running:
         yield running
@@ -20,26 +25,26 @@ def brief_retries(monkeypatch):
 
 
 @pytest.fixture
-def options(proxy, s3_warehouse):
+def options(proxy, warehouse):
     """Storage options that lead through the proxy."""
     # A user agent of its own keeps a test from sharing the client of an earlier proxy on the same port.
-    return {**proxy.route(s3_warehouse).storage_options, "user_agent": s3_warehouse.url}
+    return {**proxy.route(warehouse).storage_options, "user_agent": warehouse.url}
 
 
 @pytest.fixture
-def storage(s3_warehouse, options):
-    return open_storage(s3_warehouse.url, options, Runtime())
+def storage(warehouse, options):
+    return open_storage(warehouse.url, options, Runtime())
 
 
 @pytest.fixture
-def catalog(s3_warehouse, options):
-    return Catalog(s3_warehouse.url, storage_options=options)
+def catalog(warehouse, options):
+    return Catalog(warehouse.url, storage_options=options)
 
 
 @pytest.fixture
-def direct(s3_warehouse):
+def direct(warehouse):
     """The same warehouse, out of the reach of the proxy's faults."""
-    return Catalog(s3_warehouse.url, storage_options=s3_warehouse.storage_options)
+    return Catalog(warehouse.url, storage_options=warehouse.storage_options)
 
 
 @pytest.fixture
