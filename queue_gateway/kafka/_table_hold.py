@@ -119,7 +119,7 @@ class TableHold:
             except MAY_BE_REPLACED:
                 return None
             state = self._group.read()
-            return None if state is None else {bucket: lease.epoch for bucket, lease in state.leases.items()}
+            return None if state is None else _epochs_in(state)
 
         async with self._committing:
             epochs, self._saved = self.check_is_held(), {}
@@ -211,5 +211,8 @@ class TableHold:
                 self._group.delete(force=False)
 
     def _is_sole_member_of(self, state: GroupState) -> bool:
-        epochs = {bucket: lease.epoch for bucket, lease in state.leases.items()}
-        return len(state.members) == 1 and epochs == self._epochs
+        return len(state.members) == 1 and _epochs_in(state) == self._epochs
+
+
+def _epochs_in(state: GroupState) -> Epochs:
+    return {bucket: lease.epoch for bucket, lease in state.leases.items()}
