@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from queue_tables.errors import UnsupportedFeatureError
+from queue_tables.forks import import_lock
 from queue_tables.format.schema import TableSchema
 
 
@@ -15,7 +16,8 @@ def default_values(schema: TableSchema) -> dict[str, pa.Scalar]:
         if (text := column.other_members.get("defaultValue")) is not None:
             literal = str(text)[1:-1] if str(text)[:1] == str(text)[-1:] == "'" else str(text)
             try:
-                defaults[column.name] = pa.scalar(literal).cast(column.type.arrow)
+                with import_lock:  # Arrow loads pandas for this
+                    defaults[column.name] = pa.scalar(literal).cast(column.type.arrow)
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
                 raise UnsupportedFeatureError(
                     f"Column {column.name!r} has the default value {text}, which is not supported, so the table "

@@ -10,6 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from queue_tables.forks import import_lock
+
 UNITS_PER_SECOND = {"s": 1, "ms": 1_000, "us": 1_000_000, "ns": 1_000_000_000}
 
 _STRING = pa.string().id
@@ -42,7 +44,8 @@ def to_raw(value: Any, arrow: pa.DataType) -> Any:
             raise ValueError(f"{value} has more decimal places than {arrow}")
         return unscaled
     if value is not None and arrow.id in _TEMPORAL and not isinstance(value, int):
-        return pa.scalar(value, arrow).value
+        with import_lock:  # Arrow loads pandas for this
+            return pa.scalar(value, arrow).value
     return value
 
 
@@ -56,7 +59,8 @@ def from_raw(raw: Any, arrow: pa.DataType) -> Any:
         return Decimal(f"{raw}E{-arrow.scale}")
     if arrow.id in _TEMPORAL:
         try:
-            return pa.scalar(raw, arrow).as_py()
+            with import_lock:  # Arrow loads pandas for this
+                return pa.scalar(raw, arrow).as_py()
         except OverflowError as error:
             raise ValueError(f"{raw} is outside the range of {arrow} in Python") from error
     return raw

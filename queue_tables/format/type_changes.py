@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from queue_tables.forks import import_lock
 from queue_tables.format.types import ColumnType
 
 _is = pa.types
@@ -59,7 +60,8 @@ def _as_text(array: pa.Array, source: ColumnType) -> pa.Array:
         raise pa.ArrowInvalid("Paimon prints this type in a way of its own")
     else:
         return array if _is.is_binary(kind) else array.cast(pa.string())
-    return pa.array(texts, pa.string())
+    with import_lock:  # Arrow loads pandas for this
+        return pa.array(texts, pa.string())
 
 
 def _float_text(number: np.float32 | np.float64) -> str:

@@ -239,3 +239,31 @@ async def test_a_child_of_a_handler_obeys_a_sigterm_however_soon_it_comes(table)
         await consumer.run(handle, concurrency=1)
 
     assert codes == [-signal.SIGTERM] * 5
+
+
+WATCH_FOR_PANDAS = """
+import datetime, sys
+from producers import BlockingProducer
+from queue_tables import Catalog
+from queue_tables.forks import import_lock
+
+class Watcher:
+    def find_spec(self, name, *_):
+        if name == "pandas":
+            print("A fork would wait." if import_lock._is_owned() else "A fork would not wait.")
+            raise ImportError
+
+sys.meta_path.insert(0, Watcher())
+table = Catalog(sys.argv[1]).create_table("days", {"day": datetime.date, "n": int}, partition_by=["day"])
+with BlockingProducer(table) as producer:
+    producer.send({"day": datetime.date(2027, 1, 1), "n": 1})
+"""
+
+
+def test_a_producers_thread_loads_pandas_only_while_forks_wait(catalog):
+    """Arrow loads it for a partition's date. A child that was forked in the middle of that would hang."""
+    program = [sys.executable, "-c", WATCH_FOR_PANDAS, catalog.location]
+
+    ended = subprocess.run(program, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=True)
+
+    assert set(ended.stdout.splitlines()) == {"A fork would wait."}

@@ -20,7 +20,7 @@ from queue_tables.errors import NotFoundError, OffsetGoneError
 from queue_tables.format.manifest import BucketId
 from queue_tables.format.row_kinds import KIND_COLUMN
 from queue_tables.format.widening import is_widening
-from queue_tables.rows.buffers import array_of
+from queue_tables.rows.buffers import array_of, validity
 
 _LETTERS_AT_ONCE = 1024
 _READ_BYTES = 2 * 2**20
@@ -171,6 +171,6 @@ def source_column(source: TableStore, letters: pa.Table, field: pa.Field) -> pa.
     ]
     if len(parts) < 2:
         return parts[0] if parts else pa.chunked_array([pa.nulls(len(letters), field.type)])
-    first_valid = np.argmax([part.is_valid().to_numpy() for part in parts], axis=0)
+    first_valid = np.argmax([validity(part.combine_chunks()) for part in parts], axis=0)
     stacked = pa.chunked_array([chunk for part in parts for chunk in part.chunks], field.type)
     return stacked.take(array_of(first_valid * len(letters) + np.arange(len(letters)), pa.int64()))

@@ -11,6 +11,7 @@ from queue_tables.core.metadata.manifests import FAN_IN
 from queue_tables.core.metadata.schemas import schema_id_after
 from queue_tables.core.metadata.table_store import TableStore
 from queue_tables.core.metadata.tiers import crowded_runs
+from queue_tables.forks import import_lock
 from queue_tables.format.field_ids import FIELD_ID
 from queue_tables.format.manifest import DataFile
 from queue_tables.format.snapshot import Snapshot
@@ -114,7 +115,9 @@ class VersionWriter:
             return ListedFile(path, file.size_bytes, file.row_count)
         with FileOpener(self._store.storage, self._store.definition).opened(file) as opened:
             positions = np.flatnonzero(column_numbers(opened.read([KIND.name]), KIND) & 1)
-        location, sink = pa.scalar(self._storage.address(path)), pa.BufferOutputStream()
+        address, sink = self._storage.address(path), pa.BufferOutputStream()
+        with import_lock:  # Arrow loads pandas for this
+            location = pa.scalar(address)
         with pq.ParquetWriter(sink, _POSITIONS, compression="zstd", store_schema=False) as writer:
             for part in np.array_split(positions, 1 + len(positions) // 2**17):
                 columns = [pa.repeat(location, len(part)), array_of(part, pa.int64())]
