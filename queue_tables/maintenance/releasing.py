@@ -173,6 +173,8 @@ class Releaser:
 def head_with_due_rows(store: TableStore, seconds: float) -> Head:
     """The latest head, for a reader that ends there. It may be the only process that ever runs."""
     head, releaser = store.head(), Releaser(store)
+    if head.has_undecided_rows:  # a poll aborts expired Kafka transactions, which frees the rows behind them
+        head = HeadWatcher(store, _REMOTE_POLL_SECONDS).poll_head()
     if settle_if_seen(store):
         head = store.head()
     if releaser.next_due_ms(head.state) > store.runtime.now_ms():

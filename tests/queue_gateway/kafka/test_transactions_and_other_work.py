@@ -15,6 +15,7 @@ from queue_tables import Catalog, CorruptFileError, runtime
 from queue_tables.backup import copying
 from queue_tables.backup.capture import choose_head
 from queue_tables.backup.whole_transactions import KafkaDecisions, Pause
+from queue_tables.core.commit import verdicts
 from queue_tables.core.commit.protocol import CommitDeadline, commit
 from queue_tables.engine import storage_of, store_of
 from tests.queue_gateway.kafka.clients import confluent_settings
@@ -120,6 +121,21 @@ def test_a_commit_with_a_snapshot_outlasts_an_abandoned_transaction(wire, topic,
 
     assert not store_of(topic).head().has_undecided_rows
     assert values_in(topic) == []
+
+
+@pytest.mark.parametrize("consumer_id", [None, "g"])
+def test_a_consumer_that_does_not_follow_gets_the_records_behind_an_expired_transaction(
+    gateway, wire, topic, monkeypatch, consumer_id
+):
+    with BlockingConsumer(topic, "g", follow=False):  # so that joining needs no commit later
+        pass
+    Transactional(wire).send("t", b"x")
+    wire.produce("t", batch([b"a"]))
+    gateway.close()
+    monkeypatch.setattr(verdicts, "has_expired", lambda *_: True)
+
+    with BlockingConsumer(topic, consumer_id, follow=False) as consumer:
+        assert [record.value["value"] for record in consumer] == [b"a"]
 
 
 def pipeline(wire, catalog):
