@@ -7,11 +7,14 @@ locked for ever, and a random token names two processes.
 import functools
 import logging  # noqa: F401 - see `import_lock`
 import os
+import sys
 import threading
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast
 from weakref import ref
+
+import pyarrow as pa
 
 from queue_tables.errors import ClosedError
 
@@ -44,6 +47,15 @@ import_lock = threading.RLock()
 os.register_at_fork(
     before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release
 )
+
+
+def _wait_for_pandas() -> None:
+    """Arrow loads pandas by itself, in the thread that first converts a value. Another conversion waits for it."""
+    if "pandas" in sys.modules:
+        pa.array([0])
+
+
+os.register_at_fork(before=_wait_for_pandas)
 
 
 def opened_by_parent(client: str) -> ClosedError:

@@ -42,7 +42,9 @@ DESCRIPTION = answer(
     watermark=or_null(TIME),
     snapshot_id=or_null(INTEGER),
     committed_at=or_null(TIME),
-    committed_rows=about(INTEGER, "Ever committed, also to partitions that are gone."),
+    committed_rows=about(
+        INTEGER, "Ever committed, also to partitions that are gone or in aborted Kafka transactions."
+    ),
     rows=about(INTEGER, "In the live data files."),
     files=INTEGER,
     size_bytes=INTEGER,

@@ -11,7 +11,7 @@ _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _OF_TABLES = {
     "table_readable": "1 if the table's metadata could be read at the last try, else 0.",
     "table_read_timestamp_seconds": "When the gauges of the table and its consumer IDs were read, as a Unix time.",
-    "table_committed_rows": "Rows ever committed, by any writer.",
+    "table_committed_rows": "Rows ever committed, by any writer, and those of aborted Kafka transactions.",
     "table_rows": "Rows in the live data files.",
     "table_files": "Live data files.",
     "table_size_bytes": "The size of the live data files.",

@@ -267,3 +267,33 @@ def test_a_producers_thread_loads_pandas_only_while_forks_wait(catalog):
     ended = subprocess.run(program, capture_output=True, text=True, timeout=PATIENCE_SECONDS, check=True)
 
     assert set(ended.stdout.splitlines()) == {"A fork would wait."}
+
+
+FORK_WHILE_PANDAS_LOADS = """
+import os, sys, threading
+import pyarrow as pa
+import queue_tables
+
+is_loading, is_forking = threading.Event(), threading.Event()
+
+class Staller:
+    def find_spec(self, name, *_):
+        if name == "pandas.core":
+            is_loading.set()
+            is_forking.wait()
+
+sys.meta_path.insert(0, Staller())
+os.register_at_fork(before=is_forking.set)
+threading.Thread(target=pa.%s).start()
+is_loading.wait()
+if not (child := os.fork()):
+    os._exit(not hasattr(sys.modules["pandas"], "DataFrame") or len(pa.array([pa.scalar(1)])) != 1)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.parametrize("conversion", ["array, args=[[1]]", "scalar, args=[1]"])
+def test_a_fork_waits_while_arrow_loads_pandas_in_any_thread(conversion):
+    program = [sys.executable, "-c", FORK_WHILE_PANDAS_LOADS % conversion]
+
+    assert subprocess.run(program, timeout=PATIENCE_SECONDS, check=False).returncode == 0
