@@ -1,6 +1,9 @@
 """The bytes of 30 daily tags of a 2M-row keyed table, with 1% of its rows changed a day, against 30 full copies.
 
 Changes are spread over all keys, which is the worst case. A full copy is the table as first written.
+
+The run takes seconds, so the table still has all 30 days' changes, which it keeps for a day. It is measured again
+without them.
 """
 
 import numpy as np
@@ -33,9 +36,12 @@ def measure(place: Place, count: int) -> Figures:
             tagged[f"day-{day}"] = newest.copy()
     table.expire_snapshots(retain=1)
     stored = folder_bytes(place.location)
+    table.set_options({"queue.change-retention-time": "1 ms"})
+    table.expire_snapshots(retain=1)
+    later = folder_bytes(place.location)
     for tag, positions in tagged.items():
         check_rows(ours.table().read(tag=tag), pa.concat_tables(commits).take(positions))
-    return {"stored": stored / 1e6, "30 full copies": copies / 1e6, "saving": copies / stored}
+    return {"saving": copies / stored, "later saving": copies / later}
 
 
 WORKLOAD = Workload(
@@ -43,8 +49,8 @@ WORKLOAD = Workload(
     size=2_000_000,
     tiny_size=100,
     comparisons=[
-        Comparison("30 daily tags", "stored", "MB", own="30 full copies"),
         Comparison("30 daily tags, against full copies", "saving", "times less", at_least=15),
+        Comparison("30 daily tags, once the changes have expired", "later saving", "times less"),
     ],
     is_slow=True,
 )
