@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from consumers._subscription import Subscription
+from consumers._subscriptions import find_table
 from queue_async.threads import commit_in_thread, in_thread
 from queue_tables import CommitUnknownError, InvalidArgumentError, Table
 from queue_tables.engine import (
@@ -15,7 +16,6 @@ from queue_tables.engine import (
     Staged,
     TransformStep,
     TransformWriter,
-    full_name,
     store_of,
 )
 
@@ -118,11 +118,8 @@ class SeveralOutputs:
         return list(map(by_place.get, range(len(self.tables))))
 
     def _place_of(self, key: object) -> int:
-        for place, table in enumerate(self.tables):
-            if isinstance(key, Table) and key.location == table.location:
-                return place
-            if isinstance(key, str) and full_name(key) == table.name:
-                return place
+        if (place := find_table(self.tables, key)) is not None:
+            return place
         names = ", ".join(table.name for table in self.tables)
         raise InvalidArgumentError(
             f"The function has returned rows for {key!r:.80}, but `into` has only {names}."

@@ -15,7 +15,7 @@ from consumers._records import Batch, Record
 from consumers._subscription import ConsumerSettings, Subscription, wait_until
 from queue_async.blocking import require_loop
 from queue_tables import InvalidArgumentError, Table
-from queue_tables.engine import store_of, times
+from queue_tables.engine import full_name, store_of, times
 
 
 class Subscriptions:
@@ -200,16 +200,23 @@ def checked_tables(name: str, tables: object) -> list[Table]:
     return list(tables)
 
 
-def index_of(tables: Sequence[Table], wanted: object, argument: str) -> int:
-    """Where a table is in the list. It is given as a Table or by its name."""
+def find_table(tables: Sequence[Table], wanted: object) -> int | None:
+    """Where a table is in the list, if it is. It is given as a Table or by its name."""
     for index, table in enumerate(tables):
-        names = table.name, table.name.removeprefix("default.")
-        if wanted.location == table.location if isinstance(wanted, Table) else str(wanted) in names:
+        if isinstance(wanted, Table) and wanted.location == table.location:
             return index
-    raise InvalidArgumentError(
-        f"`{argument}` names {wanted!r:.200}, which is not among this consumer's tables: "
-        f"{', '.join(table.name for table in tables)}."
-    )
+        if isinstance(wanted, str) and full_name(wanted) == table.name:
+            return index
+    return None
+
+
+def index_of(tables: Sequence[Table], wanted: object, argument: str) -> int:
+    if (index := find_table(tables, wanted)) is None:
+        raise InvalidArgumentError(
+            f"`{argument}` names {wanted!r:.200}, which is not among this consumer's tables: "
+            f"{', '.join(table.name for table in tables)}."
+        )
+    return index
 
 
 def for_each(tables: Sequence[Table], name: str, value: Any, default: Any = None) -> list[Any]:

@@ -33,6 +33,15 @@ async def test_each_table_comes_in_order_and_keeps_its_own_position(orders, refu
     assert (committed(orders), committed(refunds)) == ({0: 5}, {0: 4})
 
 
+async def test_a_table_with_several_dots_may_be_named_as_it_was_created(catalog, refunds):
+    catalog.create_database("shop")
+    orders = numbered(catalog, "shop.orders.v1", 2)
+
+    records = await read_all(Consumer([orders, refunds], start={"shop.orders.v1": "latest"}, follow=False))
+
+    assert by_table(records) == {"refunds": ALL["refunds"]}
+
+
 async def test_tables_may_be_of_both_kinds_and_of_different_warehouses(orders, tmp_path_factory):
     users = numbered(Catalog(tmp_path_factory.mktemp("other")), "users", 2, primary_key="n")
 
