@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from queue_tables import Catalog, InvalidArgumentError, NotFoundError, Table
-from queue_tables.engine import arguments
+from queue_tables.engine import arguments, full_name
 
 _MAX_RECORD_BYTES = 512 * 2**20  # the largest change event, with each of its bytes escaped
 
@@ -26,7 +26,7 @@ SCHEMA = pa.schema(
 
 def check_dead_letter_name(name: str, origin_table: str) -> None:
     arguments.checked_name("table name", name)
-    if name.removeprefix("default.") == origin_table.removeprefix("default."):
+    if full_name(name) == full_name(origin_table):
         raise InvalidArgumentError("--dead-letter names the table being loaded. Name another.")
 
 

@@ -121,5 +121,7 @@ def test_arguments_that_cannot_work_are_refused(catalog, tmp_path):
         ChangeWriter(catalog, "items", "maxwell-json", producer_id="loader")
     with pytest.raises(InvalidArgumentError, match="names the table being loaded"):
         ChangeWriter(catalog, "new", "maxwell-json", dead_letter="new")
+    with pytest.raises(InvalidArgumentError, match="names the table being loaded"):
+        ChangeWriter(catalog, "shop.new.v1", "maxwell-json", dead_letter="shop.new__v1")
     with pytest.raises(InvalidArgumentError, match="not a text encoding"):
         apply_files(ChangeWriter(catalog, "items", "maxwell-json"), file, encoding="utf-9")
