@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -162,14 +162,14 @@ class Claims:
             demand = Demand(count, visibility_ms=duration_ms(self._visibility_seconds))
             reply, records = await self._feed.exchange({}, demand)
         ends_at = self._store.runtime.monotonic() + self._visibility_seconds
-        misfits = []
+        invalid = []
         for job, record in zip(reply.jobs, records, strict=True):
             try:
                 typed = as_model(record, job.batch, self._delivery.model)
                 self._unread.append((job, with_attempt(typed, job), ends_at))
             except InvalidRecordError as error:
-                misfits.append((job, with_attempt(record, job), error))
-        for job, record, problem in misfits:  # the user never gets these, and so cannot reject them
+                invalid.append((job, with_attempt(record, job), error))
+        for job, record, problem in invalid:  # the user never gets these, and so cannot reject them
             if self._dead_letters is None:
                 raise problem
             await self._dead_letters.add(job, problem, job.attempt)
@@ -190,14 +190,16 @@ class Claims:
     def _receipts(self, records: Records) -> list[Receipt]:
         self._subscription.require_open()
         self._subscription.require_not_driven()
-        given = (
-            [records] if isinstance(records, Record) or not isinstance(records, Iterable) else list(records)
-        )
-        if not all(isinstance(one, JobRecord) and one.table == self._store.name for one in given):
-            raise InvalidArgumentError(
-                "Pass a record just as this consumer gave it, or a batch or list of them."
-            )
-        return [one.receipt for one in given if isinstance(one, JobRecord)]
+        return [one.receipt for one in claimed_records(records, [self._store.name])]
+
+
+def claimed_records(records: Records, table_names: Container[str]) -> list[JobRecord]:
+    """One record or many, as a list. Refuses any that was not claimed from one of these tables."""
+    is_one = isinstance(records, Record) or not isinstance(records, Iterable)
+    given: list[Any] = [records] if is_one else list(records)
+    if not all(isinstance(one, JobRecord) and one.table in table_names for one in given):
+        raise InvalidArgumentError("Pass a record just as this consumer gave it, or a batch or list of them.")
+    return given
 
 
 class _ClaimedBatch(Batch[Any]):

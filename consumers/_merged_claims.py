@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
-from consumers._claims import Claims, Records
+from consumers._claims import Claims, Records, claimed_records
 from consumers._records import Batch, Record
 from consumers._subscriptions import in_turn, together
-from queue_tables import InvalidArgumentError
 from queue_tables.engine import Outcome
 
 
@@ -62,11 +61,6 @@ class MergedClaims:
 
     def _split(self, records: Records) -> Iterable[tuple[Claims, list[Record[Any]]]]:
         by_claims = defaultdict[Claims, list[Record[Any]]](list)
-        is_one = isinstance(records, Record) or not isinstance(records, Iterable)
-        for record in [records] if is_one else records:
-            if not isinstance(record, Record) or record.table not in self._by_name:
-                raise InvalidArgumentError(
-                    "Pass a record just as this consumer gave it, or a batch or list of them."
-                )
+        for record in claimed_records(records, self._by_name):
             by_claims[self._by_name[record.table]].append(record)
         return by_claims.items()

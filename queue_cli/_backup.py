@@ -1,6 +1,5 @@
 """`backup` and `repair`."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -10,7 +9,7 @@ import typer
 
 from queue_cli._arguments import TableNames, existing_catalog, pairs
 from queue_cli._each_table import EachTable
-from queue_cli._output import is_terminal, print_result, tell
+from queue_cli._output import can_show_progress, is_terminal, print_result, tell
 from queue_cli._text import counted, reported_text
 from queue_tables import Catalog
 
@@ -74,7 +73,7 @@ def repair(
 
 def _progress_bars(stack: ExitStack) -> Callable[[str, int, int], None] | None:
     """One for each table in turn, on a terminal."""
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not can_show_progress():
         return None
     from queue_cli._terminal import progress_bar  # keeps rich off the start-up path
 

@@ -28,6 +28,10 @@ def is_terminal() -> bool:
     return sys.stdout is not None and sys.stdout.isatty()
 
 
+def can_show_progress() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 def tell(message: str) -> None:
     if sys.stderr is not None:
         print(printable_lines(without_passwords(message)), file=sys.stderr, flush=True)

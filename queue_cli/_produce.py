@@ -13,7 +13,7 @@ from queue_cli import _layout
 from queue_cli._arguments import TableName, catalog_of, parse_duration, parse_time, partition_values
 from queue_cli._changes import ChangeLoad, is_change_format
 from queue_cli._layout import Layout, existing_table
-from queue_cli._output import print_result, tell, tell_error, tell_note
+from queue_cli._output import can_show_progress, print_result, tell, tell_error, tell_note
 from queue_cli._signals import Interrupted, StopSignals
 from queue_cli._text import counted
 from queue_tables import AlreadyExistsError, Catalog, InvalidArgumentError, Table
@@ -291,7 +291,7 @@ def _source(file: str) -> str | BinaryIO:
 
 def _progress(label: str, source: str | BinaryIO) -> AbstractContextManager[Callable[..., None] | None]:
     is_typed = not isinstance(source, str) and source.isatty()
-    if is_typed or sys.stderr is None or not sys.stderr.isatty():
+    if is_typed or not can_show_progress():
         return nullcontext()
     from queue_cli._terminal import progress_bar  # keeps rich off the start-up path
 

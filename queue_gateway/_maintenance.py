@@ -43,9 +43,8 @@ async def visit_every_table(tables: ServedTables) -> None:
                 if tables.is_maintained(name):
                     await tables.close_if_dropped(name)
                 elif await tables.call_with(name, _maintain):
-                    await tables.latest(
-                        name, fresh=True
-                    )  # an open table's delayed records are released on time
+                    # An open table's delayed records are released on time.
+                    await tables.latest(name, fresh=True)
             await asyncio.sleep(0 if tables.is_remote else _BETWEEN_TABLES_SECONDS)
 
 

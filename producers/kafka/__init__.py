@@ -7,15 +7,9 @@ from queue_tables import MissingDependencyError
 if not find_spec("aiokafka"):
     raise MissingDependencyError.for_extra("Reading Kafka", "kafka")
 
-from producers.kafka._clients import (
-    MIRROR_CLIENT_ID,
-    ClusterError,
-    KafkaRequestError,
-    connected,
-    find_topic,
-    topic_settings,
-)
+from producers.kafka._clients import MIRROR_CLIENT_ID, connected, find_topic, topic_settings
 from producers.kafka._cluster import Cluster
+from producers.kafka._errors import ClusterError, KafkaRequestError
 from producers.kafka._fetcher import LostOffsetError
 from producers.kafka._model import ConsumedRecord, GroupOffsets, PartitionRecords
 from producers.kafka._reader import EARLIEST, LATEST, ClusterReader, TopicPosition, TopicReader

@@ -11,9 +11,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
 from producers.kafka._cluster import Cluster
-from producers.kafka._errors import ClusterError as ClusterError
-from producers.kafka._errors import DiagnosedError
-from producers.kafka._errors import KafkaRequestError as KafkaRequestError
+from producers.kafka._errors import DiagnosedError, KafkaRequestError
 from queue_tables.engine import undocumented_part_of
 
 MIRROR_CLIENT_ID = "qtab-mirror"

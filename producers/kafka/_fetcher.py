@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
-from producers.kafka._clients import ClusterError
+from producers.kafka._errors import ClusterError
 from queue_async.threads import wait_at_most
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from typing import Any, Self, TypeVar
 
 from aiokafka.errors import KafkaError, RequestTimedOutError
 
-from producers.kafka._clients import KafkaRequestError, explained
+from producers.kafka._clients import explained
 from producers.kafka._cluster import Cluster
+from producers.kafka._errors import KafkaRequestError
 from producers.kafka._fetcher import (
     FETCH_BYTES,
     WAIT_SECONDS,

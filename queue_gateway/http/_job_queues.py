@@ -54,10 +54,8 @@ class ServedQueue:
         # The second is held by the thread, which may outlast its request.
         self._turn, self._thread_turn = asyncio.Lock(), forks.Lock()
         self._jobs: object = None  # as last seen, with all else that decides a claim
-        self._empty_at: tuple[int, object] = (
-            -1,
-            None,
-        )  # the commit number and `changed` of the last empty claim
+        # The commit number and `changed` of the last empty claim.
+        self._empty_at: tuple[int, object] = (-1, None)
         self._due_at = math.inf
         self.changed = asyncio.Event()  # set, and then replaced, when the stored jobs change
         self.used_at = time.monotonic()

@@ -85,9 +85,8 @@ class MirrorWriter:
     ) -> None:
         self.table, self._topic, self._letters = table, topic, letters
         self._writer = writer = TableWriter(store_of(table), producer_id, uses_journal=True)
-        if not writer.read_marker(
-            MARKER_VERSION
-        ):  # which also refuses a newer version's, before it is fenced
+        # Reading the marker also refuses a newer version's, before that is fenced.
+        if not writer.read_marker(MARKER_VERSION):
             check_can_begin(table, producer_id, topic, partitions, renumbers=renumbers)
         elif former_owner not in (None, Markers.latest(writer.store)[producer_id].owner):
             # A run that tries a topic again must not take it back, as from one that was given --dead-letter.
@@ -97,9 +96,8 @@ class MirrorWriter:
         marker = writer.committed.marker or {"keeps_offsets": True}
         self.keeps_offsets = bool(marker.get("keeps_offsets")) and not renumbers
         self.position = TopicPosition(marker)
-        self.starts: dict[str, int] = dict(
-            marker.get("starts", {})
-        )  # where Kafka's partitions began, if not at 0
+        # Where Kafka's partitions began, if not at 0.
+        self.starts: dict[str, int] = dict(marker.get("starts", {}))
         self.rows = self.dead_letters = 0
 
     def move_starts(self) -> None:
@@ -166,9 +164,8 @@ class MirrorWriter:
         """The good records with their rows, if there are any. The others are added to `refused`."""
         count, pieces, check = len(found.offsets), list[pa.Table](), partial(_checked, stager)
         is_good, start, step = np.zeros(count, np.bool_), 0, count
-        while (
-            start < count
-        ):  # in steps that shrink near a bad record, or many of those would take quadratic time
+        # The steps shrink near a bad record, or many of those would take quadratic time.
+        while start < count:
             end = min(start + step, count)
             part = found if end - start == count else found.part(start, end)
             try:

@@ -66,9 +66,8 @@ def show_create_table(statement: SqlStatement, node: SyntaxNode) -> pa.Table:
 def describe(statement: SqlStatement, node: SyntaxNode) -> pa.Table | str:
     """Text is a query to run instead."""
     parts, column = statement.target_parts(node), node.first("DescribeColName")
-    if column is not None and [part.lower() for part in parts] == [
-        "history"
-    ]:  # as Spark reads Delta's command
+    # Spark reads Delta's DESCRIBE HISTORY as a column of a table called `history`.
+    if column is not None and [part.lower() for part in parts] == ["history"]:
         return statement.names.table(column.parts).snapshots().sort_by([("snapshot_id", "descending")])
     if statement.names.find(parts) is None and statement.is_sparks_own(parts):
         return node.text

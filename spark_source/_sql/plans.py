@@ -50,9 +50,8 @@ class QueryPlans:
         fixed = plan.transformAllExpressionsWithSubqueries(self._times)
         dataset = self._jvm.org.apache.spark.sql.classic.Dataset
         result = DataFrame(dataset.ofRows(self._spark._jsparkSession, fixed), self._spark)
-        return (
-            result if _cached_parts(result) == _cached_parts(frame) else frame
-        )  # whose cache has its own times
+        # A cache has its own times, so a query that would lose one stays as it is.
+        return result if _cached_parts(result) == _cached_parts(frame) else frame
 
     def needs(self, frame: DataFrame, text: str) -> dict[int, list[ScanNeed]]:
         """Each stand-in's scans. There are none if the query's next plan could need other rows than this one."""
@@ -62,9 +61,8 @@ class QueryPlans:
             frame.isStreaming
             or self._has(plan, "CURRENT_LIKE")
             or _WORD_FOR_A_TIME.search(f"{text} {plan.toString()}")
-            or (
-                self._has(plan, "LOCAL_RELATION") and not plan.deterministic()
-            )  # the optimizer runs that part
+            # The optimizer runs that part itself.
+            or (self._has(plan, "LOCAL_RELATION") and not plan.deterministic())
         ):
             return {}
         found = defaultdict(list)

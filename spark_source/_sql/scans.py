@@ -36,9 +36,8 @@ class TableScan:
 
     def show(self, frame: DataFrame) -> None:
         for view, hidden in self.views.items():
-            frame.sparkSession.catalog.dropTempView(
-                view
-            )  # replacing it would drop the rows that are held from it
+            # Replacing the view would drop the rows that are held from it.
+            frame.sparkSession.catalog.dropTempView(view)
             (frame.drop(*hidden) if hidden else frame).createTempView(view)
 
     @cached_property
@@ -57,6 +56,5 @@ class TableScan:
         frame = self._format.load(names, [need.condition for need in needs])
         if len(names) == len(schema):
             return frame
-        return self.stand_in.limit(0).unionByName(
-            frame, allowMissingColumns=True
-        )  # optimized to a projection
+        # Spark optimizes this to a projection.
+        return self.stand_in.limit(0).unionByName(frame, allowMissingColumns=True)
