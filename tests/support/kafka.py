@@ -177,7 +177,9 @@ class Broker(_JavaServer):
         return f"kafka://{USER}@{self.scram_address}/{topic}?security_protocol=SASL_PLAINTEXT&sasl_mechanism={mechanism}"
 
     def topics(self):
-        return self._admin.list_topics(timeout=_WAIT_SECONDS).topics
+        """Through a new client, as an old one may keep asking another broker that has stopped."""
+        admin = AdminClient(self._client)
+        return admin.list_topics(timeout=_WAIT_SECONDS).topics
 
     def create_topic(self, topic, partitions=1, settings=None):
         self._admin.create_topics([NewTopic(topic, partitions, config=settings or {})])[topic].result()
