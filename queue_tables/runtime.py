@@ -39,9 +39,9 @@ class ThreadStartError(StorageError):
     """The system refused another thread, so the work was not begun. Like a busy store, that usually passes."""
 
 
-def start_thread(name: str, function: Callable[[], object], *, daemon: bool = True) -> threading.Thread:
-    """Run a function in a thread of its own. Raises ThreadStartError."""
-    thread = threading.Thread(target=function, name=f"queue_tables {name}", daemon=daemon)
+def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
+    """Run a function in a daemon thread of its own. Raises ThreadStartError."""
+    thread = threading.Thread(target=function, name=f"queue_tables {name}", daemon=True)
     try:
         thread.start()
     except RuntimeError as error:
